@@ -1,0 +1,1 @@
+"""The assembled pipelines, the choice of runner, and the command line."""

@@ -1,0 +1,1 @@
+"""Turnmill turns conversation logs into training data. Importing it does not import Beam."""

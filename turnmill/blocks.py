@@ -1,0 +1,170 @@
+"""The elements that pass between stages: Arrow tables that hold a few MB of conversations."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from turnmill.arrays import Flags, Ints, offsets_of, owners, values, whole
+from turnmill.ledger import Ledger
+
+
+class Kind(IntEnum):
+    DIALOGUE = 0
+    FACT = 1
+    EXPERIENCE = 2
+
+
+class Role(IntEnum):
+    UNKNOWN = 0
+    SYSTEM = 1
+    USER = 2
+    ASSISTANT = 3
+    TOOL = 4
+
+
+LABEL = pa.dictionary(pa.int32(), pa.string())
+
+CONVERSATION_SCHEMA = pa.schema(
+    [
+        ("id", pa.string()),
+        ("source", LABEL),
+        ("shard", LABEL),
+        ("record", pa.int64()),  # the line from 1, or the record's number where the file has no lines
+        ("kind", pa.int8()),
+        ("size", pa.int32()),  # how many rows of the turns table are this conversation's
+        ("tools", pa.string()),  # a JSON list of tool definitions
+        ("family", pa.string()),  # what the branches of one tree share, so that they share a split
+        ("validation", pa.bool_()),  # the split, once it is decided
+        ("identity", pa.uint64()),  # of a conversation gathered from rows, which later commits may extend
+        ("admitted", pa.bool_()),  # whether an earlier commit found room for it in its source's budget
+    ]
+)
+
+TURN_SCHEMA = pa.schema(
+    [
+        ("speaker", LABEL),  # as the file names it
+        ("name", LABEL),  # a message's own name, beside its role
+        ("role", pa.int8()),
+        ("text", pa.string()),  # never null
+        ("reasoning", pa.string()),
+        ("calls", pa.string()),  # a JSON list of {"id": text or null, "name": text, "arguments": any}
+        ("call_id", pa.string()),  # the call that a tool result answers
+        ("masked", pa.bool_()),  # true where the file says not to train on it
+        ("committed", pa.bool_()),  # true where an earlier commit has made its episode
+    ]
+)
+
+# What rows that have an order carry beside their turn, until they are gathered into conversations.
+ROW_SCHEMA = pa.schema(
+    [
+        ("id", pa.string()),  # for people; several id fields are joined by "/"
+        ("identity", pa.uint64()),  # a hash of the source's name and the values of the id fields
+        ("order", pa.int64()),  # the whole part of a number, or seconds since 1970 in UTC
+        ("order_fraction", pa.float64()),  # the rest, from 0 up to 1
+        ("row_digest", pa.uint64()),  # a hash of the values of all the row's fields
+        ("shard", LABEL),
+        ("record", pa.int64()),
+    ]
+)
+
+# A field that the config asks for is one more LABEL column of the turns, under this prefix.
+FIELD_PREFIX = "field:"
+
+
+class Place(NamedTuple):
+    """Where a block stands in reading order."""
+
+    part: int = 0
+    block: int = 0
+    is_last: bool = True  # of its part
+    part_name: str = ""  # follows from the part's content
+
+
+@dataclass(frozen=True)
+class Conversations:
+    """Conversations, and all their turns end to end. Before merging, each utterance is a turn."""
+
+    conversations: pa.Table
+    turns: pa.Table
+    source: str = ""
+    ledger: Ledger = field(default_factory=Ledger)
+    place: Place = field(default_factory=Place)
+
+    def __len__(self) -> int:
+        return int(self.conversations.num_rows)
+
+    @cached_property
+    def offsets(self) -> Ints:
+        """The first turn of each conversation, and then the number of turns."""
+        return offsets_of(values(self.conversations["size"]))
+
+    @cached_property
+    def owner(self) -> Ints:
+        """The conversation of each turn."""
+        return owners(self.offsets)
+
+    @cached_property
+    def position(self) -> Ints:
+        """The place of each turn in its conversation, from 0."""
+        return np.arange(len(self.owner)) - self.offsets[self.owner]
+
+    def per_turn(self, name: str) -> NDArray[Any]:
+        return _filled(self.turns[name])
+
+    def per_conversation(self, name: str) -> NDArray[Any]:
+        return _filled(self.conversations[name])
+
+    def select(self, chosen: Flags) -> Self:
+        """The chosen conversations. The caller accounts for the others."""
+        if chosen.all():
+            return self
+        return replace(
+            self, conversations=self.conversations.filter(chosen), turns=self.turns.filter(chosen[self.owner])
+        )
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Utterances in file order, with the columns of ROW_SCHEMA and of the turns."""
+
+    table: pa.Table
+    source: str = ""
+    ledger: Ledger = field(default_factory=Ledger)
+    place: Place = field(default_factory=Place)
+
+
+def table_of(schema: pa.Schema, columns: Mapping[str, Any], rows: int) -> pa.Table:
+    """A table of `schema`, null where `columns` has nothing, and then the other `columns` as they are."""
+    known = {
+        each.name: _as_array(columns[each.name], each.type)
+        if each.name in columns
+        else pa.nulls(rows, each.type)
+        for each in schema
+    }
+    return pa.table(known | {name: column for name, column in columns.items() if name not in known})
+
+
+def with_columns(table: pa.Table, **columns: Any) -> pa.Table:
+    """The table with these columns added or replaced."""
+    return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | columns)
+
+
+def labels(codes: NDArray[Any], names: Sequence[str]) -> pa.Array:
+    """A LABEL column in which each code stands for one of the names."""
+    return pa.DictionaryArray.from_arrays(codes.astype(np.int32, copy=False), pa.array(names, pa.string()))
+
+
+def _as_array(column: Any, kind: pa.DataType) -> pa.Array:
+    array = whole(column) if isinstance(column, pa.Array | pa.ChunkedArray) else pa.array(column, kind)
+    return array if array.type == kind else array.cast(kind)
+
+
+def _filled(column: pa.ChunkedArray) -> NDArray[Any]:
+    """A column of numbers or flags, in which a null flag reads as false."""
+    return values(column.fill_null(False) if column.null_count else column)

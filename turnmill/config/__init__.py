@@ -1,0 +1,18 @@
+"""Settings, checked before any work starts."""
+
+from turnmill.config.job import BatchSettings, Config, EpisodeSettings, ExposureSettings, SplitSettings
+from turnmill.config.loading import config_for_paths, is_config_path, load_config
+from turnmill.config.source import Fields, Source
+
+__all__ = [
+    "BatchSettings",
+    "Config",
+    "EpisodeSettings",
+    "ExposureSettings",
+    "Fields",
+    "Source",
+    "SplitSettings",
+    "config_for_paths",
+    "is_config_path",
+    "load_config",
+]

@@ -1,0 +1,52 @@
+"""What all settings share: they are checked when made, and a mistake gets a plain message."""
+
+import difflib
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from turnmill.errors import UsageError
+
+Names = Annotated[tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str | int) else v)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, given: Any, where: str = "") -> Self:
+        """The settings from plain values, or a UsageError that names each mistake."""
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            problems = "\n".join(_describe(problem) for problem in error.errors())
+            raise UsageError(f"{where}: {problems}" if where else problems) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for key in given:
+            if key not in cls.model_fields:
+                close = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1)
+                known = ", ".join(cls.model_fields)
+                advice = f"Did you mean {close[0]!r}?" if close else f"The keys here are: {known}."
+                raise ValueError(f"unknown key {key!r}. {advice}")
+        # A key with nothing after it reads as null in YAML, and means the default.
+        return {key: value for key, value in given.items() if value is not None}
+
+
+def _describe(problem: Any) -> str:
+    place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])
+    if problem["type"] == "missing":
+        message = "is required"
+    elif problem["type"] == "value_error":
+        message = str(problem["ctx"]["error"])
+    elif problem["type"] == "model_type":
+        message = f"should be a mapping of settings, not {problem['input']!r:.80}"
+    elif problem["type"] == "tuple_type":
+        message = f"should be a list, not {problem['input']!r:.80}"
+    else:
+        message = f"{problem['msg'].removeprefix('Input ')}, not {problem['input']!r:.80}"
+    return f"{place.lstrip('.')}: {message}" if place else message

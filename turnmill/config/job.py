@@ -1,0 +1,92 @@
+"""The settings of a whole job."""
+
+from collections import Counter
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from turnmill.config.base import Names, Settings
+from turnmill.config.source import Source
+from turnmill.config.stream import Watch
+
+# The episode columns that Turnmill writes itself, in either format.
+OWN_COLUMNS = (
+    "episode_id", "context", "continuation", "prompt", "completion", "tools", "kind", "bytes", "tokens",
+    "source", "conversation_id", "turn", "shard", "record", "is_padding",
+)  # fmt: skip
+
+
+class EpisodeSettings(Settings):
+    format: Literal["text", "chat"] = "text"
+    targets: Literal["all", "assistant"] = "all"
+    min_turns: int = Field(2, ge=1)
+    max_context_turns: int | None = Field(None, ge=1)
+    max_per_continuation: int | None = Field(None, ge=1)
+    tokenizer: str | None = None
+    max_tokens: int | None = Field(None, ge=2)
+
+    @model_validator(mode="after")
+    def _tokens_can_be_counted(self) -> Self:
+        if self.max_tokens and not self.tokenizer:
+            raise ValueError(
+                "max_tokens needs a tokenizer. Set tokenizer to a Hugging Face name or a folder."
+            )
+        return self
+
+    @property
+    def assistant_only(self) -> bool:
+        return self.targets == "assistant" or self.format == "chat"
+
+
+class SplitSettings(Settings):
+    validation: float = Field(0.0, ge=0, lt=1)
+    by: Names = ()
+
+
+class BatchSettings(Settings):
+    size: int = Field(64, ge=1)
+    epochs: int = Field(1, ge=1)
+    passes_per_epoch: int = Field(1, ge=1)
+    seed: int = 0
+
+
+class ExposureSettings(Settings):
+    evaluation_batches: int = Field(5, ge=0)
+    cell: Names = ()
+    candidate: Names = ()
+    possible: str | None = None
+
+
+class Config(Settings):
+    sources: tuple[Source, ...] = Field(min_length=1)
+    output: str = Field(min_length=1)
+    episodes: EpisodeSettings = EpisodeSettings()
+    split: SplitSettings = SplitSettings()
+    batches: BatchSettings = BatchSettings()
+    exposure: ExposureSettings = ExposureSettings()
+    watch: Watch = Watch()
+    beam: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _names_are_distinct(self) -> Self:
+        for name, uses in Counter(source.name for source in self.sources).items():
+            if uses > 1:
+                raise ValueError(f"{uses} sources are named {name!r}. Give each its own name.")
+        for source in self.sources:
+            for name in source.keep:
+                if name.lower() in OWN_COLUMNS:
+                    raise ValueError(
+                        f"source {source.name!r} keeps {name!r}, which is the name of one of Turnmill's "
+                        "own columns. Remove it from keep, or rename the field in the data."
+                    )
+        return self
+
+    @property
+    def kept(self) -> tuple[str, ...]:
+        """The fields that become episode columns."""
+        return tuple(dict.fromkeys(name for source in self.sources for name in source.keep))
+
+    def wanted(self, source: Source) -> tuple[str, ...]:
+        """The fields to read beside the turns of `source`."""
+        split_by = () if source.split else self.split.by
+        return tuple(dict.fromkeys((*source.keep, *split_by, *self.exposure.cell, *self.exposure.candidate)))

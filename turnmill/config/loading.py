@@ -1,0 +1,100 @@
+"""From a YAML file, or from bare paths, to a checked config with absolute paths."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import yaml
+
+from turnmill.config.job import Config
+from turnmill.config.source import Source
+from turnmill.errors import UsageError
+from turnmill.files import Files, absolute, is_remote
+
+
+def is_config_path(path: str) -> bool:
+    return path.lower().endswith((".yaml", ".yml"))
+
+
+def load_config(path: str, *, input: str | None = None, output: str | None = None) -> Config:
+    """The config in a YAML file. `input` and `output` replace its only source's path and its output."""
+    given = _read_yaml(path)
+    if output:
+        given["output"] = absolute(output)
+    if isinstance(given.get("sources"), list):
+        given["sources"] = _with_distinct_default_names(given["sources"])
+    config = _anchored(Config.parse(given, path), os.path.dirname(absolute(path)))
+    if input is None:
+        return config
+    if len(config.sources) > 1:
+        raise UsageError(
+            f"--input replaces the path of a config's only source, but {path} has {len(config.sources)}. "
+            "Change their paths in the config."
+        )
+    # The source keeps its name, so that a later run on another path adds to the same source.
+    source = config.sources[0].model_copy(update={"path": (absolute(input),)})
+    return config.model_copy(update={"sources": (source,)})
+
+
+def config_for_paths(paths: Sequence[str], output: str) -> Config:
+    """Default settings, with all the paths as one source."""
+    return _anchored(Config.parse({"sources": [{"path": paths, "name": "input"}], "output": output}), "")
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """YAML keeps the last of two equal keys without a word, which would drop a setting."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _read_yaml(path: str) -> dict[str, Any]:
+    try:
+        given = yaml.load(Files().read(path), _UniqueKeyLoader)
+    except OSError as error:
+        raise UsageError(f"Cannot read the config {path}: {error.strerror or error}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(
+            f"{path}{line}: not valid YAML: {error.problem}. "
+            "Indent with spaces, and quote a value that starts with * or holds a colon."
+        ) from None
+    except yaml.YAMLError:
+        raise UsageError(f"{path} is not UTF-8 text. Save the config as UTF-8.") from None
+    if not isinstance(given, dict):
+        raise UsageError(f"{path} should be a mapping of settings, with at least sources and output.")
+    return given
+
+
+def _with_distinct_default_names(sources: list[Any]) -> list[Any]:
+    """Number the unnamed sources whose paths suggest the same name."""
+    uses: Counter[str] = Counter()
+    named = []
+    for given in sources:
+        if isinstance(given, dict) and not given.get("name") and isinstance(given.get("path"), str):
+            name = Source(path=(given["path"],)).name
+            uses[name] += 1
+            given = {**given, "name": name if uses[name] == 1 else f"{name}-{uses[name]}"}
+        named.append(given)
+    return named
+
+
+def _anchored(config: Config, base: str) -> Config:
+    sources = tuple(
+        source.model_copy(update={"path": tuple(absolute(path, base) for path in source.path)})
+        for source in config.sources
+    )
+    update: dict[str, Any] = {"sources": sources, "output": absolute(config.output, base)}
+    if possible := config.exposure.possible:
+        update["exposure"] = config.exposure.model_copy(update={"possible": absolute(possible, base)})
+    if tokenizer := config.episodes.tokenizer:
+        folder = absolute(tokenizer, base)
+        if is_remote(tokenizer) or os.path.exists(folder):
+            update["episodes"] = config.episodes.model_copy(update={"tokenizer": folder})
+    return config.model_copy(update=update)

@@ -1,0 +1,1 @@
+"""From turns to episodes: merging, accumulating, splitting and deduping."""

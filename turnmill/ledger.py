@@ -1,0 +1,58 @@
+"""The account that travels with the data: what was read, what was dropped, and why."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Count(StrEnum):
+    """Each group's first count is the sum of the others in it."""
+
+    RECORDS = "records"
+    MALFORMED = "malformed"
+    MEDIA = "media"
+    EMPTY_ROWS = "empty_rows"
+    REPEATED_ROWS = "repeated_rows"
+    LATE = "late"
+    RECORDS_USED = "records_used"
+
+    UTTERANCES = "utterances"
+    EMPTY_UTTERANCES = "empty_utterances"
+    MERGED = "merged"
+    TURNS = "turns"
+
+    CONVERSATIONS = "conversations"
+    FILTERED = "filtered"
+    SHORT = "short"
+    EMPTY_SIDE = "empty_side"
+    CONVERSATIONS_USED = "conversations_used"
+
+    # Not part of a sum. Together they show a source whose assistant is called "system".
+    SYSTEM_REPLIES = "system_replies"
+    ASSISTANT_TURNS = "assistant_turns"
+
+
+class Reject(NamedTuple):
+    """One line of `rejects/*.jsonl`."""
+
+    shard: str
+    line: int  # from 1; the record's number where the file has no lines
+    reason: str  # one of a few fixed phrases, so that rejects can be totalled by it
+    detail: str
+    record: str
+    conversation_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Ledger:
+    counts: Counter[str] = field(default_factory=Counter)
+    rejects: tuple[Reject, ...] = ()
+
+    def plus(self, counts: dict[Count, int], rejects: Iterable[Reject] = ()) -> "Ledger":
+        added = Counter({count.value: int(amount) for count, amount in counts.items()})
+        return Ledger(self.counts + added, (*self.rejects, *rejects))
+
+    def __add__(self, other: "Ledger") -> "Ledger":
+        return Ledger(self.counts + other.counts, self.rejects + other.rejects)

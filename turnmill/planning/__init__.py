@@ -1,0 +1,1 @@
+"""Which episodes each training step gets."""

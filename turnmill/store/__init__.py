@@ -1,0 +1,1 @@
+"""What an output folder holds, and how it is read and committed."""
