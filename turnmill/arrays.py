@@ -39,12 +39,14 @@ def owners(offsets: NDArray[Any]) -> Ints:
 def ranges(starts: NDArray[Any], sizes: NDArray[Any]) -> Ints:
     """The ranges from each start, of the given sizes, end to end."""
     offsets = offsets_of(sizes)
-    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], sizes)
+    rows: Ints = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], sizes)
+    return rows
 
 
 def run_sums(amounts: NDArray[Any], offsets: NDArray[Any]) -> Ints:
     """The sum of each run. Runs may be empty."""
-    return np.diff(offsets_of(amounts)[offsets])
+    sums: Ints = np.diff(offsets_of(amounts)[offsets])
+    return sums
 
 
 def changes(*keys: NDArray[Any]) -> Flags:

@@ -19,11 +19,11 @@ OWN_COLUMNS = (
 class EpisodeSettings(Settings):
     format: Literal["text", "chat"] = "text"
     targets: Literal["all", "assistant"] = "all"
-    min_turns: int = Field(2, ge=1)
-    max_context_turns: int | None = Field(None, ge=1)
-    max_per_continuation: int | None = Field(None, ge=1)
+    min_turns: int = Field(default=2, ge=1)
+    max_context_turns: int | None = Field(default=None, ge=1)
+    max_per_continuation: int | None = Field(default=None, ge=1)
     tokenizer: str | None = None
-    max_tokens: int | None = Field(None, ge=2)
+    max_tokens: int | None = Field(default=None, ge=2)
 
     @model_validator(mode="after")
     def _tokens_can_be_counted(self) -> Self:
@@ -39,19 +39,19 @@ class EpisodeSettings(Settings):
 
 
 class SplitSettings(Settings):
-    validation: float = Field(0.0, ge=0, lt=1)
+    validation: float = Field(default=0.0, ge=0, lt=1)
     by: Names = ()
 
 
 class BatchSettings(Settings):
-    size: int = Field(64, ge=1)
-    epochs: int = Field(1, ge=1)
-    passes_per_epoch: int = Field(1, ge=1)
+    size: int = Field(default=64, ge=1)
+    epochs: int = Field(default=1, ge=1)
+    passes_per_epoch: int = Field(default=1, ge=1)
     seed: int = 0
 
 
 class ExposureSettings(Settings):
-    evaluation_batches: int = Field(5, ge=0)
+    evaluation_batches: int = Field(default=5, ge=0)
     cell: Names = ()
     candidate: Names = ()
     possible: str | None = None

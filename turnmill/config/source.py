@@ -32,9 +32,9 @@ class Source(Settings):
     keep: Names = ()
     split: Literal["train", "validation"] | None = None
     encoding: str = "utf-8"
-    max_rejected: float = Field(0.05, ge=0, le=1)
-    max_conversations: int | None = Field(None, ge=1)
-    repeat: float = Field(1.0, gt=0)
+    max_rejected: float = Field(default=0.05, ge=0, le=1)
+    max_conversations: int | None = Field(default=None, ge=1)
+    repeat: float = Field(default=1.0, gt=0)
     pubsub: PubSub | None = None
 
     @model_validator(mode="after")
