@@ -1,1 +1,19 @@
-"""Which episodes each training step gets."""
+"""Stateless batch planning: which episodes each step shows, and how often each has been shown."""
+
+from turnmill.planning.plan import Plan
+from turnmill.planning.results import MANIFEST_SCHEMA, Batch, Progress, Showing, Showings
+from turnmill.planning.sampler import EpochShuffledSampler
+from turnmill.planning.segment import Segment, Share, segment_for
+
+__all__ = [
+    "MANIFEST_SCHEMA",
+    "Batch",
+    "EpochShuffledSampler",
+    "Plan",
+    "Progress",
+    "Segment",
+    "Share",
+    "Showing",
+    "Showings",
+    "segment_for",
+]

@@ -1,0 +1,104 @@
+"""The order of one pass. Its *positions* count from 0 through its batches, padding included."""
+
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from turnmill.arrays import Ints, ranges
+from turnmill.planning.mixture import mixture_of
+from turnmill.planning.segment import Segment
+from turnmill.planning.shuffle import CHUNK, Shuffle, shuffle
+
+
+class Pass:
+    """A fresh shuffle of the mixture's slots, and then the padding.
+
+    Padding disturbs only the last two batches. That *ending* is worked out as a list; every position before
+    it follows from the shuffle alone.
+    """
+
+    def __init__(self, segment: Segment, number: int) -> None:
+        self._segment = segment
+        self._number = number
+        self._mixture = mixture = mixture_of(segment)
+        self._drawn = mixture.drawn(number)
+        self.size = mixture.slots + mixture.padding
+        self._ending_start = max(0, self.size - 2 * segment.batch_size) if mixture.padding else self.size
+
+    def episode_ids(self, start: int, stop: int) -> Ints:
+        """The episodes at positions `start` to `stop` - 1."""
+        body_stop = min(stop, self._ending_start)
+        parts = [self._shuffled(at, min(at + CHUNK, body_stop)) for at in range(start, body_stop, CHUNK)]
+        if stop > self._ending_start:
+            parts.append(self._ending[max(0, start - self._ending_start) : stop - self._ending_start])
+        return np.concatenate(parts)
+
+    def find(self, episode_ids: Ints, stop: int) -> tuple[Ints, Ints]:
+        """(index into `episode_ids`, position) for every showing of one before position `stop`."""
+        found = []
+        for source, own in self._mixture.by_episode(episode_ids):
+            rows, slots = source.slots_of(source.members(episode_ids[own]), self._drawn[source.number])
+            positions = self._shuffle.positions(slots)
+            early = np.flatnonzero(positions < min(stop, self._ending_start))
+            found.append((rows[early] if isinstance(own, slice) else own[rows[early]], positions[early]))
+        if stop > self._ending_start:
+            rows, places = _matches(episode_ids, self._ending[: stop - self._ending_start])
+            found.append((rows, self._ending_start + places))
+        all_rows, all_positions = zip(*found, strict=True)
+        return np.concatenate(all_rows), np.concatenate(all_positions)
+
+    @cached_property
+    def _shuffle(self) -> Shuffle:
+        return shuffle(
+            self._mixture.slots, "pass", self._segment.seed, self._segment.first_step, self._number
+        )
+
+    def _shuffled(self, start: int, stop: int) -> Ints:
+        slots = self._shuffle.items(np.arange(start, stop))
+        if not self._segment.shares:
+            return slots
+        episode_ids = np.empty_like(slots)
+        for source, own in self._mixture.by_slot(slots):
+            episode_ids[own] = source.episode_ids(source.members_in(slots[own], self._drawn[source.number]))
+        return episode_ids
+
+    @cached_property
+    def _ending(self) -> Ints:
+        planned = self._shuffled(self._ending_start, self._mixture.slots)
+        pads, single_pads = self._pads()
+        batch_size = self._segment.batch_size
+        if len(planned) > batch_size:
+            # An episode that would meet itself as padding changes places with one in the batch before.
+            # There are always enough of those, since fewer than a batch of episodes are padding.
+            is_pad = np.fromiter((episode in single_pads for episode in planned.tolist()), np.bool_)
+            clashes = batch_size + np.flatnonzero(is_pad[batch_size:])
+            partners = np.flatnonzero(~is_pad[:batch_size])[: len(clashes)]
+            planned[clashes], planned[partners] = planned[partners], planned[clashes]
+        return np.concatenate([planned, *pads])
+
+    def _pads(self) -> tuple[list[Ints], set[int]]:
+        """Each source's padding, and the episodes in it that no batch may hold twice."""
+        pads, single = [], set()
+        drawn_after = self._mixture.drawn(self._number + 1)
+        for source, before, after in zip(self._mixture.sources, self._drawn, drawn_after, strict=True):
+            if after - before > source.draws_per_pass:
+                waits = np.arange(source.draws_per_pass, after - before)
+                pads.append(source.episode_ids(source.draw(before, waits)))
+                if source.slots <= source.size:
+                    single.update(pads[-1].tolist())
+        return pads, single
+
+
+@lru_cache(maxsize=16)
+def pass_of(segment: Segment, number: int) -> Pass:
+    return Pass(segment, number)
+
+
+def _matches(wanted: Ints, listed: Ints) -> tuple[Ints, Ints]:
+    """Every pair of indices at which the two arrays agree."""
+    order = np.argsort(listed)
+    ordered = listed[order]
+    firsts = np.searchsorted(ordered, wanted)
+    hits = np.flatnonzero(ordered.take(firsts, mode="clip") == wanted)
+    counts = np.searchsorted(ordered, wanted[hits], side="right") - firsts[hits]
+    return np.repeat(hits, counts), order[ranges(firsts[hits], counts)]

@@ -1,0 +1,51 @@
+"""What a plan answers with."""
+
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from turnmill.arrays import Flags, Ints
+
+MANIFEST_SCHEMA = pa.schema(
+    [
+        ("epoch", pa.int64()),
+        ("step", pa.int64()),
+        ("slot", pa.int64()),
+        ("episode_id", pa.int64()),
+        ("is_padding", pa.bool_()),
+    ]
+)
+
+
+class Batch(NamedTuple):
+    """The slots of one step or of several, in order."""
+
+    episode_ids: Ints
+    is_padding: Flags
+
+
+class Showing(NamedTuple):
+    step: int
+    slot: int
+    is_padding: bool
+
+
+class Showings(NamedTuple):
+    """The showings of several episodes, by step and then slot."""
+
+    episode_ids: Ints
+    steps: Ints
+    slots: Ints
+    is_padding: Flags
+
+
+class Progress(NamedTuple):
+    """How far a plan is at a step. The epoch under way is that of the step before, or the first."""
+
+    passes_done: float
+    epoch: int
+    epoch_fraction: float
+    epoch_end: int
+    passes_by_epoch_end: float
+    steps_per_pass: int
+    steps_per_epoch: int

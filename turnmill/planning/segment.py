@@ -1,0 +1,114 @@
+"""The numbers that fix the order of a stretch of steps."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from turnmill.errors import UsageError
+
+if TYPE_CHECKING:  # a trainer needs plans, but not the config's dependencies
+    from turnmill.config import BatchSettings
+
+# A shuffle's tables grow with the square root of its size, and take 24 MB here.
+MAX_SLOTS = 10**12
+# Counts of steps and showings are 64-bit integers.
+MAX_SHOWINGS = 10**18
+
+
+class Share(msgspec.Struct, frozen=True):
+    """One source's part of a pass. `ranges` are the (start, stop) runs of its episode ids, ascending."""
+
+    repeat: float
+    ranges: tuple[tuple[int, int], ...]
+
+    def __post_init__(self) -> None:
+        if not 0 < self.repeat * self.episodes <= MAX_SLOTS:
+            raise UsageError(
+                f"repeat is {self.repeat} for a source of {self.episodes:,} episodes. "
+                f"Their product must be above 0 and at most {MAX_SLOTS:,}."
+            )
+
+    @property
+    def episodes(self) -> int:
+        return sum(stop - start for start, stop in self.ranges)
+
+    @property
+    def slots(self) -> int:
+        return max(1, round(self.repeat * self.episodes))
+
+
+class Segment(msgspec.Struct, frozen=True, cache_hash=True):
+    """Whole epochs over episodes 0 to `episodes` - 1. `shares` is empty when every repeat is 1."""
+
+    first_step: int
+    episodes: int
+    batch_size: int
+    epochs: int
+    passes_per_epoch: int
+    seed: int
+    shares: tuple[Share, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.episodes < 1:
+            raise UsageError("There are no training episodes to make batches from. At least one is needed.")
+        for name in ("batch_size", "epochs", "passes_per_epoch"):
+            if getattr(self, name) < 1:
+                raise UsageError(f"{name} is {getattr(self, name)}. It must be at least 1.")
+        if self.first_step < 0:
+            raise UsageError(f"A plan cannot go on from step {self.first_step}. Steps count from 0.")
+        self._check_shares()
+        self._check_size()
+
+    def _check_shares(self) -> None:
+        runs = sorted(run for share in self.shares for run in share.ranges)
+        if runs and [0, *(stop for _, stop in runs)] != [*(start for start, _ in runs), self.episodes]:
+            raise UsageError(f"The shares must hold each episode id from 0 to {self.episodes - 1} once.")
+
+    def _check_size(self) -> None:
+        if max(self.episodes, self.slots) > MAX_SLOTS:
+            raise UsageError(f"A pass can hold at most {MAX_SLOTS:,} episodes. Use fewer, or lower repeat.")
+        if self.steps * self.batch_size > MAX_SHOWINGS:
+            raise UsageError(f"A plan can show at most {MAX_SHOWINGS:,} episodes. Lower batches.epochs.")
+
+    @property
+    def slots(self) -> int:
+        """The showings in a pass, without padding."""
+        return sum(share.slots for share in self.shares) or self.episodes
+
+    @property
+    def steps_per_pass(self) -> int:
+        return -(-self.slots // self.batch_size)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.steps_per_pass * self.passes_per_epoch
+
+    @property
+    def steps(self) -> int:
+        """The steps of all its epochs. A later segment of a plan may cut it short."""
+        return self.steps_per_epoch * self.epochs
+
+
+def segment_for(
+    settings: "BatchSettings",
+    runs: Sequence[tuple[str, int]],
+    repeats: Mapping[str, float],
+    first_step: int = 0,
+) -> Segment:
+    """The segment over (source name, episode count) runs in id order. A source not in `repeats` has 1."""
+    ranges: dict[str, list[tuple[int, int]]] = {}
+    episodes = 0
+    for name, count in runs:
+        if count:
+            own = ranges.setdefault(name, [])
+            # Joining neighbours keeps the plan's id the same however the episodes are cut into files.
+            start = own.pop()[0] if own and own[-1][1] == episodes else episodes
+            episodes += count
+            own.append((start, episodes))
+    shares = tuple(Share(float(repeats.get(name, 1)), tuple(own)) for name, own in ranges.items())
+    if all(share.repeat == 1 for share in shares):
+        shares = ()
+    return Segment(
+        first_step, episodes, settings.size, settings.epochs, settings.passes_per_epoch, settings.seed, shares
+    )
