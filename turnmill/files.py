@@ -6,12 +6,18 @@ import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
+from importlib.metadata import PackageNotFoundError, distribution
 from typing import BinaryIO, NamedTuple, cast
+from urllib.parse import urlsplit
 
 import pyarrow as pa
 import pyarrow.fs as pafs
 
+from turnmill.errors import TurnmillError, UsageError
+
 TEMPORARY_PREFIX = ".turnmill-"
+# For each kind of bucket, the extra that a pipeline needs, and a package that comes with it.
+BUCKET_EXTRAS = {"gs": ("gcp", "google-cloud-storage"), "s3": ("aws", "boto3")}
 
 
 class FileInfo(NamedTuple):
@@ -20,8 +26,51 @@ class FileInfo(NamedTuple):
     modified: float
 
 
+class Stored(NamedTuple):
+    """An object's content, and the bucket's name for this version of it."""
+
+    data: bytes
+    version: str
+
+
+class VersionChanged(TurnmillError):
+    """An object is no longer the version that a request named."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} was changed by someone else. Run again."
+
+
 def is_remote(path: str) -> bool:
     return "://" in path
+
+
+def split_url(path: str) -> tuple[str, str, str]:
+    """The scheme, bucket and object name of a remote path."""
+    scheme, _, inner = path.partition("://")
+    bucket, _, name = inner.partition("/")
+    if scheme not in BUCKET_EXTRAS or not bucket:
+        raise UsageError(
+            f"Turnmill cannot open {path}. Give a local path, gs://BUCKET/... or s3://BUCKET/..."
+        )
+    return scheme, bucket, name
+
+
+def require_extra(path: str) -> None:
+    """Refuse a bucket that a pipeline has no client for."""
+    extra, package = BUCKET_EXTRAS[split_url(path)[0]]
+    if not _is_installed(package):
+        raise UsageError(
+            f"{path} needs Turnmill's {extra} extra. In the checkout, run: pip install '.[{extra}]'"
+        )
+
+
+@cache
+def _is_installed(package: str) -> bool:
+    try:
+        distribution(package)
+    except PackageNotFoundError:
+        return False
+    return True
 
 
 def join(folder: str, *names: str) -> str:
@@ -58,6 +107,14 @@ class Files:
                 stream.write(data)
         else:
             _write_locally(path, data)
+
+    def read_version(self, path: str) -> Stored:
+        """An object in a bucket, for `replace_version`. Raises FileNotFoundError."""
+        raise NotImplementedError("Arrow gives no versions. Use BeamFiles.")
+
+    def replace_version(self, path: str, data: bytes, version: str) -> str:
+        """Write over that version only ("" for no object), and return the new one. Raises VersionChanged."""
+        raise NotImplementedError("Arrow has no conditional write. Use BeamFiles.")
 
     def stat(self, path: str) -> FileInfo | None:
         """None where `path` is not a file."""
@@ -108,10 +165,18 @@ def _write_locally(path: str, data: bytes | pa.Buffer) -> None:
 def _locate(path: str) -> tuple[pafs.FileSystem, str]:
     if not is_remote(path):
         return pafs.LocalFileSystem(), os.path.abspath(path)
-    scheme, inner = path.split("://", 1)
-    return _bucket_system(scheme, inner.split("/", 1)[0]), inner
+    scheme, bucket, name = split_url(path)
+    return _bucket_system(scheme, bucket), f"{bucket}/{name}".rstrip("/")
 
 
 @cache
 def _bucket_system(scheme: str, bucket: str) -> pafs.FileSystem:
+    """Arrow's client, at the endpoint that the service's own clients would take from the environment."""
+    if scheme == "gs" and (emulator := os.environ.get("STORAGE_EMULATOR_HOST")):
+        url = urlsplit(emulator)
+        return pafs.GcsFileSystem(anonymous=True, scheme=url.scheme, endpoint_override=url.netloc)
+    if scheme == "s3" and (
+        endpoint := os.environ.get("AWS_ENDPOINT_URL_S3", os.environ.get("AWS_ENDPOINT_URL"))
+    ):
+        return pafs.S3FileSystem(endpoint_override=endpoint)
     return pafs.FileSystem.from_uri(f"{scheme}://{bucket}")[0]

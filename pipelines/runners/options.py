@@ -1,0 +1,108 @@
+"""From a config's `beam:` block and the command line to Beam's options. Beam alone ignores a typo."""
+
+import argparse
+import difflib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
+from typing import Any, NoReturn
+
+from apache_beam.options.pipeline_options import (
+    PipelineOptions,
+    StandardOptions,
+    TestOptions,
+    _BeamArgumentParser,
+)
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from apache_beam.runners.portability.portable_runner import PortableRunner
+from apache_beam.runners.runner import PipelineRunner, create_runner
+
+from turnmill.errors import UsageError
+from turnmill.terminal import console, plain
+
+# Beam's own DirectRunner would download Prism first.
+_EMBEDDED_NAMES = ("direct", "switchingdirect", "bundlebaseddirect", "testdirect", "fnapi")
+# Zero stands for every usable core.
+_DEFAULTS = ("--direct_num_workers=0",)
+_CHOICES = "Leave runner out to run here, or use DataflowRunner, FlinkRunner, SparkRunner or PrismRunner."
+
+
+class _Parser(_BeamArgumentParser):
+    """Knows every Beam option, and raises where argparse would exit."""
+
+    def __init__(self) -> None:
+        super().__init__(allow_abbrev=False, add_help=False)
+        for group in {str(group): group for group in PipelineOptions.__subclasses__()}.values():
+            group._add_argparse_args(self)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"A Beam option is wrong: {message}.")
+
+    @property
+    def flags(self) -> dict[str, argparse.Action]:
+        return dict(self._option_string_actions)
+
+
+def read_options(block: Mapping[str, Any], flags: Sequence[str]) -> tuple[PipelineRunner, PipelineOptions]:
+    """The runner and its options, where a flag overrides the block."""
+    parser = _Parser()
+    given = [*_DEFAULTS, *_as_flags(block, parser.flags), *_with_dry_run_value(flags)]
+    _, unknown = parser.parse_known_args(given)
+    options = PipelineOptions(given)
+    # To Beam any text is true, "false" too.
+    trial = options.view_as(TestOptions)
+    trial.dry_run = str(trial.dry_run).lower() not in ("none", "false")
+    runner = _named_runner(options.view_as(StandardOptions).runner or "DirectRunner")
+    _check_unknown(unknown, list(parser.flags), has_own_options=isinstance(runner, PortableRunner))
+    return runner, options
+
+
+def _with_dry_run_value(flags: Sequence[str]) -> Iterator[str]:
+    """Beam's --dry_run needs a value, and people write it as a switch."""
+    for flag, following in zip_longest(flags, flags[1:], fillvalue="-"):
+        is_switch = flag in ("--dry_run", "--dry-run") and following.startswith("-")
+        yield "--dry_run=true" if is_switch else flag
+
+
+def _as_flags(block: Mapping[str, Any], known: Mapping[str, argparse.Action]) -> Iterator[str]:
+    for key, value in block.items():
+        flag = "--" + key.removeprefix("--")
+        action = known.get(flag)
+        if action and action.nargs == 0 and isinstance(value, bool):
+            # `use_public_ips: false` has a flag of its own, and most switches have none.
+            opposites = [name for name, other in known.items() if _are_opposite(action, other)]
+            yield from [flag] if value else opposites[:1]
+        elif value is not None or action is None:
+            for item in value if isinstance(value, list) else [value]:
+                yield f"{flag}={json.dumps(item, default=str) if isinstance(item, dict | bool) else item}"
+
+
+def _are_opposite(one: argparse.Action, other: argparse.Action) -> bool:
+    return one.dest == other.dest and one.const != other.const
+
+
+def _named_runner(name: str) -> PipelineRunner:
+    kind = name.rsplit(".", 1)[-1].lower().removesuffix("runner")
+    if kind in _EMBEDDED_NAMES:
+        return FnApiRunner()
+    if kind == "dask":
+        raise UsageError(f"DaskRunner skips branches of a pipeline and still reports success. {_CHOICES}")
+    try:
+        return create_runner(name)
+    except (ValueError, ImportError, AttributeError) as error:
+        raise UsageError(f"There is no runner {name!r}. {_CHOICES}") from error
+
+
+def _check_unknown(unknown: Sequence[str], known: Sequence[str], *, has_own_options: bool) -> None:
+    """Job servers add options that only they know, so there only a near miss is taken for a typo."""
+    for index, argument in enumerate(unknown):
+        if not argument.startswith("-"):
+            if index and unknown[index - 1].startswith("-") and "=" not in unknown[index - 1]:
+                continue
+            raise UsageError(f"{argument!r} belongs to no option. Write a Beam option as --name=value.")
+        flag = argument.split("=", 1)[0]
+        close = difflib.get_close_matches(flag, known, 1, 0.9 if has_own_options else 0.7)
+        if close or not has_own_options:
+            advice = f"Did you mean {close[0]}?" if close else "See `turnmill run --help`."
+            raise UsageError(f"{flag} is not an option of Turnmill or Beam. {advice}")
+        console(stderr=True).print(f"Beam's SDK does not know {plain(flag)}. It goes to the job server.")

@@ -1,0 +1,164 @@
+"""Single requests to Cloud Storage and S3, on the clients and credentials of Beam's file systems.
+
+`FileSystems` itself builds a client for every call, reads brackets as patterns, fetches 16 MB for each
+seek, commits what an abandoned writer left, and has no conditional write.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, Protocol
+
+from apache_beam.io.filesystems import FileSystems
+from apache_beam.options.pipeline_options import PipelineOptions
+
+from turnmill.errors import TurnmillError
+from turnmill.files import FileInfo, Stored, VersionChanged, require_extra, split_url
+
+_GRANT_ACCESS = {
+    "gs": "Run `gcloud auth application-default login`, or give the account Storage Object User there.",
+    "s3": "Set AWS credentials that may get, put, list and delete objects there.",
+}
+
+
+class Buckets(Protocol):
+    """One storage service. A version is an opaque name for one content of an object."""
+
+    def head(self, path: str) -> tuple[FileInfo, str]:
+        """The object and its version."""
+
+    def get(self, path: str) -> Stored: ...
+
+    def get_range(self, path: str, start: int, stop: int, version: str) -> bytes: ...
+
+    def put(self, path: str, data: bytes, replacing: str | None = None) -> str:
+        """Store all or nothing, and return the version. `replacing` is a version, or "" for no object."""
+
+    def list(self, prefix: str) -> Iterator[FileInfo]: ...
+
+    def delete(self, path: str) -> None: ...
+
+
+@contextmanager
+def request(path: str) -> Iterator[Buckets]:
+    """The service that holds `path`. Its failures leave the block as Turnmill's own errors."""
+    scheme = split_url(path)[0]
+    require_extra(path)
+    try:
+        yield _connect(scheme, FileSystems._pipeline_options)
+    except Exception as error:
+        status = _status(error)
+        if status == 404:
+            raise FileNotFoundError(2, "No such object or bucket", path) from error
+        if status in (409, 412):
+            raise VersionChanged(path) from error
+        if status in (401, 403):
+            raise TurnmillError(f"Access to {path} was denied. {_GRANT_ACCESS[scheme]}") from error
+        raise TurnmillError(f"{path} could not be reached: {error}") from error
+
+
+def _status(error: Exception) -> int | None:
+    if type(error).__name__ in ("NoCredentialsError", "RefreshError"):
+        return 401
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):
+        return int(response["ResponseMetadata"]["HTTPStatusCode"])
+    return getattr(error, "code", None)
+
+
+@lru_cache(maxsize=2)
+def _connect(scheme: str, options: PipelineOptions | None) -> Buckets:
+    service = _CloudStorage if scheme == "gs" else _S3
+    return service(options or PipelineOptions([]))
+
+
+class _CloudStorage:
+    def __init__(self, options: PipelineOptions) -> None:
+        from apache_beam.io.gcp import gcsio, gcsio_retry
+
+        # An emulator takes no credentials, and looking for them takes half a minute to fail.
+        self._client = gcsio.create_storage_client(options, not os.environ.get("STORAGE_EMULATOR_HOST"))
+        # Beam's policy reports throttling to Dataflow, which then holds back from adding workers.
+        self._retry = gcsio_retry.get_retry(options)
+
+    def _blob(self, path: str) -> Any:
+        _, bucket, name = split_url(path)
+        return self._client.bucket(bucket).blob(name)
+
+    def head(self, path: str) -> tuple[FileInfo, str]:
+        blob = self._blob(path)
+        blob.reload(retry=self._retry)
+        return FileInfo(path, blob.size, blob.updated.timestamp()), str(blob.generation)
+
+    def get(self, path: str) -> Stored:
+        blob = self._blob(path)
+        return Stored(blob.download_as_bytes(raw_download=True, retry=self._retry), str(blob.generation))
+
+    def get_range(self, path: str, start: int, stop: int, version: str) -> bytes:
+        data: bytes = self._blob(path).download_as_bytes(
+            start=start,
+            end=stop - 1,
+            if_generation_match=int(version),
+            raw_download=True,
+            checksum=None,
+            retry=self._retry,
+        )
+        return data
+
+    def put(self, path: str, data: bytes, replacing: str | None = None) -> str:
+        blob = self._blob(path)
+        generation = None if replacing is None else int(replacing or 0)
+        blob.upload_from_string(
+            data, "application/octet-stream", if_generation_match=generation, retry=self._retry
+        )
+        return str(blob.generation)
+
+    def list(self, prefix: str) -> Iterator[FileInfo]:
+        _, bucket, name = split_url(prefix)
+        for blob in self._client.list_blobs(bucket, prefix=name, retry=self._retry):
+            yield FileInfo(f"gs://{bucket}/{blob.name}", blob.size, blob.updated.timestamp())
+
+    def delete(self, path: str) -> None:
+        self._blob(path).delete(retry=self._retry)
+
+
+class _S3:
+    def __init__(self, options: PipelineOptions) -> None:
+        from apache_beam.io.aws.clients.s3 import boto3_client
+
+        self._client = boto3_client.Client(options).client
+
+    @staticmethod
+    def _object(path: str) -> dict[str, str]:
+        _, bucket, name = split_url(path)
+        return {"Bucket": bucket, "Key": name}
+
+    def head(self, path: str) -> tuple[FileInfo, str]:
+        found = self._client.head_object(**self._object(path))
+        return FileInfo(path, found["ContentLength"], found["LastModified"].timestamp()), found["ETag"]
+
+    def get(self, path: str) -> Stored:
+        found = self._client.get_object(**self._object(path))
+        return Stored(found["Body"].read(), found["ETag"])
+
+    def get_range(self, path: str, start: int, stop: int, version: str) -> bytes:
+        wanted = f"bytes={start}-{stop - 1}"
+        return bytes(
+            self._client.get_object(**self._object(path), Range=wanted, IfMatch=version)["Body"].read()
+        )
+
+    def put(self, path: str, data: bytes, replacing: str | None = None) -> str:
+        condition = {} if replacing is None else {"IfMatch": replacing} if replacing else {"IfNoneMatch": "*"}
+        return str(self._client.put_object(**self._object(path), Body=data, **condition)["ETag"])
+
+    def list(self, prefix: str) -> Iterator[FileInfo]:
+        _, bucket, name = split_url(prefix)
+        for page in self._client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=name):
+            for item in page.get("Contents", ()):
+                # Whole seconds, as `head` gives them.
+                modified = item["LastModified"].replace(microsecond=0).timestamp()
+                yield FileInfo(f"s3://{bucket}/{item['Key']}", item["Size"], modified)
+
+    def delete(self, path: str) -> None:
+        self._client.delete_object(**self._object(path))

@@ -1,0 +1,139 @@
+"""Files as a pipeline reaches them: buckets with Beam's options and credentials, local ones directly."""
+
+import io
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, BinaryIO
+
+import apache_beam as beam
+import pyarrow as pa
+from apache_beam.options.pipeline_options import DirectOptions
+from apache_beam.runners.direct.direct_runner import BundleBasedDirectRunner
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+
+from turnmill.errors import ShardError, TurnmillError
+from turnmill.files import FileInfo, Files, Stored, VersionChanged, is_remote, split_url
+from turnmill.transforms._buckets import request
+
+# A request costs about as much as a megabyte, so a seek fetches little and a scan fetches more each time.
+_FIRST_FETCH = 256 << 10
+_LARGEST_FETCH = 16 << 20
+# The clients keep ten connections.
+_PARALLEL_DELETES = 8
+
+
+def runs_in_one_process(pipeline: beam.Pipeline) -> bool:
+    """Whether every stage is sure to run in this process. `DirectRunner` is not: it prefers Prism."""
+    if isinstance(pipeline.runner, FnApiRunner):
+        return bool(pipeline.options.view_as(DirectOptions).direct_running_mode != "multi_processing")
+    return isinstance(pipeline.runner, BundleBasedDirectRunner)
+
+
+class BeamFiles(Files):
+    """Holds no state, so it travels to workers inside a DoFn."""
+
+    def open(self, path: str) -> BinaryIO:
+        return io.BufferedReader(_Object(path)) if is_remote(path) else super().open(path)
+
+    def read(self, path: str) -> bytes:
+        return self.read_version(path).data if is_remote(path) else super().read(path)
+
+    def write(self, path: str, data: bytes | pa.Buffer) -> None:
+        if is_remote(path):
+            _put(path, bytes(data), None)
+        else:
+            super().write(path, data)
+
+    def read_version(self, path: str) -> Stored:
+        with request(path) as buckets:
+            return buckets.get(path)
+
+    def replace_version(self, path: str, data: bytes, version: str) -> str:
+        return _put(path, data, version)
+
+    def stat(self, path: str) -> FileInfo | None:
+        if not is_remote(path):
+            return super().stat(path)
+        if split_url(path)[2]:
+            with suppress(FileNotFoundError), request(path) as buckets:
+                return buckets.head(path)[0]
+        return None
+
+    def walk(self, folder: str) -> list[FileInfo]:
+        if not is_remote(folder):
+            return super().walk(folder)
+        with suppress(FileNotFoundError), request(folder) as buckets:
+            # Consoles and mounts make an empty object to stand for a folder.
+            return sorted(info for info in buckets.list(folder.rstrip("/") + "/") if info.path[-1] != "/")
+        return []
+
+    def delete(self, paths: Iterable[str]) -> None:
+        paths = list(paths)
+        super().delete(path for path in paths if not is_remote(path))
+        with ThreadPoolExecutor(_PARALLEL_DELETES) as pool:
+            list(pool.map(_delete, filter(is_remote, paths)))
+
+
+def _put(path: str, data: bytes, replacing: str | None) -> str:
+    try:
+        with request(path) as buckets:
+            return buckets.put(path, data, replacing)
+    except FileNotFoundError as error:
+        if replacing:
+            raise VersionChanged(path) from error
+        scheme, bucket, _ = split_url(path)
+        raise TurnmillError(
+            f"There is no bucket {scheme}://{bucket}. Create it, or correct the name."
+        ) from error
+
+
+def _delete(path: str) -> None:
+    with suppress(FileNotFoundError), request(path) as buckets:
+        buckets.delete(path)
+
+
+class _Object(io.RawIOBase):
+    """One version of an object, read by ranges."""
+
+    def __init__(self, path: str) -> None:
+        with request(path) as buckets:
+            self._info, self._version = buckets.head(path)
+        self._position = 0
+        self._window = memoryview(b"")
+        self._window_start = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._info.size)[whence]
+        if position < 0:
+            raise OSError(22, "Cannot seek before the start", self._info.path)
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._info.size:
+            return 0
+        if not 0 <= self._position - self._window_start < len(self._window):
+            self._fetch(len(buffer))
+        data = self._window[self._position - self._window_start :][: len(buffer)]
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def _fetch(self, wanted: int) -> None:
+        is_scan = self._position == self._window_start + len(self._window)
+        ahead = min(4 * len(self._window), _LARGEST_FETCH) if is_scan else 0
+        stop = min(self._position + max(wanted, ahead, _FIRST_FETCH), self._info.size)
+        path = self._info.path
+        try:
+            with request(path) as buckets:
+                data = buckets.get_range(path, self._position, stop, self._version)
+        except VersionChanged as error:
+            raise ShardError(path, "it was replaced while it was being read. Run again.") from error
+        self._window, self._window_start = memoryview(data), self._position
