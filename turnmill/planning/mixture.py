@@ -6,16 +6,21 @@ across passes. The next draw is therefore always an episode that was shown least
 so far is all that there is to know about earlier passes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
+from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
-from turnmill.arrays import Ints, offsets_of
+from turnmill.arrays import Flags, Ints, changes, offsets_of, run_offsets
 from turnmill.planning.segment import Segment, Share
-from turnmill.planning.shuffle import Shuffle, shuffle
+from turnmill.planning.shuffle import CHUNK, Shuffle, chunks, shuffle
 
 Rows = Ints | slice
+
+# Up to this many runs, comparing with every one beats a binary search, whose branches cannot be predicted.
+FEW_RUNS = 48
 
 
 class Source:
@@ -29,9 +34,9 @@ class Source:
         self.first_slot = first_slot
         self.copies, self.draws_per_pass = divmod(self.slots, self.size)
         self._key = (segment.seed, segment.first_step, number)
-        self.run_starts, stops = np.array(share.ranges, np.int64).T
-        self._run_members = offsets_of(stops - self.run_starts)[:-1]
-        self._run_shifts = self.run_starts - self._run_members
+        self._run_starts, stops = np.array(share.ranges, np.int64).T
+        self._run_members = offsets_of(stops - self._run_starts)[:-1]
+        self._run_shifts = self._run_starts - self._run_members
 
     @cached_property
     def _wheel(self) -> Shuffle:
@@ -41,11 +46,11 @@ class Source:
         return members + self._shifts(self._run_members, members)
 
     def members(self, episode_ids: Ints) -> Ints:
-        return episode_ids - self._shifts(self.run_starts, episode_ids)
+        return episode_ids - self._shifts(self._run_starts, episode_ids)
 
     def _shifts(self, starts: Ints, numbers: Ints) -> Ints:
         shifts: Ints = self._run_shifts
-        return shifts[_run_of(starts, numbers)] if len(starts) > 1 else shifts
+        return shifts.take(_run_of(starts, numbers)) if len(starts) > 1 else shifts
 
     def draw(self, drawn: int, waits: Ints) -> Ints:
         """The members that come up `waits` draws after the first `drawn`."""
@@ -55,6 +60,14 @@ class Source:
         """The draws that go by, after the first `drawn`, until each member comes up."""
         places = self._wheel.positions(members)
         return _modulo(places - drawn % self.size, self.size) if drawn else places
+
+    def among_first(self, draws: int, members: Ints) -> Flags:
+        """Whether each member is among the wheel's first draws."""
+        if draws > len(members) // 8:
+            return self.waits(0, members) < draws
+        # Padding alone makes few draws, and listing them is cheaper than looking up every member.
+        drawn = self.draw(0, np.arange(draws))
+        return np.isin(members, drawn[(drawn >= members.min()) & (drawn <= members.max())])
 
     def members_in(self, slots: Ints, drawn: int) -> Ints:
         """The member in each of the source's slots, in a pass that starts after `drawn` draws."""
@@ -66,16 +79,15 @@ class Source:
         members[turns] = self.draw(drawn, members[turns])
         return members
 
-    def slots_of(self, members: Ints, drawn: int) -> tuple[Ints, Ints]:
-        """The inverse of `members_in`: (index into `members`, slot) for every slot that holds one."""
-        rows = np.tile(np.arange(len(members)), self.copies)
-        slots = (members + (self.first_slot + self.size * np.arange(self.copies))[:, None]).ravel()
-        if not self.draws_per_pass:
-            return rows, slots
-        waits = self.waits(drawn, members)
-        turns = np.flatnonzero(waits < self.draws_per_pass)
-        first_turn = self.first_slot + self.copies * self.size
-        return np.concatenate([rows, turns]), np.concatenate([slots, first_turn + waits[turns]])
+    def slots_of(self, members: Ints, drawn: int) -> Iterator[tuple[Ints, Ints]]:
+        """The inverse of `members_in`, in chunks: (index into `members`, slot) wherever one is held."""
+        for copies in chunks(0, self.copies, max(1, CHUNK // len(members))):
+            slots = members + (self.first_slot + self.size * copies)[:, None]
+            yield np.tile(np.arange(len(members)), len(copies)), slots.ravel()
+        if self.draws_per_pass:
+            waits = self.waits(drawn, members)
+            rows = np.flatnonzero(waits < self.draws_per_pass)
+            yield rows, self.first_slot + self.copies * self.size + waits[rows]
 
 
 class Mixture:
@@ -109,21 +121,24 @@ class Mixture:
             pads, slots = pads - own, slots - source.slots
         return drawn
 
-    def by_slot(self, slots: Ints) -> Iterator[tuple[Source, Rows]]:
+    def by_slot(self, slots: Ints) -> Iterable[tuple[Source, Rows]]:
         """Each source that owns some of the slots, and which."""
         if len(self.sources) == 1:
-            yield self.sources[0], slice(None)
-            return
-        for number, rows in groups(_run_of(self._first_slots, slots)):
-            yield self.sources[number], rows
+            return [(self.sources[0], slice(None))]
+        return self._grouped(_run_of(self._first_slots, slots))
 
-    def by_episode(self, episode_ids: Ints) -> Iterator[tuple[Source, Rows]]:
+    def by_episode(self, episode_ids: Ints) -> Iterable[tuple[Source, Rows]]:
         """Each source that owns some of the episodes, and which."""
         if len(self.sources) == 1:
-            yield self.sources[0], slice(None)
-            return
-        for number, rows in groups(self._run_sources[_run_of(self._run_starts, episode_ids)]):
-            yield self.sources[number], rows
+            return [(self.sources[0], slice(None))]
+        return self._grouped(self._run_sources.take(_run_of(self._run_starts, episode_ids)))
+
+    def _grouped(self, numbers: NDArray[np.integer]) -> Iterator[tuple[Source, Rows]]:
+        # NumPy sorts narrow integers in linear time.
+        numbers = numbers.astype(np.min_scalar_type(len(self.sources)), copy=False)
+        order = np.argsort(numbers, kind="stable")
+        for start, stop in pairwise(run_offsets(changes(numbers.take(order))).tolist()):
+            yield self.sources[numbers[order[start]]], order[start:stop]
 
 
 @lru_cache(maxsize=64)
@@ -131,18 +146,13 @@ def mixture_of(segment: Segment) -> Mixture:
     return Mixture(segment)
 
 
-def groups(keys: Ints) -> Iterator[tuple[int, Ints]]:
-    """Each distinct key, and the rows that have it. Keys are small and not negative."""
-    sizes = np.bincount(keys)
-    offsets = offsets_of(sizes)
-    # NumPy sorts narrow integers in linear time.
-    order = np.argsort(keys.astype(np.min_scalar_type(len(sizes))), kind="stable")
-    for key in np.flatnonzero(sizes).tolist():
-        yield key, order[offsets[key] : offsets[key + 1]]
-
-
-def _run_of(starts: Ints, numbers: Ints) -> Ints:
-    return np.searchsorted(starts[1:], numbers, side="right")
+def _run_of(starts: Ints, numbers: Ints) -> NDArray[np.integer]:
+    if len(starts) > FEW_RUNS:
+        return np.searchsorted(starts[1:], numbers, side="right")
+    runs = np.zeros(len(numbers), np.uint8)
+    for start in starts[1:].tolist():
+        runs += (numbers >= start).view(np.uint8)
+    return runs
 
 
 def _modulo(numbers: Ints, modulus: int) -> Ints:

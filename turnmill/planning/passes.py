@@ -1,5 +1,6 @@
 """The order of one pass. Its *positions* count from 0 through its batches, padding included."""
 
+from collections.abc import Iterator
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from turnmill.arrays import Ints, ranges
 from turnmill.planning.mixture import mixture_of
 from turnmill.planning.segment import Segment
-from turnmill.planning.shuffle import CHUNK, Shuffle, shuffle
+from turnmill.planning.shuffle import Shuffle, chunks, shuffle
 
 
 class Pass:
@@ -22,30 +23,26 @@ class Pass:
         self._number = number
         self._mixture = mixture = mixture_of(segment)
         self._drawn = mixture.drawn(number)
-        self.size = mixture.slots + mixture.padding
-        self._ending_start = max(0, self.size - 2 * segment.batch_size) if mixture.padding else self.size
+        size = mixture.slots + mixture.padding
+        self._ending_start = max(0, size - 2 * segment.batch_size) if mixture.padding else size
 
     def episode_ids(self, start: int, stop: int) -> Ints:
         """The episodes at positions `start` to `stop` - 1."""
-        body_stop = min(stop, self._ending_start)
-        parts = [self._shuffled(at, min(at + CHUNK, body_stop)) for at in range(start, body_stop, CHUNK)]
+        parts = [self._shuffled(positions) for positions in chunks(start, min(stop, self._ending_start))]
         if stop > self._ending_start:
             parts.append(self._ending[max(0, start - self._ending_start) : stop - self._ending_start])
         return np.concatenate(parts)
 
-    def find(self, episode_ids: Ints, stop: int) -> tuple[Ints, Ints]:
-        """(index into `episode_ids`, position) for every showing of one before position `stop`."""
-        found = []
+    def find(self, episode_ids: Ints, stop: int) -> Iterator[tuple[Ints, Ints]]:
+        """In chunks, (index into `episode_ids`, position) for every showing of one before position `stop`."""
         for source, own in self._mixture.by_episode(episode_ids):
-            rows, slots = source.slots_of(source.members(episode_ids[own]), self._drawn[source.number])
-            positions = self._shuffle.positions(slots)
-            early = np.flatnonzero(positions < min(stop, self._ending_start))
-            found.append((rows[early] if isinstance(own, slice) else own[rows[early]], positions[early]))
+            for rows, slots in source.slots_of(source.members(episode_ids[own]), self._drawn[source.number]):
+                positions = self._shuffle.positions(slots)
+                early = np.flatnonzero(positions < min(stop, self._ending_start))
+                yield rows[early] if isinstance(own, slice) else own[rows[early]], positions[early]
         if stop > self._ending_start:
             rows, places = _matches(episode_ids, self._ending[: stop - self._ending_start])
-            found.append((rows, self._ending_start + places))
-        all_rows, all_positions = zip(*found, strict=True)
-        return np.concatenate(all_rows), np.concatenate(all_positions)
+            yield rows, self._ending_start + places
 
     @cached_property
     def _shuffle(self) -> Shuffle:
@@ -53,8 +50,8 @@ class Pass:
             self._mixture.slots, "pass", self._segment.seed, self._segment.first_step, self._number
         )
 
-    def _shuffled(self, start: int, stop: int) -> Ints:
-        slots = self._shuffle.items(np.arange(start, stop))
+    def _shuffled(self, positions: Ints) -> Ints:
+        slots = self._shuffle.items(positions)
         if not self._segment.shares:
             return slots
         episode_ids = np.empty_like(slots)
@@ -64,7 +61,7 @@ class Pass:
 
     @cached_property
     def _ending(self) -> Ints:
-        planned = self._shuffled(self._ending_start, self._mixture.slots)
+        planned = self._shuffled(np.arange(self._ending_start, self._mixture.slots))
         pads, single_pads = self._pads()
         batch_size = self._segment.batch_size
         if len(planned) > batch_size:

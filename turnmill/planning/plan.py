@@ -18,7 +18,8 @@ from turnmill.errors import UsageError
 from turnmill.planning.mixture import Rows
 from turnmill.planning.results import MANIFEST_SCHEMA, Batch, Progress, Showing, Showings
 from turnmill.planning.segment import Segment
-from turnmill.planning.stretch import LOOKUPS, NEVER, Stretch
+from turnmill.planning.shuffle import CHUNK, chunks
+from turnmill.planning.stretch import Stretch
 
 # One batch costs about as much as this many slots, so `batch` works out its neighbours too and keeps them.
 WINDOW = 4096
@@ -107,7 +108,7 @@ class Plan(msgspec.Struct, frozen=True, dict=True):
         ids = self._ids(episode_ids)
         times = np.zeros(len(ids), np.int64)
         for stretch, _, steps in self._spans(0, step):
-            for rows in _chunks(stretch, ids):
+            for rows in _known(stretch, ids):
                 times[rows] += stretch.times(ids[rows], steps)
         return times
 
@@ -116,7 +117,7 @@ class Plan(msgspec.Struct, frozen=True, dict=True):
         ids = self._ids(episode_ids)
         sightings = np.zeros(len(ids))
         for stretch, _, steps in self._spans(0, step):
-            for rows in _chunks(stretch, ids):
+            for rows in _known(stretch, ids):
                 sightings[rows] += stretch.repeats(ids[rows]) * (steps / stretch.steps_per_pass)
         return sightings
 
@@ -130,7 +131,7 @@ class Plan(msgspec.Struct, frozen=True, dict=True):
         ids = np.unique(self._ids(episode_ids))
         parts = [(_NO_INTS, _NO_INTS, _NO_INTS, _NO_FLAGS)]
         for stretch, _, stop in self._spans(0, stop_step):
-            for rows in _chunks(stretch, ids):
+            for rows in _known(stretch, ids):
                 for found, steps, slots, is_padding in stretch.showings(ids[rows], stop):
                     parts.append((ids[rows][found], stretch.segment.first_step + steps, slots, is_padding))
         showings = Showings(*map(np.concatenate, zip(*parts, strict=True)))
@@ -143,7 +144,7 @@ class Plan(msgspec.Struct, frozen=True, dict=True):
         shown = first.shown(step) if step <= first.steps else None
         if shown is None:
             shown = Counter()
-            for ids in self._all_ids():
+            for ids in chunks(0, self.episodes):
                 times = self.times(ids, step)
                 shown.update(dict(np.transpose(np.unique(times, return_counts=True)).tolist()))
         else:
@@ -157,8 +158,10 @@ class Plan(msgspec.Struct, frozen=True, dict=True):
         if not first.segment.shares and (points <= first.steps).all():
             return np.minimum(points * first.segment.batch_size, first.segment.episodes)
         covered = np.zeros(len(points), np.int64)
-        for ids in self._all_ids():
-            covered += np.searchsorted(np.sort(self._first_steps(ids)), points)
+        seen = np.zeros(self.episodes, np.bool_)
+        for stretch, _, stop in self._spans(0, int(points.max(initial=0))):
+            for firsts in stretch.first_showings(stop, seen):
+                covered += np.searchsorted(np.sort(firsts), points - stretch.segment.first_step)
         return covered
 
     def progress(self, step: int) -> Progress:
@@ -179,16 +182,6 @@ class Plan(msgspec.Struct, frozen=True, dict=True):
 
     def _passes(self, step: int) -> float:
         return sum((steps / stretch.steps_per_pass for stretch, _, steps in self._spans(0, step)), 0.0)
-
-    def _first_steps(self, ids: Ints) -> Ints:
-        first_steps = np.full(len(ids), NEVER)
-        for stretch in self._stretches:
-            waiting = np.flatnonzero(first_steps == NEVER)
-            for rows in _chunks(stretch, ids[waiting]):
-                steps = stretch.first_steps(ids[waiting[rows]])
-                shown = steps != NEVER
-                first_steps[waiting[rows][shown]] = stretch.segment.first_step + steps[shown]
-        return first_steps
 
     @cached_property
     def _stretches(self) -> list[Stretch]:
@@ -230,15 +223,11 @@ class Plan(msgspec.Struct, frozen=True, dict=True):
                 )
         return ids.astype(np.int64, casting="same_kind", copy=False) if len(ids) else _NO_INTS
 
-    def _all_ids(self) -> Iterator[Ints]:
-        for start in range(0, self.episodes, LOOKUPS):
-            yield np.arange(start, min(start + LOOKUPS, self.episodes))
 
-
-def _chunks(stretch: Stretch, ids: Ints) -> Iterator[Rows]:
-    """The rows of the ids that the stretch has, in pieces that it can look up at once."""
-    for start in range(0, len(ids), stretch.episodes_at_once):
-        rows = slice(start, start + stretch.episodes_at_once)
+def _known(stretch: Stretch, ids: Ints) -> Iterator[Rows]:
+    """The rows of the ids that the stretch has, in chunks."""
+    for start in range(0, len(ids), CHUNK):
+        rows = slice(start, start + CHUNK)
         known = ids[rows] < stretch.segment.episodes
         if known.all():
             yield rows

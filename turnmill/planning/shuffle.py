@@ -5,7 +5,7 @@ NumPy's generators make no such promise.
 """
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from math import isqrt
 
 import numpy as np
@@ -25,6 +25,11 @@ def shuffle(size: int, purpose: str, *numbers: int) -> "Shuffle":
     """The permutation of range(size) that this purpose and these numbers name."""
     key = " ".join([purpose, *(f"{number:x}" for number in (size, *numbers))]).encode()
     return ListedShuffle(size, key) if size <= LISTED else FeistelShuffle(size, key)
+
+
+def chunks(start: int, stop: int, size: int = CHUNK) -> Iterator[Ints]:
+    """The numbers from `start` to `stop` - 1, in arrays of at most `size`."""
+    return (np.arange(at, min(at + size, stop)) for at in range(start, stop, size))
 
 
 class ListedShuffle:

@@ -10,13 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from turnmill.arrays import Flags, Ints
-from turnmill.planning.mixture import Source, groups, mixture_of
+from turnmill.planning.mixture import Source, mixture_of
 from turnmill.planning.passes import Pass, pass_of
 from turnmill.planning.segment import Segment
-
-NEVER = np.iinfo(np.int64).max
-# The slots that one call looks up at once, which bounds its memory.
-LOOKUPS = 1 << 16
+from turnmill.planning.shuffle import chunks
 
 
 class Stretch:
@@ -27,7 +24,6 @@ class Stretch:
         self._mixture = mixture_of(segment)
         self.steps_per_pass = self._mixture.steps_per_pass
         self.steps_per_epoch = self.steps_per_pass * segment.passes_per_epoch
-        self.episodes_at_once = max(1, LOOKUPS // max(source.copies or 1 for source in self._mixture.sources))
 
     def batches(self, start: int, stop: int) -> Iterator[tuple[Ints, Flags]]:
         """The episode ids and padding flags of steps `start` to `stop` - 1, a pass at a time."""
@@ -40,9 +36,9 @@ class Stretch:
     def showings(self, episode_ids: Ints, stop: int) -> Iterator[tuple[Ints, Ints, Ints, Flags]]:
         """(index into `episode_ids`, step, slot, is_padding) of the showings before step `stop`."""
         for first, order, size in self._passes(0, stop):
-            rows, positions = order.find(episode_ids, size)
-            steps, slots = np.divmod(positions, self.segment.batch_size)
-            yield rows, first + steps, slots, positions >= self._mixture.slots
+            for rows, positions in order.find(episode_ids, size):
+                steps, slots = np.divmod(positions, self.segment.batch_size)
+                yield rows, first + steps, slots, positions >= self._mixture.slots
 
     def _passes(self, start: int, stop: int) -> Iterator[tuple[int, Pass, int]]:
         """Each pass that the steps touch: its first step, its order, and its positions before `stop`."""
@@ -59,10 +55,10 @@ class Stretch:
             laps, ahead = divmod(drawn[source.number], source.size)
             times[own] = passes * source.copies + laps
             if ahead:
-                times[own] += source.waits(0, source.members(episode_ids[own])) < ahead
+                times[own] += source.among_first(ahead, source.members(episode_ids[own]))
         if steps:
-            rows, _ = pass_of(self.segment, passes).find(episode_ids, steps * self.segment.batch_size)
-            times += np.bincount(rows, minlength=len(times))
+            for rows, _ in pass_of(self.segment, passes).find(episode_ids, steps * self.segment.batch_size):
+                np.add.at(times, rows, 1)
         return times
 
     def repeats(self, episode_ids: Ints) -> NDArray[np.float64]:
@@ -91,27 +87,40 @@ class Stretch:
     def _reached_among(self, source: Source, draws: int, number: int, stop: int) -> int:
         """How many of the source's first draws pass `number` shows before position `stop`."""
         order = pass_of(self.segment, number)
-        chunks = (np.arange(start, min(start + LOOKUPS, draws)) for start in range(0, draws, LOOKUPS))
-        return sum(len(order.find(source.draw(0, waits), stop)[0]) for waits in chunks)
+        return sum(
+            len(rows) for waits in chunks(0, draws) for rows, _ in order.find(source.draw(0, waits), stop)
+        )
 
-    def first_steps(self, episode_ids: Ints) -> Ints:
-        """The step at which each episode is first shown, or NEVER."""
-        first_steps = np.full(len(episode_ids), NEVER)
-        for number, own in groups(self._first_passes(episode_ids)):
-            first = number * self.steps_per_pass
-            if first < self.steps:
-                size = min(self.steps - first, self.steps_per_pass) * self.segment.batch_size
-                rows, positions = pass_of(self.segment, number).find(episode_ids[own], size)
-                np.minimum.at(first_steps, own[rows], first + positions // self.segment.batch_size)
-        return first_steps
+    def first_showings(self, stop: int, seen: Flags) -> Iterator[Ints]:
+        """In chunks, the step at which each episode not yet `seen` is first shown, if that is before `stop`.
 
-    def _first_passes(self, episode_ids: Ints) -> Ints:
-        """The pass that first holds each episode, or one that the plan does not reach."""
-        numbers = np.zeros(len(episode_ids), np.int64)
-        for source, own in self._mixture.by_episode(episode_ids):
-            if not source.copies:
-                passes = min(-(-self.steps // self.steps_per_pass), -(-source.size // source.slots))
-                drawn = [self._mixture.drawn(done + 1)[source.number] for done in range(passes)]
-                waits = source.waits(0, source.members(episode_ids[own]))
-                numbers[own] = np.searchsorted(drawn, waits, side="right")
-        return numbers
+        Those episodes are marked as seen.
+        """
+        for source in self._mixture.sources:
+            passes = zip(self._passes(0, stop), self._newcomers(source), strict=False)
+            for (first, order, size), newcomers in passes:
+                for episode_ids in map(source.episode_ids, newcomers):
+                    unseen = episode_ids[~seen[episode_ids]]
+                    if len(unseen):
+                        positions = _first_positions(order, unseen, size)
+                        seen[unseen[positions < size]] = True
+                        yield first + positions[positions < size] // self.segment.batch_size
+
+    def _newcomers(self, source: Source) -> Iterator[Iterator[Ints]]:
+        """For each pass until all have had a turn, the members that no earlier pass held, in chunks."""
+        if source.copies:
+            yield chunks(0, source.size)
+            return
+        passes = after = 0
+        while after < source.size:
+            passes += 1
+            before, after = after, min(source.size, self._mixture.drawn(passes)[source.number])
+            yield (source.draw(0, waits) for waits in chunks(before, after))
+
+
+def _first_positions(order: Pass, episode_ids: Ints, stop: int) -> Ints:
+    """Where the pass first shows each episode, or `stop` if not before that."""
+    firsts = np.full(len(episode_ids), stop)
+    for rows, positions in order.find(episode_ids, stop):
+        np.minimum.at(firsts, rows, positions)
+    return firsts
