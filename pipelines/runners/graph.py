@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 # Below this depth are the insides of Beam's own composites.
-_DEPTH = 3
+_DEPTH = 2
 
 
 def describe_graph(graph: Any, runner_name: str) -> str:
@@ -13,14 +13,14 @@ def describe_graph(graph: Any, runner_name: str) -> str:
 
     def outline(names: list[str], parent: str, depth: int) -> Iterator[str]:
         for step in (steps[name] for name in names):
-            if step.unique_name:
-                yield "  " * depth + step.unique_name.removeprefix(parent + "/")
+            yield "  " * depth + step.unique_name.removeprefix(parent + "/")
             if depth + 1 < _DEPTH:
-                yield from outline(step.subtransforms, step.unique_name, depth + bool(step.unique_name))
+                yield from outline(step.subtransforms, step.unique_name, depth + 1)
 
     leaves = sum(not step.subtransforms for step in steps.values())
     closing = (
         f"Dry run for {runner_name}: {leaves} steps in a graph of {graph.ByteSize() / 1000:,.0f} kB. "
         "Nothing was submitted."
     )
-    return "\n".join([*outline(graph.root_transform_ids, "", 0), "", closing])
+    top = [name for root in graph.root_transform_ids for name in steps[root].subtransforms or [root]]
+    return "\n".join([*outline(top, "", 0), "", closing])

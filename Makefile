@@ -1,0 +1,43 @@
+# Each target sets up what it needs in .venv. Only Python 3.11 or later is required.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo test lint bench setup pins
+
+demo: .venv/.core
+	$(BIN)/turnmill run configs/demo.yaml
+
+# .ci/run has the tests that need a service, torch or a browser.
+test: setup
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not (services or torch or browser)"
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: setup
+	$(BIN)/python -m benchmarks
+
+setup: .venv/.dev
+
+# Adds a pin for each new dependency, and keeps the others. Needs uv.
+pins:
+	uv pip compile --quiet --universal --python-version 3.11 --no-annotate --extra dev \
+		--custom-compile-command "make pins" --output-file constraints.txt pyproject.toml
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Turnmill needs Python 3.11 or later. Name one: make PYTHON=python3.11" >&2; exit 1; }
+	$(PYTHON) -m venv .venv || { rm -r .venv; exit 1; }
+
+.venv/.core: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing Turnmill into .venv, which takes about a minute."
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing Turnmill and its development tools into .venv, which takes a few minutes."
+	$(INSTALL) --editable '.[dev]'
+	@touch .venv/.core $@

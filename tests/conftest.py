@@ -1,0 +1,67 @@
+"""Keeps every test on this machine, and finds the optional real corpora."""
+
+import ipaddress
+import os
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+NOWHERE = "127.0.0.1:9"
+
+# Child processes and native clients are out of the audit hook's reach, so their environment holds them in.
+os.environ.update(
+    AWS_ACCESS_KEY_ID="test",
+    AWS_SECRET_ACCESS_KEY="test",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ENDPOINT_URL=f"http://{os.environ.get('TURNMILL_TEST_S3', NOWHERE)}",
+    STORAGE_EMULATOR_HOST=f"http://{os.environ.get('TURNMILL_TEST_GCS', NOWHERE)}",
+    GCE_METADATA_HOST=NOWHERE,
+    GCE_METADATA_IP=NOWHERE,
+    NO_GCE_CHECK="true",
+    HF_HUB_OFFLINE="1",
+)
+for name in ("AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "AWS_SESSION_TOKEN", "GOOGLE_APPLICATION_CREDENTIALS"):
+    os.environ.pop(name, None)
+
+# Beam asks this function, whatever --no_auth says, and it would ask the cloud's metadata address.
+with suppress(ImportError):
+    import google.auth
+    from google.auth.credentials import AnonymousCredentials
+
+    google.auth.default = lambda *args, **kwargs: (AnonymousCredentials(), "test-project")
+
+
+def is_loopback(host):
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def refuse_other_hosts(event, arguments):
+    if event in ("socket.connect", "socket.bind", "socket.sendto"):
+        if arguments[0].family not in (socket.AF_INET, socket.AF_INET6):
+            return
+        host = arguments[1][0]
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = arguments[0] or "localhost"
+    else:
+        return
+    if not is_loopback(os.fsdecode(host)):
+        # Not an OSError, which clients would retry.
+        raise RuntimeError(f"Tests reach loopback only, and this one asked for {host!r}.")
+
+
+sys.addaudithook(refuse_other_hosts)
+
+
+@pytest.fixture(scope="session")
+def corpora():
+    """The folder of real corpora beside the checkout."""
+    folder = Path(__file__).resolve().parents[2] / "shared" / "corpora"
+    if not folder.is_dir():
+        pytest.skip("no ../shared/corpora")
+    return folder
