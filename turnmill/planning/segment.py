@@ -12,6 +12,8 @@ if TYPE_CHECKING:  # a trainer needs plans, but not the config's dependencies
 
 # A shuffle's tables grow with the square root of its size, and take 24 MB here.
 MAX_SLOTS = 10**12
+# The last two batches of a pass are held in memory.
+MAX_BATCH_SIZE = 10**7
 # Counts of steps and showings are 64-bit integers.
 MAX_SHOWINGS = 10**18
 
@@ -66,6 +68,8 @@ class Segment(msgspec.Struct, frozen=True, cache_hash=True):
             raise UsageError(f"The shares must hold each episode id from 0 to {self.episodes - 1} once.")
 
     def _check_size(self) -> None:
+        if self.batch_size > MAX_BATCH_SIZE:
+            raise UsageError(f"The batch size is {self.batch_size:,}. It can be at most {MAX_BATCH_SIZE:,}.")
         if max(self.episodes, self.slots) > MAX_SLOTS:
             raise UsageError(f"A pass can hold at most {MAX_SLOTS:,} episodes. Use fewer, or lower repeat.")
         if self.steps * self.batch_size > MAX_SHOWINGS:
