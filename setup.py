@@ -2,10 +2,9 @@
 
 from setuptools import find_packages, setup
 
-MAPPED = {"turnmill.transforms": "transforms", "turnmill.pipelines": "pipelines"}
+FOLDERS = {"turnmill": "turnmill", "turnmill.transforms": "transforms", "turnmill.pipelines": "pipelines"}
 
-setup(
-    # The search follows the links in turnmill/, so it finds the mapped folders too.
-    packages=sorted({*find_packages(include=["turnmill", "turnmill.*"]), *MAPPED}),
-    package_dir={"turnmill": "turnmill", **MAPPED},
-)
+# Each folder is searched itself, because a source archive lacks the links in turnmill/.
+inner = {f"{name}.{found}" for name, folder in FOLDERS.items() for found in find_packages(folder)}
+
+setup(packages=sorted({*FOLDERS, *inner}), package_dir=FOLDERS)

@@ -1,11 +1,14 @@
 """Keeps every test on this machine, and finds the optional real corpora."""
 
 import ipaddress
+import json
 import os
 import socket
 import sys
+import uuid
 from contextlib import suppress
 from pathlib import Path
+from urllib.request import Request, urlopen
 
 import pytest
 
@@ -65,3 +68,26 @@ def corpora():
     if not folder.is_dir():
         pytest.skip("no ../shared/corpora")
     return folder
+
+
+@pytest.fixture(scope="session")
+def service():
+    """Looks up what a script in .ci/suites has started or built, such as service("GCS")."""
+    return lambda name: os.environ.get(f"TURNMILL_TEST_{name}") or pytest.skip(f"no {name}: use .ci/run")
+
+
+@pytest.fixture(scope="session")
+def new_bucket(service):
+    """Makes an empty bucket on the emulator of "gs" or "s3", and returns its URL."""
+
+    def make(scheme):
+        name = f"test-{uuid.uuid4().hex}"
+        if scheme == "gs":
+            url, body = f"http://{service('GCS')}/storage/v1/b", json.dumps({"name": name}).encode()
+            request = Request(url, body, {"Content-Type": "application/json"})
+        else:
+            request = Request(f"http://{service('S3')}/{name}", method="PUT")
+        urlopen(request).close()
+        return f"{scheme}://{name}"
+
+    return make

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from apache_beam.io.filesystems import FileSystems
 from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.utils import retry
 
 from turnmill.errors import TurnmillError
 from turnmill.files import FileInfo, Stored, VersionChanged, require_extra, split_url
@@ -21,6 +22,15 @@ _GRANT_ACCESS = {
     "s3": "Set AWS credentials that may get, put, list and delete objects there.",
 }
 
+# boto3 retries a request, but not a body that breaks off.
+_retry_broken_body = retry.with_exponential_backoff(
+    num_retries=3,
+    initial_delay_secs=1,
+    retry_filter=lambda error: (
+        type(error).__name__ in ("ResponseStreamingError", "IncompleteReadError", "ReadTimeoutError")
+    ),
+)
+
 
 class Buckets(Protocol):
     """One storage service. A version is an opaque name for one content of an object."""
@@ -28,9 +38,8 @@ class Buckets(Protocol):
     def head(self, path: str) -> tuple[FileInfo, str]:
         """The object and its version."""
 
-    def get(self, path: str) -> Stored: ...
-
-    def get_range(self, path: str, start: int, stop: int, version: str) -> bytes: ...
+    def get(self, path: str, span: range | None = None) -> Stored:
+        """The stored bytes, or those in `span`."""
 
     def put(self, path: str, data: bytes, replacing: str | None = None) -> str:
         """Store all or nothing, and return the version. `replacing` is a version, or "" for no object."""
@@ -51,7 +60,8 @@ def request(path: str) -> Iterator[Buckets]:
         status = _status(error)
         if status == 404:
             raise FileNotFoundError(2, "No such object or bucket", path) from error
-        if status in (409, 412):
+        # A range is only past the end if the object has been replaced by a shorter one.
+        if status in (409, 412, 416):
             raise VersionChanged(path) from error
         if status in (401, 403):
             raise TurnmillError(f"Access to {path} was denied. {_GRANT_ACCESS[scheme]}") from error
@@ -91,20 +101,12 @@ class _CloudStorage:
         blob.reload(retry=self._retry)
         return FileInfo(path, blob.size, blob.updated.timestamp()), str(blob.generation)
 
-    def get(self, path: str) -> Stored:
+    def get(self, path: str, span: range | None = None) -> Stored:
         blob = self._blob(path)
-        return Stored(blob.download_as_bytes(raw_download=True, retry=self._retry), str(blob.generation))
-
-    def get_range(self, path: str, start: int, stop: int, version: str) -> bytes:
-        data: bytes = self._blob(path).download_as_bytes(
-            start=start,
-            end=stop - 1,
-            if_generation_match=int(version),
-            raw_download=True,
-            checksum=None,
-            retry=self._retry,
-        )
-        return data
+        # There is no checksum of a part.
+        part = {"start": span[0], "end": span[-1], "checksum": None} if span else {}
+        data = blob.download_as_bytes(raw_download=True, retry=self._retry, **part)
+        return Stored(data, str(blob.generation))
 
     def put(self, path: str, data: bytes, replacing: str | None = None) -> str:
         blob = self._blob(path)
@@ -128,6 +130,8 @@ class _S3:
         from apache_beam.io.aws.clients.s3 import boto3_client
 
         self._client = boto3_client.Client(options).client
+        # Some S3 servers send the whole object's checksum with a part of it.
+        self._client.meta.config.response_checksum_validation = "when_required"
 
     @staticmethod
     def _object(path: str) -> dict[str, str]:
@@ -138,15 +142,15 @@ class _S3:
         found = self._client.head_object(**self._object(path))
         return FileInfo(path, found["ContentLength"], found["LastModified"].timestamp()), found["ETag"]
 
-    def get(self, path: str) -> Stored:
-        found = self._client.get_object(**self._object(path))
-        return Stored(found["Body"].read(), found["ETag"])
+    def get(self, path: str, span: range | None = None) -> Stored:
+        part = {"Range": f"bytes={span[0]}-{span[-1]}"} if span else {}
 
-    def get_range(self, path: str, start: int, stop: int, version: str) -> bytes:
-        wanted = f"bytes={start}-{stop - 1}"
-        return bytes(
-            self._client.get_object(**self._object(path), Range=wanted, IfMatch=version)["Body"].read()
-        )
+        def attempt() -> Stored:
+            found = self._client.get_object(**self._object(path), **part)
+            return Stored(found["Body"].read(), found["ETag"])
+
+        stored: Stored = _retry_broken_body(attempt)()
+        return stored
 
     def put(self, path: str, data: bytes, replacing: str | None = None) -> str:
         condition = {} if replacing is None else {"IfMatch": replacing} if replacing else {"IfNoneMatch": "*"}

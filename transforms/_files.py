@@ -130,10 +130,9 @@ class _Object(io.RawIOBase):
         is_scan = self._position == self._window_start + len(self._window)
         ahead = min(4 * len(self._window), _LARGEST_FETCH) if is_scan else 0
         stop = min(self._position + max(wanted, ahead, _FIRST_FETCH), self._info.size)
-        path = self._info.path
-        try:
-            with request(path) as buckets:
-                data = buckets.get_range(path, self._position, stop, self._version)
-        except VersionChanged as error:
-            raise ShardError(path, "it was replaced while it was being read. Run again.") from error
-        self._window, self._window_start = memoryview(data), self._position
+        with suppress(VersionChanged), request(self._info.path) as buckets:
+            part = buckets.get(self._info.path, range(self._position, stop))
+            if part.version == self._version:
+                self._window, self._window_start = memoryview(part.data), self._position
+                return
+        raise ShardError(self._info.path, "it was replaced while it was being read. Run again.")
