@@ -48,10 +48,14 @@ serve() {
   return 1
 }
 
-# Start a Cloud Storage emulator that honours preconditions.
+# This Cloud Storage emulator honours preconditions, which the writer's lock needs.
+gcs_emulator() {
+  go_tool fake-gcs-server github.com/fsouza/fake-gcs-server v1.56.1
+}
+
 serve_gcs() {
   local program port
-  program=$(go_tool fake-gcs-server github.com/fsouza/fake-gcs-server v1.56.1)
+  program=$(gcs_emulator)
   port=$(free_port)
   export TURNMILL_TEST_GCS=127.0.0.1:$port
   serve gcs "$port" "$program" -scheme http -host 127.0.0.1 -port "$port" -backend memory -log-level warn \

@@ -110,6 +110,8 @@ class _CloudStorage:
 
     def put(self, path: str, data: bytes, replacing: str | None = None) -> str:
         blob = self._blob(path)
+        # Public objects are otherwise cached for an hour, and readers would see an old commit.
+        blob.cache_control = "no-cache"
         generation = None if replacing is None else int(replacing or 0)
         blob.upload_from_string(
             data, "application/octet-stream", if_generation_match=generation, retry=self._retry
