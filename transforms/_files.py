@@ -60,12 +60,14 @@ class BeamFiles(Files):
                 return buckets.head(path)[0]
         return None
 
-    def walk(self, folder: str) -> list[FileInfo]:
+    def walk(self, folder: str, recursive: bool = True) -> list[FileInfo]:
         if not is_remote(folder):
-            return super().walk(folder)
+            return super().walk(folder, recursive)
         with suppress(FileNotFoundError), request(folder) as buckets:
+            prefix = folder.rstrip("/") + "/"
             # Consoles and mounts make an empty object to stand for a folder.
-            return sorted(info for info in buckets.list(folder.rstrip("/") + "/") if info.path[-1] != "/")
+            found = (info for info in buckets.list(prefix) if info.path[-1] != "/")
+            return sorted(info for info in found if recursive or "/" not in info.path[len(prefix) :])
         return []
 
     def delete(self, paths: Iterable[str]) -> None:

@@ -122,10 +122,10 @@ class Files:
         info = system.get_file_info(inner)
         return FileInfo(path, info.size, info.mtime_ns / 1e9) if info.is_file else None
 
-    def walk(self, folder: str) -> list[FileInfo]:
-        """Every file at any depth below `folder`, sorted by path."""
+    def walk(self, folder: str, recursive: bool = True) -> list[FileInfo]:
+        """Every file at any depth below `folder`, or only those right in it, sorted by path."""
         system, inner = _locate(folder.rstrip("/") or "/")
-        found = system.get_file_info(pafs.FileSelector(inner, recursive=True, allow_not_found=True))
+        found = system.get_file_info(pafs.FileSelector(inner, recursive=recursive, allow_not_found=True))
         return sorted(
             FileInfo(join(folder, info.path[len(inner) :].lstrip("/")), info.size, info.mtime_ns / 1e9)
             for info in found
