@@ -1,10 +1,10 @@
 """The account that travels with the data: what was read, what was dropped, and why."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple
+from typing import NamedTuple, SupportsInt
 
 
 class Count(StrEnum):
@@ -15,6 +15,7 @@ class Count(StrEnum):
     MEDIA = "media"
     EMPTY_ROWS = "empty_rows"
     REPEATED_ROWS = "repeated_rows"
+    OTHER_BRANCHES = "other_branches"
     LATE = "late"
     RECORDS_USED = "records_used"
 
@@ -27,6 +28,8 @@ class Count(StrEnum):
     FILTERED = "filtered"
     SHORT = "short"
     EMPTY_SIDE = "empty_side"
+    NO_TARGET = "no_target"
+    EXTENDED = "extended"
     CONVERSATIONS_USED = "conversations_used"
 
     # Not part of a sum. Together they show a source whose assistant is called "system".
@@ -50,9 +53,12 @@ class Ledger:
     counts: Counter[str] = field(default_factory=Counter)
     rejects: tuple[Reject, ...] = ()
 
-    def plus(self, counts: dict[Count, int], rejects: Iterable[Reject] = ()) -> "Ledger":
-        added = Counter({count.value: int(amount) for count, amount in counts.items()})
-        return Ledger(self.counts + added, (*self.rejects, *rejects))
+    def plus(self, counts: Mapping[Count, SupportsInt], rejects: Iterable[Reject] = ()) -> "Ledger":
+        added = Counter({count.value: int(amount) for count, amount in counts.items() if amount})
+        return self + Ledger(added, tuple(rejects))
 
     def __add__(self, other: "Ledger") -> "Ledger":
-        return Ledger(self.counts + other.counts, self.rejects + other.rejects)
+        # Counter's own + drops negative counts, with which a later stage takes back an earlier one's.
+        counts = self.counts.copy()
+        counts.update(other.counts)
+        return Ledger(counts, self.rejects + other.rejects)

@@ -2,24 +2,28 @@
 
 import re
 from pathlib import PurePosixPath
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from turnmill.config.base import Names, Settings
 from turnmill.config.stream import PubSub
+
+# `[]` says that there is no such field, as it does for `id`.
+_NameOrNone = Annotated[str, BeforeValidator(lambda given: "" if given in ([], ()) else given)]
 
 
 class Fields(Settings):
     """Names of fields in the records. Dots reach into objects."""
 
+    records: str | None = None
     id: Names | None = None
     turns: str | None = None
-    speaker: str | None = None
+    speaker: _NameOrNone | None = None
     text: str | None = None
-    order: str | None = None
+    order: _NameOrNone | None = None
     parent: str | None = None
-    context: str | None = None
+    context: Names | None = None
     continuation: str | None = None
 
 
@@ -32,10 +36,25 @@ class Source(Settings):
     keep: Names = ()
     split: Literal["train", "validation"] | None = None
     encoding: str = "utf-8"
+    delimiter: str | None = Field(default=None, pattern=r"^[\t !#-~]$")
+    dates: Literal["day_first", "month_first"] | None = None
+    separator: str | None = Field(default=None, min_length=1)
+    speakers: Names = ()
+    branches: Literal["best", "all"] = "best"
+    on_clash: Literal["fail", "separate", "keep_both"] = "fail"
     max_rejected: float = Field(default=0.05, ge=0, le=1)
     max_conversations: int | None = Field(default=None, ge=1)
     repeat: float = Field(default=1.0, gt=0)
     pubsub: PubSub | None = None
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_text_encoding(cls, name: str) -> str:
+        try:
+            "a".encode(name)
+        except (LookupError, UnicodeError):
+            raise ValueError(f"{name!r} is not a known encoding. Try utf-8, utf-16 or cp1252.") from None
+        return name
 
     @model_validator(mode="after")
     def _named_after_path(self) -> "Source":
@@ -46,6 +65,8 @@ class Source(Settings):
     def reading_settings(self) -> dict[str, Any]:
         """The settings that shape this source's episodes, and so cannot change between commits."""
         free = {"path", "name", "max_rejected", "repeat", "pubsub"}
+        if self.on_clash == "keep_both":
+            free.add("on_clash")  # it only lets through what would have failed
         return self.model_dump(mode="json", exclude=free, exclude_defaults=True)
 
 

@@ -1,0 +1,101 @@
+"""Finding the text and the speaker among the fields of messages."""
+
+from typing import NamedTuple
+
+from turnmill.config import Fields
+from turnmill.reading import names
+from turnmill.reading.detection.sample import Sample, is_content, is_prose, is_scalar, is_string, only
+from turnmill.reading.names import plain_name
+from turnmill.reading.problems import AmbiguityError
+from turnmill.reading.values import Path, as_key, dotted
+
+
+class MessageFields(NamedTuple):
+    text: Path
+    speaker: Path | None
+    person: Path | None
+
+
+def message_fields(messages: Sample, fields: Fields, of: str) -> MessageFields:
+    """`of` is what to call the messages in an error."""
+    text = messages.require(fields.text, "text", of) if fields.text else _text(messages, of)
+    if fields.speaker is None:
+        speaker = known_speaker(messages, text) or _unknown_speaker(messages, text, fields, of)
+    else:
+        speaker = (
+            _within(messages, messages.require(fields.speaker, "speaker", of)) if fields.speaker else None
+        )
+    is_role = speaker is not None and plain_name(speaker[-1]) == "role" and fields.speaker is None
+    people = messages.filled(names.PERSON if is_role else ("name",), is_scalar)
+    person = next((path for path in [*people, ("name",)] if path not in (speaker, text)), None)
+    return MessageFields(text, speaker, person if speaker else None)
+
+
+def known_texts(messages: Sample, fields: Fields) -> list[Path]:
+    if fields.text:
+        return [path] if (path := messages.find(fields.text)) else []
+    found = messages.filled(names.TEXT, is_content)
+    # `line` is as often a number, and a table's cells are all strings.
+    worded = [path for path in found if not messages.mostly(path, lambda value: str(value)[:20].isdecimal())]
+    return worded or found or messages.named(names.TEXT)[:1]
+
+
+def known_speaker(messages: Sample, text: Path | None) -> Path | None:
+    found = [_within(messages, path) for path in messages.filled(names.SPEAKER) if path != text]
+    return next((path for path in found if messages.mostly(path, _is_name)), None)
+
+
+def has_speaker(messages: Sample, fields: Fields) -> bool:
+    return (messages.find(fields.speaker) if fields.speaker else known_speaker(messages, None)) is not None
+
+
+def _is_name(value: object) -> bool:
+    return is_scalar(value) and len(str(value)) < 80 and str(value).count(" ") < 5
+
+
+def _text(messages: Sample, of: str) -> Path:
+    prose = [path for path, found in messages.fields.items() if found and messages.mostly(path, is_prose)]
+    text = only(
+        messages.distinct(known_texts(messages, Fields()) or prose), f"text field in its {of}", "text"
+    )
+    if text is None:
+        raise AmbiguityError(
+            f"has {of} with the fields {messages.listing()}. Name their text in `fields.text`."
+        )
+    return text
+
+
+def _within(messages: Sample, path: Path) -> Path:
+    """The part of a speaker that is an object."""
+    inner = {
+        plain_name(each[-1]): each for each, found in messages.fields.items() if each[:-1] == path and found
+    }
+    return next((inner[name] for name in names.WITHIN_SPEAKER if name in inner), path)
+
+
+def _unknown_speaker(messages: Sample, text: Path, fields: Fields, of: str) -> Path | None:
+    """A field under a name that is not known. Without it, nothing would merge, and nobody would be told."""
+    taken = {plain_name(name) for name in (*(fields.id or ()), fields.order or "", fields.parent or "")}
+    labels = [
+        path
+        for path, found in messages.fields.items()
+        if path != text
+        and len(path) == 1
+        and len(found) == len(messages.records)
+        and all(map(_is_name, found))
+    ]
+    for path in labels:
+        if messages.mostly(path, lambda value: plain_name(str(value)) in names.ROLES):
+            return path
+    for path in labels:
+        name, found = plain_name(path[0]), messages.fields[path]
+        is_telling = name.startswith(("is", "inbound")) or any(
+            word in name for word in ("speaker", "author", "sender")
+        )
+        is_label = is_string(found[0]) and not found[0].isdecimal() and name not in names.KNOWN
+        if (is_telling or is_label) and name not in taken and 1 < len(set(map(as_key, found))) < len(found):
+            raise AmbiguityError(
+                f"has {of} in which {dotted(path)!r:.40} could be the speaker. Name the speaker in "
+                "`fields.speaker`, or set it to [] if there is none."
+            )
+    return None

@@ -1,0 +1,156 @@
+"""Finding the two sides of a pair, a transcript, or a bare statement."""
+
+from dataclasses import replace
+from typing import Any
+
+from turnmill.config import Source
+from turnmill.reading import names
+from turnmill.reading.detection.messages import message_fields
+from turnmill.reading.detection.sample import Sample, is_prose, is_string, only
+from turnmill.reading.detection.turns import are_labelled, are_speaker_pairs, turn_list
+from turnmill.reading.layouts.layout import Layout
+from turnmill.reading.layouts.transcripts import labels_in
+from turnmill.reading.names import plain_name
+from turnmill.reading.problems import AmbiguityError
+from turnmill.reading.values import Path, dotted
+
+_TRANSCRIPTS_JUDGED = 20
+_CHARACTERS_JUDGED = 20_000
+
+
+def pairs_layout(sample: Sample, source: Source) -> Layout | None:
+    fields = source.fields
+    if fields.continuation:
+        replies = [sample.require(fields.continuation, "continuation")]
+    else:
+        replies = sample.filled(names.CONTINUATION) or sample.named(names.CONTINUATION)[:1]
+    if fields.context:
+        first, *others = fields.context
+        context = [sample.require(first, "context"), *(sample.find(name) or (name,) for name in others)]
+        replies = [path for path in replies if path not in context]
+    else:
+        context = _context(sample, replies, source) if replies else []
+    if not context or not replies:
+        return _unnamed_pair(sample, source)
+    continuation = only(sample.distinct(replies), "field that could be the reply", "continuation")
+    history = next((path for path in sample.named(("history",)) if path not in context), None)
+    layout = Layout("pairs", source, context=tuple(context), continuation=continuation, history=history)
+    turns = turn_list(sample, context[0], source)
+    if turns is None or len(context) > 1 or (turns.items.kind is dict and not turns.is_spoken):
+        return replace(layout, person=("name",))
+    if not turns.is_spoken and any(map(is_string, sample.values(context[0]))):
+        return layout  # a prompt that happens to be JSON
+    if turns.items.kind is dict:
+        layout = replace(layout, **message_fields(turns.items, fields, "turns")._asdict())
+    return replace(layout, turns=context[0])
+
+
+def _context(sample: Sample, replies: list[Path], source: Source) -> list[Path]:
+    found = [path for path in sample.filled(names.CONTEXT) if path not in replies]
+    if len(found) > 1:
+        found = [path for path in found if plain_name(path[0]) != "history"]
+    if found and plain_name(found[0][0]) == "instruction":
+        inputs = sample.named(names.INSTRUCTION_INPUT) or [("input",)]
+        if set(found[1:]) <= set(inputs):
+            return [found[0], *inputs]
+    if not found and any(sample.mostly(path, is_string) for path in replies):
+        weak = [path for path in sample.filled(names.WEAK_CONTEXT, is_string) if path not in replies]
+        found = [path for path in weak if sample.mostly(path, is_prose)] or weak
+    if len(found := sample.distinct(found or sample.named(names.CONTEXT)[:1])) > 1:
+        listed = [dotted(path) for path in sorted(found)]
+        raise AmbiguityError(
+            f"has more than one field that could be the context: {' and '.join(map(repr, listed))}. Name one in "
+            f"`fields.context`, or join them with `context: [{', '.join(listed)}]`."
+        )
+    return found
+
+
+def _unnamed_pair(sample: Sample, source: Source) -> Layout | None:
+    """The two columns of words in a table that has no header."""
+    columns = [path for path in sample.fields if path and path[0].isdecimal()]
+    if sample.kind is list and source.layout == "pairs":
+        columns = [(str(number + 1),) for number in range(len(sample.records[0]))]
+    elif len(columns) < len(sample.fields) or source.fields.context or source.fields.continuation:
+        return None
+    prose = [path for path in columns if sample.mostly(path, is_prose)]
+    if source.layout == "pairs":
+        sides = columns if len(columns) == 2 else prose
+    else:
+        rows = [list(record.values()) for record in sample.records if isinstance(record, dict)]
+        sides = prose if len(columns) == 2 and not are_speaker_pairs(rows) else []
+    return Layout("pairs", source, context=(sides[0],), continuation=sides[1]) if len(sides) == 2 else None
+
+
+def transcript_layout(sample: Sample, source: Source) -> Layout | None:
+    name = source.fields.turns or source.fields.text
+    is_forced = source.layout == "transcript" or bool(
+        source.fields.turns or source.separator or source.speakers
+    )
+    if name and sample.kind is dict:
+        paths = [path] if (path := sample.require(name, "text") if is_forced else sample.find(name)) else []
+    else:
+        paths = [path for path in sample.fields if len(path) < 3 and sample.fields[path]]
+    found = [path for path in paths if _holds_transcripts(sample.values(path), source)]
+    if not found and is_forced:
+        found = paths if len(paths) == 1 else sample.filled(names.TRANSCRIPTS)[:1]
+    known = [path for path in found if not path or plain_name(path[-1]) in names.TRANSCRIPTS]
+    if (text := only(sample.distinct(known or found), "transcript", "text")) is None:
+        return None
+    texts = [value for value in sample.values(text)[:_TRANSCRIPTS_JUDGED] if is_string(value)]
+    separator = source.separator or next(filter(None, map(separator_in, texts)), None)
+    pieces = [piece for each in texts for piece in each.split(separator)] if separator else []
+    labelled = source.fields.speaker != "" and are_labelled(pieces, source)
+    return Layout("transcript", source, text=text, separator=separator, labelled=labelled)
+
+
+def separator_in(text: str) -> str | None:
+    return next((each for each in names.SEPARATORS if each in text), None)
+
+
+def is_transcript(text: Any, source: Source) -> bool:
+    if not isinstance(text, str):
+        return False
+    if (source.separator in text) if source.separator else separator_in(text):
+        return True
+    found = labels_in(text[:_CHARACTERS_JUDGED], source)
+    speakers = [plain_name(label.speaker) for label in found]
+    if len(set(speakers)) < 2 or text.count("\n", 0, found[0].start) > 5:
+        return False
+    # The headings of a form look like labels too, but they are not roles and never come back.
+    return len(set(speakers)) < len(speakers) or sum(name in names.ROLES for name in speakers) > 1
+
+
+def _holds_transcripts(found: list[Any], source: Source) -> bool:
+    judged = found[:_TRANSCRIPTS_JUDGED]
+    return bool(judged) and 2 * sum(is_transcript(text, source) for text in judged) >= len(judged)
+
+
+def text_layout(sample: Sample, source: Source, wanted: set[Path]) -> Layout | None:
+    if sample.kind is str:
+        return Layout("text", source, text=())
+    if source.fields.text:
+        found = [sample.require(source.fields.text, "text")]
+    else:
+        found = sample.filled(names.TEXT, is_string) or sample.named(names.TEXT, is_string)[:1]
+    tops = [path for path in sample.fields if len(path) == 1 and sample.fields[path]]
+    if not found and (source.layout == "text" or len(tops) == 1):
+        strings = [path for path in tops if sample.mostly(path, is_string)]
+        found = [path for path in strings if sample.mostly(path, is_prose)] or strings[: len(strings) == 1]
+    if (text := only(sample.distinct(found), "text field", "text")) is None:
+        return None
+    others = [path for path in tops if path != text[:1] and not _is_harmless(sample, path, wanted)]
+    if others and source.layout != "text":
+        raise AmbiguityError(
+            f"has {dotted(text)!r:.40} beside {', '.join(f'{dotted(path)!r:.40}' for path in others[:8])}, which could "
+            "be a speaker or a reply. Name it in `fields.speaker` or `fields.continuation`, or set `layout: text` "
+            "to read bare statements."
+        )
+    return Layout("text", source, text=text)
+
+
+def _is_harmless(sample: Sample, path: Path, wanted: set[Path]) -> bool:
+    """Whether a field can be neither a speaker nor a reply."""
+    name, found = plain_name(path[0]), sample.fields[path]
+    if name in names.METADATA:
+        return not any(plain_name(str(value)) in names.ROLES for value in found)
+    return all(isinstance(value, float) for value in found) or (path in wanted and name not in names.KNOWN)

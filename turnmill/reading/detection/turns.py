@@ -1,0 +1,153 @@
+"""Finding the list of turns, and what its items are."""
+
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from turnmill.config import Source
+from turnmill.reading import names
+from turnmill.reading.detection.messages import has_speaker, known_texts, message_fields
+from turnmill.reading.detection.sample import Sample, is_prose, is_scalar, is_string, only
+from turnmill.reading.layouts.layout import Layout
+from turnmill.reading.layouts.transcripts import opening_label
+from turnmill.reading.names import plain_name
+from turnmill.reading.values import Path, at, dotted, unpacked
+
+_SAMPLE_TURNS = 400
+_TURNS_PER_RECORD = 40
+
+
+class TurnList(NamedTuple):
+    path: Path
+    items: Sample
+    is_spoken: bool  # whether its items have both a speaker and a text
+    is_named: bool  # whether turns usually go by its name
+
+
+def turn_lists(sample: Sample, source: Source) -> list[TurnList]:
+    """The lists that could hold the turns, of those that are most likely to."""
+    fields = source.fields
+    if fields.turns or (fields.text and _holds_strings(sample, sample.find(fields.text))):
+        path = sample.require(fields.turns or fields.text or "", "turns")
+        return [found._replace(is_named=True)] if (found := turn_list(sample, path, source)) else []
+    lists = [found for path in sample.fields if (found := turn_list(sample, path, source))]
+    filled = [each for each in lists if each.items.records]
+    spoken = [each for each in filled if each.is_spoken]
+    named = [each for each in filled if each.is_named and _has_text(each.items, source)]
+    others = [each for each in filled if _is_weakly_named(each.path) and _has_text(each.items, source)]
+    worded = [each for each in filled if each.items.kind is dict and known_texts(each.items, fields)]
+    prose = [each for each in filled if each.items.kind is str and each.items.mostly((), is_prose)]
+    best = spoken or named or others or worded or [each for each in lists if each.is_named]
+    best = best or (prose if source.layout == "turns" else [])
+    distinct = sample.distinct(each.path for each in best)
+    return [each for each in best if each.path in distinct]
+
+
+def turn_list(sample: Sample, path: Path, source: Source) -> TurnList | None:
+    found = [unpacked(value) for value in sample.values(path)]
+    lists = [value for value in found if isinstance(value, list)]
+    if 2 * len(lists) < len(found) or not (lists or any(at(record, path) == [] for record in sample.records)):
+        return None
+    items = Sample(
+        list(islice(chain.from_iterable(each[:_TURNS_PER_RECORD] for each in lists), _SAMPLE_TURNS))
+    )
+    if items.kind is dict:
+        is_spoken = bool(known_texts(items, source.fields)) and has_speaker(items, source.fields)
+    else:
+        is_spoken = are_speaker_pairs(items.records) and not source.fields.text
+    is_parallel = items.kind is str and _speaker_list(sample, path, source) is not None
+    last = plain_name(path[-1]) if path else names.TURNS[0]
+    return TurnList(
+        path, items, is_spoken or (is_parallel and last in (*names.TURNS, *names.TEXT)), last in names.TURNS
+    )
+
+
+def turns_layout(sample: Sample, lists: list[TurnList], source: Source) -> Layout:
+    only([each.path for each in lists], "list of turns", "turns")
+    path, items, _, _ = lists[0]
+    layout = Layout("turns", source, turns=path)
+    if items.kind is str:
+        speakers = _speaker_list(sample, path, source)
+        if source.fields.speaker and speakers is None:
+            sample.require(source.fields.speaker, "speaker")
+        labelled = speakers is None and source.fields.speaker != "" and are_labelled(items.records, source)
+        return replace(layout, items="strings", speaker_list=speakers, labelled=labelled)
+    if items.kind is list:
+        return replace(layout, items="speaker_pairs" if are_speaker_pairs(items.records) else "exchanges")
+    if exchange := _exchange_fields(items, source):
+        return replace(layout, items="exchanges", context=exchange[:1], continuation=exchange[1])
+    if not items.records:
+        text, speaker = (
+            tuple(name.split(".")) if name else None for name in (source.fields.text, source.fields.speaker)
+        )
+        return replace(layout, text=text, speaker=speaker, person=("name",))
+    return replace(
+        layout,
+        **message_fields(
+            items, source.fields, f"turns under {dotted(path)!r:.40}" if path else "turns"
+        )._asdict(),
+    )
+
+
+def are_speaker_pairs(items: list[Any]) -> bool:
+    """Tells `[speaker, text]` from `[prompt, reply]`."""
+    pairs = [item for item in items if isinstance(item, list) and len(item) == 2 and is_scalar(item[0])]
+    if not pairs or 2 * len(pairs) < len(items) or not any(is_string(text) for _, text in pairs):
+        return False
+    speakers = [str(speaker) for speaker, _ in pairs]
+    if all(plain_name(speaker) in names.ROLES for speaker in speakers):
+        return True
+    are_names = not any(map(is_prose, speakers)) and any(is_prose(text) for _, text in pairs)
+    return are_names and (len(set(speakers)) < len(speakers) or len(speakers) < 4)
+
+
+def are_labelled(texts: list[str], source: Source) -> bool:
+    filled = [text for text in texts if text.strip()]
+    return bool(filled) and sum(opening_label(text, source) is not None for text in filled) >= 0.8 * len(
+        filled
+    )
+
+
+def _is_weakly_named(path: Path) -> bool:
+    return bool(path) and plain_name(path[-1]) in (*names.WEAK_TURNS, *names.PREFERENCES)
+
+
+def _has_text(items: Sample, source: Source) -> bool:
+    if items.kind is not dict:
+        return not source.fields.text or items.kind is str
+    return not source.fields.text or items.find(source.fields.text) is not None
+
+
+def _holds_strings(sample: Sample, path: Path | None) -> bool:
+    found = sample.values(path)
+    return bool(found) and all(isinstance(value, list) and is_string(value[0]) for value in found)
+
+
+def _speaker_list(sample: Sample, path: Path, source: Source) -> Path | None:
+    """The list of speakers that runs beside a list of texts."""
+    name = source.fields.speaker
+    if name is not None:
+        return name and (sample.find(name) or sample.find(dotted((*path[:-1], name)))) or None
+    beside = (each for each in sample.fields if each and each[:-1] == path[:-1] and each != path)
+    for each in beside:
+        if plain_name(each[-1]) in names.SPEAKER_LISTS:
+            pairs = [(unpacked(at(record, each)), unpacked(at(record, path))) for record in sample.records]
+            fitting = sum(isinstance(a, list) and isinstance(b, list) and len(a) == len(b) for a, b in pairs)
+            if 2 * fitting > len(pairs):
+                return each
+    return None
+
+
+def _exchange_fields(items: Sample, source: Source) -> tuple[Path, Path] | None:
+    fields = source.fields
+    if fields.context and fields.continuation:
+        return items.require(fields.context[0], "context", "turns"), items.require(
+            fields.continuation, "continuation", "turns"
+        )
+    if fields.text or (known_texts(items, fields) and has_speaker(items, fields)):
+        return None
+    prompts = items.filled(names.CONTEXT, is_string) or items.filled(names.WEAK_CONTEXT, is_string)
+    replies = items.filled(names.CONTINUATION, is_string) or items.filled(
+        ("system", "agent", "ai"), is_string
+    )
+    return (prompts[0], replies[0]) if len(prompts) == len(replies) == 1 else None

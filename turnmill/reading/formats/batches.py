@@ -1,0 +1,123 @@
+"""Batches of records, which can be had as Python values and, where they are regular, as Arrow columns."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from turnmill.arrays import Ints
+from turnmill.ledger import Reject
+from turnmill.reading.limits import REJECT_CHARACTERS
+from turnmill.reading.problems import Reason, RecordError
+from turnmill.reading.shards import Shard, Span
+from turnmill.reading.values import Path, as_json, python_values
+
+Splitting = Literal["lines", "row_groups", "whole"]
+
+
+@dataclass(kw_only=True)
+class Batch(ABC):
+    shards: Sequence[Shard]
+    numbers: Ints  # each record's line, or its number where the file has no lines
+    shard_codes: Ints | None = None  # where the records come from several shards
+    keys: Sequence[str] | None = None  # where the records are the values of an object
+    rejects: list[Reject] = field(default_factory=list)  # lines between the records that are not records
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    @abstractmethod
+    def values(self) -> Iterator[Any]:
+        """Each record, or a RecordError in its place."""
+
+    @abstractmethod
+    def quote(self, index: int) -> str:
+        """A record as text, for a reject."""
+
+    def columns(self, needed: Sequence[Path] | None) -> pa.StructArray | None:
+        """At least the needed fields (None for all), or None where that takes Python."""
+        return None
+
+    def shard(self, index: int) -> Shard:
+        return self.shards[0 if self.shard_codes is None else self.shard_codes[index]]
+
+    def reject(self, index: int, error: RecordError, conversation_id: str | None = None) -> Reject:
+        return reject_of(
+            self.shard(index), int(self.numbers[index]), error, self.quote(index), conversation_id
+        )
+
+
+@dataclass(kw_only=True)
+class ValueBatch(Batch):
+    records: Sequence[Any]
+
+    def values(self) -> Iterator[Any]:
+        return iter(self.records)
+
+    def quote(self, index: int) -> str:
+        record = self.records[index]
+        return "" if isinstance(record, RecordError) else as_json(record)
+
+
+@dataclass(kw_only=True)
+class ArrowBatch(Batch):
+    records: pa.StructArray
+
+    def values(self) -> Iterator[Any]:
+        # In slices, so that taking a sample converts little.
+        for start in range(0, len(self), 64):
+            yield from _decoded(self.records[start : start + 64])
+
+    def quote(self, index: int) -> str:
+        (record,) = _decoded(self.records[index : index + 1])
+        return "" if isinstance(record, RecordError) else as_json(record)
+
+    def columns(self, needed: Sequence[Path] | None) -> pa.StructArray | None:
+        return self.records if is_valid(self.records) else None
+
+
+class Format(ABC):
+    """One file, opened."""
+
+    name: str
+    splitting: Splitting = "whole"
+
+    @abstractmethod
+    def batches(self, span: Span, needed: Sequence[Path] | None = None) -> Iterator[Batch]:
+        """The span's records. A format may leave out the fields that are not needed."""
+
+    def first_batches(self, shard: Shard) -> Iterator[Batch]:
+        """The records from the start, in batches that suit a reader who may stop soon."""
+        return self.batches(Span(shard, 0, shard.size, 1))
+
+
+def reject_of(
+    shard: Shard, line: int, error: RecordError, record: str, conversation_id: str | None = None
+) -> Reject:
+    shown = record[:REJECT_CHARACTERS].encode(errors="backslashreplace").decode()
+    return Reject(shard.name, line, error.reason.value, error.detail, shown, conversation_id)
+
+
+def numbers_from(first: int, count: int) -> Ints:
+    return np.arange(first, first + count)
+
+
+def is_valid(array: pa.Array) -> bool:
+    try:
+        array.validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def _decoded(records: pa.StructArray) -> list[Any]:
+    try:
+        return python_values(records)
+    except (ValueError, OverflowError) as error:
+        if len(records) > 1:
+            return [value for at in range(len(records)) for value in _decoded(records[at : at + 1])]
+        reason = Reason.NOT_UTF8 if isinstance(error, UnicodeError) else Reason.WRONG_TYPE
+        return [RecordError(reason, str(error))]

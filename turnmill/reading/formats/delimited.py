@@ -1,0 +1,176 @@
+"""CSV and its kin. Arrow parses what follows the standard; Python's `csv` takes the rest, row by row."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from turnmill.arrays import Ints, string_offsets, values, whole
+from turnmill.episodes.merge import trim
+from turnmill.ledger import Reject
+from turnmill.reading.formats.batches import ArrowBatch, Batch, Format, reject_of
+from turnmill.reading.formats.dialects import Dialect, rows_of
+from turnmill.reading.formats.stored import (
+    Stored,
+    is_utf8,
+    refuse_other_encoding,
+    whole_lines,
+    with_unix_line_ends,
+)
+from turnmill.reading.limits import BATCH_BYTES, HEAD_BYTES, MAX_RECORD_BYTES
+from turnmill.reading.problems import Reason, RecordError, too_large
+from turnmill.reading.shards import Shard, Span
+from turnmill.reading.values import Path, trimmed
+
+_NEWLINE, _QUOTE = b'\n"'
+
+
+class _Parsed(NamedTuple):
+    columns: list[pa.Array]
+    lines: Ints  # where each row starts, from 0
+    rejects: list[Reject]
+    used_lines: int
+    rest: bytes  # a row whose quoted cell goes on in the next chunk
+
+
+class Delimited(Format):
+    def __init__(self, stored: Stored, dialect: Dialect) -> None:
+        self._stored, self.dialect = stored, dialect
+        self.name = "TSV" if dialect.delimiter == "\t" else "CSV"
+
+    def batches(self, span: Span, needed: Sequence[Path] | None = None) -> Iterator[Batch]:
+        return self._batches(BATCH_BYTES)
+
+    def first_batches(self, shard: Shard) -> Iterator[Batch]:
+        return self._batches(HEAD_BYTES)
+
+    def _batches(self, size: int) -> Iterator[Batch]:
+        line, rest = 1, b""
+        for chunk in chain(whole_lines(with_unix_line_ends(self._stored.chunks(size=size))), [b""]):
+            data = rest + chunk
+            while line <= self.dialect.skipped_lines and data:
+                data, line = data[data.index(b"\n") + 1 :], line + 1
+            if not data:
+                continue
+            refuse_other_encoding(data, line)
+            parsed = (chunk and self._by_arrow(data)) or self._by_python(data, line, is_last=not chunk)
+            yield self._batch(parsed, line)
+            line, rest = line + parsed.used_lines, parsed.rest
+            if len(rest) > MAX_RECORD_BYTES:
+                raise too_large(f"the row on line {line}, which may lack a closing quote,")
+
+    def _batch(self, parsed: _Parsed, first_line: int) -> Batch:
+        """Empty rows are no records. Nor is the header again, as in files that were joined."""
+        columns = [trim(column) for column in parsed.columns]
+        kept = np.logical_or.reduce([np.diff(string_offsets(column)) > 0 for column in columns])
+        if len(self.dialect.header) > 1:
+            named = zip(columns, self.dialect.header, strict=True)
+            kept &= np.logical_or.reduce([values(pc.not_equal(column, name)) for column, name in named])
+        records = pa.StructArray.from_arrays(columns, self.dialect.columns)
+        return ArrowBatch(
+            shards=[self._stored.shard],
+            numbers=parsed.lines[kept] + first_line,
+            records=records if kept.all() else records.filter(kept),
+            rejects=parsed.rejects,
+        )
+
+    def _by_arrow(self, data: bytes) -> _Parsed | None:
+        array, dialect = np.frombuffer(data, np.uint8), self.dialect
+        newlines = np.flatnonzero(array == _NEWLINE)
+        quotes = np.flatnonzero(array == _QUOTE) if dialect.quoted else newlines[:0]
+        last_lines = np.flatnonzero(np.searchsorted(quotes, newlines) % 2 == 0)
+        if not len(last_lines) or not _quotes_whole_cells(array, quotes, dialect.delimiter):
+            return None
+        ends = newlines[last_lines]
+        lines = np.concatenate([[0], last_lines[:-1] + 1])[np.diff(ends, prepend=-1) > 1]
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(pa.py_buffer(data)[: ends[-1] + 1]),
+                pyarrow.csv.ReadOptions(
+                    use_threads=False, block_size=len(data) + 1, column_names=dialect.columns
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=dialect.delimiter, quote_char=dialect.quoted and '"', newlines_in_values=True
+                ),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(dialect.columns, pa.string())),
+            )
+        except pa.ArrowInvalid:
+            return None
+        if table.num_rows != len(lines):
+            return None
+        return _Parsed(
+            [whole(each) for each in table.columns], lines, [], int(last_lines[-1]) + 1, data[ends[-1] + 1 :]
+        )
+
+    def _by_python(self, data: bytes, first_line: int, is_last: bool) -> _Parsed:
+        lines = [line + "\n" for line in data.decode(errors="surrogateescape").split("\n")[:-1]]
+        is_sound, rows, starts, rejects, used = is_utf8(data), [], [], [], 0
+        for start, used, row in self._rows(lines, is_last):
+            try:
+                if row is None:
+                    raise RecordError(Reason.BAD_ROW, "a quote opens a cell that is never closed")
+                if any(map(trimmed, row)):
+                    rows.append(self._fitted(row, is_sound))
+                    starts.append(start)
+            except RecordError as error:
+                text = "".join(lines[start:used])[:-1]
+                rejects.append(reject_of(self._stored.shard, first_line + start, error, text))
+        columns = [
+            pa.array([row[at] for row in rows], pa.string()) for at in range(len(self.dialect.columns))
+        ]
+        rest = "".join(lines[used:]).encode(errors="surrogateescape")
+        return _Parsed(columns, np.array(starts, np.int64), rejects, used, rest)
+
+    def _rows(self, lines: list[str], is_last: bool) -> Iterator[tuple[int, int, list[str] | None]]:
+        """Each row's first line, the line after it, and its cells. A stray quote costs no other line."""
+        delimiter, start = self.dialect.delimiter, 0
+        # Spaces between a closing quote and the delimiter, which `csv` refuses.
+        padding = re.compile(rf'(?<=") +(?={re.escape(delimiter)}|$)')
+        while start < len(lines):
+            offset = start
+            following = (lines[at] for at in range(offset, len(lines)))
+            reader = rows_of(following, delimiter, self.dialect.quoted, strict=True)
+            try:
+                for row in reader:
+                    yield start, offset + reader.line_num, row
+                    start = offset + reader.line_num
+            except csv.Error as error:
+                if "unexpected end of data" in str(error) and not is_last:
+                    return
+                stop = offset + reader.line_num
+                try:
+                    unpadded = [*lines[start : stop - 1], padding.sub("", lines[stop - 1])]
+                    yield start, stop, next(rows_of(unpadded, delimiter, quoted=True, strict=True))
+                except csv.Error:
+                    stop = start + 1
+                    yield start, stop, self._with_literal_quotes(lines[start])
+                start = stop
+
+    def _with_literal_quotes(self, line: str) -> list[str] | None:
+        """The cells of a line such as `"Hello" he said`. An open quote may mean that its end is lost."""
+        if line.count('"') % 2 and self.dialect.delimiter != "\t":
+            return None
+        return next(rows_of([line], self.dialect.delimiter, quoted=False))
+
+    def _fitted(self, row: list[str], is_sound: bool) -> list[str]:
+        if not is_sound and not is_utf8("".join(row).encode(errors="surrogateescape")):
+            raise RecordError(Reason.NOT_UTF8, "the row holds bytes that are not UTF-8")
+        width, header = len(self.dialect.columns), self.dialect.header
+        # A delimiter at the end of the header or of the row adds a cell that means nothing.
+        if any(map(trimmed, row[width:])) or (len(row) < width and (not header or any(header[len(row) :]))):
+            raise RecordError(Reason.BAD_ROW, f"it has {len(row)} cells, and the table {width} columns")
+        return row + [""] * (width - len(row))
+
+
+def _quotes_whole_cells(array: np.ndarray, quotes: Ints, delimiter: str) -> bool:
+    """Whether every quote opens a cell, closes one, or is doubled. The text ends in a line end."""
+    edges = [ord(delimiter), _NEWLINE, _QUOTE]
+    return bool(
+        np.isin(array[quotes[0::2] - 1], edges).all() and np.isin(array[quotes[1::2] + 1], edges).all()
+    )

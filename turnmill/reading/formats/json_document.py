@@ -1,0 +1,112 @@
+"""A JSON file that is not one record a line: an array, an object keyed by id, or whole values."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from typing import Any, Literal, NamedTuple
+
+from turnmill.reading.formats.batches import Batch, Format, ValueBatch, numbers_from
+from turnmill.reading.formats.json_batch import JsonBatch, decode_record
+from turnmill.reading.formats.json_scanner import Document, completed, damaged, split_member
+from turnmill.reading.formats.stored import Stored
+from turnmill.reading.limits import MAX_RECORD_BYTES
+from turnmill.reading.problems import AmbiguityError, FileError, RecordError
+from turnmill.reading.shards import Span
+from turnmill.reading.values import Path, dotted, json_problem
+
+
+class Arrangement(NamedTuple):
+    """How a document holds its records: as the items at a path, by column, or by being one."""
+
+    kind: Literal["items", "columns", "whole"]
+    path: Path = ()
+
+
+Arranger = Callable[[Any], Arrangement]
+
+
+class JsonDocument(Format):
+    name = "JSON"
+
+    def __init__(self, stored: Stored, arrange: Arranger, records_named: bool) -> None:
+        """`arrange` judges a document from its start."""
+        self._stored, self._arrange, self._records_named = stored, arrange, records_named
+        self.arrangement = arrange(_start_of(stored.head))
+        if self.arrangement.kind != "items" and not stored.is_small:
+            # One record has to fit in memory, and what lies past the head may show that it is several.
+            self.arrangement = arrange(_start_of(next(chain.from_iterable(self._document().values()))))
+
+    def batches(self, span: Span, needed: Sequence[Path] | None = None) -> Iterator[Batch]:
+        document, first = self._document(), 1
+        if self.arrangement.kind == "columns":
+            yield self._by_column(document)
+            return
+        pieces = self._items(document) if self.arrangement.kind == "items" else self._wholes(document)
+        for keys, items in pieces:
+            if items:
+                yield JsonBatch.of_items(span.shard, items, first, keys)
+                first += len(items)
+
+    def _document(self) -> Document:
+        return Document(self._stored.chunks())
+
+    def _wholes(self, document: Document) -> Iterator[tuple[None, list[bytes]]]:
+        return ((None, values) for values in document.values())
+
+    def _items(self, document: Document) -> Iterator[tuple[list[str] | None, list[bytes]]]:
+        path = self.arrangement.path
+        if not all(document.enter(key) for key in path) or document.peek() not in (b"[", b"{"):
+            raise FileError(f"has no list of records under {dotted(path)!r}. Check `fields.records`.")
+        is_keyed = document.peek() == b"{"
+        for items in document.items():
+            if is_keyed:
+                members = [split_member(item) for item in items]
+                yield [key for key, _ in members], [value for _, value in members]
+            else:
+                yield None, items
+        if path and not self._records_named:
+            self._refuse_more_records(document)
+        elif path:
+            document.leave(len(path))
+        if document.peek():
+            raise damaged("more text follows the end of its first value")
+
+    def _refuse_more_records(self, document: Document) -> None:
+        """A second list of records, such as a validation set, may start far past the head."""
+        path, rest = self.arrangement.path, bytearray()
+        for chunk in document.rest():
+            rest += chunk
+            if len(rest) > MAX_RECORD_BYTES:
+                break
+        others = decode_record(b'{"":' * len(path) + b"0" + rest) if len(rest) <= MAX_RECORD_BYTES else None
+        if isinstance(others, RecordError):
+            raise damaged(f"after {dotted(path)!r}, it is broken or truncated")
+        if others is None or (found := self._arrange(others)).kind == "items" and found.path:
+            raise AmbiguityError(
+                f"holds records under {dotted(path)!r}, and more after them. Name the list to read in "
+                "`fields.records`, and give each further list a source of its own."
+            )
+
+    def _by_column(self, document: Document) -> Batch:
+        first, *others = chain.from_iterable(document.values())
+        columns = decode_record(first)
+        if isinstance(columns, RecordError) or others:
+            raise damaged("its columns cannot be read" if others else columns.detail)
+        records = transposed(columns)
+        return ValueBatch(shards=[self._stored.shard], numbers=numbers_from(1, len(records)), records=records)
+
+
+def transposed(columns: dict[str, Any]) -> list[dict[str, Any]]:
+    """The rows of equal lists, or of objects with the same keys, as pandas writes them."""
+    lists = [list(column.values()) if isinstance(column, dict) else column for column in columns.values()]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True)]
+
+
+def _start_of(head: bytes) -> Any:
+    """Bad text is let through here, since it only costs the record that holds it."""
+    try:
+        return json.loads(completed(head).decode(errors="replace"))
+    except json.JSONDecodeError as error:
+        raise damaged(f"on line {error.lineno}, {json_problem(error)}") from None
+    except ValueError:
+        raise damaged("a number has too many digits") from None

@@ -1,0 +1,104 @@
+"""Parquet, a row group at a time."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from turnmill.reading.formats.batches import ArrowBatch, Batch, Format, numbers_from
+from turnmill.reading.formats.stored import Stored
+from turnmill.reading.limits import BATCH_BYTES, MAX_RECORD_BYTES, MB
+from turnmill.reading.problems import FileError, too_large
+from turnmill.reading.shards import Shard, Span
+from turnmill.reading.values import Path
+
+_PROBE_ROWS = 8
+_MOST_ROWS = 1 << 15
+
+
+class Parquet(Format):
+    name = "Parquet"
+
+    def __init__(self, stored: Stored) -> None:
+        self._stored = stored
+        self.splitting = "whole" if stored.compression else "row_groups"
+
+    def batches(self, span: Span, needed: Sequence[Path] | None = None) -> Iterator[Batch]:
+        with self._opened() as file:
+            tops = None if needed is None else {path[0] for path in needed if path}
+            columns = [name for name in file.schema_arrow.names if tops is None or name in tops] or None
+            first = 1
+            for group in range(file.num_row_groups):
+                metadata = file.metadata.row_group(group)
+                if metadata.num_rows and (
+                    self._stored.compression or span.start <= _start(metadata) < span.stop
+                ):
+                    yield from self._read(
+                        file, [group], columns, _rows_per_batch(file, group, columns), first
+                    )
+                first += metadata.num_rows
+
+    def first_batches(self, shard: Shard) -> Iterator[Batch]:
+        with self._opened() as file:
+            yield from self._read(file, range(file.num_row_groups), None, 4 * _PROBE_ROWS, 1)
+
+    def _read(
+        self, file: pq.ParquetFile, groups: Sequence[int], columns: list[str] | None, rows: int, first: int
+    ) -> Iterator[Batch]:
+        for table in file.iter_batches(rows, groups, columns, use_threads=False) if groups else ():
+            for records in _small_enough(table.to_struct_array()):
+                yield ArrowBatch(
+                    shards=[self._stored.shard], numbers=numbers_from(first, len(records)), records=records
+                )
+                first += len(records)
+
+    @contextmanager
+    def _opened(self) -> Iterator[pq.ParquetFile]:
+        stored = self._stored
+        with self._decompressed() if stored.compression else stored.open() as raw:
+            try:
+                yield pq.ParquetFile(raw, buffer_size=MB, pre_buffer=False)
+            except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError) as error:
+                if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
+                    raise
+                raise FileError(
+                    f"is a damaged or truncated Parquet file ({str(error).strip()}). Replace it with a whole copy."
+                ) from error
+
+    def _decompressed(self) -> io.BytesIO:
+        """Parquet is read from its end, so a compressed one has to fit in memory."""
+        data = io.BytesIO()
+        for chunk in self._stored.chunks():
+            if data.tell() + data.write(chunk) > 8 * MAX_RECORD_BYTES:
+                raise FileError(
+                    f"is a large Parquet file inside {self._stored.compression}. Decompress it first."
+                )
+        return data
+
+
+def _start(group: pq.RowGroupMetaData) -> int:
+    column = group.column(0)
+    return int((column.has_dictionary_page and column.dictionary_page_offset) or column.data_page_offset)
+
+
+def _rows_per_batch(file: pq.ParquetFile, group: int, columns: list[str] | None) -> int:
+    """The stored size understates repeated values, so a few rows are measured too."""
+    metadata = file.metadata.row_group(group)
+    stored = metadata.total_byte_size / metadata.num_rows
+    if stored > MAX_RECORD_BYTES:
+        raise too_large("a row")
+    probe = next(file.iter_batches(_PROBE_ROWS, [group], columns, use_threads=False))
+    return max(1, min(_MOST_ROWS, int(2 * BATCH_BYTES / max(stored, probe.nbytes / len(probe), 1))))
+
+
+def _small_enough(records: pa.StructArray) -> Iterator[pa.StructArray]:
+    if len(records) > 1 and records.nbytes > 4 * BATCH_BYTES:
+        half = len(records) // 2
+        yield from _small_enough(records[:half])
+        yield from _small_enough(records[half:])
+    elif records.nbytes > MAX_RECORD_BYTES:
+        raise too_large("a row")
+    else:
+        yield records

@@ -1,0 +1,54 @@
+"""Text files, whose records are their lines or, for a transcript, the whole."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from turnmill.reading.formats.batches import Batch, Format, ValueBatch, numbers_from
+from turnmill.reading.formats.stored import Stored, refuse_other_encoding, whole_lines, with_unix_line_ends
+from turnmill.reading.limits import MAX_RECORD_BYTES
+from turnmill.reading.problems import Reason, RecordError, too_large
+from turnmill.reading.shards import Span
+from turnmill.reading.values import Path, trimmed
+
+
+class TextLines(Format):
+    name = "text, a record a line"
+
+    def __init__(self, stored: Stored) -> None:
+        self._stored = stored
+
+    def batches(self, span: Span, needed: Sequence[Path] | None = None) -> Iterator[Batch]:
+        first = 1
+        for data in whole_lines(with_unix_line_ends(self._stored.chunks())):
+            refuse_other_encoding(data, first)
+            lines = data.split(b"\n")[:-1]
+            records = {at: text for at, line in enumerate(lines, first) if line and (text := _decoded(line))}
+            yield ValueBatch(
+                shards=[span.shard], numbers=np.fromiter(records, np.int64), records=[*records.values()]
+            )
+            first += len(lines)
+
+
+class WholeText(Format):
+    name = "text, as one record"
+
+    def __init__(self, stored: Stored) -> None:
+        self._stored = stored
+
+    def batches(self, span: Span, needed: Sequence[Path] | None = None) -> Iterator[Batch]:
+        data = bytearray()
+        for chunk in with_unix_line_ends(self._stored.chunks()):
+            data += chunk
+            if len(data) > MAX_RECORD_BYTES:
+                raise too_large("the transcript")
+        refuse_other_encoding(bytes(data))
+        yield ValueBatch(shards=[span.shard], numbers=numbers_from(1, 1), records=[_decoded(bytes(data))])
+
+
+def _decoded(data: bytes) -> Any:
+    try:
+        return trimmed(data.decode())
+    except UnicodeDecodeError as error:
+        return RecordError(Reason.NOT_UTF8, f"byte {error.start + 1} is not UTF-8")

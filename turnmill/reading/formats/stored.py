@@ -1,0 +1,174 @@
+"""A stored file as a stream of UTF-8."""
+
+import codecs
+import lzma
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from typing import BinaryIO, cast
+
+import numpy as np
+import pyarrow as pa
+
+from turnmill.files import Files
+from turnmill.reading.formats.batches import is_valid
+from turnmill.reading.limits import (
+    BATCH_BYTES,
+    EXPANSION_ALLOWANCE,
+    HEAD_BYTES,
+    MAX_EXPANSION,
+    MAX_RECORD_BYTES,
+)
+from turnmill.reading.problems import FileError, too_large
+from turnmill.reading.shards import Shard
+
+_COMPRESSIONS = {
+    b"\x1f\x8b": "gzip",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"\xfd7zXZ\x00": "xz",
+    b"\x04\x22\x4d\x18": "lz4",
+    **{b"BZh%d%s" % (level, mark): "bz2" for level in range(1, 10) for mark in (b"1AY&SY", b"\x17rE8P")},
+}
+_MAGIC = tuple(_COMPRESSIONS)
+_PARQUET = b"PAR1"
+
+
+class Stored:
+    """`head` is the start of the text, and all of it where `is_small`."""
+
+    def __init__(self, shard: Shard, files: Files, encoding: str) -> None:
+        self.shard, self.files = shard, files
+        self.encoding = codecs.lookup(encoding).name.removesuffix("-sig")
+        stored = b"".join(self._stored(0, min(shard.size, HEAD_BYTES), HEAD_BYTES))
+        self.compression = _compression_of(stored)
+        # Whether offsets in the text are offsets in the file.
+        self.is_plain = self.compression is None and self.encoding == "utf-8"
+        self.is_small = False
+        if self.is_plain or stored.startswith(_PARQUET):
+            self.head, self.is_small = stored.removeprefix(codecs.BOM_UTF8), shard.size <= HEAD_BYTES
+            return
+        with closing(self.chunks(size=HEAD_BYTES)) as chunks:  # type: ignore[type-var]
+            self.head = next(chunks, b"")
+            self.is_small = next(chunks, None) is None
+
+    @property
+    def is_parquet(self) -> bool:
+        return self.head.startswith(_PARQUET)
+
+    @property
+    def extension(self) -> str:
+        parts = self.shard.name.lower().rsplit("/", 1)[-1].split(".")[1:]
+        return next((part for part in reversed(parts) if part not in ("gz", "bz2", "xz", "zst", "lz4")), "")
+
+    def open(self) -> BinaryIO:
+        try:
+            return self.files.open(self.shard.path)
+        except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+            raise FileError(f"cannot be opened: {error.strerror or 'it is gone'}.") from error
+
+    def chunks(self, start: int = 0, stop: int | None = None, size: int = BATCH_BYTES) -> Iterator[bytes]:
+        """The text, without a byte order mark. Only a plain file can be read in part."""
+        stop = self.shard.size if stop is None else stop
+        if self.is_small and (start, stop) == (0, self.shard.size):
+            yield self.head
+            return
+        chunks = self._decompressed(size) if self.compression else self._stored(start, stop, size)
+        for chunk in chunks if self.encoding == "utf-8" else self._transcoded(chunks):
+            yield chunk if start else chunk.removeprefix(codecs.BOM_UTF8)
+            start = 1
+
+    def _stored(self, start: int, stop: int, size: int) -> Iterator[bytes]:
+        with self.open() as file:
+            if start:
+                file.seek(start)
+            while start < stop:
+                chunk = file.read(min(size, stop - start))
+                if not chunk:
+                    raise FileError("became shorter while it was being read. Run again when it is complete.")
+                start += len(chunk)
+                yield chunk
+
+    def _decompressed(self, size: int) -> Iterator[bytes]:
+        allowed = max(EXPANSION_ALLOWANCE, MAX_EXPANSION * self.shard.size)
+        with self.open() as file, self._decompressor(file) as stream:
+            while chunk := self._read_checked(stream, size):
+                allowed -= len(chunk)
+                if allowed < 0:
+                    raise FileError(
+                        f"expands to more than {MAX_EXPANSION} times its size, the limit for a compressed "
+                        "file. If it is real data, decompress it first."
+                    )
+                yield chunk
+
+    def _decompressor(self, file: BinaryIO) -> BinaryIO:
+        if self.compression == "xz":
+            return cast(BinaryIO, lzma.open(file))  # noqa: SIM115
+        return cast(BinaryIO, pa.CompressedInputStream(pa.PythonFile(file, "r"), self.compression))
+
+    def _read_checked(self, stream: BinaryIO, size: int) -> bytes:
+        try:
+            return stream.read(size)
+        except (OSError, EOFError, lzma.LZMAError, pa.ArrowInvalid) as error:
+            # The decompressor's complaints have no number. Those of the disk or the network do.
+            if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
+                raise
+            raise FileError(
+                f"is a damaged or truncated {self.compression} file ({error}). Replace it with a whole copy."
+            ) from error
+
+    def _transcoded(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        try:
+            yield from (text.encode() for text in codecs.iterdecode(chunks, self.encoding))
+        except UnicodeError as error:
+            raise FileError(
+                f"is not {self.encoding} text. Set the source's `encoding` to what it is."
+            ) from error
+
+
+def whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """The same bytes, cut only after line ends. The last line gets one if it has none."""
+    pending: list[bytes | memoryview] = []
+    for chunk in chunks:
+        first, last = chunk.find(b"\n"), chunk.rfind(b"\n") + 1
+        if sum(map(len, pending)) + (first if last else len(chunk)) > MAX_RECORD_BYTES:
+            raise too_large("a line")
+        if not last:
+            pending.append(chunk)
+            continue
+        yield b"".join([*pending, memoryview(chunk)[:last]]) if pending else chunk[:last]
+        pending = [chunk[last:]] if last < len(chunk) else []
+    if any(pending):
+        yield b"".join([*pending, b"\n"])
+
+
+def with_unix_line_ends(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    after_return = False
+    for chunk in chunks:
+        rest = chunk.removeprefix(b"\n") if after_return else chunk
+        after_return = chunk.endswith(b"\r")
+        yield rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in rest else rest
+
+
+def is_utf8(data: bytes) -> bool:
+    # Arrow checks far faster than `decode`, and without the GIL.
+    offsets = pa.py_buffer(np.array([0, len(data)], np.int32))
+    return data.isascii() or is_valid(pa.StringArray.from_buffers(1, offsets, pa.py_buffer(data)))
+
+
+def refuse_other_encoding(data: bytes, first_line: int = 1, tolerated: float = 0) -> None:
+    """Bad bytes among good UTF-8 are damage to single records. Without it, they are another encoding."""
+    if is_utf8(data):
+        return
+    lines = data.splitlines()
+    foreign = {number: is_utf8(line) for number, line in enumerate(lines, first_line) if not line.isascii()}
+    bad = [number for number, is_good in foreign.items() if not is_good]
+    if len(bad) > max(len(foreign) - len(bad), tolerated * len(lines), bool(tolerated)):
+        raise FileError(
+            f"line {bad[0]} is not UTF-8. Set the source's `encoding` to the file's own (on Windows often "
+            "cp1252), or save the file as UTF-8."
+        )
+
+
+def _compression_of(start: bytes) -> str | None:
+    if not start.startswith(_MAGIC):
+        return None
+    return next(name for magic, name in _COMPRESSIONS.items() if start.startswith(magic))

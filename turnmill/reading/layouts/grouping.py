@@ -1,0 +1,101 @@
+"""Rows without an order, grouped into conversations within their file.
+
+A first pass finds where each conversation ends. The second holds a row only until its conversation, and
+those that began before it, are complete, so a file whose conversations lie together takes flat memory.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from turnmill.arrays import Hashes, Ints, changes, run_offsets, run_sums, slices_by_weight, values
+from turnmill.blocks import ROW_SCHEMA, Conversations, Kind, Rows, stacked, with_columns
+from turnmill.ledger import Count, Ledger, Reject
+from turnmill.reading.layouts.building import conversations_block, refuse_too_many
+from turnmill.reading.layouts.layout import Layout
+from turnmill.reading.limits import BLOCK_BYTES, REJECT_CHARACTERS
+from turnmill.reading.problems import Reason
+from turnmill.reading.shards import Shard
+
+# Files up to this size are not read again for the second pass.
+_REMEMBERED_BYTES = 4 * BLOCK_BYTES
+
+
+def group_rows(read: Callable[[], Iterator[Rows]], shard: Shard, layout: Layout) -> Iterator[Conversations]:
+    """Conversations in the order of their first rows. `read` gives the file's rows from the start."""
+    seen: list[Hashes] = []
+    remembered: list[Rows] = []
+    with_media: set[str | None] = set()
+    size = 0
+    for rows in read():
+        seen.append(values(rows.table["identity"].unique()))
+        with_media.update(
+            reject.conversation_id for reject in rows.ledger.rejects if reject.reason == Reason.MEDIA
+        )
+        size += rows.table.nbytes + REJECT_CHARACTERS * len(rows.ledger.rejects)
+        remembered = [*remembered, rows] if size <= _REMEMBERED_BYTES else []
+    if not seen:
+        return
+    identities, ranks, ready_after = _schedule(seen)
+    waiting: dict[int, list[pa.Table]] = defaultdict(list)
+    for step, rows in enumerate(remembered or read()):
+        table, ledger = _without_media(rows, with_media)
+        rank = ranks[np.searchsorted(identities, values(table["identity"]))]
+        table, due = with_columns(table, rank=rank), ready_after[rank]
+        for when in np.unique(due).tolist():
+            waiting[when].append(table.filter(due == when))
+        yield from _conversations(stacked(waiting.pop(step, [table[:0]])), ledger, shard, layout)
+
+
+def _schedule(seen: list[Hashes]) -> tuple[Hashes, Ints, Ints]:
+    """The sorted identities, the rank of each by first row, and the step after which each rank can go."""
+    steps = np.repeat(np.arange(len(seen)), [len(each) for each in seen])
+    identities, first, inverse = np.unique(np.concatenate(seen), return_index=True, return_inverse=True)
+    ranks = np.argsort(np.argsort(first))
+    last_step = np.zeros(len(identities), np.int64)
+    np.maximum.at(last_step, ranks[inverse], steps)
+    return identities, ranks, np.maximum.accumulate(last_step)
+
+
+def _without_media(rows: Rows, ids: set[str | None]) -> tuple[pa.Table, Ledger]:
+    """A conversation that needs an image goes as a whole."""
+    if not ids:
+        return rows.table, rows.ledger
+    lost = np.array([each in ids for each in rows.table["id"].to_pylist()], np.bool_)
+    detail = "another row of its conversation has media"
+    rejects = [
+        Reject(
+            row["shard"],
+            row["record"],
+            Reason.MEDIA.value,
+            detail,
+            row["text"][:REJECT_CHARACTERS],
+            row["id"],
+        )
+        for row in rows.table.filter(lost).to_pylist()
+    ]
+    counts = {Count.MEDIA: len(rejects), Count.RECORDS_USED: -len(rejects)}
+    return rows.table.filter(~lost), rows.ledger.plus(counts, rejects)
+
+
+def _conversations(table: pa.Table, ledger: Ledger, shard: Shard, layout: Layout) -> Iterator[Conversations]:
+    order = np.argsort(values(table["rank"]), kind="stable")
+    offsets = run_offsets(changes(values(table["rank"])[order]))
+    sizes = np.diff(offsets)
+    if len(sizes):
+        refuse_too_many(int(sizes.max()), shard, table["record"][order[offsets[sizes.argmax()]]].as_py())
+    weights = run_sums(values(pc.binary_length(table["text"]))[order], offsets)
+    for part in list(slices_by_weight(weights, BLOCK_BYTES // 2)) or [slice(0, 0)]:
+        firsts = table.select(["id", "shard", "record"]).take(order[offsets[part]])
+        heads = dict(zip(firsts.column_names, firsts.columns, strict=True))
+        heads |= {"size": sizes[part].astype(np.int32), "kind": np.full(len(firsts), Kind.DIALOGUE, np.int8)}
+        turns = table.drop_columns([*ROW_SCHEMA.names, "rank"]).take(
+            order[offsets[part.start] : offsets[part.stop]]
+        )
+        yield conversations_block(
+            heads, {name: turns[name].combine_chunks() for name in turns.column_names}, ledger, layout
+        )
+        ledger = Ledger()

@@ -1,0 +1,52 @@
+"""Tool calls and definitions, from each vendor's shape to one."""
+
+from typing import Any
+
+from turnmill.reading.problems import Reason, RecordError
+from turnmill.reading.values import as_json, as_key, first_of, unpacked
+
+_DECLARATIONS = ("function_declarations", "functionDeclarations")
+
+
+def calls_in(given: Any) -> list[dict[str, Any]]:
+    """The calls in a list, a single object, or the JSON of either."""
+    given = unpacked(given)
+    return [_call(unpacked(each)) for each in (given if isinstance(given, list) else [given])]
+
+
+def _call(given: Any) -> dict[str, Any]:
+    function = (
+        given["function"] if isinstance(given, dict) and isinstance(given.get("function"), dict) else given
+    )
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise RecordError(Reason.BAD_CALL, "a tool call should be a JSON object with a name")
+    arguments = first_of(function, ("arguments", "input", "args", "parameters"))
+    parsed = {} if arguments in (None, "") else unpacked(arguments)
+    return {
+        "id": as_key(first_of(given, ("call_id", "id"))),
+        "name": function["name"],
+        "arguments": parsed if isinstance(parsed, dict) else arguments,
+    }
+
+
+def tools_in(given: Any) -> str | None:
+    """The JSON of a record's tool definitions, or None where it has none."""
+    given = unpacked(given)
+    if isinstance(given, str) and given.lstrip().startswith(("[", "{")):
+        raise RecordError(Reason.BAD_CALL, "the record's tools are not valid JSON")
+    listed = (unpacked(each) for each in (given if isinstance(given, list) else [given]))
+    groups = (first_of(tool, _DECLARATIONS) or [tool] for tool in listed if isinstance(tool, dict))
+    tools = [_definition(tool) for group in groups if isinstance(group, list) for tool in group if tool]
+    return as_json(tools) if tools else None
+
+
+def _definition(tool: Any) -> Any:
+    function = tool.get("function", tool) if isinstance(tool, dict) else None
+    if not isinstance(function, dict) or "name" not in function:
+        return tool  # one of a vendor's built-in tools
+    renamed = {"parameters" if key == "input_schema" else key: value for key, value in function.items()}
+    if "parameters" in renamed:
+        renamed["parameters"] = unpacked(renamed["parameters"])
+    usual = {key: renamed.pop(key) for key in ("name", "description", "parameters") if key in renamed}
+    others = {key: value for key, value in renamed.items() if (key, value) != ("type", "function")}
+    return {"type": "function", "function": usual | others}

@@ -1,0 +1,98 @@
+"""Conversations in one string, whose turns start with a label or end in a separator."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from turnmill.config import Source
+from turnmill.reading import names
+from turnmill.reading.layouts.building import Conversation, Turn
+from turnmill.reading.layouts.layout import Layout
+from turnmill.reading.names import plain_name
+from turnmill.reading.problems import Reason, RecordError
+from turnmill.reading.values import at, dotted, trimmed, unpacked
+
+_TIME = r"[\[(]?(?:[\d/.-]{6,10},?\ )?\d\d?:\d\d(?::\d\d)?(?:[.,]\d+)?(?:\s?[AaPp][Mm])?[\])]?"
+_LABEL = re.compile(
+    rf"""
+    (?: ^[ \t\ufeff]*+ (?:{_TIME}[ \t]+(?:-\ )?)? | (?=\#\#\#\ (?:Human|Assistant):) )
+    (?: \[ (?P<square> [^\W\d][^\[\]\n]{{0,39}} ) \] (?!\() :?
+      | < (?P<angle> [^\W\d][^<>\s]{{0,39}} ) > :?
+      | (?:\#{{1,3}}\ ?|\*\*)? (?P<colon> [^\W\d][\w.'\u2019\#\ -]{{0,39}}? ) \#? (?:\ {_TIME})? (?:\*\*)?
+        \ ? [:\uff1a] (?!//|(?<=\d:)\d) (?:\*\*)?
+    )""",
+    re.VERBOSE | re.MULTILINE,
+)
+_HH_RLHF = re.compile(r"(?:\A\s*|\n\n)(?P<colon>Human|Assistant):")
+
+
+class Label(NamedTuple):
+    speaker: str
+    start: int
+    stop: int
+
+
+def read_transcript(record: Any, layout: Layout) -> Conversation:
+    text = unpacked(at(record, layout.text))
+    if isinstance(text, list) and all(isinstance(line, str) for line in text):
+        text = "\n".join(text)
+    if not isinstance(text, str):
+        reason = Reason.MISSING_FIELD if text is None else Reason.WRONG_TYPE
+        raise RecordError(reason, f"{dotted(layout.text or ())!r} should be a transcript")
+    text = text.replace("\r\n", "\n")
+    if layout.separator:
+        return Conversation(
+            [turn_of_string(piece, layout) for piece in text.split(layout.separator) if trimmed(piece)]
+        )
+    found = labels_in(text, layout.source)
+    if not found and trimmed(text):
+        raise RecordError(Reason.NO_LABELS, "no line starts with a speaker. Set `speakers` or `separator`.")
+    stops = [*(label.start for label in found), len(text)]
+    turns = [Turn(text[: stops[0]])] if trimmed(text[: stops[0]]) else []
+    for label, stop in zip(found, stops[1:], strict=True):
+        turns.append(Turn(text[label.stop : stop], label.speaker, layout.roles[label.speaker]))
+    return Conversation(turns)
+
+
+def turn_of_string(text: str, layout: Layout) -> Turn:
+    label = opening_label(text, layout.source) if layout.labelled else None
+    return Turn(text[label.stop :], label.speaker, layout.roles[label.speaker]) if label else Turn(text)
+
+
+def opening_label(text: str, source: Source) -> Label | None:
+    space = len(text) - len(text.lstrip())
+    label = next(_candidates(text[space : space + 100], source), None)
+    return label[1]._replace(stop=space + label[1].stop) if label and label[1].start == 0 else None
+
+
+def labels_in(text: str, source: Source) -> list[Label]:
+    """The labels that start turns. They are all written in the way of the first."""
+    if text.startswith("\n\nHuman:") and not source.speakers:
+        return [Label(match["colon"], *match.span()) for match in _HH_RLHF.finditer(text)]
+    candidates = list(_candidates(text, source))
+    found = [label for style, label in candidates if style == candidates[0][0]]
+    in_chat = [label for label in found if plain_name(label.speaker) in names.MODEL_CHAT_LABELS]
+    if len({plain_name(label.speaker) for label in in_chat}) < 2 or source.speakers:
+        return found
+    given = {plain_name(name) for name in source.roles}
+    return [label for label in found if plain_name(label.speaker) in given.union(names.MODEL_CHAT_LABELS)]
+
+
+def _candidates(text: str, source: Source) -> Iterator[tuple[str | None, Label]]:
+    listed = {plain_name(name) for name in source.speakers}
+    given = {plain_name(name) for name in source.roles}
+    for match in _LABEL.finditer(text):
+        speaker = match[match.lastgroup or 0].strip()
+        name = plain_name(speaker)
+        if name in listed if listed else name in given or _could_be_name(speaker):
+            yield match.lastgroup, Label(speaker, *match.span())
+
+
+def _could_be_name(label: str) -> bool:
+    """Tells `Dr. Lee:` and `customer service:` from `Step 2:` and `The problem is:`."""
+    words = label.split()
+    if plain_name(words[0]).rstrip("0123456789") in names.NOT_LABELS or len(words) > 4:
+        return False
+    is_title = not any(word[0].islower() for word in words)
+    has_role = len(words) == 2 and any(plain_name(word) in (*names.ROLES, "speaker") for word in words)
+    return len(words) == 1 or is_title or has_role

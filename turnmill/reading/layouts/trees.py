@@ -1,0 +1,137 @@
+"""Conversations that branch: messages that hold their replies, or rows that name their parent."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from turnmill.ledger import Count, Reject
+from turnmill.reading.formats.batches import Batch, reject_of
+from turnmill.reading.layouts.building import Conversation, Turn
+from turnmill.reading.layouts.layout import Layout
+from turnmill.reading.layouts.messages import has_content, turns_of
+from turnmill.reading.problems import Reason, RecordError
+from turnmill.reading.shards import Shard
+from turnmill.reading.values import as_json, as_key, at, dotted, path_to, trimmed
+
+# How tables spell "no parent".
+_NO_PARENT = ("0", "-1", "null", "none", "nan", "na")
+
+
+@dataclass(eq=False, slots=True)
+class _Node:
+    message: dict[str, Any]
+    turns: list[Turn]
+    number: int = 0
+    replies: list["_Node"] = field(default_factory=list)
+    is_followed: bool = False
+
+    def is_usable(self) -> bool:
+        deleted = (as_key(self._field("deleted")) or "").lower() in ("true", "1")
+        return not deleted and not all(turn.is_empty() for turn in self.turns)
+
+    def rank(self) -> float:
+        with suppress(ValueError):
+            if not math.isnan(rank := float(as_key(self._field("rank")) or "nan")):
+                return rank
+        return math.inf
+
+    def _field(self, name: str) -> Any:
+        return at(self.message, path_to(name, [self.message]))
+
+
+def read_nested_tree(record: Any, layout: Layout) -> Iterator[Conversation]:
+    message = at(record, layout.turns)
+    if not isinstance(message, dict) or not has_content(message, layout):
+        raise RecordError(
+            Reason.MISSING_FIELD, f"the record has no {dotted(layout.turns or layout.texts[0])!r}"
+        )
+    root = _Node(message, turns_of(message, layout))
+    waiting = [root]
+    for node in waiting:
+        replies = at(node.message, layout.replies) or []
+        if not isinstance(replies, list) or not all(isinstance(reply, dict) for reply in replies):
+            raise RecordError(Reason.WRONG_TYPE, "the replies are not a list of objects")
+        node.replies = [_Node(reply, turns_of(reply, layout)) for reply in replies]
+        waiting += node.replies
+    return _branches(root, layout)
+
+
+def read_linked_rows(
+    batches: Iterable[Batch], shard: Shard, layout: Layout
+) -> Iterator[Conversation | Reject | Count]:
+    """The trees of one file, in the order of their roots."""
+    nodes: dict[tuple[str | None, str], _Node] = {}
+    for batch in batches:
+        yield from batch.rejects
+        for index, row in enumerate(batch.values()):
+            try:
+                if not _add_row(nodes, row, int(batch.numbers[index]), layout):
+                    yield Count.REPEATED_ROWS
+            except RecordError as error:
+                yield batch.reject(index, error)
+    unreached = set(nodes.values())
+    for root in _linked(nodes, layout):
+        for conversation in _branches(root, layout):
+            conversation.id = layout.id_of(root.message) or as_key(at(root.message, layout.message_id))
+            yield conversation.locate(shard, root.number, root.message, layout)
+        tree = [root]
+        for node in tree:
+            tree += node.replies
+            yield Count.RECORDS_USED if node.is_followed else Count.OTHER_BRANCHES
+        unreached.difference_update(tree)
+    error = RecordError(Reason.BAD_LINK, "its parents do not lead to a first message in this file")
+    for node in sorted(unreached, key=lambda node: node.number):
+        yield reject_of(shard, node.number, error, as_json(node.message))
+
+
+def _add_row(nodes: dict[tuple[str | None, str], _Node], row: Any, number: int, layout: Layout) -> bool:
+    """False for a row that is there already."""
+    if isinstance(row, RecordError):
+        raise row
+    key = as_key(at(row, layout.message_id))
+    if key is None or not isinstance(row, dict):
+        raise RecordError(Reason.MISSING_FIELD, f"the row has no {dotted(layout.message_id or ())!r}")
+    node = _Node(row, turns_of(row, layout), number)
+    first = nodes.setdefault((_scope(row, layout), key), node)
+    if first.message != row:
+        raise RecordError(Reason.BAD_LINK, f"record {first.number} has the same message id")
+    return first is node
+
+
+def _linked(nodes: dict[tuple[str | None, str], _Node], layout: Layout) -> list[_Node]:
+    """Give each row its replies, and return the roots."""
+    roots = []
+    for (scope, _), node in nodes.items():
+        key = as_key(at(node.message, layout.parent))
+        # A table with gaps in a column of numbers often writes 12 as 12.0.
+        parent = key and (nodes.get((scope, key)) or nodes.get((scope, key.removesuffix(".0"))))
+        if parent and parent is not node:
+            parent.replies.append(node)
+        elif parent or key is None or key.lower() in _NO_PARENT:
+            roots.append(node)
+    return roots
+
+
+def _scope(row: Any, layout: Layout) -> str | None:
+    """Message ids need only differ within a conversation."""
+    return "/".join(as_key(at(row, path)) or "" for path in layout.id) or None
+
+
+def _branches(root: _Node, layout: Layout) -> Iterator[Conversation]:
+    """The best-ranked path from the root, or every path with the best first."""
+    if not root.is_usable():
+        yield Conversation([])
+        return
+    family = trimmed(root.turns[0].text)
+    path: list[Turn] = []
+    waiting = [(root, 0)]
+    while waiting:
+        node, depth = waiting.pop()
+        path[depth:], node.is_followed = node.turns, True
+        replies = sorted(filter(_Node.is_usable, node.replies), key=_Node.rank)
+        followed = replies if layout.source.branches == "all" else replies[:1]
+        waiting += [(reply, len(path)) for reply in reversed(followed)]
+        if not followed:
+            yield Conversation(list(path), family=family)

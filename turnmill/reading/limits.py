@@ -1,0 +1,20 @@
+"""The limits on input, and the sizes that work is cut into."""
+
+MB = 1 << 20
+
+# Decoded into Python, JSON takes up to 25 times its size, and two workers must fit in 2 GB.
+MAX_RECORD_BYTES = 32 * MB
+# Well inside Python's recursion limit, so that the outcome does not depend on the runner's stack.
+MAX_NESTING = 500
+MAX_UTTERANCES = 20_000
+# Conversation logs compress about tenfold. Small files may do anything.
+MAX_EXPANSION = 800
+EXPANSION_ALLOWANCE = 256 * MB
+# A file with this many rejects, and more rejects than not, is not worth reading to its end.
+MAX_HOPELESS_REJECTS = 100_000
+REJECT_CHARACTERS = 2_000
+
+HEAD_BYTES = MB // 4
+# One irregular record sends its whole batch down the slower path, so batches are smaller than blocks.
+BATCH_BYTES = 2 * MB
+BLOCK_BYTES = 16 * MB

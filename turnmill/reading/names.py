@@ -1,0 +1,112 @@
+"""What is known about the names of fields and speakers. Where several fit, the earlier one wins."""
+
+import re
+import unicodedata
+from functools import lru_cache
+
+from turnmill.blocks import Role
+
+
+@lru_cache(maxsize=4096)
+def plain_name(name: str) -> str:
+    """What `Conversation ID`, `conversationId` and `conversation_id` have in common."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(plain_name(name) for name in text.split())
+
+
+RECORDS = _names("data records items rows results examples instances train valid validation dev test")
+TURNS = _names("""
+    messages conversations conversation utterances turns dialogue dialog dialogues dialogs chat chats log
+    chat_messages contents transcript exchanges""")
+# These hold the turns only where the record is nothing else.
+WEAK_TURNS = _names("content comments thread data history context")
+TRANSCRIPTS = _names("conversation dialogue dialog transcript chat chat_log text content")
+PREFERENCES = _names("chosen rejected chosen_messages rejected_messages")
+
+TEXT = _names("""
+    text content message utterance value body msg parts sentence statement comment line transcript dialogue
+    message_text message_body message_content utterance_text""")
+SPEAKER = _names("""
+    role from speaker author sender speaker_role sender_role author_role speaker_type sender_type author_type
+    speaker_id sender_id author_id speaker_name sender_name author_name speaker_nickname interlocutor_id
+    interlocutor participant character actor party who username user_name user user_id nickname agent name""")
+SPEAKER_LISTS = _names("speakers speaker roles role authors senders")
+# Beside a role, these tell two people of that role apart.
+PERSON = _names("name speaker author sender")
+WITHIN_SPEAKER = _names("role type username name login id")
+
+CONVERSATION_ID = _names("""
+    conversation_id conv_id convo_id dialogue_id dialog_id chat_id thread_id ticket_id session_id
+    message_tree_id conversation_num conversation_number conversation_hash meeting_id call_id case_id
+    conversation dialogue dialog thread ticket session chat""")
+RECORD_ID = _names("id uuid uid")
+POSITION = _names("""
+    turn_id turn_index turn_idx turn_number turn_num turn_no turn utterance_index utterance_idx
+    message_index message_number seq sequence sequence_number order position index idx""")
+TIME = _names("""
+    timestamp ts sent_at created_at create_time created_date created datetime date_time start_time time""")
+DATE = _names("date day")
+
+PARENT = _names("parent_id parent_message_id parent reply_to reply_to_id in_reply_to in_response_to_tweet_id")
+MESSAGE_ID = _names("message_id user_message_id id tweet_id comment_id uuid")
+REPLIES = _names("replies children")
+
+CONTEXT = _names("instruction prompt question query problem q input inputs context history")
+# These open a pair only where nothing in CONTEXT does.
+WEAK_CONTEXT = _names(
+    "user human user_message customer request src source source_text text message utterance"
+)
+CONTINUATION = _names("""
+    output response answer completion continuation reply a outputs target targets tgt target_text
+    solution generation assistant assistant_message bot bot_response gpt""")
+INSTRUCTION_INPUT = _names("input context")
+SYSTEM_PROMPT = _names("system system_prompt system_message system_instruction")
+
+# Fields that can be neither a speaker nor a reply.
+METADATA = _names("""
+    id uuid uid idx index url uri link lang language date time timestamp created_at label labels category
+    topic domain tags score license source split meta metadata title length tokens emotion sentiment act
+    intent type status rating turn_rating""")
+
+KNOWN = frozenset(
+    RECORDS + TURNS + WEAK_TURNS + TRANSCRIPTS + PREFERENCES + TEXT + SPEAKER + SPEAKER_LISTS + CONVERSATION_ID + RECORD_ID
+    + POSITION + TIME + DATE + PARENT + MESSAGE_ID + REPLIES + CONTEXT + WEAK_CONTEXT + CONTINUATION
+    + SYSTEM_PROMPT + METADATA
+)  # fmt: skip
+
+ROLES = {
+    name: role
+    for role, names in {
+        Role.SYSTEM: "system developer",
+        Role.USER: "user usr human prompter customer client visitor caller end_user",
+        Role.ASSISTANT: "assistant gpt chatgpt bot chatbot ai model agent sys bard bing function_call tool_call",
+        Role.TOOL: "tool function observation ipython tool_response tool_result function_response api",
+    }.items()
+    for name in _names(names)
+}
+# In ShareGPT, what these speakers say is a tool call in JSON.
+CALLERS = _names("function_call tool_call")
+
+# Looked for in every record as spelled here, since a file's first records need not show them.
+USUAL_IDS = ("conversation_id", "dialogue_id", "id")
+USUAL_SPEAKERS = ("role", "from", "speaker")
+USUAL_TEXTS = ("content", "text", "value", "message", "utterance", "parts")
+USUAL_SYSTEM_PROMPTS = ("system", "system_prompt")
+TOOLS = ("tools", "functions")
+REASONING = ("reasoning_content", "reasoning", "thinking")
+TRAINING_FLAGS = ("weight", "loss", "loss_weight")
+IMAGES = ("image", "images")
+# Transcripts often link to their recording, so these count only where the text has a slot for them.
+RECORDINGS = ("audio", "audios", "video", "videos")
+MESSAGE_EXTRAS = ("tool_calls", "function_call", "tool_call_id", *REASONING, *TRAINING_FLAGS, *IMAGES)
+RECORD_EXTRAS = (*TOOLS, *IMAGES, *RECORDINGS)
+
+SEPARATORS = ("|EOM|", "__eou__")
+# A transcript between these has no third speaker, so "Ingredients:" is part of an answer.
+MODEL_CHAT_LABELS = _names("human user assistant ai gpt chatgpt system")
+NOT_LABELS = _names("""
+    note notes nb ps example warning tip hint step option subject re summary total address email phone
+    laughs laughter pause silence music applause inaudible crosstalk""")

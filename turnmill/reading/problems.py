@@ -1,0 +1,54 @@
+"""What can go wrong with a record or a file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+
+from turnmill.errors import ShardError
+from turnmill.reading.limits import MAX_RECORD_BYTES, MB
+
+
+class Reason(StrEnum):
+    NOT_JSON = "not valid JSON"
+    NOT_UTF8 = "not UTF-8 (see `encoding`)"
+    SURROGATE = "lone surrogate"
+    TOO_DEEP = "nested too deeply"
+    BAD_ROW = "row does not fit the columns"
+    MISSING_FIELD = "missing field"
+    WRONG_TYPE = "wrong type"
+    BAD_CALL = "unreadable tool call"
+    BAD_ORDER = "unreadable order"
+    NO_LABELS = "no speaker labels"
+    BAD_LINK = "not linked to a tree"
+    MEDIA = "needs an image, audio or other media"
+
+
+class RecordError(Exception):
+    """One record cannot be read. It becomes a reject."""
+
+    def __init__(self, reason: Reason, detail: str) -> None:
+        super().__init__(reason, detail)
+        self.reason = reason
+        self.detail = detail
+
+
+class FileError(Exception):
+    """The file at hand cannot be read. `blaming` adds its path."""
+
+
+class AmbiguityError(FileError):
+    """The records are of a known kind, but only a setting can say how to read them."""
+
+
+@contextmanager
+def blaming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except FileError as error:
+        raise ShardError(path, str(error)) from error
+
+
+def too_large(what: str) -> FileError:
+    return FileError(
+        f"{what} is larger than {MAX_RECORD_BYTES // MB} MB, the limit for one record. Split it or remove it."
+    )

@@ -1,0 +1,118 @@
+"""Finding the files of a source."""
+
+import fnmatch
+import os
+import posixpath
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from turnmill.config import Source
+from turnmill.files import FileInfo, Files, is_remote, join
+
+_OUTPUT_MARKER = "/store/turnmill"
+
+_NOT_DATA = re.compile(
+    r"""
+    (.*/)?(\.|__macosx/|__pycache__/|_temporary/|_delta_log/|beam-temp-|~\$).*
+    | (.*/)?( _success | _metadata | _common_metadata | _(started|committed)_\d+ | thumbs\.db | desktop\.ini
+        | (readme|(data_?)?licen[sc]e|copying|notice|changelog|citation)
+          ( (\.(md|txt|rst|cff))? | [-_][\w-]+\.md | -(cc|mit|apache|bsd)[\w.-]* )
+        | (sha\d+|md5)sums(\.txt)? | makefile | requirements\.txt | dataset_(infos?|dict)\.json )
+    | .*( ~ | _\$folder\$ | \.( tmp|temp|part|partial|crdownload|download|inprogress|swp|lock|crc|md5|sha\d+
+        | ya?ml|toml|ini|cfg|py|pyc|sh|ipynb | png|jpe?g|gif|svg|webp|wav|mp3|mp4|flac|ogg|m4a ) )
+    """,
+    re.VERBOSE | re.IGNORECASE | re.DOTALL,
+)
+
+
+class Shard(NamedTuple):
+    path: str
+    name: str  # relative to the source's folder, so that it does not depend on where the data lies
+    size: int
+    modified: float
+
+
+class Span(NamedTuple):
+    """A range of a shard's stored bytes."""
+
+    shard: Shard
+    start: int
+    stop: int
+    first_line: int  # from 1
+
+
+def find_shards(source: Source, files: Files, output: str | None = None) -> list[Shard]:
+    """The data files that the source's paths name, each once and sorted by path."""
+    matches = [_match(path, files) for path in source.path]
+    root = "/".join(os.path.commonprefix([folder.split("/") for folder, _ in matches]))  # noqa: RUF071
+    resolve = _resolver()
+    own = None if output is None else resolve(output).rstrip("/") + "/"
+    shards: dict[str, Shard] = {}
+    for info in sorted(info for _, found in matches for info in found):
+        real = resolve(info.path)
+        if not (own and real.startswith(own)):
+            name = os.fsencode(info.path[len(root) :].lstrip("/")).decode(errors="backslashreplace")
+            shards.setdefault(real, Shard(info.path, name, info.size, info.modified))
+    return list(shards.values())
+
+
+def _match(path: str, files: Files) -> tuple[str, list[FileInfo]]:
+    """The folder that names start from, and the files."""
+    if info := files.stat(path):
+        return posixpath.dirname(path), [info]
+    path = path.rstrip("/")
+    if found := files.walk(path):
+        return path, list(_data_among(found, path))
+    parts = path.split("/")
+    wild = next((at for at, part in enumerate(parts) if re.search(r"[*?]", part)), len(parts))
+    # Brackets are first read as part of a folder's name, and only then as a pattern.
+    for start in [wild, *reversed([at for at in range(wild) if "[" in parts[at]])]:
+        folder, pattern = "/".join(parts[:start]), parts[start:]
+        if pattern and (found := _glob(folder or ("/" if start else "."), pattern, files)):
+            return folder or ("/" if start else "."), found
+    return "/".join(parts[: min(wild, len(parts) - 1)]), []
+
+
+def _glob(folder: str, pattern: Sequence[str], files: Files) -> list[FileInfo]:
+    found = files.walk(folder, recursive=len(pattern) > 1 or "**" in pattern[0])
+    skipped = len(join(folder, ""))
+    # A hidden or temporary file that the pattern spells out is asked for.
+    candidates = found if pattern[-1].startswith(".") else _data_among(found, folder)
+    return [info for info in candidates if _fits(info.path[skipped:].split("/"), pattern)]
+
+
+def _fits(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    if not parts or not pattern:
+        return not parts and not pattern
+    if pattern[0] == "**":
+        return len(pattern) == 1 or _fits(parts, pattern[1:]) or _fits(parts[1:], pattern)
+    if pattern[0].startswith("**"):
+        return _fits(parts, ["**", "*" + pattern[0].lstrip("*"), *pattern[1:]])
+    literal_brackets = pattern[0].replace("[", "[[]")
+    fits = fnmatch.fnmatchcase(parts[0], pattern[0]) or fnmatch.fnmatchcase(parts[0], literal_brackets)
+    return fits and _fits(parts[1:], pattern[1:])
+
+
+def _data_among(found: Sequence[FileInfo], folder: str) -> Iterator[FileInfo]:
+    outputs = tuple(
+        info.path.removesuffix(_OUTPUT_MARKER) + "/" for info in found if info.path.endswith(_OUTPUT_MARKER)
+    )
+    skipped = len(join(folder, ""))
+    for info in found:
+        if not info.path.startswith(outputs) and not _NOT_DATA.fullmatch(info.path[skipped:]):
+            yield info
+
+
+def _resolver() -> Callable[[str], str]:
+    """`realpath`, which looks at each folder once."""
+    real_folder = cache(os.path.realpath)
+
+    def resolve(path: str) -> str:
+        if is_remote(path):
+            return path
+        folder, name = os.path.split(path)
+        return os.path.realpath(path) if os.path.islink(path) else os.path.join(real_folder(folder), name)
+
+    return resolve

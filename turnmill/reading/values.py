@@ -1,0 +1,191 @@
+"""Reaching into records, and writing their values as text."""
+
+import datetime
+import json
+import math
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from turnmill.arrays import whole
+from turnmill.episodes.merge import WHITE_SPACE
+from turnmill.reading.names import plain_name
+from turnmill.reading.problems import Reason, RecordError
+
+# The keys that lead to a value, spelled as the file spells them. The empty path is the record itself.
+Path = tuple[str, ...]
+# In a path, every item of a list.
+EACH = "[]"
+
+_encoder = msgspec.json.Encoder(enc_hook=str, decimal_format="number")
+
+
+def at(value: Any, path: Path | None) -> Any:
+    """The value at the path, or None. A number reaches into a list, from 1."""
+    if path is None:
+        return None
+    for key in path:
+        if isinstance(value, dict):
+            value = value.get(key)
+        elif isinstance(value, list) and key.isdecimal() and 0 < int(key) <= len(value):
+            value = value[int(key) - 1]
+        else:
+            return None
+    return value
+
+
+def first_of(value: dict[str, Any], keys: Iterable[str]) -> Any:
+    """The value of the first key that has one."""
+    return next((found for key in keys if (found := value.get(key)) is not None), None)
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or value != value or (isinstance(value, str | list | dict) and not value)
+
+
+def path_to(name: str, records: Iterable[Any]) -> Path | None:
+    """Where the first record that has this field keeps it. Case and spaces do not matter."""
+    for record in records:
+        if isinstance(record, dict) and name in record:
+            return (name,)
+        if found := _path_in(record, name.split(".")):
+            return found
+    return None
+
+
+def _path_in(value: Any, parts: list[str]) -> Path | None:
+    if isinstance(value, list):
+        return tuple(parts) if at(value, tuple(parts)) is not None else None
+    if not isinstance(value, dict):
+        return None
+    # A key may hold dots itself, as in a flattened table.
+    for length in range(1, len(parts) + 1):
+        name, rest = ".".join(parts[:length]), parts[length:]
+        alike = (key for key in value if plain_name(key) and plain_name(key) == plain_name(name))
+        key = name if name in value else next(alike, None)
+        if key is not None and (inner := _path_in(value[key], rest) if rest else ()) is not None:
+            return (key, *inner)
+    return None
+
+
+def dotted(path: Path) -> str:
+    return ".".join(path)
+
+
+def trimmed(text: str) -> str:
+    return text.strip(WHITE_SPACE)
+
+
+def as_json(value: Any) -> str:
+    return _encoder.encode(value).decode()
+
+
+def as_text(value: Any) -> str | None:
+    """Scalars as people write them, and objects and lists as JSON."""
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, bool | dict | list):
+        return as_json(value)
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
+
+
+def as_key(value: Any) -> str | None:
+    """A value that is compared with others: trimmed, None if blank, and with 12.0 the same as 12."""
+    text = as_text(int(value) if isinstance(value, float) and value.is_integer() else value)
+    return trimmed(text or "") or None
+
+
+def decode_json(data: bytes | str) -> Any:
+    """Raises RecordError, or RecursionError for a value of unchecked depth."""
+    try:
+        return msgspec.json.decode(data)
+    except (msgspec.DecodeError, UnicodeError):
+        return _decode_leniently(data)
+
+
+def _decode_leniently(data: bytes | str) -> Any:
+    """Python's own parser takes the NaN that Python writes, and explains errors better."""
+    try:
+        value = json.loads((data if isinstance(data, str) else data.decode()).removeprefix("\ufeff"))
+        as_json(value)
+    except UnicodeDecodeError as error:
+        raise RecordError(Reason.NOT_UTF8, f"byte {error.start + 1} is not UTF-8") from None
+    except UnicodeEncodeError:
+        raise RecordError(Reason.SURROGATE, "a string holds half of a surrogate pair") from None
+    except json.JSONDecodeError as error:
+        raise RecordError(Reason.NOT_JSON, json_problem(error)) from None
+    except ValueError:
+        raise RecordError(Reason.NOT_JSON, "a number has too many digits") from None
+    return value
+
+
+def json_problem(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if after.startswith(("//", "/*", "#")):
+        return "JSON has no comments"
+    if after.startswith("```"):
+        return "a Markdown code fence is not JSON"
+    if before.endswith(",") and after.startswith(("]", "}")):
+        return "a comma follows the last item"
+    return f"{error.msg.removesuffix(' at')} at column {error.colno}"
+
+
+def unpacked(value: Any) -> Any:
+    """The list or object that a string spells as JSON, as a table's cells do; any other value as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(RecordError, RecursionError):
+            return decode_json(value)
+    return value
+
+
+def column_at(records: pa.StructArray, path: Path | None) -> pa.Array:
+    """`at` for a column of records."""
+    if path is None:
+        return pa.nulls(len(records))
+    column = records
+    for key in path:
+        if not pa.types.is_struct(column.type) or column.type.get_field_index(key) < 0:
+            return pa.nulls(len(records))
+        column = pc.struct_field(column, column.type.get_field_index(key))
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def is_text(column: pa.Array) -> bool:
+    return column.type in (pa.string(), pa.large_string(), pa.string_view(), pa.null())
+
+
+def text_column(column: pa.Array, convert: Callable[[Any], str | None] = as_text) -> pa.Array:
+    """`as_text`, or another such function, for a column."""
+    if is_text(column) or pa.types.is_integer(column.type):
+        return column.cast(pa.string())
+    if pa.types.is_nested(column.type) or isinstance(column.type, pa.BaseExtensionType):
+        return pa.array(map(convert, python_values(column)), pa.string())
+    distinct = whole(column.dictionary_encode())
+    return pa.array(map(convert, python_values(distinct.dictionary)), pa.string()).take(distinct.indices)
+
+
+def key_column(column: pa.Array) -> pa.Array:
+    """`as_key` for a column."""
+    text = pc.utf8_trim(text_column(column, as_key), WHITE_SPACE)
+    blank = pc.equal(pc.binary_length(text), 0)
+    return pc.if_else(blank, None, text) if blank.true_count else text
+
+
+def python_values(column: pa.Array) -> list[Any]:
+    """Arrow gives every object all the keys that any of them has. Those that are null go again."""
+    found: list[Any] = column.to_pylist(maps_as_pydicts="lossy")
+    return [_without_nulls(value) for value in found] if pa.types.is_nested(column.type) else found
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
