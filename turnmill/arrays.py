@@ -1,5 +1,7 @@
 """Small moves between Arrow and NumPy, and arithmetic on runs of rows."""
 
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -61,6 +63,57 @@ def changes(*keys: NDArray[Any]) -> Flags:
 def run_offsets(opens: Flags) -> Ints:
     """The offsets of the runs that begin where `opens` is true."""
     return np.append(np.flatnonzero(opens), len(opens))
+
+
+def grouped(keys: NDArray[Any]) -> tuple[Ints, Ints]:
+    """An order that brings equal keys together, ascending, and the offsets of their runs in it."""
+    order = np.argsort(keys)
+    return order, run_offsets(changes(keys[order]))
+
+
+def has_twin(opens: Flags) -> Flags:
+    """The rows whose run has more than one row."""
+    twinned: Flags = ~(opens & np.append(opens[1:], True))
+    return twinned
+
+
+def records(dtype: np.dtype[np.void], **fields: Any) -> Records:
+    """A structured array, as long as its first field. A field that is left out is zero."""
+    made = np.zeros(len(next(iter(fields.values()))), dtype)
+    for name, column in fields.items():
+        made[name] = column
+    return made
+
+
+def split_by(rows: Records | pa.Table, labels: NDArray[Any]) -> Iterator[tuple[int, Any]]:
+    """The rows of each label, in their order."""
+    order = np.argsort(labels, kind="stable")
+    return runs_of(rows.take(order), labels[order])
+
+
+def runs_of(rows: Records | pa.Table, labels: NDArray[Any]) -> Iterator[tuple[int, Any]]:
+    """The rows of each run of equal labels."""
+    for start, stop in pairwise(run_offsets(changes(labels)).tolist()):
+        yield int(labels[start]), rows[start:stop]
+
+
+def buckets_of(hashes: Hashes, buckets: int) -> NDArray[np.uint16]:
+    """An even spread over up to 65,536 buckets. NumPy sorts 16-bit labels in linear time."""
+    return (((hashes >> 32) * np.uint64(buckets)) >> 32).astype(np.uint16)
+
+
+def bucket_count(rows: int) -> int:
+    """Buckets that fit a processor's cache while there are few, and a worker's memory when there are many."""
+    return min(max(min(rows // 200_000, 32), rows // 2_000_000) + 1, 1 << 16)
+
+
+def slices_by_weight(weights: NDArray[Any], limit: int) -> Iterator[slice]:
+    """Consecutive slices that weigh at most `limit`, or hold a single heavier row."""
+    offsets, start = offsets_of(weights), 0
+    while start < len(weights):
+        stop = max(start + 1, int(np.searchsorted(offsets, offsets[start] + limit, "right")) - 1)
+        yield slice(start, stop)
+        start = stop
 
 
 def string_offsets(strings: pa.Array) -> NDArray[np.int32]:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from turnmill.arrays import Flags, Ints, offsets_of, owners, values, whole
+from turnmill.config import Source
 from turnmill.ledger import Ledger
 
 
@@ -28,6 +29,15 @@ class Role(IntEnum):
     TOOL = 4
 
 
+class Earlier(IntEnum):
+    """What earlier commits made of a conversation that this one extends."""
+
+    UNSEEN = 0
+    OVER_BUDGET = 1
+    ADMITTED = 2
+    TRAINED_ON = 3
+
+
 LABEL = pa.dictionary(pa.int32(), pa.string())
 
 CONVERSATION_SCHEMA = pa.schema(
@@ -42,7 +52,7 @@ CONVERSATION_SCHEMA = pa.schema(
         ("family", pa.string()),  # what the branches of one tree share, so that they share a split
         ("validation", pa.bool_()),  # the split, once it is decided
         ("identity", pa.uint64()),  # of a conversation gathered from rows, which later commits may extend
-        ("admitted", pa.bool_()),  # whether an earlier commit found room for it in its source's budget
+        ("earlier", pa.int8()),  # what earlier commits made of it
     ]
 )
 
@@ -86,8 +96,12 @@ class Place(NamedTuple):
     part_name: str = ""  # follows from the part's content
 
 
+class Block:
+    """An element that is too large to be pickled just to learn its size."""
+
+
 @dataclass(frozen=True)
-class Conversations:
+class Conversations(Block):
     """Conversations, and all their turns end to end. Before merging, each utterance is a turn."""
 
     conversations: pa.Table
@@ -95,6 +109,18 @@ class Conversations:
     source: str = ""
     ledger: Ledger = field(default_factory=Ledger)
     place: Place = field(default_factory=Place)
+    origin: Source | None = None  # the source's settings, for the stages that apply them
+
+    @classmethod
+    def empty(cls, **about: Any) -> Self:
+        """A block that carries nothing but its ledger and place."""
+        return cls(CONVERSATION_SCHEMA.empty_table(), TURN_SCHEMA.empty_table(), **about)
+
+    @property
+    def fields(self) -> list[str]:
+        """The names of the fields that were read beside the turns."""
+        names = self.turns.column_names
+        return [name.removeprefix(FIELD_PREFIX) for name in names if name.startswith(FIELD_PREFIX)]
 
     def __len__(self) -> int:
         return int(self.conversations.num_rows)
@@ -130,7 +156,7 @@ class Conversations:
 
 
 @dataclass(frozen=True)
-class Rows:
+class Rows(Block):
     """Utterances in file order, with the columns of ROW_SCHEMA and of the turns."""
 
     table: pa.Table
@@ -160,11 +186,22 @@ def labels(codes: NDArray[Any], names: Sequence[str]) -> pa.Array:
     return pa.DictionaryArray.from_arrays(codes.astype(np.int32, copy=False), pa.array(names, pa.string()))
 
 
+def label_codes(column: pa.Array | pa.ChunkedArray) -> tuple[NDArray[np.int32], list[str]]:
+    """The reverse of `labels`, with -1 for null."""
+    array = whole(column)
+    return values(array.indices.fill_null(-1)), array.dictionary.to_pylist()
+
+
+def stacked(tables: Sequence[pa.Table]) -> pa.Table:
+    """The tables end to end, with null where one lacks a column."""
+    return pa.concat_tables(tables, promote_options="default").combine_chunks()
+
+
 def _as_array(column: Any, kind: pa.DataType) -> pa.Array:
     array = whole(column) if isinstance(column, pa.Array | pa.ChunkedArray) else pa.array(column, kind)
     return array if array.type == kind else array.cast(kind)
 
 
 def _filled(column: pa.ChunkedArray) -> NDArray[Any]:
-    """A column of numbers or flags, in which a null flag reads as false."""
-    return values(column.fill_null(False) if column.null_count else column)
+    """A column of numbers or flags, in which null reads as zero."""
+    return values(column.fill_null(pa.scalar(0).cast(column.type)) if column.null_count else column)

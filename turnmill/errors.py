@@ -1,5 +1,6 @@
 """The errors that users see. Each message says what is wrong, where, and what to do."""
 
+import errno
 import json
 import re
 from typing import ClassVar
@@ -29,6 +30,13 @@ class ShardError(TurnmillError):
 
     def __str__(self) -> str:
         return f"{self.path}: {self.problem}"
+
+
+def disk_error(error: OSError) -> TurnmillError:
+    where = f"{error.filename}: " if error.filename else ""
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    advice = "Free some space and run again." if is_full else "Mend that and run again."
+    return TurnmillError(f"{where}{error.strerror or error}. {advice}")
 
 
 def pack_error(error: TurnmillError) -> str:

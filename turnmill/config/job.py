@@ -82,6 +82,10 @@ class Config(Settings):
         return self
 
     @property
+    def sources_by_name(self) -> dict[str, Source]:
+        return {source.name: source for source in self.sources}
+
+    @property
     def kept(self) -> tuple[str, ...]:
         """The fields that become episode columns."""
         return tuple(dict.fromkeys(name for source in self.sources for name in source.keep))

@@ -1,0 +1,89 @@
+"""From merged turns to episodes: their contexts, fingerprints and splits."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from turnmill.arrays import Hashes, Ints, string_offsets, whole
+from turnmill.blocks import Conversations, Earlier, table_of, with_columns
+from turnmill.config import EpisodeSettings, SplitSettings
+from turnmill.episodes.block import EPISODE_SCHEMA, Episodes, Fate
+from turnmill.episodes.fingerprints import Sequences, combine, text_digests
+from turnmill.episodes.merge import drop_empty_turns
+from turnmill.episodes.split import choose_split
+from turnmill.episodes.targets import count_outcomes, find_targets, rejects_of, without_unusable
+from turnmill.episodes.transcript import Transcript, turn_texts
+from turnmill.episodes.windows import Windows, is_emptied, starting_from, whole_windows
+from turnmill.ledger import Count, Reject
+
+
+def accumulate_episodes(block: Conversations, settings: EpisodeSettings, split: SplitSettings) -> Episodes:
+    """Give each turn that ends an episode its window, fingerprint and first fate."""
+    if Count.UTTERANCES not in block.ledger.counts:
+        block = drop_empty_turns(block)  # merging was left out, so nothing has trimmed them
+    block = without_unusable(block, settings)
+    is_target = find_targets(block, settings)
+    targets = np.flatnonzero(is_target)
+    texts = turn_texts(block.turns)
+
+    windows = whole_windows(block, targets)
+    if settings.max_context_turns:
+        windows = starting_from(block, windows, targets - settings.max_context_turns)
+    too_long = is_emptied(windows)
+
+    lines = Sequences.of_lines(Transcript(texts))
+    turns, contexts = lines.turns(), lines.contexts(windows)
+    continuations = turns.take(targets, axis=1)
+    if settings.format == "chat":
+        keys = _chat_keys(block, turns, windows)
+    else:
+        keys = combine(contexts, continuations)
+
+    fates = np.full(len(targets), Fate.KEPT, np.uint8)
+    fates[(contexts == continuations).all(axis=0)] = Fate.ECHO
+    fates[too_long] = Fate.TOO_LONG
+    fates[(block.per_conversation("earlier") == Earlier.OVER_BUDGET)[block.owner[targets]]] = Fate.OVER_BUDGET
+
+    per_episode = {"fate": fates, "key": keys[0], "check": keys[1], "skipped": windows.first - windows.lead}
+    columns = {name: _spread(column, targets, len(texts)) for name, column in per_episode.items()}
+    columns |= {"length": np.diff(string_offsets(texts)), "digest": turns[0]}
+    added = table_of(EPISODE_SCHEMA, columns, len(texts))
+    return Episodes(
+        conversations=with_columns(block.conversations, validation=choose_split(block, turns[0], split)),
+        turns=with_columns(block.turns, **{name: added[name] for name in added.column_names}),
+        source=block.source,
+        ledger=block.ledger.plus(
+            count_outcomes(block, is_target), _too_long(block, texts, targets[too_long])
+        ),
+        place=block.place,
+        origin=block.origin,
+        settings=settings,
+    )
+
+
+def _chat_keys(block: Conversations, turns: Hashes, windows: Windows) -> Hashes:
+    """Fingerprints that also tell apart roles, names, the parts of a message, and the tools on offer."""
+    part_lengths = (np.diff(string_offsets(whole(block.turns[name]))) for name in ("reasoning", "text"))
+    shape = combine(
+        text_digests(block.turns["name"]),
+        block.per_turn("role").astype(np.uint64),
+        *(lengths.astype(np.uint64) for lengths in part_lengths),
+    )
+    messages = combine(turns, shape)
+    contexts = Sequences(messages, np.arange(len(shape) + 1)).contexts(windows)
+    tools = text_digests(block.conversations["tools"].dictionary_encode())[block.owner[windows.target]]
+    return combine(contexts, messages.take(windows.target, axis=1), tools)
+
+
+def _spread(per_episode: NDArray[Any], targets: Ints, turns: int) -> NDArray[Any]:
+    per_turn = np.zeros(turns, per_episode.dtype)
+    per_turn[targets] = per_episode
+    return per_turn
+
+
+def _too_long(block: Conversations, texts: pa.Array, targets: Ints) -> list[Reject]:
+    quoted = pa.FixedSizeListArray.from_arrays(texts.take(targets), 1)
+    detail = "no context fits beside this continuation within max_context_turns and max_tokens"
+    return rejects_of(block, block.owner[targets], "too long", detail, quoted)

@@ -1,0 +1,85 @@
+"""A block whose turns know what became of them."""
+
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from turnmill.arrays import Flags, Ints, run_sums
+from turnmill.blocks import LABEL, TURN_SCHEMA, Conversations, with_columns
+from turnmill.config import EpisodeSettings
+from turnmill.episodes.windows import Windows, whole_windows
+
+
+class Fate(IntEnum):
+    """What became of the episode that ends in a turn. Where two verdicts meet, the higher one stands."""
+
+    CONTEXT = 0  # the turn ends no episode
+    KEPT = 1
+    ECHO = 2  # its context equals its continuation
+    TOO_LONG = 3
+    OVER_BUDGET = 4
+    CAPPED = 5
+    LEAK = 6
+    DUPLICATE = 7
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+
+# The columns that accumulating adds to the turns.
+EPISODE_SCHEMA = pa.schema(
+    [
+        ("fate", pa.uint8()),
+        ("rival", LABEL),  # the source in which a duplicate was seen before
+        ("length", pa.int32()),  # of the turn in text format, in bytes
+        ("digest", pa.uint64()),  # of the turn in text format
+        ("skipped", pa.int32()),  # old turns that the episode's context leaves out
+        ("tokens", pa.int32()),  # of the whole episode
+        ("key", pa.uint64()),  # the two halves of the episode's fingerprint
+        ("check", pa.uint64()),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Episodes(Conversations):
+    """Conversations, in which each turn stands for the episode that ends in it."""
+
+    settings: EpisodeSettings = field(default_factory=EpisodeSettings)
+
+    @classmethod
+    def empty(cls, **about: Any) -> Self:
+        turns = pa.unify_schemas([TURN_SCHEMA, EPISODE_SCHEMA]).empty_table()
+        return replace(super().empty(**about), turns=turns)
+
+    def has_fate(self, *fates: Fate) -> Flags:
+        table = np.zeros(len(Fate), np.bool_)
+        table[list(fates)] = True
+        return table.take(self.per_turn("fate"))
+
+    def rows(self, *fates: Fate) -> Ints:
+        """The turns with one of these fates, in reading order."""
+        return np.flatnonzero(self.has_fate(*fates))
+
+    def owns(self, *fates: Fate) -> Flags:
+        """The conversations in which some turn has one of these fates."""
+        return run_sums(self.has_fate(*fates), self.offsets) > 0
+
+    def windows(self, rows: Ints) -> Windows:
+        """The contexts of the episodes that end in these turns."""
+        windows = whole_windows(self, rows)
+        return windows._replace(first=windows.lead + self.per_turn("skipped")[rows])
+
+    def sizes(self, windows: Windows) -> Ints:
+        """The `bytes` of each episode: its context, with a newline between turns, and its continuation."""
+        lengths = self.per_turn("length")
+        sizes: Ints = np.maximum(windows.total(lengths + 1) - 1, 0) + lengths[windows.target]
+        return sizes
+
+    def with_fates(self, fates: NDArray[Any], rivals: pa.Array | pa.ChunkedArray) -> Self:
+        return replace(self, turns=with_columns(self.turns, fate=fates, rival=rivals))

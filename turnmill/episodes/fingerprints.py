@@ -1,0 +1,115 @@
+"""Hashes that stand for texts, contexts and episodes. Datasets store them, so they must never change.
+
+A text is hashed as a sequence of lines: xxh3-128 of each line, scrambled with its place, and summed.
+So one running sum gives the hash of every prefix of a conversation, and equal texts have equal hashes
+wherever their turns happen to end.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from turnmill.arrays import Hashes, Ints, changes, offsets_of, run_offsets, slices_by_weight, values, whole
+from turnmill.blocks import Conversations
+from turnmill.episodes.transcript import Transcript
+from turnmill.episodes.windows import Windows
+
+# Lines become Python objects to be hashed. This many bytes of them stay in the processor's cache.
+_BYTES_AT_ONCE = 1 << 17
+# Windows overlap, so summing all of a block's at once could take memory that grows with their square.
+_TERMS_AT_ONCE = 1 << 16
+_PLACE_STEP = np.uint64(0x9E3779B97F4A7C15)
+
+
+def scramble(hashes: Hashes) -> Hashes:
+    """SplitMix64's finaliser, which maps only zero to zero."""
+    mixed: Hashes = hashes ^ (hashes >> np.uint64(30))
+    mixed *= np.uint64(0xBF58476D1CE4E5B9)
+    mixed ^= mixed >> 27
+    mixed *= np.uint64(0x94D049BB133111EB)
+    mixed ^= mixed >> 31
+    return mixed
+
+
+def combine(*parts: Hashes) -> Hashes:
+    """One hash for several, in which their order matters."""
+    combined = parts[0]
+    for part in parts[1:]:
+        combined = scramble(combined) + part
+    return combined
+
+
+class Sequences:
+    """Turns as sequences of hashed units (lines or messages). Hashes have two rows, of 64 bits each."""
+
+    def __init__(self, units: Hashes, offsets: Ints) -> None:
+        self._units = units
+        self._offsets = offsets
+
+    @classmethod
+    def of_lines(cls, transcript: Transcript) -> "Sequences":
+        texts, starts = transcript.texts, transcript.starts
+        data = memoryview(transcript.data)
+        digests = bytearray()
+        for some in slices_by_weight(np.diff(starts), _BYTES_AT_ONCE):
+            lines = bytes(data[starts[some.start] : starts[some.stop] - 1]).split(b"\n")
+            digests += b"".join(map(xxhash.xxh3_128_digest, lines))
+        units = np.frombuffer(digests, "<u8").reshape(-1, 2).T.copy()
+        if units.shape[1] == len(texts):
+            return cls(units, np.arange(len(texts) + 1))
+        return cls(units, offsets_of(values(pc.count_substring(texts, "\n")) + 1))
+
+    def turns(self) -> Hashes:
+        if len(self._offsets) == self._units.shape[1] + 1:
+            return scramble(self._units + _PLACE_STEP)
+        return _sums(self._units, self._offsets[:-1], self._offsets[1:], 0)
+
+    def contexts(self, windows: Windows) -> Hashes:
+        start, lead, first, target = (self._offsets[rows] for rows in windows)
+        sums = _sums(self._units, first, target, lead - start)
+        return sums + _sums(self._units, start, lead, 0) if (lead > start).any() else sums
+
+
+def text_digests(texts: pa.Array | pa.ChunkedArray | Sequence[str]) -> Hashes:
+    """64 bits for each text, as a turn's `digest` has them. Null is the empty text."""
+    array = whole(texts) if isinstance(texts, pa.Array | pa.ChunkedArray) else pa.array(texts, pa.string())
+    if pa.types.is_dictionary(array.type):
+        digests = text_digests(pa.concat_arrays([array.dictionary, pa.array([""])]))
+        each: Hashes = digests[values(array.indices.fill_null(-1))]
+        return each
+    first_row: Hashes = Sequences.of_lines(Transcript(array.fill_null(""))).turns()[0]
+    return first_row
+
+
+def openings(block: Conversations, digests: Hashes) -> Hashes:
+    """For each turn, a hash of its conversation up to and including it."""
+    rows = np.arange(len(digests))
+    first_row: Hashes = _sums(digests[None], block.offsets[block.owner], rows + 1, 0)[0]
+    return first_row
+
+
+def _sums(units: Hashes, begin: Ints, end: Ints, shift: Ints | int) -> Hashes:
+    """The hash of each range of units, as if `shift` units came before it.
+
+    Neighbours with one beginning share a running sum, and must have rising ends.
+    """
+    sums = np.empty((len(units), len(begin)), np.uint64)
+    runs = run_offsets(changes(begin))
+    heads = runs[:-1]
+    sizes = end[runs[1:] - 1] - begin[heads]
+    shifts = np.broadcast_to(shift, begin.shape)[heads]
+    for some in slices_by_weight(sizes, _TERMS_AT_ONCE):
+        offsets = offsets_of(sizes[some])
+        places = np.arange(offsets[-1]) - np.repeat(offsets[:-1], sizes[some])
+        terms = units.take(places + np.repeat(begin[heads[some]], sizes[some]), axis=1)
+        terms += (places + np.repeat(shifts[some] + 1, sizes[some])).view(np.uint64) * _PLACE_STEP
+        running = np.zeros((len(units), offsets[-1] + 1), np.uint64)
+        np.cumsum(scramble(terms), axis=1, out=running[:, 1:])
+
+        asked = slice(runs[some.start], runs[some.stop])
+        base = np.repeat(offsets[:-1], np.diff(runs[some.start : some.stop + 1]))
+        sums[:, asked] = running.take(base + end[asked] - begin[asked], axis=1) - running.take(base, axis=1)
+    return sums

@@ -1,0 +1,46 @@
+"""Which split a whole conversation goes to."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from turnmill.arrays import Hashes, values, whole
+from turnmill.blocks import FIELD_PREFIX, Conversations
+from turnmill.config import SplitSettings
+from turnmill.episodes.fingerprints import combine, openings, scramble, text_digests
+from turnmill.episodes.merge import trim
+from turnmill.errors import UsageError
+
+
+def choose_split(block: Conversations, digests: Hashes, settings: SplitSettings) -> pa.Array:
+    """Whether each conversation is in validation. One whose split is decided already keeps it."""
+    if block.origin and block.origin.split:
+        return pa.array(np.full(len(block), block.origin.split == "validation"))
+    decided = whole(block.conversations["validation"])
+    if not settings.validation or not decided.null_count:
+        return decided.fill_null(False)
+    hashes = _content_hashes(block, digests)
+    if settings.by:
+        hashes = _field_hashes(block, settings.by, otherwise=hashes)
+    return pc.coalesce(decided, scramble(hashes) < np.uint64(settings.validation * 2.0**64))
+
+
+def _content_hashes(block: Conversations, digests: Hashes) -> Hashes:
+    hashes = openings(block, digests)[block.offsets[1:] - 1]
+    family = whole(block.conversations["family"])
+    if family.null_count == len(family):
+        return hashes
+    return np.where(values(family.is_valid()), text_digests(trim(family)), hashes)
+
+
+def _field_hashes(block: Conversations, names: tuple[str, ...], otherwise: Hashes) -> Hashes:
+    """Hashes of the fields at each first turn. Conversations that have none of them are unrelated."""
+    for name in names:
+        if name not in block.fields:
+            raise UsageError(f"split.by names {name!r}, which was not read. Add it to the source's keep.")
+    columns = [
+        trim(whole(block.turns[FIELD_PREFIX + name]).take(block.offsets[:-1]).cast(pa.string()))
+        for name in names
+    ]
+    has_any = np.any([values(pc.not_equal(column.fill_null(""), "")) for column in columns], axis=0)
+    return np.where(has_any, combine(*map(text_digests, columns)), otherwise)

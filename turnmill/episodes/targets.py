@@ -1,0 +1,99 @@
+"""Which conversations give episodes, and which of their turns end one."""
+
+from dataclasses import replace
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from turnmill.arrays import Flags, Ints, run_sums, whole
+from turnmill.blocks import Conversations, Earlier, Kind, Role
+from turnmill.config import EpisodeSettings
+from turnmill.episodes.windows import next_turn_where
+from turnmill.errors import UsageError
+from turnmill.ledger import Count, Reject
+from turnmill.terminal import excerpt
+
+_SPEAKERS_LISTED = 20
+_REJECT_CHARACTERS = 2000
+
+
+def without_unusable(block: Conversations, settings: EpisodeSettings) -> Conversations:
+    """The block less its dialogues of too few turns, and its pairs and statements with an empty side."""
+    kind, size = block.per_conversation("kind"), block.per_conversation("size")
+    said = run_sums(block.per_turn("role") != Role.SYSTEM, block.offsets)
+    short = (kind == Kind.DIALOGUE) & (size < settings.min_turns)
+    empty_side = ((kind == Kind.FACT) & (said < 2)) | ((kind == Kind.EXPERIENCE) & (size < 1))
+    counts = {Count.CONVERSATIONS: len(block), Count.SHORT: short.sum(), Count.EMPTY_SIDE: empty_side.sum()}
+    rejects = [
+        *_conversation_rejects(block, short, "too short", f"fewer than {settings.min_turns} merged turns"),
+        *_conversation_rejects(block, empty_side, "empty side", "nothing but white space"),
+    ]
+    return replace(block.select(~short & ~empty_side), ledger=block.ledger.plus(counts, rejects))
+
+
+def find_targets(block: Conversations, settings: EpisodeSettings) -> Flags:
+    """The turns that may be a continuation."""
+    role = block.per_turn("role")
+    kind = block.per_conversation("kind")[block.owner]
+    opening = _is_first_after_system_prompts(block)
+    spoken = (role != Role.SYSTEM) & (role != Role.TOOL) & ~(opening & (role == Role.USER))
+    if settings.assistant_only:
+        _require_roles(block, (role == Role.UNKNOWN) & (kind == Kind.DIALOGUE))
+        spoken &= role == Role.ASSISTANT
+    is_last = block.position == block.per_conversation("size")[block.owner] - 1
+    targets = np.where(kind == Kind.DIALOGUE, spoken & (block.position > 0), is_last)
+    open_targets: Flags = targets & ~block.per_turn("masked") & ~block.per_turn("committed")
+    return open_targets
+
+
+def count_outcomes(block: Conversations, targets: Flags) -> dict[Count, int]:
+    extended = block.per_conversation("earlier") != Earlier.UNSEEN
+    has_target = run_sums(targets, block.offsets) > 0
+    role = block.per_turn("role")
+    system_replies = (role[1:] == Role.SYSTEM) & (role[:-1] == Role.USER) & (block.position[1:] > 0)
+    return {
+        Count.EXTENDED: extended.sum(),
+        Count.NO_TARGET: (~extended & ~has_target).sum(),
+        Count.CONVERSATIONS_USED: (~extended & has_target).sum(),
+        Count.SYSTEM_REPLIES: system_replies.sum(),
+        Count.ASSISTANT_TURNS: (role == Role.ASSISTANT).sum(),
+    }
+
+
+def rejects_of(block: Conversations, chosen: Ints, reason: str, detail: str, texts: pa.Array) -> list[Reject]:
+    """A reject for each of these conversations, which quotes a list of its texts."""
+    places = block.conversations.select(["shard", "record", "id"]).take(chosen).to_pylist()
+    records = (msgspec.json.encode(each).decode()[:_REJECT_CHARACTERS] for each in texts.to_pylist())
+    return [
+        Reject(place["shard"], place["record"], reason, detail, record, place["id"])
+        for place, record in zip(places, records, strict=True)
+    ]
+
+
+def _conversation_rejects(block: Conversations, dropped: Flags, reason: str, detail: str) -> list[Reject]:
+    chosen = np.flatnonzero(dropped)
+    if not len(chosen):
+        return []
+    texts = pa.LargeListArray.from_arrays(block.offsets, whole(block.turns["text"]))
+    return rejects_of(block, chosen, reason, detail, texts.take(chosen))
+
+
+def _is_first_after_system_prompts(block: Conversations) -> Flags:
+    flags = np.zeros(block.turns.num_rows + 1, np.bool_)
+    flags[next_turn_where(block.per_turn("role") != Role.SYSTEM, block.offsets[:-1])] = True
+    return flags[:-1]
+
+
+def _require_roles(block: Conversations, unmapped: Flags) -> None:
+    if not unmapped.any():
+        return
+    speakers = pc.unique(block.turns["speaker"].filter(unmapped).cast(pa.string())).to_pylist()
+    names = sorted(repr(excerpt(name, 40)) if name else "turns with no speaker" for name in speakers)
+    more = f" and {len(names) - _SPEAKERS_LISTED} more" if len(names) > _SPEAKERS_LISTED else ""
+    raise UsageError(
+        f"Source {block.source!r}: only assistant turns are targets, but these speakers have no role: "
+        f"{', '.join(names[:_SPEAKERS_LISTED])}{more}. "
+        "Map each to user, assistant, system or tool under the source's `roles`."
+    )

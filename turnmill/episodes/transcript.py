@@ -1,0 +1,85 @@
+"""A block's turns as one text, of which contexts are slices."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from turnmill.arrays import Ints, string_offsets, whole
+from turnmill.episodes.windows import Windows
+
+# Arrow keeps a string of up to this many bytes inside its view.
+_INLINE_BYTES = 12
+
+
+def turn_texts(turns: pa.Table) -> pa.Array:
+    """Each turn in text format: its reasoning, its text, and a line of JSON for each tool call."""
+    text, reasoning, calls = (whole(turns[name]) for name in ("text", "reasoning", "calls"))
+    if reasoning.null_count == calls.null_count == len(text):
+        return text
+    lines = pa.array([each and _call_lines(each) for each in calls.to_pylist()], pa.string())
+    # Joining skips nulls, and needs one part that is not.
+    said = pc.if_else(pc.and_(pc.equal(text, ""), pc.or_(reasoning.is_valid(), calls.is_valid())), None, text)
+    return pc.binary_join_element_wise(reasoning, said, lines, "\n", null_handling="skip")
+
+
+def _call_lines(calls: str) -> str:
+    # Ids are left out: they are random, and would make equal calls differ.
+    shown = ({"name": call["name"], "arguments": call["arguments"]} for call in msgspec.json.decode(calls))
+    return "\n".join(msgspec.json.encode(call).decode() for call in shown)
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """Texts, each followed by a newline."""
+
+    texts: pa.Array
+
+    @cached_property
+    def data(self) -> pa.Buffer:
+        offsets = pa.array([0, len(self.texts)], pa.int32())
+        joined = pc.binary_join(pa.ListArray.from_arrays(offsets, self.texts), "\n")
+        return joined[0].as_buffer()
+
+    @cached_property
+    def starts(self) -> Ints:
+        """Where each text starts in `data`, and where one more would."""
+        offsets = string_offsets(self.texts)
+        starts: Ints = offsets - offsets[0] + np.arange(len(offsets))
+        return starts
+
+    def contexts(self, windows: Windows) -> pa.Array:
+        """The contexts, null where there is none. Unbroken ones are views, and take no memory."""
+        broken = (windows.lead > windows.start) & (windows.first > windows.lead)
+        if broken.any():
+            prompts = self._slices(windows.start, windows.lead).cast(pa.string())
+            turns = self._slices(windows.first, windows.target).cast(pa.string())
+            joined = pc.binary_join_element_wise(prompts, turns, "\n")
+            return pc.coalesce(joined, prompts, turns)
+        return self._slices(
+            np.where(windows.first > windows.lead, windows.first, windows.start), windows.target
+        )
+
+    def _slices(self, first: Ints, stop: Ints) -> pa.Array:
+        """The texts from each `first` up to its `stop`, as string views into `data`."""
+        starts = self.starts[first]
+        sizes = np.maximum(self.starts[stop] - starts - 1, 0)
+        views = np.zeros((len(starts), 4), np.int32)
+        views[:, 0] = sizes
+        data = np.frombuffer(self.data, np.uint8)
+
+        far = np.flatnonzero(sizes > _INLINE_BYTES)
+        prefixes = np.ndarray(max(len(data) - 3, 0), np.int32, data, strides=1)
+        views[far, 1], views[far, 3] = prefixes[starts[far]], starts[far]
+
+        near = np.flatnonzero((sizes <= _INLINE_BYTES) & (sizes > 0))
+        places = np.arange(_INLINE_BYTES)
+        inline = data.take(starts[near, None] + places, mode="clip") * (places < sizes[near, None])
+        views.view(np.uint8)[near, 4:] = inline
+
+        present = stop > first
+        validity = None if present.all() else pa.array(present).buffers()[1]
+        return pa.Array.from_buffers(pa.string_view(), len(views), [validity, pa.py_buffer(views), self.data])

@@ -1,0 +1,55 @@
+"""An episode as four turn numbers, so that no context has to be built to be known."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from turnmill.arrays import Flags, Ints, offsets_of
+from turnmill.blocks import Conversations, Role
+
+
+class Windows(NamedTuple):
+    """Rows of a block's turns. A context is the turns [start, lead) and then [first, target)."""
+
+    start: Ints  # the conversation's first turn
+    lead: Ints  # the turn after its opening system prompts
+    first: Ints  # equal to `lead` unless old turns were dropped
+    target: Ints
+
+    def take(self, chosen: Ints | Flags | slice) -> "Windows":
+        return Windows(*(rows[chosen] for rows in self))
+
+    def total(self, amounts: NDArray[Any]) -> Ints:
+        """The sum of a per-turn amount over each context."""
+        before = offsets_of(amounts)
+        sums: Ints = before[self.lead] - before[self.start] + before[self.target] - before[self.first]
+        return sums
+
+
+def whole_windows(block: Conversations, targets: Ints) -> Windows:
+    """For each target, the context of all its earlier turns."""
+    owner = block.owner[targets]
+    starts = block.offsets[:-1]
+    leads = next_turn_where(block.per_turn("role") != Role.SYSTEM, starts)
+    lead = np.minimum(leads[owner], targets)
+    return Windows(starts[owner], lead, lead, targets)
+
+
+def starting_from(block: Conversations, windows: Windows, first: Ints) -> Windows:
+    """The windows without their turns before `first`, nor the tool results that this cuts off from a call."""
+    first = np.maximum(first, windows.first)
+    answered = next_turn_where(block.per_turn("role") != Role.TOOL, first)
+    return windows._replace(first=np.where(first > windows.lead, np.minimum(answered, windows.target), first))
+
+
+def is_emptied(windows: Windows) -> Flags:
+    """Where dropping old turns left nothing to continue from."""
+    emptied: Flags = (windows.first > windows.lead) & (windows.first == windows.target)
+    return emptied
+
+
+def next_turn_where(flags: Flags, rows: Ints) -> Ints:
+    """For each row, the first row from it on that is flagged, or else the number of rows."""
+    flagged = np.append(np.flatnonzero(flags), len(flags))
+    return flagged[np.searchsorted(flagged, rows)]
