@@ -1,0 +1,1 @@
+"""Choosing which episodes stay, by comparing their fingerprints across all blocks."""

@@ -1,0 +1,69 @@
+"""Exposure at a step, from a plan and its stored measures alone."""
+
+from typing import Any
+
+import numpy as np
+
+from turnmill.errors import UsageError
+from turnmill.exposure.cohorts import Cohorts
+from turnmill.planning import Plan
+from turnmill.store.catalog import PlanRecord, Pool
+
+
+def summarize(record: PlanRecord, step: int | None = None) -> dict[str, Any]:
+    """What `turnmill exposure --json` prints: by default, for the end of the plan."""
+    plan, measures = record.plan, record.measures
+    if measures is None:
+        raise UsageError(
+            "The plan's exposure has not been measured. Run `turnmill run`, or apply MeasureExposure."
+        )
+    step = plan.total_steps if step is None else step
+    progress, batch_size = plan.progress(step), plan.segment_at(step).batch_size
+
+    def shown(at: int) -> dict[str, int]:
+        counts = measures.shown if at == plan.total_steps else plan.shown(at)
+        return {str(times): episodes for times, episodes in counts.items()}
+
+    return {
+        "plan": record.id,
+        "step": step,
+        "total_steps": plan.total_steps,
+        "batch_size": batch_size,
+        "steps_per_pass": progress.steps_per_pass,
+        "steps_per_epoch": progress.steps_per_epoch,
+        "passes_done": progress.passes_done,
+        "epoch": progress.epoch,
+        "epoch_fraction": progress.epoch_fraction,
+        "conversations": measures.conversations,
+        "episodes": plan.episodes,
+        "episodes_per_conversation": plan.episodes / measures.conversations,
+        "shown": shown(step),
+        "shown_by_end": shown(plan.total_steps),
+        "pool": pool_table(measures.pool)
+        | {
+            "sightings": _sightings(measures.pool, plan, step),
+            "sightings_by_epoch_end": _sightings(measures.pool, plan, progress.epoch_end),
+        },
+        "validation": {
+            "episodes": measures.validation,
+            "per_evaluation": min(measures.evaluation_batches * batch_size, measures.validation),
+        },
+    }
+
+
+def pool_table(pool: Pool) -> dict[str, Any]:
+    pairs = sum(pool.histogram)
+    return {
+        "cells": pool.cells,
+        "mean_candidates": pairs / max(pool.cells, 1),
+        "histogram": list(pool.histogram),
+        "mean_count": sum(map(sum, pool.carriers)) / max(pairs, 1),
+        "never_shown_share": pool.histogram[0] / max(pairs, 1),
+    }
+
+
+def _sightings(pool: Pool, plan: Plan, step: int) -> list[float]:
+    """The mean sightings of a pair in each row of the table: c times the passes, weighted by `repeat`."""
+    of_cohort = plan.sightings(Cohorts.of(plan).examples[: len(pool.carriers[0])], step)
+    means: list[float] = (np.array(pool.carriers) @ of_cohort / np.maximum(pool.histogram, 1)).tolist()
+    return means

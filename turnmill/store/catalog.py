@@ -1,0 +1,166 @@
+"""`dataset.json`: everything that one commit consists of. docs/format.md describes it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from msgspec import Struct, field
+
+from turnmill.config import EpisodeSettings, Source
+from turnmill.errors import UsageError
+from turnmill.planning import Plan
+
+FORMAT_VERSION = 1
+
+
+class StoredFile(Struct, frozen=True):
+    path: str  # from the output folder
+    size: int
+    checksum: str
+
+
+class ShardRecord(Struct, frozen=True):
+    source: str
+    path: str
+    name: str
+    size: int
+    modified: float
+    checksum: str
+    read_to: int  # the end of its last whole record
+    lines: int  # newlines before `read_to`
+
+
+class Tally(Struct, frozen=True):
+    """What became of a run of one source's conversations in a block."""
+
+    source: str
+    fates: dict[str, int]
+    admitted: int  # conversations that count towards the source's budget
+    conversations: int  # those that own their first kept episode here
+    bytes: int  # of the kept episodes
+
+    @property
+    def kept(self) -> int:
+        return self.fates.get("kept", 0)
+
+
+class BlockRecord(Struct, frozen=True):
+    """A stored block, all of one split, and the Parquet file that is made from it."""
+
+    split: str
+    commit: int
+    turns: int
+    is_gathered: bool  # some of its conversations may be extended
+    conversations: StoredFile
+    tallies: tuple[Tally, ...]
+    fates: StoredFile | None = None  # replaces the fates stored with the conversations
+    episodes: StoredFile | None = None
+    first_id: int = 0
+    digest: int = 0  # of its episodes and their ids; digests add up across blocks
+
+    @property
+    def kept(self) -> int:
+        return sum(tally.kept for tally in self.tallies)
+
+
+class RowsRecord(Struct, frozen=True):
+    """Ordered rows as they were read, kept so that later shards can extend their conversations."""
+
+    source: str
+    commit: int
+    bytes: int  # in memory
+    file: StoredFile
+
+
+class SourceRecord(Struct, frozen=True):
+    settings: dict[str, Any]
+    fields: dict[str, bool] = field(default_factory=dict)  # read beside its turns; true if ever found
+    counts: dict[str, int] = field(default_factory=dict)
+    reasons: dict[str, int] = field(default_factory=dict)  # of its rejects
+
+    @property
+    def source(self) -> Source:
+        return Source.parse(self.settings)
+
+
+class Pool(Struct, frozen=True):
+    """Counts over the cells with two or more candidates. Rows are c = 0 to 6, and 7 or more."""
+
+    cells: int
+    histogram: tuple[int, ...]
+    carriers: tuple[tuple[int, ...], ...]  # in each row, the training episodes of each cohort
+
+
+class Measures(Struct, frozen=True):
+    """What exposure needs from the data, as it stood when a plan was last the current one."""
+
+    signature: str  # of what was measured
+    conversations: int
+    validation: int
+    evaluation_batches: int
+    shown: dict[int, int]  # at the end of the plan
+    pool: Pool
+
+
+class PlanRecord(Struct, frozen=True):
+    id: str  # follows from the plan and from the training episodes that it orders
+    plan: Plan
+    measures: Measures | None = None
+
+
+class Catalog(Struct, frozen=True, dict=True):
+    format_version: int
+    commit: int = 0  # goes up whenever data is added
+    config: dict[str, Any] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+    kept: tuple[str, ...] = ()
+    sources: dict[str, SourceRecord] = field(default_factory=dict)
+    shards: tuple[ShardRecord, ...] = ()
+    blocks: tuple[BlockRecord, ...] = ()  # training first, each split in reading order
+    rows: tuple[RowsRecord, ...] = ()
+    rejects: tuple[StoredFile, ...] = ()
+    manifests: tuple[StoredFile, ...] = ()
+    report: StoredFile | None = None
+    plans: tuple[PlanRecord, ...] = ()  # the current one is last
+
+    @cached_property
+    def settings(self) -> EpisodeSettings:
+        return EpisodeSettings.parse(self.config.get("episodes", {}))
+
+    def blocks_of(self, split: str) -> list[BlockRecord]:
+        return [block for block in self.blocks if block.split == split]
+
+    def episodes(self, split: str) -> int:
+        return sum(block.kept for block in self.blocks_of(split))
+
+    def plan(self, plan_id: str | None = None) -> PlanRecord:
+        """The plan with this id, or the current one."""
+        if not self.plans:
+            raise UsageError("The dataset has no batch plan yet. Run `turnmill run`, or apply PlanBatches.")
+        for record in reversed(self.plans):
+            if plan_id in (None, record.id):
+                return record
+        known = ", ".join(record.id for record in self.plans[-10:])
+        raise UsageError(f"The dataset has no plan {plan_id!r}. Its latest plans are: {known}.")
+
+    def files(self) -> Iterator[StoredFile]:
+        for block in self.blocks:
+            yield from filter(None, (block.conversations, block.fates, block.episodes))
+        yield from (record.file for record in self.rows)
+        yield from filter(None, (*self.rejects, *self.manifests, self.report))
+
+    def funnel(self, source: str | None = None) -> Counter[str]:
+        """The counts from records in to rows out, of one source or of all."""
+        counts: Counter[str] = Counter()
+        for name, record in self.sources.items():
+            if source in (None, name):
+                counts.update(record.counts)
+        for block in self.blocks:
+            for tally in block.tallies:
+                if source in (None, tally.source):
+                    counts["items"] += sum(tally.fates.values())
+                    counts.update(
+                        {block.split if fate == "kept" else fate: n for fate, n in tally.fates.items()}
+                    )
+        return counts

@@ -1,0 +1,118 @@
+"""Adding staged blocks to a catalog, and the checks that only a whole source can fail."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from turnmill.errors import ShardError, TurnmillError, UsageError
+from turnmill.ledger import Count
+from turnmill.store.catalog import FORMAT_VERSION, BlockRecord, Catalog, SourceRecord
+from turnmill.store.folder import CATALOG, Draft, Store, checksum
+from turnmill.store.funnel import FUNNEL
+from turnmill.store.staging import Receipt
+from turnmill.terminal import excerpt
+
+
+def new_dataset(store: Store, overwrite: bool) -> Draft:
+    """An empty draft in a folder that may be written to."""
+    store.claim()
+    existing = store.find(CATALOG)
+    if existing is not None and not overwrite:
+        raise UsageError(f"{store.root} holds a dataset already. Pass overwrite=True, or name a new folder.")
+    return Draft(store, Catalog(FORMAT_VERSION), None if existing is None else checksum(existing))
+
+
+def with_kept_fields(draft: Draft) -> Draft:
+    """The draft with an episode column for each field that its sources keep."""
+    sources = draft.catalog.sources.values()
+    return draft.having(kept=tuple(dict.fromkeys(name for record in sources for name in record.source.keep)))
+
+
+def with_receipts(draft: Draft, staged: Iterable[Receipt]) -> Draft:
+    """The draft of the next commit, whose new blocks have yet to be compared with the others."""
+    receipts = sorted(staged, key=lambda receipt: receipt.place[:2])
+    if not receipts:
+        return draft
+    catalog = draft.catalog
+    sources = dict(catalog.sources)
+    for receipt in receipts:
+        sources[receipt.source] = _added(sources.get(receipt.source), receipt.account)
+    for name in dict.fromkeys(receipt.source for receipt in receipts):
+        _check_source(name, sources[name], [receipt for receipt in receipts if receipt.source == name])
+    _check_fields(sources)
+
+    settings = next((receipt.episodes for receipt in receipts if receipt.episodes), {})
+    blocks = (*catalog.blocks, *(block for receipt in receipts for block in receipt.blocks))
+    return draft._replace(has_new_data=True).having(
+        commit=catalog.commit + 1,
+        config={"episodes": settings} | catalog.config,
+        sources=sources,
+        blocks=tuple(sorted(blocks, key=_is_validation)),
+        rows=(*catalog.rows, *(receipt.rows for receipt in receipts if receipt.rows)),
+        rejects=(*catalog.rejects, *(receipt.rejects for receipt in receipts if receipt.rejects)),
+    )
+
+
+def require_episodes(catalog: Catalog) -> None:
+    if catalog.episodes("train"):
+        return
+    counts = catalog.funnel()
+    dropped = {name: words for each in FUNNEL for name, words in each.dropped.items() if name != Count.MERGED}
+    reasons = dropped | {"validation": "in validation"}
+    found = ", ".join(f"{counts[name]:,} {words}" for name, words in reasons.items() if counts[name])
+    raise TurnmillError(
+        f"No training episodes came of {counts[Count.RECORDS]:,} records{f': {found}' if found else ''}. "
+        "`turnmill preview` shows how the input is read."
+    )
+
+
+def _is_validation(block: BlockRecord) -> bool:
+    return block.split == "validation"
+
+
+def _added(before: SourceRecord | None, new: SourceRecord) -> SourceRecord:
+    if before is None:
+        return new
+    counts, reasons = Counter(before.counts), Counter(before.reasons)
+    counts.update(new.counts)
+    reasons.update(new.reasons)
+    fields = before.fields | {
+        name: found or before.fields.get(name, False) for name, found in new.fields.items()
+    }
+    return SourceRecord(before.settings, fields, dict(sorted(counts.items())), dict(sorted(reasons.items())))
+
+
+def _check_source(name: str, record: SourceRecord, receipts: Sequence[Receipt]) -> None:
+    """Shares are of all that the source has read, so it makes no difference how its data arrived."""
+    counts, source = Counter(record.counts), record.source
+    examples = [reject for receipt in receipts for reject in receipt.malformed]
+    if examples and counts[Count.MALFORMED] > source.max_rejected * counts[Count.RECORDS]:
+        worst = max(receipts, key=lambda receipt: receipt.account.counts.get(Count.MALFORMED, 0)).malformed
+        shown = "; ".join(
+            f"{each.shard} line {each.line}: {each.reason} ({excerpt(each.detail, 200)})" for each in worst
+        )
+        raise ShardError(
+            worst[0].shard,
+            f"too many rejects. {counts[Count.MALFORMED]:,} of the {counts[Count.RECORDS]:,} records of "
+            f"source {name!r} are malformed, which is above its max_rejected of {source.max_rejected:g}. "
+            f"For example, {shown}. Mend the file, check `layout` and `fields` with `turnmill preview`, "
+            "or raise max_rejected.",
+        )
+    names_system = any(speaker.strip().casefold() == "system" for speaker in source.roles)
+    if counts[Count.SYSTEM_REPLIES] and not counts[Count.ASSISTANT_TURNS] and not names_system:
+        raise UsageError(
+            f"In source {name!r}, system prompts answer the user and no assistant speaks. If `system` is the "
+            "assistant there, set `roles: {system: assistant}` on the source."
+        )
+
+
+def _check_fields(sources: Mapping[str, SourceRecord]) -> None:
+    """A field that no record has is a misspelling. Only `keep` asks for one from a particular source."""
+    read = {name: record for name, record in sources.items() if record.counts.get(Count.TURNS)}
+    anywhere = {field for record in read.values() for field, found in record.fields.items() if found}
+    for name, record in read.items():
+        for field, found in record.fields.items():
+            if not found and (field in record.source.keep or field not in anywhere):
+                raise UsageError(
+                    f"No record of source {name!r} has a value for {field!r}, which the config names "
+                    "under keep, split.by or exposure. Check its spelling against the data."
+                )

@@ -1,0 +1,128 @@
+"""An output folder. Files are named after their content, so writing one twice does no harm."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgspec
+import pyarrow as pa
+import xxhash
+from msgspec.structs import replace
+
+from turnmill.errors import TurnmillError, UsageError
+from turnmill.files import TEMPORARY_PREFIX, Files, join
+from turnmill.store.catalog import FORMAT_VERSION, BlockRecord, Catalog, RowsRecord, StoredFile
+
+CATALOG = "dataset.json"
+MARKER = "store/turnmill"
+STAGING = "store/staging"
+JOB = f"{STAGING}/job.json"
+
+
+def checksum(data: bytes | pa.Buffer) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def signature(*parts: Any) -> str:
+    """A checksum of plain values."""
+    return checksum(msgspec.json.encode(parts, order="sorted"))
+
+
+class _Version(msgspec.Struct):
+    format_version: int
+
+
+@dataclass(frozen=True)
+class Store:
+    root: str
+    files: Files = field(default_factory=Files)
+
+    def path(self, relative: str) -> str:
+        return join(self.root, relative)
+
+    def put(self, prefix: str, data: bytes | pa.Buffer, suffix: str) -> StoredFile:
+        digest = checksum(data)
+        stored = StoredFile(f"{prefix}{digest}{suffix}", len(data), digest)
+        self.files.write(self.path(stored.path), data)
+        return stored
+
+    def get(self, stored: StoredFile) -> bytes:
+        return self.files.read(self.path(stored.path))
+
+    def find(self, relative: str) -> bytes | None:
+        """The file's content, if it exists."""
+        try:
+            return self.files.read(self.path(relative))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def unchanged(self, relative: str, expected: str | None) -> bytes:
+        """The file's content, provided that it has this checksum (or, for None, is absent)."""
+        data = self.find(relative)
+        if (None if data is None else checksum(data)) != expected:
+            raise TurnmillError(
+                f"Another run has written to {self.root} since this one started, so this one commits "
+                "nothing. Run again once the other has finished."
+            )
+        return data or b""
+
+    def catalog(self) -> Catalog:
+        """The last commit."""
+        data = self.find(CATALOG)
+        if data is None:
+            raise UsageError(
+                f"{self.root} has no {CATALOG}, so it is not a finished Turnmill dataset. "
+                "Give the output folder of a successful `turnmill run`."
+            )
+        return self.decode(data)
+
+    def decode(self, data: bytes) -> Catalog:
+        try:
+            version = msgspec.json.decode(data, type=_Version).format_version
+            if version > FORMAT_VERSION:
+                raise TurnmillError(
+                    f"{self.root} has format version {version}, and this Turnmill reads up to version "
+                    f"{FORMAT_VERSION}. Upgrade Turnmill."
+                )
+            return msgspec.json.decode(data, type=Catalog)
+        except msgspec.DecodeError as error:
+            raise TurnmillError(
+                f"{self.path(CATALOG)} is damaged: {error}. Restore it, or build into a new output folder."
+            ) from error
+
+    def claim(self) -> None:
+        """Mark the folder as Turnmill's, unless it holds someone else's files."""
+        if self.files.stat(self.path(MARKER)):
+            return
+        if self.files.stat(self.root):
+            raise UsageError(f"The output {self.root} is a file. Name a new or empty folder.")
+        for info in self.files.walk(self.root):
+            if not info.path.startswith(self.path(f"store/{TEMPORARY_PREFIX}")) and info.path != self.path(
+                MARKER
+            ):
+                raise UsageError(
+                    f"The output folder {self.root} is not empty, and Turnmill did not make it "
+                    f"(it holds {info.path}). Name a new or empty folder."
+                )
+        self.files.write(self.path(MARKER), b"Turnmill keeps its conversations and fingerprints here.\n")
+
+
+class Draft(NamedTuple):
+    """A dataset on its way to a commit. The stages after staging each take one and return one."""
+
+    store: Store
+    catalog: Catalog
+    parent: str | None = None  # the checksum of the dataset.json that it is to replace
+    orders: str | None = None  # the checksum of the job file that it was launched with
+    has_new_data: bool = False
+
+    def is_new(self, record: BlockRecord | RowsRecord) -> bool:
+        return self.has_new_data and record.commit == self.catalog.commit
+
+    def with_blocks(self, numbered: Iterable[tuple[int, BlockRecord]]) -> "Draft":
+        """The draft with these blocks in place of those with their numbers."""
+        changed = dict(numbered)
+        return self.having(blocks=tuple(changed.get(*each) for each in enumerate(self.catalog.blocks)))
+
+    def having(self, **changes: Any) -> "Draft":
+        return self._replace(catalog=replace(self.catalog, **changes))

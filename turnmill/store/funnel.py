@@ -1,0 +1,64 @@
+"""The counts from records in to rows out, as sums that a person can check."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from turnmill.ledger import Count
+
+
+class Sum(NamedTuple):
+    """`whole` less each of `dropped` is the total of `remaining`. Keys are those of `Catalog.funnel`."""
+
+    whole: tuple[str, str]
+    dropped: dict[str, str]
+    remaining: dict[str, str]
+
+    def lines(self) -> Iterator[tuple[str, str, str]]:
+        """The sign, the count's name and its words, for each line of the sum."""
+        yield "", *self.whole
+        yield from (("-", name, words) for name, words in self.dropped.items())
+        yield from (("=+"[bool(index)], *line) for index, line in enumerate(self.remaining.items()))
+
+
+FUNNEL = (
+    Sum(
+        (Count.RECORDS, "records read"),
+        {
+            Count.MALFORMED: "malformed",
+            Count.MEDIA: "in need of an image or audio",
+            Count.EMPTY_ROWS: "empty rows",
+            Count.OTHER_BRANCHES: "messages off the branches followed",
+            Count.REPEATED_ROWS: "repeated rows",
+            Count.LATE: "late rows",
+        },
+        {Count.RECORDS_USED: "records used"},
+    ),
+    Sum(
+        (Count.UTTERANCES, "utterances"),
+        {Count.EMPTY_UTTERANCES: "empty", Count.MERGED: "merged into the one before"},
+        {Count.TURNS: "turns"},
+    ),
+    Sum(
+        (Count.CONVERSATIONS, "conversations"),
+        {
+            Count.FILTERED: "filtered out",
+            Count.SHORT: "shorter than min_turns",
+            Count.EMPTY_SIDE: "with an empty side",
+            Count.NO_TARGET: "with no turn to train on",
+            Count.EXTENDED: "extensions of earlier ones",
+        },
+        {Count.CONVERSATIONS_USED: "conversations used"},
+    ),
+    Sum(
+        ("items", "episodes accumulated"),
+        {
+            "echo": "equal to their context",
+            "too_long": "too long",
+            "over_budget": "over max_conversations",
+            "duplicate": "duplicates",
+            "leak": "leaks, dropped from validation",
+            "capped": "over max_per_continuation",
+        },
+        {"train": "training episodes written", "validation": "validation episodes written"},
+    ),
+)

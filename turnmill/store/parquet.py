@@ -1,0 +1,113 @@
+"""The Parquet files that users read: episodes and manifests."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from msgspec.structs import replace
+
+from turnmill.arrays import slices_by_weight
+from turnmill.config import EpisodeSettings
+from turnmill.episodes.block import Episodes, Fate
+from turnmill.episodes.columns import EpisodeColumns
+from turnmill.episodes.fingerprints import combine, scramble
+from turnmill.planning import MANIFEST_SCHEMA, Plan
+from turnmill.store.blocks import load_block
+from turnmill.store.catalog import BlockRecord, Catalog, StoredFile
+from turnmill.store.folder import Store
+
+# Readers decode a row group at a time, and contexts decode to many times their size on disk.
+_ROW_GROUP_BYTES = 48 << 20
+_SLOTS_A_FILE = 1 << 21
+_SLOTS_A_ROW_GROUP = 1 << 18
+
+# Each context starts with the one before it, and this encoding stores only the difference.
+_ENCODINGS = {
+    "context": "DELTA_BYTE_ARRAY",
+    "conversation_id": "DELTA_BYTE_ARRAY",
+    "continuation": "DELTA_LENGTH_BYTE_ARRAY",
+    **dict.fromkeys(["episode_id", "bytes", "tokens", "turn", "record"], "DELTA_BINARY_PACKED"),
+}
+
+
+def numbered_blocks(catalog: Catalog) -> Iterator[BlockRecord]:
+    """The blocks with the ids that they now start at. One that has moved needs its Parquet file again."""
+    next_id = {"train": 0, "validation": 0}
+    for block in catalog.blocks:
+        first_id = next_id[block.split]
+        yield block if block.first_id == first_id else replace(block, first_id=first_id, episodes=None)
+        next_id[block.split] += block.kept
+
+
+def write_episodes(
+    store: Store, record: BlockRecord, settings: EpisodeSettings, kept: Sequence[str]
+) -> BlockRecord:
+    block = load_block(store, record, settings=settings)
+    windows = block.windows(block.rows(Fate.KEPT))
+    sizes, ids = block.sizes(windows), record.first_id + np.arange(record.kept)
+    columns = EpisodeColumns(block, kept)
+    tables = (
+        columns.table(windows.take(some), sizes[some], ids[some])
+        for some in slices_by_weight(sizes, _ROW_GROUP_BYTES)
+    )
+    data = _encode_episodes(tables)
+    stored = store.put(f"episodes/{record.split}/{record.first_id:012}-", data, ".parquet")
+    return replace(record, episodes=stored, digest=episodes_digest(block, record.first_id))
+
+
+def episodes_digest(block: Episodes, first_id: int) -> int:
+    """A sum over the kept episodes and their ids, so it does not depend on where blocks end."""
+    keys = block.per_turn("key")[block.rows(Fate.KEPT)]
+    ids = np.arange(first_id, first_id + len(keys), dtype=np.uint64)
+    # JSON readers lose digits past 53 bits.
+    return int(scramble(combine(keys, ids)).sum()) % 2**53
+
+
+def manifest_ranges(plan: Plan) -> Iterator[tuple[int, int]]:
+    """The steps of each manifest file."""
+    steps = max(1, _SLOTS_A_FILE // max(segment.batch_size for segment in plan.segments))
+    for start in range(0, plan.total_steps, steps):
+        yield start, min(start + steps, plan.total_steps)
+
+
+def write_manifest(store: Store, plan: Plan, start: int, stop: int) -> StoredFile:
+    steps = max(1, _SLOTS_A_ROW_GROUP // plan.segment_at(start).batch_size)
+    encodings = dict.fromkeys(["epoch", "step", "slot", "episode_id"], "DELTA_BINARY_PACKED")
+    sink = pa.BufferOutputStream()
+    with _writer(
+        sink, MANIFEST_SCHEMA, encodings, use_dictionary=False, write_statistics=["epoch", "step"]
+    ) as writer:
+        for first in range(start, stop, steps):
+            writer.write_table(plan.manifest(first, min(first + steps, stop)))
+    return store.put(f"manifests/{start:012}-", sink.getvalue(), ".parquet")
+
+
+def _encode_episodes(row_groups: Iterator[pa.Table]) -> pa.Buffer:
+    first = next(row_groups)
+    encodings = {name: _ENCODINGS[name] for name in first.column_names if name in _ENCODINGS}
+    repetitive = [name for name in first.column_names if name not in encodings]
+    sink = pa.BufferOutputStream()
+    with _writer(
+        sink, first.schema, encodings, use_dictionary=repetitive, write_statistics=["episode_id"]
+    ) as writer:
+        writer.write_table(first)
+        for table in row_groups:
+            writer.write_table(table.cast(first.schema))
+    return sink.getvalue()
+
+
+def _writer(
+    sink: pa.BufferOutputStream, schema: pa.Schema, encodings: dict[str, str], **options: Any
+) -> pq.ParquetWriter:
+    # Without Arrow's own schema in the file, views and dictionaries read back as ordinary strings.
+    return pq.ParquetWriter(
+        sink,
+        schema,
+        column_encoding=encodings,
+        compression="zstd",
+        compression_level=1,
+        store_schema=False,
+        **options,
+    )

@@ -1,0 +1,37 @@
+"""Choosing the plan for a dataset as it now stands."""
+
+from msgspec.structs import replace
+
+from turnmill.config import BatchSettings
+from turnmill.errors import UsageError
+from turnmill.planning import Plan, segment_for
+from turnmill.store.catalog import Catalog, PlanRecord
+from turnmill.store.folder import signature
+
+
+def with_plan(catalog: Catalog, settings: BatchSettings, from_step: int | None = None) -> Catalog:
+    """The catalog with the right plan last. A plan that is not the current one has no manifests yet."""
+    plan = _next_plan(catalog, settings, from_step)
+    content = sum(block.digest for block in catalog.blocks_of("train")) % 2**53
+    plan_id = signature(plan.id, content)[:12]
+    if catalog.plans and catalog.plan().id == plan_id:
+        return catalog
+    record = next((each for each in catalog.plans if each.id == plan_id), PlanRecord(plan_id, plan))
+    return replace(
+        catalog, plans=(*(each for each in catalog.plans if each is not record), record), manifests=()
+    )
+
+
+def _next_plan(catalog: Catalog, settings: BatchSettings, from_step: int | None) -> Plan:
+    runs = [(tally.source, tally.kept) for block in catalog.blocks_of("train") for tally in block.tallies]
+    repeats = {name: record.source.repeat for name, record in catalog.sources.items()}
+    segment = segment_for(settings, runs, repeats, from_step or 0)
+    if not catalog.plans:
+        if from_step:
+            raise UsageError("--from-step continues a plan, and this dataset has none yet. Leave it out.")
+        return Plan((segment,))
+    current = catalog.plan().plan
+    # A plan that was continued stays as it is until the episodes or the settings change.
+    if from_step is None and replace(current.segments[-1], first_step=0) == segment:
+        return current
+    return current.continued(segment)

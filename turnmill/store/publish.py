@@ -1,0 +1,94 @@
+"""The commit: `dataset.json` is written last, and what it does not list is removed after it."""
+
+import posixpath
+import re
+
+import msgspec
+
+from turnmill.exposure.summary import summarize
+from turnmill.files import TEMPORARY_PREFIX
+from turnmill.store.card import dataset_card
+from turnmill.store.catalog import Catalog, StoredFile
+from turnmill.store.folder import CATALOG, JOB, STAGING, Draft, Store, checksum
+
+CARD, REPORT, SUMMARY = "README.md", "report.html", "exposure/summary.json"
+
+# Only a file with a name that Turnmill gives, in a folder where it gives it, is ever removed.
+_PUBLISHED = re.compile(
+    r"(episodes/train|episodes/validation|manifests|rejects)/[0-9-]+-[0-9a-f]{32}\.(parquet|jsonl)"
+)
+_INTERNAL = re.compile(r"store/(staging/.+|(blocks|fates|rows|reports)/[0-9a-f]{32}\.(arrow|html))")
+
+
+def publish_rejects(store: Store, staged: StoredFile, commit: int, number: int) -> StoredFile:
+    return store.put(f"rejects/{commit:06}-{number:06}-", store.get(staged), ".jsonl")
+
+
+def publish(draft: Draft) -> Draft:
+    """Make the draft the dataset. Doing so twice, even at once, does no harm."""
+    store = draft.store
+    draft = draft.having(counts=dict(draft.catalog.funnel()))
+    data = msgspec.json.format(msgspec.json.encode(draft.catalog), indent=1) + b"\n"
+    if store.find(CATALOG) != data:
+        if draft.orders:
+            store.unchanged(JOB, draft.orders)
+        store.unchanged(CATALOG, draft.parent)
+        write_views(store, draft.catalog)
+        store.files.write(store.path(CATALOG), data)
+    # A late second attempt must leave alone what a newer job is staging.
+    if (orders := store.find(JOB)) is None or draft.orders in (None, checksum(orders)):
+        sweep(store, draft.catalog)
+    return Draft(store, draft.catalog, checksum(data))
+
+
+def write_views(store: Store, catalog: Catalog) -> None:
+    """Bring the files with fixed names in line with the catalog, from which they follow."""
+    card = dataset_card(catalog, (store.find(CARD) or b"").decode(errors="replace"))
+    views = {CARD: card.encode()}
+    if catalog.report:
+        views[REPORT] = store.get(catalog.report)
+    if catalog.plans and catalog.plan().measures:
+        views[SUMMARY] = msgspec.json.encode(summarize(catalog.plan())) + b"\n"
+    for name, data in views.items():
+        if store.find(name) != data:
+            store.files.write(store.path(name), data)
+
+
+def roll_back(store: Store, catalog: Catalog | None) -> None:
+    """Take what a failed run wrote out of readers' sight. Its staged work stays for the next run."""
+    listed = {stored.path for stored in catalog.files()} if catalog else set()
+    names = _names(store)
+    spilled = [name for name in names if name.startswith(f"{STAGING}/spill")]
+    store.files.delete(map(store.path, spilled))
+    if catalog:
+        write_views(store, catalog)
+    elif any(_PUBLISHED.fullmatch(name) for name in names):
+        store.files.delete(map(store.path, (CARD, REPORT, SUMMARY)))
+    store.files.delete(
+        store.path(name) for name in names if _PUBLISHED.fullmatch(name) and name not in listed
+    )
+
+
+def sweep(store: Store, catalog: Catalog) -> None:
+    """Remove every file of Turnmill's that the catalog does not list."""
+    listed = {stored.path for stored in catalog.files()}
+    debris = [name for name in _names(store) if name not in listed and _is_own(name)]
+    # Readers' globs come right first. Receipts go before the blocks that they vouch for.
+    debris.sort(key=lambda name: (name.startswith("store/"), not name.startswith(f"{STAGING}/receipt")))
+    store.files.delete(map(store.path, debris))
+
+
+def strays(store: Store, catalog: Catalog) -> list[str]:
+    """Files that readers' globs would find, but that are not committed."""
+    listed = {stored.path for stored in catalog.files()}
+    pattern = re.compile(r"(episodes/(train|validation)|manifests)/[^/]+\.parquet|rejects/[^/]+\.jsonl")
+    return [name for name in _names(store) if pattern.fullmatch(name) and name not in listed]
+
+
+def _names(store: Store) -> list[str]:
+    return [info.path[len(store.path("")) :] for info in store.files.walk(store.root)]
+
+
+def _is_own(name: str) -> bool:
+    is_temporary = re.fullmatch(re.escape(TEMPORARY_PREFIX) + "[0-9a-f]{32}", posixpath.basename(name))
+    return bool(is_temporary or _PUBLISHED.fullmatch(name) or _INTERNAL.fullmatch(name))

@@ -1,0 +1,103 @@
+"""Putting freshly read blocks on storage, with receipts that spare a rerun from reading them again."""
+
+from collections import Counter
+from itertools import count
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from turnmill.blocks import FIELD_PREFIX, Conversations, Place, Rows
+from turnmill.config import Source
+from turnmill.episodes.block import Episodes
+from turnmill.episodes.gather import stamp_rows
+from turnmill.ledger import Count, Reject
+from turnmill.store.blocks import save_block
+from turnmill.store.catalog import BlockRecord, RowsRecord, SourceRecord, StoredFile
+from turnmill.store.folder import STAGING, Store
+from turnmill.store.tables import encode_tables
+
+_EXAMPLES = 3
+SET_ASIDE = ("too short", "empty side", "too long", "late")
+
+
+class Receipt(msgspec.Struct, frozen=True):
+    """What one block added to the store."""
+
+    place: Place
+    source: str
+    account: SourceRecord
+    rejects: StoredFile | None
+    malformed: tuple[Reject, ...]  # the first few, for an error message
+    episodes: dict[str, Any] | None = None  # the settings that made its blocks
+    blocks: tuple[BlockRecord, ...] = ()
+    rows: RowsRecord | None = None
+
+
+def stage_episodes(block: Episodes, store: Store, commit: int) -> Receipt:
+    validation = block.per_conversation("validation")
+    blocks = tuple(
+        save_block(store, block.select(chosen), split, commit)
+        for split, chosen in (("train", ~validation), ("validation", validation))
+        if chosen.any()
+    )
+    settings = block.settings.model_dump(mode="json")
+    source = block.origin or Source(path=("",), name=block.source)
+    return _sign(store, block, source, block.turns, episodes=settings, blocks=blocks)
+
+
+def stage_rows(rows: Rows, source: Source, store: Store, commit: int) -> Receipt:
+    table = stamp_rows(rows, source, commit)
+    record = None
+    if len(table):
+        record = save_rows(store, table, source.name, commit)
+    return _sign(store, rows, source, table, rows=record)
+
+
+def save_rows(store: Store, table: pa.Table, source: str, commit: int) -> RowsRecord:
+    return RowsRecord(
+        source, commit, table.nbytes, store.put("store/rows/", encode_tables({"rows": table}), ".arrow")
+    )
+
+
+def finished_receipts(store: Store, part_name: str) -> list[Receipt]:
+    """The receipts of a part, if an earlier run staged all of it."""
+    receipts: list[Receipt] = []
+    for block in count():
+        data = store.find(_receipt_path(part_name, block))
+        if data is None:
+            return []
+        receipts.append(msgspec.json.decode(data, type=Receipt))
+        if receipts[-1].place.is_last:
+            break
+    return receipts
+
+
+def _sign(
+    store: Store, block: Conversations | Rows, source: Source, turns: pa.Table, **stored: Any
+) -> Receipt:
+    rejects = block.ledger.rejects
+    lines = msgspec.json.Encoder().encode_lines({"source": source.name, **each._asdict()} for each in rejects)
+    found = {
+        name.removeprefix(FIELD_PREFIX): turns[name].null_count < len(turns)
+        for name in turns.column_names
+        if name.startswith(FIELD_PREFIX)
+    }
+    reasons = Counter(reject.reason for reject in rejects)
+    malformed = (each for each in rejects if each.reason not in SET_ASIDE)
+    receipt = Receipt(
+        place=block.place,
+        source=source.name,
+        account=SourceRecord(source.model_dump(mode="json"), found, dict(block.ledger.counts), dict(reasons)),
+        rejects=store.put(f"{STAGING}/rejects-", lines, ".jsonl") if rejects else None,
+        malformed=tuple(malformed)[:_EXAMPLES] if block.ledger.counts[Count.MALFORMED] else (),
+        **stored,
+    )
+    if block.place.part_name:
+        path = _receipt_path(block.place.part_name, block.place.block)
+        store.files.write(store.path(path), msgspec.json.encode(receipt))
+    return receipt
+
+
+def _receipt_path(part_name: str, block: int) -> str:
+    return f"{STAGING}/receipt-{block}-{part_name}.json"
