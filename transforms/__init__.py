@@ -1,1 +1,21 @@
-"""Beam transforms."""
+"""Turnmill's Beam transforms. Each connects the plain function of the same name, and holds no logic."""
+
+from turnmill.transforms._coders import BlockCoder
+from turnmill.transforms.accumulate import AccumulateEpisodes
+from turnmill.transforms.dedupe import DedupeEpisodes
+from turnmill.transforms.exposure import MeasureExposure
+from turnmill.transforms.merge import MergeSpeakerTurns
+from turnmill.transforms.plan import PlanBatches
+from turnmill.transforms.read import ReadConversations
+from turnmill.transforms.write import WriteEpisodes
+
+__all__ = [
+    "AccumulateEpisodes",
+    "BlockCoder",
+    "DedupeEpisodes",
+    "MeasureExposure",
+    "MergeSpeakerTurns",
+    "PlanBatches",
+    "ReadConversations",
+    "WriteEpisodes",
+]

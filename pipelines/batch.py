@@ -1,0 +1,128 @@
+"""The commit pipeline: one bounded, repeatable job for a first run, an append and each turn of `watch`."""
+
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any
+
+import apache_beam as beam
+
+from turnmill.blocks import Block, Rows
+from turnmill.dedupe.contest import Contest
+from turnmill.dedupe.duplicates import Duplicates
+from turnmill.dedupe.quotas import ContinuationCap, SourceBudget
+from turnmill.intake.job import Job, draft_commit
+from turnmill.intake.parts import Intake, Part, plan_parts
+from turnmill.intake.regather import plan_recalls, recall
+from turnmill.intake.survey import Finding, Probe, plan_probes
+from turnmill.store.compaction import merge_files, plan_mergers, with_merged
+from turnmill.store.folder import Draft, Store
+from turnmill.store.publish import publish
+from turnmill.store.staging import Receipt, finished_receipts, stage_episodes, stage_rows
+from turnmill.transforms import AccumulateEpisodes, MeasureExposure, MergeSpeakerTurns, PlanBatches
+from turnmill.transforms._contests import HoldContests
+from turnmill.transforms._gather import GatherRows
+from turnmill.transforms._steps import Collect, FanOut, ForEach, flat_step, step
+from turnmill.transforms.read import ReadParts, SurveyShards
+from turnmill.transforms.write import WriteParquet
+
+
+class CommitShards(beam.PTransform):
+    """Adds a job's shards to its dataset. With `plan=False`, the manifests and the report wait.
+
+    It is the public transforms in a row, except that blocks go straight into the dataset's store. There they
+    meet those of earlier commits, and outlast a crash.
+    """
+
+    def __init__(
+        self, job: Job, *, from_step: int | None = None, plan: bool = True, spill: str | None = None
+    ) -> None:
+        super().__init__()
+        self._job, self._from_step, self._plan, self._spill = job, from_step, plan, spill
+
+    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
+        config, spill = self._job.config, self._spill
+        start = begin | beam.Create([self._job])
+        intake = start | SurveyShards(config.sources_by_name, _probes, _parts)
+        receipts = (start, intake) | _StageParts(self._job, spill)
+        written = (
+            (start, intake, receipts)
+            | "Draft commit" >> Collect(_draft)
+            | ForEach("Joining small files", plan_mergers, merge_files, with_merged)
+            | "DedupeEpisodes" >> HoldContests(_contests(self._job), spill)
+            | "WriteEpisodes" >> WriteParquet()
+        )
+        if not self._plan:
+            return written | "Commit" >> step(publish)
+        return (
+            written
+            | PlanBatches(from_step=self._from_step, commit=False, **dict(config.batches))
+            | MeasureExposure(spill=spill, **dict(config.exposure))
+        )
+
+
+class _StageParts(beam.PTransform):
+    """In: the job and its `Intake`. Out: a `Receipt` for each block, whether made now or before a crash."""
+
+    def __init__(self, job: Job, spill: str | None) -> None:
+        super().__init__("StageParts")
+        self._job, self._spill = job, spill
+
+    def expand(self, inputs: tuple[beam.PCollection, beam.PCollection]) -> beam.PCollection:
+        start, intake = inputs
+        job, config = self._job, self._job.config
+        sources = config.sources_by_name
+        parts = (
+            intake
+            | FanOut("Reading", attrgetter("parts"))
+            | "Resume" >> flat_step(_resume, job.store).with_outputs("finished", main="unread")
+        )
+        wanted = {source.name: config.wanted(source) for source in config.sources}
+        read = parts.unread | "ReadConversations" >> ReadParts(sources, wanted)
+        settled = (
+            parts.finished,
+            read.rows | "Stage rows" >> step(_stage_rows, job),
+        ) | "Rows" >> beam.Flatten()
+        gathered = (
+            (start, settled)
+            | "List rows" >> Collect(plan_recalls)
+            | FanOut("Gathering rows", iter)
+            | "Load rows" >> flat_step(recall).with_output_types(Block)
+            | GatherRows(sources, job.commit, self._spill)
+        )
+        # One chain for each input: a Flatten ahead of them would have some runners store every block.
+        staged = (
+            blocks
+            | f"MergeSpeakerTurns{suffix}" >> MergeSpeakerTurns()
+            | f"AccumulateEpisodes{suffix}" >> AccumulateEpisodes(split=config.split, **dict(config.episodes))
+            | f"Stage episodes{suffix}" >> step(stage_episodes, job.store, job.commit)
+            for suffix, blocks in (("", read.conversations), (" of rows", gathered))
+        )
+        return (settled, *staged) | "Receipts" >> beam.Flatten()
+
+
+def _probes(job: Job) -> Iterator[list[Probe]]:
+    return plan_probes(job.orders().candidates)
+
+
+def _parts(job: Job, findings: list[Finding]) -> Intake:
+    return plan_parts(findings, job.salt, job.orders().gone)
+
+
+def _resume(part: Part, store: Store) -> list[Any]:
+    return [beam.pvalue.TaggedOutput("finished", each) for each in finished_receipts(store, part.name)] or [
+        part
+    ]
+
+
+def _stage_rows(rows: Rows, job: Job) -> Receipt:
+    return stage_rows(rows, job.config.sources_by_name[rows.source], job.store, job.commit)
+
+
+def _draft(job: Job, intakes: list[Intake], receipts: list[Receipt]) -> Draft:
+    return draft_commit(job, intakes[0], receipts)
+
+
+def _contests(job: Job) -> list[type[Contest]]:
+    has_budget = any(source.max_conversations for source in job.config.sources)
+    has_cap = bool(job.config.episodes.max_per_continuation)
+    return [*[SourceBudget] * has_budget, Duplicates, *[ContinuationCap] * has_cap]

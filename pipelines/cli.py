@@ -1,0 +1,36 @@
+"""The `turnmill` command."""
+
+import os
+import sys
+
+import typer
+
+from turnmill.errors import TurnmillError, disk_error
+from turnmill.pipelines.commands.arguments import BEAM_FLAGS
+from turnmill.pipelines.commands.batch import batch
+from turnmill.pipelines.commands.exposure import exposure
+from turnmill.pipelines.commands.run import run
+from turnmill.terminal import plain
+
+app = typer.Typer(
+    help="Turn conversation logs into training data, and know exactly what the model sees.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command(context_settings=BEAM_FLAGS)(run)
+app.command()(batch)
+app.command()(exposure)
+
+
+def main() -> None:
+    try:
+        app(prog_name="turnmill")
+    except (TurnmillError, OSError) as error:
+        if os.environ.get("TURNMILL_DEBUG"):
+            raise
+        known = error if isinstance(error, TurnmillError) else disk_error(error)
+        print(f"Error: {plain(str(known))}", file=sys.stderr)
+        sys.exit(known.exit_code)

@@ -1,0 +1,131 @@
+"""The launcher's side of a commit: the lock, the checks that need no data, and the clean-up."""
+
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
+
+from turnmill.config import Config
+from turnmill.errors import TurnmillError, UsageError
+from turnmill.exposure.measure import is_measured
+from turnmill.files import is_remote
+from turnmill.intake.changes import (
+    Listing,
+    find_changes,
+    list_shards,
+    require_rebuildable,
+    require_same_settings,
+    require_shards,
+)
+from turnmill.intake.job import Job, Orders, configured
+from turnmill.pipelines.batch import CommitShards
+from turnmill.pipelines.runners import Runner
+from turnmill.store.catalog import Catalog, ShardRecord
+from turnmill.store.folder import CATALOG, JOB, STAGING, Draft, Store, checksum
+from turnmill.store.lock import writer_lock
+from turnmill.store.plans import with_plan
+from turnmill.store.publish import roll_back, sweep
+from turnmill.transforms._files import BeamFiles
+
+
+class Outcome(NamedTuple):
+    before: Catalog | None
+    after: Catalog | None  # None while the job goes on elsewhere, and after a dry run
+    gone: list[ShardRecord]
+
+
+def commit(
+    config: Config, *, runner: Runner, overwrite: bool = False, from_step: int | None = None
+) -> Outcome:
+    """Bring the output up to date with the config and its shards."""
+    if overwrite and from_step:
+        raise UsageError(
+            "--overwrite discards the plan that --from-step would continue. Give only one of them."
+        )
+    store = Store(config.output, BeamFiles())
+    if runner.is_dry_run:
+        runner.run(lambda pipeline: pipeline | CommitShards(Job(store, config), from_step=from_step))
+        return Outcome(None, None, [])
+    listing = list_shards(config.sources, store.files, config.output)
+    if not store.files.stat(store.path(CATALOG)):
+        require_shards(config.sources, listing)  # before the folder is made
+    with writing(config, runner) as writer:
+        return writer.commit(listing, overwrite=overwrite, from_step=from_step)
+
+
+@contextmanager
+def writing(config: Config, runner: Runner) -> Iterator["Writer"]:
+    """The output's one writer, for as many commits as the block makes."""
+    store = Store(config.output, BeamFiles())
+    store.claim()
+    with writer_lock(config.output, store.files):
+        yield Writer(store, config, runner)
+
+
+class Writer(NamedTuple):
+    store: Store
+    config: Config
+    runner: Runner
+
+    def commit(
+        self, listing: Listing, *, overwrite: bool = False, from_step: int | None = None, plan: bool = True
+    ) -> Outcome:
+        """Commit what is new among the listed shards. With `plan=False`, the manifests and report wait."""
+        store, config = self.store, self.config
+        stored = store.find(CATALOG)
+        before = None if stored is None else store.decode(stored)
+        base = None if overwrite else before
+        require_shards(config.sources, listing, base.shards if base else ())
+        if base:
+            require_same_settings(config, base, listing)
+        elif before:
+            require_rebuildable(before, listing, store.files, config.output)
+        elif from_step:
+            raise UsageError(f"--from-step continues a plan, and {config.output} has none yet. Leave it out.")
+        changes = find_changes(listing, base.shards if base else ())
+
+        if base and not changes.candidates and (not plan or self._is_planned(base, from_step)):
+            store.files.delete([store.path(JOB)])
+            roll_back(store, base)
+            sweep(store, base)
+            return Outcome(before, before, changes.gone)
+
+        job = Job(store, config, base.commit + 1 if base else 1, None if stored is None else checksum(stored))
+        job = job.issue(Orders(uuid.uuid4().hex, changes.candidates, changes.gone))
+        roll_back(store, before)
+        self._run(job, from_step, plan)
+        if self.runner.is_detached:
+            return Outcome(before, None, changes.gone)
+        after = store.catalog()
+        remaining = set(after.shards)
+        return Outcome(before, after, [record for record in changes.gone if record in remaining])
+
+    def _is_planned(self, catalog: Catalog, from_step: int | None) -> bool:
+        planned = with_plan(configured(catalog, self.config), self.config.batches, from_step)
+        return bool(planned.manifests) and is_measured(Draft(self.store, planned), self.config.exposure)
+
+    def _run(self, job: Job, from_step: int | None, plan: bool) -> None:
+        with ExitStack() as cleanup:
+            spill = None
+            if self.runner.is_embedded:
+                spill = self.store.path(f"{STAGING}/spill")
+                if is_remote(spill):
+                    spill = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="turnmill-"))
+            try:
+                self.runner.run(
+                    lambda pipeline: pipeline | CommitShards(job, from_step=from_step, plan=plan, spill=spill)
+                )
+            except BaseException as error:
+                # After Ctrl-C, a job on another runner goes on and needs its files.
+                if self.runner.is_embedded or isinstance(error, TurnmillError):
+                    self._abandon(job)
+                raise
+
+    def _abandon(self, job: Job) -> None:
+        """Fence the job off and hide what it wrote. What cannot be done now is done by the next run."""
+        with suppress(OSError, TurnmillError):
+            self.store.unchanged(JOB, job.orders_checksum)
+            self.store.files.delete([self.store.path(JOB)])
+            stored = self.store.find(CATALOG)
+            roll_back(self.store, None if stored is None else self.store.decode(stored))

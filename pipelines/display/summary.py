@@ -1,0 +1,72 @@
+"""Exposure at a step, for people."""
+
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from turnmill.terminal import console
+
+
+def print_summary(summary: dict[str, Any]) -> None:
+    """Print what `turnmill.exposure.summary.summarize` gives."""
+    out, validation = console(), summary["validation"]
+    lines = Table.grid(padding=(0, 2))
+    lines.add_row(
+        "Training set",
+        f"{summary['episodes']:,} episodes from {summary['conversations']:,} conversations, "
+        f"{summary['episodes_per_conversation']:.2f} each",
+    )
+    lines.add_row(
+        f"Plan {summary['plan']}",
+        f"{summary['total_steps']:,} steps of {summary['batch_size']:,}: "
+        f"{summary['steps_per_pass']:,} a pass, {summary['steps_per_epoch']:,} an epoch",
+    )
+    lines.add_row(
+        f"At step {summary['step']:,}",
+        f"{summary['passes_done']:.2f} passes done, "
+        f"{summary['epoch_fraction']:.0%} of epoch {summary['epoch']}",
+    )
+    if summary["step"] < summary["total_steps"]:
+        lines.add_row("Shown so far", _showings(summary["shown"]))
+    lines.add_row("Shown by the end", _showings(summary["shown_by_end"]))
+    held_out, evaluated = validation["episodes"], validation["per_evaluation"]
+    covers = (
+        f"{held_out:,} episodes; one evaluation covers {evaluated:,} ({evaluated / max(held_out, 1):.0%})"
+    )
+    lines.add_row("Validation", covers if held_out else "none")
+    out.print(lines)
+    _print_pool(summary["pool"])
+
+
+def _showings(shown: dict[str, int]) -> str:
+    words = {"0": "never", "1": "once", "2": "twice"}
+    return ", ".join(
+        f"{episodes:,} {words.get(times, f'{times} times')}" for times, episodes in shown.items()
+    )
+
+
+def _print_pool(pool: dict[str, Any]) -> None:
+    out, pairs = console(), sum(pool["histogram"])
+    if not pairs:
+        out.print("\nPool: no cell has two or more candidates.\n")
+        return
+    out.print(
+        f"\nPool: {pool['cells']:,} cells have two or more candidates, "
+        f"{pool['mean_candidates']:.2f} on average. "
+        f"A pair is carried by c = {pool['mean_count']:.3f} training episodes on average, "
+        f"and {pool['never_shown_share']:.1%} of pairs are never shown."
+    )
+    table = Table(box=box.SIMPLE)
+    for name in ("c", "pairs", "share", "sightings so far", "by the epoch's end"):
+        table.add_column(name, justify="right")
+    rows = zip(pool["histogram"], pool["sightings"], pool["sightings_by_epoch_end"], strict=True)
+    for c, (count, so_far, by_end) in enumerate(rows):
+        sightings = (f"{each:.2f}" if count else "-" for each in (so_far, by_end))
+        table.add_row(
+            f"{c}+" if c == len(pool["histogram"]) - 1 else str(c),
+            f"{count:,}",
+            f"{count / pairs:.1%}",
+            *sightings,
+        )
+    out.print(table)

@@ -1,0 +1,229 @@
+"""Running again on an output that exists."""
+
+import csv
+import os
+import random
+import shutil
+
+import pytest
+
+from tests import reference
+from tests.building import (
+    build,
+    chat,
+    message_lines,
+    random_conversations,
+    read_pairs,
+    read_rejects,
+    read_rows,
+    read_summary,
+    snapshot,
+    write_messages,
+)
+from turnmill.errors import ShardError, TurnmillError, UsageError
+from turnmill.store.folder import Store
+
+
+@pytest.fixture
+def logs(tmp_path):
+    return write_messages(tmp_path / "logs/a.jsonl", [chat("a", "b", "c"), chat("d", "e")]).parent
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def append(path, text):
+    with path.open("a") as file:
+        file.write(text)
+
+
+@pytest.mark.parametrize("window", [None, 2])
+def test_appends_equal_one_run_and_small_files_are_joined(tmp_path, out, monkeypatch, window):
+    monkeypatch.setattr("turnmill.store.compaction._SMALL_FILES", 3)
+    settings = {"split": {"validation": 0.4}, "episodes": {"max_context_turns": window}}
+    earlier = []
+    for day in range(7):
+        write_messages(tmp_path / f"logs/{day}.jsonl", random_conversations(day, 60))
+        grown = build([tmp_path / "logs"], out, **settings)
+        assert read_rows(out)[: len(earlier)] == earlier
+        earlier = read_rows(out)
+    once = build([tmp_path / "logs"], tmp_path / "once", **settings)
+
+    for folder in ("episodes/train", "episodes/validation", "manifests"):
+        assert read_rows(out, folder) == read_rows(tmp_path / "once", folder)
+    assert read_summary(out) == read_summary(tmp_path / "once")
+    assert grown.counts == once.counts
+    assert len(read_rejects(out)) == len(read_rejects(tmp_path / "once"))
+    assert len(grown.blocks_of("train")) <= 3
+    assert len(grown.rejects) <= 3
+
+
+def test_a_validation_episode_leaves_when_training_gets_it(tmp_path, logs, out):
+    held = write_messages(tmp_path / "held.jsonl", [chat("x", "y"), chat("p", "q")])
+    sources = [logs, {"path": held, "split": "validation"}]
+    build(sources, out)
+    write_messages(logs / "b.jsonl", [chat("x", "y")])
+    assert build(sources, out).counts["leak"] == 1
+    assert [(row["episode_id"], row["context"]) for row in read_rows(out, "episodes/validation")] == [
+        (0, "p")
+    ]
+
+
+def test_nothing_new_changes_nothing_even_if_touched(logs, out):
+    build([logs], out)
+    before = snapshot(out)
+    build([logs], out)
+    assert snapshot(out) == before
+    os.utime(logs / "a.jsonl", (1, 1))
+    build([logs], out)
+    assert snapshot(out) == before
+
+
+def test_new_batch_settings_only_plan_again(logs, out):
+    first = build([logs], out)
+    second = build([logs], out, batches={"size": 2})
+    assert second.blocks == first.blocks
+    assert [record.plan.total_steps for record in second.plans] == [1, 2]
+    assert len(read_rows(out, "manifests")) == 4
+
+
+def test_from_step_keeps_earlier_steps_and_stays_the_plan(logs, out):
+    batches = {"size": 2, "epochs": 3}
+    build([logs], out, batches=batches)
+    before = read_rows(out, "manifests")
+    write_messages(logs / "b.jsonl", [chat("f", "g", "h")])
+    continued = build([logs], out, batches=batches, from_step=3)
+    after = read_rows(out, "manifests")
+    assert after[:6] == before[:6]
+    assert {row["episode_id"] for row in after[6:12]} == set(range(5))
+    assert build([logs], out, batches=batches) == continued
+
+
+@pytest.mark.parametrize("cut", [-1, -9, 0])
+def test_a_grown_shard_is_read_on_from_its_last_whole_line(tmp_path, out, monkeypatch, cut):
+    for module in ("survey", "parts"):
+        monkeypatch.setattr(f"turnmill.intake.{module}.CHUNK", 300)
+    monkeypatch.setattr("turnmill.intake.parts.PART_BYTES", 900)
+    conversations = [chat(f"q{n}", f"r{n}") for n in range(60)]
+    text, start = message_lines(conversations), len(message_lines(conversations[:40])) + cut
+    (log := tmp_path / "log.jsonl").write_text(text[:start])
+    build([log], out)
+    append(log, text[start:])
+    assert build([log], out).counts["conversations"] == 60
+    assert [(row["context"], row["record"]) for row in read_rows(out)] == [
+        (f"q{n}", n + 1) for n in range(60)
+    ]
+
+
+def test_a_changed_shard_or_setting_is_refused(logs, out):
+    build([logs], out)
+    before = snapshot(out)
+    with pytest.raises(UsageError, match=r"episodes\.min_turns \(was 2, is 3\).*--overwrite"):
+        build([logs], out, episodes={"min_turns": 3})
+    write_messages(logs / "a.jsonl", [chat("A", "b", "c"), chat("d", "e"), chat("f", "g")])
+    with pytest.raises(ShardError, match=r"a\.jsonl.*--overwrite"):
+        build([logs], out)
+    assert snapshot(out) == before
+    build([logs], out, overwrite=True)
+    assert [context for context, _ in read_pairs(out)] == ["A", "A\nb", "d", "f"]
+
+
+def test_a_gone_shard_keeps_its_rows_and_blocks_overwrite(logs, out):
+    build([logs], out)
+    (logs / "a.jsonl").unlink()
+    write_messages(logs / "b.jsonl", [chat("f", "g")])
+    assert build([logs], out).episodes("train") == 4
+    with pytest.raises(TurnmillError, match=r"a\.jsonl.*new output folder"):
+        build([logs], out, overwrite=True)
+
+
+def test_a_moved_project_is_not_read_again(tmp_path, logs, out):
+    counts = build([logs], out).counts
+    moved = shutil.move(logs, tmp_path / "elsewhere")
+    assert build([{"path": moved, "name": "logs"}], out).counts == counts
+
+
+def test_other_peoples_files_are_never_touched(tmp_path, logs, out):
+    with pytest.raises(UsageError, match="not empty"):
+        build([logs], tmp_path)
+    build([logs], out)
+    (out / "episodes/train/mine.parquet").write_text("mine")
+    append(out / "README.md", "My own notes.\n")
+    write_messages(logs / "b.jsonl", [chat("f", "g")])
+    build([logs], out, overwrite=True)
+    assert (out / "episodes/train/mine.parquet").read_text() == "mine"
+    assert (out / "README.md").read_text().endswith("My own notes.\n")
+
+
+def test_an_output_inside_the_input_is_not_read(logs):
+    first = build([logs], logs / "out")
+    assert build([logs], logs / "out") == first
+
+
+def test_a_newer_format_is_refused(logs, out):
+    build([logs], out)
+    (out / "dataset.json").write_text('{"format_version": 99}')
+    with pytest.raises(TurnmillError, match=r"version 99.*Upgrade"):
+        Store(str(out)).catalog()
+
+
+def write_rows(path, rows):
+    path.parent.mkdir(exist_ok=True)
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([("conversation_id", "turn_id", "speaker", "text"), *rows])
+
+
+def alternating_rows(conversations, turns):
+    return [(f"c{c}", t, ("user", "assistant")[t % 2], f"{c}.{t}") for c in conversations for t in turns]
+
+
+def test_rows_are_gathered_from_all_shards_in_numeric_order(tmp_path, out, monkeypatch):
+    monkeypatch.setattr("turnmill.intake.parts.PART_BYTES", 100)
+    monkeypatch.setattr("turnmill.intake.regather.gather_buckets", lambda size: 3)
+    rows = alternating_rows(range(20), range(12))
+    shuffled = random.Random(0).sample(rows + rows[:30], len(rows) + 30)
+    for day in range(3):
+        write_rows(tmp_path / f"logs/{day}.csv", shuffled[day * 90 : day * 90 + 90])
+    assert build([tmp_path / "logs"], out).counts["repeated_rows"] == 30
+    conversations = [
+        [row[2:] for row in rows if row[0] == name] for name in dict.fromkeys(row[0] for row in shuffled)
+    ]
+    assert read_pairs(out) == reference.dataset(conversations)[0]
+
+
+def test_a_later_shard_extends_conversations_in_their_split(tmp_path, out):
+    logs, split = tmp_path / "logs", {"validation": 0.5}
+    write_rows(logs / "1.csv", [*alternating_rows(range(20), [0, 1, 3]), *alternating_rows([20], [0])])
+    build([logs], out, split=split)
+    held_out = {row["conversation_id"] for row in read_rows(out, "episodes/validation")}
+    write_rows(
+        logs / "2.csv",
+        [*alternating_rows(range(20), [3, 4]), *alternating_rows([0], [2]), *alternating_rows([20], [1])],
+    )
+    counts = build([logs], out, split=split).counts
+
+    assert {row["conversation_id"] for row in read_rows(out, "episodes/validation")} - {"c20"} == held_out
+    expected = {("20.0", "20.1")}
+    for c in range(20):
+        expected |= {(f"{c}.0", f"{c}.1 {c}.3"), (f"{c}.0\n{c}.1 {c}.3", f"{c}.4")}
+    assert sorted(read_pairs(out) + read_pairs(out, "validation")) == sorted(expected)
+    assert (counts["late"], counts["repeated_rows"], counts["extended"], counts.get("duplicate")) == (
+        1,
+        20,
+        20,
+        None,
+    )
+    assert read_summary(out)["conversations"] == len({row["conversation_id"] for row in read_rows(out)})
+
+
+def test_shards_that_disagree_on_a_row_need_a_setting(tmp_path, out):
+    write_rows(tmp_path / "logs/1.csv", [("c", 0, "user", "a"), ("c", 1, "assistant", "b")])
+    write_rows(tmp_path / "logs/2.csv", [("c", 0, "user", "x"), ("c", 1, "assistant", "y")])
+    with pytest.raises(ShardError, match="on_clash"):
+        build([tmp_path / "logs"], out)
+    build([{"path": tmp_path / "logs", "on_clash": "separate"}], out)
+    assert read_pairs(out) == [("a", "b"), ("x", "y")]
+    build([{"path": tmp_path / "logs", "on_clash": "keep_both"}], out, overwrite=True)
+    assert read_pairs(out) == [("a x", "b y")]

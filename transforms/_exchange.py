@@ -1,0 +1,105 @@
+"""A CoGroupByKey for packed arrays, which spares a local runner from holding them."""
+
+import os
+import uuid
+from collections.abc import Iterable, Mapping
+from typing import Any, BinaryIO, NamedTuple
+
+import apache_beam as beam
+import numpy as np
+import pyarrow as pa
+
+from turnmill.arrays import Records
+from turnmill.blocks import Block
+from turnmill.errors import disk_error, pack_error
+from turnmill.transforms._steps import step
+
+
+class Exchange(beam.PTransform):
+    """In: named PCollections of (key, value). Out: (key, {name: [values]}), with arrays as their bytes.
+
+    A distributed runner shuffles the arrays itself. A local one would hold them all in memory, at several
+    times their size: give it a `spill` folder, and it groups only where they lie.
+    """
+
+    def __init__(self, spill: str | None, key_type: Any = int) -> None:
+        super().__init__()
+        self._spill, self._key_type = spill, key_type
+
+    def expand(self, inputs: Mapping[str, beam.PCollection]) -> beam.PCollection:
+        packed = (
+            each
+            | f"Pack {name}"
+            >> beam.ParDo(_Pack(name, self._spill)).with_output_types(tuple[self._key_type, Any])  # type: ignore[name-defined]
+            for name, each in inputs.items()
+        )
+        return (
+            tuple(packed)
+            | beam.Flatten()
+            | beam.GroupByKey()
+            | "Unpack" >> step(_unpack, tuple(inputs)).with_output_types(Block)
+        )
+
+
+class Delivery(Block):
+    """All the values of one key."""
+
+    def __init__(self, key: Any, values: dict[str, list[Any]]) -> None:
+        self.key, self.values = key, values
+
+    def records(self, name: str, dtype: np.dtype[np.void]) -> Records:
+        """The arrays that came under `name`, end to end."""
+        return np.frombuffer(b"".join(self.values.pop(name)), dtype)
+
+
+class _Spilled(NamedTuple):
+    path: str
+    start: int
+    size: int
+
+
+class _Pack(beam.DoFn):
+    def __init__(self, name: str, spill: str | None) -> None:
+        self._name, self._spill = name, spill
+        self._file: BinaryIO | None = None
+
+    def process(self, element):  # type: ignore[no-untyped-def]
+        key, value = element
+        if isinstance(value, np.ndarray | pa.Buffer):
+            data = value.view(np.uint8).data if isinstance(value, np.ndarray) else memoryview(value)
+            value = self._write(self._spill, data) if self._spill else data.tobytes()
+        yield key, (self._name, value)
+
+    def finish_bundle(self) -> None:
+        if self._file:
+            self._file.close()
+            self._file = None
+
+    teardown = finish_bundle
+
+    def _write(self, folder: str, data: memoryview) -> _Spilled:
+        try:
+            if self._file is None:
+                os.makedirs(folder, exist_ok=True)
+                self._file = open(os.path.join(folder, uuid.uuid4().hex), "wb")  # noqa: SIM115
+            start = self._file.tell()
+            self._file.write(data)
+            self._file.flush()
+        except OSError as error:
+            raise RuntimeError(
+                pack_error(disk_error(OSError(error.errno, error.strerror, folder)))
+            ) from error
+        return _Spilled(self._file.name, start, len(data))
+
+
+def _unpack(group: tuple[Any, Iterable[tuple[str, Any]]], names: tuple[str, ...]) -> Delivery:
+    key, tagged = group
+    values: dict[str, list[Any]] = {name: [] for name in names}
+    for name, value in tagged:
+        values[name].append(_read(value) if isinstance(value, _Spilled) else value)
+    return Delivery(key, values)
+
+
+def _read(spilled: _Spilled) -> bytes:
+    with open(spilled.path, "rb", buffering=0) as file:
+        return os.pread(file.fileno(), spilled.size, spilled.start)

@@ -1,0 +1,132 @@
+"""The few shapes from which all the transforms are put together."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, SupportsInt
+
+import apache_beam as beam
+from apache_beam.metrics import Metrics
+
+from turnmill.errors import TurnmillError, disk_error, pack_error
+from turnmill.transforms import _progress
+
+METRICS_NAMESPACE = "turnmill"
+
+
+def record_metrics(counts: Mapping[str, SupportsInt]) -> None:
+    for name, amount in counts.items():
+        if amount:
+            Metrics.counter(METRICS_NAMESPACE, str(name)).inc(int(amount))
+
+
+class _Call(beam.DoFn):
+    """Calls a plain function, and marks its errors so that the launcher can find their message."""
+
+    def __init__(self, function: Callable[..., Iterable[Any]]) -> None:
+        self._function = function
+
+    def process(self, element, *args, **kwargs):  # type: ignore[no-untyped-def]
+        try:
+            yield from self._function(element, *args, **kwargs)
+        except (TurnmillError, OSError) as error:
+            known = error if isinstance(error, TurnmillError) else disk_error(error)
+            raise RuntimeError(f"{known} ({pack_error(known)})") from error
+
+
+def flat_step(function: Callable[..., Iterable[Any]], *args: Any, **kwargs: Any) -> beam.ParDo:
+    """`beam.FlatMap` for Turnmill's logic."""
+    return beam.ParDo(_Call(function), *args, **kwargs)
+
+
+def step(function: Callable[..., Any], *args: Any, **kwargs: Any) -> beam.ParDo:
+    """`beam.Map` for Turnmill's logic."""
+    return flat_step(partial(_once, function), *args, **kwargs)
+
+
+class FanOut(beam.PTransform):
+    """From one element to the tasks that `plan` makes of it, spread over the workers."""
+
+    def __init__(self, activity: str, plan: Callable[..., Iterable[Any]], *args: Any) -> None:
+        super().__init__(f"Plan: {activity}")
+        self._activity, self._plan, self._args = activity, plan, args
+
+    def expand(self, whole: beam.PCollection) -> beam.PCollection:
+        # Reshuffle's random keys would load the workers unevenly, as there are few tasks.
+        return (
+            whole
+            | "Number"
+            >> flat_step(partial(_numbered, self._plan), *self._args).with_output_types(tuple[int, Any])
+            | "Spread" >> beam.GroupByKey()
+            | "Start" >> flat_step(_started, self._activity)
+        )
+
+
+class Collect(beam.PTransform):
+    """Calls `function` once: with the first input's only element, and a list for each other input.
+
+    The elements describe blocks or files, and never hold their data.
+    """
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        super().__init__()
+        self._function, self._args = function, args
+
+    def expand(self, inputs: tuple[beam.PCollection, ...]) -> beam.PCollection:
+        tagged = (
+            each | f"Tag {index}" >> step(_tagged, index).with_output_types(tuple[int, Any])
+            for index, each in enumerate(inputs)
+        )
+        return (
+            tuple(tagged)
+            | beam.Flatten()
+            | beam.GroupByKey()
+            | "Call" >> step(_call_with_lists, self._function, len(inputs), self._args)
+        )
+
+
+class ForEach(beam.PTransform):
+    """Does `work` on each task that `plan` makes of a single element, then `fold(element, results)`."""
+
+    def __init__(
+        self,
+        activity: str,
+        plan: Callable[[Any], Iterable[Any]],
+        work: Callable[[Any], Any],
+        fold: Callable[[Any, list[Any]], Any],
+    ) -> None:
+        super().__init__(activity)
+        self._plan, self._work, self._fold = plan, work, fold
+
+    def expand(self, whole: beam.PCollection) -> beam.PCollection:
+        results = whole | FanOut(self.label, self._plan) | "Work" >> step(self._work)
+        return (whole, results) | "Fold" >> Collect(self._fold)
+
+
+def _once(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
+    yield function(*args, **kwargs)
+
+
+def _numbered(plan: Callable[..., Iterable[Any]], *args: Any) -> Iterator[tuple[int, Any]]:
+    tasks = list(plan(*args))
+    return ((number, (task, len(tasks))) for number, task in enumerate(tasks))
+
+
+def _started(group: tuple[int, Iterable[tuple[Any, int]]], activity: str) -> Iterator[Any]:
+    for task, total in group[1]:
+        _progress.report(activity, 0, total)
+        yield task
+        _progress.report(activity, 1, total)
+
+
+def _tagged(element: Any, index: int) -> tuple[int, Any]:
+    return 0, (index, element)
+
+
+def _call_with_lists(
+    group: tuple[int, Iterable[Any]], function: Callable[..., Any], inputs: int, args: Any
+) -> Any:
+    lists: list[list[Any]] = [[] for _ in range(inputs)]
+    for index, element in group[1]:
+        lists[index].append(element)
+    (single,), *others = lists
+    return function(single, *others, *args)

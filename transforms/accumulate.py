@@ -1,0 +1,39 @@
+"""Making episodes of turns."""
+
+from typing import Any
+
+import apache_beam as beam
+
+from turnmill.blocks import Conversations
+from turnmill.config import EpisodeSettings, SplitSettings
+from turnmill.episodes.accumulate import accumulate_episodes
+from turnmill.episodes.block import Episodes, Fate
+from turnmill.transforms._steps import record_metrics, step
+
+
+class AccumulateEpisodes(beam.PTransform):
+    """Makes an episode of each target turn and its context, and gives each conversation a split.
+
+    In: `Conversations` blocks, bounded or not. Out: `Episodes` blocks, whose `turnmill.episode_table` is a
+    row for each episode. The keywords are the config's `episodes` settings, and `split` its split settings.
+
+    Metrics: conversations, conversations_used, short, empty_side, no_target, episodes, echo, too_long.
+    """
+
+    def __init__(self, *, split: SplitSettings | dict[str, Any] | None = None, **settings: Any) -> None:
+        super().__init__()
+        self._settings = EpisodeSettings.parse(settings, "AccumulateEpisodes")
+        self._split = SplitSettings.parse(split or {}, "AccumulateEpisodes, split")
+
+    def expand(self, blocks: beam.PCollection) -> beam.PCollection:
+        return blocks | "Accumulate" >> step(_accumulate, self._settings, self._split).with_output_types(
+            Episodes
+        )
+
+
+def _accumulate(block: Conversations, settings: EpisodeSettings, split: SplitSettings) -> Episodes:
+    episodes = accumulate_episodes(block, settings, split)
+    fates = {"episodes": Fate.KEPT, "echo": Fate.ECHO, "too_long": Fate.TOO_LONG}
+    record_metrics(episodes.ledger.counts - block.ledger.counts)
+    record_metrics({name: episodes.has_fate(fate).sum() for name, fate in fates.items()})
+    return episodes

@@ -1,0 +1,25 @@
+"""Merging the utterances that one speaker says in a row."""
+
+import apache_beam as beam
+
+from turnmill.blocks import Conversations
+from turnmill.episodes.merge import merge_speaker_turns
+from turnmill.transforms._steps import record_metrics, step
+
+
+class MergeSpeakerTurns(beam.PTransform):
+    """Trims each utterance, drops the empty ones, and joins each run by one speaker into a turn.
+
+    In and out: `Conversations` blocks, bounded or not.
+
+    Metrics: utterances, empty_utterances, merged, turns.
+    """
+
+    def expand(self, blocks: beam.PCollection) -> beam.PCollection:
+        return blocks | "Merge" >> step(_merge).with_output_types(Conversations)
+
+
+def _merge(block: Conversations) -> Conversations:
+    merged = merge_speaker_turns(block)
+    record_metrics(merged.ledger.counts - block.ledger.counts)
+    return merged

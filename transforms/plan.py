@@ -1,0 +1,59 @@
+"""Planning batches, and writing their manifests."""
+
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any
+
+import apache_beam as beam
+
+from turnmill.config import BatchSettings
+from turnmill.planning import Plan
+from turnmill.store.catalog import StoredFile
+from turnmill.store.folder import Draft, Store
+from turnmill.store.parquet import manifest_ranges, write_manifest
+from turnmill.store.plans import with_plan
+from turnmill.store.publish import publish
+from turnmill.transforms._steps import ForEach, record_metrics, step
+
+
+class PlanBatches(beam.PTransform):
+    """Plans the epoch-shuffled batches of a dataset, and writes `manifests/`.
+
+    In and out: the dataset that `WriteEpisodes` gives. The keywords are the config's `batches` settings.
+    `from_step` keeps the current plan's steps before it. With `commit=False`, a later transform commits.
+
+    Metrics: steps.
+    """
+
+    def __init__(self, *, from_step: int | None = None, commit: bool = True, **settings: Any) -> None:
+        super().__init__()
+        self._settings = BatchSettings.parse(settings, "PlanBatches")
+        self._from_step, self._commit = from_step, commit
+
+    def expand(self, dataset: beam.PCollection) -> beam.PCollection:
+        planned = (
+            dataset
+            | "Plan" >> step(_planned, self._settings, self._from_step)
+            | ForEach("Writing manifests", _unwritten, _write, _with_manifests)
+        )
+        return planned | "Commit" >> step(publish) if self._commit else planned
+
+
+def _planned(draft: Draft, settings: BatchSettings, from_step: int | None) -> Draft:
+    return draft._replace(catalog=with_plan(draft.catalog, settings, from_step))
+
+
+def _unwritten(draft: Draft) -> Iterator[tuple[Store, Plan, int, int]]:
+    plan = draft.catalog.plan().plan
+    if not draft.catalog.manifests:
+        yield from ((draft.store, plan, start, stop) for start, stop in manifest_ranges(plan))
+
+
+def _write(task: tuple[Store, Plan, int, int]) -> StoredFile:
+    store, plan, start, stop = task
+    record_metrics({"steps": stop - start})
+    return write_manifest(store, plan, start, stop)
+
+
+def _with_manifests(draft: Draft, written: list[StoredFile]) -> Draft:
+    return draft.having(manifests=draft.catalog.manifests or tuple(sorted(written, key=attrgetter("path"))))

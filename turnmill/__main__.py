@@ -1,0 +1,5 @@
+"""`python -m turnmill`."""
+
+from turnmill.pipelines.cli import main
+
+main()
