@@ -91,3 +91,9 @@ def new_bucket(service):
         return f"{scheme}://{name}"
 
     return make
+
+
+@pytest.fixture(params=["gs", "s3"])
+def bucket(request, new_bucket):
+    """A new, empty bucket on each emulator."""
+    return new_bucket(request.param)

@@ -14,6 +14,8 @@ from apache_beam.runners.common import DoFnSignature
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.typehints.typecheck import AbstractDoFnWrapper
 
+from turnmill.transforms._steps import Stateless
+
 _worker = threading.local()
 
 
@@ -104,7 +106,7 @@ class _Control:
         return self._crew.work(lambda: self._handler.push(request))
 
 
-class _StoppableDoFn(AbstractDoFnWrapper):
+class _StoppableDoFn(Stateless, AbstractDoFnWrapper):
     """Looks for a stop before each element and after each output."""
 
     def wrapper(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Iterator[Any] | None:

@@ -43,12 +43,25 @@ class _Parser(_BeamArgumentParser):
         return dict(self._option_string_actions)
 
 
+class _Options(PipelineOptions):
+    """Keeps its views. Beam asks for three for each transform, and builds an argument parser for each."""
+
+    def view_as(self, cls: type) -> Any:
+        views = vars(self).setdefault("_views", {})
+        if cls not in views:
+            views[cls] = super().view_as(cls)
+        return views[cls]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_views"}
+
+
 def read_options(block: Mapping[str, Any], flags: Sequence[str]) -> tuple[PipelineRunner, PipelineOptions]:
     """The runner and its options, where a flag overrides the block."""
     parser = _Parser()
     given = [*_DEFAULTS, *_as_flags(block, parser.flags), *_with_dry_run_value(flags)]
     _, unknown = parser.parse_known_args(given)
-    options = PipelineOptions(given)
+    options = _Options(given)
     # To Beam any text is true, "false" too.
     trial = options.view_as(TestOptions)
     trial.dry_run = str(trial.dry_run).lower() not in ("none", "false")

@@ -1,10 +1,12 @@
 """Runs a pipeline wherever the config says, and reports a failure as one plain message."""
 
+import io
 import logging
 import os
 import re
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stderr
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,8 +85,12 @@ class Runner:
                 self._print_graph(pipeline)
             elif checks.is_dataflow(self._beam_runner):
                 self._follow(pipeline.run())
-            else:
+            elif self.is_embedded or _is_debugging():
                 pipeline.run().wait_until_finish()
+            else:
+                # A portable runner's worker in this process prints its tracebacks, besides reporting them.
+                with redirect_stderr(io.StringIO()):
+                    pipeline.run().wait_until_finish()
         except Exception as error:
             raise _plain_error(error) from error
 
@@ -147,9 +153,13 @@ def _use_threads(options: PipelineOptions) -> None:
     direct.direct_running_mode = "in_memory"
 
 
+def _is_debugging() -> bool:
+    return bool(os.environ.get("TURNMILL_DEBUG"))
+
+
 def _set_up_logging() -> None:
     """Keep Beam's logs off the terminal, apart from Dataflow's warnings, such as a used-up quota."""
-    if os.environ.get("TURNMILL_DEBUG"):
+    if _is_debugging():
         logging.basicConfig(level=logging.INFO)
         return
     handler = logging.StreamHandler()

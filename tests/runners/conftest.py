@@ -1,0 +1,110 @@
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from turnmill.config import load_config
+from turnmill.files import Files
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def turnmill(tmp_path):
+    """Runs the command outside the checkout, and checks its exit code."""
+
+    def run(*arguments, code=0):
+        command = [sys.executable, "-m", "turnmill", *map(str, arguments)]
+        result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=900)
+        assert result.returncode == code, result.stderr
+        assert "Traceback" not in result.stderr
+        return result
+
+    return run
+
+
+@pytest.fixture
+def published():
+    """Reads a dataset's rows, ids and manifests. File names hold a checksum, so they are compared too."""
+
+    def read(output):
+        files, root = Files(), f"{output}/"
+        names = [info.path.removeprefix(root) for info in files.walk(root)]
+        wanted = [name for name in names if name.startswith(("episodes/", "manifests/", "exposure/"))]
+        assert {name.rsplit("/", 1)[0] for name in wanted} >= {
+            "episodes/train",
+            "episodes/validation",
+            "manifests",
+        }
+        return {name: files.read(root + name) for name in wanted}
+
+    return read
+
+
+@pytest.fixture
+def save_config(tmp_path):
+    def save(**settings):
+        path = tmp_path / "config.yaml"
+        path.write_text(yaml.safe_dump({"output": "out", "split": {"validation": 0.2}, **settings}))
+        return path
+
+    return save
+
+
+@pytest.fixture
+def corpus_config(request, save_config):
+    """Taskmaster-4 and BConTrasT, or the example corpus where they are absent."""
+    try:
+        corpora = request.getfixturevalue("corpora")
+    except pytest.skip.Exception:
+        demo = load_config(str(ROOT / "configs/demo.yaml"))
+        return save_config(sources=[source.model_dump(mode="json") for source in demo.sources])
+    sources = [
+        {"path": f"{corpora}/taskmaster4/*.json.gz"},
+        {"path": f"{corpora}/bcontrast/*.json*", "fields": {"text": "source"}},
+    ]
+    return save_config(sources=sources, batches={"epochs": 2})
+
+
+@pytest.fixture
+def shard():
+    """A day's log, one utterance a line. Each day extends some of the last one's conversations."""
+
+    def make(day):
+        chance = random.Random(day)
+        rows = [
+            {
+                "id": f"c{number}",
+                "at": 4 * day + turn,
+                "speaker": "ab"[turn % 2],
+                "text": f"{chance.randrange(12)}",
+            }
+            for number in range(40 * day, 40 * day + 60)
+            for turn in range(4)
+        ]
+        chance.shuffle(rows)
+        return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+    return make
+
+
+@pytest.fixture
+def every_stage_config(save_config):
+    """Settings for `shard` logs that bring in the gathering of rows, a budget and a cap."""
+
+    def make(logs):
+        fields = {"id": "id", "order": "at", "speaker": "speaker", "text": "text"}
+        source = {
+            "path": str(logs),
+            "name": "logs",
+            "layout": "rows",
+            "fields": fields,
+            "max_conversations": 90,
+        }
+        return save_config(sources=[source], episodes={"max_per_continuation": 20}, batches={"size": 8})
+
+    return make

@@ -1,0 +1,45 @@
+"""The commands, with input and output on the emulators of Cloud Storage and S3."""
+
+import pytest
+
+import turnmill as library
+from turnmill.store.lock import writer_lock
+from turnmill.transforms._files import BeamFiles
+
+pytestmark = pytest.mark.services
+files = BeamFiles()
+
+
+def test_a_bucket_ends_up_like_a_folder(turnmill, bucket, every_stage_config, shard, published, tmp_path):
+    config, here, there = every_stage_config(f"{bucket}/logs/*.jsonl"), tmp_path / "here", f"{bucket}/out"
+    for day in range(2):
+        for logs in (tmp_path / "logs", f"{bucket}/logs"):
+            files.write(f"{logs}/day[{day}].jsonl", shard(day))
+        turnmill("run", config, "--input", "logs/*.jsonl", "--output", here)
+        turnmill("run", config, "--output", there)
+        assert published(there) == published(here)
+
+    before = files.walk(there)
+    assert "Nothing is new" in turnmill("run", config, "--output", there).stdout
+    assert files.walk(there) == before
+
+    for command, *flags in (["batch", "--step=3", "--json"], ["exposure", "--step=3", "--json"]):
+        assert turnmill(command, there, *flags).stdout == turnmill(command, here, *flags).stdout
+    turnmill("verify", there)
+    assert library.open_dataset(there).batch(3) == library.open_dataset(str(here)).batch(3)
+
+
+def test_a_run_is_refused_while_another_holds_the_output(turnmill, bucket, every_stage_config, shard):
+    config, output = every_stage_config(f"{bucket}/logs"), f"{bucket}/out"
+    files.write(f"{bucket}/logs/0.jsonl", shard(0))
+    turnmill("run", config, "--output", output)
+    with writer_lock(output, files):
+        assert "Another run is writing" in turnmill("run", config, "--output", output, code=1).stderr
+
+
+def test_someone_elses_folder_is_left_alone(turnmill, bucket, every_stage_config, shard):
+    files.write(f"{bucket}/logs/0.jsonl", shard(0))
+    files.write(f"{bucket}/out/notes.txt", b"mine")
+    refusal = turnmill("run", every_stage_config(f"{bucket}/logs"), "--output", f"{bucket}/out", code=2)
+    assert "notes.txt" in refusal.stderr
+    assert len(files.walk(bucket)) == 2

@@ -1,0 +1,31 @@
+import pytest
+
+pytestmark = pytest.mark.services
+
+
+@pytest.fixture
+def prism(service):
+    return "--runner=PrismRunner", f"--prism_location={service('PRISM')}"
+
+
+def test_the_corpus_gives_the_embedded_runners_dataset(turnmill, prism, corpus_config, published, tmp_path):
+    turnmill("run", corpus_config, "--output", "here")
+    turnmill("run", corpus_config, "--output", "there", *prism)
+    assert published(tmp_path / "there") == published(tmp_path / "here")
+
+
+def test_so_does_an_append(turnmill, prism, every_stage_config, shard, published, tmp_path):
+    (tmp_path / "logs").mkdir()
+    config = every_stage_config(tmp_path / "logs")
+    for day in range(2):
+        (tmp_path / f"logs/{day}.jsonl").write_bytes(shard(day))
+        turnmill("run", config, "--output", "here")
+        turnmill("run", config, "--output", "there", *prism)
+        assert published(tmp_path / "there") == published(tmp_path / "here")
+
+
+def test_a_workers_error_arrives_as_one_plain_message(turnmill, prism, tmp_path):
+    (tmp_path / "cut.json").write_text('[{"messages": [')
+    here = turnmill("run", "cut.json", "--output", "here", code=1)
+    assert "cut.json" in here.stderr
+    assert turnmill("run", "cut.json", "--output", "there", *prism, code=1).stderr == here.stderr
