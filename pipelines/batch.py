@@ -67,7 +67,7 @@ class _StageParts(beam.PTransform):
         super().__init__("StageParts")
         self._job, self._spill = job, spill
 
-    def expand(self, inputs: tuple[beam.PCollection, beam.PCollection]) -> beam.PCollection:
+    def expand(self, inputs: Any) -> beam.PCollection:
         start, intake = inputs
         job, config = self._job, self._job.config
         sources = config.sources_by_name

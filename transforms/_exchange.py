@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, BinaryIO, NamedTuple
 
 import apache_beam as beam
@@ -12,7 +12,7 @@ import pyarrow as pa
 from turnmill.arrays import Records
 from turnmill.blocks import Block
 from turnmill.errors import disk_error, pack_error
-from turnmill.transforms._steps import step
+from turnmill.transforms._steps import Stateless, step
 
 
 class Exchange(beam.PTransform):
@@ -26,7 +26,7 @@ class Exchange(beam.PTransform):
         super().__init__()
         self._spill, self._key_type = spill, key_type
 
-    def expand(self, inputs: Mapping[str, beam.PCollection]) -> beam.PCollection:
+    def expand(self, inputs: Any) -> beam.PCollection:
         packed = (
             each
             | f"Pack {name}"
@@ -58,7 +58,7 @@ class _Spilled(NamedTuple):
     size: int
 
 
-class _Pack(beam.DoFn):
+class _Pack(Stateless, beam.DoFn):
     def __init__(self, name: str, spill: str | None) -> None:
         self._name, self._spill = name, spill
         self._file: BinaryIO | None = None

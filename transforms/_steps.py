@@ -19,7 +19,17 @@ def record_metrics(counts: Mapping[str, SupportsInt]) -> None:
             Metrics.counter(METRICS_NAMESPACE, str(name)).inc(int(amount))
 
 
-class _Call(beam.DoFn):
+class Stateless:
+    """A mixin for DoFns that use no state or timers.
+
+    To find those, Beam inspects every method in `dir()`, eight times over. That would double a small run.
+    """
+
+    def __dir__(self) -> list[str]:
+        return ["process"]
+
+
+class _Call(Stateless, beam.DoFn):
     """Calls a plain function, and marks its errors so that the launcher can find their message."""
 
     def __init__(self, function: Callable[..., Iterable[Any]]) -> None:
@@ -71,7 +81,7 @@ class Collect(beam.PTransform):
         super().__init__()
         self._function, self._args = function, args
 
-    def expand(self, inputs: tuple[beam.PCollection, ...]) -> beam.PCollection:
+    def expand(self, inputs: Any) -> beam.PCollection:
         tagged = (
             each | f"Tag {index}" >> step(_tagged, index).with_output_types(tuple[int, Any])
             for index, each in enumerate(inputs)

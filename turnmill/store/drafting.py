@@ -44,7 +44,7 @@ def with_receipts(draft: Draft, staged: Iterable[Receipt]) -> Draft:
     blocks = (*catalog.blocks, *(block for receipt in receipts for block in receipt.blocks))
     return draft._replace(has_new_data=True).having(
         commit=catalog.commit + 1,
-        config={"episodes": settings} | catalog.config,
+        config=catalog.config or {"episodes": settings},
         sources=sources,
         blocks=tuple(sorted(blocks, key=_is_validation)),
         rows=(*catalog.rows, *(receipt.rows for receipt in receipts if receipt.rows)),
@@ -70,8 +70,7 @@ def _is_validation(block: BlockRecord) -> bool:
 
 
 def _added(before: SourceRecord | None, new: SourceRecord) -> SourceRecord:
-    if before is None:
-        return new
+    before = before or SourceRecord(new.settings)
     counts, reasons = Counter(before.counts), Counter(before.reasons)
     counts.update(new.counts)
     reasons.update(new.reasons)

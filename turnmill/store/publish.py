@@ -27,7 +27,7 @@ def publish_rejects(store: Store, staged: StoredFile, commit: int, number: int) 
 def publish(draft: Draft) -> Draft:
     """Make the draft the dataset. Doing so twice, even at once, does no harm."""
     store = draft.store
-    draft = draft.having(counts=dict(draft.catalog.funnel()))
+    draft = draft.having(counts=dict(sorted(draft.catalog.funnel().items())))
     data = msgspec.json.format(msgspec.json.encode(draft.catalog), indent=1) + b"\n"
     if store.find(CATALOG) != data:
         if draft.orders:
