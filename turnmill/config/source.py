@@ -26,6 +26,11 @@ class Fields(Settings):
     context: Names | None = None
     continuation: str | None = None
 
+    def names(self) -> list[str]:
+        """Every field that is named."""
+        given = self.model_dump(exclude_none=True).values()
+        return [name for each in given for name in ([each] if isinstance(each, str) else each) if name]
+
 
 class Source(Settings):
     path: Names = Field(min_length=1)

@@ -71,10 +71,10 @@ METADATA = _names("""
     topic domain tags score license source split meta metadata title length tokens emotion sentiment act
     intent type status rating turn_rating""")
 
-KNOWN = frozenset(
-    RECORDS + TURNS + WEAK_TURNS + TRANSCRIPTS + PREFERENCES + TEXT + SPEAKER + SPEAKER_LISTS + CONVERSATION_ID + RECORD_ID
-    + POSITION + TIME + DATE + PARENT + MESSAGE_ID + REPLIES + CONTEXT + WEAK_CONTEXT + CONTINUATION
-    + SYSTEM_PROMPT + METADATA
+KNOWN: frozenset[str] = frozenset().union(
+    RECORDS, TURNS, WEAK_TURNS, TRANSCRIPTS, PREFERENCES, TEXT, SPEAKER, SPEAKER_LISTS, CONVERSATION_ID,
+    RECORD_ID, POSITION, TIME, DATE, PARENT, MESSAGE_ID, REPLIES, CONTEXT, WEAK_CONTEXT, CONTINUATION,
+    SYSTEM_PROMPT, METADATA,
 )  # fmt: skip
 
 ROLES = {
@@ -82,7 +82,7 @@ ROLES = {
     for role, names in {
         Role.SYSTEM: "system developer",
         Role.USER: "user usr human prompter customer client visitor caller end_user",
-        Role.ASSISTANT: "assistant gpt chatgpt bot chatbot ai model agent sys bard bing function_call tool_call",
+        Role.ASSISTANT: "assistant gpt chatgpt bot chatbot ai model agent bard bing function_call tool_call",
         Role.TOOL: "tool function observation ipython tool_response tool_result function_response api",
     }.items()
     for name in _names(names)

@@ -1,5 +1,6 @@
 """Reaching into records, and writing their values as text."""
 
+import ast
 import datetime
 import json
 import math
@@ -21,6 +22,7 @@ Path = tuple[str, ...]
 # In a path, every item of a list.
 EACH = "[]"
 
+_LONGEST_PYTHON = 1 << 20
 _encoder = msgspec.json.Encoder(enc_hook=str, decimal_format="number")
 
 
@@ -139,10 +141,16 @@ def json_problem(error: json.JSONDecodeError) -> str:
 
 
 def unpacked(value: Any) -> Any:
-    """The list or object that a string spells as JSON, as a table's cells do; any other value as it is."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(RecordError, RecursionError):
-            return decode_json(value)
+    """The list or object that a string spells, as a table's cells do; any other value as it is."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    with suppress(RecordError, RecursionError):
+        return decode_json(value)
+    # pandas writes lists as Python does. NumPy leaves out the commas, which Python would read as one string.
+    with suppress(SyntaxError, ValueError, TypeError, MemoryError, RecursionError, RecordError):
+        is_python = len(value) < _LONGEST_PYTHON and value.startswith(("['", '["', "[{'", "[['", "[('"))
+        if is_python and repr(listed := ast.literal_eval(value)) == value:
+            return decode_json(as_json(listed))
     return value
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
@@ -10,12 +10,11 @@ import pyarrow as pa
 from turnmill.config import Source
 from turnmill.reading import names
 from turnmill.reading.detection.layouts import detect_layout
-from turnmill.reading.detection.rows import day_comes_first
 from turnmill.reading.formats.batches import Batch
 from turnmill.reading.layouts.layout import Layout
-from turnmill.reading.layouts.order import has_year_last
+from turnmill.reading.layouts.order import has_year_last, refuse_ambiguous_dates, shows_day_first
 from turnmill.reading.layouts.rows import order_column, order_text
-from turnmill.reading.problems import FileError, RecordError
+from turnmill.reading.problems import AmbiguityError, FileError, RecordError
 from turnmill.reading.values import at
 
 _SAMPLE_RECORDS = 100
@@ -42,7 +41,7 @@ class Detector:
             return layout
         if self._source.dates:
             return replace(layout, day_first=self._source.dates == "day_first")
-        return replace(layout, day_first=_day_first([seen, islice(batches, _DATED_BATCHES)], layout))
+        return replace(layout, day_first=_day_first(chain(seen, islice(batches, _DATED_BATCHES)), layout))
 
     def own_layout(self, record: Any) -> Layout | None:
         """The layout that the names in one record show, if they show a list of messages or a pair."""
@@ -64,24 +63,17 @@ class Detector:
         return layout if is_chat or (layout.name == "pairs" and layout.turns is None) else None
 
     def _is_settled(self, layout: Layout, record: dict[str, Any]) -> bool:
-        """Whether further records could not change the layout."""
+        """Whether the record is so plainly a chat that further ones could not change the layout."""
         if layout.name != "turns" or any(names.plain_name(key) in names.CONTINUATION for key in record):
             return False
-        first = at(record, (*(layout.turns or ()), "1"))
-        is_usual = layout.speaker is not None and (
-            self._source.fields.speaker or layout.speaker[-1] in names.USUAL_SPEAKERS
-        )
-        has_wanted = all(
-            at(record, each.in_record) is not None or at(first, each.in_turn) is not None
+        fields, first_turn = self._source.fields, at(record, (*(layout.turns or ()), "1"))
+        lists = sum(isinstance(value, list) and key not in names.TOOLS for key, value in record.items())
+        shows_wanted = all(
+            at(record, each.in_record) is not None or at(first_turn, each.in_turn) is not None
             for each in layout.wanted
         )
-        return bool(is_usual) and has_wanted and self._lists(record) == 1
-
-    def _lists(self, record: dict[str, Any]) -> int:
-        """How many fields could be lists of turns, given values that an outline does not show."""
-        if self._source.fields.turns:
-            return 1
-        return sum(isinstance(value, list) and key not in names.TOOLS for key, value in record.items())
+        has_speaker = fields.speaker or (layout.speaker or ("",))[-1] in names.USUAL_SPEAKERS
+        return bool(has_speaker and shows_wanted and (fields.turns or lists == 1))
 
 
 def _readable(batches: Iterable[Batch], seen: list[Batch]) -> Iterator[Any]:
@@ -94,20 +86,30 @@ def _readable(batches: Iterable[Batch], seen: list[Batch]) -> Iterator[Any]:
         )
 
 
-def _day_first(groups: Iterable[Iterable[Batch]], layout: Layout) -> bool | None:
-    for batch in (batch for group in groups for batch in group):
+def _day_first(batches: Iterable[Batch], layout: Layout) -> bool | None:
+    """None where it does not matter."""
+    unclear: list[pa.Array] = []
+    for batch in filter(len, batches):
         if (records := batch.columns(layout.order)) is not None:
             texts = order_column(records, layout.order)
         else:
             texts = pa.array([order_text(row, layout.order) for row in batch.values()], pa.string())
-        if len(texts) and not has_year_last(texts):
-            return None
-        if (found := day_comes_first(texts)) is not None:
-            return found
+        if not has_year_last(texts):
+            break
+        if len(shown := shows_day_first(texts)) > 1:
+            raise AmbiguityError(
+                "has some dates with the day first and some with the month first. Mend them, or set the "
+                "source's `dates` to day_first or month_first, which rejects the others."
+            )
+        if shown:
+            return shown.pop()
+        unclear.append(texts)
+    for texts in unclear:
+        refuse_ambiguous_dates(texts)
     return None
 
 
-def _outline(value: Any, depth: int) -> Hashable:
+def _outline(value: Any, depth: int) -> Any:
     """The keys and types of a value, with the first item standing for a list."""
     if isinstance(value, dict) and depth:
         return (dict, *((key, _outline(inner, depth - 1)) for key, inner in value.items()))

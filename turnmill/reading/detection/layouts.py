@@ -7,15 +7,15 @@ from typing import Any
 from turnmill.config import Source
 from turnmill.reading import names
 from turnmill.reading.detection.messages import known_texts
-from turnmill.reading.detection.pairs import pairs_layout, text_layout, transcript_layout
+from turnmill.reading.detection.pairs import pairs_layout, text_layout
 from turnmill.reading.detection.rows import (
     conversation_ids,
-    linked_tree_layout,
     look_like_rows,
-    nested_tree_layout,
     rows_layout,
 )
 from turnmill.reading.detection.sample import Sample, is_scalar, is_string
+from turnmill.reading.detection.transcripts import transcript_layout
+from turnmill.reading.detection.trees import linked_tree_layout, nested_tree_layout
 from turnmill.reading.detection.turns import TurnList, are_speaker_pairs, turn_list, turn_lists, turns_layout
 from turnmill.reading.layouts.layout import Layout, Wanted
 from turnmill.reading.names import plain_name
@@ -24,14 +24,15 @@ from turnmill.reading.values import Path, at, dotted
 
 _ADVICE = {
     "turns": "Name the list of turns in `fields.turns`.",
-    "tree": "Name the field that links a row to its parent in `fields.parent`. Nested messages need `replies`.",
+    "tree": "Name the link from a row to its parent in `fields.parent`. Nested messages need `replies`.",
     "transcript": "Name the transcript in `fields.text`.",
     "pairs": "Name the two sides in `fields.context` and `fields.continuation`.",
     "text": "Name the statement in `fields.text`.",
     "rows": "Each row should be an object.",
     "auto": (
-        "Say what they are in a config: `fields.turns` for a list of turns; `fields.id`, `speaker` and `text` for "
-        "one utterance a row; `fields.context` and `continuation` for pairs; or `layout: text`."
+        "Say what they are in a config: `fields.turns` for a list of turns; `fields.id`, `speaker` and "
+        "`text` for one utterance a row; `fields.context` and `continuation` for pairs; or "
+        "`layout: text`."
     ),
 }
 
@@ -42,6 +43,8 @@ def detect_layout(records: Sequence[Any], source: Source, wanted: Sequence[str])
     if not sample.records:
         # Nothing to go by, so each record is judged alone.
         return _completed(Layout("turns", source), sample, wanted)
+    if ("mapping",) in sample.fields and ("current_node",) in sample.fields:
+        raise FileError("is a ChatGPT export, a shape that Turnmill does not read. Convert it to `messages`.")
     layout = _chosen(sample, source, {path for name in wanted if (path := sample.find(name))})
     if layout is None:
         kind = "known layout" if source.layout == "auto" else f"layout {source.layout!r}"
@@ -82,8 +85,8 @@ def _automatic(sample: Sample, source: Source) -> Layout | None:
     fields = source.fields
     if sample.kind is list and are_speaker_pairs(sample.records):
         raise AmbiguityError(
-            "has one [speaker, text] a line, and nothing that names a conversation. Put each conversation in a "
-            "list of its own, or set `layout: pairs` if these are prompts and replies."
+            "has one [speaker, text] a line, and nothing that names a conversation. Put each conversation "
+            "in a list of its own, or set `layout: pairs` if these are prompts and replies."
         )
     lists = turn_lists(sample, source)
     if lists and lists[0].is_named:

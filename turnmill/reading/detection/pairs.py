@@ -1,21 +1,16 @@
-"""Finding the two sides of a pair, a transcript, or a bare statement."""
+"""Finding the two sides of a pair, or a bare statement."""
 
 from dataclasses import replace
-from typing import Any
 
 from turnmill.config import Source
 from turnmill.reading import names
 from turnmill.reading.detection.messages import message_fields
 from turnmill.reading.detection.sample import Sample, is_prose, is_string, only
-from turnmill.reading.detection.turns import are_labelled, are_speaker_pairs, turn_list
+from turnmill.reading.detection.turns import are_speaker_pairs, turn_list
 from turnmill.reading.layouts.layout import Layout
-from turnmill.reading.layouts.transcripts import labels_in
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import AmbiguityError
 from turnmill.reading.values import Path, dotted
-
-_TRANSCRIPTS_JUDGED = 20
-_CHARACTERS_JUDGED = 20_000
 
 
 def pairs_layout(sample: Sample, source: Source) -> Layout | None:
@@ -59,8 +54,8 @@ def _context(sample: Sample, replies: list[Path], source: Source) -> list[Path]:
     if len(found := sample.distinct(found or sample.named(names.CONTEXT)[:1])) > 1:
         listed = [dotted(path) for path in sorted(found)]
         raise AmbiguityError(
-            f"has more than one field that could be the context: {' and '.join(map(repr, listed))}. Name one in "
-            f"`fields.context`, or join them with `context: [{', '.join(listed)}]`."
+            f"has more than one field that could be the context: {' and '.join(map(repr, listed))}. "
+            f"Name one in `fields.context`, or join them with `context: [{', '.join(listed)}]`."
         )
     return found
 
@@ -81,53 +76,10 @@ def _unnamed_pair(sample: Sample, source: Source) -> Layout | None:
     return Layout("pairs", source, context=(sides[0],), continuation=sides[1]) if len(sides) == 2 else None
 
 
-def transcript_layout(sample: Sample, source: Source) -> Layout | None:
-    name = source.fields.turns or source.fields.text
-    is_forced = source.layout == "transcript" or bool(
-        source.fields.turns or source.separator or source.speakers
-    )
-    if name and sample.kind is dict:
-        paths = [path] if (path := sample.require(name, "text") if is_forced else sample.find(name)) else []
-    else:
-        paths = [path for path in sample.fields if len(path) < 3 and sample.fields[path]]
-    found = [path for path in paths if _holds_transcripts(sample.values(path), source)]
-    if not found and is_forced:
-        found = paths if len(paths) == 1 else sample.filled(names.TRANSCRIPTS)[:1]
-    known = [path for path in found if not path or plain_name(path[-1]) in names.TRANSCRIPTS]
-    if (text := only(sample.distinct(known or found), "transcript", "text")) is None:
-        return None
-    texts = [value for value in sample.values(text)[:_TRANSCRIPTS_JUDGED] if is_string(value)]
-    separator = source.separator or next(filter(None, map(separator_in, texts)), None)
-    pieces = [piece for each in texts for piece in each.split(separator)] if separator else []
-    labelled = source.fields.speaker != "" and are_labelled(pieces, source)
-    return Layout("transcript", source, text=text, separator=separator, labelled=labelled)
-
-
-def separator_in(text: str) -> str | None:
-    return next((each for each in names.SEPARATORS if each in text), None)
-
-
-def is_transcript(text: Any, source: Source) -> bool:
-    if not isinstance(text, str):
-        return False
-    if (source.separator in text) if source.separator else separator_in(text):
-        return True
-    found = labels_in(text[:_CHARACTERS_JUDGED], source)
-    speakers = [plain_name(label.speaker) for label in found]
-    if len(set(speakers)) < 2 or text.count("\n", 0, found[0].start) > 5:
-        return False
-    # The headings of a form look like labels too, but they are not roles and never come back.
-    return len(set(speakers)) < len(speakers) or sum(name in names.ROLES for name in speakers) > 1
-
-
-def _holds_transcripts(found: list[Any], source: Source) -> bool:
-    judged = found[:_TRANSCRIPTS_JUDGED]
-    return bool(judged) and 2 * sum(is_transcript(text, source) for text in judged) >= len(judged)
-
-
 def text_layout(sample: Sample, source: Source, wanted: set[Path]) -> Layout | None:
     if sample.kind is str:
         return Layout("text", source, text=())
+    found: list[Path]
     if source.fields.text:
         found = [sample.require(source.fields.text, "text")]
     else:
@@ -140,10 +92,10 @@ def text_layout(sample: Sample, source: Source, wanted: set[Path]) -> Layout | N
         return None
     others = [path for path in tops if path != text[:1] and not _is_harmless(sample, path, wanted)]
     if others and source.layout != "text":
+        listed = ", ".join(f"{dotted(path)!r:.40}" for path in others[:8])
         raise AmbiguityError(
-            f"has {dotted(text)!r:.40} beside {', '.join(f'{dotted(path)!r:.40}' for path in others[:8])}, which could "
-            "be a speaker or a reply. Name it in `fields.speaker` or `fields.continuation`, or set `layout: text` "
-            "to read bare statements."
+            f"has {dotted(text)!r:.40} beside {listed}, which could be a speaker or a reply. Name it in "
+            "`fields.speaker` or `fields.continuation`, or set `layout: text` to read bare statements."
         )
     return Layout("text", source, text=text)
 

@@ -1,8 +1,6 @@
-"""Finding what ties messages together: an id and an order, replies, or a parent."""
+"""Finding the id and the order of rows."""
 
-from collections import Counter
-from dataclasses import replace
-
+import numpy as np
 import pyarrow as pa
 
 from turnmill.config import Source
@@ -10,12 +8,11 @@ from turnmill.reading import names
 from turnmill.reading.detection.messages import has_speaker, known_texts, message_fields
 from turnmill.reading.detection.sample import Sample, is_prose, is_scalar
 from turnmill.reading.layouts.layout import Layout
-from turnmill.reading.layouts.order import parse_order, shows_day_first
+from turnmill.reading.layouts.order import Order, parse_order, shows_day_first
+from turnmill.reading.layouts.rows import order_text
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import AmbiguityError
 from turnmill.reading.values import Path, as_key, at, dotted
-
-_SAMPLE_NODES = 400
 
 
 def look_like_rows(sample: Sample, source: Source) -> bool:
@@ -45,8 +42,9 @@ def _row_id(sample: Sample, source: Source) -> tuple[Path, ...]:
     found = found or [path for path in sample.filled(names.RECORD_ID, is_scalar) if sample.repeats(path)]
     if not found:
         raise AmbiguityError(
-            f"has one utterance a row, but no column that is known to name its conversation. The columns are: "
-            f"{sample.listing()}. Name one or more in `fields.id`, or set `id: []` if the file is one conversation."
+            "has one utterance a row, but no column that is known to name its conversation. The columns "
+            f"are: {sample.listing()}. Name one or more in `fields.id`, or set `id: []` if the file is one "
+            "conversation."
         )
     if len(found) > 1 and plain_name(found[0][0]) != names.CONVERSATION_ID[0]:
         groupings = [{as_key(at(record, path)) for record in sample.records} for path in found]
@@ -73,23 +71,48 @@ def _order(sample: Sample, source: Source) -> tuple[Path, ...]:
         path for path in sample.filled(names.DATE) if sample.mostly(path, lambda value: ":" in str(value))
     ]
     times = [path for path in times if not _is_constant_in_conversations(sample, path, source)]
-    return (positions[0],) if positions else _with_date(sample, times[0]) if times else ()
+    time = _with_date(sample, times[0]) if times else ()
+    if positions and time and not plain_name(positions[0][0]).startswith("turn"):
+        _refuse_contradiction(sample, positions[0], time, source)
+    return (positions[0],) if positions else time
+
+
+def _refuse_contradiction(sample: Sample, position: Path, time: tuple[Path, ...], source: Source) -> None:
+    """An `index` may only number the rows of a file that lists the newest first."""
+    places, times = (_parsed(sample, paths) for paths in ((position,), time))
+    owners = np.unique(_conversation_keys(sample, source), return_inverse=True)[1]
+    rows = np.lexsort((times.whole, places.whole, owners))
+    rows = rows[(places.is_read & times.is_read)[rows]]
+    steps = np.diff(times.whole[rows])[np.diff(owners[rows]) == 0]
+    if 10 * np.count_nonzero(steps < 0) > len(steps):
+        raise AmbiguityError(
+            f"has rows that {dotted(position)!r} and {dotted(time[-1])!r} put in different orders. "
+            "Name the right one in `fields.order`."
+        )
+
+
+def _parsed(sample: Sample, paths: tuple[Path, ...]) -> Order:
+    texts = pa.array([order_text(row, paths) for row in sample.records], pa.string())
+    return parse_order(texts, day_first=False not in shows_day_first(texts))
+
+
+def _conversation_keys(sample: Sample, source: Source) -> list[str]:
+    ids = _row_id(sample, source)
+    return [repr([as_key(at(row, path)) for path in ids]) for row in sample.records]
 
 
 def _counts_up(sample: Sample, path: Path) -> bool:
-    texts = pa.array([as_key(value) for value in sample.values(path)], pa.string())
-    is_numeric = parse_order(texts, day_first=True).is_read.mean() > 0.5
-    return bool(is_numeric) and (
-        plain_name(path[0]) != "order" or min(map(len, texts.drop_null().to_pylist())) < 3
-    )
+    found = _parsed(sample, (path,))
+    if 2 * np.count_nonzero(found.is_read) <= len(sample.values(path)):
+        return False
+    return plain_name(path[0]) != "order" or found.whole[found.is_read].min() < 100
 
 
 def _is_constant_in_conversations(sample: Sample, path: Path, source: Source) -> bool:
     """As a ticket's `created_at` is, when it is copied to each of its rows."""
     if plain_name(path[0]) in ("timestamp", "ts"):
         return False
-    ids = _row_id(sample, source)
-    keys = [tuple(as_key(at(record, each)) for each in ids) for record in sample.records]
+    keys = _conversation_keys(sample, source)
     timed = {(key, as_key(at(record, path))) for key, record in zip(keys, sample.records, strict=True)}
     return len(timed) == len(set(keys)) and len(keys) - len(timed) >= 10
 
@@ -99,74 +122,3 @@ def _with_date(sample: Sample, time: Path) -> tuple[Path, ...]:
     is_clock = sample.mostly(time, lambda value: ":" in str(value)[:3])
     dates = [path for path in sample.filled(names.DATE[:1], is_scalar) if path != time]
     return (dates[0], time) if is_clock and dates else (time,)
-
-
-def day_comes_first(order_texts: pa.Array) -> bool | None:
-    shown = shows_day_first(order_texts)
-    if len(shown) > 1:
-        raise AmbiguityError(
-            "has some dates with the day first and some with the month first. Mend them, or set the source's "
-            "`dates` to day_first or month_first, which rejects the others."
-        )
-    return next(iter(shown), None)
-
-
-def nested_tree_layout(sample: Sample, source: Source) -> Layout | None:
-    roots = [sample.require(source.fields.turns, "turns")] if source.fields.turns else [(), *sample.fields]
-    for path in sample.fields:
-        if not path or plain_name(path[-1]) not in names.REPLIES or path[:-1] not in roots:
-            continue
-        nodes = [node for node in sample.values(path[:-1]) if isinstance(node, dict)]
-        replies = [reply for found in sample.values(path) if isinstance(found, list) for reply in found]
-        are_messages = bool(known_texts(Sample(replies[:_SAMPLE_NODES]), source.fields))
-        is_bare = not sample.values(path) and any(node.get(path[-1]) == [] for node in nodes)
-        if (are_messages or is_bare) and known_texts(Sample(nodes), source.fields):
-            message = message_fields(Sample([*nodes, *replies][:_SAMPLE_NODES]), source.fields, "messages")
-            return Layout("tree", source, turns=path[:-1], replies=path[-1:], **message._asdict())
-    return None
-
-
-def linked_tree_layout(sample: Sample, source: Source) -> Layout | None:
-    fields = source.fields
-    parent = (
-        sample.require(fields.parent, "parent")
-        if fields.parent
-        else next(iter(sample.named(names.PARENT, is_scalar)), None)
-    )
-    is_forced = bool(fields.parent) or source.layout == "tree"
-    if parent is None or not (is_forced or (known_texts(sample, fields) and not fields.order)):
-        return None
-    given = [sample.require(name, "id") for name in fields.id or ()]
-    message_id = _message_id(sample, parent, given)
-    ids = [path for path in given if path != message_id] or conversation_ids(sample)[:1]
-    if message_id is None and is_forced:
-        raise AmbiguityError(
-            f"has no field that {dotted(parent)!r} points to, among: {sample.listing()}. Name it in `fields.id`."
-        )
-    if message_id is None or not (is_forced or _form_trees(sample, parent, ids)):
-        return None
-    layout = Layout("tree", source, id=tuple(ids), parent=parent, message_id=message_id)
-    return replace(layout, **message_fields(sample, fields, "rows")._asdict())
-
-
-def _message_id(sample: Sample, parent: Path, given: list[Path]) -> Path | None:
-    """The field whose values the parents have."""
-    parents = {as_key(value) for value in sample.values(parent)}
-    named = [*given[-1:], *sample.filled(names.MESSAGE_ID, is_scalar)]
-    others = [path for path in sample.fields if len(path) == 1 and not sample.repeats(path)]
-    hits = {
-        path: len(parents.intersection(map(as_key, sample.values(path))))
-        for path in [*named, *others]
-        if path != parent and plain_name(path[-1]) not in names.CONVERSATION_ID
-    }
-    best = max(hits, key=hits.__getitem__, default=None)
-    return best if best in named or (best and hits[best]) else None
-
-
-def _form_trees(sample: Sample, parent: Path, ids: list[Path]) -> bool:
-    """In a chat where only some messages quote another, the links are not the conversation."""
-    roots = [record for record in sample.records if as_key(at(record, parent)) is None]
-    if not ids:
-        return 3 * len(roots) <= 2 * len(sample.records)
-    per_conversation = Counter(tuple(as_key(at(root, path)) for path in ids) for root in roots)
-    return bool(sample.values(parent)) and max(per_conversation.values(), default=0) <= 1

@@ -19,7 +19,7 @@ class Sample:
         """Records of another type than most are left out: they will be rejects."""
         kinds = Counter(type(record) for record in records if isinstance(record, dict | list | str))
         self.kind = max(kinds, key=lambda kind: (kinds[kind], kind is dict), default=None)
-        self.records = [record for record in records if type(record) is self.kind]
+        self.records: list[Any] = [record for record in records if type(record) is self.kind]
         self.fields: dict[Path, list[Any]] = defaultdict(list)
         for record in self.records:
             self._add(record, ())

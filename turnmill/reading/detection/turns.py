@@ -8,8 +8,8 @@ from turnmill.config import Source
 from turnmill.reading import names
 from turnmill.reading.detection.messages import has_speaker, known_texts, message_fields
 from turnmill.reading.detection.sample import Sample, is_prose, is_scalar, is_string, only
+from turnmill.reading.detection.transcripts import are_labelled
 from turnmill.reading.layouts.layout import Layout
-from turnmill.reading.layouts.transcripts import opening_label
 from turnmill.reading.names import plain_name
 from turnmill.reading.values import Path, at, dotted, unpacked
 
@@ -101,13 +101,6 @@ def are_speaker_pairs(items: list[Any]) -> bool:
     return are_names and (len(set(speakers)) < len(speakers) or len(speakers) < 4)
 
 
-def are_labelled(texts: list[str], source: Source) -> bool:
-    filled = [text for text in texts if text.strip()]
-    return bool(filled) and sum(opening_label(text, source) is not None for text in filled) >= 0.8 * len(
-        filled
-    )
-
-
 def _is_weakly_named(path: Path) -> bool:
     return bool(path) and plain_name(path[-1]) in (*names.WEAK_TURNS, *names.PREFERENCES)
 
@@ -127,7 +120,7 @@ def _speaker_list(sample: Sample, path: Path, source: Source) -> Path | None:
     """The list of speakers that runs beside a list of texts."""
     name = source.fields.speaker
     if name is not None:
-        return name and (sample.find(name) or sample.find(dotted((*path[:-1], name)))) or None
+        return (name and (sample.find(name) or sample.find(dotted((*path[:-1], name))))) or None
     beside = (each for each in sample.fields if each and each[:-1] == path[:-1] and each != path)
     for each in beside:
         if plain_name(each[-1]) in names.SPEAKER_LISTS:

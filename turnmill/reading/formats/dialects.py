@@ -35,9 +35,12 @@ class Dialect(NamedTuple):
 
 
 def rows_of(lines: Iterable[str], delimiter: str, quoted: bool, strict: bool = False) -> "Reader":
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     return csv.reader(
-        lines, delimiter=delimiter, quoting=quoting, skipinitialspace=delimiter != " ", strict=strict
+        lines,
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=delimiter != " ",
+        strict=strict,
     )
 
 

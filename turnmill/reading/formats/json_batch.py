@@ -19,6 +19,7 @@ from turnmill.reading.shards import Shard
 from turnmill.reading.values import EACH, Path, decode_json
 
 _SCALARS = {str: pa.string(), int: pa.int64(), bool: pa.bool_(), type(None): pa.string()}
+_DEEPEST_TYPE = 16
 _NEWLINE, _RETURN, _OPEN, _CLOSE = b"\n\r{}"
 
 
@@ -91,21 +92,20 @@ class JsonBatch(Batch):
             return None
         first = decode_record(self._text(0))
         try:
-            if needed is None:
-                return self._parsed(_type_of(first), "error")
-            # Allowing no other fields is quickest, and proves that the absent ones are absent throughout.
-            found = self._parsed(_type_for(first, needed, with_absent=False), "error")
-            if found is None and not self._has_too_deep():
-                found = self._parsed(_type_for(first, needed, with_absent=True), "ignore")
+            lenient = None if needed is None else _type_for(first, needed)
+            # Allowing only the first record's fields is quickest, and proves that there are no others.
+            found = self._parsed(_type_of(first, with_lists=needed is not None), "error")
         except _IrregularError:
             return None
+        if found is None and lenient is not None and not self._has_too_deep():
+            return self._parsed(lenient, "ignore")
         return found
 
     def _text(self, index: int) -> bytes:
         return self.data[self.starts[index] : self.stops[index]]
 
     def _holds_objects(self) -> bool:
-        """Arrow ignores line ends, and crashes on a bare `null`. With this, a count shows one row a record."""
+        """Arrow ignores line ends, and crashes on a bare `null`. With this, a count of rows is proof."""
         array = np.frombuffer(self.data, np.uint8)
         return bool((array[self.starts] == _OPEN).all() and (array[self.stops - 1] == _CLOSE).all())
 
@@ -113,7 +113,7 @@ class JsonBatch(Batch):
         # "[" and "{" differ in one bit.
         openers = np.flatnonzero((np.frombuffer(self.data, np.uint8) | 0x20) == _OPEN)
         counts = np.searchsorted(openers, self.stops) - np.searchsorted(openers, self.starts)
-        return any(is_too_deep(self._text(index)) for index in np.flatnonzero(counts > MAX_NESTING))
+        return any(is_too_deep(self._text(index)) for index in np.flatnonzero(counts > MAX_NESTING).tolist())
 
     def _parsed(self, kind: pa.DataType, other_fields: str) -> pa.StructArray | None:
         if not pa.types.is_struct(kind) or not kind.num_fields:
@@ -145,7 +145,7 @@ class _IrregularError(Exception):
     """Arrow would not give the value as Python does."""
 
 
-def _type_for(example: Any, needed: Sequence[Path], with_absent: bool) -> pa.DataType:
+def _type_for(example: Any, needed: Sequence[Path]) -> pa.DataType:
     """The type of the needed parts of values like this one. What it lacks is taken to be text."""
     if () in needed:
         if type(example) not in _SCALARS or len(set(needed)) > 1:
@@ -155,19 +155,17 @@ def _type_for(example: Any, needed: Sequence[Path], with_absent: bool) -> pa.Dat
     for path in needed:
         inner.setdefault(path[0], []).append(path[1:])
     if EACH in inner:
-        if not isinstance(example, list) or len(inner) > 1:
+        if not isinstance(example, list) or not example or len(inner) > 1:
             raise _IrregularError
-        return pa.list_(_type_for(example[0] if example else None, inner[EACH], with_absent))
+        return pa.list_(_type_for(example[0], inner[EACH]))
     if not isinstance(example, dict | None):
         raise _IrregularError
-    example = example or {}
-    kept = [key for key in inner if with_absent or key in example]
-    return pa.struct([(key, _type_for(example.get(key), inner[key], with_absent)) for key in kept])
+    return pa.struct([(key, _type_for((example or {}).get(key), paths)) for key, paths in inner.items()])
 
 
-def _type_of(example: Any) -> pa.DataType:
-    if isinstance(example, dict):
-        return pa.struct([(key, _type_of(value)) for key, value in example.items()])
-    if isinstance(example, float):
-        return pa.float64()
-    return _type_for(example, [()], with_absent=False)
+def _type_of(example: Any, with_lists: bool, depth: int = _DEEPEST_TYPE) -> pa.DataType:
+    if isinstance(example, dict) and depth:
+        return pa.struct([(key, _type_of(value, with_lists, depth - 1)) for key, value in example.items()])
+    if isinstance(example, list) and with_lists and depth:
+        return pa.list_(_type_of(example[0] if example else None, with_lists, depth - 1))
+    return pa.float64() if isinstance(example, float) else _type_for(example, [()])

@@ -81,7 +81,7 @@ class JsonDocument(Format):
         others = decode_record(b'{"":' * len(path) + b"0" + rest) if len(rest) <= MAX_RECORD_BYTES else None
         if isinstance(others, RecordError):
             raise damaged(f"after {dotted(path)!r}, it is broken or truncated")
-        if others is None or (found := self._arrange(others)).kind == "items" and found.path:
+        if others is None or ((found := self._arrange(others)).kind == "items" and found.path):
             raise AmbiguityError(
                 f"holds records under {dotted(path)!r}, and more after them. Name the list to read in "
                 "`fields.records`, and give each further list a source of its own."

@@ -64,7 +64,8 @@ class Parquet(Format):
                 if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
                     raise
                 raise FileError(
-                    f"is a damaged or truncated Parquet file ({str(error).strip()}). Replace it with a whole copy."
+                    f"is a damaged or truncated Parquet file ({str(error).strip()}). "
+                    "Replace it with a whole copy."
                 ) from error
 
     def _decompressed(self) -> io.BytesIO:

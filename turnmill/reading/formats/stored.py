@@ -59,6 +59,14 @@ class Stored:
         parts = self.shard.name.lower().rsplit("/", 1)[-1].split(".")[1:]
         return next((part for part in reversed(parts) if part not in ("gz", "bz2", "xz", "zst", "lz4")), "")
 
+    @property
+    def whole_head(self) -> bytes:
+        """The head without its unfinished line, which may stop inside a character."""
+        if self.is_small:
+            return self.head
+        end = max(self.head.rfind(b"\n"), self.head.rfind(b"\r")) + 1
+        return self.head[:end] or self.head.rstrip(bytes(range(128, 256)))
+
     def open(self) -> BinaryIO:
         try:
             return self.files.open(self.shard.path)
@@ -101,7 +109,7 @@ class Stored:
 
     def _decompressor(self, file: BinaryIO) -> BinaryIO:
         if self.compression == "xz":
-            return cast(BinaryIO, lzma.open(file))  # noqa: SIM115
+            return cast(BinaryIO, lzma.open(file))
         return cast(BinaryIO, pa.CompressedInputStream(pa.PythonFile(file, "r"), self.compression))
 
     def _read_checked(self, stream: BinaryIO, size: int) -> bytes:
@@ -154,14 +162,18 @@ def is_utf8(data: bytes) -> bool:
     return data.isascii() or is_valid(pa.StringArray.from_buffers(1, offsets, pa.py_buffer(data)))
 
 
-def refuse_other_encoding(data: bytes, first_line: int = 1, tolerated: float = 0) -> None:
-    """Bad bytes among good UTF-8 are damage to single records. Without it, they are another encoding."""
+def refuse_other_encoding(data: bytes, first_line: int = 1, tolerated: float | None = None) -> None:
+    """Bad bytes among good UTF-8 are damage to single records. Without it, they are another encoding.
+
+    Where each line stands alone, one line or a `tolerated` share of them counts as damage in any case.
+    """
     if is_utf8(data):
         return
     lines = data.splitlines()
     foreign = {number: is_utf8(line) for number, line in enumerate(lines, first_line) if not line.isascii()}
     bad = [number for number, is_good in foreign.items() if not is_good]
-    if len(bad) > max(len(foreign) - len(bad), tolerated * len(lines), bool(tolerated)):
+    allowed = 0 if tolerated is None else max(1, tolerated * len(lines))
+    if len(bad) > max(len(foreign) - len(bad), allowed):
         raise FileError(
             f"line {bad[0]} is not UTF-8. Set the source's `encoding` to the file's own (on Windows often "
             "cp1252), or save the file as UTF-8."

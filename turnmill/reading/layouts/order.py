@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from dateutil import parser
 from numpy.typing import NDArray
 
 from turnmill.arrays import Flags, Ints, values
@@ -16,6 +17,8 @@ from turnmill.reading.problems import AmbiguityError
 
 _ISO = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?)?"
 _YEAR_LAST = r"^(?P<first>\d\d?)(?P<mark>[/.-])(?P<second>\d\d?)[/.-](?P<year>\d{4}|\d\d)(?P<time>$|[ ,T].*)"
+_DATE_OR_TIME = re.compile(r"\d:\d\d|\b\d{4}\b|\d{8}T|\d-[a-zA-Z]{3}-\d")
+_MISLEADING = re.compile(r"\d{4}-(1[3-9]|[2-9]\d)|[\d,.]+$")
 _HOUR = 3600
 # Only abbreviations that logs use in one sense.
 _ZONES = {"UTC": 0, "GMT": 0, "Z": 0, "CET": 1, "CEST": 2, "JST": 9} | {
@@ -87,7 +90,7 @@ def _read_respelled(texts: pa.Array, day_first: bool | None) -> Order:
 def _respelled(texts: pa.Array, day_first: bool | None) -> pa.Array:
     """Dates in numbers, as ISO spells them."""
     if day_first is None:
-        _refuse_ambiguous(texts)
+        refuse_ambiguous_dates(texts)
     day, month = (r"\1", r"\3") if day_first else (r"\3", r"\1")
     for pattern, replacement in (
         (_YEAR_LAST, rf"\4-{month}-{day}\5"),
@@ -106,13 +109,13 @@ def _respelled(texts: pa.Array, day_first: bool | None) -> pa.Array:
     return texts
 
 
-def _refuse_ambiguous(texts: pa.Array) -> None:
+def refuse_ambiguous_dates(texts: pa.Array) -> None:
     parts = pc.extract_regex(texts, _YEAR_LAST)
     first, second = (pc.struct_field(parts, name).cast(pa.int8()) for name in ("first", "second"))
     if len(unclear := texts.filter(pc.not_equal(first, second))):
         raise AmbiguityError(
-            f"has dates such as {unclear[0].as_py()!r:.40}, and its first rows do not show whether the day or "
-            "the month comes first. Set the source's `dates` to day_first or month_first."
+            f"has dates such as {unclear[0].as_py()!r:.40}, and its first rows do not show whether the "
+            "day or the month comes first. Set the source's `dates` to day_first or month_first."
         )
 
 
@@ -137,14 +140,8 @@ def _parse(text: str) -> tuple[int, float]:
     if clock := re.fullmatch(r"(?:(\d{1,6}):)?(\d{1,6}):(\d\d)(\.\d+)?", text):
         return int(clock[1] or 0) * _HOUR + int(clock[2]) * 60 + int(clock[3]), float(clock[4] or 0)
     # The library makes a date of nearly anything, and swaps a month above 12 with the day.
-    if (
-        len(text) > 80
-        or not re.search(r"\d:\d\d|\b\d{4}\b|\d{8}T|\d-[a-zA-Z]{3}-\d", text)
-        or re.match(r"\d{4}-(1[3-9]|[2-9]\d)|[\d,.]+$", text)
-    ):
+    if len(text) > 80 or not _DATE_OR_TIME.search(text) or _MISLEADING.match(text):
         raise ValueError(text)
-    from dateutil import parser
-
     moment = parser.parse(
         re.sub(r"GMT(?=[+-])| \(.*\)$", "", text), default=datetime(1972, 1, 1), tzinfos=_zone
     )

@@ -31,7 +31,7 @@ _BETWEEN_IDS = "\x1f"
 class _Cells(NamedTuple):
     """What either path finds in the rows that say something."""
 
-    index: Ints  # in the batch
+    places: Ints  # in the batch
     turns: Columns
     ids: list[pa.Array]
     order: pa.Array
@@ -122,7 +122,7 @@ def _turns_of_row(row: Any, layout: Layout) -> list[Turn]:
 
 
 def _rows(cells: _Cells, batch: Batch, layout: Layout, earlier_rejects: list[Reject]) -> Rows:
-    count, shards = len(cells.index), shard_labels(batch).take(cells.index)
+    count, shards = len(cells.places), shard_labels(batch).take(cells.places)
     # With `id: []`, the file is the conversation.
     ids = cells.ids or [shards.dictionary_decode()]
     columns = {
@@ -131,7 +131,7 @@ def _rows(cells: _Cells, batch: Batch, layout: Layout, earlier_rejects: list[Rej
             pc.binary_join_element_wise(*ids, _BETWEEN_IDS), xxh3_64_intdigest(layout.source.name.encode())
         ),
         "shard": shards,
-        "record": batch.numbers[cells.index],
+        "record": batch.numbers[cells.places],
         "masked": np.zeros(count, np.bool_),
     }
     has_id = has_order = values(columns["id"].is_valid())
@@ -144,7 +144,7 @@ def _rows(cells: _Cells, batch: Batch, layout: Layout, earlier_rejects: list[Rej
         columns |= {"order": order, "order_fraction": fraction, "row_digest": digest}
     table, is_good = table_of(_SCHEMA, columns | cells.turns, count), has_id & has_order
     rejects = [*earlier_rejects, *cells.rejects, *_unplaced(cells, table["id"], is_good, batch, layout)]
-    used = np.count_nonzero(np.diff(cells.index[is_good], prepend=-1))
+    used = np.count_nonzero(np.diff(cells.places[is_good], prepend=-1))
     ledger = account(int(used), rejects, empty_rows=cells.empty)
     return Rows(table if is_good.all() else table.filter(is_good), layout.source.name, ledger)
 
@@ -153,7 +153,7 @@ def _unplaced(
     cells: _Cells, ids: pa.ChunkedArray, is_good: Flags, batch: Batch, layout: Layout
 ) -> Iterator[Reject]:
     order_names = " and ".join(repr(dotted(path)) for path in layout.order)
-    for row in np.flatnonzero(~is_good & (np.diff(cells.index, prepend=-1) > 0)):
+    for row in np.flatnonzero(~is_good & (np.diff(cells.places, prepend=-1) > 0)):
         found_id, order = ids[row].as_py(), cells.order[row].as_py()
         if found_id is None:
             error = RecordError(Reason.MISSING_FIELD, f"the row has no {' or '.join(map(dotted, layout.id))}")
@@ -161,7 +161,7 @@ def _unplaced(
             error = RecordError(Reason.MISSING_FIELD, f"the row has no {order_names}")
         else:
             error = RecordError(Reason.BAD_ORDER, f"{order!r:.60} in {order_names} is not a number or a time")
-        yield batch.reject(cells.index[row], error, found_id)
+        yield batch.reject(cells.places[row], error, found_id)
 
 
 def _hashes(texts: pa.Array, seed: int) -> Hashes:
@@ -169,7 +169,7 @@ def _hashes(texts: pa.Array, seed: int) -> Hashes:
     distinct = texts.dictionary_encode()
     each = map(xxh3_64_intdigest, values(distinct.dictionary.cast(pa.binary())), repeat(seed))
     hashes = np.append(np.fromiter(each, np.uint64, len(distinct.dictionary)), np.uint64(0))
-    return hashes[values(distinct.indices.fill_null(-1))]
+    return hashes.take(values(distinct.indices.fill_null(-1)))
 
 
 def _seed(path: Path) -> int:

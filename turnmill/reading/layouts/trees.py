@@ -81,9 +81,9 @@ def read_linked_rows(
             tree += node.replies
             yield Count.RECORDS_USED if node.is_followed else Count.OTHER_BRANCHES
         unreached.difference_update(tree)
-    error = RecordError(Reason.BAD_LINK, "its parents do not lead to a first message in this file")
+    orphaned = RecordError(Reason.BAD_LINK, "its parents do not lead to a first message in this file")
     for node in sorted(unreached, key=lambda node: node.number):
-        yield reject_of(shard, node.number, error, as_json(node.message))
+        yield reject_of(shard, node.number, orphaned, as_json(node.message))
 
 
 def _add_row(nodes: dict[tuple[str | None, str], _Node], row: Any, number: int, layout: Layout) -> bool:

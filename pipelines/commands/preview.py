@@ -1,0 +1,130 @@
+"""`turnmill preview`."""
+
+from typing import Annotated, Any
+
+import typer
+import yaml
+
+from turnmill.blocks import Role
+from turnmill.config import Source, is_config_path
+from turnmill.files import Files
+from turnmill.ledger import Count
+from turnmill.pipelines.commands.arguments import config_and_flags
+from turnmill.reading.preview import Preview, Speaker, preview_source
+from turnmill.terminal import excerpt, plain
+
+_OUTPUT = "turnmill-out"
+_WIDTH = 100
+_SHOWN_SPEAKERS = 12
+_SHOWN_EPISODES = 4
+_SHOWN_REJECTS = 3
+
+
+def preview(
+    paths: Annotated[list[str], typer.Argument(metavar="CONFIG | FILE...", help="A config, or data files.")],
+    input: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Replace the path of the only source.")
+    ] = None,
+) -> None:
+    """Show how the data would be read, and a config to save. Nothing is written."""
+    config, _ = config_and_flags(paths, input, None if any(map(is_config_path, paths)) else _OUTPUT)
+    sources = []
+    for source in config.sources:
+        found = preview_source(source, config, Files())
+        sections = (
+            _reading(found),
+            _speakers(found),
+            _conversation(found),
+            _episodes(found),
+            _rejects(found),
+        )
+        print("\n\n".join("\n".join(lines) for lines in sections if lines), end="\n\n")
+        sources.append(found.source)
+    print("Config to save")
+    settings = config.model_dump(mode="json", exclude_defaults=True) | {"sources": [*map(_settings, sources)]}
+    print(plain(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)), end="")
+
+
+def _settings(source: Source) -> dict[str, Any]:
+    settings = source.model_dump(mode="json", exclude_defaults=True)
+    fields = {name: _as_typed(value) for name, value in settings.get("fields", {}).items()}
+    return settings | {"path": _as_typed(settings["path"])} | ({"fields": fields} if fields else {})
+
+
+def _as_typed(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and len(value) == 1 else value or []
+
+
+def _reading(found: Preview) -> list[str]:
+    fields = _settings(found.source).get("fields", {})
+    records, merged, utterances = (
+        found.ledger.counts[each] for each in (Count.RECORDS, Count.MERGED, Count.UTTERANCES)
+    )
+    rows = {
+        "file": found.shard.name + f" (the first of {found.files:,})" * (found.files > 1),
+        "format": found.format,
+        "layout": found.source.layout,
+        **{
+            name: value if isinstance(value, str) else ", ".join(value) or "none"
+            for name, value in fields.items()
+        },
+        "read": f"{records:,} records; {merged:,} of {utterances:,} utterances merged",
+    }
+    return [
+        f"Source {excerpt(found.source.name)}",
+        *(f"  {name:<13}{excerpt(value, _WIDTH)}" for name, value in rows.items()),
+    ]
+
+
+def _speakers(found: Preview) -> list[str]:
+    lines = [
+        f"  {_name(speaker):<24}{_role(speaker):<12}{utterances:>8,}"
+        for speaker, utterances in found.speakers.most_common(_SHOWN_SPEAKERS)
+    ]
+    if len(found.speakers) > _SHOWN_SPEAKERS:
+        lines.append(f"  and {len(found.speakers) - _SHOWN_SPEAKERS:,} more")
+    unmapped = [speaker for speaker, _ in found.speakers.most_common() if speaker.role == Role.UNKNOWN]
+    if unmapped and found.length > 1:
+        example = (
+            "first: user, second: assistant" if unmapped[0].name is None else f"{_name(unmapped[0])}: user"
+        )
+        lines.append(f"  Chat format and `targets: assistant` need roles, such as `roles: {{{example}}}`.")
+    return ["Speakers, their roles and utterances", *lines] if lines else []
+
+
+def _conversation(found: Preview) -> list[str]:
+    lines = [
+        f"  {_name(speaker) if speaker.name else _role(speaker, '-')}: {excerpt(text, _WIDTH)}"
+        for speaker, text in found.turns
+    ]
+    if found.length > len(lines):
+        lines.append(f"  and {found.length - len(lines):,} more turns")
+    return ["First conversation, merged", *(lines or ["  none"])]
+
+
+def _episodes(found: Preview) -> list[str]:
+    lines = []
+    for context, continuation in found.episodes[:_SHOWN_EPISODES]:
+        ending = (
+            "(none)"
+            if context is None
+            else "…" * (len(context) > _WIDTH) + excerpt(context[-_WIDTH:], _WIDTH)
+        )
+        lines += [f"  context       {ending}", f"  continuation  {excerpt(continuation, _WIDTH)}", ""]
+    return ["Its first episodes", *(lines[:-1] or ["  none"])]
+
+
+def _rejects(found: Preview) -> list[str]:
+    rejects = found.ledger.rejects
+    lines = [
+        f"  {each.line}: {each.reason}: {excerpt(each.detail, _WIDTH)}" for each in rejects[:_SHOWN_REJECTS]
+    ]
+    return [f"Rejected records: {len(rejects):,}", *lines] if lines else []
+
+
+def _name(speaker: Speaker) -> str:
+    return "(no name)" if speaker.name is None else excerpt(speaker.name, 22)
+
+
+def _role(speaker: Speaker, otherwise: str = "no role") -> str:
+    return otherwise if speaker.role == Role.UNKNOWN else speaker.role.name.lower()

@@ -1,0 +1,106 @@
+"""Writing small files, and reading them back as plain values."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+
+import pytest
+
+from turnmill.blocks import FIELD_PREFIX, Role, Rows
+from turnmill.config import Source
+from turnmill.errors import ShardError
+from turnmill.files import Files
+from turnmill.reading import Span, find_shards, read_spans
+
+_FATES = ("malformed", "media", "empty_rows", "repeated_rows", "other_branches", "records_used")
+
+
+def lines(*records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def chat(*texts, **fields):
+    roles = ("user", "assistant")
+    return {**fields, "messages": [{"role": roles[at % 2], "content": text} for at, text in enumerate(texts)]}
+
+
+def write(folder, name, content):
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not isinstance(content, str | bytes):
+        content = json.dumps(content, indent=1)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+@dataclass
+class Read:
+    conversations: list  # each with its `turns`
+    rows: list  # those that have an order
+    counts: Counter
+    rejects: list
+
+    @classmethod
+    def of(cls, blocks):
+        found = cls([], [], Counter(), [])
+        for block in blocks:
+            found.counts.update(block.ledger.counts)
+            found.rejects += block.ledger.rejects
+            if isinstance(block, Rows):
+                found.rows += block.table.to_pylist()
+                continue
+            turns = block.turns.to_pylist()
+            for at, head in enumerate(block.conversations.to_pylist()):
+                found.conversations.append(head | {"turns": turns[block.offsets[at] : block.offsets[at + 1]]})
+        assert found.counts["records"] == sum(found.counts[fate] for fate in _FATES)
+        assert len(found.rejects) == found.counts["malformed"] + found.counts["media"]
+        return found
+
+    @property
+    def turns(self):
+        """The turns of each conversation, with ordered rows gathered."""
+        gathered = {row["identity"]: [] for row in self.rows}
+        for row in sorted(self.rows, key=lambda row: (row["order"], row["order_fraction"])):
+            gathered[row["identity"]].append(row)
+        return [*(each["turns"] for each in self.conversations), *gathered.values()]
+
+    @property
+    def texts(self):
+        return [[turn["text"].strip() for turn in turns] for turns in self.turns]
+
+    @property
+    def script(self):
+        """Each turn as `speaker/role: text`."""
+        return [[_line(turn) for turn in turns] for turns in self.turns]
+
+    @property
+    def reasons(self):
+        return [(reject.line, reject.reason) for reject in self.rejects]
+
+    def field(self, name):
+        return [[turn[FIELD_PREFIX + name] for turn in turns] for turns in self.turns]
+
+
+def _line(turn):
+    role = Role(turn["role"]).name.lower() if turn["role"] else None
+    return "/".join(dict.fromkeys(filter(None, (turn["speaker"], role)))) + ": " + turn["text"].strip()
+
+
+def source_of(path, **settings):
+    return Source.parse({"path": str(path), "name": "test", **settings})
+
+
+def blocks_of(source):
+    spans = [Span(shard, 0, shard.size, 1) for shard in find_shards(source, Files())]
+    return read_spans(spans, source, source.keep, Files())
+
+
+def read(path, **settings):
+    return Read.of(blocks_of(source_of(path, **settings)))
+
+
+def refusal(path, **settings):
+    with pytest.raises(ShardError) as caught:
+        read(path, **settings)
+    assert caught.value.path.startswith(str(path))
+    return caught.value.problem

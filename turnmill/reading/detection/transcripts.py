@@ -1,0 +1,82 @@
+"""Finding the field that holds a transcript, and how its turns are marked."""
+
+from typing import Any
+
+from turnmill.config import Source
+from turnmill.reading import names
+from turnmill.reading.detection.sample import Sample, is_prose, is_string, only
+from turnmill.reading.layouts.layout import Layout
+from turnmill.reading.layouts.transcripts import labels_in, opening_label
+from turnmill.reading.names import plain_name
+from turnmill.reading.values import Path
+
+_TRANSCRIPTS_JUDGED = 20
+_CHARACTERS_JUDGED = 20_000
+_TITLE_LINES = 5
+
+
+def transcript_layout(sample: Sample, source: Source) -> Layout | None:
+    name = source.fields.turns or source.fields.text
+    is_forced = source.layout == "transcript" or bool(
+        source.fields.turns or source.separator or source.speakers
+    )
+    if name and sample.kind is dict:
+        paths = [path] if (path := sample.require(name, "text") if is_forced else sample.find(name)) else []
+    else:
+        paths = [path for path in sample.fields if len(path) < 3 and sample.fields[path]]
+    found = [path for path in paths if _holds_transcripts(sample, path, source)]
+    if not found and is_forced:
+        found = paths if len(paths) == 1 else sample.filled(names.TRANSCRIPTS)[:1]
+    known = [path for path in found if not path or plain_name(path[-1]) in names.TRANSCRIPTS]
+    if (text := only(sample.distinct(known or found), "transcript", "text")) is None:
+        return None
+    texts = [value for value in sample.values(text)[:_TRANSCRIPTS_JUDGED] if is_string(value)]
+    separator = source.separator or next(filter(None, map(separator_in, texts)), None)
+    pieces = [piece for each in texts for piece in each.split(separator)] if separator else []
+    labelled = source.fields.speaker != "" and are_labelled(pieces, source)
+    return Layout("transcript", source, text=text, separator=separator, labelled=labelled)
+
+
+def separator_in(text: str) -> str | None:
+    return next((each for each in names.SEPARATORS if each in text), None)
+
+
+def are_labelled(texts: list[str], source: Source) -> bool:
+    filled = [text for text in texts if text.strip()]
+    return bool(filled) and sum(opening_label(text, source) is not None for text in filled) >= 0.8 * len(
+        filled
+    )
+
+
+def is_transcript_file(text: str, source: Source) -> bool:
+    """Among statements, a few lines start with `Update:` by chance."""
+    if source.speakers or source.separator or separator_in(text):
+        return True
+    text = text[:_CHARACTERS_JUDGED]
+    if not _is_transcript(text, source, is_named=False):
+        return False
+    found = labels_in(text, source)
+    has_roles = any(plain_name(label.speaker) in names.ROLES for label in found)
+    return has_roles or 4 * len(found) > sum(bool(line.strip()) for line in text.split("\n"))
+
+
+def _holds_transcripts(sample: Sample, path: Path, source: Source) -> bool:
+    judged = sample.values(path)[:_TRANSCRIPTS_JUDGED]
+    is_named = bool(path) and plain_name(path[-1]) in names.TURNS
+    return bool(judged) and 2 * sum(_is_transcript(text, source, is_named) for text in judged) >= len(judged)
+
+
+def _is_transcript(text: Any, source: Source, is_named: bool) -> bool:
+    if not isinstance(text, str):
+        return False
+    if (source.separator in text) if source.separator else separator_in(text):
+        return True
+    found = labels_in(text[:_CHARACTERS_JUDGED], source)
+    speakers = [plain_name(label.speaker) for label in found]
+    if len(set(speakers)) < 2 or text.count("\n", 0, found[0].start) > _TITLE_LINES:
+        return False
+    # The headings of a form look like labels too, but they are not roles and never come back.
+    if is_named or len(set(speakers)) < len(speakers) or sum(name in names.ROLES for name in speakers) > 1:
+        return True
+    lines = [line for line in text.split("\n") if line.strip()]
+    return len(lines) == len(found) and all(is_prose(line.partition(":")[2]) for line in lines)
