@@ -3,18 +3,21 @@
 import math
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import apache_beam as beam
+from apache_beam.metrics import monitoring_infos
 from apache_beam.pipeline import PipelineVisitor
-from apache_beam.runners.common import DoFnSignature
-from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from apache_beam.portability.api import beam_fn_api_pb2
+from apache_beam.runners.portability.fn_api_runner.fn_runner import BundleManager, FnApiRunner
+from apache_beam.runners.worker.statesampler import StateSampler
 from apache_beam.typehints.typecheck import AbstractDoFnWrapper
 
-from turnmill.transforms._steps import Stateless
+_SAMPLING_MS = 5
 
 _worker = threading.local()
 
@@ -32,85 +35,86 @@ def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 class EmbeddedRunner(FnApiRunner):
-    """After a failure or Ctrl-C, FnApiRunner leaves its other threads at work. This one stops them.
+    """FnApiRunner, with each stage's bundles on threads that it can stop and wait for."""
 
-    It runs one pipeline.
-    """
-
-    def __init__(self) -> None:
+    def __init__(self, workers: int) -> None:
         super().__init__()
-        self._crew = _Crew()
+        self._workers = workers
 
     def run_pipeline(self, pipeline: beam.Pipeline, options: Any) -> Any:
         pipeline.visit(_AddStops())
-        return super().run_pipeline(pipeline, options)
+        with _brisk_sampling(), ThreadPoolExecutor(self._workers, "turnmill-worker") as self._threads:
+            return super().run_pipeline(pipeline, options)
 
-    def _execute_bundle(self, context: Any, stage: Any, inputs: Any) -> Any:
-        for handler in stage.worker_handlers:
-            handler.control_conn = _Control(handler, self._crew)
+    def _get_bundle_manager(self, stage: Any) -> Any:
+        # One key must not be worked on twice at once, so Beam runs a stateful stage on its own thread.
+        if stage.stage.is_stateful():
+            return super()._get_bundle_manager(stage)
+        return _ParallelBundles(stage, self._threads)
+
+
+class _ParallelBundles:
+    """In place of Beam's ParallelBundleManager, which leaves its threads at work after a failure or Ctrl-C.
+
+    That one also sets up each stage once for each worker, even with nothing to give it. Most stages have
+    one element, so on many cores a small job would take many times as long.
+    """
+
+    def __init__(self, stage: Any, threads: ThreadPoolExecutor) -> None:
+        self._stage, self._threads = stage, threads
+        self._tokens = FnApiRunner.get_cache_token_generator(static=False)
+        self._stopping = threading.Event()
+
+    def process_bundle(self, inputs: Mapping[str, Any], *rest: Any, **more: Any) -> tuple[Any, list[Any]]:
+        shares = zip(*(buffer.partition(self._stage.num_workers) for buffer in inputs.values()), strict=True)
+        bundles = []
         try:
-            return super()._execute_bundle(context, stage, inputs)
-        except BaseException as error:
-            self._crew.stop(error)
-            self._crew.wait()
-            raise (error if isinstance(error, KeyboardInterrupt) else self._crew.failures[0]) from None
-
-
-class _Crew:
-    """The threads that are inside a bundle, and why they should stop."""
-
-    def __init__(self) -> None:
-        self.failures: list[BaseException] = []
-        self._working = 0
-        self._changed = threading.Condition()
-
-    def work(self, task: Callable[[], Any]) -> Any:
-        with self._changed:
-            self._working += 1
-        _worker.crew = self
-        try:
-            self.check()
-            return task()
-        except BaseException as error:
-            self.stop(error)
-            raise
+            for share in shares:
+                if any(map(any, share)):
+                    named = dict(zip(inputs, share, strict=True))
+                    bundles.append(self._threads.submit(self._process, named, *rest, **more))
+            finished = wait(bundles, return_when=FIRST_EXCEPTION).done
         finally:
-            del _worker.crew
-            with self._changed:
-                self._working -= 1
-                self._changed.notify_all()
+            self._stopping.set()
+            wait(bundles)
+        return _merged([bundle.result() for bundle in bundles if bundle in finished]), []
 
-    def stop(self, reason: BaseException) -> None:
-        self.failures.append(reason)
+    def _process(self, *args: Any, **kwargs: Any) -> Any:
+        _worker.stopping = self._stopping
+        manager = BundleManager(self._stage, cache_token_generator=self._tokens)
+        return manager.process_bundle(*args, **kwargs)[0]
 
-    def check(self) -> None:
-        if self.failures:
-            raise _Stopped("The run is stopping.")
 
-    def wait(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._working)
+def _merged(responses: Iterable[Any]) -> Any:
+    merged = beam_fn_api_pb2.InstructionResponse()
+    for response in responses:
+        merged.MergeFrom(response)
+    metrics = list(monitoring_infos.consolidate(merged.process_bundle.monitoring_infos))
+    del merged.process_bundle.monitoring_infos[:]
+    merged.process_bundle.monitoring_infos.extend(metrics)
+    return merged
+
+
+@contextmanager
+def _brisk_sampling() -> Iterator[None]:
+    """A bundle only ends when its sampler next wakes, by default up to 200 ms later. No option sets this."""
+    defaults = StateSampler.__init__.__defaults__
+    StateSampler.__init__.__defaults__ = (_SAMPLING_MS,)
+    try:
+        yield
+    finally:
+        StateSampler.__init__.__defaults__ = defaults
 
 
 class _Stopped(BaseException):
     """Passes through a DoFn's own error handling, as KeyboardInterrupt does."""
 
 
-class _Control:
-    """An embedded worker runs a whole bundle inside `push`."""
-
-    def __init__(self, handler: Any, crew: _Crew) -> None:
-        self._handler, self._crew = handler, crew
-
-    def push(self, request: Any) -> Any:
-        return self._crew.work(lambda: self._handler.push(request))
-
-
-class _StoppableDoFn(Stateless, AbstractDoFnWrapper):
+class _StoppableDoFn(AbstractDoFnWrapper):
     """Looks for a stop before each element and after each output."""
 
     def wrapper(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Iterator[Any] | None:
-        _worker.crew.check()
+        _stop_if_asked()
         outputs = method(*args, **kwargs)
         return None if outputs is None else _until_stopped(outputs)
 
@@ -118,7 +122,12 @@ class _StoppableDoFn(Stateless, AbstractDoFnWrapper):
 def _until_stopped(outputs: Iterable[Any]) -> Iterator[Any]:
     for output in outputs:
         yield output
-        _worker.crew.check()
+        _stop_if_asked()
+
+
+def _stop_if_asked() -> None:
+    if hasattr(_worker, "stopping") and _worker.stopping.is_set():
+        raise _Stopped("The run is stopping.")
 
 
 class _AddStops(PipelineVisitor):
@@ -126,6 +135,6 @@ class _AddStops(PipelineVisitor):
         step = node.transform
         # Beam reads state, timers and restrictions off a DoFn's own class, where a wrapper would hide them.
         if isinstance(step, beam.ParDo) and not isinstance(step.dofn, _StoppableDoFn):
-            signature: DoFnSignature = step._signature
+            signature = step._signature
             if not signature.is_stateful_dofn() and not signature.is_splittable_dofn():
                 step.fn = step.dofn = _StoppableDoFn(step.dofn)

@@ -69,7 +69,7 @@ class Runner:
 
     def run(self, build: Callable[[beam.Pipeline], None]) -> None:
         """Run the pipeline that `build` fills, and wait for it. A dry run prints its graph."""
-        runner = EmbeddedRunner() if self.is_embedded else type(self._beam_runner)()
+        runner = EmbeddedRunner(self.workers) if self.is_embedded else type(self._beam_runner)()
         pipeline = beam.Pipeline(runner, self._options)
         try:
             build(pipeline)
