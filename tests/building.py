@@ -1,14 +1,16 @@
 """Writing small corpora, running the job on them, and reading the result as a user would."""
 
+import csv
 import json
 import random
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from turnmill.config import Config
+from turnmill.config import Config, Source
 from turnmill.pipelines.commit import commit
 from turnmill.pipelines.runners import choose_runner
+from turnmill.reading import read_records
 
 # Few texts, so that they repeat; and some that differ only in where a turn ends.
 TEXTS = [
@@ -38,18 +40,36 @@ def chat(*texts):
     return [(("user", "assistant")[n % 2], text) for n, text in enumerate(texts)]
 
 
-def message_lines(conversations, **fields):
-    records = (
+def message_records(conversations, **fields):
+    return [
         {"id": f"c{n}", **fields, "messages": [{"role": who, "content": text} for who, text in turns]}
         for n, turns in enumerate(conversations)
-    )
-    return "".join(json.dumps(record) + "\n" for record in records)
+    ]
+
+
+def message_lines(conversations, **fields):
+    return "".join(json.dumps(record) + "\n" for record in message_records(conversations, **fields))
+
+
+def block_of(records):
+    (block,) = read_records(list(records), Source(path="test"), (), "test")
+    return block
 
 
 def write_messages(path, conversations, **fields):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(message_lines(conversations, **fields))
     return path
+
+
+def write_rows(path, rows):
+    path.parent.mkdir(exist_ok=True)
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([("conversation_id", "turn_id", "speaker", "text"), *rows])
+
+
+def alternating_rows(conversations, turns):
+    return [(f"c{c}", t, ("user", "assistant")[t % 2], f"{c}.{t}") for c in conversations for t in turns]
 
 
 def configure(sources, output, **settings):

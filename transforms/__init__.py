@@ -2,17 +2,27 @@
 
 from turnmill.transforms._coders import BlockCoder
 from turnmill.transforms.accumulate import AccumulateEpisodes
+from turnmill.transforms.assemble import AssembleConversations
 from turnmill.transforms.dedupe import DedupeEpisodes
 from turnmill.transforms.exposure import MeasureExposure
+from turnmill.transforms.filters import EpisodeRows, FilterConversations, FilterEpisodes
+from turnmill.transforms.land import LandMessages
 from turnmill.transforms.merge import MergeSpeakerTurns
 from turnmill.transforms.plan import PlanBatches
+from turnmill.transforms.pool import CountPool
 from turnmill.transforms.read import ReadConversations
 from turnmill.transforms.write import WriteEpisodes
 
 __all__ = [
     "AccumulateEpisodes",
+    "AssembleConversations",
     "BlockCoder",
+    "CountPool",
     "DedupeEpisodes",
+    "EpisodeRows",
+    "FilterConversations",
+    "FilterEpisodes",
+    "LandMessages",
     "MeasureExposure",
     "MergeSpeakerTurns",
     "PlanBatches",

@@ -9,6 +9,7 @@ from turnmill.config import EpisodeSettings, SplitSettings
 from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.block import Episodes, Fate
 from turnmill.transforms._steps import record_metrics, step
+from turnmill.transforms.read import as_blocks
 
 
 class AccumulateEpisodes(beam.PTransform):
@@ -26,9 +27,9 @@ class AccumulateEpisodes(beam.PTransform):
         self._split = SplitSettings.parse(split or {}, "AccumulateEpisodes, split")
 
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
-        return blocks | "Accumulate" >> step(_accumulate, self._settings, self._split).with_output_types(
-            Episodes
-        )
+        return as_blocks(blocks) | "Accumulate" >> step(
+            _accumulate, self._settings, self._split
+        ).with_output_types(Episodes)
 
 
 def _accumulate(block: Conversations, settings: EpisodeSettings, split: SplitSettings) -> Episodes:

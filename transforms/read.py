@@ -1,5 +1,6 @@
 """From shards to blocks of conversations."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
@@ -16,42 +17,73 @@ from turnmill.intake.parts import Intake, Part, plan_parts, read_part
 from turnmill.intake.survey import Finding, Probe, plan_probes, survey
 from turnmill.transforms._files import BeamFiles
 from turnmill.transforms._gather import GatherRows
+from turnmill.transforms._records import RECORDS, ReadArrivingRecords, read_all_records, sorted_blocks
 from turnmill.transforms._scratch import spill_folder
-from turnmill.transforms._steps import Collect, FanOut, flat_step, record_metrics, step
+from turnmill.transforms._steps import Collect, FanOut, flat_step, step
 
 
 class ReadConversations(beam.PTransform):
-    """Reads shards into `Conversations` blocks, in which each utterance is still a turn of its own.
+    """Reads shards, or your own records, into `Conversations` blocks. Each utterance is still a turn.
 
-    Give it a path and any of a source's settings, as in `ReadConversations("logs/*.jsonl", keep=["topic"])`,
-    or several `Source`s. Bad records travel in each block's `ledger`.
+    From files: `pipeline | ReadConversations("logs/*.jsonl", keep=["topic"])`, or with several `Source`s.
+    From a PCollection of dicts, Rows or JSON, bounded or not: `records | ReadConversations()`.
+    The keywords are a source's settings. Bad records travel in each block's `ledger`.
 
     Metrics: records, records_used, malformed, media, empty_rows, repeated_rows.
     """
 
+    _yaml_requires_inputs = False
+
     def __init__(self, *sources: str | Source, **settings: Any) -> None:
         super().__init__()
-        self._sources = {source.name: source for source in (_source(each, settings) for each in sources)}
-        if not sources or len(self._sources) < len(sources):
-            raise UsageError("ReadConversations needs a path, or sources that each have their own name.")
+        self._has_path = bool(sources or "path" in settings)
+        listed = [_source(each, settings) for each in sources or [settings.get("path", RECORDS)]]
+        self._sources = {source.name: source for source in listed}
+        if len(self._sources) < len(listed):
+            raise UsageError("Two of ReadConversations' sources have one name. Give each its own.")
 
-    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
+    def expand(self, start: Any) -> beam.PCollection:
+        if isinstance(start, beam.PCollection) == self._has_path:
+            raise UsageError(
+                "Apply ReadConversations(path) to a pipeline, or ReadConversations() to records."
+            )
+        if self._has_path:
+            intake = (
+                start
+                | beam.Create([tuple(self._sources.values())])
+                | SurveyShards(self._sources, _all_probes, _all_parts)
+            )
+            wanted = {name: source.keep for name, source in self._sources.items()}
+            read = intake | FanOut("Reading", attrgetter("parts")) | ReadParts(self._sources, wanted)
+            return self._gathered(read, intake | "Weigh" >> step(attrgetter("weight")))
+        (source,) = self._sources.values()
+        if not start.is_bounded:
+            return start | ReadArrivingRecords(source)
+        return self._gathered(*read_all_records(start, source))
+
+    def _gathered(self, read: Any, weight: beam.PCollection) -> beam.PCollection:
         sources = self._sources
-        intake = (
-            begin | beam.Create([tuple(sources.values())]) | SurveyShards(sources, _all_probes, _all_parts)
-        )
-        wanted = {name: source.keep for name, source in sources.items()}
-        read = intake | FanOut("Reading", attrgetter("parts")) | ReadParts(sources, wanted)
-        buckets = beam.pvalue.AsSingleton(intake | "Count buckets" >> step(_gather_buckets))
         gathered = (
             read.rows
-            | "Stamp rows" >> step(_contribution, sources, buckets).with_output_types(Block)
-            | GatherRows(sources, 1, spill_folder(begin.pipeline))
+            | "Stamp rows"
+            >> step(_contribution, sources, beam.pvalue.AsSingleton(weight)).with_output_types(Block)
+            | GatherRows(sources, 1, spill_folder(weight.pipeline))
         )
         accounts = read.rows | "Keep accounts" >> step(_account_only, sources).with_output_types(
             Conversations
         )
         return (read.conversations, gathered, accounts) | beam.Flatten()
+
+
+def as_blocks(elements: beam.PCollection) -> beam.PCollection:
+    """Blocks, from blocks or plain records. Without a type hint, only an element can tell which it is."""
+    if elements.element_type is Conversations:
+        return elements
+    kinds = elements | "Tell blocks from records" >> flat_step(_tag_blocks).with_outputs(
+        "blocks", main="records"
+    )
+    kinds.blocks.element_type, kinds.records.is_bounded = Conversations, elements.is_bounded
+    return (kinds.blocks, kinds.records | ReadConversations()) | beam.Flatten()
 
 
 class SurveyShards(beam.PTransform):
@@ -83,14 +115,12 @@ class ReadParts(beam.PTransform):
         self._sources, self._wanted = sources, wanted
 
     def expand(self, parts: beam.PCollection) -> Any:
-        read = flat_step(_read, self._sources, self._wanted).with_output_types(Block)
-        outputs = parts | "Read" >> read.with_outputs("rows", main="conversations")
-        outputs.rows.element_type, outputs.conversations.element_type = Block, Conversations
-        return outputs
+        return sorted_blocks(parts, _read, self._sources, self._wanted)
 
 
-def _source(given: str | Source, settings: dict[str, Any]) -> Source:
-    plain = given.model_dump() if isinstance(given, Source) else {"path": str(given)}
+def _source(given: Any, settings: dict[str, Any]) -> Source:
+    given = os.fspath(given) if isinstance(given, os.PathLike) else given
+    plain = given.model_dump() if isinstance(given, Source) else {"path": given}
     source = Source.parse(plain | settings, "ReadConversations")
     return source.model_copy(update={"path": tuple(map(absolute, source.path))})
 
@@ -110,17 +140,15 @@ def _with_all_findings(start: Any, batches: list[list[Finding]], parts: Callable
 
 
 def _read(part: Part, sources: Mapping[str, Source], wanted: Mapping[str, Sequence[str]]) -> Iterator[Any]:
-    for block in read_part(part, sources[part.source], wanted[part.source], BeamFiles()):
-        record_metrics(block.ledger.counts)
-        yield beam.pvalue.TaggedOutput("rows", block) if isinstance(block, Rows) else block
+    return read_part(part, sources[part.source], wanted[part.source], BeamFiles())
 
 
-def _gather_buckets(intake: Intake) -> int:
-    return gather_buckets(intake.weight)
+def _tag_blocks(element: Any) -> Iterator[Any]:
+    yield beam.pvalue.TaggedOutput("blocks", element) if isinstance(element, Conversations) else element
 
 
-def _contribution(rows: Rows, sources: Mapping[str, Source], buckets: int) -> Contribution:
-    return Contribution(rows.source, buckets, stamp_rows(rows, sources[rows.source], commit=1))
+def _contribution(rows: Rows, sources: Mapping[str, Source], weight: int) -> Contribution:
+    return Contribution(rows.source, gather_buckets(weight), stamp_rows(rows, sources[rows.source], commit=1))
 
 
 def _account_only(rows: Rows, sources: Mapping[str, Source]) -> Conversations:

@@ -21,10 +21,12 @@ class Fate(IntEnum):
     KEPT = 1
     ECHO = 2  # its context equals its continuation
     TOO_LONG = 3
-    OVER_BUDGET = 4
-    CAPPED = 5
-    LEAK = 6
-    DUPLICATE = 7
+    REFUSED = 4  # by the tokenizer's chat template
+    OVER_BUDGET = 5
+    CAPPED = 6
+    LEAK = 7
+    DUPLICATE = 8
+    REMOVED = 8  # by a user's own filter
 
     @property
     def label(self) -> str:

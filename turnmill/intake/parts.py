@@ -59,14 +59,19 @@ def plan_parts(findings: Iterable[Finding], salt: str = "", gone: Sequence[Shard
 def read_part(
     part: Part, source: Source, wanted: Sequence[str], files: Files
 ) -> Iterator[Conversations | Rows]:
-    """The part's blocks, at least one, each with its place in reading order."""
-    blocks = read_spans(part.spans, source, wanted, files)
+    return placed(read_spans(part.spans, source, wanted, files), source, part.number, part.name)
+
+
+def placed(
+    blocks: Iterator[Conversations | Rows], source: Source, part: int, part_name: str = ""
+) -> Iterator[Conversations | Rows]:
+    """The blocks of one part, at least one, each with its place in reading order."""
     number, block = 0, next(blocks, None)
     if block is None:
         block = Conversations.empty(source=source.name)
     while block is not None:
         following = next(blocks, None)
-        block = replace(block, place=Place(part.number, number, following is None, part.name))
+        block = replace(block, place=Place(part, number, following is None, part_name))
         yield replace(block, origin=source) if isinstance(block, Conversations) else block
         number, block = number + 1, following
 

@@ -53,7 +53,9 @@ FUNNEL = (
         ("items", "episodes accumulated"),
         {
             "echo": "equal to their context",
+            "removed": "filtered out",
             "too_long": "too long",
+            "refused": "refused by the chat template",
             "over_budget": "over max_conversations",
             "duplicate": "duplicates",
             "leak": "leaks, dropped from validation",
