@@ -10,7 +10,7 @@ demo: .venv/.core
 
 # .ci/run has the tests that need a service, torch or a browser.
 test: setup
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not (services or torch or browser)"
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not (slow or services or torch or browser)"
 
 lint: setup
 	$(BIN)/ruff check .
@@ -24,7 +24,7 @@ setup: .venv/.dev
 
 # Adds a pin for each new dependency, and keeps the others. Needs uv.
 pins:
-	uv pip compile --quiet --universal --python-version 3.11 --no-annotate --extra dev \
+	uv pip compile --quiet --universal --python-version 3.11 --no-annotate --extra dev --extra trainer \
 		--custom-compile-command "make pins" --output-file constraints.txt pyproject.toml
 
 $(BIN)/python:

@@ -9,7 +9,10 @@ from turnmill.errors import TurnmillError, disk_error
 from turnmill.pipelines.commands.arguments import BEAM_FLAGS
 from turnmill.pipelines.commands.batch import batch
 from turnmill.pipelines.commands.exposure import exposure
+from turnmill.pipelines.commands.preview import preview
 from turnmill.pipelines.commands.run import run
+from turnmill.pipelines.commands.verify import verify
+from turnmill.pipelines.commands.watch import watch
 from turnmill.terminal import plain
 
 app = typer.Typer(
@@ -21,8 +24,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(context_settings=BEAM_FLAGS)(run)
+app.command(context_settings=BEAM_FLAGS)(watch)
+app.command()(preview)
 app.command()(batch)
 app.command()(exposure)
+app.command()(verify)
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
 from turnmill.config import Config
+from turnmill.episodes.tokenizer import with_tokenizer_checked
 from turnmill.errors import TurnmillError, UsageError
 from turnmill.exposure.measure import is_measured
 from turnmill.files import is_remote
@@ -47,8 +48,9 @@ def commit(
     if runner.is_dry_run:
         runner.run(lambda pipeline: pipeline | CommitShards(Job(store, config), from_step=from_step))
         return Outcome(None, None, [])
+    is_own = store.is_own()
     listing = list_shards(config.sources, store.files, config.output)
-    if not store.files.stat(store.path(CATALOG)):
+    if not is_own:
         require_shards(config.sources, listing)  # before the folder is made
     with writing(config, runner) as writer:
         return writer.commit(listing, overwrite=overwrite, from_step=from_step)
@@ -57,6 +59,7 @@ def commit(
 @contextmanager
 def writing(config: Config, runner: Runner) -> Iterator["Writer"]:
     """The output's one writer, for as many commits as the block makes."""
+    config = with_tokenizer_checked(config)
     store = Store(config.output, BeamFiles())
     store.claim()
     with writer_lock(config.output, store.files):
@@ -76,7 +79,9 @@ class Writer(NamedTuple):
         stored = store.find(CATALOG)
         before = None if stored is None else store.decode(stored)
         base = None if overwrite else before
-        require_shards(config.sources, listing, base.shards if base else ())
+        # A watch leaves out the sources that it is still waiting for.
+        listed = [source for source in config.sources if source.name in listing]
+        require_shards(listed, listing, base.shards if base else ())
         if base:
             require_same_settings(config, base, listing)
         elif before:

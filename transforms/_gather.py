@@ -69,4 +69,5 @@ def _packed(rows: pa.Table) -> pa.Buffer:
 
 
 def _unpacked(delivery: Delivery) -> pa.Table:
-    return stacked([decode_tables(data)["rows"] for data in delivery.values.pop("rows")])
+    # The order of arrival would otherwise show in dictionaries, and so in the files' bytes and names.
+    return stacked([decode_tables(data)["rows"] for data in sorted(delivery.values.pop("rows"))])

@@ -15,6 +15,7 @@ from turnmill.store.drafting import with_receipts
 from turnmill.store.folder import Draft, Store
 from turnmill.store.staging import stage_episodes
 from turnmill.transforms._contests import HoldContests
+from turnmill.transforms._dedupe_stream import DedupeStream
 from turnmill.transforms._files import BeamFiles
 from turnmill.transforms._scratch import spill_folder, staging_folder
 from turnmill.transforms._steps import Collect, FanOut, step
@@ -26,6 +27,9 @@ class DedupeEpisodes(beam.PTransform):
     It also applies `max_conversations` and `max_per_continuation`. In and out: `Episodes` blocks. They wait
     as files under `staging` (by default the pipeline's temp_location) while their fingerprints are compared.
 
+    In a stream it keeps the first to arrive, across all windows and for the job's life. There it refuses
+    a validation split, a budget and a cap, which need the whole set.
+
     Metrics: duplicate, leak, capped, over_budget.
     """
 
@@ -34,6 +38,8 @@ class DedupeEpisodes(beam.PTransform):
         self._staging = staging
 
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
+        if not blocks.is_bounded:
+            return blocks | DedupeStream()
         pipeline = blocks.pipeline
         store = Store(staging_folder(pipeline, self._staging), BeamFiles())
         receipts = blocks | "Stage" >> step(stage_episodes, store, 1)

@@ -3,5 +3,6 @@
 from turnmill.episodes.columns import episode_table
 from turnmill.errors import TurnmillError
 from turnmill.planning import EpochShuffledSampler
+from turnmill.training import Dataset, open_dataset
 
-__all__ = ["EpochShuffledSampler", "TurnmillError", "episode_table"]
+__all__ = ["Dataset", "EpochShuffledSampler", "TurnmillError", "episode_table", "open_dataset"]

@@ -32,7 +32,10 @@ def run(
     # Beam takes a second to import, which other commands and a wrong config need not wait for.
     from turnmill.pipelines.commit import commit
     from turnmill.pipelines.runners import choose_runner
+    from turnmill.pipelines.streaming import run_streams
 
+    if run_streams(config, flags, may_start=not overwrite and from_step is None):
+        return
     runner = choose_runner(config, flags)
     with _progress_bar(shown=runner.is_embedded):
         before, after, gone = commit(config, runner=runner, overwrite=overwrite, from_step=from_step)

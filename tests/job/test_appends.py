@@ -1,6 +1,5 @@
 """Running again on an output that exists."""
 
-import csv
 import os
 import random
 import shutil
@@ -9,6 +8,7 @@ import pytest
 
 from tests import reference
 from tests.building import (
+    alternating_rows,
     build,
     chat,
     message_lines,
@@ -19,6 +19,7 @@ from tests.building import (
     read_summary,
     snapshot,
     write_messages,
+    write_rows,
 )
 from turnmill.errors import ShardError, TurnmillError, UsageError
 from turnmill.store.folder import Store
@@ -167,16 +168,6 @@ def test_a_newer_format_is_refused(logs, out):
     (out / "dataset.json").write_text('{"format_version": 99}')
     with pytest.raises(TurnmillError, match=r"version 99.*Upgrade"):
         Store(str(out)).catalog()
-
-
-def write_rows(path, rows):
-    path.parent.mkdir(exist_ok=True)
-    with path.open("w", newline="") as file:
-        csv.writer(file).writerows([("conversation_id", "turn_id", "speaker", "text"), *rows])
-
-
-def alternating_rows(conversations, turns):
-    return [(f"c{c}", t, ("user", "assistant")[t % 2], f"{c}.{t}") for c in conversations for t in turns]
 
 
 def test_rows_are_gathered_from_all_shards_in_numeric_order(tmp_path, out, monkeypatch):

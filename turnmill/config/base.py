@@ -1,7 +1,7 @@
 """What all settings share: they are checked when made, and a mistake gets a plain message."""
 
 import difflib
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
@@ -27,8 +27,17 @@ class Settings(BaseModel):
     def _known_keys(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        for key in given:
-            if key not in cls.model_fields:
+        for key, value in given.items():
+            field = cls.model_fields.get(key)
+            if (
+                field
+                and isinstance(value, bool)
+                and bool not in (field.annotation, *get_args(field.annotation))
+            ):
+                raise ValueError(
+                    f"{key} cannot be true or false. YAML reads yes, no, on and off so: quote text."
+                )
+            if field is None:
                 close = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1)
                 known = ", ".join(cls.model_fields)
                 advice = f"Did you mean {close[0]!r}?" if close else f"The keys here are: {known}."

@@ -23,6 +23,7 @@ class EpisodeSettings(Settings):
     max_context_turns: int | None = Field(default=None, ge=1)
     max_per_continuation: int | None = Field(default=None, ge=1)
     tokenizer: str | None = None
+    tokenizer_checksum: str | None = None  # filled in at launch
     max_tokens: int | None = Field(default=None, ge=2)
 
     @model_validator(mode="after")

@@ -107,11 +107,16 @@ def by_block(verdicts: Records) -> Iterator[tuple[int, Records]]:
     return split_by(verdicts, verdicts["place"] >> _ROW_BITS)
 
 
+def rows_of(verdicts: Records) -> Ints:
+    rows: Ints = (verdicts["place"] & np.uint64((1 << _ROW_BITS) - 1)).astype(np.int64)
+    return rows
+
+
 def settle(entrant: Entrant, verdicts: Records) -> BlockRecord:
     """Store the block's fates, if the verdicts change any."""
     block = load_block(entrant.store, entrant.record, TALLY_COLUMNS)
     verdicts = verdicts.take(np.argsort(verdicts["fate"], kind="stable"))
-    rows = (verdicts["place"] & np.uint64((1 << _ROW_BITS) - 1)).astype(np.int64)
+    rows = rows_of(verdicts)
     before = block.per_turn("fate")
     fates = before.copy()
     np.maximum.at(fates, rows, verdicts["fate"])

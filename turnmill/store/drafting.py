@@ -29,7 +29,7 @@ def with_kept_fields(draft: Draft) -> Draft:
 
 def with_receipts(draft: Draft, staged: Iterable[Receipt]) -> Draft:
     """The draft of the next commit, whose new blocks have yet to be compared with the others."""
-    receipts = sorted(staged, key=lambda receipt: receipt.place[:2])
+    receipts = sorted(staged, key=_reading_order)
     if not receipts:
         return draft
     catalog = draft.catalog
@@ -63,6 +63,12 @@ def require_episodes(catalog: Catalog) -> None:
         f"No training episodes came of {counts[Count.RECORDS]:,} records{f': {found}' if found else ''}. "
         "`turnmill preview` shows how the input is read."
     )
+
+
+def _reading_order(receipt: Receipt) -> tuple[int, int, str, list[str]]:
+    # Blocks share a place only where users join the output of several readers.
+    part, block, *_ = receipt.place
+    return part, block, receipt.source, [record.conversations.checksum for record in receipt.blocks]
 
 
 def _is_validation(block: BlockRecord) -> bool:

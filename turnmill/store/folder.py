@@ -92,8 +92,13 @@ class Store:
 
     def claim(self) -> None:
         """Mark the folder as Turnmill's, unless it holds someone else's files."""
+        if not self.is_own():
+            self.files.write(self.path(MARKER), b"Turnmill keeps its conversations and fingerprints here.\n")
+
+    def is_own(self) -> bool:
+        """Whether Turnmill made the folder. Raises if it did not, and the folder is not empty."""
         if self.files.stat(self.path(MARKER)):
-            return
+            return True
         if self.files.stat(self.root):
             raise UsageError(f"The output {self.root} is a file. Name a new or empty folder.")
         for info in self.files.walk(self.root):
@@ -104,7 +109,7 @@ class Store:
                     f"The output folder {self.root} is not empty, and Turnmill did not make it "
                     f"(it holds {info.path}). Name a new or empty folder."
                 )
-        self.files.write(self.path(MARKER), b"Turnmill keeps its conversations and fingerprints here.\n")
+        return False
 
 
 class Draft(NamedTuple):

@@ -43,15 +43,19 @@ def publish(draft: Draft) -> Draft:
 
 def write_views(store: Store, catalog: Catalog) -> None:
     """Bring the files with fixed names in line with the catalog, from which they follow."""
+    for name, data in stale_views(store, catalog).items():
+        store.files.write(store.path(name), data)
+
+
+def stale_views(store: Store, catalog: Catalog) -> dict[str, bytes]:
+    """What those files should hold, where they do not."""
     card = dataset_card(catalog, (store.find(CARD) or b"").decode(errors="replace"))
     views = {CARD: card.encode()}
     if catalog.report:
         views[REPORT] = store.get(catalog.report)
     if catalog.plans and catalog.plan().measures:
         views[SUMMARY] = msgspec.json.encode(summarize(catalog.plan())) + b"\n"
-    for name, data in views.items():
-        if store.find(name) != data:
-            store.files.write(store.path(name), data)
+    return {name: data for name, data in views.items() if store.find(name) != data}
 
 
 def roll_back(store: Store, catalog: Catalog | None) -> None:

@@ -18,7 +18,7 @@ from turnmill.store.folder import STAGING, Store
 from turnmill.store.tables import encode_tables
 
 _EXAMPLES = 3
-SET_ASIDE = ("too short", "empty side", "too long", "late")
+SET_ASIDE = ("too short", "empty side", "too long", "refused by the chat template", "late")
 
 
 class Receipt(msgspec.Struct, frozen=True):

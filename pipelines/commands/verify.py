@@ -1,0 +1,25 @@
+"""`turnmill verify`."""
+
+from turnmill.errors import TurnmillError
+from turnmill.files import absolute
+from turnmill.pipelines.commands.arguments import Dataset
+from turnmill.store.folder import Store
+from turnmill.terminal import console, plain
+from turnmill.verify import find_damage, is_unfinished
+
+
+def verify(dataset: Dataset) -> None:
+    """Check the checksums, the counts, the dedupe, the split and the manifests."""
+    store = Store(absolute(dataset))
+    catalog = store.catalog()
+    if problems := find_damage(store, catalog):
+        listed = "".join(f"\n  {problem}" for problem in problems)
+        raise TurnmillError(
+            f"{store.root} is damaged:{listed}\nRestore it from a copy, or build it again with --overwrite."
+        )
+    unfinished = " A run is under way or was stopped; the next one finishes its work." * is_unfinished(store)
+    message = (
+        f"{store.root} is whole: {catalog.episodes('train'):,} training and "
+        f"{catalog.episodes('validation'):,} validation episodes, with no duplicate and no leak.{unfinished}"
+    )
+    console().print(plain(message), soft_wrap=True)

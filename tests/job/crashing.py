@@ -1,0 +1,48 @@
+"""Runs the job in a child process that dies, or finds its disk full, at a chosen change to the output."""
+
+import errno
+import itertools
+import multiprocessing
+import os
+import signal
+
+from tests.building import build
+from turnmill.errors import TurnmillError
+from turnmill.files import Files
+from turnmill.intake import parts
+
+# Forking from a server that has imported Beam saves a second for each child.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tests.building"])
+
+PART_BYTES = 6000
+
+
+def run_until(point, fault, *args, **kwargs):
+    """The child's exit code, and the changes that it had begun."""
+    begun = _CONTEXT.Value("i", 0)
+    child = _CONTEXT.Process(target=_run, args=(point, fault, begun, args, kwargs))
+    child.start()
+    child.join(120)
+    child.kill()
+    return child.exitcode, begun.value
+
+
+def _run(point, fault, begun, args, kwargs):
+    parts.PART_BYTES = PART_BYTES
+    counter, rename, delete = itertools.count(), os.replace, Files.delete
+
+    def change(writes):
+        number = next(counter)
+        begun.value = number + 1
+        if fault == "kill" and number == point:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if fault == "full" and number >= point and writes:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    os.replace = lambda *paths: (change(writes=True), rename(*paths))
+    Files.delete = lambda files, paths: [(change(writes=False), delete(files, [path])) for path in paths]
+    try:
+        build(*args, **kwargs)
+    except (TurnmillError, OSError):
+        os._exit(1)

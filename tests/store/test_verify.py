@@ -1,0 +1,76 @@
+import json
+import shutil
+
+import pytest
+
+from tests.building import build, random_conversations, write_messages
+from turnmill.store.folder import Store
+from turnmill.verify import find_damage
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("verify")
+    build(
+        [write_messages(folder / "a.jsonl", random_conversations(0, 200))],
+        folder / "out",
+        split={"validation": 0.3},
+    )
+    return folder / "out"
+
+
+@pytest.fixture
+def out(built, tmp_path):
+    return shutil.copytree(built, tmp_path / "out")
+
+
+def damage(out):
+    return "\n".join(find_damage(Store(str(out)), Store(str(out)).catalog()))
+
+
+def edit_catalog(out, edit):
+    catalog = json.loads((out / "dataset.json").read_text())
+    edit(catalog)
+    (out / "dataset.json").write_text(json.dumps(catalog))
+
+
+def test_a_copy_is_whole(out):
+    assert damage(out) == ""
+
+
+@pytest.mark.parametrize(
+    "folder", ["episodes/train", "episodes/validation", "manifests", "rejects", "store/blocks"]
+)
+def test_a_changed_cut_or_missing_file_is_named(out, folder):
+    path = next((out / folder).iterdir())
+    data = path.read_bytes()
+    path.write_bytes(data[:50] + bytes([data[50] ^ 1]) + data[51:])
+    assert damage(out) == f"{folder}/{path.name} has changed: its checksum is wrong."
+    path.write_bytes(data[:-1])
+    assert f"{path.name} has {len(data) - 1:,} bytes" in damage(out)
+    path.unlink()
+    assert damage(out) == f"{folder}/{path.name} is missing."
+
+
+def test_a_stray_file_and_a_stale_summary_are_named(out):
+    (out / "episodes/train/extra.parquet").touch()
+    (out / "exposure/summary.json").write_text("{}")
+    assert "episodes/train/extra.parquet is not part" in damage(out)
+    assert "exposure/summary.json is missing or out of date" in damage(out)
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (lambda catalog: catalog["counts"].update(train=1), "counts 1 train"),
+        (
+            lambda catalog: catalog["plans"][0]["plan"]["segments"][0].update(seed=9),
+            "does not match the plan",
+        ),
+        (lambda catalog: catalog["blocks"][0].update(fates=None), "repeat earlier ones"),
+        (lambda catalog: catalog["blocks"][1].update(fates=None), "leak from training"),
+    ],
+)
+def test_broken_rules_are_named(out, edit, words):
+    edit_catalog(out, edit)
+    assert words in damage(out)
