@@ -1,0 +1,164 @@
+"""Turnmill against its peers, and against itself on other inputs. docs/performance.md has the figures."""
+
+import argparse
+import json
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rich.console import Console
+from rich.table import Table
+
+from benchmarks import corpus
+from benchmarks.measure import Cost, measure, median_cost
+
+PEERS = sorted((Path(__file__).parent / "peers").glob("with_*.py"))
+
+
+class Result(NamedTuple):
+    cost: Cost
+    answer: dict[str, Any]  # the episodes, and the pool histogram
+    episode_bytes: int
+    output_bytes: int
+
+
+Entry = Callable[[], Result]
+
+
+class Bench:
+    def __init__(self, base: Path, work: Path, rounds: int) -> None:
+        self.base, self.work, self.rounds = base, work, rounds
+        self.out = work / "out"
+
+    def turnmill(self, data: Path, cores: int | None = None, fresh: bool = True, **settings: Any) -> Result:
+        if fresh:
+            shutil.rmtree(self.out, ignore_errors=True)
+        config = self.work / "job.yaml"
+        config.write_text(json.dumps({"sources": [{"path": str(data)}], "output": str(self.out), **settings}))
+        cost = measure([sys.executable, "-m", "turnmill", "run", config], cores)
+        summary = json.loads((self.out / "exposure/summary.json").read_text())
+        answer = {"episodes": summary["episodes"], "histogram": summary["pool"]["histogram"]}
+        return Result(cost, answer, _size(self.out / "episodes"), _size(self.out))
+
+    def peer(self, script: Path) -> Result:
+        shutil.rmtree(self.out, ignore_errors=True)
+        cost = measure([sys.executable, script, self.base, self.out])
+        return Result(
+            cost, json.loads(cost.printed), (self.out / "episodes.parquet").stat().st_size, _size(self.out)
+        )
+
+    def variant(self, write: Callable[..., None], *args: Any) -> Path:
+        folder = Path(tempfile.mkdtemp(dir=self.work, prefix="input-"))
+        write(self.base, folder, *args)
+        return folder
+
+    def compare(self, title: str, entries: dict[str, Entry], must_agree: bool = True) -> None:
+        """Run the entries in turn, and print their medians as ratios to the first."""
+        rounds = [{name: entry() for name, entry in entries.items()} for _ in range(self.rounds)]
+        answers = {json.dumps(result.answer) for results in rounds for result in results.values()}
+        if must_agree and len(answers) > 1:
+            raise SystemExit(f"{title}: the results differ: {answers}")
+        table = Table("", "episodes", "seconds", "peak MB", "episode MB", "output MB", title=title)
+        first = None
+        for name, result in rounds[0].items():
+            cost = median_cost([results[name].cost for results in rounds])
+            figures = cost.seconds, cost.megabytes, result.episode_bytes / 1e6, result.output_bytes / 1e6
+            first = first or figures
+            ratios = (f"{own:,.1f} ({own / base:.2f}x)" for own, base in zip(figures, first, strict=True))
+            table.add_row(name, f"{result.answer['episodes']:,}", *ratios)
+        Console(width=130).print(table)
+        for folder in self.work.glob("input-*"):
+            shutil.rmtree(folder)
+
+
+def peers(bench: Bench) -> None:
+    others = {script.stem.removeprefix("with_"): partial(bench.peer, script) for script in PEERS}
+    bench.compare("Turnmill and its peers", {"turnmill": partial(bench.turnmill, bench.base), **others})
+
+
+def cores(bench: Bench) -> None:
+    bench.compare("Cores", {f"{count} cores": partial(bench.turnmill, bench.base, count) for count in (2, 1)})
+
+
+def shards(bench: Bench) -> None:
+    inputs = {"as generated": bench.base} | {
+        f"{n:,} shards": bench.variant(corpus.resharded, n) for n in (1, 10_000)
+    }
+    bench.compare("Shards", {name: partial(bench.turnmill, data) for name, data in inputs.items()})
+
+
+def formats(bench: Bench) -> None:
+    inputs = {
+        "default": bench.base,
+        "gzip": bench.variant(corpus.gzipped),
+        "rows from CSV": bench.variant(corpus.as_rows),
+    }
+    entries: dict[str, Entry] = {name: partial(bench.turnmill, data) for name, data in inputs.items()}
+    entries["chat format"] = partial(bench.turnmill, bench.base, episodes={"format": "chat"})
+    bench.compare("Formats", entries, must_agree=False)
+
+
+def long(bench: Bench) -> None:
+    inputs = {turns: bench.variant(corpus.lengthened, turns) for turns in (20, 1000)}
+    entries: dict[str, Entry] = {
+        f"{form}, {turns:,} turns": partial(bench.turnmill, data, episodes={"format": form})
+        for form in ("text", "chat")
+        for turns, data in inputs.items()
+    }
+    bench.compare("The same text in longer conversations", entries, must_agree=False)
+
+
+def scale(bench: Bench) -> None:
+    inputs = {"the corpus": bench.base, "ten times": bench.variant(corpus.multiplied, 10)}
+    bench.compare(
+        "Scale", {name: partial(bench.turnmill, data) for name, data in inputs.items()}, must_agree=False
+    )
+
+
+def append(bench: Bench) -> None:
+    data = bench.variant(corpus.multiplied, 4)
+    every = list(corpus.lines(bench.base))
+    extra, added = data / "extra.jsonl", corpus.marked(b"".join(every[: len(every) * 4 // 100]), 4)
+
+    def build() -> Result:
+        extra.unlink(missing_ok=True)
+        return bench.turnmill(data)
+
+    def add() -> Result:
+        extra.write_bytes(added)
+        return bench.turnmill(data, fresh=False)
+
+    bench.compare("Appending", {"four times the corpus": build, "1% more": add}, must_agree=False)
+
+
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def main() -> None:
+    comparisons = {each.__name__: each for each in (peers, cores, shards, formats, long, scale, append)}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("names", nargs="*", default=["peers"], help=f"any of: {', '.join(comparisons)}")
+    parser.add_argument(
+        "--corpus", type=Path, help="a folder of `messages` JSON Lines, in place of a generated one"
+    )
+    parser.add_argument("--conversations", type=int, default=240_000)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(comparisons):
+        parser.error(f"no comparison is named {', '.join(unknown)}")
+    with tempfile.TemporaryDirectory(prefix="turnmill-bench-") as work:
+        base = args.corpus.resolve() if args.corpus else Path(work, "corpus")
+        if not args.corpus:
+            base.mkdir()
+            corpus.generate(base, args.conversations)
+        for name in args.names:
+            comparisons[name](Bench(base, Path(work), args.rounds))
+
+
+if __name__ == "__main__":
+    main()
