@@ -14,6 +14,7 @@ from turnmill.episodes.fingerprints import Sequences, combine, text_digests
 from turnmill.episodes.merge import drop_empty_turns
 from turnmill.episodes.split import choose_split
 from turnmill.episodes.targets import count_outcomes, find_targets, rejects_of, without_unusable
+from turnmill.episodes.tokens import fit_windows
 from turnmill.episodes.transcript import Transcript, turn_texts
 from turnmill.episodes.windows import Windows, is_emptied, starting_from, whole_windows
 from turnmill.ledger import Count, Reject
@@ -31,7 +32,11 @@ def accumulate_episodes(block: Conversations, settings: EpisodeSettings, split: 
     windows = whole_windows(block, targets)
     if settings.max_context_turns:
         windows = starting_from(block, windows, targets - settings.max_context_turns)
-    too_long = is_emptied(windows)
+    too_long, refusals, counted = is_emptied(windows), dict[int, str](), {}
+    if settings.tokenizer:
+        windows, tokens, refusals = fit_windows(block, texts, windows, settings)
+        too_long, counted = tokens == 0, {"tokens": tokens}
+        too_long[list(refusals)] = False
 
     lines = Sequences.of_lines(Transcript(texts))
     turns, contexts = lines.turns(), lines.contexts(windows)
@@ -44,19 +49,19 @@ def accumulate_episodes(block: Conversations, settings: EpisodeSettings, split: 
     fates = np.full(len(targets), Fate.KEPT, np.uint8)
     fates[(contexts == continuations).all(axis=0)] = Fate.ECHO
     fates[too_long] = Fate.TOO_LONG
+    fates[list(refusals)] = Fate.REFUSED
     fates[(block.per_conversation("earlier") == Earlier.OVER_BUDGET)[block.owner[targets]]] = Fate.OVER_BUDGET
 
     per_episode = {"fate": fates, "key": keys[0], "check": keys[1], "skipped": windows.first - windows.lead}
-    columns = {name: _spread(column, targets, len(texts)) for name, column in per_episode.items()}
+    columns = {name: _spread(column, targets, len(texts)) for name, column in (per_episode | counted).items()}
     columns |= {"length": np.diff(string_offsets(texts)), "digest": turns[0]}
     added = table_of(EPISODE_SCHEMA, columns, len(texts))
+    rejects = [*_too_long(block, texts, targets[too_long]), *_refused(block, texts, targets, refusals)]
     return Episodes(
         conversations=with_columns(block.conversations, validation=choose_split(block, turns[0], split)),
         turns=with_columns(block.turns, **{name: added[name] for name in added.column_names}),
         source=block.source,
-        ledger=block.ledger.plus(
-            count_outcomes(block, is_target), _too_long(block, texts, targets[too_long])
-        ),
+        ledger=block.ledger.plus(count_outcomes(block, is_target), rejects),
         place=block.place,
         origin=block.origin,
         settings=settings,
@@ -87,3 +92,10 @@ def _too_long(block: Conversations, texts: pa.Array, targets: Ints) -> list[Reje
     quoted = pa.FixedSizeListArray.from_arrays(texts.take(targets), 1)
     detail = "no context fits beside this continuation within max_context_turns and max_tokens"
     return rejects_of(block, block.owner[targets], "too long", detail, quoted)
+
+
+def _refused(block: Conversations, texts: pa.Array, targets: Ints, refusals: dict[int, str]) -> list[Reject]:
+    chosen = targets[list(refusals)]
+    quoted = pa.FixedSizeListArray.from_arrays(texts.take(chosen), 1)
+    rejects = rejects_of(block, block.owner[chosen], "refused by the chat template", "", quoted)
+    return [each._replace(detail=why) for each, why in zip(rejects, refusals.values(), strict=True)]

@@ -1,66 +1,167 @@
 """Episodes as the rows that users see."""
 
 from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from turnmill.arrays import Ints, whole
+from turnmill.arrays import Ints, offsets_of, string_offsets, values, whole
 from turnmill.blocks import FIELD_PREFIX, LABEL, Kind, labels
 from turnmill.episodes.block import Episodes, Fate
+from turnmill.episodes.chat import message_lists, message_table, prompt_rows
 from turnmill.episodes.transcript import Transcript, turn_texts
 from turnmill.episodes.windows import Windows
 
+# The stored columns, beside the fields, that `EpisodeColumns.of` reads.
+READ_COLUMNS = (
+    "source", "id", "shard", "record", "kind", "tools",
+    "role", "name", "text", "reasoning", "calls", "call_id", "skipped", "length", "tokens",
+)  # fmt: skip
+
 _KINDS = [kind.name.lower() for kind in Kind]
+# What a message costs a reader beyond its text: offsets for its nine fields.
+_MESSAGE_BYTES = 40
 
 
 class EpisodeColumns:
-    """Builds the columns of any of a block's episodes, sharing its text between them."""
+    """Builds the rows of any of a block's kept episodes.
 
-    def __init__(self, block: Episodes, kept: Sequence[str]) -> None:
-        self._block = block
-        self._kept = kept
-        self._transcript = Transcript(turn_texts(block.turns))
+    It needs only its `tables`, which hold each turn once and may be mapped from a file: `episodes`,
+    `conversations`, `fields`, and either `lines` or `messages`.
+    """
 
-    def table(self, windows: Windows, sizes: Ints, ids: Ints | None = None) -> pa.Table:
-        """One row for each window. Text may be views or dictionaries: `plain` makes it strings."""
-        block, rows = self._block, windows.target
-        owner = block.owner[rows]
-        about = block.conversations.select(["source", "id", "shard", "record"]).take(owner)
-        columns = {
-            **({} if ids is None else {"episode_id": ids}),
-            "context": self._transcript.contexts(windows),
-            "continuation": self._transcript.texts.take(rows),
-            "kind": labels(block.per_conversation("kind")[owner], _KINDS),
-            "bytes": sizes,
-            **(
-                {"tokens": block.per_turn("tokens")[rows].astype("int64")} if block.settings.tokenizer else {}
-            ),
+    def __init__(self, tables: dict[str, pa.Table]) -> None:
+        self.tables = tables
+        self._numbers = {name: values(tables["episodes"][name]) for name in tables["episodes"].column_names}
+
+    @classmethod
+    def of(cls, block: Episodes, kept: Sequence[str]) -> Self:
+        rows = block.rows(Fate.KEPT)
+        windows = block.windows(rows)
+        numbers = {"owner": block.owner[rows], "target": rows, "bytes": block.sizes(windows)}
+        if (windows.first > windows.lead).any():
+            numbers["skipped"] = windows.first - windows.lead
+        if block.settings.tokenizer:
+            numbers["tokens"] = block.per_turn("tokens")[rows]
+        leads = np.zeros(len(block), np.int32)
+        leads[numbers["owner"]] = windows.lead
+        about = block.conversations.select(["source", "id", "shard", "record", "kind"])
+        about = about.append_column("start", [block.offsets[:-1].astype(np.int32)]).append_column(
+            "lead", [leads]
+        )
+
+        if block.settings.format == "chat":
+            about = about.append_column("tools", whole(block.conversations["tools"]).dictionary_encode())
+            text = {"messages": message_table(block)}
+        else:
+            text = {"lines": pa.table({"line": _Lines.ended(turn_texts(block.turns))})}
+        episodes = pa.table({name: column.astype(np.int32) for name, column in numbers.items()})
+        fields = pa.table({name: _field(block, name, rows) for name in kept})
+        return cls({"episodes": episodes, "conversations": about, "fields": fields, **text})
+
+    def __len__(self) -> int:
+        return len(self.tables["episodes"])
+
+    def weights(self) -> Ints:
+        """About how many bytes each episode's row takes once it is decoded."""
+        sizes = self._numbers["bytes"].astype(np.int64)
+        if "messages" not in self.tables:
+            return sizes
+        windows = self._windows(np.arange(len(self)))
+        tools = whole(self.tables["conversations"]["tools"])
+        tool_sizes = values(pc.binary_length(tools.dictionary).take(tools.indices).fill_null(0))
+        messages = windows.total(np.ones(len(self.tables["messages"]), np.int64)) + 1
+        weights: Ints = sizes + _MESSAGE_BYTES * messages + tool_sizes[self._numbers["owner"]]
+        return weights
+
+    def table(self, places: Ints, first_id: int, *, shared: bool = False) -> pa.Table:
+        """The episodes at these places among the kept ones, with the types that Parquet reads back as.
+
+        With `shared`, strings stay views and dictionaries, so memory does not grow with the contexts.
+        """
+        numbers, windows = self._numbers, self._windows(places)
+        about = self.tables["conversations"].take(numbers["owner"][places])
+        sides = self._chat(windows, about, shared) if "messages" in self.tables else self._text(windows)
+        columns: dict[str, Any] = {
+            "episode_id": first_id + places,
+            **sides,
+            "kind": labels(values(about["kind"]), _KINDS),
+            **{
+                name: numbers[name][places].astype(np.int64)
+                for name in ("bytes", "tokens")
+                if name in numbers
+            },
             "source": about["source"],
             "conversation_id": about["id"],
-            "turn": rows - windows.start,
+            "turn": windows.target - windows.start,
             "shard": about["shard"],
             "record": about["record"],
+            **{name: self.tables["fields"][name].take(places) for name in self.tables["fields"].column_names},
         }
-        return pa.table(columns | {name: self._field(name, rows) for name in self._kept})
+        return pa.table(columns if shared else {name: _plain(column) for name, column in columns.items()})
 
-    def _field(self, name: str, rows: Ints) -> pa.Array:
-        if name not in self._block.fields:
-            return pa.nulls(len(rows), LABEL)
-        return whole(self._block.turns[FIELD_PREFIX + name]).take(rows)
+    def _windows(self, places: Ints) -> Windows:
+        owner = self._numbers["owner"][places]
+        start, lead = (values(self.tables["conversations"][name])[owner] for name in ("start", "lead"))
+        first = lead + self._numbers["skipped"][places] if "skipped" in self._numbers else lead
+        return Windows(
+            *(rows.astype(np.int64) for rows in (start, lead, first, self._numbers["target"][places]))
+        )
 
+    def _text(self, windows: Windows) -> dict[str, pa.Array]:
+        lines = _Lines(whole(self.tables["lines"]["line"]))
+        return {"context": lines.contexts(windows), "continuation": lines.take(windows.target)}
 
-def plain(table: pa.Table) -> pa.Table:
-    """The table with the types that its Parquet file reads back as."""
-    return table.cast(pa.schema([each.with_type(_plain_type(each.type)) for each in table.schema]))
+    def _chat(self, windows: Windows, about: pa.Table, shared: bool) -> dict[str, pa.Array]:
+        messages, one_each = self.tables["messages"], offsets_of(np.ones(len(about), np.int64))
+        # A row group's dictionary should hold the tools of its own rows only.
+        tools = whole(about["tools"])
+        used = tools.indices.dictionary_encode()
+        return {
+            "prompt": message_lists(messages, *prompt_rows(windows, len(messages) - 1), shared=shared),
+            "completion": message_lists(messages, windows.target, one_each, shared=shared),
+            "tools": pa.DictionaryArray.from_arrays(used.indices, tools.dictionary.take(used.dictionary)),
+        }
 
 
 def episode_table(block: Episodes) -> pa.Table:
     """The episodes that the block still keeps, with their `split` and all fields that were read."""
-    windows = block.windows(block.rows(Fate.KEPT))
-    table = EpisodeColumns(block, block.fields).table(windows, block.sizes(windows))
-    in_validation = block.per_conversation("validation")[block.owner[windows.target]]
-    return plain(table.append_column("split", labels(in_validation, ["train", "validation"])))
+    columns = EpisodeColumns.of(block, block.fields)
+    table = columns.table(np.arange(len(columns)), 0).drop_columns("episode_id")
+    in_validation = block.per_conversation("validation")[block.owner[block.rows(Fate.KEPT)]]
+    return table.append_column("split", _plain(labels(in_validation, ["train", "validation"])))
 
 
-def _plain_type(kind: pa.DataType) -> pa.DataType:
-    return pa.string() if kind in (LABEL, pa.string_view()) else kind
+class _Lines(Transcript):
+    """A transcript whose texts end in their newlines already, so that it copies nothing."""
+
+    @staticmethod
+    def ended(texts: pa.Array) -> pa.Array:
+        joined = Transcript(pa.concat_arrays([texts, pa.array([""])]))
+        offsets = pa.py_buffer(joined.starts[:-1].astype(np.int32))
+        return pa.StringArray.from_buffers(len(texts), offsets, joined.data)
+
+    @cached_property
+    def data(self) -> pa.Buffer:
+        return self.texts.buffers()[2]
+
+    @cached_property
+    def starts(self) -> Any:
+        return string_offsets(self.texts)
+
+    def take(self, rows: Ints) -> pa.Array:
+        return self._slices(rows, rows + 1)
+
+
+def _field(block: Episodes, name: str, rows: Ints) -> pa.Array:
+    if name not in block.fields:
+        return pa.nulls(len(rows), LABEL)
+    return whole(block.turns[FIELD_PREFIX + name]).take(rows)
+
+
+def _plain(column: Any) -> Any:
+    is_shared = not isinstance(column, np.ndarray) and column.type in (LABEL, pa.string_view())
+    return column.cast(pa.string()) if is_shared else column

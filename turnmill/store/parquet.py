@@ -45,12 +45,10 @@ def write_episodes(
     store: Store, record: BlockRecord, settings: EpisodeSettings, kept: Sequence[str]
 ) -> BlockRecord:
     block = load_block(store, record, settings=settings)
-    windows = block.windows(block.rows(Fate.KEPT))
-    sizes, ids = block.sizes(windows), record.first_id + np.arange(record.kept)
-    columns = EpisodeColumns(block, kept)
+    columns = EpisodeColumns.of(block, kept)
     tables = (
-        columns.table(windows.take(some), sizes[some], ids[some])
-        for some in slices_by_weight(sizes, _ROW_GROUP_BYTES)
+        columns.table(np.arange(some.start, some.stop), record.first_id, shared=True)
+        for some in slices_by_weight(columns.weights(), _ROW_GROUP_BYTES)
     )
     data = _encode_episodes(tables)
     stored = store.put(f"episodes/{record.split}/{record.first_id:012}-", data, ".parquet")
@@ -87,15 +85,24 @@ def write_manifest(store: Store, plan: Plan, start: int, stop: int) -> StoredFil
 def _encode_episodes(row_groups: Iterator[pa.Table]) -> pa.Buffer:
     first = next(row_groups)
     encodings = {name: _ENCODINGS[name] for name in first.column_names if name in _ENCODINGS}
-    repetitive = [name for name in first.column_names if name not in encodings]
+    repetitive = [path for each in first.schema if each.name not in encodings for path in _leaves(each)]
+    # Past its limit Parquet gives up on a dictionary, and would store a message again for each prompt.
+    limit = {"dictionary_pagesize_limit": 1 << 30} if "prompt" in first.column_names else {}
     sink = pa.BufferOutputStream()
     with _writer(
-        sink, first.schema, encodings, use_dictionary=repetitive, write_statistics=["episode_id"]
+        sink, first.schema, encodings, use_dictionary=repetitive, write_statistics=["episode_id"], **limit
     ) as writer:
         writer.write_table(first)
         for table in row_groups:
             writer.write_table(table.cast(first.schema))
     return sink.getvalue()
+
+
+def _leaves(field: pa.Field) -> list[str]:
+    """The paths by which Parquet knows the columns inside a field."""
+    step = "list." if pa.types.is_list(field.type) else ""
+    inner = (path for index in range(field.type.num_fields) for path in _leaves(field.type.field(index)))
+    return [f"{field.name}.{step}{path}" for path in inner] or [field.name]
 
 
 def _writer(

@@ -1,0 +1,125 @@
+"""Turns as the messages that chat templates take."""
+
+import json
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from turnmill.arrays import Ints, offsets_of, ranges, values, whole
+from turnmill.blocks import Conversations, Kind, Role, labels
+from turnmill.episodes.windows import Windows
+
+Message = dict[str, Any]
+
+
+def _calls_type(arguments: pa.DataType) -> pa.DataType:
+    function = pa.struct([("name", pa.string()), ("arguments", arguments)])
+    call = pa.struct([("id", pa.string()), ("type", pa.string()), ("function", function)])
+    return list_of(call)
+
+
+def list_of(kind: pa.DataType) -> pa.DataType:
+    """A list type with the name that Parquet gives to its items."""
+    return pa.list_(pa.field("element", kind))
+
+
+# Arguments differ from tool to tool, so no struct fits them all. `datasets` decodes JSON columns to objects.
+_CALLS = _calls_type(pa.json_())
+MESSAGE = pa.struct(
+    [
+        ("role", pa.string()),
+        ("content", pa.string()),
+        ("name", pa.string()),
+        ("reasoning_content", pa.string()),
+        ("tool_calls", _CALLS),
+        ("tool_call_id", pa.string()),
+    ]
+)
+_ROLES = [role.name.lower() for role in Role]
+
+
+def message_table(block: Conversations) -> pa.Table:
+    """A message for each turn, and last an empty one from the user. Unused columns are left out."""
+    roles = np.append(_roles(block), np.int8(Role.USER))
+    optional = {"name": "name", "reasoning_content": "reasoning", "tool_call_id": "call_id"}
+    columns = {key: whole(block.turns[name]) for key, name in optional.items()}
+    columns["tool_calls"] = _tool_calls(whole(block.turns["calls"]))
+    used = {
+        key: pa.concat_arrays([column.cast(MESSAGE[key].type), pa.nulls(1, MESSAGE[key].type)])
+        for key, column in columns.items()
+        if column.null_count < len(column)
+    }
+    content = pa.concat_arrays([whole(block.turns["text"]), pa.array([""])])
+    return pa.table({"role": roles, "content": content, **used})
+
+
+def prompt_rows(windows: Windows, blank: int) -> tuple[Ints, Ints]:
+    """The messages of all the prompts end to end, and where each prompt starts among them.
+
+    Templates refuse an empty prompt, so a bare statement answers the `blank` message.
+    """
+    is_bare = windows.target == windows.start
+    starts = np.column_stack([np.where(is_bare, blank, windows.start), windows.first]).ravel()
+    sizes = np.column_stack([windows.lead - windows.start + is_bare, windows.target - windows.first])
+    return ranges(starts, sizes.ravel()), offsets_of(sizes.sum(axis=1))
+
+
+def message_lists(messages: pa.Table, rows: Ints, offsets: Ints, *, shared: bool) -> pa.Array:
+    """Lists of these rows of a `message_table`. With `shared`, each distinct string is held once."""
+    columns = {"role": labels(values(messages["role"])[rows], _ROLES)}
+    for name in messages.column_names[1:]:
+        column = whole(messages[name])
+        columns[name] = _shared(column, rows) if shared and column.type == pa.string() else column.take(rows)
+    if not shared:
+        columns["role"] = columns["role"].dictionary_decode()
+    parts = [
+        columns[each.name] if each.name in columns else pa.nulls(len(rows), each.type) for each in MESSAGE
+    ]
+    items = pa.StructArray.from_arrays(parts, MESSAGE.names)
+    return pa.ListArray.from_arrays(offsets.astype(np.int32), items, list_of(items.type))
+
+
+def for_template(message: Message) -> Message:
+    """A message from a table, as templates expect it: with no null keys, and arguments as objects."""
+    present = {key: value for key, value in message.items() if value is not None}
+    if calls := present.get("tool_calls"):
+        present["tool_calls"] = [call | {"function": _decoded(call["function"])} for call in calls]
+    return present
+
+
+def _decoded(function: dict[str, str]) -> dict[str, Any]:
+    return {"name": function["name"], "arguments": json.loads(function["arguments"])}
+
+
+def _roles(block: Conversations) -> Ints:
+    """Pairs and statements need no speakers: their last turn is the assistant's, and others the user's."""
+    role = block.per_turn("role")
+    if role.all():
+        return role
+    is_last = block.position == block.per_conversation("size")[block.owner] - 1
+    answers = is_last & (block.per_conversation("kind") != Kind.DIALOGUE)[block.owner]
+    return np.where(role != Role.UNKNOWN, role, np.where(answers, Role.ASSISTANT, Role.USER)).astype(np.int8)
+
+
+def _tool_calls(calls: pa.Array) -> pa.Array:
+    if calls.null_count == len(calls):
+        return calls
+    listed = [each and [*map(_tool_call, msgspec.json.decode(each))] for each in calls.to_pylist()]
+    return pa.array(listed, _calls_type(pa.string()))
+
+
+def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
+    function = {"name": call["name"], "arguments": msgspec.json.encode(call["arguments"]).decode()}
+    return {"id": call["id"], "type": "function", "function": function}
+
+
+def _shared(strings: pa.Array, rows: Ints) -> pa.Array:
+    """`strings.take(rows)` as a dictionary of distinct, used strings, which Parquet stores as it is."""
+    first = rows.min()
+    used = np.zeros(rows.max() + 1 - first, np.bool_)
+    places = rows - first
+    used[places] = True
+    distinct = strings[first : first + len(used)].filter(used).dictionary_encode()
+    return distinct.take((np.cumsum(used, dtype=np.int32) - 1)[places])

@@ -1,0 +1,57 @@
+"""Refusing the trainer settings under which a model would see something other than the plan."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from turnmill.errors import UsageError
+from turnmill.training.dataset import Dataset
+from turnmill.training.pytorch import sized_steps
+
+# The values that each setting may have, and what any other would do. Some exist only in SFTConfig.
+_SETTINGS: dict[str, tuple[tuple[Any, ...], str]] = {
+    "packing": ((False,), "regroup the episodes"),
+    "shuffle_dataset": ((False,), "reorder the episodes"),
+    "train_sampling_strategy": (("random", "sequential"), "regroup the episodes"),
+    "dataloader_in_order": ((True,), "reorder the steps"),
+    "ignore_data_skip": ((False,), "replay the first steps after a resume"),
+    "auto_find_batch_size": ((False,), "change the batch size"),
+    "assistant_only_loss": ((False,), "change the chat template; the loss is on the completion already"),
+    "completion_only_loss": ((None, True), "train on each context again"),
+}
+_DEFAULT_EPOCHS = 3
+
+
+def check_arguments(args: Any, data: Dataset) -> None:
+    if problems := list(_problems(args, data)):
+        raise UsageError("These settings cannot follow the plan:\n" + "\n".join(problems))
+
+
+def check_steps(args: Any, data: Dataset, total_batch_size: int) -> None:
+    """The checks that depend on the plan, which a checkpoint may have pinned."""
+    if args.max_steps > data.total_steps:
+        raise UsageError(
+            f"max_steps is {args.max_steps}, but the plan has {data.total_steps} steps. "
+            "Lower max_steps, or raise batches.epochs and run Turnmill again."
+        )
+    parts = (args.train_batch_size, args.gradient_accumulation_steps, args.world_size)
+    if total_batch_size != parts[0] * parts[1] * parts[2]:
+        raise UsageError("Tensor, context and sequence parallelism are not supported. Use data parallelism.")
+    for step in sized_steps(data, data.steps()):
+        if data.batch_size(step) != total_batch_size:
+            raise UsageError(
+                f"The plan has batches of {data.batch_size(step)} at step {step}, but the trainer's are of "
+                f"{total_batch_size}: {parts[0]} a process, times {parts[1]} accumulation steps, times "
+                f"{parts[2]} processes. Change per_device_train_batch_size or gradient_accumulation_steps."
+            )
+
+
+def _problems(args: Any, data: Dataset) -> Iterator[str]:
+    for name, (allowed, effect) in _SETTINGS.items():
+        if (value := getattr(args, name, allowed[0])) not in allowed:
+            yield f"{name}={value!r} would {effect}. Leave it out."
+    epochs = data.plan.progress(data.total_steps).epoch + 1
+    if args.num_train_epochs not in (_DEFAULT_EPOCHS, 1, epochs):
+        yield (
+            f"num_train_epochs={args.num_train_epochs:g} is not the plan's {epochs}. "
+            "Leave it out, and set batches.epochs or max_steps."
+        )

@@ -1,0 +1,72 @@
+"""Files that readers map into memory. Many processes may share them, and none is removed while in use."""
+
+import fcntl
+import mmap
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+
+from turnmill.errors import TurnmillError
+from turnmill.files import TEMPORARY_PREFIX, Files, absolute
+from turnmill.store.folder import signature
+
+# Other datasets' files are removed, least recently opened first, once they take more than this.
+_OTHERS_BYTES = 20 << 30
+_NAME = "[0-9a-f]" * 32
+
+
+def cache_folder(given: str | os.PathLike[str] | None) -> str:
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return absolute(os.fspath(given or os.environ.get("TURNMILL_CACHE") or f"{home}/turnmill/datasets"))
+
+
+def mapped_files(cache: str, root: str, makers: Mapping[str, Callable[[], pa.Buffer]]) -> list[pa.Buffer]:
+    """The content of each named file of the dataset at `root`, which is made if the cache lacks it."""
+    folder = Path(cache, signature(root))
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with open(folder / "lock", "wb") as lock:
+            # The first rank builds. The others wait here, and then find the files.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            _tidy(folder, {f"{name}.arrow" for name in makers})
+            return [_mapped(folder / f"{name}.arrow", make) for name, make in makers.items()]
+    except OSError as error:
+        raise TurnmillError(
+            f"Cannot keep the reader's cache in {cache}: {error.strerror or error}. Free some space there, "
+            "or name another folder with `cache` or TURNMILL_CACHE."
+        ) from error
+
+
+def _mapped(path: Path, make: Callable[[], pa.Buffer]) -> pa.Buffer:
+    while True:
+        with suppress(FileNotFoundError), open(path, "rb") as file:
+            # The map keeps a copy of the descriptor, and with it this lock, for as long as it lives.
+            fcntl.flock(file, fcntl.LOCK_SH)
+            os.utime(path)
+            return pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        Files().write(str(path), make())
+
+
+def _tidy(folder: Path, wanted: set[str]) -> None:
+    for path in (*folder.glob(f"{_NAME}.arrow"), *folder.glob(f"{TEMPORARY_PREFIX}*")):
+        if path.name not in wanted:
+            _remove_if_unused(path)
+    others = []
+    for path in folder.parent.glob(f"{_NAME}/{_NAME}.arrow"):
+        with suppress(FileNotFoundError):
+            if path.parent != folder:
+                others.append((path.stat(), path))
+    total = 0
+    for status, path in sorted(others, key=lambda each: -each[0].st_mtime):
+        total += status.st_size
+        if total > _OTHERS_BYTES:
+            _remove_if_unused(path)
+
+
+def _remove_if_unused(path: Path) -> None:
+    with suppress(BlockingIOError, FileNotFoundError), open(path, "r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        path.unlink()

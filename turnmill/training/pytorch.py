@@ -1,0 +1,109 @@
+"""A dataset and a batch sampler for PyTorch's DataLoader."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import distributed
+from torch.utils.data import DataLoader, Sampler
+from torch.utils.data import Dataset as TorchDataset
+
+from turnmill.errors import TurnmillError, UsageError
+from turnmill.training.dataset import Dataset
+
+Row = dict[str, Any]
+
+
+class EpisodeDataset(TorchDataset):
+    """Episodes as dicts, indexed by `episode_id`."""
+
+    def __init__(self, data: Dataset, split: str = "train") -> None:
+        self._data, self._split = data, split
+
+    def __len__(self) -> int:
+        return self._data.count(self._split)
+
+    def __getitem__(self, episode_id: int) -> Row:
+        return self.__getitems__([episode_id])[0]
+
+    def __getitems__(self, episode_ids: Sequence[int]) -> list[Row]:
+        return list(self._data.episodes(episode_ids, self._split).to_pylist())
+
+
+class PlannedBatchSampler(Sampler):
+    """One rank's episode ids at each step, from `start` or the saved state to the end of the last epoch.
+
+    A step comes as `accumulation` batches. The rank and the world size default to those of
+    `torch.distributed`, and then every rank must make its sampler, so that they can compare their plans.
+    """
+
+    def __init__(
+        self,
+        data: Dataset,
+        *,
+        start: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        accumulation: int = 1,
+    ) -> None:
+        self._plan, self._steps, self._accumulation = data.plan, data.steps(start), accumulation
+        if rank is None and world_size is None:
+            rank, world_size = _own_place(data.plan_id, self._steps.start)
+        if rank is None or world_size is None:
+            raise UsageError("Give both rank and world_size, or neither.")
+        self._share = rank, world_size
+        for step in sized_steps(data, self._steps):
+            own = len(data.plan.batch(step, rank, world_size).episode_ids)
+            if accumulation < 1 or own % accumulation:
+                raise UsageError(
+                    f"A rank's {own} episodes a step cannot be cut into {accumulation} equal batches. "
+                    "Change the gradient accumulation or the world size."
+                )
+
+    def __len__(self) -> int:
+        return len(self._steps) * self._accumulation
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for step in self._steps:
+            ids = self._plan.batch(step, *self._share).episode_ids
+            yield from ids.reshape(self._accumulation, -1).tolist()
+
+
+def episode_loader(
+    data: Dataset,
+    collate_fn: Callable[[list[Row]], Any] = list,
+    *,
+    start: int | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    accumulation: int = 1,
+    **options: Any,
+) -> DataLoader:
+    """A DataLoader that follows the plan. `options`, such as `num_workers`, are DataLoader's."""
+    if not options.get("in_order", True):
+        raise UsageError("in_order=False would hand out the steps in another order. Leave it out.")
+    sampler = PlannedBatchSampler(
+        data, start=start, rank=rank, world_size=world_size, accumulation=accumulation
+    )
+    return DataLoader(EpisodeDataset(data), batch_sampler=sampler, collate_fn=collate_fn, **options)
+
+
+def sized_steps(data: Dataset, steps: range) -> list[int]:
+    """The first of the steps, and each one at which the batch size may change."""
+    return [
+        step for step in (steps.start, *(each.first_step for each in data.plan.segments)) if step in steps
+    ]
+
+
+def _own_place(plan_id: str, start: int) -> tuple[int, int]:
+    if not (distributed.is_available() and distributed.is_initialized()):
+        # torchrun sets these, whether or not the script has joined its group yet.
+        return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    places: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(places, f"plan {plan_id} from step {start}")
+    if len(set(places)) > 1:
+        raise TurnmillError(
+            f"The ranks disagree: they follow {' and '.join(sorted(set(places)))}. If the dataset is being "
+            "committed to, give every rank the same `plan` or `state` in open_dataset."
+        )
+    return distributed.get_rank(), len(places)

@@ -1,0 +1,48 @@
+"""TRL's SFTTrainer, made to follow a dataset's plan."""
+
+from typing import Any
+
+import datasets
+from trl import SFTConfig, SFTTrainer
+
+from turnmill.errors import UsageError
+from turnmill.training.trainer import FollowsPlan
+
+
+class PlannedSFTTrainer(FollowsPlan, SFTTrainer):
+    """`trl.SFTTrainer`, in either format. Episodes are tokenized batch by batch, and never truncated."""
+
+    def __init__(self, model: Any, args: SFTConfig, **options: Any) -> None:
+        if not isinstance(args, SFTConfig):
+            raise UsageError("args must be a trl.SFTConfig.")
+        if options.get("formatting_func"):
+            raise UsageError("formatting_func would change the episodes. Leave it out.")
+        super().__init__(model, args, **options)
+        self._check_length(args.max_length)
+
+    def _prepare_dataset(self, dataset: Any, *positional: Any) -> Any:
+        """Preparing would copy the episodes, and drop the ones that it truncates to nothing."""
+        return dataset if dataset is self._sample else super()._prepare_dataset(dataset, *positional)
+
+    def _stand_in(self) -> Any:
+        # From a row's shape SFTTrainer learns whether generation should stop at the end of a turn.
+        is_chat = self.data.settings.format == "chat"
+        sides = {"prompt": "user", "completion": "assistant"}
+        row = {side: [{"role": role, "content": ""}] if is_chat else "" for side, role in sides.items()}
+        self._sample = datasets.Dataset.from_list([row])
+        return self._sample
+
+    def _check_length(self, max_length: int | None) -> None:
+        settings = self.data.settings
+        if max_length is None:
+            return
+        if not settings.max_tokens or settings.max_tokens > max_length:
+            raise UsageError(
+                f"max_length is {max_length}, and this dataset's episodes may be longer. Build it with "
+                f"episodes.tokenizer and episodes.max_tokens: {max_length}, or set max_length=None."
+            )
+        if settings.tokenizer_checksum not in (None, self._encoder.checksum(settings)):
+            raise UsageError(
+                f"The dataset's tokens were counted with {settings.tokenizer}, and the trainer has another "
+                "vocabulary or chat template. Build it with the trainer's tokenizer, or set max_length=None."
+            )
