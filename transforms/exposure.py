@@ -1,24 +1,42 @@
 """Measuring what a plan shows."""
 
-from collections import Counter
+from collections.abc import Iterator
+from operator import methodcaller
 from typing import Any
 
 import apache_beam as beam
 
 from turnmill.config import ExposureSettings
-from turnmill.exposure.measure import block_showings, block_sightings, is_measured, subjects, with_measures
-from turnmill.store.catalog import Pool
+from turnmill.exposure.census import Census
+from turnmill.exposure.measure import (
+    CENSUSES,
+    PARCELS,
+    SIGHTINGS,
+    TEXTS,
+    Guide,
+    Subject,
+    Survey,
+    bucket_census,
+    measures_of,
+    subjects,
+    with_measures,
+)
+from turnmill.exposure.pool import SIGHTING
+from turnmill.exposure.texts import TEXT
+from turnmill.report import write_report
 from turnmill.store.folder import Draft
 from turnmill.store.publish import publish
+from turnmill.transforms._exchange import Delivery, Exchange
 from turnmill.transforms._scratch import spill_folder
-from turnmill.transforms._steps import Collect, FanOut, step
-from turnmill.transforms.pool import CountSightings
+from turnmill.transforms._steps import FanOut, flat_step, step
+from turnmill.transforms.pool import record_pool
 
 
 class MeasureExposure(beam.PTransform):
-    """Counts the plan's showings and the pool table, and commits them with `exposure/summary.json`.
+    """Counts what the plan shows, and commits that with `exposure/summary.json` and `report.html`.
 
     In and out: the dataset that `PlanBatches` gives. The keywords are the config's `exposure` settings.
+    It loads each block twice, first to find crowded cells and frequent texts, which then make no hot key.
 
     Metrics: pool_cells, pool_pairs, never_shown_pairs.
     """
@@ -29,17 +47,41 @@ class MeasureExposure(beam.PTransform):
         self._spill = spill
 
     def expand(self, dataset: beam.PCollection) -> beam.PCollection:
-        blocks = dataset | FanOut("Measuring exposure", subjects, self._settings)
-        pool = blocks | CountSightings(block_sightings, self._spill or spill_folder(dataset.pipeline))
-        showings = blocks | "Count showings" >> step(block_showings)
+        tasks = dataset | FanOut("Measuring exposure", subjects, self._settings)
+        guide = beam.pvalue.AsList(
+            tasks
+            | "Survey" >> step(methodcaller("survey"))
+            | "Merge surveys" >> beam.CombineGlobally(Survey.merged).without_defaults()
+            | "Guide" >> step(Survey.guide)
+        )
+        parcels = tasks | "Count blocks" >> flat_step(_parcels, guide).with_outputs(*PARCELS)
+        census = (
+            {name: parcels[name] for name in PARCELS}
+            | "By bucket" >> Exchange(self._spill or spill_folder(dataset.pipeline))
+            | "Count buckets" >> step(_count, guide)
+            | "Add up" >> beam.CombineGlobally(Census.merged).without_defaults()
+        )
         return (
-            (dataset, pool, showings)
-            | "Record" >> Collect(_measured, self._settings)
+            dataset
+            | "Report" >> step(_reported, self._settings, beam.pvalue.AsList(census), guide)
             | "Commit" >> step(publish)
         )
 
 
-def _measured(
-    draft: Draft, pools: list[Pool], showings: list[Counter[int]], settings: ExposureSettings
-) -> Draft:
-    return draft if is_measured(draft, settings) else with_measures(draft, settings, pools[0], showings)
+def _parcels(subject: Subject, guides: list[Guide]) -> Iterator[Any]:
+    return (beam.pvalue.TaggedOutput(*each) for each in subject.parcels(guides[0]))
+
+
+def _count(bucket: Delivery, guides: list[Guide]) -> Census:
+    sightings, texts = bucket.records(SIGHTINGS, SIGHTING), bucket.records(TEXTS, TEXT)
+    return bucket_census(sightings, texts, bucket.values[CENSUSES], guides[0])
+
+
+def _reported(draft: Draft, settings: ExposureSettings, censuses: list[Census], guides: list[Guide]) -> Draft:
+    """Both lists have one element, or none where the measures were up to date."""
+    if not censuses:
+        return draft
+    measures = measures_of(draft.catalog, settings, censuses[0], guides[0])
+    record_pool(measures.pool)
+    report = write_report(draft, settings, measures, censuses[0], guides[0].sieve)
+    return with_measures(draft, settings, measures, report)

@@ -1,54 +1,78 @@
 """Counting how many episodes carry each (cell, candidate) pair."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import apache_beam as beam
 
 from turnmill.arrays import Records
-from turnmill.exposure.pool import SIGHTING, Routes, count_bucket, total_pool
+from turnmill.errors import UsageError
+from turnmill.exposure.pairs import plain_pairs
+from turnmill.exposure.pool import SIGHTING, Pairs, Routes, add_pools, count_bucket, whole_pool
+from turnmill.exposure.summary import pool_table, sightings_of
 from turnmill.store.catalog import Pool
 from turnmill.transforms._exchange import Delivery, Exchange
-from turnmill.transforms._steps import Collect, flat_step, record_metrics, step
+from turnmill.transforms._scratch import spill_folder
+from turnmill.transforms._steps import flat_step, record_metrics, step
+
+_BATCH = 1 << 16
 
 
-class CountSightings(beam.PTransform):
-    """In: tasks, from each of which `load` gives SIGHTING rows. Out: one `Pool`.
+class CountPool(beam.PTransform):
+    """The pool table of any (cell, candidate) pairs, whose values are text, numbers or tuples of those.
 
-    It loads each task twice, first to find the crowded cells. That costs less than keeping the rows.
+    In: a PCollection with a pair for each training example that carries it; or `{"pairs": that, "possible":
+    more}`, where a pair that is only possible counts as never shown. Out: one dict, like the `pool` of
+    `turnmill exposure --json`, with the `sightings` after `passes` passes.
+
+    Neither a cell with many candidates nor a pair with many examples makes a hot key.
+
+    Metrics: pool_cells, pool_pairs, never_shown_pairs.
     """
 
-    def __init__(self, load: Callable[[Any], Records], spill: str | None) -> None:
+    def __init__(self, *, passes: float = 1) -> None:
         super().__init__()
-        self._load, self._spill = load, spill
+        if not passes >= 0:
+            raise UsageError(f"CountPool: passes is {passes}. It must be 0 or more.")
+        self._passes = passes
 
-    def expand(self, tasks: beam.PCollection) -> beam.PCollection:
-        routes = (
-            tasks
-            | "Find crowds" >> step(_routes, self._load)
-            | "Merge crowds" >> beam.CombineGlobally(Routes.merged)
+    def expand(self, inputs: Any) -> beam.PCollection:
+        named = inputs if isinstance(inputs, dict) else {"pairs": inputs}
+        if set(named) - {"possible"} != {"pairs"}:
+            raise UsageError(f"CountPool takes 'pairs' and perhaps 'possible', but got {list(named)}.")
+        batches = [
+            each
+            | f"Batch {name}" >> beam.BatchElements(_BATCH, _BATCH, record_metrics=False)
+            | f"Hash {name}" >> step(plain_pairs, name == "pairs")
+            for name, each in named.items()
+        ] | beam.Flatten()
+        routes = beam.pvalue.AsSingleton(
+            batches | "Find crowds" >> step(Routes.of) | "Merge crowds" >> beam.CombineGlobally(Routes.merged)
         )
-        known = beam.pvalue.AsSingleton(routes)
-        parcels = tasks | "Route" >> flat_step(_route, self._load, known)
-        parts = {"sightings": parcels} | "By cell" >> Exchange(self._spill) | "Count" >> step(_count, known)
-        return (routes, parts) | "Total" >> Collect(_total)
+        return (
+            {"sightings": batches | "Route" >> flat_step(_route, routes)}
+            | "By bucket" >> Exchange(spill_folder(batches.pipeline))
+            | "Count" >> step(_count, routes)
+            | "Add up" >> beam.CombineGlobally(add_pools)
+            | "Table" >> step(_table, routes, self._passes)
+        )
 
 
-def _routes(task: Any, load: Callable[[Any], Records]) -> Routes:
-    return Routes.of(load(task))
+def record_pool(pool: Pool) -> None:
+    record_metrics(
+        {"pool_cells": pool.cells, "pool_pairs": sum(pool.histogram), "never_shown_pairs": pool.histogram[0]}
+    )
 
 
-def _route(task: Any, load: Callable[[Any], Records], routes: Routes) -> Iterator[tuple[int, Records]]:
-    return routes.by_bucket(load(task))
+def _route(pairs: Pairs, routes: Routes) -> Iterator[tuple[int, Records]]:
+    return routes.by_bucket(pairs)
 
 
 def _count(bucket: Delivery, routes: Routes) -> Pool:
     return count_bucket(bucket.records("sightings", SIGHTING), routes)
 
 
-def _total(routes: Routes, parts: list[Pool]) -> Pool:
-    pool = total_pool(parts, routes)
-    record_metrics(
-        {"pool_cells": pool.cells, "pool_pairs": sum(pool.histogram), "never_shown_pairs": pool.histogram[0]}
-    )
-    return pool
+def _table(buckets: Pool, routes: Routes, passes: float) -> dict[str, Any]:
+    pool = whole_pool(buckets, routes)
+    record_pool(pool)
+    return pool_table(pool) | {"sightings": sightings_of(pool, [passes])}

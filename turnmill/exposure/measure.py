@@ -1,33 +1,98 @@
-"""What is measured in each block, once the plan is known."""
+"""Measuring a planned dataset: a first look at each block, a second that counts, and the buckets' totals."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from turnmill.arrays import Hashes, Ints, Records
-from turnmill.blocks import FIELD_PREFIX, Kind
+from turnmill.arrays import Ints, Records
 from turnmill.config import ExposureSettings
-from turnmill.episodes.block import Episodes, Fate
-from turnmill.episodes.fingerprints import combine, text_digests
+from turnmill.exposure.census import Census
 from turnmill.exposure.cohorts import Cohorts
-from turnmill.exposure.pool import sightings_of
+from turnmill.exposure.hashes import SLOTS
+from turnmill.exposure.pairs import episode_pairs, pair_columns, possible_pairs
+from turnmill.exposure.pool import Routes, count_bucket, whole_pool
+from turnmill.exposure.shown import Shown
+from turnmill.exposure.texts import USES, Sieve, leading_texts, sifted_texts, sketch_of, total_texts
+from turnmill.exposure.totals import total_columns
+from turnmill.files import Files
 from turnmill.planning import Plan
-from turnmill.store.blocks import load_block
-from turnmill.store.catalog import BlockRecord, Catalog, Measures, Pool
+from turnmill.store.catalog import BlockRecord, Catalog, Measures, StoredFile
 from turnmill.store.folder import Draft, Store, signature
 
+# What the second look sends to buckets.
+PARCELS = SIGHTINGS, TEXTS, CENSUSES = "sightings", "texts", "censuses"
 
-class Subject(NamedTuple):
-    """One block to be measured."""
 
+class Survey(NamedTuple):
+    """What the first look finds. Its size is fixed."""
+
+    routes: Routes
+    sketch: Ints | int = 0
+
+    @classmethod
+    def merged(cls, surveys: Iterable["Survey"]) -> "Survey":
+        routes, sketch = [], np.zeros((len(USES), SLOTS), np.int64)
+        for survey in surveys:
+            routes.append(survey.routes)
+            sketch += survey.sketch
+        return cls(Routes.merged(routes), sketch)
+
+    def guide(self) -> "Guide":
+        return Guide(self.routes, Sieve.of(np.broadcast_to(self.sketch, (len(USES), SLOTS))))
+
+
+class Guide(NamedTuple):
+    """What the second look needs to know of the whole dataset."""
+
+    routes: Routes
+    sieve: Sieve
+
+
+class BlockSubject(NamedTuple):
     store: Store
+    number: int
     record: BlockRecord
     plan: Plan
     cohorts: Cohorts
     settings: ExposureSettings
+    kept: tuple[str, ...]
+    has_tokens: bool
+
+    def survey(self) -> Survey:
+        shown = self._load()
+        return Survey(Routes.of(episode_pairs(shown, self.settings, self.cohorts)), sketch_of(shown))
+
+    def parcels(self, guide: Guide) -> Iterator[tuple[str, tuple[int, Any]]]:
+        shown = self._load("rival", *total_columns(self.kept, self.has_tokens))
+        pairs = episode_pairs(shown, self.settings, self.cohorts)
+        yield from ((SIGHTINGS, each) for each in guide.routes.by_bucket(pairs))
+        yield from (
+            (TEXTS, each) for each in sifted_texts(shown, self.number, guide.sieve, self.plan.episodes)
+        )
+        yield CENSUSES, (self.number % guide.routes.buckets, Census.of_block(shown, self.number, self.kept))
+
+    def _load(self, *columns: str) -> Shown:
+        step = self.plan.total_steps
+        return Shown.load(self.store, self.record, self.plan, step, *pair_columns(self.settings), *columns)
+
+
+class PossibleSubject(NamedTuple):
+    """The table of `exposure.possible`."""
+
+    settings: ExposureSettings
+    files: Files
+
+    def survey(self) -> Survey:
+        return Survey(Routes.merged(map(Routes.of, possible_pairs(self.settings, self.files))))
+
+    def parcels(self, guide: Guide) -> Iterator[tuple[str, tuple[int, Any]]]:
+        for pairs in possible_pairs(self.settings, self.files):
+            yield from ((SIGHTINGS, each) for each in guide.routes.by_bucket(pairs))
+
+
+Subject = BlockSubject | PossibleSubject
 
 
 def is_measured(draft: Draft, settings: ExposureSettings) -> bool:
@@ -36,77 +101,43 @@ def is_measured(draft: Draft, settings: ExposureSettings) -> bool:
 
 
 def subjects(draft: Draft, settings: ExposureSettings) -> Iterator[Subject]:
-    """Every block, unless the measures are up to date."""
-    if not is_measured(draft, settings):
-        plan = draft.catalog.plan().plan
-        cohorts = Cohorts.of(plan)
-        yield from (Subject(draft.store, record, plan, cohorts, settings) for record in draft.catalog.blocks)
+    """All that there is to measure, unless the measures are up to date."""
+    if is_measured(draft, settings):
+        return
+    store, catalog, plan = draft.store, draft.catalog, draft.catalog.plan().plan
+    if settings.possible:
+        yield PossibleSubject(settings, store.files)
+    cohorts, has_tokens = Cohorts.of(plan), bool(catalog.settings.tokenizer)
+    for number, record in enumerate(catalog.blocks):
+        yield BlockSubject(store, number, record, plan, cohorts, settings, catalog.kept, has_tokens)
 
 
-def block_sightings(subject: Subject) -> Records:
-    """A pair for each refined, deduped episode that has a cell. Only training episodes carry theirs."""
-    settings, record = subject.settings, subject.record
-    fields = [FIELD_PREFIX + name for name in (*settings.cell, *settings.candidate)]
-    block = load_block(subject.store, record, ["digest", "kind", *fields])
-    rows = block.rows(Fate.KEPT, Fate.CAPPED)
-    is_trained = block.has_fate(Fate.KEPT)[rows] & (record.split == "train")
-    cohorts = subject.cohorts.of_episodes(record.first_id + np.maximum(np.cumsum(is_trained) - 1, 0))
-
-    digests = block.per_turn("digest")
-    cells = _field_hashes(block, settings.cell, rows) if settings.cell else _last_turns(block, rows)
-    candidates = _field_hashes(block, settings.candidate, rows) if settings.candidate else digests[rows]
-    sightings = sightings_of(cells, candidates, is_trained, cohorts)
-    has_pair = (cells != 0) & (candidates != 0)
-    return sightings if has_pair.all() else sightings[has_pair]
+def bucket_census(sightings: Records, texts: Records, censuses: list[Census], guide: Guide) -> Census:
+    own = Census(pool=count_bucket(sightings, guide.routes), texts=leading_texts([total_texts(texts)]))
+    return Census.merged([own, *censuses])
 
 
-def block_showings(subject: Subject) -> Counter[int]:
-    """How many of the block's training episodes have each number of showings at the end of the plan."""
-    record, plan = subject.record, subject.plan
-    ids = np.arange(record.first_id, record.first_id + record.kept * (record.split == "train"))
-    times, episodes = np.unique(plan.times(ids, plan.total_steps), return_counts=True)
-    return Counter(dict(zip(times.tolist(), episodes.tolist(), strict=True)))
-
-
-def with_measures(
-    draft: Draft, settings: ExposureSettings, pool: Pool, showings: Iterable[Counter[int]]
-) -> Draft:
-    catalog = draft.catalog
-    measures = Measures(
-        signature=_signature(draft, settings),
-        conversations=_training_conversations(catalog),
+def measures_of(catalog: Catalog, settings: ExposureSettings, census: Census, guide: Guide) -> Measures:
+    return Measures(
+        signature="",
+        conversations=sum(
+            each.conversations for block in catalog.blocks_of("train") for each in block.tallies
+        ),
         validation=catalog.episodes("validation"),
         evaluation_batches=settings.evaluation_batches,
-        shown=dict(sorted(sum(showings, Counter()).items())),
-        pool=pool,
+        shown=dict(sorted(census.shown.items())),
+        pool=whole_pool(census.pool, guide.routes),
     )
-    return draft.having(plans=(*catalog.plans[:-1], replace(catalog.plan(), measures=measures)))
 
 
-def _training_conversations(catalog: Catalog) -> int:
-    return sum(tally.conversations for block in catalog.blocks_of("train") for tally in block.tallies)
+def with_measures(draft: Draft, settings: ExposureSettings, measures: Measures, report: StoredFile) -> Draft:
+    draft = draft.having(report=report)
+    record = replace(draft.catalog.plan(), measures=replace(measures, signature=_signature(draft, settings)))
+    return draft.having(plans=(*draft.catalog.plans[:-1], record))
 
 
 def _signature(draft: Draft, settings: ExposureSettings) -> str:
+    """It covers the report, since a plan that becomes the current one again needs its own back."""
+    catalog = draft.catalog
     possible = settings.possible and draft.store.files.stat(settings.possible)
-    return signature(draft.catalog.commit, draft.catalog.plan().id, settings.model_dump(), possible)
-
-
-def _last_turns(block: Episodes, rows: Ints) -> Hashes:
-    """The default cell: the turn before, a fact's whole context, and zero for an experience."""
-    digests, position = block.per_turn("digest"), block.position[rows]
-    cells = np.where(position > 0, digests[rows - 1], np.uint64(0))
-    prompted = np.flatnonzero(
-        (position > 1) & (block.per_conversation("kind") == Kind.FACT)[block.owner[rows]]
-    )
-    cells[prompted] = combine(digests[rows[prompted] - 2], cells[prompted])
-    return cells
-
-
-def _field_hashes(block: Episodes, names: tuple[str, ...], rows: Ints) -> Hashes:
-    """A hash of the fields at each row, and zero where one is missing."""
-    if not set(names) <= set(block.fields):
-        return np.zeros(len(rows), np.uint64)
-    columns = [block.turns[FIELD_PREFIX + name].take(rows) for name in names]
-    is_whole = np.all([column.is_valid().to_numpy() for column in columns], axis=0)
-    return np.where(is_whole, combine(*map(text_digests, columns)), np.uint64(0))
+    return signature(catalog.commit, catalog.plan().id, settings.model_dump(), possible, catalog.report)

@@ -1,9 +1,10 @@
 """The pool table: how many training episodes carry each (cell, candidate) pair."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from turnmill.arrays import (
     Flags,
@@ -13,13 +14,12 @@ from turnmill.arrays import (
     bucket_count,
     buckets_of,
     changes,
-    grouped,
-    has_twin,
-    owners,
     records,
+    run_offsets,
+    run_sums,
     split_by,
 )
-from turnmill.episodes.fingerprints import combine, scramble
+from turnmill.exposure.hashes import frequent_rows, in_order, is_among
 from turnmill.store.catalog import Pool
 
 ROWS = 8  # c = 0 to 6, and 7 or more
@@ -27,102 +27,117 @@ ROWS = 8  # c = 0 to 6, and 7 or more
 # `count` training episodes of one cohort carry the pair. A pair that is only possible has a count of 0.
 SIGHTING = np.dtype([("cell", "<u8"), ("pair", "<u8"), ("count", "<u4"), ("cohort", "<u4")])
 
-_CROWDED = 32
 _CROWDED_CELLS = 4096
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Pairs(NamedTuple):
+    """The columns of SIGHTING."""
+
+    cell: Hashes
+    pair: Hashes
+    carriers: NDArray[Any]
+    cohort: NDArray[Any]
+
+    @classmethod
+    def of(
+        cls, cells: Hashes, candidates: Hashes, is_carried: Flags | bool, cohorts: Ints | int = 0
+    ) -> "Pairs":
+        carriers, cohort = (np.broadcast_to(each, len(cells)) for each in (is_carried, cohorts))
+        return cls(cells, cells * _ODD + candidates, carriers, cohort)
+
+    def take(self, chosen: Ints | Flags) -> "Pairs":
+        return Pairs(*(column[chosen] for column in self))
 
 
 class Routes(NamedTuple):
     """Sightings meet by cell. Those of a crowded cell meet by pair, so that no bucket gets all of them."""
 
-    sightings: int
-    cohorts: int
-    crowded: Hashes  # sorted; each is known to have two or more candidates
-    weights: Ints
+    sightings: int = 0
+    cohorts: int = 1
+    crowded: Hashes = np.zeros(0, np.uint64)  # sorted; each is known to have two or more candidates
+    weights: Ints = np.zeros(0, np.int64)
 
     @classmethod
-    def of(cls, sightings: Records) -> "Routes":
-        cells = np.sort(sightings["cell"])
-        frequent = np.unique(cells[_CROWDED:][cells[_CROWDED:] == cells[:-_CROWDED]])
-        busy = sightings[_is_in(sightings["cell"], frequent)]
-        crowded, weights = np.unique(
-            busy["cell"][np.unique(busy["pair"], return_index=True)[1]], return_counts=True
-        )
-        cohorts = int(sightings["cohort"].max(initial=0)) + 1
-        return cls(len(sightings), cohorts, crowded[weights > 1], weights[weights > 1])
+    def of(cls, pairs: Pairs) -> "Routes":
+        busy = frequent_rows(pairs.cell)
+        _, cells, sizes, is_varied = _by_cell(pairs.cell[busy], pairs.pair[busy])
+        return cls(len(pairs.cell), int(pairs.cohort.max(initial=0)) + 1, cells[is_varied], sizes[is_varied])
 
     @classmethod
     def merged(cls, routes: Iterable["Routes"]) -> "Routes":
-        every = [cls(0, 1, np.zeros(0, np.uint64), np.zeros(0, np.int64)), *routes]
+        every = [cls(), *routes]
         cells, inverse = np.unique(np.concatenate([each.crowded for each in every]), return_inverse=True)
         weights = np.bincount(inverse, np.concatenate([each.weights for each in every])).astype(np.int64)
         heaviest = np.sort(np.argsort(-weights, kind="stable")[:_CROWDED_CELLS])
         sightings, cohorts = sum(each.sightings for each in every), max(each.cohorts for each in every)
         return cls(sightings, cohorts, cells[heaviest], weights[heaviest])
 
-    def by_bucket(self, sightings: Records) -> Iterator[tuple[int, Records]]:
-        sightings = _totalled(sightings)
-        keys = np.where(_is_in(sightings["cell"], self.crowded), sightings["pair"], sightings["cell"])
-        return split_by(sightings, buckets_of(keys, bucket_count(self.sightings)))
+    @property
+    def buckets(self) -> int:
+        return bucket_count(self.sightings)
 
-
-def sightings_of(cells: Hashes, candidates: Hashes, counts: Flags | int, cohorts: Ints | int = 0) -> Records:
-    return records(
-        SIGHTING, cell=cells, pair=scramble(combine(cells, candidates)), count=counts, cohort=cohorts
-    )
+    def by_bucket(self, pairs: Pairs) -> Iterator[tuple[int, Records]]:
+        pairs = _totalled(pairs)
+        keys = np.where(is_among(pairs.cell, self.crowded), pairs.pair, pairs.cell)
+        sightings = records(
+            SIGHTING, cell=pairs.cell, pair=pairs.pair, count=pairs.carriers, cohort=pairs.cohort
+        )
+        return split_by(sightings, buckets_of(keys, self.buckets))
 
 
 def count_bucket(sightings: Records, routes: Routes) -> Pool:
-    """The table of one bucket's pairs. It leaves the crowded cells for `total_pool` to count."""
-    order, offsets = grouped(sightings["pair"])
-    counts = sightings["count"][order].astype(np.int64)
-    rows = np.minimum(np.add.reduceat(counts, offsets[:-1]), ROWS - 1)
-    cells = sightings["cell"][order[offsets[:-1]]]
+    """The table of one bucket's pairs. It leaves the crowded cells for `whole_pool` to count."""
+    order, cells, sizes, is_varied = _by_cell(sightings["cell"].copy(), sightings["pair"].copy())
+    is_crowded = is_among(cells, routes.crowded)
+    pooled = sightings.take(order[np.repeat(is_varied | is_crowded, sizes)])
 
-    by_cell = np.argsort(cells)
-    opens, crowded = changes(cells[by_cell]), _is_in(cells[by_cell], routes.crowded)
-    shared = has_twin(opens)
-    in_pool = np.empty(len(cells), np.bool_)
-    in_pool[by_cell] = shared | crowded
+    order, pairs = in_order(pooled["pair"].copy())
+    counts, offsets = pooled["count"][order].astype(np.int64), run_offsets(changes(pairs))
+    rows = np.minimum(run_sums(counts, offsets), ROWS - 1)
+    slots = np.repeat(rows * routes.cohorts, np.diff(offsets)) + pooled["cohort"][order]
+    carriers = np.zeros(ROWS * routes.cohorts, np.int64)
+    np.add.at(carriers, slots, counts)
+    return _pool(np.count_nonzero(is_varied & ~is_crowded), np.bincount(rows, minlength=ROWS), carriers)
 
-    pair = owners(offsets)
-    slots = rows[pair] * routes.cohorts + sightings["cohort"][order]
-    carriers = np.bincount(slots, counts * in_pool[pair], ROWS * routes.cohorts).astype(np.int64)
+
+def add_pools(parts: Iterable[Pool]) -> Pool:
+    """The sum of some buckets' tables, or an empty table."""
+    every = [part for part in parts if any(part.histogram)] or [Pool(0, (0,) * ROWS, ((0,),) * ROWS)]
+    histogram = np.sum([part.histogram for part in every], axis=0)
     return _pool(
-        np.count_nonzero(opens & shared & ~crowded), np.bincount(rows[in_pool], minlength=ROWS), carriers
+        sum(part.cells for part in every), histogram, np.sum([part.carriers for part in every], axis=0)
     )
 
 
-def total_pool(parts: Iterable[Pool], routes: Routes) -> Pool:
-    cells, histogram, carriers = (
-        len(routes.crowded),
-        np.zeros(ROWS, np.int64),
-        np.zeros((ROWS, routes.cohorts), np.int64),
-    )
-    for part in parts:
-        cells += part.cells
-        histogram += part.histogram
-        carriers += part.carriers
-    return _pool(cells, histogram, carriers)
+def whole_pool(buckets: Pool, routes: Routes) -> Pool:
+    """The table, from the sum of all its buckets."""
+    return Pool(buckets.cells + len(routes.crowded), buckets.histogram, buckets.carriers)
 
 
 def _pool(cells: int | np.integer, histogram: Ints, carriers: Ints) -> Pool:
     return Pool(int(cells), tuple(histogram.tolist()), tuple(map(tuple, carriers.reshape(ROWS, -1).tolist())))
 
 
-def _totalled(sightings: Records) -> Records:
-    """One row for each pair and cohort, so that a pair repeated a million times sends few."""
-    order, offsets = grouped(sightings["pair"] + sightings["cohort"])
-    totals = sightings.take(order[offsets[:-1]])
-    if len(totals):
-        totals["count"] = np.add.reduceat(sightings["count"][order], offsets[:-1])
-    return totals
+def _by_cell(cells: Hashes, pairs: Hashes) -> tuple[Ints, Hashes, Ints, Flags]:
+    """An order by cell. Then each cell, its number of rows, and whether it has two or more candidates."""
+    order, cells = in_order(cells)
+    opens = changes(cells)
+    starts = np.flatnonzero(opens)
+    others = np.flatnonzero(changes(pairs.take(order)) & ~opens)
+    is_varied = np.zeros(len(starts), np.bool_)
+    is_varied[np.cumsum(opens, dtype=np.int32)[others] - 1] = True
+    return order, cells[starts], np.diff(starts, append=len(cells)), is_varied
 
 
-def _is_in(hashes: Hashes, ordered: Hashes) -> Flags:
-    """`np.isin` for a short sorted list. A table of low bits rules out most hashes without a search."""
-    table = np.zeros(1 << 16, np.bool_)
-    table[ordered.astype(np.uint16)] = True
-    found = table.take(hashes.astype(np.uint16))
-    maybe = np.flatnonzero(found)
-    found[maybe] = ordered.take(np.searchsorted(ordered, hashes[maybe]), mode="clip") == hashes[maybe]
-    return found
+def _totalled(pairs: Pairs) -> Pairs:
+    """One row for each frequent pair and cohort, so that a pair repeated a million times sends few."""
+    busy = frequent_rows(pairs.pair)
+    if not len(busy):
+        return pairs
+    order, keys = in_order(pairs.pair[busy] + pairs.cohort[busy].astype(np.uint64) * _ODD)
+    busy, opens = busy[order], changes(keys)
+    carriers, stays = pairs.carriers.astype(np.uint32), np.ones(len(pairs.pair), np.bool_)
+    carriers[busy[opens]] = np.add.reduceat(carriers[busy], np.flatnonzero(opens))
+    stays[busy] = opens
+    return pairs._replace(carriers=carriers).take(stays)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from turnmill.errors import UsageError
 from turnmill.exposure.cohorts import Cohorts
@@ -62,8 +63,13 @@ def pool_table(pool: Pool) -> dict[str, Any]:
     }
 
 
-def _sightings(pool: Pool, plan: Plan, step: int) -> list[float]:
-    """The mean sightings of a pair in each row of the table: c times the passes, weighted by `repeat`."""
-    of_cohort = plan.sightings(Cohorts.of(plan).examples[: len(pool.carriers[0])], step)
-    means: list[float] = (np.array(pool.carriers) @ of_cohort / np.maximum(pool.histogram, 1)).tolist()
+def sightings_of(pool: Pool, passes: ArrayLike) -> list[float]:
+    """The mean sightings of a pair in each row of the table, given how often each cohort is shown."""
+    of_cohort = np.asarray(passes, float)[: len(pool.carriers[0])]
+    means: list[float] = ((pool.carriers * of_cohort).sum(axis=1) / np.maximum(pool.histogram, 1)).tolist()
     return means
+
+
+def _sightings(pool: Pool, plan: Plan, step: int) -> list[float]:
+    """c times the passes, weighted by `repeat`."""
+    return sightings_of(pool, plan.sightings(Cohorts.of(plan).examples, step))

@@ -1,0 +1,118 @@
+"""Everything that is counted for the summary and the report. The counts of any parts add up to the whole's."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from turnmill.arrays import Ints, Records
+from turnmill.blocks import FIELD_PREFIX, label_codes
+from turnmill.episodes.block import Episodes, Fate
+from turnmill.exposure.pool import add_pools
+from turnmill.exposure.shown import Shown
+from turnmill.exposure.texts import leading_texts
+from turnmill.exposure.totals import Totals, add_totals, block_totals
+from turnmill.store.catalog import Pool
+
+MOST_TURNS = 4096  # longer conversations count as this long
+FIELD_VALUES = 10_000
+_FIELD_CHARACTERS = 4_000_000
+
+
+class Overlap(NamedTuple):
+    """The duplicates in one source of another's episodes, or of its own, and where the first one is."""
+
+    episodes: int
+    block: int
+    row: int
+
+
+@dataclass
+class Census:
+    shown: Counter[int] = field(default_factory=Counter)  # training episodes by their showings
+    continuation_bytes: int = 0  # as shown
+    lengths: dict[str, Counter[int]] = field(default_factory=dict)  # by the lower end of their bin
+    totals: dict[str, Totals | None] = field(default_factory=dict)  # None for a field with too many values
+    overlaps: dict[tuple[str, str], Overlap] = field(default_factory=dict)  # by source and rival
+    pool: Pool = field(default_factory=lambda: add_pools([]))
+    texts: Records = field(default_factory=lambda: leading_texts([]))
+
+    @classmethod
+    def of_block(cls, shown: Shown, number: int, kept: Sequence[str]) -> "Census":
+        block, overlaps = shown.block, _overlaps(shown.block, number)
+        if not len(shown.rows):
+            return cls(overlaps=overlaps)
+        sizes, own = block.sizes(shown.windows), block.per_turn("length")[shown.rows]
+        turns = block.per_conversation("size")[np.diff(np.searchsorted(shown.rows, block.offsets)) > 0]
+        lengths = {
+            "turns": _counted(np.minimum(turns, MOST_TURNS)),
+            "continuation": _binned(own),
+            "context": _binned(sizes - own),
+        }
+        if "tokens" in block.turns.column_names:
+            lengths["tokens"] = _binned(block.per_turn("tokens")[shown.rows])
+        totals = {name: _bounded(name, each) for name, each in block_totals(shown, sizes, kept)}
+        return cls(_counted(shown.times), int(own @ shown.times), lengths, totals, overlaps)
+
+    @classmethod
+    def merged(cls, censuses: Iterable["Census"]) -> "Census":
+        parts = list(censuses)
+        whole = cls(
+            pool=add_pools(each.pool for each in parts), texts=leading_texts(each.texts for each in parts)
+        )
+        for part in parts:
+            whole._add(part)
+        return whole
+
+    def _add(self, part: "Census") -> None:
+        self.shown.update(part.shown)
+        self.continuation_bytes += part.continuation_bytes
+        for name, bins in part.lengths.items():
+            self.lengths.setdefault(name, Counter()).update(bins)
+        for name, more in part.totals.items():
+            if (totals := self.totals.setdefault(name, {})) is None or more is None:
+                self.totals[name] = None
+            else:
+                add_totals(totals, more)
+                self.totals[name] = _bounded(name, totals)
+        for sources, new in part.overlaps.items():
+            old = self.overlaps.get(sources, new._replace(episodes=0))
+            self.overlaps[sources] = Overlap(old.episodes + new.episodes, *min(old[1:], new[1:]))
+
+
+def _bounded(name: str, totals: Totals) -> Totals | None:
+    """A field may have a value for every conversation, and a census must not grow with the corpus."""
+    if not name.startswith(FIELD_PREFIX):
+        return totals
+    fits = len(totals) <= FIELD_VALUES and sum(len(value or "") for value in totals) <= _FIELD_CHARACTERS
+    return totals if fits else None
+
+
+def _counted(numbers: NDArray[Any]) -> Counter[int]:
+    distinct, counts = np.unique(numbers, return_counts=True)
+    return Counter(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
+
+
+def _binned(lengths: NDArray[Any]) -> Counter[int]:
+    """Bins that start at 0, 1, 2, 3, 4, 6, 8, 12, 16 and so on: a float's exponent and its first bit."""
+    counts = np.bincount(lengths.astype(np.float32).view(np.int32) >> 22)
+    used: Ints = np.flatnonzero(counts)
+    starts = (used.astype(np.int32) << 22).view(np.float32).astype(np.int64)
+    return Counter(dict(zip(starts.tolist(), counts[used].tolist(), strict=True)))
+
+
+def _overlaps(block: Episodes, number: int) -> dict[tuple[str, str], Overlap]:
+    rows = np.flatnonzero(block.per_turn("fate") == Fate.DUPLICATE.value)
+    if not len(rows):
+        return {}
+    sources, names = label_codes(block.conversations["source"])
+    rivals, rival_names = label_codes(block.turns["rival"].take(rows))
+    own = np.repeat(sources.astype(np.int64), np.diff(np.searchsorted(rows, block.offsets)))
+    _, firsts, counts = np.unique(own * len(rival_names) + rivals, return_index=True, return_counts=True)
+    return {
+        (names[own[first]], rival_names[rivals[first]]): Overlap(int(count), number, int(rows[first]))
+        for first, count in zip(firsts, counts, strict=True)
+    }

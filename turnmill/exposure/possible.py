@@ -1,0 +1,48 @@
+"""Reading the table that `exposure.possible` names, in any format that a source may have."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from turnmill.config import Source
+from turnmill.errors import UsageError
+from turnmill.files import Files
+
+
+def possible_columns(path: str, names: Sequence[str], files: Files) -> Iterator[list[pa.Array]]:
+    """The named columns as LABELs, a batch at a time. Any row that lacks one is an error."""
+    # Lookups import this package too, and need not wait for the readers.
+    from turnmill.reading import Shard, Span
+    from turnmill.reading.detection.formats import detect_format
+    from turnmill.reading.formats.stored import Stored
+    from turnmill.reading.problems import RecordError, blaming
+    from turnmill.reading.values import as_key, at, path_to
+
+    def row_of(record: Any, number: int) -> list[str | None]:
+        if isinstance(record, RecordError):
+            raise _bad_row(path, number, f"{record.reason} ({record.detail})", names)
+        row = [as_key(at(record, path_to(name, [record]))) for name in names]
+        if None in row:
+            raise _bad_row(path, number, f"no value for {names[row.index(None)]!r}", names)
+        return row
+
+    if (info := files.stat(path)) is None:
+        raise UsageError(f"exposure.possible names {path}, which is not a file. Correct the path.")
+    shard = Shard(path, path, info.size, info.modified)
+    with blaming(path):
+        found = detect_format(Stored(shard, files, "utf-8"), Source(path=(path,)))
+        for batch in found.batches(Span(shard, 0, shard.size, 1)) if found else ():
+            for reject in batch.rejects:
+                raise _bad_row(path, reject.line, f"{reject.reason} ({reject.detail})", names)
+            if rows := list(map(row_of, batch.values(), batch.numbers.tolist())):
+                yield [
+                    pa.array(column, pa.string()).dictionary_encode() for column in zip(*rows, strict=True)
+                ]
+
+
+def _bad_row(path: str, number: int, problem: str, names: Sequence[str]) -> UsageError:
+    return UsageError(
+        f"{path}, line {number}: {problem}. The table of exposure.possible needs a row for each possible "
+        f"pair, with the columns {', '.join(names)}."
+    )

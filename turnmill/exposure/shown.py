@@ -1,0 +1,108 @@
+"""A stored block beside a plan: how often each of its episodes and turns has been shown."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from turnmill.arrays import Flags, Ints, changes, offsets_of
+from turnmill.episodes.block import Episodes, Fate
+from turnmill.episodes.windows import Windows
+from turnmill.exposure.hashes import in_order
+from turnmill.planning import Plan
+from turnmill.store.blocks import load_block
+from turnmill.store.catalog import BlockRecord
+from turnmill.store.folder import Store
+
+# What `turn_texts` reads.
+TEXT_COLUMNS = ("text", "reasoning", "calls")
+
+
+@dataclass(frozen=True)
+class Shown:
+    block: Episodes
+    record: BlockRecord
+    plan: Plan
+    step: int
+
+    @classmethod
+    def load(cls, store: Store, record: BlockRecord, plan: Plan, step: int, *columns: str) -> Self:
+        """With the columns that windows need, and the named ones."""
+        return cls(load_block(store, record, ("role", "skipped", *columns)), record, plan, step)
+
+    @cached_property
+    def rows(self) -> Ints:
+        """The turns in which training episodes end."""
+        return np.flatnonzero(
+            (self.block.per_turn("fate") == Fate.KEPT.value) & (self.record.split == "train")
+        )
+
+    @cached_property
+    def ids(self) -> Ints:
+        return np.arange(self.record.first_id, self.record.first_id + len(self.rows))
+
+    @cached_property
+    def times(self) -> Ints:
+        """Each episode's showings. One that was added after the plan has none."""
+        planned = self.ids[: max(self.plan.episodes - self.record.first_id, 0)]
+        times = self.plan.times(planned, self.step)
+        return times if len(times) == len(self.ids) else np.pad(times, (0, len(self.ids) - len(times)))
+
+    @cached_property
+    def windows(self) -> Windows:
+        if self.block.per_turn("skipped").any():
+            return self.block.windows(self.rows)
+        starts = self.per_episode(self.block.offsets[:-1])
+        return Windows(starts, starts, starts, self.rows)
+
+    def per_episode(self, per_conversation: NDArray[Any]) -> NDArray[Any]:
+        return np.repeat(per_conversation, np.diff(np.searchsorted(self.rows, self.block.offsets)))
+
+    def as_context(self) -> Ints:
+        """For each turn, the showings of the episodes whose context holds it."""
+        windows, steps = self.windows, np.zeros(self.record.turns + 1, np.int64)
+        steps[windows.target] = -self.times
+        np.add.at(steps, windows.first, self.times)
+        if windows.lead is not windows.start:
+            np.add.at(steps, windows.start, self.times)
+            np.subtract.at(steps, windows.lead, self.times)
+        return np.cumsum(steps[:-1])
+
+    def texts_as_context(self, turns: Ints) -> Ints:
+        """`as_context` of some turns, among which are all that have their texts, in ascending order.
+
+        An episode counts once for each text: at the last turn of its context that has it.
+        """
+        order, digests = in_order(self.block.per_turn("digest")[turns])
+        ordered, owner = turns[order], np.searchsorted(self.block.offsets, turns, "right")[order]
+        opens = changes(digests, owner)
+        earliest, stops = np.empty_like(turns), np.empty_like(turns)
+        earliest[order] = ordered[opens][np.cumsum(opens) - 1]
+        stops[order] = np.where(np.roll(opens, -1), self.block.offsets[owner], np.roll(ordered, -1) + 1)
+
+        showings = np.zeros(len(turns), np.int64)
+        for windows, times in _sliding(self.windows, self.times):
+            low, high = (
+                np.searchsorted(windows.target, turns, "right"),
+                np.searchsorted(windows.target, stops),
+            )
+            if windows.first is not windows.start:
+                is_prompt = earliest < windows.lead.take(low, mode="clip")
+                reach = np.searchsorted(windows.first, turns, "right")
+                high = np.where(is_prompt, high, np.clip(reach, low, high))
+            before = offsets_of(times)
+            showings += before[high] - before[low]
+        return showings
+
+
+def _sliding(windows: Windows, times: Ints) -> Iterator[tuple[Windows, Ints]]:
+    """The episodes, in series whose windows only ever move forward. There is nearly always just one."""
+    while (windows.first[1:] < windows.first[:-1]).any():
+        forward: Flags = windows.first == np.maximum.accumulate(windows.first)
+        yield windows.take(forward), times[forward]
+        windows, times = windows.take(~forward), times[~forward]
+    if len(times):
+        yield windows, times

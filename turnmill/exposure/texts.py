@@ -1,0 +1,90 @@
+"""The texts that are shown most, counted exactly without bringing every text together.
+
+A first look at each block adds its showings into a table of hash slots. Only the texts in the fullest
+slots are then counted. No other text can have more showings than the fullest slot that was left out.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from turnmill.arrays import Flags, Ints, Records, bucket_count, buckets_of, changes, records, split_by
+from turnmill.exposure.hashes import SLOTS, in_order, slots_of
+from turnmill.exposure.shown import Shown
+
+USES = ("as_continuation", "as_context")
+TEXT = np.dtype(
+    [("digest", "<u8"), ("block", "<i4"), ("row", "<i4"), *((name, "<i8") for name in ("episodes", *USES))]
+)
+LISTED = 10
+
+_FULLEST = 48
+
+
+class Sieve(NamedTuple):
+    slots: Flags
+    ceilings: tuple[int, ...]  # for each use, the most showings that a text in another slot can have
+
+    @classmethod
+    def of(cls, sketch: Ints) -> "Sieve":
+        slots, ceilings = np.zeros(SLOTS, np.bool_), np.partition(sketch, -_FULLEST)[:, -_FULLEST]
+        for showings, ceiling in zip(sketch, ceilings, strict=True):
+            slots |= showings > ceiling
+            slots[np.flatnonzero((showings == ceiling) & (ceiling > 0))[:_FULLEST]] = True
+        return cls(slots, tuple(ceilings.tolist()))
+
+
+def sketch_of(shown: Shown) -> Ints:
+    """For each use, the block's showings by slot. Sketches add up."""
+    slots, sketch = slots_of(shown.block.per_turn("digest")), np.zeros((len(USES), SLOTS), np.int64)
+    np.add.at(sketch[0], slots[shown.rows], shown.times)
+    np.add.at(sketch[1], slots, shown.as_context())
+    return sketch
+
+
+def sifted_texts(shown: Shown, number: int, sieve: Sieve, episodes: int) -> Iterator[tuple[int, Records]]:
+    """By bucket, the block's counts of each text that passes the sieve."""
+    digests = shown.block.per_turn("digest")
+    turns = np.flatnonzero(sieve.slots.take(slots_of(digests)))
+    if not (len(turns) and len(shown.rows)):
+        return iter(())
+    episode = np.minimum(np.searchsorted(shown.rows, turns), len(shown.rows) - 1)
+    is_end = shown.rows[episode] == turns
+    texts = total_texts(
+        records(
+            TEXT,
+            digest=digests[turns],
+            block=number,
+            row=turns,
+            episodes=is_end,
+            as_continuation=shown.times[episode] * is_end,
+            as_context=shown.texts_as_context(turns),
+        )
+    )
+    return split_by(texts, buckets_of(texts["digest"], bucket_count(episodes * 4 * _FULLEST // SLOTS)))
+
+
+def total_texts(texts: Records) -> Records:
+    """One row for each text, with the first block that has it. Rows of one block must be in order."""
+    texts = texts.take(np.argsort(texts["block"], kind="stable"))
+    order, digests = in_order(texts["digest"].copy())
+    starts = np.flatnonzero(changes(digests))
+    totals = texts.take(order[starts])
+    for name in ("episodes", *USES):
+        totals[name] = np.add.reduceat(texts[name][order], starts)
+    return totals
+
+
+def most_shown(texts: Records, use: str) -> Records:
+    """The repeated texts that lead in this use, and one more than are listed."""
+    repeated = texts[texts["episodes" if use == "as_continuation" else use] > 1]
+    leaders: Records = repeated[np.lexsort([repeated["digest"], -repeated[use]])[: LISTED + 1]]
+    return leaders
+
+
+def leading_texts(parts: Iterable[Records]) -> Records:
+    """Those that lead in either use, from the totals of different buckets."""
+    texts = np.concatenate([np.zeros(0, TEXT), *parts])
+    leaders: Records = np.unique(np.concatenate([most_shown(texts, use) for use in USES]))
+    return leaders

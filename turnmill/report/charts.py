@@ -1,0 +1,90 @@
+"""The numbers behind the report's plots. Positions are percentages, so a plot fits any width."""
+
+from collections import Counter
+from collections.abc import Mapping
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from turnmill.exposure.census import MOST_TURNS, Census
+from turnmill.planning import Plan
+from turnmill.report.wording import amount
+
+_BARS = 30
+_TICKS = 7
+_POINTS = 61
+# Where a plan has no formula for its coverage, counting it visits every episode on one worker.
+_EXACT_EPISODES = 200_000
+_SAMPLE = 10_000
+
+_TITLES = {
+    "turns": ("Turns in a conversation", "conversation"),
+    "continuation": ("Bytes in a continuation", "episode"),
+    "context": ("Bytes in a context", "episode"),
+    "tokens": ("Tokens in an episode", "episode"),
+}
+
+
+class Bar(NamedTuple):
+    span: str
+    amount: int
+    tick: str  # empty where labels would crowd
+
+
+class Histogram(NamedTuple):
+    title: str
+    unit: str
+    bars: list[Bar]
+    median: str  # the span that holds it
+
+
+class Coverage(NamedTuple):
+    points: str  # for a polyline in a box of 100 by 100
+    is_estimate: bool
+
+
+def histograms(census: Census) -> list[Histogram]:
+    return [_histogram(name, census.lengths[name]) for name in _TITLES if name in census.lengths]
+
+
+def coverage(plan: Plan) -> Coverage:
+    """The share of the training episodes that have been shown, against the step."""
+    # Each segment's first pass is where the curve bends.
+    bends = [each.first_step + done for each in plan.segments[-10:] for done in (0, each.steps_per_pass)]
+    steps = sorted({*bends, *(plan.total_steps * point // (_POINTS - 1) for point in range(_POINTS))})
+    steps = [step for step in steps if step <= plan.total_steps]
+    is_plain = len(plan.segments) == 1 and not plan.segments[0].shares
+    is_estimate = plan.episodes > _EXACT_EPISODES and not is_plain
+    if is_estimate:
+        sample = np.arange(_SAMPLE) * plan.episodes // _SAMPLE
+        shares = [np.count_nonzero(plan.times(sample, step)) / _SAMPLE for step in steps]
+    else:
+        shares = (plan.coverage(steps) / plan.episodes).tolist()
+    points = (
+        f"{100 * x / plan.total_steps:.2f},{100 - 100 * y:.2f}" for x, y in zip(steps, shares, strict=True)
+    )
+    return Coverage(" ".join(points), is_estimate)
+
+
+def _histogram(name: str, counts: Mapping[int, int]) -> Histogram:
+    low, high = min(counts), max(counts)
+    if name == "turns":
+        width = (high - low) // _BARS + 1
+        edges = [*range(low, high + width + 1, width)]
+    else:
+        every = sorted({0, 1, *(each << shift for shift in range(40) for each in (2, 3))})
+        edges = every[every.index(low) : every.index(high) + 2]
+    binned: Counter[int] = Counter()
+    for length, count in counts.items():
+        binned[int(np.searchsorted(edges, length, "right")) - 1] += count
+
+    bars, spacing = [], -(-(len(edges) - 1) // _TICKS)
+    for index, (start, stop) in enumerate(pairwise(edges)):
+        span = f"{start:,}" if stop == start + 1 else f"{start:,} to {stop - 1:,}"
+        if name == "turns" and stop > MOST_TURNS:
+            span = f"{start:,} or more"
+        bars.append(Bar(span, binned[index], "" if index % spacing else amount(start)))
+    passed = accumulate(bar.amount for bar in bars)
+    median = next(bar.span for bar, so_far in zip(bars, passed, strict=True) if 2 * so_far >= binned.total())
+    return Histogram(*_TITLES[name], bars, median)

@@ -1,0 +1,110 @@
+"""What the report has to go on: the counts, and the text of the few turns that it quotes."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from turnmill.arrays import Records
+from turnmill.config import ExposureSettings
+from turnmill.episodes.transcript import turn_texts
+from turnmill.exposure.census import Census, Overlap
+from turnmill.exposure.shown import TEXT_COLUMNS
+from turnmill.exposure.summary import summarize
+from turnmill.exposure.texts import LISTED, USES, Sieve, most_shown
+from turnmill.exposure.totals import ROLE, SOURCE, total_rows
+from turnmill.planning import Plan
+from turnmill.store.blocks import load_block
+from turnmill.store.catalog import Catalog, Measures
+from turnmill.store.folder import Store
+
+_OVERLAPS = 8
+_QUOTED = 400  # characters; more than the page shows of any text
+
+
+class Quote(NamedTuple):
+    text: str
+    before: str | None  # the turn before it
+
+
+class Leaders(NamedTuple):
+    """The most shown texts of one use, and the most showings that any other repeated text can have."""
+
+    texts: list[dict[str, Any]]
+    ceiling: int
+
+
+@dataclass(frozen=True)
+class Facts:
+    """All showings are those at the end of the plan."""
+
+    store: Store
+    catalog: Catalog
+    settings: ExposureSettings
+    measures: Measures
+    census: Census
+    sieve: Sieve
+
+    @property
+    def plan(self) -> Plan:
+        return self.catalog.plan().plan
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        return summarize(replace(self.catalog.plan(), measures=self.measures))
+
+    @cached_property
+    def counts(self) -> Counter[str]:
+        return self.catalog.funnel()
+
+    @cached_property
+    def by_source(self) -> list[dict[str, Any]]:
+        return total_rows(self.census.totals[SOURCE] or {})
+
+    @cached_property
+    def by_role(self) -> list[dict[str, Any]]:
+        return total_rows(self.census.totals[ROLE] or {})
+
+    def total(self, name: str) -> int:
+        """One of the totals' amounts, over all training episodes."""
+        return sum(row.get(name, 0) for row in self.by_role)
+
+    def leaders(self, use: str) -> Leaders:
+        ranked = most_shown(self.census.texts, use)
+        texts = [self._described(text) for text in ranked[:LISTED]]
+        return Leaders(texts, max([self.sieve.ceilings[USES.index(use)], *ranked[use][LISTED:].tolist()]))
+
+    @cached_property
+    def overlaps(self) -> list[tuple[tuple[str, str], Overlap]]:
+        """The largest, among which those between two sources get at least half of the room."""
+        ranked = sorted(self.census.overlaps.items(), key=lambda each: (-each[1].episodes, each[0]))
+        between = [each for each in ranked if each[0][0] != each[0][1]]
+        within = [each for each in ranked if each[0][0] == each[0][1]]
+        within = within[: max(_OVERLAPS // 2, _OVERLAPS - len(between))]
+        return [*between[: _OVERLAPS - len(within)], *within]
+
+    @property
+    def duplicates_between_sources(self) -> int:
+        return sum(each.episodes for (source, rival), each in self.census.overlaps.items() if source != rival)
+
+    @cached_property
+    def quotes(self) -> dict[tuple[int, int], Quote]:
+        """By block and row. Each block's text is loaded once, and not kept."""
+        texts = np.concatenate([most_shown(self.census.texts, use)[:LISTED] for use in USES])
+        places = {*texts[["block", "row"]].tolist(), *((each.block, each.row) for _, each in self.overlaps)}
+        quotes = {}
+        for number, group in groupby(sorted(places), lambda place: place[0]):
+            block = load_block(self.store, self.catalog.blocks[number], TEXT_COLUMNS)
+            for _, row in group:
+                is_first = row in block.offsets
+                *before, text = turn_texts(block.turns[row - (not is_first) : row + 1]).to_pylist()
+                quotes[number, row] = Quote(text[:_QUOTED], before[0][:_QUOTED] if before else None)
+        return quotes
+
+    def _described(self, text: Records) -> dict[str, Any]:
+        counts = {name: int(text[name]) for name in ("episodes", *USES)}
+        return counts | {"text": self.quotes[int(text["block"]), int(text["row"])].text}

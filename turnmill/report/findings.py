@@ -1,0 +1,164 @@
+"""The few things in a dataset that deserve a decision, each with the setting that addresses it.
+
+The shares in this file only decide what is worth a mention. None of them is a safe limit.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from turnmill.ledger import Count
+from turnmill.report.facts import Facts
+from turnmill.report.wording import counted, number, share
+
+_MOST = 6
+
+
+class Finding(NamedTuple):
+    headline: str
+    advice: str
+    setting: str
+    section: str  # the id of the part of the page that has the counts
+    quote: str | None = None  # users' text, which the page sets apart
+
+
+def findings(facts: Facts) -> list[Finding]:
+    """The most pressing first: data that is lost, then data that is shown unevenly."""
+    checks = (_lost, _unreached, _repeated, _leaked, _mix, _reread, _merged, _targets, _unvalidated)
+    return list(islice((finding for check in checks for finding in check(facts)), _MOST))
+
+
+def _lost(facts: Facts) -> Iterator[Finding]:
+    counts = facts.counts
+    if malformed := counts[Count.MALFORMED]:
+        yield Finding(
+            f"{number(malformed)} of {counted(counts[Count.RECORDS], 'record')} could not be read",
+            "Each is in rejects/ with its line and the reason. Mend the files, or name the fields to read.",
+            "sources[].fields",
+            "rejects",
+        )
+    if too_long := counts["too_long"]:
+        yield Finding(
+            f"{counted(too_long, 'episode')} did not fit the length limit",
+            "No context fits beside such a continuation, so it is never trained on. Raise the limit to keep it.",
+            "episodes.max_tokens" if facts.catalog.settings.max_tokens else "episodes.max_context_turns",
+            "unseen",
+        )
+    if (short := counts[Count.SHORT]) > 0.05 * counts[Count.CONVERSATIONS]:
+        yield Finding(
+            f"{share(short, counts[Count.CONVERSATIONS])} of conversations are too short to use",
+            f"They have fewer than {counted(facts.catalog.settings.min_turns, 'turn')} after merging. "
+            "If that is a surprise, check the speakers with turnmill preview.",
+            "episodes.min_turns",
+            "funnel",
+        )
+
+
+def _unreached(facts: Facts) -> Iterator[Finding]:
+    if unreached := facts.measures.shown.get(0):
+        yield Finding(
+            f"The plan never shows {counted(unreached, 'training episode')}",
+            "A source with a repeat below 1 takes several passes to go round once. Add passes, or raise it.",
+            "batches.epochs",
+            "coverage",
+        )
+    pool = facts.summary["pool"]
+    if facts.settings.possible and pool["histogram"][0]:
+        yield Finding(
+            f"{share(pool['never_shown_share'])} of the pool's pairs are never shown",
+            "No training episode carries them. Add data that does.",
+            "sources",
+            "pool",
+        )
+
+
+def _repeated(facts: Facts) -> Iterator[Finding]:
+    for text in facts.leaders("as_continuation").texts[:1]:
+        is_capped = facts.catalog.settings.max_per_continuation is not None
+        if not is_capped and text["episodes"] >= max(10, 0.001 * facts.plan.episodes):
+            yield Finding(
+                f"One continuation is the target of {counted(text['episodes'], 'episode')}",
+                f"Their contexts differ, so dedupe keeps them all, and the plan trains on it "
+                f"{number(text['as_continuation'])} times. A cap keeps a seeded sample of them.",
+                "episodes.max_per_continuation",
+                "repeated",
+                text["text"],
+            )
+
+
+def _leaked(facts: Facts) -> Iterator[Finding]:
+    leaks, held_out = facts.counts["leak"], facts.counts["leak"] + facts.counts["validation"]
+    if leaks > 0.1 * held_out:
+        yield Finding(
+            f"{share(leaks, held_out)} of the held-out episodes are also in training",
+            "Turnmill dropped them from validation. Near copies may remain: if conversations share a "
+            "template or a user, split by that field.",
+            "split.by",
+            "unseen",
+        )
+
+
+def _mix(facts: Facts) -> Iterator[Finding]:
+    if (shared := facts.duplicates_between_sources) > 0.01 * facts.counts["items"]:
+        yield Finding(
+            f"{counted(shared, 'episode')} of one source also stand in another",
+            "Each is kept once, in the source that was read first, whose repeat then applies to it.",
+            "sources",
+            "duplicates",
+        )
+    largest, shown = max(facts.by_source, key=lambda row: row["bytes_shown"]), facts.total("bytes_shown")
+    if len(facts.by_source) > 1 and largest["bytes_shown"] > 0.8 * shown:
+        yield Finding(
+            f"One source is {share(largest['bytes_shown'], shown)} of the bytes shown",
+            "To change the mix, weight the sources, or budget this one with max_conversations.",
+            "sources[].repeat",
+            "sources",
+            largest["value"],
+        )
+
+
+def _reread(facts: Facts) -> Iterator[Finding]:
+    continuations, settings = facts.census.continuation_bytes, facts.catalog.settings
+    contexts = facts.total("bytes_shown") - continuations
+    if contexts > 5 * continuations > 0 and not (settings.max_context_turns or settings.max_tokens):
+        yield Finding(
+            f"The model reads {contexts / continuations:,.1f} bytes of context for each byte that it learns",
+            "A turn is read again in every later context of its conversation. A window drops the oldest.",
+            "episodes.max_context_turns",
+            "lengths",
+        )
+
+
+def _merged(facts: Facts) -> Iterator[Finding]:
+    for name, record in facts.catalog.sources.items():
+        merged, utterances = (record.counts.get(each, 0) for each in (Count.MERGED, Count.UTTERANCES))
+        if merged > 0.5 * utterances:
+            yield Finding(
+                f"{share(merged, utterances)} of one source's utterances were merged",
+                "That is right if people write in bursts. Otherwise the speaker field may be the wrong one.",
+                "sources[].fields.speaker",
+                "sources",
+                name,
+            )
+            return
+
+
+def _targets(facts: Facts) -> Iterator[Finding]:
+    showings = {row["value"]: row["showings"] for row in facts.by_role}
+    if showings.get("user", 0) > 0.2 * facts.total("showings") and showings.get("assistant"):
+        yield Finding(
+            f"{share(showings['user'], facts.total('showings'))} of showings train the model to speak as the user",
+            "That suits a model of the whole dialogue. For an assistant, train on its own turns alone.",
+            "episodes.targets: assistant",
+            "totals",
+        )
+
+
+def _unvalidated(facts: Facts) -> Iterator[Finding]:
+    if not facts.measures.validation:
+        yield Finding(
+            "Nothing is held out",
+            "With no validation episodes, nothing will show when the model starts to memorise.",
+            "split.validation",
+            "unseen",
+        )

@@ -1,0 +1,59 @@
+"""Rendering the page. It follows from the data and the settings alone: no time, no path of a machine."""
+
+from functools import cache
+from typing import TYPE_CHECKING
+
+from turnmill.config import ExposureSettings
+from turnmill.exposure.census import FIELD_VALUES, Census
+from turnmill.exposure.texts import Sieve
+from turnmill.report import charts, tables
+from turnmill.report.facts import Facts
+from turnmill.report.findings import findings
+from turnmill.report.wording import amount, counted, number, share, size
+from turnmill.store.catalog import Measures, StoredFile
+from turnmill.store.folder import Draft
+from turnmill.store.funnel import FUNNEL
+from turnmill.terminal import excerpt
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+
+def write_report(
+    draft: Draft, settings: ExposureSettings, measures: Measures, census: Census, sieve: Sieve
+) -> StoredFile:
+    facts = Facts(draft.store, draft.catalog, settings, measures, census, sieve)
+    page = _template().render(
+        facts=facts,
+        summary=facts.summary,
+        counts=facts.counts,
+        funnel=FUNNEL,
+        findings=findings(facts),
+        sources=tables.sources(facts),
+        breakdowns=tables.breakdowns(facts),
+        field_values=FIELD_VALUES,
+        unseen=tables.never_shown(facts),
+        rejects=tables.rejects(facts),
+        showings=tables.showings(facts),
+        histograms=charts.histograms(census),
+        coverage=charts.coverage(facts.plan),
+    )
+    return draft.store.put("store/reports/", page.encode(), ".html")
+
+
+@cache
+def _template() -> "Template":
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    environment = Environment(
+        loader=PackageLoader("turnmill.report", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        optimized=False,  # which would take longer than rendering does
+    )
+    environment.filters.update(
+        number=number, amount=amount, counted=counted, share=share, size=size, excerpt=excerpt
+    )
+    return environment.get_template("report.html")

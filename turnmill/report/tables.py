@@ -1,0 +1,87 @@
+"""The report's tables. Each has a bounded number of rows, whatever the dataset's size."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+from turnmill.blocks import FIELD_PREFIX
+from turnmill.exposure.totals import AMOUNTS, total_rows
+from turnmill.ledger import Count
+from turnmill.report.facts import Facts
+
+_SOURCES = 30
+_FIELDS = 20
+_VALUES = 12
+
+
+class Breakdown(NamedTuple):
+    field: str | None  # None for the speaker's role
+    rows: list[dict[str, Any]] | None  # None where there are too many values to count
+
+
+def sources(facts: Facts) -> list[dict[str, Any]]:
+    """Every source, also one that gives no training episode. The smallest are added up in a last row."""
+    totals = {row["value"]: row for row in facts.by_source}
+    rows = []
+    for name in dict.fromkeys([*totals, *facts.catalog.sources]):
+        record = facts.catalog.sources[name]
+        read = {
+            key.value: record.counts.get(key, 0) for key in (Count.RECORDS, Count.UTTERANCES, Count.MERGED)
+        }
+        rows.append(dict.fromkeys(AMOUNTS, 0) | read | totals.get(name, {"value": name}))
+    return _with_rest(rows, _SOURCES)
+
+
+def breakdowns(facts: Facts) -> list[Breakdown]:
+    tables = [Breakdown(None, facts.by_role)]
+    for name in facts.catalog.kept[:_FIELDS]:
+        totals = facts.census.totals[FIELD_PREFIX + name]
+        tables.append(Breakdown(name, None if totals is None else _with_rest(total_rows(totals), _VALUES)))
+    return tables
+
+
+def never_shown(facts: Facts) -> list[tuple[str, int, str, str]]:
+    """Why, how many, of what, and the setting that decides it."""
+    counts = facts.counts
+    rows = [
+        ("Held out for validation", counts["validation"], "episode", "split.validation"),
+        ("Held out, then dropped as a leak", counts["leak"], "episode", "split.by"),
+        ("Not reached by the plan", facts.measures.shown.get(0, 0), "episode", "batches.epochs"),
+        ("Over the cap on one continuation", counts["capped"], "episode", "episodes.max_per_continuation"),
+        ("Over a source's budget", counts["over_budget"], "episode", "sources[].max_conversations"),
+        ("Too long", counts["too_long"], "episode", "episodes.max_tokens"),
+        ("Equal to their context", counts["echo"], "episode", ""),
+        ("Too short", counts[Count.SHORT], "conversation", "episodes.min_turns"),
+        ("With no turn to train on", counts[Count.NO_TARGET], "conversation", "episodes.targets"),
+        ("With an empty side", counts[Count.EMPTY_SIDE], "conversation", ""),
+        ("Filtered out", counts[Count.FILTERED], "conversation", ""),
+        ("Rejected", counts[Count.MALFORMED] + counts[Count.MEDIA] + counts[Count.LATE], "record", ""),
+    ]
+    return [row for row in rows if row[1]]
+
+
+def rejects(facts: Facts) -> list[tuple[str, int, list[str]]]:
+    """Each reason, its count, and the sources that have it, the worst first."""
+    reasons: dict[str, Counter[str]] = {}
+    for name, record in facts.catalog.sources.items():
+        for reason, count in record.reasons.items():
+            reasons.setdefault(reason, Counter())[name] = count
+    rows = [
+        (reason, each.total(), [name for name, _ in each.most_common()]) for reason, each in reasons.items()
+    ]
+    return sorted(rows, key=lambda row: (-row[1], row[0]))
+
+
+def showings(facts: Facts) -> list[dict[str, Any]]:
+    """Training episodes by their number of showings, for the commonest numbers."""
+    commonest = sorted(facts.measures.shown.items(), key=lambda each: -each[1])
+    rows = _with_rest([{"value": times, "episodes": episodes} for times, episodes in commonest], _VALUES)
+    return sorted(rows, key=lambda row: ("rest" in row, row.get("value")))
+
+
+def _with_rest(rows: list[dict[str, Any]], most: int) -> list[dict[str, Any]]:
+    """At most this many rows. A last one with `rest` stands for that many others."""
+    if len(rows) <= most:
+        return rows
+    rest = rows[most - 1 :]
+    sums = {name: sum(row[name] for row in rest) for name in rest[0] if name != "value"}
+    return [*rows[: most - 1], sums | {"rest": len(rest)}]

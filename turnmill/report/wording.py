@@ -1,0 +1,33 @@
+"""Numbers as the report words them."""
+
+
+def number(count: float) -> str:
+    return f"{count:,.0f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def share(part: float, whole: float = 1) -> str:
+    """A percentage that reads 0% or 100% only where it is exactly that."""
+    if part in (0, whole):
+        return "100%" if part else "0%"
+    fraction = part / whole
+    return "<0.1%" if fraction < 0.001 else ">99.9%" if 0.999 < fraction < 1 else f"{fraction:.1%}"
+
+
+def amount(count: float) -> str:
+    """Three digits at most, as in 4.15M."""
+    return "".join(_scaled(count))
+
+
+def size(count: int) -> str:
+    return " ".join(_scaled(count)) + "B"
+
+
+def _scaled(count: float) -> tuple[str, str]:
+    prefixes = ["", *"kMGTPE"]
+    while count >= 999.5 and len(prefixes) > 1:
+        count, prefixes = count / 1000, prefixes[1:]
+    return f"{count:.3g}", prefixes[0]
