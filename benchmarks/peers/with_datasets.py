@@ -1,4 +1,4 @@
-"""The whole job in Hugging Face datasets: with_datasets.py CORPUS OUT. Prints episodes and the pool histogram."""
+"""The whole job in datasets: with_datasets.py CORPUS OUT. Prints episodes and the pool histogram."""
 
 import json
 import os
@@ -23,7 +23,7 @@ def digest(text):
 
 def expand(batch):
     rows = {name: [] for name in ("conversation_id", "context", "continuation", "key", "cell", "candidate")}
-    for name, messages in zip(batch["id"], batch["messages"]):
+    for name, messages in zip(batch["id"], batch["messages"], strict=True):
         runs = groupby((m for m in messages if m["content"].strip()), lambda m: m["role"].upper())
         turns = [" ".join(m["content"].strip() for m in run) for _, run in runs]
         for i in range(1, len(turns)):
@@ -37,7 +37,7 @@ def expand(batch):
                     digest(turns[i - 1]),
                     digest(turns[i]),
                 )
-                for column, value in zip(rows.values(), row):
+                for column, value in zip(rows.values(), row, strict=True):
                     column.append(value)
     return rows
 

@@ -20,7 +20,8 @@ copy (
       columns = {{id: 'varchar', messages: 'struct(role varchar, content varchar)[]'}})),
   merged as (
     select id, string_split(array_to_string(list_transform(m, lambda x, i:
-      case when i = 1 then '' when x.role = m[i - 1].role then ' ' else chr(1) end || x.text), ''), chr(1)) as t
+      case when i = 1 then '' when x.role = m[i - 1].role then ' ' else chr(1) end
+        || x.text), ''), chr(1)) as t
     from cleaned),
   episodes as (
     select id, unnest(list_transform(range(2, len(t) + 1), lambda i: {{
