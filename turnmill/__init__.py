@@ -2,7 +2,8 @@
 
 from turnmill.episodes.columns import episode_table
 from turnmill.errors import TurnmillError
+from turnmill.exposure.api import Exposure
 from turnmill.planning import EpochShuffledSampler
 from turnmill.training import Dataset, open_dataset
 
-__all__ = ["Dataset", "EpochShuffledSampler", "TurnmillError", "episode_table", "open_dataset"]
+__all__ = ["Dataset", "EpochShuffledSampler", "Exposure", "TurnmillError", "episode_table", "open_dataset"]

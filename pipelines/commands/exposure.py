@@ -1,15 +1,18 @@
 """`turnmill exposure`."""
 
 import json
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from turnmill.exposure.summary import summarize
-from turnmill.files import absolute
+from turnmill.errors import UsageError
+from turnmill.exposure.api import Exposure
+from turnmill.exposure.view import Answer
 from turnmill.pipelines.commands.arguments import Dataset, PlanId
+from turnmill.pipelines.display.lookups import print_conversation, print_episode, print_text
 from turnmill.pipelines.display.summary import print_summary
-from turnmill.store.folder import Store
+from turnmill.pipelines.display.totals import print_totals
 
 
 def exposure(
@@ -18,11 +21,29 @@ def exposure(
         int | None, typer.Option(metavar="S", help="After steps 0 to S-1. Default: the end.")
     ] = None,
     plan: PlanId = None,
+    episode: Annotated[int | None, typer.Option(metavar="ID", help="Look up a training episode.")] = None,
+    conversation: Annotated[str | None, typer.Option(metavar="ID", help="Look up a conversation.")] = None,
+    text: Annotated[str | None, typer.Option(help="Look up the whole text of a turn.")] = None,
+    totals: Annotated[bool, typer.Option("--totals", help="Total by source, role and kept field.")] = False,
+    world_size: Annotated[int, typer.Option(min=1, metavar="W", help="The number of ranks.")] = 1,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Say how often the model has seen the data at a step."""
-    summary = summarize(Store(absolute(dataset)).catalog().plan(plan), step)
-    if as_json:
-        print(json.dumps(summary))
+    if sum(each is not None for each in (episode, conversation, text)) + totals > 1:
+        raise UsageError("Give only one of --episode, --conversation, --text and --totals.")
+    seen = Exposure(dataset, plan)
+    show: Callable[[Answer], None]
+    if episode is not None:
+        answer, show = seen.episode(episode, step, world_size=world_size), print_episode
+    elif conversation is not None:
+        answer, show = seen.conversation(conversation, step, world_size=world_size), print_conversation
+    elif text is not None:
+        answer, show = seen.text(text, step, world_size=world_size), print_text
+    elif totals:
+        answer, show = seen.totals(step), print_totals
     else:
-        print_summary(summary)
+        answer, show = seen.summary(step), print_summary
+    if as_json:
+        print(json.dumps(answer))
+    else:
+        show(answer)

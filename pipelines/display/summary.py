@@ -5,7 +5,10 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
+from turnmill.pipelines.display.lookups import times_in_words
 from turnmill.terminal import console
+
+_COUNTS = 12
 
 
 def print_summary(summary: dict[str, Any]) -> None:
@@ -40,10 +43,8 @@ def print_summary(summary: dict[str, Any]) -> None:
 
 
 def _showings(shown: dict[str, int]) -> str:
-    words = {"0": "never", "1": "once", "2": "twice"}
-    return ", ".join(
-        f"{episodes:,} {words.get(times, f'{times} times')}" for times, episodes in shown.items()
-    )
+    counts = [f"{times_in_words(int(times))}: {episodes:,}" for times, episodes in shown.items()]
+    return "; ".join(counts if len(counts) <= _COUNTS else [*counts[: _COUNTS - 1], "…", counts[-1]])
 
 
 def _print_pool(pool: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Everything that is counted for the summary and the report. The counts of any parts add up to the whole's."""
+"""All that is counted for the summary and the report. The counts of any parts add up to the whole."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence

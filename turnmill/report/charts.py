@@ -9,7 +9,6 @@ import numpy as np
 
 from turnmill.exposure.census import MOST_TURNS, Census
 from turnmill.planning import Plan
-from turnmill.report.wording import amount
 
 _BARS = 30
 _TICKS = 7
@@ -67,6 +66,14 @@ def coverage(plan: Plan) -> Coverage:
     return Coverage(" ".join(points), is_estimate)
 
 
+def _tick(start: int) -> str:
+    """Bins start at round binary numbers."""
+    for suffix, unit in (("M", 1 << 20), ("K", 1 << 10)):
+        if start and start % unit == 0:
+            return f"{start // unit}{suffix}"
+    return str(start)
+
+
 def _histogram(name: str, counts: Mapping[int, int]) -> Histogram:
     low, high = min(counts), max(counts)
     if name == "turns":
@@ -84,7 +91,7 @@ def _histogram(name: str, counts: Mapping[int, int]) -> Histogram:
         span = f"{start:,}" if stop == start + 1 else f"{start:,} to {stop - 1:,}"
         if name == "turns" and stop > MOST_TURNS:
             span = f"{start:,} or more"
-        bars.append(Bar(span, binned[index], "" if index % spacing else amount(start)))
+        bars.append(Bar(span, binned[index], "" if index % spacing else _tick(start)))
     passed = accumulate(bar.amount for bar in bars)
     median = next(bar.span for bar, so_far in zip(bars, passed, strict=True) if 2 * so_far >= binned.total())
     return Histogram(*_TITLES[name], bars, median)

@@ -40,9 +40,16 @@ def _lost(facts: Facts) -> Iterator[Finding]:
     if too_long := counts["too_long"]:
         yield Finding(
             f"{counted(too_long, 'episode')} did not fit the length limit",
-            "No context fits beside such a continuation, so it is never trained on. Raise the limit to keep it.",
+            "No context fits beside such a continuation. Raise the limit to train on it.",
             "episodes.max_tokens" if facts.catalog.settings.max_tokens else "episodes.max_context_turns",
             "unseen",
+        )
+    if refused := counts["refused"]:
+        yield Finding(
+            f"The chat template refused {counted(refused, 'episode')}",
+            "Each is in rejects/ with the template's message. Mend the roles, or use another template.",
+            "episodes.tokenizer",
+            "rejects",
         )
     if (short := counts[Count.SHORT]) > 0.05 * counts[Count.CONVERSATIONS]:
         yield Finding(
@@ -101,7 +108,7 @@ def _leaked(facts: Facts) -> Iterator[Finding]:
 def _mix(facts: Facts) -> Iterator[Finding]:
     if (shared := facts.duplicates_between_sources) > 0.01 * facts.counts["items"]:
         yield Finding(
-            f"{counted(shared, 'episode')} of one source also stand in another",
+            f"Sources overlap in {counted(shared, 'episode')}",
             "Each is kept once, in the source that was read first, whose repeat then applies to it.",
             "sources",
             "duplicates",
@@ -122,7 +129,7 @@ def _reread(facts: Facts) -> Iterator[Finding]:
     contexts = facts.total("bytes_shown") - continuations
     if contexts > 5 * continuations > 0 and not (settings.max_context_turns or settings.max_tokens):
         yield Finding(
-            f"The model reads {contexts / continuations:,.1f} bytes of context for each byte that it learns",
+            f"The model reads {contexts / continuations:,.1f} bytes of context for each byte of continuation",
             "A turn is read again in every later context of its conversation. A window drops the oldest.",
             "episodes.max_context_turns",
             "lengths",
@@ -147,7 +154,7 @@ def _targets(facts: Facts) -> Iterator[Finding]:
     showings = {row["value"]: row["showings"] for row in facts.by_role}
     if showings.get("user", 0) > 0.2 * facts.total("showings") and showings.get("assistant"):
         yield Finding(
-            f"{share(showings['user'], facts.total('showings'))} of showings train the model to speak as the user",
+            f"{share(showings['user'], facts.total('showings'))} of showings train on user turns",
             "That suits a model of the whole dialogue. For an assistant, train on its own turns alone.",
             "episodes.targets: assistant",
             "totals",

@@ -49,6 +49,8 @@ def never_shown(facts: Facts) -> list[tuple[str, int, str, str]]:
         ("Over the cap on one continuation", counts["capped"], "episode", "episodes.max_per_continuation"),
         ("Over a source's budget", counts["over_budget"], "episode", "sources[].max_conversations"),
         ("Too long", counts["too_long"], "episode", "episodes.max_tokens"),
+        ("Refused by the chat template", counts["refused"], "episode", "episodes.tokenizer"),
+        ("Filtered out", counts["removed"], "episode", ""),
         ("Equal to their context", counts["echo"], "episode", ""),
         ("Too short", counts[Count.SHORT], "conversation", "episodes.min_turns"),
         ("With no turn to train on", counts[Count.NO_TARGET], "conversation", "episodes.targets"),

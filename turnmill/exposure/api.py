@@ -1,0 +1,73 @@
+"""`turnmill exposure`, from Python. It needs no Beam."""
+
+import operator
+import os
+
+from turnmill.blocks import FIELD_PREFIX
+from turnmill.exposure.lookups import conversation_exposure, episode_exposure, text_exposure
+from turnmill.exposure.summary import summarize
+from turnmill.exposure.totals import ROLE, SOURCE, Totals, add_totals, block_totals, total_columns, total_rows
+from turnmill.exposure.view import Answer, View
+from turnmill.files import absolute
+from turnmill.store.folder import Store
+
+
+class Exposure:
+    """What a dataset's plan shows: the current plan, or the one with the id `plan`.
+
+    Each method answers for a `step`, which means after steps 0 to `step` - 1, and by default for the end of
+    the plan. It returns the object that `turnmill exposure --json` prints. Counts are exact, with padding.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], plan: str | None = None) -> None:
+        self._store = Store(absolute(os.fspath(path)))
+        self._catalog = self._store.catalog()
+        self._record = self._catalog.plan(plan)
+
+    def summary(self, step: int | None = None) -> Answer:
+        """Progress, the episodes by their number of showings, and the pool table."""
+        return summarize(self._record, step)
+
+    def episode(self, episode_id: int, step: int | None = None, *, world_size: int = 1) -> Answer:
+        """The `times` that a training episode has been shown, with all its `steps` and `ranks`."""
+        view = self._view(step, world_size)
+        return self._heading(view) | episode_exposure(view, operator.index(episode_id))
+
+    def conversation(
+        self, conversation_id: str | int, step: int | None = None, *, world_size: int = 1
+    ) -> Answer:
+        """The `times` that a conversation's episodes have been shown, and what became of each turn."""
+        view = self._view(step, world_size)
+        return self._heading(view) | conversation_exposure(view, str(conversation_id))
+
+    def text(self, text: str, step: int | None = None, *, world_size: int = 1) -> Answer:
+        """The showings of a whole turn's text, `as_continuation` and `as_context`."""
+        view = self._view(step, world_size)
+        return self._heading(view) | text_exposure(view, text)
+
+    def totals(self, step: int | None = None) -> Answer:
+        """Episodes, bytes and tokens by `source`, by `role`, and by each of the kept `fields`."""
+        view, kept = self._view(step), self._catalog.kept
+        columns = total_columns(kept, bool(self._catalog.settings.tokenizer))
+        totals: dict[str, Totals] = {
+            name: {} for name in (SOURCE, ROLE, *(FIELD_PREFIX + each for each in kept))
+        }
+        for number, record in enumerate(self._catalog.blocks):
+            if record.split == "train":
+                shown = view.load(number, *columns)
+                for name, more in block_totals(shown, shown.block.sizes(shown.windows), kept):
+                    add_totals(totals[name], more)
+        return self._heading(view) | {
+            "source": total_rows(totals[SOURCE]),
+            "role": total_rows(totals[ROLE]),
+            "fields": {name: total_rows(totals[FIELD_PREFIX + name]) for name in kept},
+        }
+
+    def _view(self, step: int | None, world_size: int = 1) -> View:
+        plan = self._record.plan
+        step = plan.total_steps if step is None else operator.index(step)
+        plan.segment_at(step)  # refuses a step out of range before any block is read
+        return View(self._store, self._catalog, plan, step, world_size)
+
+    def _heading(self, view: View) -> Answer:
+        return {"plan": self._record.id, "step": view.step, "total_steps": view.plan.total_steps}

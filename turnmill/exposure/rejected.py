@@ -1,0 +1,58 @@
+"""Looking among the records that never became conversations."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+
+import msgspec
+
+from turnmill.exposure.view import Answer, View
+
+_LISTED = 10
+# The rejects of single turns, which lookups find in their stored conversations.
+_STORED = ("too long", "refused by the chat template")
+_WORD = re.compile(r"[A-Za-z0-9]+")
+
+
+def rejects_of_conversation(view: View, conversation_id: str) -> tuple[int, list[Answer]]:
+    """A record too broken to give its id is found if it has that value anywhere."""
+    holds = _holding(conversation_id)
+
+    def fits(reject: Answer) -> bool:
+        known = reject["conversation_id"]
+        return holds(reject["record"]) if known is None else bool(known == conversation_id)
+
+    return _counted(filter(fits, _rejects(view, conversation_id)))
+
+
+def rejects_with_text(view: View, text: str) -> tuple[int, list[Answer]]:
+    holds = _holding(text)
+    return _counted(reject for reject in _rejects(view, text) if holds(reject["record"]))
+
+
+def _rejects(view: View, value: str) -> Iterator[Answer]:
+    """At least those that have the value. Escaping leaves ASCII words alone, so the others are not parsed."""
+    word = max(_WORD.findall(value), key=len, default="").encode()
+    for stored in view.catalog.rejects:
+        for line in view.store.get(stored).split(b"\n")[:-1]:
+            if word in line and (reject := msgspec.json.decode(line))["reason"] not in _STORED:
+                yield reject
+
+
+def _holding(value: str) -> Callable[[str], bool]:
+    """Whether a record, as its file has it, holds the value whole: quoted, or as a cell of a table."""
+    spellings = {json.dumps(value, ensure_ascii=escapes)[1:-1] for escapes in (False, True)}
+    quoted = "|".join(map(re.escape, {*spellings, value.replace('"', '""')}))
+    in_quotes = re.compile(rf'"\s*(?:{quoted})\s*"(?!\s*:)')
+    bare = re.compile(rf"(?:^|[\t,;|:]) *{re.escape(value)} *(?:$|[\t,;|])", re.MULTILINE)
+    return lambda record: bool(in_quotes.search(record) or (record[:1] not in "{[" and bare.search(record)))
+
+
+def _counted(rejects: Iterator[Answer]) -> tuple[int, list[Answer]]:
+    """How many there are, and the first few."""
+    count, listed = 0, []
+    for reject in rejects:
+        count += 1
+        if count <= _LISTED:
+            listed.append({name: value for name, value in reject.items() if name != "record"})
+    return count, listed

@@ -1,0 +1,52 @@
+"""A dataset as one plan has shown it at one step: what all lookups start from."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from turnmill.arrays import Ints
+from turnmill.exposure.shown import Shown
+from turnmill.planning import Plan, Showings
+from turnmill.store.catalog import Catalog
+from turnmill.store.folder import Store
+
+# Of the showings of several episodes, an answer lists this many. It counts them all.
+LISTED_SHOWINGS = 100
+
+Answer = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class View:
+    store: Store
+    catalog: Catalog
+    plan: Plan
+    step: int
+    world_size: int = 1
+
+    def load(self, number: int, *columns: str) -> Shown:
+        return Shown.load(self.store, self.catalog.blocks[number], self.plan, self.step, *columns)
+
+    def blocks(self, *columns: str) -> Iterator[tuple[int, Shown]]:
+        """In the order in which duplicates are settled: training first, and then by reading order."""
+        return ((number, self.load(number, *columns)) for number in range(len(self.catalog.blocks)))
+
+    def schedule(self, showings: Showings) -> Answer:
+        """Lists with an entry for each showing."""
+        starts = [each.first_step for each in self.plan.segments if each.first_step < max(self.step, 1)]
+        sizes = np.array([len(self.plan.batch(start, 0, self.world_size).episode_ids) for start in starts])
+        ranks = showings.slots // sizes[np.searchsorted(starts, showings.steps, "right") - 1]
+        columns = {"steps": showings.steps, "slots": showings.slots, "ranks": ranks}
+        listed = {name: each.tolist() for name, each in columns.items()}
+        return listed | {"is_padding": showings.is_padding.tolist(), "world_size": self.world_size}
+
+    def first_showings(self, parts: Sequence[Ints], total: int) -> Answer:
+        """The earliest of the `total` showings of some episodes, without listing the rest on the way."""
+        ids, wanted = np.concatenate([np.zeros(0, np.int64), *parts]), min(total, LISTED_SHOWINGS)
+        stop = min(2 * self.step * wanted // max(total, 1) + 1, self.step)
+        while len((found := self.plan.showings_of(ids, stop)).steps) < wanted:
+            stop = min(2 * stop, self.step)
+        first = Showings._make(column[:wanted] for column in found)
+        return self.schedule(first) | {"episode_ids": first.episode_ids.tolist()}
