@@ -44,7 +44,8 @@ class Buckets(Protocol):
     def put(self, path: str, data: bytes, replacing: str | None = None) -> str:
         """Store all or nothing, and return the version. `replacing` is a version, or "" for no object."""
 
-    def list(self, prefix: str) -> Iterator[FileInfo]: ...
+    def list(self, prefix: str, delimiter: str) -> Iterator[FileInfo]:
+        """The objects that start with `prefix`, and have no `delimiter` after it."""
 
     def delete(self, path: str) -> None: ...
 
@@ -118,9 +119,11 @@ class _CloudStorage:
         )
         return str(blob.generation)
 
-    def list(self, prefix: str) -> Iterator[FileInfo]:
+    def list(self, prefix: str, delimiter: str) -> Iterator[FileInfo]:
         _, bucket, name = split_url(prefix)
-        for blob in self._client.list_blobs(bucket, prefix=name, retry=self._retry):
+        for blob in self._client.list_blobs(
+            bucket, prefix=name, delimiter=delimiter or None, retry=self._retry
+        ):
             yield FileInfo(f"gs://{bucket}/{blob.name}", blob.size, blob.updated.timestamp())
 
     def delete(self, path: str) -> None:
@@ -158,9 +161,10 @@ class _S3:
         condition = {} if replacing is None else {"IfMatch": replacing} if replacing else {"IfNoneMatch": "*"}
         return str(self._client.put_object(**self._object(path), Body=data, **condition)["ETag"])
 
-    def list(self, prefix: str) -> Iterator[FileInfo]:
+    def list(self, prefix: str, delimiter: str) -> Iterator[FileInfo]:
         _, bucket, name = split_url(prefix)
-        for page in self._client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=name):
+        listing = self._client.get_paginator("list_objects_v2")
+        for page in listing.paginate(Bucket=bucket, Prefix=name, Delimiter=delimiter):
             for item in page.get("Contents", ()):
                 # Whole seconds, as `head` gives them.
                 modified = item["LastModified"].replace(microsecond=0).timestamp()

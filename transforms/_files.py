@@ -64,10 +64,9 @@ class BeamFiles(Files):
         if not is_remote(folder):
             return super().walk(folder, recursive)
         with suppress(FileNotFoundError), request(folder) as buckets:
-            prefix = folder.rstrip("/") + "/"
+            found = buckets.list(folder.rstrip("/") + "/", "" if recursive else "/")
             # Consoles and mounts make an empty object to stand for a folder.
-            found = (info for info in buckets.list(prefix) if info.path[-1] != "/")
-            return sorted(info for info in found if recursive or "/" not in info.path[len(prefix) :])
+            return sorted(info for info in found if not info.path.endswith("/"))
         return []
 
     def delete(self, paths: Iterable[str]) -> None:

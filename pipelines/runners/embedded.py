@@ -17,6 +17,8 @@ from apache_beam.runners.portability.fn_api_runner.fn_runner import BundleManage
 from apache_beam.runners.worker.statesampler import StateSampler
 from apache_beam.typehints.typecheck import AbstractDoFnWrapper
 
+from turnmill.transforms._steps import Stateless
+
 _SAMPLING_MS = 5
 
 _worker = threading.local()
@@ -63,24 +65,23 @@ class _ParallelBundles:
     def __init__(self, stage: Any, threads: ThreadPoolExecutor) -> None:
         self._stage, self._threads = stage, threads
         self._tokens = FnApiRunner.get_cache_token_generator(static=False)
-        self._stopping = threading.Event()
 
     def process_bundle(self, inputs: Mapping[str, Any], *rest: Any, **more: Any) -> tuple[Any, list[Any]]:
         shares = zip(*(buffer.partition(self._stage.num_workers) for buffer in inputs.values()), strict=True)
-        bundles = []
+        bundles, stopping = [], threading.Event()
         try:
             for share in shares:
                 if any(map(any, share)):
                     named = dict(zip(inputs, share, strict=True))
-                    bundles.append(self._threads.submit(self._process, named, *rest, **more))
+                    bundles.append(self._threads.submit(self._process, stopping, named, *rest, **more))
             finished = wait(bundles, return_when=FIRST_EXCEPTION).done
         finally:
-            self._stopping.set()
+            stopping.set()
             wait(bundles)
         return _merged([bundle.result() for bundle in bundles if bundle in finished]), []
 
-    def _process(self, *args: Any, **kwargs: Any) -> Any:
-        _worker.stopping = self._stopping
+    def _process(self, stopping: threading.Event, *args: Any, **kwargs: Any) -> Any:
+        _worker.stopping = stopping
         manager = BundleManager(self._stage, cache_token_generator=self._tokens)
         return manager.process_bundle(*args, **kwargs)[0]
 
@@ -110,7 +111,7 @@ class _Stopped(BaseException):
     """Passes through a DoFn's own error handling, as KeyboardInterrupt does."""
 
 
-class _StoppableDoFn(AbstractDoFnWrapper):
+class _StoppableDoFn(Stateless, AbstractDoFnWrapper):
     """Looks for a stop before each element and after each output."""
 
     def wrapper(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Iterator[Any] | None:

@@ -112,10 +112,12 @@ class Runner:
         if not job.has_job:
             return
         cloud = self._options.view_as(GoogleCloudOptions)
+        # Cancelling a streaming job loses the messages that it holds.
+        stop = "drain" if self._options.view_as(StandardOptions).streaming else "cancel"
         console(stderr=True).print(
             f"Submitted https://console.cloud.google.com/dataflow/jobs/{cloud.region}/{job.job_id()}"
             f"?project={cloud.project}\nThe job goes on if this command stops. To stop the job: "
-            f"gcloud dataflow jobs cancel {job.job_id()} --project={cloud.project} --region={cloud.region}",
+            f"gcloud dataflow jobs {stop} {job.job_id()} --project={cloud.project} --region={cloud.region}",
             soft_wrap=True,
         )
         if not self.is_detached:

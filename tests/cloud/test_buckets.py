@@ -34,6 +34,7 @@ def test_no_name_is_a_pattern(bucket, reader):
     left = [f"{bucket}/{name}" for name in sorted(names) if name != "a/x[1].gz"]
     assert [info.path for info in reader.walk(bucket)] == left
     assert [info.path for info in reader.walk(f"{bucket}/a")] == left[:-1]
+    assert [info.path for info in reader.walk(f"{bucket}/a", recursive=False)] == left[1:-1]
 
 
 @either_client

@@ -2,7 +2,7 @@
 
 import pytest
 
-import turnmill as library
+from turnmill import open_dataset
 from turnmill.store.lock import writer_lock
 from turnmill.transforms._files import BeamFiles
 
@@ -26,7 +26,7 @@ def test_a_bucket_ends_up_like_a_folder(turnmill, bucket, every_stage_config, sh
     for command, *flags in (["batch", "--step=3", "--json"], ["exposure", "--step=3", "--json"]):
         assert turnmill(command, there, *flags).stdout == turnmill(command, here, *flags).stdout
     turnmill("verify", there)
-    assert library.open_dataset(there).batch(3) == library.open_dataset(str(here)).batch(3)
+    assert open_dataset(there).batch(3) == open_dataset(str(here)).batch(3)
 
 
 def test_a_run_is_refused_while_another_holds_the_output(turnmill, bucket, every_stage_config, shard):
