@@ -4,6 +4,8 @@
 seek, commits what an abandoned writer left, and has no conditional write.
 """
 
+import base64
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -135,8 +137,10 @@ class _S3:
         from apache_beam.io.aws.clients.s3 import boto3_client
 
         self._client = boto3_client.Client(options).client
-        # Some S3 servers send the whole object's checksum with a part of it.
-        self._client.meta.config.response_checksum_validation = "when_required"
+        # Some S3 servers send a stored checksum of the whole with each part, which clients then refuse.
+        # So uploads are checked by MD5, which is not stored that way.
+        config = self._client.meta.config
+        config.request_checksum_calculation = config.response_checksum_validation = "when_required"
 
     @staticmethod
     def _object(path: str) -> dict[str, str]:
@@ -159,7 +163,10 @@ class _S3:
 
     def put(self, path: str, data: bytes, replacing: str | None = None) -> str:
         condition = {} if replacing is None else {"IfMatch": replacing} if replacing else {"IfNoneMatch": "*"}
-        return str(self._client.put_object(**self._object(path), Body=data, **condition)["ETag"])
+        digest = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+        return str(
+            self._client.put_object(**self._object(path), Body=data, ContentMD5=digest, **condition)["ETag"]
+        )
 
     def list(self, prefix: str, delimiter: str) -> Iterator[FileInfo]:
         _, bucket, name = split_url(prefix)

@@ -50,8 +50,12 @@ def _requirements(extras: Collection[str], pinned: bool) -> Iterator[str]:
         needed = not wanted.marker or any(wanted.marker.evaluate({"extra": extra}) for extra in ("", *extras))
         # The worker's container brings the launcher's own version of Beam.
         if needed and wanted.name != "apache-beam":
-            versions = f"=={Version(metadata.version(wanted.name)).public}" if pinned else wanted.specifier
-            yield f"{wanted.name}{versions}"
+            here = next(iter(metadata.distributions(name=wanted.name)), None) if pinned else None
+            yield (
+                f"{wanted.name}=={Version(here.version).public}"
+                if here
+                else f"{wanted.name}{wanted.specifier}"
+            )
 
 
 def _digest(data: bytes) -> str:

@@ -91,11 +91,12 @@ def test_a_seek_fetches_little_and_a_scan_makes_few_requests(bucket, monkeypatch
     assert len(fetched) <= 5
 
 
-def test_parquet_is_read_in_place(bucket):
+@either_client
+def test_parquet_is_read_in_place(bucket, reader):
     table, sink = pa.table({"n": range(100_000)}), pa.BufferOutputStream()
     pq.write_table(table, sink, row_group_size=10_000)
     files.write(f"{bucket}/t.parquet", sink.getvalue())
-    with files.open(f"{bucket}/t.parquet") as file:
+    with reader.open(f"{bucket}/t.parquet") as file:
         assert pq.ParquetFile(file).read_row_group(7) == table.slice(70_000, 10_000)
 
 
