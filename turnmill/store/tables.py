@@ -34,7 +34,7 @@ def encode_tables(tables: Mapping[str, pa.Table], *, compressed: bool = True) ->
 
 
 def decode_tables(
-    source: BinaryIO | bytes, wanted: Callable[[str, str], bool] = lambda table, column: True
+    source: BinaryIO | bytes | pa.Buffer, wanted: Callable[[str, str], bool] = lambda table, column: True
 ) -> dict[str, pa.Table]:
     """The tables, with the columns that are wanted. The others are not read."""
     schema = pa.ipc.open_file(source).schema
@@ -45,7 +45,9 @@ def decode_tables(
 
     chosen = [index for index, name in enumerate(schema.names) if wanted(*name.split(".", 1))]
     if chosen:
-        options = pa.ipc.IpcReadOptions(included_fields=chosen, use_threads=False)
+        # Arrow copies the columns that are named, and maps them all if none is.
+        included = chosen if len(chosen) < len(schema) else None
+        options = pa.ipc.IpcReadOptions(included_fields=included, use_threads=False)
         batch = pa.ipc.open_file(source, options=options).get_batch(0)
         for name, column in zip(batch.column_names, batch.columns, strict=True):
             table, name = name.split(".", 1)

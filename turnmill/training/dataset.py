@@ -88,6 +88,8 @@ class Dataset:
     ) -> "Batches":
         """The batches from `start`, or from the saved state, on. A thread reads ahead."""
         steps = self.steps(start, stop)
+        if steps:
+            self.plan.batch(steps.start, rank, world_size)  # refuses a wrong rank now
         return Batches(self.plan_id, steps.start, self._prefetched(steps, rank, world_size))
 
     def steps(self, start: int | None = None, stop: int | None = None) -> range:

@@ -1,0 +1,50 @@
+"""Fine-tune a causal language model on a Turnmill dataset, in exactly the planned batches.
+
+    python examples/finetune.py out/demo out/model
+    torchrun --nproc-per-node 2 examples/finetune.py out/demo out/model
+
+Stop it at any time. Started again, with any number of processes, it goes on from its last checkpoint.
+"""
+
+import argparse
+import os
+
+import torch
+from transformers.trainer_utils import get_last_checkpoint
+from trl import SFTConfig
+
+import turnmill
+from turnmill.training.sft import PlannedSFTTrainer
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("dataset", help="the output folder of `turnmill run`")
+    parser.add_argument("output", help="the folder for checkpoints and the model")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--accumulation", type=int, default=1, help="forward passes in a step")
+    parser.add_argument("--save-steps", type=int, default=10)
+    options = parser.parse_args()
+
+    data = turnmill.open_dataset(options.dataset)
+    parts = int(os.environ.get("WORLD_SIZE", 1)) * options.accumulation
+    has_gpu = torch.cuda.is_available()
+    args = SFTConfig(
+        options.output,
+        per_device_train_batch_size=max(1, data.batch_size() // parts),
+        gradient_accumulation_steps=options.accumulation,
+        max_length=data.settings.max_tokens,
+        save_steps=options.save_steps,
+        save_total_limit=2,
+        use_cpu=not has_gpu,
+        bf16=has_gpu,
+    )
+    trainer = PlannedSFTTrainer(options.model, args, train_dataset=data)
+    trainer.train(resume_from_checkpoint=get_last_checkpoint(options.output))
+    trainer.save_model()
+    if trainer.eval_dataset:
+        trainer.log_metrics("eval", trainer.evaluate())
+
+
+if __name__ == "__main__":
+    main()

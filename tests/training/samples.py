@@ -1,0 +1,119 @@
+"""Model-written conversations, and a tokenizer that is small enough to build for each run."""
+
+import json
+import random
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tests.building import build
+
+WORDS = [
+    "tea",
+    "coffee",
+    "please",
+    "the",
+    "order",
+    "is",
+    "ready",
+    "thanks",
+    "2024",
+    "é漢😀",
+    "a\nb",
+    "<|start|>",
+]
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "price",
+            "description": "The price of a drink.",
+            "parameters": {
+                "type": "object",
+                "properties": {"drink": {"type": "string", "description": "It."}},
+            },
+        },
+    }
+]
+TEMPLATE = (
+    "{% if tools %}<|start|>tools\n{{ tools | tojson }}<|end|>{% endif %}"
+    "{% for m in messages %}<|start|>{{ m.role }}\n"
+    "{% if loop.last and 'reasoning_content' in m %}({{ m.reasoning_content }}){% endif %}{{ m.content }}"
+    "{% if 'tool_calls' in m %}{{ m.tool_calls | map(attribute='function') | list | tojson }}{% endif %}"
+    "<|end|>\n{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def save_tokenizer(folder, template=TEMPLATE, size=300):
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    inner = Tokenizer(models.BPE())
+    # With no splitting into words, tokens run across turns, so counts do not add up.
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=["<s>", "<|start|>", "<|end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    rng = random.Random(0)
+    inner.train_from_iterator([f"{sentence(rng)}\n{sentence(rng)}" for _ in range(200)], trainer)
+    inner.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>", eos_token="<|end|>")
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def sentence(rng):
+    return " ".join(rng.choices(WORDS, k=rng.randint(1, 9)))
+
+
+def records(count, seed=0, tools=True):
+    """Conversations in OpenAI's format. Each answer is unique."""
+    rng = random.Random(seed)
+    for number in range(count):
+        calls = tools and number % 3 == 0
+        messages = [{"role": "system", "content": sentence(rng)}] * (number % 2)
+        for turn in range(rng.randint(1, 5)):
+            tag = f"{seed}.{number}.{turn}"
+            messages.append({"role": "user", "content": sentence(rng)})
+            if calls and turn % 2 == 0:
+                function = {"name": "price", "arguments": json.dumps({"drink": tag})}
+                call = {"id": f"call{number:03}{turn:02}", "type": "function", "function": function}
+                messages.append({"role": "assistant", "content": None, "tool_calls": [call]})
+                messages.append({"role": "tool", "tool_call_id": call["id"], "content": sentence(rng)})
+            thought = {"reasoning_content": sentence(rng)} if tools and turn == 1 else {}
+            messages.append({"role": "assistant", "content": f"{sentence(rng)} {tag}", **thought})
+        yield {"id": f"c{number}", "topic": rng.choice(["tea", None, "bill"]), "messages": messages} | (
+            {"tools": TOOLS} if calls else {}
+        )
+
+
+def write_records(path, listed):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(record) + "\n" for record in listed))
+    return path
+
+
+def build_sample(folder, count=24, *, tools=True, size=4, **settings):
+    """A dataset in folder/out, of the shards in folder/logs and of two bare statements."""
+    if not (folder / "logs").exists():
+        write_records(folder / "logs/0.jsonl", records(count, tools=tools))
+        write_records(folder / "notes.jsonl", [{"text": "Tea is a drink."}, {"text": "So is coffee."}])
+    sources = [{"path": folder / "logs", "keep": ["topic"]}, folder / "notes.jsonl"]
+    build(sources, folder / "out", **{"batches": {"size": size}} | settings)
+    return folder / "out"
+
+
+def read_table(output, folder="episodes/train"):
+    return pa.concat_tables(pq.read_table(path) for path in sorted((output / folder).glob("*.parquet")))
+
+
+def manifest_steps(output):
+    """The episode ids of each step."""
+    steps = {}
+    for row in read_table(output, "manifests").to_pylist():
+        steps.setdefault(row["step"], []).append(row["episode_id"])
+    return list(steps.values())

@@ -1,0 +1,153 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.building import build, chat, read_rejects, read_rows, write_messages
+from tests.training.samples import TEMPLATE, build_sample, records, save_tokenizer, write_records
+from turnmill.episodes import tokenizer as loading
+from turnmill.episodes.chat import for_template
+from turnmill.errors import UsageError
+
+USER_FIRST = "{% if messages[0].role != 'user' %}{{ raise_exception('The user speaks first.') }}{% endif %}"
+
+
+def load(folder):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder)
+
+
+def count(tokenizer, row):
+    if "context" in row:
+        text = "\n".join(filter(None, [row["context"], row["continuation"]]))
+        return len(tokenizer(text + tokenizer.eos_token)["input_ids"])
+    messages = [*map(for_template, row["prompt"] + row["completion"])]
+    return len(tokenizer.apply_chat_template(messages, tools=json.loads(row["tools"] or "null"))["input_ids"])
+
+
+def key(row):
+    return row["source"], row["record"], row["turn"]
+
+
+@pytest.mark.parametrize("format", ["text", "chat"])
+def test_counts_are_exact_and_change_nothing_else(tmp_path, tokenizer, format):
+    rows = read_rows(build_sample(tmp_path / "a", episodes={"format": format, "tokenizer": tokenizer}))
+    loaded = load(tokenizer)
+    assert [row.pop("tokens") for row in rows] == [count(loaded, row) for row in rows]
+    assert rows == read_rows(build_sample(tmp_path / "b", episodes={"format": format}))
+
+
+@pytest.mark.parametrize(("limit", "most_turns"), [(60, None), (120, 4), (330, None)])
+def test_the_longest_window_that_fits_is_kept(tmp_path, tokenizer, limit, most_turns):
+    loaded, expected = load(tokenizer), {}
+    whole = read_rows(build_sample(tmp_path / "whole", episodes={"format": "chat"}))
+    for row in whole:
+        lead = int(row["prompt"][0]["role"] == "system")
+        system, turns = row["prompt"][:lead], row["prompt"][lead:]
+        for first in reversed(range(len(turns))[-(most_turns or len(turns)) :]):
+            window = system + turns[first:]
+            if (
+                turns[first]["role"] != "tool"
+                and (tokens := count(loaded, row | {"prompt": window})) <= limit
+            ):
+                expected[key(row)] = (window, row["completion"], tokens)
+
+    settings = {
+        "format": "chat",
+        "tokenizer": tokenizer,
+        "max_tokens": limit,
+        "max_context_turns": most_turns,
+    }
+    output = build_sample(tmp_path / "cut", episodes=settings)
+    assert {
+        key(row): (row["prompt"], row["completion"], row["tokens"]) for row in read_rows(output)
+    } == expected
+    assert [each["reason"] for each in read_rejects(output)] == ["too long"] * (len(whole) - len(expected))
+
+
+def test_text_is_cut_by_whole_turns_before_dedupe(tmp_path, tokenizer):
+    loaded, ending = load(tokenizer), ["the order is ready", "thanks"]
+    limit = count(loaded, {"context": ending[0], "continuation": ending[1]})
+    shard = write_messages(tmp_path / "in.jsonl", [chat("tea " * 50, *ending), chat("2024 " * 50, *ending)])
+    catalog = build([shard], tmp_path / "out", episodes={"tokenizer": tokenizer, "max_tokens": limit})
+    [row] = read_rows(tmp_path / "out")
+    assert [row["context"], row["continuation"], row["tokens"]] == [*ending, limit]
+    assert (catalog.counts["too_long"], catalog.counts["duplicate"]) == (2, 1)
+
+
+@pytest.mark.parametrize("format", ["text", "chat"])
+def test_work_under_a_limit_does_not_grow_with_the_conversation(tmp_path, tokenizer, monkeypatch, format):
+    sizes, kind = [], type(load(tokenizer))
+    method = "__call__" if format == "text" else "apply_chat_template"
+    original = getattr(kind, method)
+
+    def measured(self, given, **options):
+        sizes.append(len(str(given)))
+        return original(self, given, **options)
+
+    monkeypatch.setattr(kind, method, measured)
+    shard = write_messages(tmp_path / "in.jsonl", [chat(*(f"the order is {n}" for n in range(600)))])
+    build([shard], tmp_path / "out", episodes={"format": format, "tokenizer": tokenizer, "max_tokens": 100})
+    episodes = len(read_rows(tmp_path / "out"))
+    assert episodes < len(sizes) < 4 * episodes
+    assert max(sizes) < 1500
+
+
+def test_a_window_starts_where_the_template_allows_and_the_rest_is_rejected(tmp_path):
+    folder = save_tokenizer(tmp_path / "tokenizer", USER_FIRST + TEMPLATE)
+    conversations = [chat("a", "b", "c", "d", "e", "f"), [("system", "s"), *chat("x", "y")]]
+    settings = {"format": "chat", "tokenizer": folder, "max_context_turns": 4}
+    catalog = build(
+        [write_messages(tmp_path / "in.jsonl", conversations)], tmp_path / "out", episodes=settings
+    )
+    prompts = ["".join(each["content"] for each in row["prompt"]) for row in read_rows(tmp_path / "out")]
+    assert prompts == ["a", "abc", "cde"]
+    [reject] = read_rejects(tmp_path / "out")
+    assert (reject["reason"], reject["detail"]) == ("refused by the chat template", "The user speaks first.")
+    assert catalog.counts["refused"] == 1
+
+
+def test_labels_cover_the_continuation_alone(tmp_path, tokenizer):
+    loaded = load(tokenizer)
+    build(
+        [write_messages(tmp_path / "in.jsonl", [chat("?", "!")])],
+        tmp_path / "out",
+        episodes={"format": "chat"},
+    )
+    for each in (*read_rows(tmp_path / "out"), {"context": "?", "continuation": "!"}):
+        labels = loading.Encoder(loaded).example(each)["labels"]
+        assert loaded.convert_ids_to_tokens([each for each in labels if each != -100])[:2] == ["!", "<|end|>"]
+
+
+def test_an_append_with_another_tokenizer_behind_the_name_is_refused(tmp_path):
+    settings = {"tokenizer": save_tokenizer(tmp_path / "tokenizer")}
+    build_sample(tmp_path, episodes=settings)
+    write_records(tmp_path / "logs/1.jsonl", records(3, seed=1))
+    build_sample(tmp_path, episodes=settings)
+    save_tokenizer(tmp_path / "tokenizer", size=280)
+    loading._checked.cache_clear()  # as in a new process
+    with pytest.raises(UsageError, match=r"tokenizer_checksum.*--overwrite"):
+        build_sample(tmp_path, episodes=settings)
+
+
+def test_a_tokenizer_that_cannot_be_used_is_refused_before_any_work(tmp_path, monkeypatch):
+    (tmp_path / "empty").mkdir()
+    bare = save_tokenizer(tmp_path / "bare", template=None)
+    for name, message in [
+        ("no/such-model", "Cannot load"),
+        (str(tmp_path / "empty"), "Cannot load"),
+        (bare, "no chat template"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            build_sample(tmp_path, episodes={"format": "chat", "tokenizer": name})
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(UsageError, match="tokens extra"):
+        build_sample(tmp_path, episodes={"tokenizer": bare})
+    assert not (tmp_path / "out").exists()
+
+
+def test_importing_turnmill_is_light():
+    code = "import sys, turnmill; print(*{'apache_beam', 'torch', 'transformers'} & set(sys.modules))"
+    assert not subprocess.check_output([sys.executable, "-c", code]).strip()

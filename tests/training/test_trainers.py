@@ -1,0 +1,275 @@
+"""Real trainers on a tiny model. TRL's own tokenizing of the Parquet files is what they are held to."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.building import read_rows
+from tests.training.samples import build_sample, manifest_steps, records, save_tokenizer, write_records
+from turnmill import TurnmillError, open_dataset
+from turnmill.episodes.tokenizer import Encoder
+
+pytestmark = pytest.mark.torch
+torch = pytest.importorskip("torch")
+
+import datasets  # noqa: E402
+import transformers  # noqa: E402
+import trl  # noqa: E402
+
+from turnmill.training.pytorch import PlannedBatchSampler, episode_loader  # noqa: E402
+from turnmill.training.sft import PlannedSFTTrainer  # noqa: E402
+from turnmill.training.trainer import PlannedTrainer  # noqa: E402
+
+EXAMPLE = Path(__file__).parents[2] / "examples/finetune.py"
+QUIET = {"use_cpu": True, "bf16": False, "disable_tqdm": True, "dataloader_pin_memory": False}
+
+
+def save_model(folder, tokenizer, template=None):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer)
+    tokenizer.chat_template = template or tokenizer.chat_template
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes)
+    ).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory, tokenizer):
+    return save_model(tmp_path_factory.mktemp("model"), tokenizer)
+
+
+@pytest.fixture(scope="module")
+def smol(tmp_path_factory, service):
+    """A tiny model with the tokenizer of SmolLM2-135M-Instruct."""
+    return save_model(tmp_path_factory.mktemp("smol"), service("TOKENIZER"))
+
+
+def prepared_by_trl(output, model, max_length=None):
+    rows = datasets.load_dataset(str(output), cache_dir=str(output.parent / "datasets"))["train"]
+    if "context" in rows.column_names:
+        rows = rows.map(
+            lambda row: {
+                "prompt": row["context"] + "\n" if row["context"] else "",
+                "completion": row["continuation"],
+            }
+        )
+    args = trl.SFTConfig(str(output.parent / "unused"), max_length=max_length, **QUIET)
+    return list(trl.SFTTrainer(model, args, train_dataset=rows).train_dataset)
+
+
+def ids_by_tokens(output, model):
+    rows = prepared_by_trl(output, model)
+    ids = {tuple(row["input_ids"]): row["episode_id"] for row in rows}
+    assert len(ids) == len(rows)
+    return ids
+
+
+def assert_tokens_match_trl(output, model, limit):
+    encoder, rows = Encoder(transformers.AutoTokenizer.from_pretrained(model)), read_rows(output)
+    expected = [
+        {name: row[name] for name in ("input_ids", "labels")} for row in prepared_by_trl(output, model, limit)
+    ]
+    assert [*map(encoder.example, rows)] == expected
+    assert [row["tokens"] for row in rows] == [len(each["input_ids"]) for each in expected]
+
+
+@pytest.mark.parametrize("format", ["text", "chat"])
+def test_trl_truncates_nothing_at_the_limit(tmp_path, smol, format):
+    output = build_sample(tmp_path, episodes={"format": format, "tokenizer": smol, "max_tokens": 96})
+    assert max(row["tokens"] for row in read_rows(output)) > 90
+    assert_tokens_match_trl(output, smol, 96)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_coder", "llama3_1", "gptoss", "mistral_nemo"])
+def test_real_templates_render_tool_calls_as_the_input_has_them(tmp_path, service, name):
+    template = (Path(trl.__file__).parent / f"chat_templates/{name}.jinja").read_text()
+    model = save_model(tmp_path / "model", service("TOKENIZER"), template)
+    output = build_sample(tmp_path, 7, episodes={"format": "chat", "tokenizer": model, "max_tokens": 2000})
+    assert_tokens_match_trl(output, model, 2000)
+
+    tokenizer, [record] = transformers.AutoTokenizer.from_pretrained(model), records(1)
+    for message in record["messages"]:
+        for call in message.get("tool_calls", ()):
+            message["content"], call["function"]["arguments"] = "", json.loads(call["function"]["arguments"])
+    last = [row for row in read_rows(output) if row["conversation_id"] == "c0"][-1]
+    expected = tokenizer.apply_chat_template(record["messages"], tools=record["tools"], tokenize=False)
+    assert tokenizer.decode(Encoder(tokenizer).example(last)["input_ids"]) == expected
+
+
+def run_example(folder, arguments, ids, *, world_size, accumulation, stop=None):
+    """The episodes that reached the model at each step. The processes die before their step number `stop`."""
+    folder.mkdir()
+    passes = -1 if stop is None else stop * accumulation
+    command = [sys.executable, Path(__file__).with_name("watched.py"), folder, passes, EXAMPLE, *arguments]
+    command += ["--accumulation", accumulation, "--save-steps", 3]
+    ranks = []
+    for rank in range(world_size):
+        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world_size, "LOCAL_WORLD_SIZE": world_size}
+        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 9, "GLOO_SOCKET_IFNAME": "lo", **place}
+        added = {"OMP_NUM_THREADS": 1} | (group if world_size > 1 else {})
+        ranks.append(
+            subprocess.Popen([*map(str, command)], env=os.environ | {k: str(v) for k, v in added.items()})
+        )
+    try:
+        assert [rank.wait(600) for rank in ranks] == [0 if stop is None else 9] * world_size
+    finally:
+        for rank in ranks:
+            rank.kill()
+    logs = [
+        [*map(json.loads, (folder / f"{rank}.jsonl").read_text().splitlines())] for rank in range(world_size)
+    ]
+    return [
+        [ids[tuple(row)] for log in logs for batch in log[start : start + accumulation] for row in batch]
+        for start in range(0, len(logs[0]), accumulation)
+    ]
+
+
+@pytest.mark.parametrize(("format", "world_sizes"), [("text", (1, 1)), ("chat", (2, 2, 1))])
+def test_the_example_is_killed_and_resumed_and_sees_the_manifests(tmp_path, smol, format, world_sizes):
+    settings = {
+        "episodes": {"format": format, "tokenizer": smol, "max_tokens": 128},
+        "split": {"validation": 0.2},
+    }
+    output = build_sample(tmp_path, 8, tools=False, batches={"size": 4, "epochs": 3}, **settings)
+    planned, ids = manifest_steps(output), ids_by_tokens(output, smol)
+    arguments = [output, tmp_path / "trained", "--model", smol]
+
+    # Each run but the last dies one step after a checkpoint, and then the dataset grows.
+    for run, world_size in enumerate(world_sizes):
+        stop = 4 if run + 1 < len(world_sizes) else None
+        seen = run_example(
+            tmp_path / f"run{run}", arguments, ids, world_size=world_size, accumulation=2, stop=stop
+        )
+        assert seen == planned[3 * run :][:stop]
+        write_records(tmp_path / f"logs/{run + 1}.jsonl", records(2, run + 1, tools=False))
+        build_sample(tmp_path, **settings)
+
+    before, after = map(transformers.AutoModelForCausalLM.from_pretrained, (smol, tmp_path / "trained"))
+    assert not torch.equal(before.lm_head.weight, after.lm_head.weight)
+
+
+def make_trainer(kind, model, data, folder, **settings):
+    settings = QUIET | {"per_device_train_batch_size": 4} | settings
+    if kind == "sft":
+        return PlannedSFTTrainer(
+            model, trl.SFTConfig(str(folder), **{"max_length": None} | settings), train_dataset=data
+        )
+    return PlannedTrainer(
+        transformers.AutoModelForCausalLM.from_pretrained(model),
+        transformers.TrainingArguments(str(folder), **settings),
+        train_dataset=data,
+        processing_class=transformers.AutoTokenizer.from_pretrained(model),
+    )
+
+
+def train(trainer, ids, checkpoint=None):
+    """The episodes that reach the model, end to end."""
+    seen = []
+
+    def note(module, _, inputs):
+        if module.training:
+            rows = zip(inputs["input_ids"], inputs["attention_mask"], strict=True)
+            seen.extend(ids[tuple(tokens[mask.bool()].tolist())] for tokens, mask in rows)
+
+    trainer.model.register_forward_pre_hook(note, with_kwargs=True)
+    trainer.train(checkpoint)
+    return seen
+
+
+@pytest.mark.parametrize("kind", ["plain", "sft"])
+@pytest.mark.parametrize("format", ["text", "chat"])
+def test_trainers_follow_the_plan_across_epochs_and_a_resume(tmp_path, model, kind, format):
+    settings = {
+        "episodes": {"format": format},
+        "split": {"validation": 0.3},
+        "batches": {"size": 4, "epochs": 2},
+    }
+    output = build_sample(tmp_path, 8, **settings)
+    planned, ids = [each for step in manifest_steps(output) for each in step], ids_by_tokens(output, model)
+    data, folder = open_dataset(output), tmp_path / "trained"
+    epoch = data.total_steps // 2
+
+    first = make_trainer(
+        kind, model, data, folder, save_strategy="epoch", eval_strategy="epoch", dataloader_num_workers=2
+    )
+    assert train(first, ids) == planned
+    assert [each["step"] for each in first.state.log_history if "eval_loss" in each] == [epoch, 2 * epoch]
+    second = make_trainer(
+        kind, model, data, folder, per_device_train_batch_size=1, gradient_accumulation_steps=4
+    )
+    assert train(second, ids, folder / f"checkpoint-{epoch}") == planned[4 * epoch :]
+
+
+def test_a_job_moves_to_a_continued_plan_with_another_batch_size(tmp_path, model):
+    output, folder = build_sample(tmp_path, 4), tmp_path / "trained"
+    make_trainer("sft", model, open_dataset(output), folder, max_steps=2).train()
+    write_records(tmp_path / "logs/1.jsonl", records(2, 1))
+    build_sample(tmp_path, size=3, from_step=2)
+    data = open_dataset(output, plan=open_dataset(output).plan_id)
+    trainer = make_trainer("sft", model, data, folder, per_device_train_batch_size=3)
+    assert train(trainer, ids_by_tokens(output, model), True) == [
+        each for step in manifest_steps(output)[2:] for each in step
+    ]
+
+    build_sample(tmp_path, overwrite=True)
+    with pytest.raises(TurnmillError, match="overwritten since"):
+        make_trainer("sft", model, open_dataset(output), folder).train(True)
+
+
+@pytest.fixture(scope="module")
+def output(tmp_path_factory, model):
+    return build_sample(tmp_path_factory.mktemp("sample"), episodes={"tokenizer": model, "max_tokens": 100})
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"packing": True, "max_length": 100}, "packing=True"),
+        ({"shuffle_dataset": True}, "shuffle_dataset"),
+        ({"train_sampling_strategy": "group_by_length"}, "train_sampling_strategy"),
+        ({"dataloader_in_order": False}, "dataloader_in_order"),
+        ({"ignore_data_skip": True}, "ignore_data_skip"),
+        ({"auto_find_batch_size": True}, "auto_find_batch_size"),
+        ({"completion_only_loss": False}, "completion_only_loss"),
+        ({"num_train_epochs": 2}, "batches.epochs"),
+        ({"max_steps": 10**6}, "the plan has"),
+        ({"gradient_accumulation_steps": 2}, "batches of 4 at step 0, but the trainer's are of 8"),
+        ({"max_length": 99}, "may be longer"),
+    ],
+)
+def test_settings_that_would_leave_the_plan_are_refused(tmp_path, model, output, settings, message):
+    with pytest.raises(TurnmillError, match=message):
+        make_trainer("sft", model, open_dataset(output), tmp_path, **settings).train()
+
+
+def test_a_limit_that_another_tokenizer_counted_is_refused(tmp_path, output):
+    other = save_model(tmp_path / "model", save_tokenizer(tmp_path / "tokenizer", size=280))
+    with pytest.raises(TurnmillError, match="another vocabulary"):
+        make_trainer("sft", other, open_dataset(output), tmp_path, max_length=100)
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_a_loader_is_right_with_several_workers_and_ranks(output, context):
+    data, rows = open_dataset(output), read_rows(output)
+    data = open_dataset(output, state=data.state(3))
+    options = {"world_size": 2, "num_workers": 2, "multiprocessing_context": context}
+    ranks = zip(*(episode_loader(data, rank=rank, **options) for rank in range(2)), strict=True)
+    assert [first + second for first, second in ranks] == [
+        [rows[each] for each in step] for step in manifest_steps(output)[3:]
+    ]
+
+
+def test_a_sampler_takes_its_rank_from_torchrun(output, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    data = open_dataset(output)
+    assert [*PlannedBatchSampler(data)] == [step[2:] for step in manifest_steps(output)]
+    with pytest.raises(TurnmillError, match="cannot be cut into 4"):
+        PlannedBatchSampler(data, accumulation=4)
