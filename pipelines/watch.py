@@ -1,0 +1,189 @@
+"""`turnmill watch`: a loop around the commit pipeline, since no local runner can watch a folder."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import Protocol
+
+from turnmill.config import Config, Source
+from turnmill.errors import ShardError, TurnmillError, UsageError, disk_error
+from turnmill.files import is_remote
+from turnmill.intake.changes import Listing, list_shards, require_same_settings
+from turnmill.pipelines.commit import Writer, writing
+from turnmill.pipelines.runners import Runner
+from turnmill.store.catalog import Catalog
+from turnmill.store.folder import CATALOG
+from turnmill.streaming.arrivals import Arrivals, Ready, suspects
+from turnmill.streaming.inbox import Inbox
+from turnmill.streaming.subscription import pulling
+from turnmill.transforms._files import BeamFiles
+
+_POLL_SECONDS = 0.5
+# Each listing of a bucket is billed.
+_BUCKET_POLL_SECONDS = 2.0
+# However large the folders grow, listing them takes at most a fifth of the time.
+_REST_AFTER_LISTING = 4
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 2.0, 300.0
+# Every plan is kept for good, so growth below this share waits this many intervals for one.
+_SMALL_GROWTH, _SMALL_GROWTH_INTERVALS = 0.01, 60
+
+
+class Reporter(Protocol):
+    def committed(self, before: Catalog | None, after: Catalog) -> None: ...
+
+    def warn(self, message: str) -> None: ...
+
+
+def watch(
+    config: Config,
+    runner: Runner,
+    reporter: Reporter,
+    *,
+    pulled: Sequence[Source],
+    from_step: int | None,
+    is_stopping: Callable[[], bool],
+) -> None:
+    """Commit what arrives until Ctrl-C or `is_stopping`, and then bring the plan up to date."""
+    with suppress(KeyboardInterrupt), writing(config, runner) as writer, ExitStack() as stack:
+        watcher = Watcher(writer, reporter, from_step)
+        inboxes, subscriptions = {}, []
+        for source in pulled:
+            assert source.pubsub
+            inbox = inboxes[source.name] = Inbox(source, source.pubsub, BeamFiles())
+            stack.callback(_close, source.name, inbox, reporter)
+            subscriptions.append(
+                stack.enter_context(pulling(source.pubsub.subscription, inbox, reporter.warn))
+            )
+        while not is_stopping():
+            for subscription in subscriptions:
+                subscription.check()
+            pause = watcher.turn(inboxes)
+            from_step = watcher.from_step
+            time.sleep(pause)
+    # A lost lock also arrives as Ctrl-C. Letting go of it first tells the two apart.
+    with writing(config, runner) as writer:
+        Watcher(writer, reporter, from_step).refresh()
+
+
+class Watcher:
+    def __init__(
+        self,
+        writer: Writer,
+        reporter: Reporter,
+        from_step: int | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._writer, self._reporter, self.from_step, self._clock = writer, reporter, from_step, clock
+        config, store = writer.config, writer.store
+        self._catalog = store.catalog() if store.files.stat(store.path(CATALOG)) else None
+        if self._catalog:
+            require_same_settings(config, self._catalog, list_shards(config.sources, store.files, store.root))
+        elif from_step:
+            raise UsageError(f"--from-step continues a plan, and {config.output} has none yet. Leave it out.")
+        self._arrivals = Arrivals(config, store.files, self._catalog.shards if self._catalog else ())
+        # None until this watch has planned: the last one may have been killed, or had other `batches`.
+        self._planned: tuple[float, Catalog] | None = None
+        self._settled_at = math.inf
+        self._problem, self._retry_at, self._retry_after = "", 0.0, 0.0
+        self._failed: Ready = {}
+
+    def turn(self, inboxes: Mapping[str, Inbox]) -> float:
+        """Commit what is ready, and return the seconds until the next turn."""
+        config, listing_took = self._writer.config, 0.0
+        try:
+            for name, inbox in inboxes.items():
+                _land(name, inbox, self._reporter)
+            start = self._clock()
+            found = list_shards(config.sources, self._writer.store.files, config.output)
+            listing_took = self._clock() - start
+            self._commit_if_due(found)
+        except (TurnmillError, OSError) as error:
+            problem = str(disk_error(error) if isinstance(error, OSError) else error)
+            if problem != self._problem:
+                self._reporter.warn(f"{problem}\nStill watching, and trying again.")
+            self._problem = problem
+        has_bucket = any(is_remote(path) for source in config.sources for path in source.path)
+        usual = config.watch.poll_seconds or (_BUCKET_POLL_SECONDS if has_bucket else _POLL_SECONDS)
+        return max(usual, _REST_AFTER_LISTING * listing_took)
+
+    def refresh(self) -> None:
+        """Plan what is committed."""
+        if self._catalog:
+            self._commit({}, plan=self._may_plan)
+
+    def _commit_if_due(self, found: Listing) -> None:
+        now = self._clock()
+        ready = self._arrivals.ready(found, now)
+        # The first plan is to cover the files that were there at the start, once they have settled.
+        self._settled_at = min(self._settled_at, now + self._writer.config.watch.settle_seconds)
+        plan = self._is_time_to_plan and (now >= self._settled_at or not self._catalog)
+        if not (ready or (plan and self._catalog)):
+            return
+        if ready == self._failed and self._clock() < self._retry_at:
+            return
+        try:
+            while not self._commit_or_narrow(ready, plan):
+                pass
+        except (TurnmillError, OSError):
+            self._retry_after = min(2 * self._retry_after or _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS)
+            self._failed, self._retry_at = ready, self._clock() + self._retry_after
+            raise
+        self._problem, self._retry_at, self._retry_after = "", 0.0, 0.0
+
+    def _commit_or_narrow(self, ready: Ready, plan: bool) -> bool:
+        """Whether the work is done. If not, `ready` has lost a shard that was in its way."""
+        try:
+            if ready or (plan and self._catalog):
+                self._commit(ready, plan)
+        except ShardError as error:
+            if not (blamed := suspects(error, ready)):
+                raise
+            if len(blamed) == 1:
+                self._arrivals.settle({blamed[0]: ready[blamed[0]]}, self._clock())
+                self._reporter.warn(f"Set aside until it changes: {blamed[0][1]}: {error.problem}")
+            # Of several suspects, this one has its own try at the next turn.
+            del ready[blamed[-1]]
+            return False
+        return True
+
+    def _commit(self, ready: Ready, plan: bool) -> None:
+        before = self._catalog
+        listing = self._arrivals.listing(ready)
+        after = self._writer.commit(listing, from_step=self.from_step if plan else None, plan=plan).after
+        assert after
+        self._catalog = after
+        self._arrivals.follow(after.shards)
+        self._arrivals.settle(ready, self._clock())
+        if plan:
+            self._planned, self.from_step = (self._clock(), after), None
+        self._reporter.committed(before, after)
+
+    @property
+    def _may_plan(self) -> bool:
+        """A trainer follows a plan that was continued. Only its user knows the step to go on from."""
+        catalog = self._catalog
+        is_continued = catalog and catalog.plans and len(catalog.plan().plan.segments) > 1
+        return self.from_step is not None or not is_continued
+
+    @property
+    def _is_time_to_plan(self) -> bool:
+        if self._planned is None or self._catalog is None or not self._may_plan:
+            return self._may_plan
+        planned_at, planned = self._planned
+        growth = self._catalog.episodes("train") / planned.episodes("train") - 1
+        intervals = _SMALL_GROWTH_INTERVALS if 0 < growth < _SMALL_GROWTH else 1
+        is_due = self._clock() - planned_at >= intervals * self._writer.config.watch.refresh_seconds
+        return is_due and self._catalog.commit != planned.commit
+
+
+def _land(name: str, inbox: Inbox, reporter: Reporter) -> None:
+    for problem, count in Counter(message.problem for message in inbox.land()).most_common(3):
+        reporter.warn(f"Rejected {count:,} of the messages of {name!r}: {problem}")
+
+
+def _close(name: str, inbox: Inbox, reporter: Reporter) -> None:
+    inbox.close()
+    if inbox.held:
+        reporter.warn(f"Unfinished conversations of {name!r}, kept for the next watch: {inbox.held:,}.")

@@ -1,0 +1,201 @@
+import gzip
+import io
+import json
+import os
+import signal
+import sys
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.building import build, chat, configure, message_lines, read_pairs, read_rejects, read_summary
+from tests.streaming.helpers import pairs_of, utterance
+from turnmill.errors import UsageError
+
+CSV = b'question,answer\nq1,a1\nq2,"two\nlines"\nq3,a3\n'
+CSV_PAIRS = [("q1", "a1"), ("q2", "two\nlines"), ("q3", "a3")]
+needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows who has a file open")
+
+
+def lines(*names):
+    return message_lines([chat(f"{name}?", f"{name}!") for name in names]).encode()
+
+
+def pairs(*names):
+    return [(f"{name}?", f"{name}!") for name in names]
+
+
+def append(path, data):
+    with path.open("ab") as file:
+        file.write(data)
+
+
+@pytest.fixture
+def logs(tmp_path):
+    (tmp_path / "logs").mkdir()
+    return tmp_path / "logs"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def test_a_growing_log_is_committed_up_to_its_last_whole_line(watching, logs, out):
+    watch = watching(configure([logs], out))
+    watch.wait()
+    with (logs / "app.jsonl").open("wb", buffering=0) as log:
+        log.write(lines("a") + lines("b")[:20])
+        watch.wait()
+        assert read_pairs(out) == pairs("a")
+        watch.wait(5)
+        log.write(lines("b")[20:] + lines("c").rstrip())
+    watch.wait()
+    assert read_pairs(out) == pairs("a", "b", "c")
+    assert (read_rejects(out), watch.warnings) == ([], [])
+
+
+def test_files_that_are_cut_short_are_set_aside_until_they_are_whole(watching, logs, out):
+    table = io.BytesIO()
+    pq.write_table(pa.table({"question": ["p?"], "answer": ["p!"]}), table)
+    records = [json.loads(line) for line in lines("j", "k").splitlines()]
+    contents = {
+        "a.json": json.dumps(records, indent=1).encode(),
+        "b.jsonl.gz": gzip.compress(lines("g")),
+        "c.parquet": table.getvalue(),
+    }
+    for name, data in contents.items():
+        (logs / name).write_bytes(data[: len(data) * 3 // 4])
+    (logs / "d.jsonl").write_bytes(lines("d"))
+    watch = watching(configure([logs], out))
+    watch.wait()
+    watch.wait(40)
+    assert read_pairs(out) == pairs("d")
+    assert [sum(name in warning for warning in watch.warnings) for name in contents] == [1, 1, 1]
+    for name, data in contents.items():
+        append(logs / name, data[len(data) * 3 // 4 :])
+    watch.wait()
+    assert read_pairs(out) == pairs("d", "j", "k", "g", "p")
+
+
+@needs_proc
+def test_a_table_waits_for_as_long_as_its_writer_has_it_open(watching, logs, out):
+    watch = watching(configure([logs], out))
+    with (logs / "a.csv").open("wb", buffering=0) as file:
+        file.write(CSV[:22])
+        watch.wait(3600)
+        assert watch.commits == []
+        file.write(CSV[22:])
+    watch.wait()
+    assert read_pairs(out) == CSV_PAIRS
+
+
+def test_a_closed_table_that_stops_inside_a_row_waits_for_a_while(watching, logs, out):
+    watch, start = watching(configure([logs], out)), 0
+    for stop in (20, CSV.index(b"lines"), len(CSV) - 1):
+        append(logs / "a.csv", CSV[start:stop])
+        watch.wait(20)
+        assert watch.commits == []
+        start = stop
+    watch.wait(20)
+    assert read_pairs(out) == CSV_PAIRS
+
+
+@needs_proc
+def test_rows_that_are_being_copied_are_not_cut_apart(watching, logs, out):
+    watch = watching(configure([logs], out))
+    with (logs / "rows.jsonl").open("wb", buffering=0) as file:
+        file.write(utterance("c", 1) + b"\n" + utterance("c", 2) + b"\n")
+        watch.wait(10)
+        file.write(utterance("c", 0) + b"\n")
+    watch.wait()
+    assert read_pairs(out) == pairs_of("c0", "c1", "c2")
+
+
+def test_touched_moved_and_removed_files_add_nothing_and_are_looked_at_once(watching, logs, out):
+    for name in "abc":
+        (logs / f"{name}.jsonl").write_bytes(lines(name))
+    watch = watching(configure([logs], out))
+    watch.wait()
+    os.utime(logs / "a.jsonl", (1, 1))
+    (logs / "b.jsonl").rename(logs / "b.1.jsonl")
+    (logs / "c.jsonl").unlink()
+    watch.wait()
+    watch.wait()
+    assert (len(watch.commits), watch.warnings) == (2, [])
+    assert watch.commits[-1].funnel()["records"] == 3
+
+
+def test_one_source_waits_for_no_other_and_takes_no_blame_for_it(watching, tmp_path, out):
+    for name, data in (("one", lines("a") + b"broken\n" * 3 + lines("b") * 3), ("two", lines("c"))):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "day.jsonl").write_bytes(data)
+    watch = watching(configure([tmp_path / name for name in ("one", "two", "absent")], out))
+    watch.wait()
+    watch.wait()
+    assert read_pairs(out) == pairs("c")
+    (warning,) = watch.warnings
+    assert "one/day.jsonl: too many rejects" in warning
+
+
+def test_input_without_an_episode_waits_for_more(watching, logs, out):
+    (logs / "a.jsonl").write_text(message_lines([chat("alone")]))
+    watch = watching(configure([logs], out))
+    watch.wait()
+    watch.wait()
+    (warning,) = watch.warnings
+    assert "No training episodes" in warning
+    (logs / "b.jsonl").write_bytes(lines("b"))
+    watch.wait()
+    assert read_pairs(out) == pairs("b")
+    assert watch.commits[-1].funnel()["short"] == 1
+
+
+def test_plans_follow_growth_on_an_interval_and_slight_growth_on_a_longer_one(watching, logs, out):
+    (logs / "a.jsonl").write_bytes(lines(*range(200)))
+    watch = watching(configure([logs], out))
+    watch.wait()
+    for added, waits, planned in ((range(200, 210), 60, 210), ([210], 3600, 211)):
+        append(logs / "a.jsonl", lines(*added))
+        watch.wait(waits / 2)
+        assert read_summary(out)["episodes"] < len(read_pairs(out)) == planned
+        watch.wait(waits / 2)
+        assert read_summary(out)["episodes"] == planned
+    watch.wait(10_000)
+    assert len(watch.commits[-1].plans) == 3
+
+
+def test_a_continued_plan_stays_until_it_is_continued_again(watching, logs, out):
+    (logs / "a.jsonl").write_bytes(lines(*"abcd"))
+    build([logs], out, batches={"size": 1})
+    config = configure([logs], out, batches={"size": 1})
+    watch = watching(config, from_step=2)
+    (logs / "b.jsonl").write_bytes(lines("e"))
+    watch.wait()
+    watch.wait(10_000)
+    watch.watcher.refresh()
+    segments = watch.commits[-1].plan().plan.segments
+    assert [(each.first_step, each.episodes) for each in segments] == [(0, 4), (2, 5)]
+    (logs / "c.jsonl").write_bytes(lines("f"))
+    watch.wait(10_000)
+    watch.watcher.refresh()
+    assert (watch.commits[-1].plan().plan.segments, len(read_pairs(out))) == (segments, 6)
+
+
+def test_other_settings_are_refused_at_the_start(watching, logs, out):
+    (logs / "a.jsonl").write_bytes(lines("a"))
+    build([logs], out)
+    with pytest.raises(UsageError, match="min_turns"):
+        watching(configure([logs], out, episodes={"min_turns": 3}))
+
+
+def test_sigterm_stops_the_command_with_its_plan_up_to_date(watch_command, logs, out):
+    (logs / "a.jsonl").write_bytes(lines("a"))
+    watch = watch_command({"sources": [{"path": "logs"}], "watch": {"settle_seconds": 0.1}})
+    watch.until("Commit 1")
+    (logs / "b.jsonl").write_bytes(lines("b"))
+    watch.until("Commit 2")
+    assert watch.stop(signal.SIGTERM) == 0
+    assert read_summary(out)["episodes"] == 2
+    assert not (out / "store/lock").exists()

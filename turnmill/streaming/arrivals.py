@@ -1,0 +1,121 @@
+"""Which of the files that a watch sees are ready to commit."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from turnmill.config import Config, Source
+from turnmill.errors import ShardError
+from turnmill.files import Files, is_remote
+from turnmill.intake.changes import Listing
+from turnmill.reading import Shard
+from turnmill.store.catalog import ShardRecord
+from turnmill.streaming.landing import in_whole_sets
+from turnmill.streaming.unfinished import Ending, ending_of, open_for_writing
+
+Key = tuple[str, str]  # a source's name and a path
+Ready = dict[Key, Shard]
+
+
+@dataclass
+class _Arrival:
+    """A file that differs from its commit."""
+
+    shard: Shard
+    waiting_since: float
+    changed_at: float
+    ending: Ending | None = None
+    offered: int = 0  # how many of these bytes a commit has taken or refused
+
+
+class Arrivals:
+    """Times are the caller's own. A file's time may come from another clock, so it only shows a change."""
+
+    def __init__(self, config: Config, files: Files, committed: Iterable[ShardRecord]) -> None:
+        self._sources, self._settings, self._files = config.sources_by_name, config.watch, files
+        self._arrivals: dict[Key, _Arrival] = {}
+        self._present: set[Key] = set()
+        self.follow(committed)
+
+    def follow(self, committed: Iterable[ShardRecord]) -> None:
+        self._committed = {
+            (each.source, each.path): Shard(each.path, each.name, each.size, each.modified)
+            for each in committed
+        }
+
+    def ready(self, found: Listing, now: float) -> Ready:
+        """What to commit now, each at the size up to which it is safe to read."""
+        self._note(found, now)
+        waiting = {
+            key: arrival for key, arrival in self._arrivals.items() if arrival.offered < arrival.shard.size
+        }
+        written = open_for_writing([path for _, path in waiting if not is_remote(path)])
+        sizes = {
+            key: self._safe_size(arrival, self._sources[key[0]], key[1] in written, now)
+            for key, arrival in waiting.items()
+        }
+        return {
+            key: waiting[key].shard._replace(size=size)
+            for key, size in sizes.items()
+            if size > waiting[key].offered and not self._would_shrink(key, size)
+        }
+
+    def listing(self, ready: Ready) -> Listing:
+        """For a commit: `ready`, and each other file that is still there as it was committed."""
+        shards = {key: shard for key, shard in self._committed.items() if key in self._present} | ready
+        listing: dict[str, list[Shard]] = {}
+        for name in self._sources:
+            if any(source == name for source, _ in (*self._committed, *ready)):
+                listing[name] = sorted(shard for (source, _), shard in shards.items() if source == name)
+        return listing
+
+    def settle(self, offered: Ready, now: float) -> None:
+        """These were committed or set aside, and are not offered again until there is more of them."""
+        for key, shard in offered.items():
+            self._arrivals[key].offered, self._arrivals[key].waiting_since = shard.size, now
+
+    def _note(self, found: Listing, now: float) -> None:
+        before, self._arrivals, self._present = self._arrivals, {}, set()
+        for name, shards in found.items():
+            for shard in in_whole_sets(shards) if self._sources[name].pubsub else shards:
+                key = name, shard.path
+                self._present.add(key)
+                committed, last = self._committed.get(key), before.get(key)
+                if committed and (committed.size, committed.modified) == (shard.size, shard.modified):
+                    continue
+                if last and last.shard == shard:
+                    self._arrivals[key] = last
+                else:
+                    is_overdue = last and last.offered < last.shard.size
+                    self._arrivals[key] = _Arrival(
+                        shard, last.waiting_since if last and is_overdue else now, now
+                    )
+
+    def _safe_size(self, arrival: _Arrival, source: Source, is_open: bool, now: float) -> int:
+        shard, settings = arrival.shard, self._settings
+        if source.pubsub or is_remote(shard.path):
+            return shard.size  # it appeared whole
+        waited, quiet = now - arrival.waiting_since, now - arrival.changed_at
+        if waited < settings.settle_seconds:
+            return 0
+        try:
+            ending = arrival.ending = arrival.ending or ending_of(shard, source, self._files)
+        except OSError:
+            return 0  # it went away just now
+        is_left = not is_open and quiet >= settings.settle_seconds
+        if is_left and (ending.looks_whole or quiet >= settings.patience_seconds):
+            return shard.size
+        if ending.has_rows and waited < settings.patience_seconds:
+            return 0
+        return ending.lines_end or 0
+
+    def _would_shrink(self, key: Key, size: int) -> bool:
+        """Whether a cut takes back an unfinished last line that is committed already."""
+        committed = self._committed.get(key)
+        return committed is not None and size < self._arrivals[key].shard.size and size <= committed.size
+
+
+def suspects(error: ShardError, ready: Ready) -> Sequence[Key]:
+    """The shards that an error could mean. Some errors give a name, which two sources may share."""
+    return [key for key in ready if key[1] == error.path] or [
+        key for key, shard in ready.items() if shard.name == error.path
+    ]

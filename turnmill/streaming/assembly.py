@@ -1,0 +1,69 @@
+"""Messages as blocks, for a pipeline that makes episodes itself and so has no dataset to look back on."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from turnmill.arrays import values
+from turnmill.blocks import Conversations, Earlier, Place, Rows, stacked, with_columns
+from turnmill.config import Source
+from turnmill.episodes.gather import HISTORY, assemble_conversations, reconcile_rows, stamp_rows
+from turnmill.ledger import Ledger
+from turnmill.streaming.landing import sorted_into_files
+from turnmill.streaming.messages import Message, as_file, read_file, unusable
+from turnmill.streaming.release import MAX_HELD_BYTES
+
+
+def read_whole_messages(messages: Sequence[Message], source: Source) -> Iterator[Conversations]:
+    """The blocks of messages that wait for no other. Unusable ones are rejects in their ledgers."""
+    for block in _blocks(messages, source):
+        if isinstance(block, Conversations):
+            yield replace(block, origin=source)
+
+
+def sift_release(
+    release: Sequence[Message], earlier: Sequence[Sequence[Message]]
+) -> tuple[list[Message], list[Message]]:
+    """The utterances that are new, and those that are refused because the conversation is too large."""
+    known = {message.line for messages in earlier for message in messages}
+    new = [message for message in release if message.line not in known]
+    if sum(map(len, known)) <= MAX_HELD_BYTES:
+        return new, []
+    problem = f"its conversation has more than {MAX_HELD_BYTES >> 20} MB, the limit in a runner's state"
+    return [], [unusable(message.line, problem) for message in new]
+
+
+def assemble_release(releases: Sequence[Sequence[Message]], source: Source) -> Conversations:
+    """What the last of a conversation's releases adds, after the turns of the earlier ones.
+
+    Each release stands for a commit, so repeated and late utterances fare as they do in a dataset.
+    """
+    tables, ledger = [], Ledger()
+    for number, messages in enumerate(releases):
+        ledger = Ledger()
+        for place, block in enumerate(_blocks(messages, source)):
+            ledger += block.ledger
+            if isinstance(block, Rows) and len(block.table):
+                tables.append(stamp_rows(replace(block, place=Place(block=place)), source, number))
+    if tables:
+        rows = stacked(tables)
+        history = np.zeros(1, HISTORY)
+        history["identity"], history["earlier"] = values(rows["identity"])[0], Earlier.ADMITTED
+        for home, ordered in reconcile_rows(rows, history, source, len(releases) - 1):
+            block = assemble_conversations(home, ordered, source)
+            return replace(_split_by_id(block), ledger=ledger + block.ledger)
+    return Conversations.empty(source=source.name, ledger=ledger, origin=source)
+
+
+def _split_by_id(block: Conversations) -> Conversations:
+    """A hash of its content would move a conversation to another split as it grows."""
+    table = block.conversations
+    undecided = pa.nulls(len(table), pa.bool_())
+    return replace(block, conversations=with_columns(table, family=table["id"], validation=undecided))
+
+
+def _blocks(messages: Sequence[Message], source: Source) -> Iterator[Conversations | Rows]:
+    for group in sorted_into_files(messages, source):
+        yield from read_file(as_file(group), source)

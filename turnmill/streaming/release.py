@@ -1,0 +1,99 @@
+"""When a conversation's utterances are let go. `watch` and the stateful transform both ask `Progress`."""
+
+import heapq
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from turnmill.config.stream import Release
+from turnmill.reading.limits import MAX_UTTERANCES
+from turnmill.streaming.messages import Message
+
+# Dataflow takes 80 MB for one value, and a message has up to 10 MB.
+MAX_HELD_BYTES = 16 << 20
+
+
+class Progress(NamedTuple):
+    """All that the rule needs to know of the messages held for one conversation."""
+
+    places: int = 0  # a bit for each order that has come, where orders count the turns
+    is_counted: bool = True
+    end: int | None = None  # the order of the last utterance, if that said so itself
+    reaches: int = 0  # the order of an end marker without text, which the utterances lead up to
+    has_ended: bool = False
+    size: int = 0
+
+    def after(self, message: Message) -> "Progress":
+        progress = self._replace(has_ended=self.has_ended or message.ends, size=self.size + len(message.line))
+        if message.order is None:
+            return progress
+        place, fraction = message.order
+        is_count = not fraction and 0 <= place <= MAX_UTTERANCES
+        if message.kind == "marker":
+            return progress._replace(reaches=place) if is_count else progress
+        if not is_count:
+            return progress._replace(is_counted=False)
+        return progress._replace(places=self.places | 1 << place, end=place if message.ends else self.end)
+
+    def wait(self, settings: Release) -> float:
+        """The seconds of silence after which the messages are released."""
+        if self.size > MAX_HELD_BYTES:
+            return 0
+        if not self.has_ended or (self.is_counted and self._has_gap):
+            return settings.idle_seconds
+        if self.is_counted and self.end is not None and self.places & 1:
+            return 0
+        # Times show no gap. Nor does a count from 1, which may be a count from 0 that lacks its first.
+        return min(settings.grace_seconds, settings.idle_seconds)
+
+    @property
+    def _has_gap(self) -> bool:
+        from_zero = self.places | 1
+        return self.places.bit_length() < max(self.reaches, 1) or bool(from_zero & (from_zero + 1))
+
+
+def released(messages: Iterable[Message]) -> list[Message]:
+    """The utterances among a conversation's messages, each once and in order."""
+    distinct = {message.line: message for message in messages if message.kind == "utterance"}
+    return sorted(distinct.values(), key=lambda message: message.order or (0, 0.0))
+
+
+class _Held(NamedTuple):
+    messages: list[Message]
+    progress: Progress
+    deadline: float
+
+
+class Holding:
+    """The unreleased conversations of one process."""
+
+    def __init__(self, settings: Release) -> None:
+        self._settings = settings
+        self._held: dict[str, _Held] = {}
+        self._deadlines: list[tuple[float, str]] = []  # a heap, in which overtaken entries stay until due
+        self.size = 0
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def messages(self) -> Iterator[Message]:
+        return (message for held in self._held.values() for message in held.messages)
+
+    def add(self, message: Message, now: float) -> None:
+        messages, progress, _ = self._held.get(message.conversation) or _Held([], Progress(), now)
+        messages.append(message)
+        progress = progress.after(message)
+        deadline = now + progress.wait(self._settings)
+        self._held[message.conversation] = _Held(messages, progress, deadline)
+        heapq.heappush(self._deadlines, (deadline, message.conversation))
+        self.size += len(message.line)
+
+    def release(self, now: float) -> list[Message]:
+        """Forget the conversations that are due, and return their utterances."""
+        utterances = []
+        while self._deadlines and self._deadlines[0][0] <= now:
+            _, conversation = heapq.heappop(self._deadlines)
+            if (held := self._held.get(conversation)) and held.deadline <= now:
+                del self._held[conversation]
+                self.size -= held.progress.size
+                utterances += released(held.messages)
+        return utterances

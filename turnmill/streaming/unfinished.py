@@ -1,0 +1,95 @@
+"""Signs that a file's writer has only paused."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from turnmill.config import Source
+from turnmill.errors import ShardError
+from turnmill.files import Files
+from turnmill.reading import Shard
+from turnmill.reading.formats.delimited import Delimited
+from turnmill.reading.formats.json_batch import decode_record
+from turnmill.reading.formats.json_document import JsonDocument
+from turnmill.reading.formats.json_lines import JsonLines
+from turnmill.reading.limits import HEAD_BYTES, MAX_RECORD_BYTES
+from turnmill.reading.problems import FileError, RecordError
+from turnmill.reading.spans import Opened, Reader
+
+
+class Ending(NamedTuple):
+    """How a file stands at one size."""
+
+    looks_whole: bool  # also where the reader will find out for itself, as it does for gzip or Parquet
+    lines_end: int | None = None  # after its last whole line, in a file that can be read on from there
+    has_rows: bool = False  # whose conversations a cut would tear
+
+
+def ending_of(shard: Shard, source: Source, files: Files) -> Ending:
+    try:
+        opened = Reader(source, ()).open(shard, files)
+        if opened is None:
+            return Ending(looks_whole=False)
+        if opened.format.splitting == "lines" and not opened.layout.needs_whole_file:
+            tail = _last_line(shard, files)
+            is_whole = not tail.strip() or not isinstance(decode_record(tail), RecordError)
+            return Ending(is_whole, shard.size - len(tail), opened.layout.name == "rows")
+        return Ending(_looks_whole(opened, files))
+    except (ShardError, FileError):
+        return Ending(looks_whole=True)
+
+
+def open_for_writing(paths: list[str]) -> set[str]:
+    """Those of the local files that a process holds open for writing, as far as Linux shows."""
+    wanted: dict[tuple[int, int], str] = {}
+    for path in paths:
+        with suppress(OSError):
+            info = os.stat(path)
+            wanted[info.st_dev, info.st_ino] = path
+    return {wanted[identity] for identity in _written_files() if identity in wanted} if wanted else set()
+
+
+def _written_files() -> Iterator[tuple[int, int]]:
+    for process in filter(str.isdecimal, _names_in("/proc")):
+        for descriptor in _names_in(f"/proc/{process}/fd"):
+            link = f"/proc/{process}/fd/{descriptor}"
+            with suppress(OSError):
+                if os.lstat(link).st_mode & stat.S_IWUSR:
+                    info = os.stat(link)
+                    yield info.st_dev, info.st_ino
+
+
+def _names_in(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def _looks_whole(opened: Opened, files: Files) -> bool:
+    """Text has no closing mark, but a writer's buffer seldom ends with a line, and outside quotes."""
+    stored = opened.stored
+    if stored.compression or stored.is_parquet or isinstance(opened.format, JsonDocument):
+        return True
+    if isinstance(opened.format, JsonLines) and stored.is_plain:
+        tail = _last_line(stored.shard, files)
+        return not tail.strip() or not isinstance(decode_record(tail), RecordError)
+    quotes, last = 0, b""
+    for chunk in stored.chunks():
+        quotes, last = quotes + chunk.count(b'"'), chunk[-1:] or last
+    is_quoted = isinstance(opened.format, Delimited) and opened.format.dialect.quoted
+    return last in (b"\n", b"\r") and not (is_quoted and quotes % 2)
+
+
+def _last_line(shard: Shard, files: Files) -> bytes:
+    """What follows the last line end."""
+    tail, start = b"", shard.size
+    with files.open(shard.path) as file:
+        while start and b"\n" not in tail[:HEAD_BYTES] and len(tail) <= MAX_RECORD_BYTES:
+            size = min(HEAD_BYTES, start)
+            start -= size
+            file.seek(start)
+            tail = file.read(size) + tail
+    return tail.rpartition(b"\n")[2]
