@@ -1,6 +1,5 @@
 """The `turnmill` command."""
 
-import os
 import sys
 
 import typer
@@ -13,6 +12,7 @@ from turnmill.pipelines.commands.preview import preview
 from turnmill.pipelines.commands.run import run
 from turnmill.pipelines.commands.verify import verify
 from turnmill.pipelines.commands.watch import watch
+from turnmill.pipelines.logs import is_debugging, set_up_logging
 from turnmill.terminal import plain
 
 app = typer.Typer(
@@ -32,10 +32,11 @@ app.command()(verify)
 
 
 def main() -> None:
+    set_up_logging()
     try:
         app(prog_name="turnmill")
     except (TurnmillError, OSError) as error:
-        if os.environ.get("TURNMILL_DEBUG"):
+        if is_debugging():
             raise
         known = error if isinstance(error, TurnmillError) else disk_error(error)
         print(f"Error: {plain(str(known))}", file=sys.stderr)

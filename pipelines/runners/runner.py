@@ -1,8 +1,6 @@
 """Runs a pipeline wherever the config says, and reports a failure as one plain message."""
 
 import io
-import logging
-import os
 import re
 import shutil
 from collections.abc import Callable, Sequence
@@ -28,6 +26,7 @@ from apache_beam.runners.runner import PipelineRunner
 from turnmill.config import Config
 from turnmill.errors import TurnmillError, UsageError, unpack_error
 from turnmill.files import BUCKET_EXTRAS, is_remote, require_extra, split_url
+from turnmill.pipelines.logs import is_debugging
 from turnmill.pipelines.runners import checks
 from turnmill.pipelines.runners.embedded import EmbeddedRunner, usable_cores
 from turnmill.pipelines.runners.graph import describe_graph
@@ -85,7 +84,7 @@ class Runner:
                 self._print_graph(pipeline)
             elif checks.is_dataflow(self._beam_runner):
                 self._follow(pipeline.run())
-            elif self.is_embedded or _is_debugging():
+            elif self.is_embedded or is_debugging():
                 pipeline.run().wait_until_finish()
             else:
                 # A portable runner's worker in this process prints its tracebacks, besides reporting them.
@@ -126,7 +125,6 @@ class Runner:
 
 def choose_runner(config: Config, flags: Sequence[str], *, streaming: bool = False) -> Runner:
     """The runner that the config's `beam:` block and `flags` name. Raises UsageError if it cannot work."""
-    _set_up_logging()
     runner, options = read_options(config.beam, flags)
     # One config may serve a streaming job and the bounded commits beside it.
     options.view_as(StandardOptions).streaming = streaming
@@ -153,20 +151,6 @@ def _use_threads(options: PipelineOptions) -> None:
     direct.direct_num_workers = direct.direct_num_workers or usable_cores()
     # The other modes listen on every interface, and hang when a worker is killed.
     direct.direct_running_mode = "in_memory"
-
-
-def _is_debugging() -> bool:
-    return bool(os.environ.get("TURNMILL_DEBUG"))
-
-
-def _set_up_logging() -> None:
-    """Keep Beam's logs off the terminal, apart from Dataflow's warnings, such as a used-up quota."""
-    if _is_debugging():
-        logging.basicConfig(level=logging.INFO)
-        return
-    handler = logging.StreamHandler()
-    handler.addFilter(lambda record: "JOB_MESSAGE_WARNING" in str(record.msg))
-    logging.basicConfig(handlers=[handler], format="%(message)s")
 
 
 def _plain_error(error: Exception) -> TurnmillError:

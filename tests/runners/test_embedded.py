@@ -100,6 +100,10 @@ def test_repeated_runs_leave_no_threads_or_files(tmp_path, monkeypatch):
 
 
 ENDLESS = """
+from turnmill.pipelines.logs import set_up_logging
+
+set_up_logging()
+
 import itertools, sys, apache_beam as beam
 from turnmill.config import config_for_paths
 from turnmill.pipelines.runners import choose_runner
