@@ -1,5 +1,6 @@
 """Model-written records in the shapes that publishers and products use, and the turns that each gives."""
 
+# ruff: noqa: E501 - a table, with one shape a line where it can be
 import json
 from typing import Any, NamedTuple
 

@@ -2,14 +2,16 @@
 
 MB = 1 << 20
 
-# Decoded into Python, JSON takes up to 25 times its size, and two workers must fit in 2 GB.
+# In Python a value takes up to 100 bytes beside its text, and two workers must fit in 2 GB.
 MAX_RECORD_BYTES = 32 * MB
+MAX_VALUES = 2_000_000
+MAX_COLUMNS = 10_000
 # Well inside Python's recursion limit, so that the outcome does not depend on the runner's stack.
 MAX_NESTING = 500
 MAX_UTTERANCES = 20_000
 # Conversation logs compress about tenfold. Small files may do anything.
 MAX_EXPANSION = 800
-EXPANSION_ALLOWANCE = 256 * MB
+EXPANSION_ALLOWANCE = 128 * MB
 # A file with this many rejects, and more rejects than not, is not worth reading to its end.
 MAX_HOPELESS_REJECTS = 100_000
 REJECT_CHARACTERS = 2_000

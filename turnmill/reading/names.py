@@ -40,8 +40,9 @@ WITHIN_SPEAKER = _names("role type username name login id")
 
 CONVERSATION_ID = _names("""
     conversation_id conv_id convo_id dialogue_id dialog_id chat_id thread_id ticket_id session_id
-    message_tree_id conversation_num conversation_number conversation_hash meeting_id call_id case_id
-    conversation dialogue dialog thread ticket session chat""")
+    message_tree_id conversation_num conversation_number conversation_hash meeting_id call_id case_id""")
+# These may as well hold the words.
+WEAK_CONVERSATION_ID = _names("conversation dialogue dialog thread ticket session chat")
 RECORD_ID = _names("id uuid uid")
 POSITION = _names("""
     turn_id turn_index turn_idx turn_number turn_num turn_no turn utterance_index utterance_idx
@@ -62,6 +63,8 @@ WEAK_CONTEXT = _names(
 CONTINUATION = _names("""
     output response answer completion continuation reply a outputs target targets tgt target_text
     solution generation assistant assistant_message bot bot_response gpt""")
+# These answer only within a list of exchanges.
+WEAK_CONTINUATION = _names("system agent ai")
 INSTRUCTION_INPUT = _names("input context")
 SYSTEM_PROMPT = _names("system system_prompt system_message system_instruction")
 
@@ -74,7 +77,7 @@ METADATA = _names("""
 KNOWN: frozenset[str] = frozenset().union(
     RECORDS, TURNS, WEAK_TURNS, TRANSCRIPTS, PREFERENCES, TEXT, SPEAKER, SPEAKER_LISTS, CONVERSATION_ID,
     RECORD_ID, POSITION, TIME, DATE, PARENT, MESSAGE_ID, REPLIES, CONTEXT, WEAK_CONTEXT, CONTINUATION,
-    SYSTEM_PROMPT, METADATA,
+    SYSTEM_PROMPT, METADATA, WEAK_CONVERSATION_ID,
 )  # fmt: skip
 
 ROLES = {

@@ -115,7 +115,9 @@ def _speakers(block: Conversations) -> list[Speaker]:
 def _episodes(block: Conversations, config: Config) -> list[tuple[str | None, str]]:
     """In text format, which a terminal can show. Token limits and dedupe are left to a run."""
     targets = "assistant" if config.episodes.assistant_only else "all"
-    settings = config.episodes.model_copy(update={"format": "text", "targets": targets, "min_turns": 1})
+    settings = config.episodes.model_copy(
+        update={"format": "text", "targets": targets, "min_turns": 1, "tokenizer": None}
+    )
     table = episode_table(accumulate_episodes(block, settings, config.split))
     return list(zip(table["context"].to_pylist(), table["continuation"].to_pylist(), strict=True))
 

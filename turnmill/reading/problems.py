@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from enum import StrEnum
 
 from turnmill.errors import ShardError
-from turnmill.reading.limits import MAX_RECORD_BYTES, MB
+from turnmill.reading.limits import MAX_RECORD_BYTES, MAX_UTTERANCES, MB
 
 
 class Reason(StrEnum):
@@ -13,6 +13,7 @@ class Reason(StrEnum):
     NOT_UTF8 = "not UTF-8 (see `encoding`)"
     SURROGATE = "lone surrogate"
     TOO_DEEP = "nested too deeply"
+    TOO_MANY_VALUES = "too many values"
     BAD_ROW = "row does not fit the columns"
     MISSING_FIELD = "missing field"
     WRONG_TYPE = "wrong type"
@@ -46,6 +47,14 @@ def blaming(path: str) -> Iterator[None]:
         yield
     except FileError as error:
         raise ShardError(path, str(error)) from error
+
+
+def refuse_too_many(utterances: int, what: str) -> None:
+    if utterances > MAX_UTTERANCES:
+        raise FileError(
+            f"{what} has more than {MAX_UTTERANCES:,} utterances, the limit for one conversation. Split it, "
+            "or check that `fields.id` tells conversations apart."
+        )
 
 
 def too_large(what: str) -> FileError:

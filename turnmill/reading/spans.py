@@ -64,8 +64,7 @@ def read_records(
     with blaming(shard.path):
         layout = reader.detector.layout_of(iter([batch]))
         if layout.needs_whole_file:
-            raise ShardError(
-                shard_name,
+            raise FileError(
                 "each is one utterance, and a PCollection has no order. Name the field that orders them with "
                 "`fields.order`, or group them into one record for each conversation first.",
             )
@@ -107,7 +106,7 @@ class Reader:
             return blocks_of(read_linked_rows(batches(), shard, layout), layout)
         if layout.needs_whole_file:
             return group_rows(
-                lambda: (rows for each in batches() for rows in read_rows(each, layout)), shard, layout
+                lambda: (rows for each in batches() for rows in read_rows(each, layout)), layout
             )
         return (block for batch in batches() for block in self._batch_blocks(batch, layout))
 

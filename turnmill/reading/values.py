@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from turnmill.arrays import whole
 from turnmill.episodes.merge import WHITE_SPACE
+from turnmill.reading.limits import MAX_VALUES
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import Reason, RecordError
 
@@ -143,6 +144,8 @@ def json_problem(error: json.JSONDecodeError) -> str:
 def unpacked(value: Any) -> Any:
     """The list or object that a string spells, as a table's cells do; any other value as it is."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    if len(value) > MAX_VALUES and value.count(",") + value.count("[") > MAX_VALUES:
         return value
     with suppress(RecordError, RecursionError):
         return decode_json(value)

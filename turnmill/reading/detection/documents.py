@@ -10,7 +10,7 @@ from turnmill.reading.detection.messages import known_texts
 from turnmill.reading.detection.pairs import pairs_layout
 from turnmill.reading.detection.rows import conversation_ids
 from turnmill.reading.detection.sample import Sample, is_scalar, only
-from turnmill.reading.detection.transcripts import transcript_layout
+from turnmill.reading.detection.transcripts import is_transcript, transcript_layout
 from turnmill.reading.detection.trees import nested_tree_layout
 from turnmill.reading.detection.turns import are_speaker_pairs, turn_list, turn_lists
 from turnmill.reading.formats.json_document import Arrangement
@@ -40,7 +40,11 @@ def arrangement_of(document: Any, source: Source) -> Arrangement:
     if path := only([*_holders(document, (), source)], "list of records", "records"):
         return Arrangement("items", path)
     has_fields = any(is_scalar(value) or _is_field(key, source) for key, value in document.items())
-    return Arrangement("whole" if has_fields else "items")
+    items = list(document.values())
+    is_keyed = not has_fields and (
+        not items or _are_conversations(items, source) or _are_short(items, source)
+    )
+    return Arrangement("items" if is_keyed else "whole")
 
 
 def _is_one_conversation(items: list[Any], source: Source) -> bool:
@@ -66,15 +70,14 @@ def _is_by_column(document: dict[str, Any], source: Source) -> bool:
     if all(isinstance(column, dict) for column in columns):
         is_indexed = bool(columns[0]) and all(key.isdecimal() for key in columns[0])
         return is_indexed and all(list(column) == list(columns[0]) for column in columns)
-    if (
-        source.layout == "turns"
-        or source.fields.turns
-        or any(plain_name(key) in names.TURNS for key in document)
-    ):
-        return False  # lists that run side by side within one conversation
-    return all(
-        isinstance(each, list) and 0 < len(each) == len(columns[0]) and is_scalar(each[0]) for each in columns
-    )
+    if not all(isinstance(each, list) and 0 < len(each) == len(columns[0]) for each in columns):
+        return False
+    first_row = {key: column[0] for key, column in document.items()}
+    if source.layout == "transcript" or any(is_transcript(cell, source) for cell in first_row.values()):
+        return True
+    # Lists also run side by side within one conversation.
+    has_turns = source.fields.turns or any(plain_name(key) in names.TURNS for key in document)
+    return source.layout != "turns" and not has_turns and all(map(is_scalar, first_row.values()))
 
 
 def _has_ids_for_keys(document: dict[str, Any], source: Source) -> bool:

@@ -118,6 +118,8 @@ def _text_format(stored: Stored, source: Source) -> Format:
     lines = [line + "\n" for line in text.split("\n", _TEXT_LINES_JUDGED)[:_TEXT_LINES_JUDGED]]
     named = source.fields.names()
     dialect = dialect_of(lines, source.delimiter, _DELIMITERS.get(stored.extension, "\t"), named)
+    if not dialect.columns:
+        return TextLines(stored)
     has_columns = len(dialect.columns) > 1
     is_declared = (
         source.delimiter or named or source.layout in ("rows", "pairs") or stored.extension in _DELIMITERS

@@ -95,7 +95,8 @@ def _automatic(sample: Sample, source: Source) -> Layout | None:
     pairs = None if is_other else pairs_layout(sample, source)
     transcript = _transcript_beside(pairs, sample, source)
     is_rows = not transcript and look_like_rows(sample, source)
-    if pairs and is_rows and conversation_ids(sample) and pairs.context[0] in known_texts(sample, fields):
+    is_grouped = is_rows and (fields.id is not None or conversation_ids(sample))
+    if pairs and is_grouped and pairs.context[0] in known_texts(sample, fields):
         pairs = None
     if pairs:
         rival = next((each.path for each in lists if each.is_spoken and each.path not in _sides(pairs)), None)

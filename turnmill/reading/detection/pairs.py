@@ -79,15 +79,14 @@ def _unnamed_pair(sample: Sample, source: Source) -> Layout | None:
 def text_layout(sample: Sample, source: Source, wanted: set[Path]) -> Layout | None:
     if sample.kind is str:
         return Layout("text", source, text=())
-    found: list[Path]
     if source.fields.text:
         found = [sample.require(source.fields.text, "text")]
     else:
         found = sample.filled(names.TEXT, is_string) or sample.named(names.TEXT, is_string)[:1]
-    tops = [path for path in sample.fields if len(path) == 1 and sample.fields[path]]
+    tops: list[Path] = [path for path in sample.fields if len(path) == 1 and sample.fields[path]]
     if not found and (source.layout == "text" or len(tops) == 1):
         strings = [path for path in tops if sample.mostly(path, is_string)]
-        found = [path for path in strings if sample.mostly(path, is_prose)] or strings[: len(strings) == 1]
+        found = strings if len(strings) == 1 else [path for path in strings if sample.mostly(path, is_prose)]
     if (text := only(sample.distinct(found), "text field", "text")) is None:
         return None
     others = [path for path in tops if path != text[:1] and not _is_harmless(sample, path, wanted)]

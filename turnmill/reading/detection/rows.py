@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from turnmill.config import Source
+from turnmill.config import Fields, Source
 from turnmill.reading import names
 from turnmill.reading.detection.messages import has_speaker, known_texts, message_fields
 from turnmill.reading.detection.sample import Sample, is_prose, is_scalar
@@ -24,7 +24,9 @@ def look_like_rows(sample: Sample, source: Source) -> bool:
 
 
 def conversation_ids(sample: Sample) -> list[Path]:
-    return sample.filled(names.CONVERSATION_ID, lambda value: is_scalar(value) and not is_prose(value))
+    texts = known_texts(sample, Fields())[:1]
+    weak = sample.filled(names.WEAK_CONVERSATION_ID, lambda value: is_scalar(value) and not is_prose(value))
+    return sample.filled(names.CONVERSATION_ID, is_scalar) + [path for path in weak if path not in texts]
 
 
 def rows_layout(sample: Sample, source: Source) -> Layout:

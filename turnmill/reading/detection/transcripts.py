@@ -53,7 +53,7 @@ def is_transcript_file(text: str, source: Source) -> bool:
     if source.speakers or source.separator or separator_in(text):
         return True
     text = text[:_CHARACTERS_JUDGED]
-    if not _is_transcript(text, source, is_named=False):
+    if not is_transcript(text, source):
         return False
     found = labels_in(text, source)
     has_roles = any(plain_name(label.speaker) in names.ROLES for label in found)
@@ -63,10 +63,10 @@ def is_transcript_file(text: str, source: Source) -> bool:
 def _holds_transcripts(sample: Sample, path: Path, source: Source) -> bool:
     judged = sample.values(path)[:_TRANSCRIPTS_JUDGED]
     is_named = bool(path) and plain_name(path[-1]) in names.TURNS
-    return bool(judged) and 2 * sum(_is_transcript(text, source, is_named) for text in judged) >= len(judged)
+    return bool(judged) and 2 * sum(is_transcript(text, source, is_named) for text in judged) >= len(judged)
 
 
-def _is_transcript(text: Any, source: Source, is_named: bool) -> bool:
+def is_transcript(text: Any, source: Source, is_named: bool = False) -> bool:
     if not isinstance(text, str):
         return False
     if (source.separator in text) if source.separator else separator_in(text):

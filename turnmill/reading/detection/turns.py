@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from turnmill.config import Source
 from turnmill.reading import names
-from turnmill.reading.detection.messages import has_speaker, known_texts, message_fields
+from turnmill.reading.detection.messages import has_speaker, known_speaker, known_texts, message_fields
 from turnmill.reading.detection.sample import Sample, is_prose, is_scalar, is_string, only
 from turnmill.reading.detection.transcripts import are_labelled
 from turnmill.reading.layouts.layout import Layout
@@ -134,13 +134,11 @@ def _speaker_list(sample: Sample, path: Path, source: Source) -> Path | None:
 def _exchange_fields(items: Sample, source: Source) -> tuple[Path, Path] | None:
     fields = source.fields
     if fields.context and fields.continuation:
-        return items.require(fields.context[0], "context", "turns"), items.require(
-            fields.continuation, "continuation", "turns"
-        )
-    if fields.text or (known_texts(items, fields) and has_speaker(items, fields)):
-        return None
+        prompt = items.require(fields.context[0], "context", "turns")
+        return prompt, items.require(fields.continuation, "continuation", "turns")
     prompts = items.filled(names.CONTEXT, is_string) or items.filled(names.WEAK_CONTEXT, is_string)
-    replies = items.filled(names.CONTINUATION, is_string) or items.filled(
-        ("system", "agent", "ai"), is_string
-    )
-    return (prompts[0], replies[0]) if len(prompts) == len(replies) == 1 else None
+    replies = items.filled(names.CONTINUATION, is_string) or items.filled(names.WEAK_CONTINUATION, is_string)
+    if fields.text or fields.speaker or len(prompts) != 1 or len(replies) != 1:
+        return None
+    # With a speaker, the two are versions of one utterance, such as a source and its translation.
+    return (prompts[0], replies[0]) if known_speaker(items, None) in (None, *prompts, *replies) else None

@@ -64,7 +64,7 @@ class ValueBatch(Batch):
 
 @dataclass(kw_only=True)
 class ArrowBatch(Batch):
-    records: pa.StructArray
+    records: pa.Array  # of structs, or of strings
 
     def values(self) -> Iterator[Any]:
         # In slices, so that taking a sample converts little.
@@ -115,7 +115,11 @@ def is_valid(array: pa.Array) -> bool:
 
 def _decoded(records: pa.StructArray) -> list[Any]:
     try:
-        return python_values(records)
+        if not pa.types.is_struct(records.type):
+            return python_values(records)
+        # A null cell is still a field of its record.
+        blank = dict.fromkeys(each.name for each in records.type)
+        return [blank | record for record in python_values(records)]
     except (ValueError, OverflowError) as error:
         if len(records) > 1:
             return [value for at in range(len(records)) for value in _decoded(records[at : at + 1])]

@@ -23,12 +23,14 @@ from turnmill.reading.formats.stored import (
     whole_lines,
     with_unix_line_ends,
 )
-from turnmill.reading.limits import BATCH_BYTES, HEAD_BYTES, MAX_RECORD_BYTES
-from turnmill.reading.problems import Reason, RecordError, too_large
+from turnmill.reading.limits import BATCH_BYTES, HEAD_BYTES, MAX_COLUMNS, MAX_RECORD_BYTES, MAX_VALUES
+from turnmill.reading.problems import FileError, Reason, RecordError, too_large
 from turnmill.reading.shards import Shard, Span
 from turnmill.reading.values import Path, trimmed
 
 _NEWLINE, _QUOTE = b'\n"'
+# What closes a table that was copied from a chat or a README.
+_FENCE = ["```"]
 
 
 class _Parsed(NamedTuple):
@@ -41,6 +43,8 @@ class _Parsed(NamedTuple):
 
 class Delimited(Format):
     def __init__(self, stored: Stored, dialect: Dialect) -> None:
+        if len(dialect.columns) > MAX_COLUMNS:
+            raise FileError(f"has more than {MAX_COLUMNS:,} columns, which is the limit.")
         self._stored, self.dialect = stored, dialect
         self.name = "TSV" if dialect.delimiter == "\t" else "CSV"
 
@@ -59,11 +63,20 @@ class Delimited(Format):
             if not data:
                 continue
             refuse_other_encoding(data, line)
+            self._refuse_crowded(data)
             parsed = (chunk and self._by_arrow(data)) or self._by_python(data, line, is_last=not chunk)
             yield self._batch(parsed, line)
             line, rest = line + parsed.used_lines, parsed.rest
             if len(rest) > MAX_RECORD_BYTES:
                 raise too_large(f"the row on line {line}, which may lack a closing quote,")
+
+    def _refuse_crowded(self, data: bytes) -> None:
+        """A chunk is only this large where it holds one long row."""
+        marks = (self.dialect.delimiter.encode(), b'"', b"\n")
+        if len(data) > 2 * BATCH_BYTES and sum(map(data.count, marks)) > BATCH_BYTES + MAX_VALUES:
+            raise FileError(
+                f"has a row with more than {MAX_VALUES:,} delimiters, quotes and lines, the limit."
+            )
 
     def _batch(self, parsed: _Parsed, first_line: int) -> Batch:
         """Empty rows are no records. Nor is the header again, as in files that were joined."""
@@ -115,7 +128,7 @@ class Delimited(Format):
             try:
                 if row is None:
                     raise RecordError(Reason.BAD_ROW, "a quote opens a cell that is never closed")
-                if any(map(trimmed, row)):
+                if any(map(trimmed, row)) and row != _FENCE:
                     rows.append(self._fitted(row, is_sound))
                     starts.append(start)
             except RecordError as error:

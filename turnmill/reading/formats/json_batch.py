@@ -11,9 +11,9 @@ import pyarrow.json
 from turnmill.arrays import Ints, offsets_of, whole
 from turnmill.errors import ShardError
 from turnmill.reading.formats.batches import Batch, numbers_from
-from turnmill.reading.formats.json_scanner import damaged, is_too_deep
+from turnmill.reading.formats.json_scanner import beyond_limits, damaged
 from turnmill.reading.formats.stored import is_utf8
-from turnmill.reading.limits import MAX_NESTING, REJECT_CHARACTERS
+from turnmill.reading.limits import MAX_NESTING, MAX_VALUES, REJECT_CHARACTERS
 from turnmill.reading.problems import Reason, RecordError
 from turnmill.reading.shards import Shard
 from turnmill.reading.values import EACH, Path, decode_json
@@ -90,6 +90,8 @@ class JsonBatch(Batch):
     def columns(self, needed: Sequence[Path] | None) -> pa.StructArray | None:
         if not len(self) or not self._holds_objects() or not is_utf8(self.data):
             return None
+        if (self.stops - self.starts).max() > MAX_VALUES:
+            return None  # only `decode_record` counts values
         first = decode_record(self._text(0))
         try:
             lenient = None if needed is None else _type_for(first, needed)
@@ -113,7 +115,9 @@ class JsonBatch(Batch):
         # "[" and "{" differ in one bit.
         openers = np.flatnonzero((np.frombuffer(self.data, np.uint8) | 0x20) == _OPEN)
         counts = np.searchsorted(openers, self.stops) - np.searchsorted(openers, self.starts)
-        return any(is_too_deep(self._text(index)) for index in np.flatnonzero(counts > MAX_NESTING).tolist())
+        return any(
+            beyond_limits(self._text(index)) for index in np.flatnonzero(counts > MAX_NESTING).tolist()
+        )
 
     def _parsed(self, kind: pa.DataType, other_fields: str) -> pa.StructArray | None:
         if not pa.types.is_struct(kind) or not kind.num_fields:
@@ -133,8 +137,8 @@ class JsonBatch(Batch):
 
 def decode_record(text: bytes) -> Any:
     """The value, or a RecordError in its place."""
-    if is_too_deep(text):
-        return RecordError(Reason.TOO_DEEP, f"the limit is {MAX_NESTING} levels")
+    if problem := beyond_limits(text):
+        return problem
     try:
         return decode_json(text)
     except RecordError as error:

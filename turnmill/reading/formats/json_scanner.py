@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from turnmill.arrays import Ints
-from turnmill.reading.limits import MAX_NESTING, MAX_RECORD_BYTES
-from turnmill.reading.problems import FileError, RecordError, too_large
+from turnmill.reading.limits import MAX_NESTING, MAX_RECORD_BYTES, MAX_VALUES, MB
+from turnmill.reading.problems import FileError, Reason, RecordError, too_large
 from turnmill.reading.values import decode_json
 
 _QUOTE, _COMMA, _COLON = b'",:'
@@ -53,18 +53,28 @@ class Scanner:
         return Marks(at, byte, depth)
 
 
-def is_too_deep(text: bytes) -> bool:
-    if len(text) <= MAX_NESTING or text.count(b"[") + text.count(b"{") <= MAX_NESTING:
-        return False
-    scanner, step = Scanner(), 1 << 20
-    depths = (scanner.marks(text[start : start + step]).depth for start in range(0, len(text), step))
-    return any(depth.max(initial=0) > MAX_NESTING for depth in depths)
+def beyond_limits(text: bytes) -> RecordError | None:
+    """Why the text should not be decoded, if it should not."""
+    if len(text) <= MAX_NESTING or (
+        len(text) <= MAX_VALUES and text.count(b"[") + text.count(b"{") <= MAX_NESTING
+    ):
+        return None
+    scanner, count = Scanner(), 0
+    for start in range(0, len(text), MB):
+        marks = scanner.marks(text[start : start + MB])
+        if marks.depth.max(initial=0) > MAX_NESTING:
+            return RecordError(Reason.TOO_DEEP, f"it is nested more than {MAX_NESTING} levels deep")
+        count += int(np.count_nonzero((marks.byte == _COMMA) | (_STEP[marks.byte] > 0)))
+        if count > MAX_VALUES:
+            return RecordError(Reason.TOO_MANY_VALUES, f"it holds more than {MAX_VALUES:,} values")
+    return None
 
 
 def completed(start: bytes) -> bytes:
     """The first value of a text that may stop short, cut back to its last comma and closed."""
+    if problem := beyond_limits(start):
+        raise FileError(f"cannot be read as one record: {problem.detail}, which is the limit.")
     marks = Scanner().marks(start)
-    _refuse_depth(marks)
     if len(ends := np.flatnonzero(marks.depth == 0)):
         return start[: marks.at[ends[0]] + 1]
     if not len(marks.at):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from turnmill.reading.formats.batches import ArrowBatch, Batch, Format, numbers_from
@@ -15,6 +16,7 @@ from turnmill.reading.shards import Shard, Span
 from turnmill.reading.values import Path
 
 _PROBE_ROWS = 8
+_GROUPS_JUDGED = 4
 _MOST_ROWS = 1 << 15
 
 
@@ -59,7 +61,11 @@ class Parquet(Format):
         stored = self._stored
         with self._decompressed() if stored.compression else stored.open() as raw:
             try:
-                yield pq.ParquetFile(raw, buffer_size=MB, pre_buffer=False)
+                metadata = pq.read_metadata(raw)
+                repeated = _repetitive_columns(metadata)
+                yield pq.ParquetFile(
+                    raw, metadata=metadata, read_dictionary=repeated, buffer_size=MB, pre_buffer=False
+                )
             except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError) as error:
                 if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
                     raise
@@ -84,6 +90,25 @@ def _start(group: pq.RowGroupMetaData) -> int:
     return int((column.has_dictionary_page and column.dictionary_page_offset) or column.data_page_offset)
 
 
+def _repetitive_columns(metadata: pq.FileMetaData) -> list[str]:
+    """Those that stay encoded until a batch is measured, because their stored size says little."""
+    strings = {each.name for each in metadata.schema.to_arrow_schema() if each.type == pa.string()}
+    groups = map(metadata.row_group, range(min(metadata.num_row_groups, _GROUPS_JUDGED)))
+    columns = (group.column(at) for group in groups for at in range(group.num_columns))
+    found = {each.path_in_schema for each in columns if each.total_uncompressed_size < 64 * each.num_values}
+    return sorted(found & strings)
+
+
+def _decoded_size(records: pa.StructArray) -> int:
+    size = 0
+    for column in records.flatten():
+        if pa.types.is_dictionary(column.type) and pa.types.is_string(column.type.value_type):
+            size += pc.sum(pc.binary_length(column.dictionary).take(column.indices)).as_py() or 0
+        else:
+            size += column.nbytes
+    return size
+
+
 def _rows_per_batch(file: pq.ParquetFile, group: int, columns: list[str] | None) -> int:
     """The stored size understates repeated values, so a few rows are measured too."""
     metadata = file.metadata.row_group(group)
@@ -91,15 +116,22 @@ def _rows_per_batch(file: pq.ParquetFile, group: int, columns: list[str] | None)
     if stored > MAX_RECORD_BYTES:
         raise too_large("a row")
     probe = next(file.iter_batches(_PROBE_ROWS, [group], columns, use_threads=False))
-    return max(1, min(_MOST_ROWS, int(2 * BATCH_BYTES / max(stored, probe.nbytes / len(probe), 1))))
+    return max(
+        1,
+        min(
+            _MOST_ROWS,
+            int(2 * BATCH_BYTES / max(stored, _decoded_size(probe.to_struct_array()) / len(probe), 1)),
+        ),
+    )
 
 
 def _small_enough(records: pa.StructArray) -> Iterator[pa.StructArray]:
-    if len(records) > 1 and records.nbytes > 4 * BATCH_BYTES:
+    size = _decoded_size(records)
+    if len(records) > 1 and size > 4 * BATCH_BYTES:
         half = len(records) // 2
         yield from _small_enough(records[:half])
         yield from _small_enough(records[half:])
-    elif records.nbytes > MAX_RECORD_BYTES:
+    elif size > MAX_RECORD_BYTES:
         raise too_large("a row")
     else:
         yield records

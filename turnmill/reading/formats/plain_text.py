@@ -4,12 +4,22 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from turnmill.reading.formats.batches import Batch, Format, ValueBatch, numbers_from
-from turnmill.reading.formats.stored import Stored, refuse_other_encoding, whole_lines, with_unix_line_ends
+from turnmill.arrays import string_offsets
+from turnmill.episodes.merge import trim
+from turnmill.reading.formats.batches import ArrowBatch, Batch, Format, ValueBatch, numbers_from
+from turnmill.reading.formats.stored import (
+    Stored,
+    is_utf8,
+    refuse_other_encoding,
+    whole_lines,
+    with_unix_line_ends,
+)
 from turnmill.reading.limits import MAX_RECORD_BYTES
 from turnmill.reading.problems import Reason, RecordError, too_large
-from turnmill.reading.shards import Span
+from turnmill.reading.shards import Shard, Span
 from turnmill.reading.values import Path, trimmed
 
 
@@ -23,12 +33,10 @@ class TextLines(Format):
         first = 1
         for data in whole_lines(with_unix_line_ends(self._stored.chunks())):
             refuse_other_encoding(data, first)
-            lines = data.split(b"\n")[:-1]
-            records = {at: text for at, line in enumerate(lines, first) if line and (text := _decoded(line))}
-            yield ValueBatch(
-                shards=[span.shard], numbers=np.fromiter(records, np.int64), records=[*records.values()]
+            yield (
+                _lines(span.shard, data, first) if is_utf8(data) else _damaged_lines(span.shard, data, first)
             )
-            first += len(lines)
+            first += data.count(b"\n")
 
 
 class WholeText(Format):
@@ -45,6 +53,17 @@ class WholeText(Format):
                 raise too_large("the transcript")
         refuse_other_encoding(bytes(data))
         yield ValueBatch(shards=[span.shard], numbers=numbers_from(1, 1), records=[_decoded(bytes(data))])
+
+
+def _lines(shard: Shard, data: bytes, first: int) -> Batch:
+    lines = trim(pc.split_pattern(pa.array([data], pa.binary()), "\n").values.view(pa.string()))
+    filled = np.flatnonzero(np.diff(string_offsets(lines)))
+    return ArrowBatch(shards=[shard], numbers=filled + first, records=lines.take(filled))
+
+
+def _damaged_lines(shard: Shard, data: bytes, first: int) -> Batch:
+    records = {at: text for at, line in enumerate(data.split(b"\n"), first) if (text := _decoded(line))}
+    return ValueBatch(shards=[shard], numbers=np.fromiter(records, np.int64), records=[*records.values()])
 
 
 def _decoded(data: bytes) -> Any:

@@ -2,8 +2,10 @@
 
 import codecs
 import lzma
+import zlib
+from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from itertools import islice
 from typing import BinaryIO, cast
 
 import numpy as np
@@ -46,9 +48,12 @@ class Stored:
         if self.is_plain or stored.startswith(_PARQUET):
             self.head, self.is_small = stored.removeprefix(codecs.BOM_UTF8), shard.size <= HEAD_BYTES
             return
-        with closing(self.chunks(size=HEAD_BYTES)) as chunks:  # type: ignore[type-var]
-            self.head = next(chunks, b"")
-            self.is_small = next(chunks, None) is None
+        chunks = self.chunks(size=HEAD_BYTES)
+        self.head = next(chunks, b"")
+        self.is_small = next(chunks, None) is None
+        if self.compression and not self.is_small and _is_repetitive(self.head):
+            # Finding a bomb by decompressing it is far quicker than by parsing it.
+            deque(islice(chunks, EXPANSION_ALLOWANCE // HEAD_BYTES), maxlen=0)
 
     @property
     def is_parquet(self) -> bool:
@@ -96,11 +101,11 @@ class Stored:
                 yield chunk
 
     def _decompressed(self, size: int) -> Iterator[bytes]:
-        allowed = max(EXPANSION_ALLOWANCE, MAX_EXPANSION * self.shard.size)
+        expanded = 0
         with self.open() as file, self._decompressor(file) as stream:
             while chunk := self._read_checked(stream, size):
-                allowed -= len(chunk)
-                if allowed < 0:
+                expanded += len(chunk)
+                if expanded > EXPANSION_ALLOWANCE and expanded > MAX_EXPANSION * file.tell():
                     raise FileError(
                         f"expands to more than {MAX_EXPANSION} times its size, the limit for a compressed "
                         "file. If it is real data, decompress it first."
@@ -178,6 +183,10 @@ def refuse_other_encoding(data: bytes, first_line: int = 1, tolerated: float | N
             f"line {bad[0]} is not UTF-8. Set the source's `encoding` to the file's own (on Windows often "
             "cp1252), or save the file as UTF-8."
         )
+
+
+def _is_repetitive(text: bytes) -> bool:
+    return 50 * len(zlib.compress(text, 1)) < len(text)
 
 
 def _compression_of(start: bytes) -> str | None:

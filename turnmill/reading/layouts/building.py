@@ -20,11 +20,10 @@ from turnmill.blocks import (
     labels,
     table_of,
 )
-from turnmill.errors import ShardError
 from turnmill.ledger import Count, Ledger, Reject
 from turnmill.reading.layouts.layout import Layout
-from turnmill.reading.limits import BATCH_BYTES, MAX_UTTERANCES
-from turnmill.reading.problems import Reason
+from turnmill.reading.limits import BATCH_BYTES
+from turnmill.reading.problems import Reason, refuse_too_many
 from turnmill.reading.shards import Shard
 from turnmill.reading.values import as_text, at, trimmed
 
@@ -61,19 +60,10 @@ class Conversation(msgspec.Struct):
     record_fields: Sequence[str | None] = ()
 
     def locate(self, shard: Shard, number: int, record: Any, layout: Layout) -> "Conversation":
-        refuse_too_many(len(self.turns), shard, number)
+        refuse_too_many(len(self.turns), f"record {number}")
         self.shard, self.number = shard.name, number
         self.record_fields = wanted_of(record, layout)
         return self
-
-
-def refuse_too_many(utterances: int, shard: Shard, number: int) -> None:
-    if utterances > MAX_UTTERANCES:
-        raise ShardError(
-            shard.path,
-            f"the conversation at record {number} has more than {MAX_UTTERANCES:,} utterances, which is the "
-            "limit. Split it, or check that `fields.id` tells conversations apart.",
-        )
 
 
 def wanted_of(record: Any, layout: Layout) -> list[str | None]:

@@ -157,7 +157,7 @@ def _ids(records: pa.StructArray, batch: Batch, layout: Layout) -> pa.Array:
 
 
 def _all_blank(records: pa.StructArray, paths: Iterable[Path]) -> bool:
-    present = {field.name for field in records.type}
+    present = {field.name for field in records.type} if pa.types.is_struct(records.type) else ()
     return all(_is_blank(column_at(records, path)) for path in paths if path[0] in present)
 
 

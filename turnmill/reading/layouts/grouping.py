@@ -14,24 +14,24 @@ import pyarrow.compute as pc
 from turnmill.arrays import Hashes, Ints, changes, run_offsets, run_sums, slices_by_weight, values
 from turnmill.blocks import ROW_SCHEMA, Conversations, Kind, Rows, stacked, with_columns
 from turnmill.ledger import Count, Ledger, Reject
-from turnmill.reading.layouts.building import conversations_block, refuse_too_many
+from turnmill.reading.layouts.building import conversations_block
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.limits import BLOCK_BYTES, REJECT_CHARACTERS
-from turnmill.reading.problems import Reason
-from turnmill.reading.shards import Shard
+from turnmill.reading.problems import Reason, refuse_too_many
 
 # Files up to this size are not read again for the second pass.
 _REMEMBERED_BYTES = 4 * BLOCK_BYTES
 
 
-def group_rows(read: Callable[[], Iterator[Rows]], shard: Shard, layout: Layout) -> Iterator[Conversations]:
+def group_rows(read: Callable[[], Iterator[Rows]], layout: Layout) -> Iterator[Conversations]:
     """Conversations in the order of their first rows. `read` gives the file's rows from the start."""
-    seen: list[Hashes] = []
+    seen: list[pa.StructArray] = []
     remembered: list[Rows] = []
     with_media: set[str | None] = set()
     size = 0
     for rows in read():
-        seen.append(values(rows.table["identity"].unique()))
+        seen.append(rows.table["identity"].value_counts())
+        refuse_too_many(pc.max(seen[-1].field("counts")).as_py() or 0, "an id")
         with_media.update(
             reject.conversation_id for reject in rows.ledger.rejects if reject.reason == Reason.MEDIA
         )
@@ -47,13 +47,15 @@ def group_rows(read: Callable[[], Iterator[Rows]], shard: Shard, layout: Layout)
         table, due = with_columns(table, rank=rank), ready_after[rank]
         for when in np.unique(due).tolist():
             waiting[when].append(table.filter(due == when))
-        yield from _conversations(stacked(waiting.pop(step, [table[:0]])), ledger, shard, layout)
+        yield from _conversations(stacked(waiting.pop(step, [table[:0]])), ledger, layout)
 
 
-def _schedule(seen: list[Hashes]) -> tuple[Hashes, Ints, Ints]:
+def _schedule(seen: list[pa.StructArray]) -> tuple[Hashes, Ints, Ints]:
     """The sorted identities, the rank of each by first row, and the step after which each rank can go."""
     steps = np.repeat(np.arange(len(seen)), [len(each) for each in seen])
-    identities, first, inverse = np.unique(np.concatenate(seen), return_index=True, return_inverse=True)
+    found, counts = (values(column) for column in pa.concat_arrays(seen).flatten())
+    identities, first, inverse = np.unique(found, return_index=True, return_inverse=True)
+    refuse_too_many(np.bincount(inverse, counts).max(initial=0), "an id")
     ranks = np.argsort(np.argsort(first))
     last_step = np.zeros(len(identities), np.int64)
     np.maximum.at(last_step, ranks[inverse], steps)
@@ -81,12 +83,10 @@ def _without_media(rows: Rows, ids: set[str | None]) -> tuple[pa.Table, Ledger]:
     return rows.table.filter(~lost), rows.ledger.plus(counts, rejects)
 
 
-def _conversations(table: pa.Table, ledger: Ledger, shard: Shard, layout: Layout) -> Iterator[Conversations]:
+def _conversations(table: pa.Table, ledger: Ledger, layout: Layout) -> Iterator[Conversations]:
     order = np.argsort(values(table["rank"]), kind="stable")
     offsets = run_offsets(changes(values(table["rank"])[order]))
     sizes = np.diff(offsets)
-    if len(sizes):
-        refuse_too_many(int(sizes.max()), shard, table["record"][order[offsets[sizes.argmax()]]].as_py())
     weights = run_sums(values(pc.binary_length(table["text"]))[order], offsets)
     for part in list(slices_by_weight(weights, BLOCK_BYTES // 2)) or [slice(0, 0)]:
         firsts = table.select(["id", "shard", "record"]).take(order[offsets[part]])

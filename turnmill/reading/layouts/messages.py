@@ -18,6 +18,7 @@ _MEDIA = re.compile("image|audio|video|file|document|inlinedata|assetpointer")
 _CALLS = ("toolcall", "tooluse", "functioncall", "servertooluse")
 _RESULTS = ("toolresult", "toolresponse", "functionresponse", "functioncalloutput")
 _THOUGHTS = ("reasoning", "thinking", "redactedthinking", "reasoningtext", "summarytext")
+_RESULT_KEYS = ("content", "output", "response", "result", "value", "text")
 _TEXT_KEYS = ("text", "value", "content", "thinking", "reasoning", "refusal", "summary")
 
 
@@ -56,6 +57,8 @@ def is_caller(speaker: str | None) -> bool:
 
 
 def speaker_text(speaker: Any) -> str | None:
+    if is_blank(speaker):
+        return None
     if isinstance(speaker, dict):
         speaker = first_of(speaker, names.WITHIN_SPEAKER)
     if isinstance(speaker, dict | list):
@@ -93,8 +96,13 @@ def _with_extras(turn: Turn, message: dict[str, Any], content: Any) -> list[Turn
     if is_caller(turn.speaker) and not is_blank(content):
         found.calls += calls_in(content)
     elif turn.role == Role.TOOL:
-        found.texts.append(_result_text(content))
-    elif content is None and _kind(message) in (*_CALLS, *_RESULTS, *_THOUGHTS):
+        found.texts.append(_result_text(first_of(message, _RESULT_KEYS) if content is None else content))
+    elif content is None and isinstance(message.get("api"), dict):
+        # Taskmaster writes a call as {name: arguments}.
+        found.calls += calls_in(
+            [{"name": name, "arguments": given} for name, given in message["api"].items()]
+        )
+    elif content is None and "type" in message and _kind(message) in (*_CALLS, *_RESULTS, *_THOUGHTS):
         # In OpenAI's Responses format, calls and results are items beside the messages.
         _add_part(message, found)
         turn.role = turn.role or Role.ASSISTANT
@@ -143,7 +151,7 @@ def _add_part(part: dict[str, Any], found: _Content) -> None:
     elif kind in _THOUGHTS or part.get("thought") is True:
         found.thoughts.append(text_of(first_of(part, _TEXT_KEYS)))
     elif _MEDIA.search(kind):
-        raise RecordError(Reason.MEDIA, f"a part of a message is of type {kind!r:.40}")
+        raise RecordError(Reason.MEDIA, f"a part of a message is of type {part.get('type', kind)!r:.40}")
     elif not any(key in part for key in _TEXT_KEYS) and kind != "text":
         raise RecordError(Reason.WRONG_TYPE, f"a part of a message, of type {kind!r:.40}, has no text")
     else:
@@ -155,14 +163,14 @@ def _kind(part: dict[str, Any]) -> str:
     """Gemini's parts have no type, but one key that tells."""
     if isinstance(kind := first_of(part, ("type", "content_type")), str):
         return plain_name(kind)
-    keys = (plain_name(key) for key, value in part.items() if value is not None)
+    keys = (plain_name(key) for key, value in part.items() if value is not None and "text" not in part)
     return next((key for key in keys if key in (*_CALLS, *_RESULTS) or _MEDIA.search(key)), "")
 
 
 def _result(part: dict[str, Any]) -> Turn:
     inner = first_of(part, ("functionResponse", "function_response"))
     part = inner if isinstance(inner, dict) else part
-    text = _result_text(first_of(part, ("content", "output", "response", "value", "text")))
+    text = _result_text(first_of(part, _RESULT_KEYS))
     call_id = as_key(first_of(part, ("tool_use_id", "tool_call_id", "call_id", "id")))
     return Turn(text, "tool", Role.TOOL, name=as_key(part.get("name")), call_id=call_id)
 

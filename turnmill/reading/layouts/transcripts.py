@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 from turnmill.config import Source
 from turnmill.reading import names
 from turnmill.reading.layouts.building import Conversation, Turn
 from turnmill.reading.layouts.layout import Layout
+from turnmill.reading.limits import MAX_UTTERANCES
 from turnmill.reading.names import plain_name
-from turnmill.reading.problems import Reason, RecordError
+from turnmill.reading.problems import Reason, RecordError, refuse_too_many
 from turnmill.reading.values import at, dotted, trimmed, unpacked
 
 _TIME = r"[\[(]?(?:[\d/.-]{6,10},?\ )?\d\d?:\d\d(?::\d\d)?(?:[.,]\d+)?(?:\s?[AaPp][Mm])?[\])]?"
@@ -41,6 +43,7 @@ def read_transcript(record: Any, layout: Layout) -> Conversation:
         raise RecordError(reason, f"{dotted(layout.text or ())!r} should be a transcript")
     text = text.replace("\r\n", "\n")
     if layout.separator:
+        refuse_too_many(text.count(layout.separator), "a transcript")
         return Conversation(
             [turn_of_string(piece, layout) for piece in text.split(layout.separator) if trimmed(piece)]
         )
@@ -68,8 +71,10 @@ def opening_label(text: str, source: Source) -> Label | None:
 def labels_in(text: str, source: Source) -> list[Label]:
     """The labels that start turns. They are all written in the way of the first."""
     if text.startswith("\n\nHuman:") and not source.speakers:
-        return [Label(match["colon"], *match.span()) for match in _HH_RLHF.finditer(text)]
-    candidates = list(_candidates(text, source))
+        matches = islice(_HH_RLHF.finditer(text), MAX_UTTERANCES + 1)
+        return [Label(match["colon"], *match.span()) for match in matches]
+    candidates = list(islice(_candidates(text, source), MAX_UTTERANCES + 1))
+    refuse_too_many(len(candidates), "a transcript")
     found = [label for style, label in candidates if style == candidates[0][0]]
     in_chat = [label for label in found if plain_name(label.speaker) in names.MODEL_CHAT_LABELS]
     if len({plain_name(label.speaker) for label in in_chat}) < 2 or source.speakers:
