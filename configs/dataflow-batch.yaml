@@ -13,4 +13,5 @@ beam:
   temp_location: gs://my-bucket/tmp
   # Dataflow runs one Python process for each core, and this gives each 4 GB.
   machine_type: n2-standard-4
+  num_workers: 10
   max_num_workers: 50

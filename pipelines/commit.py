@@ -21,12 +21,12 @@ from turnmill.intake.changes import (
 )
 from turnmill.intake.job import Job, Orders, configured
 from turnmill.pipelines.batch import CommitShards
-from turnmill.pipelines.runners import Runner
+from turnmill.pipelines.runners import LostContact, Runner
 from turnmill.store.catalog import Catalog, ShardRecord
 from turnmill.store.folder import CATALOG, JOB, STAGING, Draft, Store, checksum
 from turnmill.store.lock import writer_lock
 from turnmill.store.plans import with_plan
-from turnmill.store.publish import roll_back, sweep
+from turnmill.store.publish import require_whole, roll_back, sweep
 from turnmill.transforms._files import BeamFiles
 
 
@@ -84,6 +84,7 @@ class Writer(NamedTuple):
         require_shards(listed, listing, base.shards if base else ())
         if base:
             require_same_settings(config, base, listing)
+            require_whole(store, base)
         elif before:
             require_rebuildable(before, listing, store.files, config.output)
         elif from_step:
@@ -121,6 +122,8 @@ class Writer(NamedTuple):
                 self.runner.run(
                     lambda pipeline: pipeline | CommitShards(job, from_step=from_step, plan=plan, spill=spill)
                 )
+            except LostContact:
+                raise
             except BaseException as error:
                 # After Ctrl-C, a job on another runner goes on and needs its files.
                 if self.runner.is_embedded or isinstance(error, TurnmillError):

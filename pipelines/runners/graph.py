@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 # Below this depth are the insides of Beam's own composites.
-_DEPTH = 2
+_DEPTH = 3
 
 
 def describe_graph(graph: Any, runner_name: str) -> str:

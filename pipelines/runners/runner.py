@@ -20,6 +20,7 @@ from apache_beam.options.pipeline_options import (
     WorkerOptions,
 )
 from apache_beam.options.pipeline_options_validator import PipelineOptionsValidator
+from apache_beam.runners.dataflow.dataflow_runner import DataflowRuntimeException
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.runners.runner import PipelineRunner
 
@@ -35,6 +36,10 @@ from turnmill.pipelines.runners.wheel import build_wheel
 from turnmill.terminal import console, plain
 
 _EXCEPTION_LINE = re.compile(r"^(?:Caused by: )?[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)
+
+
+class LostContact(TurnmillError):
+    """The launcher can no longer follow a job. The job has not failed, and still needs its files."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +95,8 @@ class Runner:
                 # A portable runner's worker in this process prints its tracebacks, besides reporting them.
                 with redirect_stderr(io.StringIO()):
                     pipeline.run().wait_until_finish()
+        except TurnmillError:
+            raise
         except Exception as error:
             raise _plain_error(error) from error
 
@@ -119,8 +126,17 @@ class Runner:
             f"gcloud dataflow jobs {stop} {job.job_id()} --project={cloud.project} --region={cloud.region}",
             soft_wrap=True,
         )
-        if not self.is_detached:
+        if self.is_detached:
+            return
+        try:
             job.wait_until_finish()
+        except DataflowRuntimeException:
+            raise
+        except Exception as error:
+            raise LostContact(
+                f"Lost contact with Dataflow job {job.job_id()}, which goes on and commits by itself. "
+                "Follow it at the address above: a new run on this output would take its place."
+            ) from error
 
 
 def choose_runner(config: Config, flags: Sequence[str], *, streaming: bool = False) -> Runner:
@@ -154,8 +170,6 @@ def _use_threads(options: PipelineOptions) -> None:
 
 
 def _plain_error(error: Exception) -> TurnmillError:
-    if isinstance(error, TurnmillError):
-        return error
     text = f"{type(error).__name__}: {error}"
     if packed := unpack_error(text):
         return packed

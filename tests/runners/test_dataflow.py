@@ -11,10 +11,12 @@ import apache_beam as beam
 import pytest
 from apache_beam.io.gcp.gcsio import GcsIO
 from apache_beam.options.pipeline_options import StandardOptions
+from apache_beam.runners.dataflow.dataflow_runner import DataflowRuntimeException
 from apache_beam.runners.dataflow.internal import apiclient
 from typer.testing import CliRunner
 
 from turnmill.config import load_config
+from turnmill.errors import TurnmillError, pack_error
 from turnmill.files import FileInfo, Files
 from turnmill.pipelines import cli, commit
 from turnmill.pipelines.runners import choose_runner
@@ -116,6 +118,31 @@ def test_a_template_launch_over_100_000_shards_submits_a_small_graph_and_returns
     assert job.graph.ByteSize() < 1_000_000  # Dataflow takes 10 MB
     assert "turnmill/transforms/_files.py" in job.staged
     assert b"099999.jsonl" in (tmp_path / "dataset" / JOB).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("ending", "message", "goes_on"),
+    [
+        (
+            DataflowRuntimeException(f"FAILED: RuntimeError: {pack_error(TurnmillError('bad'))}", None),
+            "^bad$",
+            False,
+        ),
+        (AssertionError("Job did not reach to a terminal state"), "Lost contact with Dataflow job 42", True),
+    ],
+)
+@pytest.mark.usefixtures("submitted", "bucket_on_disk")
+def test_only_a_failed_job_is_fenced_off(monkeypatch, tmp_path, capsys, ending, message, goes_on):
+    def wait():
+        raise ending
+
+    job = SimpleNamespace(has_job=True, job_id=lambda: "42", wait_until_finish=wait)
+    monkeypatch.setattr(beam.Pipeline, "run", lambda pipeline: job)
+    config = load_config(CONFIG)
+    with pytest.raises(TurnmillError, match=message):
+        commit.commit(config, runner=choose_runner(config, []))
+    assert "gcloud dataflow jobs cancel 42" in capsys.readouterr().err
+    assert (tmp_path / "dataset" / JOB).exists() is goes_on
 
 
 def test_the_streaming_flag_follows_the_job_and_not_the_config():

@@ -1,5 +1,9 @@
 """The commands, with input and output on the emulators of Cloud Storage and S3."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from turnmill import open_dataset
@@ -43,3 +47,12 @@ def test_someone_elses_folder_is_left_alone(turnmill, bucket, every_stage_config
     refusal = turnmill("run", every_stage_config(f"{bucket}/logs"), "--output", f"{bucket}/out", code=2)
     assert "notes.txt" in refusal.stderr
     assert len(files.walk(bucket)) == 2
+
+
+def test_the_flex_launcher_runs_a_config_in_a_bucket(new_bucket, every_stage_config, shard):
+    bucket = new_bucket("gs")
+    files.write(f"{bucket}/logs/0.jsonl", shard(0))
+    files.write(f"{bucket}/job.yaml", every_stage_config("logs").read_bytes())
+    launcher = Path(__file__).parents[2] / "flex/launcher.py"
+    subprocess.run([sys.executable, launcher, f"--config={bucket}/job.yaml", "--overwrite=true"], check=True)
+    assert len(open_dataset(f"{bucket}/out").batch(0)) == 8
