@@ -7,7 +7,7 @@ from typing import Any
 
 import apache_beam as beam
 
-from turnmill.blocks import Block, Conversations, Rows
+from turnmill.blocks import Block, Conversations, Place, Rows
 from turnmill.config import Source
 from turnmill.episodes.gather import Contribution, gather_buckets, stamp_rows
 from turnmill.errors import UsageError
@@ -15,11 +15,12 @@ from turnmill.files import absolute
 from turnmill.intake.changes import find_changes, list_shards, require_shards
 from turnmill.intake.parts import Intake, Part, plan_parts, read_part
 from turnmill.intake.survey import Finding, Probe, plan_probes, survey
+from turnmill.ledger import Count, Ledger
 from turnmill.transforms._files import BeamFiles
 from turnmill.transforms._gather import GatherRows
 from turnmill.transforms._records import RECORDS, ReadArrivingRecords, read_all_records, sorted_blocks
 from turnmill.transforms._scratch import spill_folder
-from turnmill.transforms._steps import Collect, FanOut, flat_step, step
+from turnmill.transforms._steps import Collect, FanOut, flat_step, record_metrics, step
 
 
 class ReadConversations(beam.PTransform):
@@ -55,13 +56,16 @@ class ReadConversations(beam.PTransform):
             )
             wanted = {name: source.keep for name, source in self._sources.items()}
             read = intake | FanOut("Reading", attrgetter("parts")) | ReadParts(self._sources, wanted)
-            return self._gathered(read, intake | "Weigh" >> step(attrgetter("weight")))
+            tails = intake | "Unfinished lines" >> flat_step(_unfinished, self._sources).with_output_types(
+                Conversations
+            )
+            return self._gathered(read, intake | "Weigh" >> step(attrgetter("weight")), tails)
         (source,) = self._sources.values()
         if not start.is_bounded:
             return start | ReadArrivingRecords(source)
         return self._gathered(*read_all_records(start, source))
 
-    def _gathered(self, read: Any, weight: beam.PCollection) -> beam.PCollection:
+    def _gathered(self, read: Any, weight: beam.PCollection, *more: beam.PCollection) -> beam.PCollection:
         sources = self._sources
         gathered = (
             read.rows
@@ -72,7 +76,7 @@ class ReadConversations(beam.PTransform):
         accounts = read.rows | "Keep accounts" >> step(_account_only, sources).with_output_types(
             Conversations
         )
-        return (read.conversations, gathered, accounts) | beam.Flatten()
+        return (read.conversations, gathered, accounts, *more) | beam.Flatten()
 
 
 def as_blocks(elements: beam.PCollection) -> beam.PCollection:
@@ -141,6 +145,15 @@ def _with_all_findings(start: Any, batches: list[list[Finding]], parts: Callable
 
 def _read(part: Part, sources: Mapping[str, Source], wanted: Mapping[str, Sequence[str]]) -> Iterator[Any]:
     return read_part(part, sources[part.source], wanted[part.source], BeamFiles())
+
+
+def _unfinished(intake: Intake, sources: Mapping[str, Source]) -> Iterator[Conversations]:
+    for number, (shard, tail) in enumerate(intake.unfinished.items(), len(intake.parts)):
+        ledger = Ledger().plus({Count.RECORDS: 1, Count.UNFINISHED: 1}, [tail])
+        record_metrics(ledger.counts)
+        yield Conversations.empty(
+            source=shard.source, ledger=ledger, place=Place(number), origin=sources[shard.source]
+        )
 
 
 def _tag_blocks(element: Any) -> Iterator[Any]:

@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple, SupportsInt
 
+import msgspec
+
 
 class Count(StrEnum):
     """Each group's first count is the sum of the others in it."""
 
     RECORDS = "records"
     MALFORMED = "malformed"
+    UNFINISHED = "unfinished"
     MEDIA = "media"
     EMPTY_ROWS = "empty_rows"
     REPEATED_ROWS = "repeated_rows"
@@ -46,6 +49,10 @@ class Reject(NamedTuple):
     detail: str
     record: str
     conversation_id: str | None = None
+
+
+def encode_rejects(source: str, rejects: Iterable[Reject]) -> bytes:
+    return msgspec.json.Encoder().encode_lines({"source": source, **each._asdict()} for each in rejects)
 
 
 @dataclass(frozen=True)

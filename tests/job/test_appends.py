@@ -110,9 +110,13 @@ def test_a_grown_shard_is_read_on_from_its_last_whole_line(tmp_path, out, monkey
     conversations = [chat(f"q{n}", f"r{n}") for n in range(60)]
     text, start = message_lines(conversations), len(message_lines(conversations[:40])) + cut
     (log := tmp_path / "log.jsonl").write_text(text[:start])
-    build([log], out)
+    build([{"path": log, "max_rejected": 0}], out)
+    assert [(each["line"], each["reason"]) for each in read_rejects(out)] == [(40, "unfinished line")] * (
+        cut == -9
+    )
     append(log, text[start:])
-    assert build([log], out).counts["conversations"] == 60
+    assert build([log], out).counts["records"] == 60
+    assert read_rejects(out) == []
     assert [(row["context"], row["record"]) for row in read_rows(out)] == [
         (f"q{n}", n + 1) for n in range(60)
     ]
@@ -161,6 +165,21 @@ def test_other_peoples_files_are_never_touched(tmp_path, logs, out):
 def test_an_output_inside_the_input_is_not_read(logs):
     first = build([logs], logs / "out")
     assert build([logs], logs / "out") == first
+
+
+def test_a_commit_that_lost_a_file_is_not_built_on(logs, out):
+    build([logs], out)
+    next((out / "episodes/train").iterdir()).unlink()
+    with pytest.raises(TurnmillError, match="lost 1 of its files, such as episodes/train/"):
+        build([logs], out)
+    assert build([logs], out, overwrite=True).episodes("train") == len(read_rows(out))
+
+
+def test_gathered_rows_have_the_limit_on_utterances(tmp_path, out, monkeypatch):
+    monkeypatch.setattr("turnmill.episodes.gather.MAX_UTTERANCES", 5)
+    write_rows(tmp_path / "a.csv", [*alternating_rows([0], range(5)), *alternating_rows([1], range(6))])
+    with pytest.raises(ShardError, match="conversation 'c1' has more than"):
+        build([tmp_path / "a.csv"], out)
 
 
 def test_a_newer_format_is_refused(logs, out):

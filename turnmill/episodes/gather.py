@@ -21,6 +21,7 @@ from turnmill.arrays import (
     Records,
     changes,
     has_twin,
+    offsets_of,
     owners,
     run_offsets,
     run_sums,
@@ -47,6 +48,7 @@ from turnmill.episodes.block import Episodes, Fate
 from turnmill.episodes.fingerprints import combine, text_digests
 from turnmill.errors import ShardError
 from turnmill.ledger import Count, Ledger, Reject
+from turnmill.reading.limits import MAX_UTTERANCES, REJECT_CHARACTERS
 from turnmill.terminal import excerpt
 
 # What earlier commits decided about a conversation.
@@ -60,6 +62,15 @@ class _Status(IntEnum):
     ACCEPTED = 0
     REPEATED = 1
     LATE = 2
+    SURPLUS = 3
+
+
+_SORTED_BY = ["identity", "order", "order_fraction", "commit", "arrival"]
+_TOO_MANY = f"more than {MAX_UTTERANCES:,} utterances, the limit for one conversation"
+_REASONS = {
+    _Status.LATE: ("late", "it sorts before a row of its conversation that is committed already"),
+    _Status.SURPLUS: ("too many utterances", f"its conversation has {_TOO_MANY}"),
+}
 
 
 @dataclass(frozen=True)
@@ -129,6 +140,14 @@ def reconcile_rows(
     repeated = _repeats(rows, order, key, source)
     late = _sorts_before_earlier_commit(owner, key["commit"])
     status = np.select([repeated, late], [_Status.REPEATED, _Status.LATE], _Status.ACCEPTED).astype(np.int8)
+    if len(surplus := _past_limit(status == _Status.ACCEPTED, conversations, owner)):
+        if not source.pubsub:  # no conversation may stop a stream
+            (row,) = rows.select(["shard", "id"]).take(order[surplus[:1]]).to_pylist()
+            raise ShardError(
+                row["shard"],
+                f"conversation {excerpt(row['id'] or '', 60)!r} has {_TOO_MANY}. Check `fields.id`.",
+            )
+        status[surplus] = _Status.SURPLUS
     home = np.minimum.reduceat(np.where(is_new, key["arrival"], np.iinfo(np.int64).max), conversations[:-1])[
         owner
     ]
@@ -179,9 +198,6 @@ def assemble_conversations(home_block: int, rows: pa.Table, source: Source) -> C
     )
 
 
-_SORTED_BY = ["identity", "order", "order_fraction", "commit", "arrival"]
-
-
 def _repeats(rows: pa.Table, order: Ints, key: dict[str, NDArray[Any]], source: Source) -> Flags:
     """The rows that equal an earlier one. Only rows with one id and one order can."""
     opens = changes(key["identity"], key["order"], key["order_fraction"])
@@ -222,6 +238,11 @@ def _refuse_clashes(tied: pa.Table, group: Ints, digest: Hashes) -> None:
     )
 
 
+def _past_limit(accepted: Flags, conversations: Ints, owner: Ints) -> Ints:
+    before = offsets_of(accepted)
+    return np.flatnonzero(accepted & (before[:-1] - before[conversations[:-1]][owner] >= MAX_UTTERANCES))
+
+
 def _sorts_before_earlier_commit(owner: Ints, commit: Ints) -> Flags:
     # Offsetting each conversation keeps the running minimum from crossing into the one before.
     stamped = owner * (commit.max() + 1) + commit
@@ -239,15 +260,19 @@ def _recall(history: Records, identities: Hashes) -> tuple[Flags, NDArray[Any]]:
 
 
 def _account_for(dropped: pa.Table) -> Ledger:
-    late = dropped.filter(values(dropped["status"]) == _Status.LATE)
-    detail = "it sorts before a row of its conversation that is committed already"
+    status = values(dropped["status"])
+    listed = dropped.select(["shard", "record", "text", "id", "status"]).filter(status != _Status.REPEATED)
     rejects = [
-        Reject(row["shard"], row["record"], "late", detail, row["text"], row["id"])
-        for row in late.select(["shard", "record", "text", "id"]).to_pylist()
+        Reject(
+            row["shard"], row["record"], *_REASONS[row["status"]], row["text"][:REJECT_CHARACTERS], row["id"]
+        )
+        for row in listed.to_pylist()
     ]
+    tally = np.bincount(status, minlength=len(_Status))
     counts = {
-        Count.LATE: len(late),
-        Count.REPEATED_ROWS: len(dropped) - len(late),
+        Count.LATE: tally[_Status.LATE],
+        Count.REPEATED_ROWS: tally[_Status.REPEATED],
+        Count.MALFORMED: tally[_Status.SURPLUS],
         Count.RECORDS_USED: -len(dropped),
     }
     return Ledger().plus(counts, rejects)

@@ -13,10 +13,10 @@ from turnmill.config import EpisodeSettings
 from turnmill.episodes.windows import next_turn_where
 from turnmill.errors import UsageError
 from turnmill.ledger import Count, Reject
+from turnmill.reading.limits import REJECT_CHARACTERS
 from turnmill.terminal import excerpt
 
 _SPEAKERS_LISTED = 20
-_REJECT_CHARACTERS = 2000
 
 
 def without_unusable(block: Conversations, settings: EpisodeSettings) -> Conversations:
@@ -65,7 +65,7 @@ def count_outcomes(block: Conversations, targets: Flags) -> dict[Count, int]:
 def rejects_of(block: Conversations, chosen: Ints, reason: str, detail: str, texts: pa.Array) -> list[Reject]:
     """A reject for each of these conversations, which quotes a list of its texts."""
     places = block.conversations.select(["shard", "record", "id"]).take(chosen).to_pylist()
-    records = (msgspec.json.encode(each).decode()[:_REJECT_CHARACTERS] for each in texts.to_pylist())
+    records = (msgspec.json.encode(each).decode()[:REJECT_CHARACTERS] for each in texts.to_pylist())
     return [
         Reject(place["shard"], place["record"], reason, detail, record, place["id"])
         for place, record in zip(places, records, strict=True)

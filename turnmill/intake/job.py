@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from turnmill.config import Config
 from turnmill.intake.parts import Intake
 from turnmill.intake.survey import Candidate
+from turnmill.ledger import Reject, encode_rejects
 from turnmill.store.catalog import FORMAT_VERSION, Catalog, ShardRecord, SourceRecord
 from turnmill.store.drafting import with_receipts
 from turnmill.store.folder import CATALOG, JOB, Draft, Store, checksum, signature
@@ -57,9 +58,10 @@ class Job(NamedTuple):
 
 def draft_commit(job: Job, intake: Intake, receipts: Iterable[Receipt]) -> Draft:
     base, replaced = job.base(), set(intake.replaced)
+    shards = (_with_unfinished(job, record, intake.unfinished.get(record)) for record in intake.shards)
     catalog = replace(
         configured(base, job.config),
-        shards=(*(record for record in base.shards if record not in replaced), *intake.shards),
+        shards=(*(record for record in base.shards if record not in replaced), *shards),
     )
     if intake.parts:
         catalog = replace(catalog, sources=_reading_only_wanted(catalog, job.config, intake))
@@ -74,6 +76,13 @@ def configured(catalog: Catalog, config: Config) -> Catalog:
             sources.get(source.name, SourceRecord({})), settings=source.model_dump(mode="json")
         )
     return replace(catalog, config=_recorded(config), kept=catalog.kept or config.kept, sources=sources)
+
+
+def _with_unfinished(job: Job, record: ShardRecord, tail: Reject | None) -> ShardRecord:
+    if tail is None:
+        return record
+    stored = job.store.put(f"rejects/{job.commit:06}-", encode_rejects(record.source, [tail]), ".jsonl")
+    return replace(record, unfinished=stored)
 
 
 def _recorded(config: Config) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from turnmill.config import Source
 from turnmill.errors import ShardError
 from turnmill.files import Files
 from turnmill.intake.survey import CHUNK, Finding
+from turnmill.ledger import Reject
 from turnmill.reading import Span, read_spans
 from turnmill.store.catalog import ShardRecord
 from turnmill.store.folder import checksum, signature
@@ -31,6 +32,7 @@ class Intake(NamedTuple):
     shards: tuple[ShardRecord, ...]  # new, grown or moved
     replaced: tuple[ShardRecord, ...]  # the committed records that those stand in for
     parts: tuple[Part, ...]
+    unfinished: dict[ShardRecord, Reject]  # last lines that wait for their end
 
     @property
     def weight(self) -> int:
@@ -40,7 +42,7 @@ class Intake(NamedTuple):
 def plan_parts(findings: Iterable[Finding], salt: str = "", gone: Sequence[ShardRecord] = ()) -> Intake:
     """Work items for all that is new. A new shard that equals one that is `gone` has only moved."""
     vanished = {(record.source, record.checksum): record for record in gone}
-    shards, replaced, pieces = [], [], []
+    shards, replaced, pieces, unfinished = [], [], [], {}
     ordered = sorted(findings, key=lambda finding: (finding.probe.number, finding.probe.start))
     for _, group in groupby(ordered, lambda finding: finding.probe.number):
         chunks = list(group)
@@ -51,9 +53,12 @@ def plan_parts(findings: Iterable[Finding], salt: str = "", gone: Sequence[Shard
             replaced.append(moved)
         else:
             replaced += [previous] if previous else []
-            pieces += [(record, span) for span in _new_spans(chunks, previous)]
+            pieces += [(record, span) for span in _new_spans(chunks, previous, record.read_to)]
         shards.append(record)
-    return Intake(tuple(shards), tuple(replaced), tuple(_packed(pieces, salt)))
+        if tail := chunks[-1].unfinished:
+            detail = "the file ends inside this line, which a later run reads if the file has grown"
+            unfinished[record] = Reject(record.name, record.lines + 1, "unfinished line", detail, tail)
+    return Intake(tuple(shards), tuple(replaced), tuple(_packed(pieces, salt)), unfinished)
 
 
 def read_part(
@@ -86,12 +91,12 @@ def _record(chunks: Sequence[Finding]) -> ShardRecord:
         size=shard.size,
         modified=shard.modified,
         checksum=checksum(b"".join(chunk.digest for chunk in chunks)),
-        read_to=shard.size if chunks[-1].ends_whole else max(chunk.line_end for chunk in chunks),
+        read_to=max(chunk.line_end for chunk in chunks) if chunks[-1].unfinished else shard.size,
         lines=sum(chunk.newlines for chunk in chunks),
     )
 
 
-def _new_spans(chunks: Sequence[Finding], previous: ShardRecord | None) -> Iterator[Span]:
+def _new_spans(chunks: Sequence[Finding], previous: ShardRecord | None, end: int) -> Iterator[Span]:
     shard, how = chunks[0].probe.candidate.shard, chunks[-1].splitting
     start, line = 0, 1
     if previous and previous.size:
@@ -111,8 +116,8 @@ def _new_spans(chunks: Sequence[Finding], previous: ShardRecord | None) -> Itera
         if stop > start:
             yield Span(shard, start, stop, line)
             start, line = stop, newlines + 1 if how == "lines" else 1
-    if start < shard.size:
-        yield Span(shard, start, shard.size, line)
+    if start < end:
+        yield Span(shard, start, end, line)
 
 
 def _packed(pieces: Sequence[tuple[ShardRecord, Span]], salt: str) -> Iterator[Part]:

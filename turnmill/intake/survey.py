@@ -11,6 +11,7 @@ from turnmill.config import Source
 from turnmill.errors import ShardError
 from turnmill.files import Files
 from turnmill.reading import Shard, splitting
+from turnmill.reading.limits import MAX_RECORD_BYTES, REJECT_CHARACTERS
 from turnmill.store.catalog import ShardRecord
 
 # A shard's checksum is the hash of its chunks' hashes, so this size is part of the format.
@@ -41,7 +42,7 @@ class Finding(NamedTuple):
     newlines: int
     line_end: int  # just after the chunk's last newline, or 0 if it has none
     splitting: str = "whole"  # this and the next are found with a shard's last chunk
-    ends_whole: bool = True
+    unfinished: str | None = None  # a last line that is no whole record yet
 
 
 def plan_probes(candidates: Iterable[Candidate]) -> Iterator[list[Probe]]:
@@ -79,7 +80,7 @@ def _examine(probe: Probe, source: Source, files: Files) -> Finding:
                 return finding
             how = splitting(shard, source, files)
             return finding._replace(
-                splitting=how, ends_whole=how != "lines" or _ends_whole(file, start, data)
+                splitting=how, unfinished=_unfinished(file, start, data) if how == "lines" else None
             )
     except OSError as error:
         raise ShardError(shard.path, f"cannot be read: {error.strerror or error}.") from error
@@ -97,11 +98,12 @@ def _describe(probe: Probe, data: bytes, previous_size: int) -> Finding:
     )
 
 
-def _ends_whole(file: BinaryIO, start: int, data: bytes) -> bool:
-    """Whether the text after the last newline is a record, and not a line that is still being written."""
+def _unfinished(file: BinaryIO, start: int, data: bytes) -> str | None:
+    """The text after the last newline, if it is not JSON. It may be a line that is still being written."""
     chunks = [data]
-    # Anything longer than these chunks is past the limit on a record's size.
-    while start and b"\n" not in chunks[0] and len(chunks) <= 32:
+    while start and b"\n" not in chunks[0]:
+        if (len(chunks) - 1) * CHUNK > MAX_RECORD_BYTES:
+            return None  # the reader refuses it
         start -= CHUNK
         file.seek(start)
         chunks.insert(0, file.read(CHUNK))
@@ -109,5 +111,5 @@ def _ends_whole(file: BinaryIO, start: int, data: bytes) -> bool:
     try:
         msgspec.json.decode(tail.strip() or b"0", type=msgspec.Raw)
     except (msgspec.DecodeError, RecursionError):
-        return False
-    return True
+        return tail[:REJECT_CHARACTERS].decode(errors="backslashreplace")
+    return None

@@ -9,6 +9,7 @@ from msgspec import Struct, field
 
 from turnmill.config import EpisodeSettings, Source
 from turnmill.errors import UsageError
+from turnmill.ledger import Count
 from turnmill.planning import Plan
 
 FORMAT_VERSION = 1
@@ -29,6 +30,7 @@ class ShardRecord(Struct, frozen=True):
     checksum: str
     read_to: int  # the end of its last whole record
     lines: int  # newlines before `read_to`
+    unfinished: StoredFile | None = None  # the reject for the bytes after `read_to`, until the shard grows
 
 
 class Tally(Struct, frozen=True):
@@ -148,7 +150,10 @@ class Catalog(Struct, frozen=True, dict=True):
         for block in self.blocks:
             yield from filter(None, (block.conversations, block.fates, block.episodes))
         yield from (record.file for record in self.rows)
-        yield from filter(None, (*self.rejects, *self.manifests, self.report))
+        yield from filter(None, (*self.all_rejects(), *self.manifests, self.report))
+
+    def all_rejects(self) -> list[StoredFile]:
+        return [*self.rejects, *(shard.unfinished for shard in self.shards if shard.unfinished)]
 
     def funnel(self, source: str | None = None) -> Counter[str]:
         """The counts from records in to rows out, of one source or of all."""
@@ -156,6 +161,9 @@ class Catalog(Struct, frozen=True, dict=True):
         for name, record in self.sources.items():
             if source in (None, name):
                 counts.update(record.counts)
+        for shard in self.shards:
+            if shard.unfinished and source in (None, shard.source):
+                counts.update([Count.RECORDS.value, Count.UNFINISHED.value])
         for block in self.blocks:
             for tally in block.tallies:
                 if source in (None, tally.source):

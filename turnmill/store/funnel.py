@@ -25,6 +25,7 @@ FUNNEL = (
         (Count.RECORDS, "records read"),
         {
             Count.MALFORMED: "malformed",
+            Count.UNFINISHED: "unfinished last lines",
             Count.MEDIA: "in need of an image or audio",
             Count.EMPTY_ROWS: "empty rows",
             Count.OTHER_BRANCHES: "messages off the branches followed",

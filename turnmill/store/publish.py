@@ -5,6 +5,7 @@ import re
 
 import msgspec
 
+from turnmill.errors import TurnmillError
 from turnmill.exposure.summary import summarize
 from turnmill.files import TEMPORARY_PREFIX
 from turnmill.store.card import dataset_card
@@ -80,6 +81,15 @@ def sweep(store: Store, catalog: Catalog) -> None:
     # Readers' globs come right first. Receipts go before the blocks that they vouch for.
     debris.sort(key=lambda name: (name.startswith("store/"), not name.startswith(f"{STAGING}/receipt")))
     store.files.delete(map(store.path, debris))
+
+
+def require_whole(store: Store, catalog: Catalog) -> None:
+    """Refuse to build on a commit that has lost files."""
+    if lost := {stored.path for stored in catalog.files()}.difference(_names(store)):
+        raise TurnmillError(
+            f"{store.root} has lost {len(lost):,} of its files, such as {min(lost)}. "
+            "Restore them, or build the dataset again with --overwrite."
+        )
 
 
 def strays(store: Store, catalog: Catalog) -> list[str]:

@@ -11,7 +11,7 @@ from turnmill.blocks import FIELD_PREFIX, Conversations, Place, Rows
 from turnmill.config import Source
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.gather import stamp_rows
-from turnmill.ledger import Count, Reject
+from turnmill.ledger import Count, Reject, encode_rejects
 from turnmill.store.blocks import save_block
 from turnmill.store.catalog import BlockRecord, RowsRecord, SourceRecord, StoredFile
 from turnmill.store.folder import STAGING, Store
@@ -77,7 +77,6 @@ def _sign(
     store: Store, block: Conversations | Rows, source: Source, turns: pa.Table, **stored: Any
 ) -> Receipt:
     rejects = block.ledger.rejects
-    lines = msgspec.json.Encoder().encode_lines({"source": source.name, **each._asdict()} for each in rejects)
     found = {
         name.removeprefix(FIELD_PREFIX): turns[name].null_count < len(turns)
         for name in turns.column_names
@@ -89,7 +88,9 @@ def _sign(
         place=block.place,
         source=source.name,
         account=SourceRecord(source.model_dump(mode="json"), found, dict(block.ledger.counts), dict(reasons)),
-        rejects=store.put(f"{STAGING}/rejects-", lines, ".jsonl") if rejects else None,
+        rejects=store.put(f"{STAGING}/rejects-", encode_rejects(source.name, rejects), ".jsonl")
+        if rejects
+        else None,
         malformed=tuple(malformed)[:_EXAMPLES] if block.ledger.counts[Count.MALFORMED] else (),
         **stored,
     )
