@@ -1,7 +1,6 @@
 """Measuring what a plan shows."""
 
 from collections.abc import Iterator
-from operator import methodcaller
 from typing import Any
 
 import apache_beam as beam
@@ -31,6 +30,9 @@ from turnmill.transforms._scratch import spill_folder
 from turnmill.transforms._steps import FanOut, flat_step, step
 from turnmill.transforms.pool import record_pool
 
+# Combining under one key is what CombineGlobally does, in four steps fewer.
+_ALL = 0
+
 
 class MeasureExposure(beam.PTransform):
     """Counts what the plan shows, and commits that with `exposure/summary.json` and `report.html`.
@@ -50,16 +52,16 @@ class MeasureExposure(beam.PTransform):
         tasks = dataset | FanOut("Measuring exposure", subjects, self._settings)
         guide = beam.pvalue.AsList(
             tasks
-            | "Survey" >> step(methodcaller("survey"))
-            | "Merge surveys" >> beam.CombineGlobally(Survey.merged).without_defaults()
-            | "Guide" >> step(Survey.guide)
+            | "Survey" >> step(_survey).with_output_types(tuple[int, Any])
+            | "Merge surveys" >> beam.CombinePerKey(Survey.merged)
+            | "Guide" >> step(_guide)
         )
         parcels = tasks | "Count blocks" >> flat_step(_parcels, guide).with_outputs(*PARCELS)
         census = (
             {name: parcels[name] for name in PARCELS}
             | "By bucket" >> Exchange(self._spill or spill_folder(dataset.pipeline))
-            | "Count buckets" >> step(_count, guide)
-            | "Add up" >> beam.CombineGlobally(Census.merged).without_defaults()
+            | "Count buckets" >> step(_count, guide).with_output_types(tuple[int, Any])
+            | "Add up" >> beam.CombinePerKey(Census.merged)
         )
         return (
             dataset
@@ -68,20 +70,31 @@ class MeasureExposure(beam.PTransform):
         )
 
 
+def _survey(subject: Subject) -> tuple[int, Survey]:
+    return _ALL, subject.survey()
+
+
+def _guide(keyed: tuple[int, Survey]) -> Guide:
+    return keyed[1].guide()
+
+
 def _parcels(subject: Subject, guides: list[Guide]) -> Iterator[Any]:
     return (beam.pvalue.TaggedOutput(*each) for each in subject.parcels(guides[0]))
 
 
-def _count(bucket: Delivery, guides: list[Guide]) -> Census:
+def _count(bucket: Delivery, guides: list[Guide]) -> tuple[int, Census]:
     sightings, texts = bucket.records(SIGHTINGS, SIGHTING), bucket.records(TEXTS, TEXT)
-    return bucket_census(sightings, texts, bucket.values[CENSUSES], guides[0])
+    return _ALL, bucket_census(sightings, texts, bucket.values[CENSUSES], guides[0])
 
 
-def _reported(draft: Draft, settings: ExposureSettings, censuses: list[Census], guides: list[Guide]) -> Draft:
+def _reported(
+    draft: Draft, settings: ExposureSettings, keyed: list[tuple[int, Census]], guides: list[Guide]
+) -> Draft:
     """Both lists have one element, or none where the measures were up to date."""
-    if not censuses:
+    if not keyed:
         return draft
-    measures = measures_of(draft.catalog, settings, censuses[0], guides[0])
+    [(_, census)], [guide] = keyed, guides
+    measures = measures_of(draft.catalog, settings, census, guide)
     record_pool(measures.pool)
-    report = write_report(draft, settings, measures, censuses[0], guides[0].sieve)
+    report = write_report(draft, settings, measures, census, guide.sieve)
     return with_measures(draft, settings, measures, report)

@@ -13,6 +13,7 @@ from tests.cli.conftest import turnmill  # noqa: F401
 from turnmill import Exposure
 from turnmill.blocks import with_columns
 from turnmill.errors import UsageError
+from turnmill.exposure.hashes import in_order
 from turnmill.exposure.shown import Shown
 from turnmill.store.folder import Store
 
@@ -125,10 +126,11 @@ def test_texts_are_counted_in_windows_that_move_back(tmp_path):
     skipped = rng.integers(0, np.maximum(shown.block.position - 1, 1))
     shown = replace(shown, block=replace(shown.block, turns=with_columns(shown.block.turns, skipped=skipped)))
     digests = shown.block.per_turn("digest")
-    counted = shown.texts_as_context(np.arange(len(digests)))
+    order, ordered = in_order(digests)
+    counted = shown.texts_as_context(order, ordered)
     for digest in set(digests):
         holds = shown.windows.total(digests == digest) > 0
-        assert counted[digests == digest].sum() == shown.times[holds].sum()
+        assert counted[ordered == digest].sum() == shown.times[holds].sum()
 
 
 @pytest.mark.parametrize(
@@ -172,8 +174,20 @@ def test_the_command_prints_plain_text(out, turnmill, words, expected):  # noqa:
     assert not {"\x1b", "\u202e"} & set(printed)
 
 
-def test_lookups_need_no_beam(out):
-    script = (
-        "import sys, turnmill; turnmill.Exposure(sys.argv[1]).text('hi'); print('apache_beam' in sys.modules)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script, out], text=True) == "False\n"
+def test_a_lookup_imports_neither_beam_nor_pandas(out):
+    command = [
+        sys.executable,
+        "-X",
+        "importtime",
+        "-m",
+        "turnmill",
+        "exposure",
+        out,
+        "--text",
+        "hi",
+        "--json",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout)["as_context"] > 0
+    assert "apache_beam" not in done.stderr
+    assert "pandas.core" not in done.stderr

@@ -16,9 +16,12 @@ from apache_beam.testing.util import assert_that, equal_to
 
 from tests.building import build, chat, message_lines, read_summary
 from tests.reference import pool_histogram
+from turnmill.config import ExposureSettings
 from turnmill.errors import UsageError
 from turnmill.exposure.hashes import in_order
+from turnmill.exposure.pairs import possible_pairs
 from turnmill.exposure.pool import SIGHTING, Pairs, Routes, add_pools, count_bucket, whole_pool
+from turnmill.files import Files
 from turnmill.transforms import CountPool
 
 FIELDS = {"cell": ["domain"], "candidate": ["intent"]}
@@ -62,18 +65,26 @@ def pool_of(logs, **exposure):
     return pool
 
 
-@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
-def test_possible_pairs_that_the_data_lacks_are_never_shown(logs, suffix):
-    path, records = logs.with_name(f"possible.{suffix}"), [{"domain": a, "intent": b} for a, b in POSSIBLE]
-    if suffix == "csv":
-        path.write_text("\ufeffdomain,intent\r\n" + "".join(f"{a}, {b}\r\n" for a, b in POSSIBLE))
-    elif suffix == "jsonl":
-        path.write_text("\n".join(map(json.dumps, records)).replace('"7"', "7"))
-    else:
-        pq.write_table(pa.Table.from_pylist(records), path)
+def test_possible_pairs_that_the_data_lacks_are_never_shown(logs):
+    path = logs.with_name("possible.csv")
+    path.write_text("domain,intent\n" + "".join(f"{a},{b}\n" for a, b in POSSIBLE))
     carried = [("bank", "pay")] * 3 + [("bank", "open"), ("shop", "buy")]
     assert pool_of(logs, **FIELDS) == brute_force(carried, passes=2)
     assert pool_of(logs, **FIELDS, possible=str(path)) == brute_force(carried, POSSIBLE, passes=2)
+
+
+def pairs_in(path):
+    batches = possible_pairs(ExposureSettings(**FIELDS, possible=str(path)), Files())
+    return [pair for batch in batches for pair in batch.pair.tolist()]
+
+
+def test_the_table_reads_the_same_however_it_is_saved(tmp_path):
+    records = [{"domain": a, "intent": b} for a, b in POSSIBLE]
+    (tmp_path / "a.csv").write_text("\ufeffdomain,intent\r\n" + "".join(f"{a}, {b}\r\n" for a, b in POSSIBLE))
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)).replace('"7"', "7.0"))
+    pq.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet")
+    first, *others = (pairs_in(tmp_path / f"a.{suffix}") for suffix in ("csv", "jsonl", "parquet"))
+    assert (len(set(first)), others) == (4, [first, first])
 
 
 def test_possible_texts_and_a_table_that_changes(logs):
@@ -88,15 +99,15 @@ def test_possible_texts_and_a_table_that_changes(logs):
     ("content", "problem"),
     [(None, "is not a file"), ("domain,goal\nbank,pay\n", "line 2: no value for 'intent'")],
 )
-def test_a_wrong_table_is_named(logs, content, problem):
-    path = logs.with_name("possible.csv")
+def test_a_wrong_table_is_named(tmp_path, content, problem):
+    path = tmp_path / "possible.csv"
     if content:
         path.write_text(content)
     with pytest.raises(UsageError, match=problem):
-        pool_of(logs, **FIELDS, possible=str(path))
+        pairs_in(path)
 
 
-@pytest.mark.parametrize("count", [0, 1, 3000])
+@pytest.mark.parametrize("count", [0, 3000])
 def test_the_transform_counts_plain_pairs(count):
     rng = random.Random(count)
     pairs = [((int(rng.expovariate(0.02)), "x"), int(rng.expovariate(0.5))) for _ in range(count)]

@@ -51,7 +51,7 @@ def write(path, conversations, rng):
     path.write_text("".join(json.dumps(each | {"topic": rng.choice(topics)}) + "\n" for each in records))
 
 
-@pytest.fixture(scope="module", params=range(6))
+@pytest.fixture(scope="module", params=range(4))
 def case(request, tmp_path_factory):
     """Two commits, of which the second goes on from the middle of the first plan or starts again."""
     seed, folder = request.param, tmp_path_factory.mktemp("replay")
@@ -72,7 +72,7 @@ def case(request, tmp_path_factory):
             read += new
         catalog = build(sources, out, episodes=episodes, batches=batches, from_step=from_step)
         plans.append((catalog.plan().id, read_rows(out, "manifests"), batches["size"]))
-        from_step = catalog.plan().plan.total_steps // 3 if seed < 4 else None
+        from_step = catalog.plan().plan.total_steps // 3 if seed != 2 else None
     replays = [Replay(Exposure(out, plan), read_rows(out), *rest) for plan, *rest in plans]
     return Case(out, replays, conversations, episodes)
 

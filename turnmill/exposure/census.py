@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from turnmill.arrays import Ints, Records
-from turnmill.blocks import FIELD_PREFIX, label_codes
+from turnmill.arrays import Records
+from turnmill.blocks import FIELD_PREFIX, Earlier, label_codes
 from turnmill.episodes.block import Episodes, Fate
 from turnmill.exposure.pool import add_pools
 from turnmill.exposure.shown import Shown
@@ -46,16 +46,19 @@ class Census:
         if not len(shown.rows):
             return cls(overlaps=overlaps)
         sizes, own = block.sizes(shown.windows), block.per_turn("length")[shown.rows]
-        turns = block.per_conversation("size")[np.diff(np.searchsorted(shown.rows, block.offsets)) > 0]
+        # A conversation that a later commit extended counts once, at the length that it first had.
+        is_first = block.per_conversation("earlier") != Earlier.TRAINED_ON
+        turns = block.per_conversation("size")[(shown.owned > 0) & is_first]
         lengths = {
-            "turns": _counted(np.minimum(turns, MOST_TURNS)),
+            "turns": _counted(np.minimum(turns, MOST_TURNS), np.arange(MOST_TURNS + 1)),
             "continuation": _binned(own),
             "context": _binned(sizes - own),
         }
         if "tokens" in block.turns.column_names:
             lengths["tokens"] = _binned(block.per_turn("tokens")[shown.rows])
         totals = {name: _bounded(name, each) for name, each in block_totals(shown, sizes, kept)}
-        return cls(_counted(shown.times), int(own @ shown.times), lengths, totals, overlaps)
+        times, levels = shown.levels
+        return cls(_counted(levels, times), int(own @ shown.times), lengths, totals, overlaps)
 
     @classmethod
     def merged(cls, censuses: Iterable["Census"]) -> "Census":
@@ -91,17 +94,17 @@ def _bounded(name: str, totals: Totals) -> Totals | None:
     return totals if fits else None
 
 
-def _counted(numbers: NDArray[Any]) -> Counter[int]:
-    distinct, counts = np.unique(numbers, return_counts=True)
-    return Counter(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
+def _counted(index: NDArray[Any], numbers: NDArray[Any]) -> Counter[int]:
+    """How often the index names each of the numbers."""
+    counts = np.bincount(index)
+    used = np.flatnonzero(counts)
+    return Counter(dict(zip(map(int, numbers[used]), counts[used].tolist(), strict=True)))
 
 
 def _binned(lengths: NDArray[Any]) -> Counter[int]:
     """Bins that start at 0, 1, 2, 3, 4, 6, 8, 12, 16 and so on: a float's exponent and its first bit."""
-    counts = np.bincount(lengths.astype(np.float32).view(np.int32) >> 22)
-    used: Ints = np.flatnonzero(counts)
-    starts = (used.astype(np.int32) << 22).view(np.float32).astype(np.int64)
-    return Counter(dict(zip(starts.tolist(), counts[used].tolist(), strict=True)))
+    starts = (np.arange(1 << 9, dtype=np.int32) << 22).view(np.float32)
+    return _counted(lengths.astype(np.float32).view(np.int32) >> 22, starts)
 
 
 def _overlaps(block: Episodes, number: int) -> dict[tuple[str, str], Overlap]:
@@ -110,7 +113,7 @@ def _overlaps(block: Episodes, number: int) -> dict[tuple[str, str], Overlap]:
         return {}
     sources, names = label_codes(block.conversations["source"])
     rivals, rival_names = label_codes(block.turns["rival"].take(rows))
-    own = np.repeat(sources.astype(np.int64), np.diff(np.searchsorted(rows, block.offsets)))
+    own = sources[np.searchsorted(block.offsets, rows, "right") - 1].astype(np.int64)
     _, firsts, counts = np.unique(own * len(rival_names) + rivals, return_index=True, return_counts=True)
     return {
         (names[own[first]], rival_names[rivals[first]]): Overlap(int(count), number, int(rows[first]))

@@ -17,6 +17,7 @@ from turnmill.exposure.rejected import rejects_of_conversation, rejects_with_tex
 from turnmill.exposure.shown import Shown
 from turnmill.exposure.turns import PLACE, Describer
 from turnmill.exposure.view import Answer, View
+from turnmill.planning import Showings
 from turnmill.store.blocks import load_block
 
 _LISTED = 10
@@ -34,7 +35,7 @@ def episode_exposure(view: View, episode_id: int) -> Answer:
     del turn["times_in_context"]  # of its text, not of the episode
     plan = view.plan
     showings = plan.showings_of([episode_id] * (episode_id < plan.episodes), plan.total_steps)
-    so_far = showings._make(column[: turn["times"]] for column in showings)
+    so_far = Showings._make(column[: turn["times"]] for column in showings)
     later = showings.steps[turn["times"] :].tolist()
     return turn | view.schedule(so_far) | {"next_step": later[0] if later else None}
 
@@ -43,7 +44,8 @@ def text_exposure(view: View, text: str) -> Answer:
     if not (text := _valid(text, "text").strip(WHITE_SPACE)):
         raise UsageError("The text is empty, and no turn is. Give the whole text of a turn.")
     digest, describer = text_digests([text])[0], Describer(view)
-    ending, holding, listed = _Tally(), _Tally(), []
+    ending, holding = _Tally(), _Tally()
+    listed: list[Answer] = []
     for number, shown in view.blocks("digest", "committed"):
         if not (is_text := shown.block.per_turn("digest") == digest).any():
             continue
@@ -74,7 +76,7 @@ def conversation_exposure(view: View, conversation_id: str) -> Answer:
         block = shown.block
         is_own, is_new = chosen[block.owner], ~block.per_turn("committed")
         tally.add(shown, is_own[shown.rows], np.flatnonzero(is_own & is_new))
-        count += np.count_nonzero(chosen & (block.per_conversation("earlier") == Earlier.UNSEEN))
+        count += int((block.per_conversation("earlier")[chosen] == Earlier.UNSEEN).sum())
         # A conversation that later shards extended is stored again, under the same identity.
         identities, keys = block.per_conversation("identity"), {}
         for index in np.flatnonzero(chosen).tolist():
@@ -89,7 +91,7 @@ def conversation_exposure(view: View, conversation_id: str) -> Answer:
     rejected, rejects = rejects_of_conversation(view, conversation_id)
     return {
         "conversation_id": conversation_id,
-        "matches": int(count),
+        "matches": count,
         "episodes": tally.episodes,
         "times": tally.times,
         **view.first_showings(tally.ids, tally.times),

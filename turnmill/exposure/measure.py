@@ -65,7 +65,7 @@ class BlockSubject(NamedTuple):
         return Survey(Routes.of(episode_pairs(shown, self.settings, self.cohorts)), sketch_of(shown))
 
     def parcels(self, guide: Guide) -> Iterator[tuple[str, tuple[int, Any]]]:
-        shown = self._load("rival", *total_columns(self.kept, self.has_tokens))
+        shown = self._load("rival", "earlier", *total_columns(self.kept, self.has_tokens))
         pairs = episode_pairs(shown, self.settings, self.cohorts)
         yield from ((SIGHTINGS, each) for each in guide.routes.by_bucket(pairs))
         yield from (

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from xxhash import xxh3_64_intdigest
 
 from turnmill.arrays import Hashes, Ints, string_offsets, values, whole
@@ -49,7 +50,9 @@ def possible_pairs(settings: ExposureSettings, files: Files) -> Iterator[Pairs]:
     """The pairs that `exposure.possible` lists, a batch at a time."""
     cell, candidate = settings.cell or ("cell",), settings.candidate or ("candidate",)
     for columns in possible_columns(str(settings.possible), [*cell, *candidate], files):
-        yield Pairs.of(_value_hashes(columns[: len(cell)]), _value_hashes(columns[len(cell) :]), False)
+        cells = _value_hashes(columns[: len(cell)]) if settings.cell else text_digests(columns[0])
+        candidates = _value_hashes(columns[len(cell) :]) if settings.candidate else text_digests(columns[-1])
+        yield Pairs.of(cells, candidates, False)
 
 
 def plain_pairs(pairs: Sequence[tuple[Any, Any]], is_carried: bool) -> Pairs:
@@ -83,10 +86,14 @@ def _field_hashes(block: Episodes, names: Sequence[str], rows: Ints) -> Hashes:
 
 
 def _value_hashes(columns: Sequence[pa.Array]) -> Hashes:
-    """A hash of each row of some LABEL columns, trimmed, and zero where a value is missing or blank."""
+    """A hash of each row of some LABEL columns, and zero where a value is missing or blank.
+
+    Values compare trimmed, and with 12.0 the same as 12.
+    """
     parts = []
     for column in columns:
         texts = trim(pa.concat_arrays([column.dictionary.fill_null(""), pa.array([""])]))
+        texts = pc.replace_substring_regex(texts, r"^(-?\d+)\.0$", r"\1")
         digests = np.where(np.diff(string_offsets(texts)) > 0, text_digests(texts), np.uint64(0))
         parts.append(digests[values(column.indices.fill_null(-1))])
     return np.where(np.all(parts, axis=0), combine(*parts), np.uint64(0))

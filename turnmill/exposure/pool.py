@@ -14,18 +14,17 @@ from turnmill.arrays import (
     bucket_count,
     buckets_of,
     changes,
-    records,
     run_offsets,
     run_sums,
-    split_by,
+    runs_of,
 )
 from turnmill.exposure.hashes import frequent_rows, in_order, is_among
 from turnmill.store.catalog import Pool
 
 ROWS = 8  # c = 0 to 6, and 7 or more
 
-# `count` training episodes of one cohort carry the pair. A pair that is only possible has a count of 0.
-SIGHTING = np.dtype([("cell", "<u8"), ("pair", "<u8"), ("count", "<u4"), ("cohort", "<u4")])
+# `carriers` are training episodes of one cohort. A pair that is only possible has none.
+SIGHTING = np.dtype([("cell", "<u8"), ("pair", "<u8"), ("carriers", "<u4"), ("cohort", "<u4")])
 
 _CROWDED_CELLS = 4096
 _ODD = np.uint64(0x9E3779B97F4A7C15)
@@ -41,7 +40,7 @@ class Pairs(NamedTuple):
 
     @classmethod
     def of(
-        cls, cells: Hashes, candidates: Hashes, is_carried: Flags | bool, cohorts: Ints | int = 0
+        cls, cells: Hashes, candidates: Hashes, is_carried: Flags | bool, cohorts: NDArray[Any] | int = 0
     ) -> "Pairs":
         carriers, cohort = (np.broadcast_to(each, len(cells)) for each in (is_carried, cohorts))
         return cls(cells, cells * _ODD + candidates, carriers, cohort)
@@ -80,22 +79,27 @@ class Routes(NamedTuple):
     def by_bucket(self, pairs: Pairs) -> Iterator[tuple[int, Records]]:
         pairs = _totalled(pairs)
         keys = np.where(is_among(pairs.cell, self.crowded), pairs.pair, pairs.cell)
-        sightings = records(
-            SIGHTING, cell=pairs.cell, pair=pairs.pair, count=pairs.carriers, cohort=pairs.cohort
-        )
-        return split_by(sightings, buckets_of(keys, self.buckets))
+        buckets = buckets_of(keys, self.buckets)
+        order = np.argsort(buckets, kind="stable")
+        # Columns are gathered faster than rows of this size.
+        sightings = np.empty(len(order), SIGHTING)
+        for name, column in zip(pairs._fields, pairs, strict=True):
+            sightings[name] = column.take(order)
+        return runs_of(sightings, buckets.take(order))
 
 
 def count_bucket(sightings: Records, routes: Routes) -> Pool:
     """The table of one bucket's pairs. It leaves the crowded cells for `whole_pool` to count."""
-    order, cells, sizes, is_varied = _by_cell(sightings["cell"].copy(), sightings["pair"].copy())
+    pairs = Pairs(*(sightings[name].copy() for name in Pairs._fields))
+    order, cells, sizes, is_varied = _by_cell(pairs.cell, pairs.pair)
     is_crowded = is_among(cells, routes.crowded)
-    pooled = sightings.take(order[np.repeat(is_varied | is_crowded, sizes)])
+    pooled = order.compress(np.repeat(is_varied | is_crowded, sizes))
 
-    order, pairs = in_order(pooled["pair"].copy())
-    counts, offsets = pooled["count"][order].astype(np.int64), run_offsets(changes(pairs))
+    order, ordered = in_order(pairs.pair.take(pooled))
+    pooled, offsets = pooled.take(order), run_offsets(changes(ordered))
+    counts = pairs.carriers.take(pooled).astype(np.int64)
     rows = np.minimum(run_sums(counts, offsets), ROWS - 1)
-    slots = np.repeat(rows * routes.cohorts, np.diff(offsets)) + pooled["cohort"][order]
+    slots = np.repeat(rows * routes.cohorts, np.diff(offsets)) + pairs.cohort.take(pooled)
     carriers = np.zeros(ROWS * routes.cohorts, np.int64)
     np.add.at(carriers, slots, counts)
     return _pool(np.count_nonzero(is_varied & ~is_crowded), np.bincount(rows, minlength=ROWS), carriers)

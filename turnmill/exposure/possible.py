@@ -17,14 +17,14 @@ def possible_columns(path: str, names: Sequence[str], files: Files) -> Iterator[
     from turnmill.reading.detection.formats import detect_format
     from turnmill.reading.formats.stored import Stored
     from turnmill.reading.problems import RecordError, blaming
-    from turnmill.reading.values import as_key, at, path_to
+    from turnmill.reading.values import as_text, at, path_to, trimmed
 
-    def row_of(record: Any, number: int) -> list[str | None]:
+    def row_of(record: Any, number: int) -> list[str]:
         if isinstance(record, RecordError):
             raise _bad_row(path, number, f"{record.reason} ({record.detail})", names)
-        row = [as_key(at(record, path_to(name, [record]))) for name in names]
-        if None in row:
-            raise _bad_row(path, number, f"no value for {names[row.index(None)]!r}", names)
+        row = [trimmed(as_text(at(record, path_to(name, [record]))) or "") for name in names]
+        if "" in row:
+            raise _bad_row(path, number, f"no value for {names[row.index('')]!r}", names)
         return row
 
     if (info := files.stat(path)) is None:

@@ -33,7 +33,7 @@ def rejects_with_text(view: View, text: str) -> tuple[int, list[Answer]]:
 def _rejects(view: View, value: str) -> Iterator[Answer]:
     """At least those that have the value. Escaping leaves ASCII words alone, so the others are not parsed."""
     word = max(_WORD.findall(value), key=len, default="").encode()
-    for stored in view.catalog.rejects:
+    for stored in view.catalog.all_rejects():
         for line in view.store.get(stored).split(b"\n")[:-1]:
             if word in line and (reject := msgspec.json.decode(line))["reason"] not in _STORED:
                 yield reject

@@ -3,15 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from turnmill.arrays import Flags, Ints, changes, offsets_of
+from turnmill.arrays import Flags, Hashes, Ints, changes, offsets_of
 from turnmill.episodes.block import Episodes, Fate
 from turnmill.episodes.windows import Windows
-from turnmill.exposure.hashes import in_order
 from turnmill.planning import Plan
 from turnmill.store.blocks import load_block
 from turnmill.store.catalog import BlockRecord
@@ -19,6 +17,8 @@ from turnmill.store.folder import Store
 
 # What `turn_texts` reads.
 TEXT_COLUMNS = ("text", "reasoning", "calls")
+
+_LEVELS = 8
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,27 @@ class Shown:
     def windows(self) -> Windows:
         if self.block.per_turn("skipped").any():
             return self.block.windows(self.rows)
-        starts = self.per_episode(self.block.offsets[:-1])
+        starts = np.repeat(self.block.offsets[:-1], self.owned)
         return Windows(starts, starts, starts, self.rows)
 
-    def per_episode(self, per_conversation: NDArray[Any]) -> NDArray[Any]:
-        return np.repeat(per_conversation, np.diff(np.searchsorted(self.rows, self.block.offsets)))
+    @cached_property
+    def owned(self) -> Ints:
+        """How many training episodes each conversation has."""
+        return np.diff(np.searchsorted(self.rows, self.block.offsets))
+
+    @cached_property
+    def levels(self) -> tuple[Ints, Ints]:
+        """A few numbers of showings, and which of them each episode has."""
+        least, most = self.times.min(), self.times.max()
+        if most - least < _LEVELS:
+            return np.arange(least, most + 1), self.times - least
+        return np.unique(self.times, return_inverse=True)
+
+    def as_continuation(self) -> Ints:
+        """For each turn, the showings of the episode that ends in it."""
+        times = np.zeros(self.record.turns, np.int64)
+        times[self.rows] = self.times
+        return times
 
     def as_context(self) -> Ints:
         """For each turn, the showings of the episodes whose context holds it."""
@@ -71,30 +87,25 @@ class Shown:
             np.subtract.at(steps, windows.lead, self.times)
         return np.cumsum(steps[:-1])
 
-    def texts_as_context(self, turns: Ints) -> Ints:
-        """`as_context` of some turns, among which are all that have their texts, in ascending order.
+    def texts_as_context(self, turns: Ints, digests: Hashes) -> Ints:
+        """`as_context` of all the turns that have some texts, given by digest and then by row.
 
         An episode counts once for each text: at the last turn of its context that has it.
         """
-        order, digests = in_order(self.block.per_turn("digest")[turns])
-        ordered, owner = turns[order], np.searchsorted(self.block.offsets, turns, "right")[order]
-        opens = changes(digests, owner)
-        earliest, stops = np.empty_like(turns), np.empty_like(turns)
-        earliest[order] = ordered[opens][np.cumsum(opens) - 1]
-        stops[order] = np.where(np.roll(opens, -1), self.block.offsets[owner], np.roll(ordered, -1) + 1)
+        ends = np.repeat(self.block.offsets[1:], self.block.per_conversation("size"))[turns]
+        opens = changes(digests, ends)
+        stops = np.where(np.roll(opens, -1), ends, np.roll(turns, -1) + 1)
+        if self.windows.first is self.windows.start:
+            before = offsets_of(self.as_continuation())
+            return before[stops] - before[turns + 1]
 
-        showings = np.zeros(len(turns), np.int64)
+        showings, earliest = np.zeros(len(turns), np.int64), turns[opens][np.cumsum(opens) - 1]
         for windows, times in _sliding(self.windows, self.times):
-            low, high = (
-                np.searchsorted(windows.target, turns, "right"),
-                np.searchsorted(windows.target, stops),
-            )
-            if windows.first is not windows.start:
-                is_prompt = earliest < windows.lead.take(low, mode="clip")
-                reach = np.searchsorted(windows.first, turns, "right")
-                high = np.where(is_prompt, high, np.clip(reach, low, high))
+            low, high = np.searchsorted(windows.target, [turns + 1, stops])
+            is_prompt = earliest < windows.lead.take(low, mode="clip")
+            reach = np.clip(np.searchsorted(windows.first, turns, "right"), low, high)
             before = offsets_of(times)
-            showings += before[high] - before[low]
+            showings += before[np.where(is_prompt, high, reach)] - before[low]
         return showings
 
 

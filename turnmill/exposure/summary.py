@@ -66,7 +66,8 @@ def pool_table(pool: Pool) -> dict[str, Any]:
 def sightings_of(pool: Pool, passes: ArrayLike) -> list[float]:
     """The mean sightings of a pair in each row of the table, given how often each cohort is shown."""
     of_cohort = np.asarray(passes, float)[: len(pool.carriers[0])]
-    means: list[float] = ((pool.carriers * of_cohort).sum(axis=1) / np.maximum(pool.histogram, 1)).tolist()
+    sightings = (np.array(pool.carriers) * of_cohort).sum(axis=1)
+    means: list[float] = (sightings / np.maximum(pool.histogram, 1)).tolist()
     return means
 
 

@@ -10,16 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from turnmill.arrays import Flags, Ints, Records, bucket_count, buckets_of, changes, records, split_by
+from turnmill.episodes.block import Fate
 from turnmill.exposure.hashes import SLOTS, in_order, slots_of
 from turnmill.exposure.shown import Shown
 
 USES = ("as_continuation", "as_context")
-TEXT = np.dtype(
-    [("digest", "<u8"), ("block", "<i4"), ("row", "<i4"), *((name, "<i8") for name in ("episodes", *USES))]
-)
+_COUNTS = ("episodes", *USES)
+# `block` and `row` are where the text first stands.
+TEXT = np.dtype([("digest", "<u8"), ("block", "<i4"), ("row", "<i4"), *((name, "<i8") for name in _COUNTS)])
 LISTED = 10
 
-_FULLEST = 48
+_FULLEST = 32
 
 
 class Sieve(NamedTuple):
@@ -49,29 +50,23 @@ def sifted_texts(shown: Shown, number: int, sieve: Sieve, episodes: int) -> Iter
     turns = np.flatnonzero(sieve.slots.take(slots_of(digests)))
     if not (len(turns) and len(shown.rows)):
         return iter(())
-    episode = np.minimum(np.searchsorted(shown.rows, turns), len(shown.rows) - 1)
-    is_end = shown.rows[episode] == turns
-    texts = total_texts(
-        records(
-            TEXT,
-            digest=digests[turns],
-            block=number,
-            row=turns,
-            episodes=is_end,
-            as_continuation=shown.times[episode] * is_end,
-            as_context=shown.texts_as_context(turns),
-        )
-    )
+    order, digests = in_order(digests[turns])
+    turns, starts = turns[order], np.flatnonzero(changes(digests))
+    texts = records(TEXT, digest=digests[starts], block=number, row=turns[starts])
+    is_end = shown.block.per_turn("fate")[turns] == Fate.KEPT.value
+    amounts = is_end, shown.as_continuation()[turns], shown.texts_as_context(turns, digests)
+    for name, amount in zip(_COUNTS, amounts, strict=True):
+        texts[name] = np.add.reduceat(amount, starts, dtype=np.int64)
     return split_by(texts, buckets_of(texts["digest"], bucket_count(episodes * 4 * _FULLEST // SLOTS)))
 
 
 def total_texts(texts: Records) -> Records:
-    """One row for each text, with the first block that has it. Rows of one block must be in order."""
+    """One row for each text, with the first block that has it."""
     texts = texts.take(np.argsort(texts["block"], kind="stable"))
     order, digests = in_order(texts["digest"].copy())
     starts = np.flatnonzero(changes(digests))
     totals = texts.take(order[starts])
-    for name in ("episodes", *USES):
+    for name in _COUNTS:
         totals[name] = np.add.reduceat(texts[name][order], starts)
     return totals
 

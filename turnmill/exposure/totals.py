@@ -27,21 +27,27 @@ def total_columns(kept: Sequence[str], has_tokens: bool) -> list[str]:
 
 def block_totals(shown: Shown, sizes: Ints, kept: Sequence[str]) -> Iterator[tuple[str, Totals]]:
     """The totals by SOURCE, by the ROLE of the continuation's speaker, and by each kept field's column."""
-    block, rows, times = shown.block, shown.rows, shown.times
-    amounts = [times > 0, times, sizes, sizes * times]
+    block, rows = shown.block, shown.rows
+    if not len(rows):
+        return
+    lengths = [sizes]
     if "tokens" in block.turns.column_names:
-        tokens = block.per_turn("tokens")[rows].astype(np.int64)
-        amounts += [tokens, tokens * times]
+        lengths.append(block.per_turn("tokens")[rows].astype(np.int64))
 
+    by_role = _sums(shown, block.per_turn("role")[rows], _ROLES, lengths)
+    yield ROLE, by_role
+    whole: Ints = np.sum(list(by_role.values()), axis=0)
     codes, names = label_codes(block.conversations["source"])
-    yield SOURCE, _sums(shown.per_episode(codes), names, amounts)
-    yield ROLE, _sums(block.per_turn("role")[rows], _ROLES, amounts)
+    if codes.min() == codes.max():
+        yield SOURCE, {names[codes[0]]: whole}
+    else:
+        yield SOURCE, _sums(shown, np.repeat(codes, shown.owned), names, lengths)
     for name in kept:
         if name in block.fields:
             codes, names = label_codes(block.turns[FIELD_PREFIX + name])
-            yield FIELD_PREFIX + name, _sums(codes[rows], names, amounts)
+            yield FIELD_PREFIX + name, _sums(shown, codes[rows], names, lengths)
         else:
-            yield FIELD_PREFIX + name, _sums(np.full(len(rows), -1), [], amounts)
+            yield FIELD_PREFIX + name, {None: whole}
 
 
 def add_totals(totals: Totals, more: Totals) -> None:
@@ -59,17 +65,15 @@ def total_rows(totals: Totals) -> list[dict[str, Any]]:
     )
 
 
-def _sums(codes: NDArray[Any], names: Sequence[str], amounts: Sequence[NDArray[Any]]) -> Totals:
-    """`codes` index the names, with -1 for no value."""
-    if not len(codes):
-        return {}
-    labels = [*names, None]
-    if codes.min() == codes.max():
-        return {labels[codes[0]]: np.array([len(codes), *(each.sum() for each in amounts)])}
-    index, sums = codes.astype(np.intp), np.zeros((1 + len(amounts), len(labels)), np.int64)
-    for row, amount in zip(sums, [np.int64(1), *amounts], strict=True):
-        np.add.at(row, index, amount.astype(np.int64, copy=False))
-    totals: Totals = {}
-    for code in np.flatnonzero(sums[0]).tolist():
-        add_totals(totals, {labels[code]: sums[:, code]})
-    return totals
+def _sums(shown: Shown, codes: NDArray[Any], names: Sequence[str], lengths: Sequence[Ints]) -> Totals:
+    """`codes` index the names, with -1 for no value. Sums by value and by level of showings give the rest."""
+    (times, levels), labels = shown.levels, [None, *names]
+    index, size = (codes.astype(np.int64) + 1) * len(times) + levels, len(labels) * len(times)
+    episodes = np.bincount(index, minlength=size).reshape(-1, len(times))
+    columns = [episodes.sum(axis=1), episodes @ (times > 0), episodes @ times]
+    for each in lengths:
+        sums = np.zeros_like(episodes)
+        np.add.at(sums.reshape(-1), index, each)
+        columns += [sums.sum(axis=1), sums @ times]
+    amounts = np.column_stack(columns)
+    return {labels[code]: amounts[code] for code in np.flatnonzero(columns[0]).tolist()}

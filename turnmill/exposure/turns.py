@@ -34,8 +34,7 @@ class Describer:
         block, owner = shown.block, shown.block.owner[rows]
         ids = np.full(block.turns.num_rows, -1)
         ids[shown.rows] = shown.ids
-        times = np.zeros(block.turns.num_rows, np.int64)
-        times[shown.rows] = shown.times
+        times = shown.as_continuation()
         columns = zip(
             rows.tolist(),
             block.conversations.select(["source", "id", "shard", "record"]).take(owner).to_pylist(),
