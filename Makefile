@@ -30,14 +30,14 @@ pins:
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "Turnmill needs Python 3.11 or later. Name one: make PYTHON=python3.11" >&2; exit 1; }
-	$(PYTHON) -m venv .venv || { rm -r .venv; exit 1; }
+	@$(PYTHON) -m venv .venv || { rm -r .venv; exit 1; }
 
 .venv/.core: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing Turnmill into .venv, which takes about a minute."
-	$(INSTALL) --editable .
+	@$(INSTALL) --editable .
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing Turnmill and its development tools into .venv, which takes a few minutes."
-	$(INSTALL) --editable '.[dev]'
+	@$(INSTALL) --editable '.[dev]'
 	@touch .venv/.core $@

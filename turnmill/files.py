@@ -5,6 +5,7 @@ import posixpath
 import uuid
 from collections.abc import Iterable
 from contextlib import suppress
+from datetime import timedelta
 from functools import cache
 from importlib.metadata import PackageNotFoundError, distribution
 from typing import BinaryIO, NamedTuple, cast
@@ -172,11 +173,11 @@ def _locate(path: str) -> tuple[pafs.FileSystem, str]:
 @cache
 def _bucket_system(scheme: str, bucket: str) -> pafs.FileSystem:
     """Arrow's client, at the endpoint that the service's own clients would take from the environment."""
-    if scheme == "gs" and (emulator := os.environ.get("STORAGE_EMULATOR_HOST")):
-        url = urlsplit(emulator)
-        return pafs.GcsFileSystem(anonymous=True, scheme=url.scheme, endpoint_override=url.netloc)
-    if scheme == "s3" and (
-        endpoint := os.environ.get("AWS_ENDPOINT_URL_S3", os.environ.get("AWS_ENDPOINT_URL"))
-    ):
+    if scheme == "gs":
+        url = urlsplit(os.environ.get("STORAGE_EMULATOR_HOST", ""))
+        emulator = {"anonymous": True, "scheme": url.scheme, "endpoint_override": url.netloc}
+        # By default it retries for 15 minutes, even when it has no credentials.
+        return pafs.GcsFileSystem(retry_time_limit=timedelta(seconds=20), **(emulator if url.netloc else {}))
+    if endpoint := os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"):
         return pafs.S3FileSystem(endpoint_override=endpoint)
-    return pafs.FileSystem.from_uri(f"{scheme}://{bucket}")[0]
+    return pafs.FileSystem.from_uri(f"s3://{bucket}")[0]
