@@ -64,7 +64,7 @@ def watch(
             time.sleep(pause)
     # A lost lock also arrives as Ctrl-C. Letting go of it first tells the two apart.
     with writing(config, runner) as writer:
-        Watcher(writer, reporter, from_step).refresh()
+        Watcher(writer, reporter, from_step).finish(pulled)
 
 
 class Watcher:
@@ -79,7 +79,7 @@ class Watcher:
         config, store = writer.config, writer.store
         self._catalog = store.catalog() if store.files.stat(store.path(CATALOG)) else None
         if self._catalog:
-            require_same_settings(config, self._catalog, list_shards(config.sources, store.files, store.root))
+            require_same_settings(config, self._catalog, self._list())
         elif from_step:
             raise UsageError(f"--from-step continues a plan, and {config.output} has none yet. Leave it out.")
         self._arrivals = Arrivals(config, store.files, self._catalog.shards if self._catalog else ())
@@ -96,7 +96,7 @@ class Watcher:
             for name, inbox in inboxes.items():
                 _land(name, inbox, self._reporter)
             start = self._clock()
-            found = list_shards(config.sources, self._writer.store.files, config.output)
+            found = self._list()
             listing_took = self._clock() - start
             self._commit_if_due(found)
         except (TurnmillError, OSError) as error:
@@ -108,10 +108,21 @@ class Watcher:
         usual = config.watch.poll_seconds or (_BUCKET_POLL_SECONDS if has_bucket else _POLL_SECONDS)
         return max(usual, _REST_AFTER_LISTING * listing_took)
 
-    def refresh(self) -> None:
-        """Plan what is committed."""
-        if self._catalog:
-            self._commit({}, plan=self._may_plan)
+    def finish(self, landed: Sequence[Source] = ()) -> None:
+        """Commit the last messages that these sources landed, and plan. Other new shards can wait."""
+        names = {source.name for source in landed}
+        ready = self._arrivals.ready(self._list(), self._clock())
+        ready = {key: shard for key, shard in ready.items() if key[0] in names}
+        try:
+            self._commit_what_can_be(ready, self._may_plan)
+        except TurnmillError as error:
+            if self._catalog:
+                raise
+            self._reporter.warn(str(error))
+
+    def _list(self) -> Listing:
+        config = self._writer.config
+        return list_shards(config.sources, self._writer.store.files, config.output)
 
     def _commit_if_due(self, found: Listing) -> None:
         now = self._clock()
@@ -124,29 +135,31 @@ class Watcher:
         if ready == self._failed and self._clock() < self._retry_at:
             return
         try:
-            while not self._commit_or_narrow(ready, plan):
-                pass
+            self._commit_what_can_be(ready, plan)
         except (TurnmillError, OSError):
             self._retry_after = min(2 * self._retry_after or _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS)
             self._failed, self._retry_at = ready, self._clock() + self._retry_after
             raise
         self._problem, self._retry_at, self._retry_after = "", 0.0, 0.0
 
-    def _commit_or_narrow(self, ready: Ready, plan: bool) -> bool:
-        """Whether the work is done. If not, `ready` has lost a shard that was in its way."""
-        try:
-            if ready or (plan and self._catalog):
-                self._commit(ready, plan)
-        except ShardError as error:
-            if not (blamed := suspects(error, ready)):
-                raise
-            if len(blamed) == 1:
-                self._arrivals.settle({blamed[0]: ready[blamed[0]]}, self._clock())
-                self._reporter.warn(f"Set aside until it changes: {blamed[0][1]}: {error.problem}")
-            # Of several suspects, this one has its own try at the next turn.
-            del ready[blamed[-1]]
-            return False
-        return True
+    def _commit_what_can_be(self, offered: Ready, plan: bool) -> None:
+        ready = dict(offered)
+        while ready or (plan and self._catalog):
+            try:
+                return self._commit(ready, plan)
+            except (ShardError, UsageError) as error:
+                # Settings that have served for a commit are not at fault themselves.
+                blamed = suspects(error, ready) if self._catalog or isinstance(error, ShardError) else ()
+                if not blamed:
+                    raise
+                if len(blamed) == 1:
+                    self._arrivals.settle({blamed[0]: ready[blamed[0]]}, self._clock())
+                    problem = error.problem if isinstance(error, ShardError) else error
+                    self._reporter.warn(f"Set aside until it changes: {blamed[0][1]}: {problem}")
+                # Of several suspects, these have their own try at the next turn.
+                for key in blamed[len(blamed) // 2 :]:
+                    del ready[key]
+        return None
 
     def _commit(self, ready: Ready, plan: bool) -> None:
         before = self._catalog

@@ -10,7 +10,7 @@ from apache_beam.transforms.userstate import BagStateSpec
 from turnmill.blocks import Conversations
 from turnmill.config import Source
 from turnmill.config.stream import Release
-from turnmill.streaming.assembly import assemble_release, read_whole_messages, sift_release
+from turnmill.streaming.assembly import assemble_release, new_in, read_whole_messages, refused
 from turnmill.streaming.messages import Message
 from turnmill.transforms._records import _Batch
 from turnmill.transforms._release import ReleaseMessages
@@ -21,14 +21,14 @@ class AssembleConversations(beam.PTransform):
     """Makes conversations of messages that are whole ones, or utterances out of order and repeated.
 
     In: JSON as bytes or text, `PubsubMessage`s, dicts or Rows. Out: `Conversations` blocks, in the global
-    window. The keywords are `end`, `idle_seconds`, `grace_seconds`, and a source's settings.
+    window. The keywords are `end`, `first_order`, `idle_seconds`, `grace_seconds`, and a source's settings.
 
     A conversation is released on its end marker or when idle, and stays in state for the job's life. A later
     utterance releases it again, with its earlier turns as context only. It is split by its id, so that it
     keeps its split as it grows. Bad messages and late utterances travel in each block's `ledger`.
 
     Metrics: whole_messages, utterance_messages, marker_messages, unusable_messages, releases, records,
-    records_used, malformed, late.
+    records_used, malformed, repeated_rows, late.
     """
 
     def __init__(self, **settings: Any) -> None:
@@ -61,13 +61,15 @@ class _Assemble(beam.DoFn):
     def process(self, element, releases=beam.DoFn.StateParam(RELEASES)):  # type: ignore[no-untyped-def]
         # A bag has no order.
         earlier = [messages for _, messages in sorted(releases.read(), key=lambda each: each[0])]
-        new, refused = sift_release(element[1], earlier)
-        yield from _read_whole(refused, self._source)
-        if new:
+        release = element[1]
+        if rejects := refused(release, earlier):
+            yield from _read_whole(rejects, self._source)
+            return
+        if new := new_in(release, earlier):
             releases.add((len(earlier), new))
-            block = assemble_release([*earlier, new], self._source)
-            record_metrics(block.ledger.counts)
-            yield block
+        block = assemble_release([*earlier, release], self._source)
+        record_metrics(block.ledger.counts)
+        yield block
 
 
 def _read_whole(messages: Sequence[Message], source: Source) -> Iterator[Conversations]:

@@ -28,7 +28,7 @@ class Driven:
     def committed(self, before, after):
         self.commits.append(after)
 
-    def wait(self, seconds=2):
+    def wait(self, seconds=3):
         """A turn now, and one after that time."""
         self.watcher.turn(self.inboxes)
         self.now += seconds
@@ -41,7 +41,10 @@ def watching():
 
         def start(config, from_step=None):
             stack.close()
-            return Driven(stack.enter_context(writing(config, choose_runner(config, []))), from_step)
+            return Driven(
+                stack.enter_context(writing(config, choose_runner(config, ["--direct_num_workers=1"]))),
+                from_step,
+            )
 
         yield start
 

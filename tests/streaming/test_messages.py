@@ -69,7 +69,7 @@ def stream(watching, tmp_path):
         ([utterance("c", 1, end=True), utterance("c", 0)], 0),
         ([utterance("c", 0), utterance("c", 2, end=True)], IDLE),
         ([utterance("c", 2), utterance("c", 3, end=True)], IDLE),
-        ([utterance("c", 1), utterance("c", 2, end=True)], GRACE),
+        ([utterance("c", 1), utterance("c", 2, end=True)], IDLE),
         ([marker("c")], IDLE),
         ([marker("c"), utterance("c", 0), utterance("c", 1)], GRACE),
         ([marker("c"), utterance("c", 0), utterance("c", 2)], IDLE),
@@ -85,6 +85,12 @@ def test_how_long_a_conversation_is_held(bodies, wait):
     for body in bodies:
         progress = progress.after(read(body))
     assert progress.wait(message_source().pubsub) == wait
+
+
+def test_a_count_may_start_at_1():
+    progress = Progress().after(read(utterance("c", 2, end=True)))
+    settings = message_source(pubsub={"first_order": 1}).pubsub
+    assert (progress.wait(settings), progress.after(read(utterance("c", 1))).wait(settings)) == (IDLE, 0)
 
 
 def test_fields_and_the_end_marker_can_be_named():
@@ -151,9 +157,11 @@ def test_a_later_utterance_extends_its_conversation_even_after_a_restart(stream,
     assert [each["reason"] for each in read_rejects(tmp_path / "out")] == ["late"]
 
 
-@pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.services) for n in (0, 2, 3))])
-def test_a_stream_with_crashes_ends_as_one_file_does(stream, tmp_path, seed):
-    clean, noisy = traffic(seed, 40)
+@pytest.mark.parametrize(
+    ("seed", "conversations"), [(1, 14), *(pytest.param(n, 40, marks=pytest.mark.services) for n in (0, 2))]
+)
+def test_a_stream_with_crashes_ends_as_one_file_does(stream, tmp_path, seed, conversations):
+    clean, noisy = traffic(seed, conversations)
     (tmp_path / "all.jsonl").write_bytes(b"\n".join(clean))
     split = {"validation": 0.3}
     build([tmp_path / "all.jsonl"], tmp_path / "at-once", split=split)

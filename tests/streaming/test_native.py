@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 from tests.building import build, read_pairs, read_rejects
 from tests.streaming.helpers import config_of, marker, message_source, pairs_of, traffic, utterance, whole
 from turnmill.config import load_config
+from turnmill.episodes.columns import episode_table
 from turnmill.errors import UsageError
 from turnmill.files import Files
 from turnmill.pipelines import cli, streaming
@@ -25,7 +26,6 @@ from turnmill.transforms import (
     AccumulateEpisodes,
     AssembleConversations,
     DedupeEpisodes,
-    EpisodeRows,
     LandMessages,
     MergeSpeakerTurns,
     ReadConversations,
@@ -62,7 +62,9 @@ def stream_of(*events, start=START):
 
 
 def check_pairs(episodes, expected):
-    rows = episodes | EpisodeRows() | "Pair" >> beam.Map(lambda row: (row.context, row.continuation))
+    rows = episodes | beam.FlatMap(
+        lambda block: [(row["context"], row["continuation"]) for row in episode_table(block).to_pylist()]
+    )
     assert_that(rows, equal_to(expected))
 
 

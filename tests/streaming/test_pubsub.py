@@ -13,10 +13,20 @@ from apache_beam.runners.direct.direct_runner import BundleBasedDirectRunner
 from google.cloud import pubsub_v1
 
 from tests.building import build, read_pairs, read_rejects
-from tests.streaming.helpers import config_of, marker, message_source, pairs_of, traffic, utterance, whole
+from tests.streaming.helpers import (
+    SUBSCRIPTION,
+    config_of,
+    marker,
+    message_source,
+    pairs_of,
+    traffic,
+    utterance,
+    whole,
+)
 from turnmill.files import Files
 from turnmill.pipelines.streaming import LandSubscriptions
 from turnmill.store.folder import Store
+from turnmill.streaming.inbox import Inbox
 from turnmill.transforms import land
 
 pytestmark = pytest.mark.services
@@ -127,3 +137,17 @@ def test_the_streaming_job_lands_what_watch_commits(topic, watching, monkeypatch
     finally:
         job.cancel()
     assert sorted(read_pairs(tmp_path / "out")) == [("a0", "a1"), ("b0", "b1")]
+
+
+def test_an_outage_is_reported_once_and_releases_nothing(watch_command, tmp_path):
+    source = message_source(tmp_path / "messages")
+    Inbox(source, source.pubsub, Files()).receive([utterance("a", 0), utterance("a", 1)], 0)
+    settings = {
+        "sources": [{"path": "messages", "pubsub": {"subscription": SUBSCRIPTION, "idle_seconds": 2}}]
+    }
+    watch = watch_command(settings, "import os; os.environ['PUBSUB_EMULATOR_HOST'] = '127.0.0.1:9'")
+    watch.until("could not be reached")
+    time.sleep(4)
+    assert watch.stop(signal.SIGTERM) == 0
+    assert watch.said.count("could not be reached") == 1
+    assert "kept for the next watch: 1" in watch.said

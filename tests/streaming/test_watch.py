@@ -102,6 +102,31 @@ def test_a_closed_table_that_stops_inside_a_row_waits_for_a_while(watching, logs
     assert read_pairs(out) == CSV_PAIRS
 
 
+def test_a_table_whose_writer_reopens_it_waits_for_a_while(watching, logs, out):
+    watch = watching(configure([logs], out))
+    for rows, pause in ((CSV[:22], 2), (CSV[22:-6], 20), (CSV[-6:], 30)):
+        assert watch.commits == []
+        append(logs / "a.csv", rows)
+        watch.wait(pause)
+    assert read_pairs(out) == CSV_PAIRS
+
+
+def test_a_shard_that_fails_without_being_named_is_found(watching, logs, out):
+    def write(name, *speakers):
+        (logs / name).write_text(message_lines([[(who, f"{name} {who}") for who in speakers]]))
+
+    write("a.jsonl", "ann", "bob")
+    watch = watching(configure([logs], out))
+    watch.wait()
+    write("b.jsonl", "user", "system", "user", "system")
+    write("c.jsonl", "ann", "bob")
+    watch.wait()
+    watch.wait()
+    assert [context for context, _ in read_pairs(out)] == ["a.jsonl ann", "c.jsonl ann"]
+    (warning,) = watch.warnings
+    assert "b.jsonl: In source 'logs', system prompts answer the user" in warning
+
+
 @needs_proc
 def test_rows_that_are_being_copied_are_not_cut_apart(watching, logs, out):
     watch = watching(configure([logs], out))
@@ -174,12 +199,12 @@ def test_a_continued_plan_stays_until_it_is_continued_again(watching, logs, out)
     (logs / "b.jsonl").write_bytes(lines("e"))
     watch.wait()
     watch.wait(10_000)
-    watch.watcher.refresh()
+    watch.watcher.finish()
     segments = watch.commits[-1].plan().plan.segments
     assert [(each.first_step, each.episodes) for each in segments] == [(0, 4), (2, 5)]
     (logs / "c.jsonl").write_bytes(lines("f"))
     watch.wait(10_000)
-    watch.watcher.refresh()
+    watch.watcher.finish()
     assert (watch.commits[-1].plan().plan.segments, len(read_pairs(out))) == (segments, 6)
 
 

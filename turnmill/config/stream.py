@@ -15,6 +15,8 @@ class Release(Settings):
     """When the utterances of a conversation are let go."""
 
     end: dict[str, bool | str] = Field(default={"end": True})
+    # A count from 1 cannot be told from a count from 0 whose first turn is delayed.
+    first_order: int = Field(default=0, ge=0, le=1)
     idle_seconds: float = Field(default=600, gt=0)
     # Pub/Sub sends a lost message again after ten seconds, unless the subscription says otherwise.
     grace_seconds: float = Field(default=15, ge=0)

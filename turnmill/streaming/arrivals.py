@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from turnmill.config import Config, Source
-from turnmill.errors import ShardError
+from turnmill.errors import ShardError, TurnmillError
 from turnmill.files import Files, is_remote
 from turnmill.intake.changes import Listing
 from turnmill.reading import Shard
@@ -14,6 +14,9 @@ from turnmill.streaming.unfinished import Ending, ending_of, open_for_writing
 
 Key = tuple[str, str]  # a source's name and a path
 Ready = dict[Key, Shard]
+
+# Only time can show that a table is finished, so it settles for as long as a prompt commit allows.
+_TEXT_SETTLES = 2.5
 
 
 @dataclass
@@ -25,6 +28,8 @@ class _Arrival:
     changed_at: float
     ending: Ending | None = None
     offered: int = 0  # how many of these bytes a commit has taken or refused
+    was_closed: bool = False
+    is_reopened: bool = False  # its writer closes it between writes
 
 
 class Arrivals:
@@ -82,18 +87,13 @@ class Arrivals:
                 committed, last = self._committed.get(key), before.get(key)
                 if committed and (committed.size, committed.modified) == (shard.size, shard.modified):
                     continue
-                if last and last.shard == shard:
-                    self._arrivals[key] = last
-                else:
-                    is_overdue = last and last.offered < last.shard.size
-                    self._arrivals[key] = _Arrival(
-                        shard, last.waiting_since if last and is_overdue else now, now
-                    )
+                self._arrivals[key] = _continued(last, shard, now)
 
     def _safe_size(self, arrival: _Arrival, source: Source, is_open: bool, now: float) -> int:
         shard, settings = arrival.shard, self._settings
         if source.pubsub or is_remote(shard.path):
             return shard.size  # it appeared whole
+        arrival.was_closed = not is_open
         waited, quiet = now - arrival.waiting_since, now - arrival.changed_at
         if waited < settings.settle_seconds:
             return 0
@@ -101,8 +101,10 @@ class Arrivals:
             ending = arrival.ending = arrival.ending or ending_of(shard, source, self._files)
         except OSError:
             return 0  # it went away just now
-        is_left = not is_open and quiet >= settings.settle_seconds
-        if is_left and (ending.looks_whole or quiet >= settings.patience_seconds):
+        needed = settings.settle_seconds * (_TEXT_SETTLES if ending.is_text else 1)
+        if not ending.looks_whole or (ending.is_text and arrival.is_reopened):
+            needed = max(needed, settings.patience_seconds)
+        if not is_open and quiet >= needed:
             return shard.size
         if ending.has_rows and waited < settings.patience_seconds:
             return 0
@@ -114,8 +116,19 @@ class Arrivals:
         return committed is not None and size < self._arrivals[key].shard.size and size <= committed.size
 
 
-def suspects(error: ShardError, ready: Ready) -> Sequence[Key]:
-    """The shards that an error could mean. Some errors give a name, which two sources may share."""
-    return [key for key in ready if key[1] == error.path] or [
-        key for key, shard in ready.items() if shard.name == error.path
-    ]
+def _continued(last: _Arrival | None, shard: Shard, now: float) -> _Arrival:
+    if last is None:
+        return _Arrival(shard, now, now)
+    if last.shard == shard:
+        return last
+    # A log that never pauses still gets its turn.
+    since = last.waiting_since if last.offered < last.shard.size else now
+    return _Arrival(shard, since, now, is_reopened=last.is_reopened or last.was_closed)
+
+
+def suspects(error: TurnmillError, ready: Ready) -> Sequence[Key]:
+    """The shards that an error could mean. Some give a name, which two sources may share, and some none."""
+    if not isinstance(error, ShardError):
+        return list(ready)
+    by_path = [key for key in ready if key[1] == error.path]
+    return by_path or [key for key, shard in ready.items() if shard.name == error.path]

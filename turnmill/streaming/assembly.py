@@ -23,16 +23,17 @@ def read_whole_messages(messages: Sequence[Message], source: Source) -> Iterator
             yield replace(block, origin=source)
 
 
-def sift_release(
-    release: Sequence[Message], earlier: Sequence[Sequence[Message]]
-) -> tuple[list[Message], list[Message]]:
-    """The utterances that are new, and those that are refused because the conversation is too large."""
+def new_in(release: Sequence[Message], earlier: Sequence[Sequence[Message]]) -> list[Message]:
     known = {message.line for messages in earlier for message in messages}
-    new = [message for message in release if message.line not in known]
-    if sum(map(len, known)) <= MAX_HELD_BYTES:
-        return new, []
-    problem = f"its conversation has more than {MAX_HELD_BYTES >> 20} MB, the limit in a runner's state"
-    return [], [unusable(message.line, problem) for message in new]
+    return [message for message in release if message.line not in known]
+
+
+def refused(release: Sequence[Message], earlier: Sequence[Sequence[Message]]) -> list[Message]:
+    """All of the release as rejects, if its conversation has outgrown a runner's state."""
+    if sum(len(message.line) for messages in earlier for message in messages) <= MAX_HELD_BYTES:
+        return []
+    problem = f"its conversation has more than {MAX_HELD_BYTES >> 20} MB, the limit for AssembleConversations"
+    return [unusable(message.line, problem) for message in release]
 
 
 def assemble_release(releases: Sequence[Sequence[Message]], source: Source) -> Conversations:

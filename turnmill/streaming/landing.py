@@ -4,16 +4,19 @@ import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from turnmill.config import Source
 from turnmill.files import Files, join
 from turnmill.reading import Shard
 from turnmill.store.folder import checksum
-from turnmill.streaming.messages import Message, UnusableError, as_file, layout_of, unusable
+from turnmill.streaming.messages import Message, UnusableError, as_file, layout_of, require_readable, unusable
 
 # A file grows by being written again, and each commit checks all of it.
 _GROWS_TO_BYTES = 2 << 20
+# Of all the growing files, which are many only if the messages have many forms.
+_KEPT_BYTES = 16 << 20
 _NAME = re.compile(r"(?P<set>.*)-\d+-of-(?P<size>\d+)\.jsonl")
 
 
@@ -84,11 +87,12 @@ class GrowingShards:
     def _grow(self, group: Sequence[Message]) -> None:
         form, (shard,) = group[0].form, named([group], time.time())
         if last := self._growing.pop(form, None):
-            grown = Landed(last.name, last.data + shard.data)
-            if not form or _is_readable(grown.data, group[0], self._source):
-                shard = grown
+            with suppress(UnusableError):
+                if form:
+                    _require_same_layout(last.data + shard.data, group[0], self._source)
+                shard = Landed(last.name, last.data + shard.data)
         self._files.write(join(self._source.path[0], shard.name), shard.data)
-        if len(shard.data) + sum(len(other.data) for other in self._growing.values()) > 8 * _GROWS_TO_BYTES:
+        if len(shard.data) + sum(len(other.data) for other in self._growing.values()) > _KEPT_BYTES:
             self._growing.clear()
         if len(shard.data) < _GROWS_TO_BYTES:
             self._growing[form] = shard
@@ -100,25 +104,27 @@ def _share_conversations(groups: Sequence[Sequence[Message]]) -> bool:
 
 
 def _readable_groups(messages: list[Message], source: Source) -> Iterator[list[Message]]:
-    """Detection looks at values too, so an odd message could spoil a file for the others."""
-    if len(messages) == 1:
-        try:
-            layout_of(as_file(messages), source)
-        except UnusableError as error:
-            messages = [unusable(messages[0].line, str(error))]
-        yield messages
-    elif _is_readable(as_file(messages), messages[0], source):
-        yield messages
-    else:
-        half = len(messages) // 2
-        yield from _readable_groups(messages[:half], source)
-        yield from _readable_groups(messages[half:], source)
-
-
-def _is_readable(data: bytes, example: Message, source: Source) -> bool:
+    """An odd value could make the reader refuse a file, and with it the good messages there."""
     try:
-        together, alone = layout_of(data, source), layout_of(as_file([example]), source)
-    except UnusableError:
-        return False
-    is_same_rows = (together.id, together.order) == (alone.id, alone.order)
-    return together.name == alone.name and (together.name != "rows" or is_same_rows)
+        data = as_file(messages)
+        _require_same_layout(data, messages[0], source)
+        require_readable(data, source)
+    except UnusableError as error:
+        if half := len(messages) // 2:
+            yield from _readable_groups(messages[:half], source)
+            yield from _readable_groups(messages[half:], source)
+        else:
+            yield [unusable(messages[0].line, str(error))]
+    else:
+        yield messages
+
+
+def _require_same_layout(data: bytes, example: Message, source: Source) -> None:
+    together, alone = layout_of(data, source), layout_of(as_file([example]), source)
+    is_rows, has_same_keys = together.name == "rows", (together.id, together.order) == (alone.id, alone.order)
+    if (
+        together.name != alone.name
+        or is_rows != (example.kind == "utterance")
+        or (is_rows and not has_same_keys)
+    ):
+        raise UnusableError("it reads differently from other messages with its fields. Set `layout`.")

@@ -5,6 +5,7 @@ The reader of files decides, from a file of that one message. So a stream has no
 
 import io
 import json
+from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, BinaryIO, Literal, NamedTuple
@@ -72,6 +73,14 @@ def as_file(messages: Sequence[Message]) -> bytes:
 def read_file(data: bytes, source: Source) -> Iterator[Conversations | Rows]:
     shard = _shard_of(data)
     return read_spans([Span(shard, 0, len(data), 1)], source, source.keep, _OneFile(data))
+
+
+def require_readable(data: bytes, source: Source) -> None:
+    """Raises UnusableError where the reader would refuse the whole file."""
+    try:
+        deque(read_file(data, source), maxlen=0)
+    except ShardError as error:
+        raise UnusableError(f"it {error.problem}") from error
 
 
 def layout_of(data: bytes, source: Source) -> Layout:

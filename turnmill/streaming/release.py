@@ -17,7 +17,7 @@ class Progress(NamedTuple):
 
     places: int = 0  # a bit for each order that has come, where orders count the turns
     is_counted: bool = True
-    end: int | None = None  # the order of the last utterance, if that said so itself
+    knows_last: bool = False  # an utterance has said that it ends the conversation
     reaches: int = 0  # the order of an end marker without text, which the utterances lead up to
     has_ended: bool = False
     size: int = 0
@@ -32,29 +32,28 @@ class Progress(NamedTuple):
             return progress._replace(reaches=place) if is_count else progress
         if not is_count:
             return progress._replace(is_counted=False)
-        return progress._replace(places=self.places | 1 << place, end=place if message.ends else self.end)
+        return progress._replace(places=self.places | 1 << place, knows_last=self.knows_last or message.ends)
 
     def wait(self, settings: Release) -> float:
         """The seconds of silence after which the messages are released."""
         if self.size > MAX_HELD_BYTES:
             return 0
-        if not self.has_ended or (self.is_counted and self._has_gap):
+        if not self.has_ended or (self.is_counted and self._has_gap(settings.first_order)):
             return settings.idle_seconds
-        if self.is_counted and self.end is not None and self.places & 1:
+        if self.is_counted and self.knows_last:
             return 0
-        # Times show no gap. Nor does a count from 1, which may be a count from 0 that lacks its first.
+        # Times show no gap, and a marker without text does not say which utterance is the last.
         return min(settings.grace_seconds, settings.idle_seconds)
 
-    @property
-    def _has_gap(self) -> bool:
-        from_zero = self.places | 1
-        return self.places.bit_length() < max(self.reaches, 1) or bool(from_zero & (from_zero + 1))
+    def _has_gap(self, first: int) -> bool:
+        filled = self.places | (1 << first) - 1
+        return self.places.bit_length() < max(self.reaches, 1) or bool(filled & (filled + 1))
 
 
 def released(messages: Iterable[Message]) -> list[Message]:
-    """The utterances among a conversation's messages, each once and in order."""
-    distinct = {message.line: message for message in messages if message.kind == "utterance"}
-    return sorted(distinct.values(), key=lambda message: message.order or (0, 0.0))
+    """The utterances among a conversation's messages, in order. Repeats stay, to be counted when read."""
+    utterances = (message for message in messages if message.kind == "utterance")
+    return sorted(utterances, key=lambda message: message.order or (0, 0.0))
 
 
 class _Held(NamedTuple):

@@ -25,6 +25,7 @@ class Ending(NamedTuple):
     looks_whole: bool  # also where the reader will find out for itself, as it does for gzip or Parquet
     lines_end: int | None = None  # after its last whole line, in a file that can be read on from there
     has_rows: bool = False  # whose conversations a cut would tear
+    is_text: bool = False  # which has no closing mark, and cannot be read on either
 
 
 def ending_of(shard: Shard, source: Source, files: Files) -> Ending:
@@ -32,11 +33,16 @@ def ending_of(shard: Shard, source: Source, files: Files) -> Ending:
         opened = Reader(source, ()).open(shard, files)
         if opened is None:
             return Ending(looks_whole=False)
-        if opened.format.splitting == "lines" and not opened.layout.needs_whole_file:
-            tail = _last_line(shard, files)
-            is_whole = not tail.strip() or not isinstance(decode_record(tail), RecordError)
-            return Ending(is_whole, shard.size - len(tail), opened.layout.name == "rows")
-        return Ending(_looks_whole(opened, files))
+        stored = opened.stored
+        if stored.compression or stored.is_parquet or isinstance(opened.format, JsonDocument):
+            return Ending(looks_whole=True)
+        if not isinstance(opened.format, JsonLines) or opened.format.splitting != "lines":
+            return Ending(_ends_with_a_row(opened), is_text=True)
+        tail = _last_line(shard, files)
+        is_whole = not tail.strip() or not isinstance(decode_record(tail), RecordError)
+        if opened.layout.needs_whole_file:
+            return Ending(is_whole, is_text=True)
+        return Ending(is_whole, shard.size - len(tail), opened.layout.name == "rows")
     except (ShardError, FileError):
         return Ending(looks_whole=True)
 
@@ -68,16 +74,10 @@ def _names_in(folder: str) -> list[str]:
         return []
 
 
-def _looks_whole(opened: Opened, files: Files) -> bool:
-    """Text has no closing mark, but a writer's buffer seldom ends with a line, and outside quotes."""
-    stored = opened.stored
-    if stored.compression or stored.is_parquet or isinstance(opened.format, JsonDocument):
-        return True
-    if isinstance(opened.format, JsonLines) and stored.is_plain:
-        tail = _last_line(stored.shard, files)
-        return not tail.strip() or not isinstance(decode_record(tail), RecordError)
+def _ends_with_a_row(opened: Opened) -> bool:
+    """A writer's buffer seldom ends with a line, and outside quotes."""
     quotes, last = 0, b""
-    for chunk in stored.chunks():
+    for chunk in opened.stored.chunks():
         quotes, last = quotes + chunk.count(b'"'), chunk[-1:] or last
     is_quoted = isinstance(opened.format, Delimited) and opened.format.dialect.quoted
     return last in (b"\n", b"\r") and not (is_quoted and quotes % 2)
