@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from turnmill.config.base import Names, Settings
-from turnmill.config.stream import PubSub
+from turnmill.config.stream import PubSub, for_messages
 
 # `[]` says that there is no such field, as it does for `id`.
 _NameOrNone = Annotated[str, BeforeValidator(lambda given: "" if given in ([], ()) else given)]
@@ -51,6 +51,11 @@ class Source(Settings):
     max_conversations: int | None = Field(default=None, ge=1)
     repeat: float = Field(default=1.0, gt=0)
     pubsub: PubSub | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _suits_messages(cls, given: Any) -> Any:
+        return for_messages(given) if isinstance(given, dict) and given.get("pubsub") else given
 
     @field_validator("encoding")
     @classmethod
