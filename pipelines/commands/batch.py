@@ -45,8 +45,11 @@ def batch(
 def _sides(row: dict[str, Any]) -> tuple[str, str]:
     if "context" in row:
         return row["context"] or "", row["continuation"]
-    prompt, completion = (
-        "\n".join(f"{message['role']}: {message['content'] or '(tool call)'}" for message in row[side])
-        for side in ("prompt", "completion")
-    )
+    prompt, completion = ("\n".join(map(_message, row[side])) for side in ("prompt", "completion"))
     return prompt, completion
+
+
+def _message(message: dict[str, Any]) -> str:
+    called = (call["function"] for call in message["tool_calls"] or ())
+    parts = (message["content"], *(f"{each['name']}({each['arguments']})" for each in called))
+    return f"{message['role']}: {' '.join(filter(None, parts))}"

@@ -10,10 +10,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from turnmill.arrays import Flags, Ints, offsets_of
+from turnmill.arrays import Flags, Ints
 from turnmill.config import EpisodeSettings, ExposureSettings
 from turnmill.errors import UsageError
 from turnmill.files import absolute
+from turnmill.planning.results import Batch
 from turnmill.store.folder import Store
 from turnmill.training.cache import cache_folder
 from turnmill.training.snapshot import SPLITS, Snapshot, latest_snapshot
@@ -43,20 +44,16 @@ def open_dataset(
 
 
 class _Window(NamedTuple):
-    """One rank's rows of the steps from `start`, end to end."""
+    """One rank's rows of the steps from `start` to `stop` - 1, end to end."""
 
     start: int
+    stop: int
+    size: int  # of each step
     share: tuple[int, int]  # the rank and the world size
-    offsets: list[int]
     rows: pa.Table
 
-    @property
-    def stop(self) -> int:
-        return self.start + len(self.offsets) - 1
-
     def batch(self, step: int) -> pa.Table:
-        first = self.offsets[step - self.start]
-        return self.rows.slice(first, self.offsets[step - self.start + 1] - first)
+        return self.rows.slice((step - self.start) * self.size, self.size)
 
 
 class Dataset:
@@ -162,13 +159,14 @@ class Dataset:
 
     def _read(self, start: int, stop: int, rank: int, world_size: int) -> _Window:
         """The step `start`, and as many of the same size before `stop` as are best read with it."""
-        slots = [self.plan.batch(start, rank, world_size)]
-        later = (segment.first_step for segment in self.plan.segments if segment.first_step > start)
-        stop = min(stop, start + self._rows_at_once // len(slots[0].episode_ids), *later)
-        slots += [self.plan.batch(step, rank, world_size) for step in range(start + 1, stop)]
-        ids, is_padding = map(np.concatenate, zip(*slots, strict=True))
-        offsets = offsets_of(np.array([len(each.episode_ids) for each in slots])).tolist()
-        return _Window(start, (rank, world_size), offsets, self._rows(ids, is_padding, "train"))
+        slots = self.plan.batch(start, rank, world_size)
+        size = len(slots.episode_ids)
+        later = [segment.first_step for segment in self.plan.segments if segment.first_step > start]
+        stop = min(stop, start + max(1, self._rows_at_once // size), *later)
+        if stop > start + 1:
+            of_all_ranks = self.plan.batches(start, stop)
+            slots = Batch._make(each.reshape(-1, world_size, size)[:, rank].ravel() for each in of_all_ranks)
+        return _Window(start, stop, size, (rank, world_size), self._rows(*slots, "train"))
 
     def _rows(self, ids: Ints, is_padding: Flags, split: str) -> pa.Table:
         return self._snapshot.rows(ids, split).append_column("is_padding", [is_padding])
