@@ -97,7 +97,7 @@ def _leaked(facts: Facts) -> Iterator[Finding]:
     leaks, held_out = facts.counts["leak"], facts.counts["leak"] + facts.counts["validation"]
     if leaks > 0.1 * held_out:
         yield Finding(
-            f"{share(leaks, held_out)} of the held-out episodes are also in training",
+            f"{share(leaks, held_out)} of the held-out episodes were also in training",
             "Turnmill dropped them from validation. Near copies may remain: if conversations share a "
             "template or a user, split by that field.",
             "split.by",
