@@ -1,5 +1,6 @@
 """The `turnmill` command."""
 
+import io
 import sys
 
 import typer
@@ -33,6 +34,8 @@ app.command()(verify)
 
 def main() -> None:
     set_up_logging()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that lacks the text's script
     try:
         app(prog_name="turnmill")
     except (TurnmillError, OSError) as error:

@@ -225,6 +225,7 @@ SHAPES = {
     "tabbed transcript file": Shape("call.txt", f"customer:\t{Q}\nagent:\t{A}\n", [SUPPORT]),
     "bracket labels": Shape("chat.log", f"[customer] {Q}\n[agent] {A}\nRef: 12\n", [[SUPPORT[0], SUPPORT[1] + "\nRef: 12"]]),
     "a third speaker": Shape("a.txt", f"User: {Q}\nAgent: {A}\nSupervisor: {A2}\n", [[f"User/user: {Q}", f"Agent/assistant: {A}", f"Supervisor: {A2}"]]),
+    "a notice before a chat": Shape("a.txt", f"System: Hi.\nUser: {Q}\nAna: {A}\n", [["System/system: Hi.", f"User/user: {Q}", f"Ana: {A}"]]),
     "listed speakers": Shape("a.txt", f"Ana: {Q}\nBo: {A}\nCarrier: DHL\n", [[f"Ana: {Q}", f"Bo: {A}\nCarrier: DHL"]], {"speakers": ["Ana", "Bo"]}),
     "WhatsApp": Shape(
         "chat.txt",

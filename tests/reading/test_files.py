@@ -21,6 +21,7 @@ TEXTS = [[f"Café {n}?", f"Reply {n}"] for n in range(40)]
 COMPRESSORS = {
     "gz": gzip.compress,
     "bz2": bz2.compress,
+    "lz4": lambda data: pa.compress(data, "lz4", asbytes=True),
     "xz": lzma.compress,
     "zst": lambda data: pa.compress(data, "zstd", asbytes=True),
 }
@@ -98,6 +99,9 @@ def test_other_encoding_needs_its_setting(tmp_path, encoding, name, text):
     ("line", "reason"),
     [
         (b'{"messages": [{"role": "user", "content": "cut', Reason.NOT_JSON),
+        (b'{"messages": [', Reason.NOT_JSON),
+        (b"{", Reason.NOT_JSON),
+        (b"[", Reason.NOT_JSON),
         (b'{"messages": []} {"messages": []}', Reason.NOT_JSON),
         (b'{"messages": [{"role": "user", "content": "\xff"}]}', Reason.NOT_UTF8),
         (b'{"messages": [], "other": "\xff"}', Reason.NOT_UTF8),
@@ -158,6 +162,22 @@ def test_second_list_of_records_is_noticed_however_far_in(tmp_path):
     path = write(tmp_path, "a.json", {"train": RECORDS * 100, "valid": RECORDS})
     assert "fields.records" in refusal(path)
     assert read(path, fields={"records": "valid"}).texts == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        ("a.jsonl", lambda text: lines(chat(text, "b"), chat(text, "b"))),
+        ("a.log", lambda text: lines(chat(text, "b"), chat(text, "b"))),
+        ("a.json", lambda text: [chat(text, "b"), chat(text, "b")]),
+        ("a.json", lambda text: {"d1": chat(text, "b"), "d2": chat(text, "b")}),
+        ("a.json", lambda text: {"data": [chat(text, "b"), chat(text, "b")]}),
+        ("a.csv", lambda text: "question,answer\n" + f'"{text}",b\n' * 2),
+    ],
+)
+def test_first_record_may_be_longer_than_the_head(tmp_path, name, written):
+    text = "é, [so]\n" * 50_000 + "on"
+    assert read(write(tmp_path, name, written(text))).texts == [[text, "b"]] * 2
 
 
 def test_keyed_object_gives_ids(tmp_path):

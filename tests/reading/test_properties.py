@@ -163,6 +163,12 @@ def regular_record(layout, chance):
     return {
         "messages": chat(*said, id=text(chance)),
         "messages with more": chat(*said, id=1, tag="t", x=[{"y": chance.random()}]),
+        "weighted": {
+            "tag": 0.5,
+            "messages": [
+                {"role": "user", "content": each, "weight": chance.choice([0.0, 0.5])} for each in said
+            ],
+        },
         "speakerless": {"turns": [{"text": each} for each in said]},
         "parallel": {"dialogue": said, "speakers": [chance.choice(["user", "Bo", " "]) for _ in said]},
         "pairs": {"instruction": said[0], "input": text(chance), "output": said[-1], "system": text(chance)},
@@ -193,7 +199,8 @@ def outcome(path, settings):
 
 
 @pytest.mark.parametrize(
-    "layout", ["messages", "messages with more", "speakerless", "parallel", "pairs", "text", "rows"]
+    "layout",
+    ["messages", "messages with more", "weighted", "speakerless", "parallel", "pairs", "text", "rows"],
 )
 def test_arrow_gives_what_python_gives(tmp_path, monkeypatch, layout):
     chance, parsed = random.Random(layout), []

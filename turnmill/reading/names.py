@@ -108,8 +108,9 @@ MESSAGE_EXTRAS = ("tool_calls", "function_call", "tool_call_id", *REASONING, *TR
 RECORD_EXTRAS = (*TOOLS, *IMAGES, *RECORDINGS)
 
 SEPARATORS = ("|EOM|", "__eou__")
-# A transcript between these has no third speaker, so "Ingredients:" is part of an answer.
-MODEL_CHAT_LABELS = _names("human user assistant ai gpt chatgpt system")
+# A transcript between these has only speakers with roles, so "Ingredients:" is part of an answer.
+PROMPTER_LABELS = _names("human user")
+MODEL_LABELS = _names("assistant ai gpt chatgpt")
 NOT_LABELS = _names("""
     note notes nb ps example warning tip hint step option subject re summary total address email phone
     laughs laughter pause silence music applause inaudible crosstalk""")

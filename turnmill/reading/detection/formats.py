@@ -85,7 +85,7 @@ def _json_format(stored: Stored, source: Source, lines: list[bytes], is_whole: b
     if not source.fields.records:
         if is_whole and (len(lines) > 1 or (is_named_lines and first.startswith(b"{"))):
             return JsonLines(stored)
-        goes_on = first.startswith(b"[") or first.endswith((b"[", b"{", b"},"))
+        goes_on = first.startswith(b"[") or (len(lines) > 1 and first.endswith((b"[", b"{", b"},")))
         if not is_whole and ((is_named_lines and not goes_on) or _mostly_json_lines(stored)):
             return JsonLines(stored)
     if first and not first.startswith((b"{", b"[")):
@@ -100,10 +100,10 @@ def _json_format(stored: Stored, source: Source, lines: list[bytes], is_whole: b
 def _mostly_json_lines(stored: Stored) -> bool:
     """Whether most lines are records, though the first is not."""
     lines = _first_lines(stored.head, _JSON_LINES_JUDGED)
-    if not lines or lines[0] == b"{" or stored.extension in _DELIMITERS:
+    if not lines or stored.extension in _DELIMITERS:
         return False
-    if lines[0] == b"[" or lines[0].endswith(b"[") or (lines[0].startswith(b"[") and lines[0].endswith(b",")):
-        return False
+    if lines[0].startswith(b"[") and stored.extension not in _LINE_EXTENSIONS:
+        return False  # an array that has lost its commas is damaged
     openers = (b"{", b"[", b'"') if stored.extension in _JSON_EXTENSIONS else b"{"
     return 2 * sum(line.startswith(openers) and _is_json(line) for line in lines) >= len(lines)
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +20,9 @@ Splitting = Literal["lines", "row_groups", "whole"]
 
 @dataclass(kw_only=True)
 class Batch(ABC):
+    # Whether a column of floats may hold what were integers, so that 1 and 1.0 look alike.
+    mixes_numbers: ClassVar[bool] = False
+
     shards: Sequence[Shard]
     numbers: Ints  # each record's line, or its number where the file has no lines
     shard_codes: Ints | None = None  # where the records come from several shards

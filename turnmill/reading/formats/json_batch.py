@@ -18,13 +18,15 @@ from turnmill.reading.problems import Reason, RecordError
 from turnmill.reading.shards import Shard
 from turnmill.reading.values import EACH, Path, decode_json
 
-_SCALARS = {str: pa.string(), int: pa.int64(), bool: pa.bool_(), type(None): pa.string()}
+_SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_(), type(None): pa.string()}
 _DEEPEST_TYPE = 16
 _NEWLINE, _RETURN, _OPEN, _CLOSE = b"\n\r{}"
 
 
 @dataclass(kw_only=True)
 class JsonBatch(Batch):
+    mixes_numbers = True
+
     data: bytes  # with only white space between the records, and a line end after each
     starts: Ints
     stops: Ints
@@ -149,6 +151,13 @@ class _IrregularError(Exception):
     """Arrow would not give the value as Python does."""
 
 
+def _typical(items: list[Any]) -> Any:
+    """An item that stands for them all. Only some messages may have a name or a weight."""
+    if not all(isinstance(item, dict) for item in items):
+        return items[0]
+    return {key: value for item in items for key, value in item.items()} if items else None
+
+
 def _type_for(example: Any, needed: Sequence[Path]) -> pa.DataType:
     """The type of the needed parts of values like this one. What it lacks is taken to be text."""
     if () in needed:
@@ -161,7 +170,7 @@ def _type_for(example: Any, needed: Sequence[Path]) -> pa.DataType:
     if EACH in inner:
         if not isinstance(example, list) or not example or len(inner) > 1:
             raise _IrregularError
-        return pa.list_(_type_for(example[0], inner[EACH]))
+        return pa.list_(_type_for(_typical(example), inner[EACH]))
     if not isinstance(example, dict | None):
         raise _IrregularError
     return pa.struct([(key, _type_for((example or {}).get(key), paths)) for key, paths in inner.items()])
@@ -171,5 +180,5 @@ def _type_of(example: Any, with_lists: bool, depth: int = _DEEPEST_TYPE) -> pa.D
     if isinstance(example, dict) and depth:
         return pa.struct([(key, _type_of(value, with_lists, depth - 1)) for key, value in example.items()])
     if isinstance(example, list) and with_lists and depth:
-        return pa.list_(_type_of(example[0] if example else None, with_lists, depth - 1))
-    return pa.float64() if isinstance(example, float) else _type_for(example, [()])
+        return pa.list_(_type_of(_typical(example), with_lists, depth - 1))
+    return _type_for(example, [()])

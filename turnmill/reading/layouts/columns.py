@@ -6,14 +6,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.arrays import Ints, offsets_of, owners, string_offsets, values
+from turnmill.arrays import Flags, Ints, offsets_of, owners, string_offsets, values
 from turnmill.blocks import FIELD_PREFIX, Conversations, Kind, Role, label_codes, labels
 from turnmill.episodes.merge import trim
 from turnmill.reading import names
 from turnmill.reading.formats.batches import Batch
 from turnmill.reading.layouts.building import Columns, account, conversations_block, speaker_labels
 from turnmill.reading.layouts.layout import Layout
-from turnmill.reading.layouts.messages import is_caller
+from turnmill.reading.layouts.messages import is_caller, is_off
 from turnmill.reading.limits import MAX_UTTERANCES
 from turnmill.reading.values import Path, column_at, is_text, key_column, text_column
 
@@ -30,6 +30,12 @@ def read_columns(batch: Batch, layout: Layout) -> Conversations | None:
     if (found := read(records, layout)) is None:
         return None
     sizes, turns, messages = found
+    if not wanted_are_exact(batch, records, (each.in_record for each in layout.wanted)):
+        return None
+    if messages is not None and not wanted_are_exact(
+        batch, messages, (each.in_turn for each in layout.wanted)
+    ):
+        return None
     heads = {
         "id": _ids(records, batch, layout),
         "shard": shard_labels(batch),
@@ -70,12 +76,26 @@ def message_columns(messages: pa.StructArray, layout: Layout) -> Columns | None:
         else not speaker.null_count or len(layout.speakers) == 1
     ):
         return None
-    if not _all_blank(messages, [(key,) for key in names.MESSAGE_EXTRAS]):
+    if not _all_blank(messages, [(key,) for key in names.MESSAGE_EXTRAS if key not in names.TRAINING_FLAGS]):
         return None
     columns = _spoken(text, speaker, layout)
     if columns and person.null_count < len(person):
         columns["name"] = speaker_labels(_names_in(person))
+    flags = [flag for key in names.TRAINING_FLAGS if not _is_blank(flag := column_at(messages, (key,)))]
+    if columns and flags:
+        columns["masked"] = np.logical_or.reduce([_are_off(flag) for flag in flags])
     return columns
+
+
+def wanted_are_exact(batch: Batch, records: pa.Array, paths: Iterable[Path]) -> bool:
+    """Whether the columns show these fields as the file writes them."""
+    columns = (column_at(records, path) for path in paths if batch.mixes_numbers)
+    return not any(pa.types.is_floating(each.type) and (values(each) % 1 == 0).any() for each in columns)
+
+
+def _are_off(flags: pa.Array) -> Flags:
+    codes, distinct = label_codes(key_column(flags).dictionary_encode())
+    return np.array([*map(is_off, distinct), False]).take(codes)
 
 
 def _spoken(text: pa.Array, speaker: pa.Array, layout: Layout) -> Columns | None:

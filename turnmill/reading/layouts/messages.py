@@ -56,6 +56,11 @@ def is_caller(speaker: str | None) -> bool:
     return speaker is not None and plain_name(speaker) in names.CALLERS
 
 
+def is_off(flag: Any) -> bool:
+    """Whether a training flag says not to train."""
+    return (as_key(flag) or "").lower() in ("0", "0.0", "false")
+
+
 def speaker_text(speaker: Any) -> str | None:
     if is_blank(speaker):
         return None
@@ -113,9 +118,7 @@ def _with_extras(turn: Turn, message: dict[str, Any], content: Any) -> list[Turn
     turn.text, turn.reasoning = _joined(found.texts), _joined(found.thoughts) or None
     turn.calls = as_json(found.calls) if found.calls else None
     turn.call_id = as_key(message.get("tool_call_id"))
-    turn.masked = any(
-        (as_key(message.get(key)) or "").lower() in ("0", "0.0", "false") for key in names.TRAINING_FLAGS
-    )
+    turn.masked = any(is_off(message[key]) for key in names.TRAINING_FLAGS if key in message)
     for result in found.results:
         result.message = message
     return found.results if found.results and turn.is_empty() else [*found.results, turn]

@@ -15,7 +15,7 @@ from turnmill.episodes.merge import trim
 from turnmill.ledger import Reject
 from turnmill.reading.formats.batches import Batch
 from turnmill.reading.layouts.building import Columns, Turn, account, turn_columns, wanted_of
-from turnmill.reading.layouts.columns import message_columns, shard_labels
+from turnmill.reading.layouts.columns import message_columns, shard_labels, wanted_are_exact
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.messages import turns_of
 from turnmill.reading.layouts.order import parse_order
@@ -43,7 +43,12 @@ class _Cells(NamedTuple):
 def read_rows(batch: Batch, layout: Layout) -> Iterator[Rows]:
     """Rows in file order. Where the layout has no order, those columns are null."""
     records = batch.columns(None)
-    if records is not None and (cells := _from_columns(records, layout)):
+    wanted = [each.in_record for each in layout.wanted]
+    if (
+        records is not None
+        and wanted_are_exact(batch, records, wanted)
+        and (cells := _from_columns(records, layout))
+    ):
         yield _rows(cells, batch, layout, batch.rejects)
         return
     numbered, rejects = enumerate(batch.values()), batch.rejects

@@ -76,11 +76,11 @@ def labels_in(text: str, source: Source) -> list[Label]:
     candidates = list(islice(_candidates(text, source), MAX_UTTERANCES + 1))
     refuse_too_many(len(candidates), "a transcript")
     found = [label for style, label in candidates if style == candidates[0][0]]
-    in_chat = [label for label in found if plain_name(label.speaker) in names.MODEL_CHAT_LABELS]
-    if len({plain_name(label.speaker) for label in in_chat}) < 2 or source.speakers:
+    spoken = {plain_name(label.speaker) for label in found}
+    if source.speakers or spoken.isdisjoint(names.MODEL_LABELS) or spoken.isdisjoint(names.PROMPTER_LABELS):
         return found
-    given = {plain_name(name) for name in source.roles}
-    return [label for label in found if plain_name(label.speaker) in given.union(names.MODEL_CHAT_LABELS)]
+    with_roles = {plain_name(name) for name in source.roles}.union(names.ROLES)
+    return [label for label in found if plain_name(label.speaker) in with_roles]
 
 
 def _candidates(text: str, source: Source) -> Iterator[tuple[str | None, Label]]:
