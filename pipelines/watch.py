@@ -15,6 +15,7 @@ from turnmill.pipelines.commit import Writer, writing
 from turnmill.pipelines.runners import Runner
 from turnmill.store.catalog import Catalog
 from turnmill.store.folder import CATALOG
+from turnmill.store.plans import with_plan
 from turnmill.streaming.arrivals import Arrivals, Ready, suspects
 from turnmill.streaming.inbox import Inbox
 from turnmill.streaming.subscription import pulling
@@ -80,6 +81,7 @@ class Watcher:
         self._catalog = store.catalog() if store.files.stat(store.path(CATALOG)) else None
         if self._catalog:
             require_same_settings(config, self._catalog, self._list())
+            with_plan(self._catalog, config.batches, from_step)  # refuses a step that the plan lacks
         elif from_step:
             raise UsageError(f"--from-step continues a plan, and {config.output} has none yet. Leave it out.")
         self._arrivals = Arrivals(config, store.files, self._catalog.shards if self._catalog else ())
@@ -128,7 +130,7 @@ class Watcher:
         now = self._clock()
         ready = self._arrivals.ready(found, now)
         # The first plan is to cover the files that were there at the start, once they have settled.
-        self._settled_at = min(self._settled_at, now + self._writer.config.watch.settle_seconds)
+        self._settled_at = min(self._settled_at, now + self._arrivals.settling_seconds)
         plan = self._is_time_to_plan and (now >= self._settled_at or not self._catalog)
         if not (ready or (plan and self._catalog)):
             return

@@ -213,6 +213,8 @@ def test_other_settings_are_refused_at_the_start(watching, logs, out):
     build([logs], out)
     with pytest.raises(UsageError, match="min_turns"):
         watching(configure([logs], out, episodes={"min_turns": 3}))
+    with pytest.raises(UsageError, match="99"):
+        watching(configure([logs], out), from_step=99)
 
 
 def test_sigterm_stops_the_command_with_its_plan_up_to_date(watch_command, logs, out):

@@ -41,6 +41,11 @@ class Arrivals:
         self._present: set[Key] = set()
         self.follow(committed)
 
+    @property
+    def settling_seconds(self) -> float:
+        """After this long, a finished file of any format is ready."""
+        return self._settings.settle_seconds * _TEXT_SETTLES
+
     def follow(self, committed: Iterable[ShardRecord]) -> None:
         self._committed = {
             (each.source, each.path): Shard(each.path, each.name, each.size, each.modified)
@@ -101,7 +106,7 @@ class Arrivals:
             ending = arrival.ending = arrival.ending or ending_of(shard, source, self._files)
         except OSError:
             return 0  # it went away just now
-        needed = settings.settle_seconds * (_TEXT_SETTLES if ending.is_text else 1)
+        needed = self.settling_seconds if ending.is_text else settings.settle_seconds
         if not ending.looks_whole or (ending.is_text and arrival.is_reopened):
             needed = max(needed, settings.patience_seconds)
         if not is_open and quiet >= needed:
