@@ -10,11 +10,11 @@ import argparse
 import os
 
 import torch
-from transformers.trainer_utils import get_last_checkpoint
 from trl import SFTConfig
 
 import turnmill
 from turnmill.training.sft import PlannedSFTTrainer
+from turnmill.training.trainer import last_checkpoint
 
 
 def main() -> None:
@@ -40,7 +40,7 @@ def main() -> None:
         bf16=has_gpu,
     )
     trainer = PlannedSFTTrainer(options.model, args, train_dataset=data)
-    trainer.train(resume_from_checkpoint=get_last_checkpoint(options.output))
+    trainer.train(resume_from_checkpoint=last_checkpoint(options.output))
     trainer.save_model()
     if trainer.eval_dataset:
         trainer.log_metrics("eval", trainer.evaluate())

@@ -7,6 +7,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tests.building import build
+from tests.reading.support import blocks_of
+from turnmill import episode_table
+from turnmill.config import EpisodeSettings, Source, SplitSettings
+from turnmill.episodes.accumulate import accumulate_episodes
+from turnmill.episodes.merge import merge_speaker_turns
 
 WORDS = [
     "tea",
@@ -105,6 +110,19 @@ def build_sample(folder, count=24, *, tools=True, size=4, **settings):
     sources = [{"path": folder / "logs", "keep": ["topic"]}, folder / "notes.jsonl"]
     build(sources, folder / "out", **{"batches": {"size": size}} | settings)
     return folder / "out"
+
+
+def accumulated(paths, **settings):
+    """The rows and the rejects of these files before dedupe, with no pipeline."""
+    rows, rejects = [], []
+    for path in paths:
+        for block in blocks_of(Source.parse({"path": str(path), "name": path.stem})):
+            episodes = accumulate_episodes(
+                merge_speaker_turns(block), EpisodeSettings(**settings), SplitSettings()
+            )
+            rows += episode_table(episodes).to_pylist()
+            rejects += episodes.ledger.rejects
+    return rows, rejects
 
 
 def read_table(output, folder="episodes/train"):

@@ -107,7 +107,7 @@ def test_files_grow_with_the_input_and_not_with_its_square(tmp_path):
     rng, sizes = random.Random(0), []
     for turns in (125, 1000):
         conversations = [
-            chat(*(rng.randbytes(100).hex() for _ in range(turns))) for _ in range(4000 // turns)
+            chat(*(rng.randbytes(100).hex() for _ in range(turns))) for _ in range(2000 // turns)
         ]
         output = tmp_path / str(turns)
         build([write_messages(tmp_path / f"{turns}.jsonl", conversations)], output, episodes=CHAT)

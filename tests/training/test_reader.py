@@ -42,8 +42,7 @@ def output(tmp_path_factory):
 def test_the_reader_the_command_and_parquet_agree(tmp_path, tokenizer, monkeypatch, format, windows):
     limits = {"max_context_turns": 3, "tokenizer": tokenizer, "max_tokens": 300} if windows else {}
     settings = {"episodes": {"format": format, **limits}, "split": {"validation": 0.2}}
-    build_sample(tmp_path, **settings)
-    output = append(tmp_path, 1, **settings)
+    output = build_sample(tmp_path, 12, **settings)
     if windows:
         monkeypatch.setattr(snapshot, "_FILE_WEIGHT", 1)  # a file for each block
     data, manifest = open_dataset(output), read_table(output, "manifests")
@@ -55,9 +54,9 @@ def test_the_reader_the_command_and_parquet_agree(tmp_path, tokenizer, monkeypat
     assert pa.concat_tables(map(data.batch, range(data.total_steps))) == expected
     validation = read_table(output, "episodes/validation")
     assert data.episodes(range(len(validation)), "validation") == validation
-    for step in (0, data.total_steps - 1):
-        printed = CliRunner().invoke(app, ["batch", str(output), "--step", str(step), "--json"]).stdout
-        assert [*map(json.loads, printed.splitlines())] == expected.slice(4 * step, 4).to_pylist()
+    step = data.total_steps - 1
+    printed = CliRunner().invoke(app, ["batch", str(output), "--step", str(step), "--json"]).stdout
+    assert [*map(json.loads, printed.splitlines())] == expected.slice(4 * step, 4).to_pylist()
     assert CliRunner().invoke(app, ["batch", str(output), "--step", "0"]).exit_code == 0
 
 

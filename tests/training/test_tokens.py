@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.building import build, chat, read_rejects, read_rows, write_messages
-from tests.training.samples import TEMPLATE, build_sample, records, save_tokenizer, write_records
+from tests.training.samples import TEMPLATE, accumulated, build_sample, records, save_tokenizer, write_records
 from turnmill.episodes import tokenizer as loading
 from turnmill.episodes.chat import for_template
 from turnmill.errors import UsageError
@@ -27,22 +27,28 @@ def count(tokenizer, row):
     return len(tokenizer.apply_chat_template(messages, tools=json.loads(row["tools"] or "null"))["input_ids"])
 
 
+@pytest.fixture
+def shards(tmp_path):
+    notes = write_records(tmp_path / "notes.jsonl", [{"text": "Tea is a drink."}])
+    return [write_records(tmp_path / "logs.jsonl", records(24)), notes]
+
+
 def key(row):
     return row["source"], row["record"], row["turn"]
 
 
 @pytest.mark.parametrize("format", ["text", "chat"])
-def test_counts_are_exact_and_change_nothing_else(tmp_path, tokenizer, format):
-    rows = read_rows(build_sample(tmp_path / "a", episodes={"format": format, "tokenizer": tokenizer}))
+def test_counts_are_exact_and_change_nothing_else(shards, tokenizer, format):
+    rows, _ = accumulated(shards, format=format, tokenizer=tokenizer)
     loaded = load(tokenizer)
     assert [row.pop("tokens") for row in rows] == [count(loaded, row) for row in rows]
-    assert rows == read_rows(build_sample(tmp_path / "b", episodes={"format": format}))
+    assert rows == accumulated(shards, format=format)[0]
 
 
 @pytest.mark.parametrize(("limit", "most_turns"), [(60, None), (120, 4), (330, None)])
-def test_the_longest_window_that_fits_is_kept(tmp_path, tokenizer, limit, most_turns):
+def test_the_longest_window_that_fits_is_kept(shards, tokenizer, limit, most_turns):
     loaded, expected = load(tokenizer), {}
-    whole = read_rows(build_sample(tmp_path / "whole", episodes={"format": "chat"}))
+    whole, _ = accumulated(shards, format="chat")
     for row in whole:
         lead = int(row["prompt"][0]["role"] == "system")
         system, turns = row["prompt"][:lead], row["prompt"][lead:]
@@ -60,11 +66,9 @@ def test_the_longest_window_that_fits_is_kept(tmp_path, tokenizer, limit, most_t
         "max_tokens": limit,
         "max_context_turns": most_turns,
     }
-    output = build_sample(tmp_path / "cut", episodes=settings)
-    assert {
-        key(row): (row["prompt"], row["completion"], row["tokens"]) for row in read_rows(output)
-    } == expected
-    assert [each["reason"] for each in read_rejects(output)] == ["too long"] * (len(whole) - len(expected))
+    rows, rejects = accumulated(shards, **settings)
+    assert {key(row): (row["prompt"], row["completion"], row["tokens"]) for row in rows} == expected
+    assert [each.reason for each in rejects] == ["too long"] * (len(whole) - len(expected))
 
 
 def test_text_is_cut_by_whole_turns_before_dedupe(tmp_path, tokenizer):
@@ -89,8 +93,7 @@ def test_work_under_a_limit_does_not_grow_with_the_conversation(tmp_path, tokeni
 
     monkeypatch.setattr(kind, method, measured)
     shard = write_messages(tmp_path / "in.jsonl", [chat(*(f"the order is {n}" for n in range(600)))])
-    build([shard], tmp_path / "out", episodes={"format": format, "tokenizer": tokenizer, "max_tokens": 100})
-    episodes = len(read_rows(tmp_path / "out"))
+    episodes = len(accumulated([shard], format=format, tokenizer=tokenizer, max_tokens=100)[0])
     assert episodes < len(sizes) < 4 * episodes
     assert max(sizes) < 1500
 
@@ -111,12 +114,8 @@ def test_a_window_starts_where_the_template_allows_and_the_rest_is_rejected(tmp_
 
 def test_labels_cover_the_continuation_alone(tmp_path, tokenizer):
     loaded = load(tokenizer)
-    build(
-        [write_messages(tmp_path / "in.jsonl", [chat("?", "!")])],
-        tmp_path / "out",
-        episodes={"format": "chat"},
-    )
-    for each in (*read_rows(tmp_path / "out"), {"context": "?", "continuation": "!"}):
+    rows, _ = accumulated([write_messages(tmp_path / "in.jsonl", [chat("?", "!")])], format="chat")
+    for each in (*rows, {"context": "?", "continuation": "!"}):
         labels = loading.Encoder(loaded).example(each)["labels"]
         assert loaded.convert_ids_to_tokens([each for each in labels if each != -100])[:2] == ["!", "<|end|>"]
 

@@ -210,6 +210,7 @@ def test_trainers_follow_the_plan_across_epochs_and_a_resume(tmp_path, model, ki
 def test_a_job_moves_to_a_continued_plan_with_another_batch_size(tmp_path, model):
     output, folder = build_sample(tmp_path, 4), tmp_path / "trained"
     make_trainer("sft", model, open_dataset(output), folder, max_steps=2).train()
+    (folder / "checkpoint-3").mkdir()  # as a kill while saving leaves it
     write_records(tmp_path / "logs/1.jsonl", records(2, 1))
     build_sample(tmp_path, size=3, from_step=2)
     data = open_dataset(output, plan=open_dataset(output).plan_id)

@@ -4,13 +4,13 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from itertools import chain, repeat
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader, Sampler
 from transformers import DataCollatorForSeq2Seq, Trainer, TrainerCallback
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
-from transformers.trainer_utils import get_last_checkpoint
 
 from turnmill.episodes.tokenizer import Encoder
 from turnmill.errors import UsageError
@@ -46,7 +46,7 @@ class FollowsPlan(Trainer):
     def train(self, resume_from_checkpoint: Any = None, *positional: Any, **options: Any) -> Any:
         checkpoint = resume_from_checkpoint
         if checkpoint is True:
-            checkpoint = get_last_checkpoint(self.args.output_dir)
+            checkpoint = last_checkpoint(self.args.output_dir)
             if checkpoint is None:
                 raise UsageError(f"{self.args.output_dir} has no checkpoint to resume from.")
         self.data = self._opened.resumed(_saved_state(checkpoint)) if checkpoint else self._opened
@@ -88,6 +88,13 @@ class PlannedTrainer(FollowsPlan):
             processing_class.pad_token = processing_class.pad_token or processing_class.eos_token
             options["data_collator"] = DataCollatorForSeq2Seq(processing_class)
         super().__init__(*positional, processing_class=processing_class, **options)
+
+
+def last_checkpoint(folder: str) -> str | None:
+    """The latest whole checkpoint, if any. The trainer's state is the last file of one to be written."""
+    whole = (path.parent for path in Path(folder).glob(f"checkpoint-*/{TRAINER_STATE_NAME}"))
+    steps = {int(step): str(path) for path in whole if (step := path.name.partition("-")[2]).isdecimal()}
+    return steps[max(steps)] if steps else None
 
 
 class TurnmillPlan(TrainerCallback, ExportableState):
