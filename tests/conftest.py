@@ -61,6 +61,12 @@ def refuse_other_hosts(event, arguments):
 sys.addaudithook(refuse_other_hosts)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def reader_cache(tmp_path_factory):
+    """Keeps what `open_dataset` copies out of the user's own cache."""
+    os.environ["TURNMILL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def corpora():
     """The folder of real corpora beside the checkout."""
