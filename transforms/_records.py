@@ -55,10 +55,10 @@ class ReadArrivingRecords(beam.PTransform):
 
     def expand(self, records: beam.PCollection) -> beam.PCollection:
         read = flat_step(_read_whole_conversations, self._source).with_output_types(Conversations)
-        return records | "Batch" >> beam.ParDo(_Batch()) | "Read" >> read
+        return records | "Batch" >> beam.ParDo(BatchInWindows()) | "Read" >> read
 
 
-class _Batch(beam.DoFn):
+class BatchInWindows(beam.DoFn):
     """`beam.BatchElements` would move each batch to the end of its window, which for a stream is never."""
 
     def start_bundle(self) -> None:

@@ -12,7 +12,7 @@ from turnmill.config import Source
 from turnmill.config.stream import Release
 from turnmill.streaming.assembly import assemble_release, new_in, read_whole_messages, refused
 from turnmill.streaming.messages import Message
-from turnmill.transforms._records import _Batch
+from turnmill.transforms._records import BatchInWindows
 from turnmill.transforms._release import ReleaseMessages
 from turnmill.transforms._steps import flat_step, record_metrics
 
@@ -43,7 +43,7 @@ class AssembleConversations(beam.PTransform):
         found = messages | ReleaseMessages(source, self._release)
         whole = (
             found["others"]
-            | "Batch" >> beam.ParDo(_Batch())
+            | "Batch" >> beam.ParDo(BatchInWindows())
             | "Read whole" >> flat_step(_read_whole, source).with_output_types(Conversations)
         )
         assembled = found["releases"] | "Assemble" >> beam.ParDo(_Assemble(source)).with_output_types(

@@ -75,7 +75,9 @@ ROW_SCHEMA = pa.schema(
     [
         ("id", pa.string()),  # for people; several id fields are joined by "/"
         ("identity", pa.uint64()),  # a hash of the source's name and the values of the id fields
-        ("order", pa.int64()),  # the whole part of a number, or seconds since 1970 in UTC
+        # The whole part of a number, or seconds since 1970 in UTC. A row without one only stands in for a
+        # row that was rejected as media, so that the rest of its conversation is too.
+        ("order", pa.int64()),
         ("order_fraction", pa.float64()),  # the rest, from 0 up to 1
         ("row_digest", pa.uint64()),  # a hash of the values of all the row's fields
         ("shard", LABEL),

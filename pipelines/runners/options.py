@@ -47,7 +47,7 @@ class _Options(PipelineOptions):
     """Keeps its views. Beam asks for three for each transform, and builds an argument parser for each."""
 
     def view_as(self, cls: type) -> Any:
-        views = vars(self).setdefault("_views", {})
+        views = self.__dict__.setdefault("_views", {})
         if cls not in views:
             views[cls] = super().view_as(cls)
         return views[cls]

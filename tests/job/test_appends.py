@@ -1,5 +1,6 @@
 """Running again on an output that exists."""
 
+import json
 import os
 import random
 import shutil
@@ -176,7 +177,7 @@ def test_a_commit_that_lost_a_file_is_not_built_on(logs, out):
 
 
 def test_gathered_rows_have_the_limit_on_utterances(tmp_path, out, monkeypatch):
-    monkeypatch.setattr("turnmill.episodes.gather.MAX_UTTERANCES", 5)
+    monkeypatch.setattr("turnmill.episodes.row_rules.MAX_UTTERANCES", 5)
     write_rows(tmp_path / "a.csv", [*alternating_rows([0], range(5)), *alternating_rows([1], range(6))])
     with pytest.raises(ShardError, match="conversation 'c1' has more than"):
         build([tmp_path / "a.csv"], out)
@@ -226,6 +227,28 @@ def test_a_later_shard_extends_conversations_in_their_split(tmp_path, out):
         None,
     )
     assert read_summary(out)["conversations"] == len({row["conversation_id"] for row in read_rows(out)})
+
+
+def test_media_in_one_shard_rejects_its_conversation_in_all(tmp_path, out):
+    rows = [
+        dict(zip(("conversation_id", "turn_id", "role", "content"), row, strict=True))
+        for row in alternating_rows(range(2), range(3))
+    ]
+    rows[0]["content"] = [
+        {"type": "image_url", "image_url": {"url": "a.png"}},
+        {"type": "text", "text": "And this?"},
+    ]
+    (tmp_path / "logs").mkdir()
+    for name, some in (("1", rows[::2]), ("2", rows[1::2])):
+        (tmp_path / f"logs/{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in some))
+    counts = build([tmp_path / "logs"], out).counts
+    assert {row["conversation_id"] for row in read_rows(out)} == {"c1"}
+    assert (counts["records"], counts["media"], counts["records_used"], len(read_rejects(out))) == (
+        6,
+        3,
+        3,
+        3,
+    )
 
 
 def test_shards_that_disagree_on_a_row_need_a_setting(tmp_path, out):

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests.training.samples import TEMPLATE, accumulated, build_sample, records,
 from turnmill.episodes import tokenizer as loading
 from turnmill.episodes.chat import for_template
 from turnmill.errors import UsageError
+from turnmill.files import Files
 
 USER_FIRST = "{% if messages[0].role != 'user' %}{{ raise_exception('The user speaks first.') }}{% endif %}"
 
@@ -150,3 +152,13 @@ def test_a_tokenizer_that_cannot_be_used_is_refused_before_any_work(tmp_path, mo
 def test_importing_turnmill_is_light():
     code = "import sys, turnmill; print(*{'apache_beam', 'torch', 'transformers'} & set(sys.modules))"
     assert not subprocess.check_output([sys.executable, "-c", code]).strip()
+
+
+@pytest.mark.services
+def test_a_tokenizer_may_lie_in_a_bucket(shards, tokenizer, bucket):
+    for path in Path(tokenizer).iterdir():
+        Files().write(f"{bucket}/tokenizer/{path.name}", path.read_bytes())
+    here, there = (
+        accumulated(shards, format="chat", tokenizer=name) for name in (tokenizer, f"{bucket}/tokenizer")
+    )
+    assert there == here

@@ -26,7 +26,7 @@ class Fate(IntEnum):
     CAPPED = 6
     LEAK = 7
     DUPLICATE = 8
-    REMOVED = 8  # by a user's own filter
+    REMOVED = 9  # by a user's own filter
 
     @property
     def label(self) -> str:

@@ -1,6 +1,6 @@
 """Episodes as the rows that users see."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.arrays import Ints, offsets_of, string_offsets, values, whole
+from turnmill.arrays import Ints, offsets_of, slices_by_weight, string_offsets, values, whole
 from turnmill.blocks import FIELD_PREFIX, LABEL, Kind, labels
 from turnmill.episodes.block import Episodes, Fate
 from turnmill.episodes.chat import message_lists, message_table, prompt_rows
@@ -24,6 +24,7 @@ READ_COLUMNS = (
 _KINDS = [kind.name.lower() for kind in Kind]
 # What a message costs a reader beyond its text: offsets for its nine fields.
 _MESSAGE_BYTES = 40
+_BYTES_AT_ONCE = 16 << 20
 
 
 class EpisodeColumns:
@@ -129,10 +130,16 @@ class EpisodeColumns:
 
 def episode_table(block: Episodes) -> pa.Table:
     """The episodes that the block still keeps, with their `split` and all fields that were read."""
+    return pa.concat_tables(episode_tables(block))
+
+
+def episode_tables(block: Episodes) -> Iterator[pa.Table]:
+    """The same rows a few MB at a time, since a block's contexts can be a hundred times its size."""
     columns = EpisodeColumns.of(block, block.fields)
-    table = columns.table(np.arange(len(columns)), 0).drop_columns("episode_id")
     in_validation = block.per_conversation("validation")[block.owner[block.rows(Fate.KEPT)]]
-    return table.append_column("split", _plain(labels(in_validation, ["train", "validation"])))
+    for some in list(slices_by_weight(columns.weights(), _BYTES_AT_ONCE)) or [slice(0, 0)]:
+        table = columns.table(np.arange(some.start, some.stop), 0).drop_columns("episode_id")
+        yield table.append_column("split", _plain(labels(in_validation[some], ["train", "validation"])))
 
 
 class _Lines(Transcript):

@@ -8,17 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from turnmill.arrays import slices_by_weight
 from turnmill.blocks import FIELD_PREFIX, Conversations, Kind, Role, labels
 from turnmill.episodes.block import Episodes, Fate
-from turnmill.episodes.columns import episode_table
+from turnmill.episodes.columns import episode_tables
 from turnmill.episodes.transcript import turn_texts
 from turnmill.ledger import Count
 
 Predicate = Callable[[dict[str, Any]], object]
-
-# Contexts are built to be shown, and those of a whole block can be a hundred times its size.
-_BYTES_AT_ONCE = 16 << 20
 
 
 def conversation_dicts(block: Conversations) -> Iterator[dict[str, Any]]:
@@ -32,14 +28,13 @@ def conversation_dicts(block: Conversations) -> Iterator[dict[str, Any]]:
 
 
 def episode_dicts(block: Episodes) -> Iterator[dict[str, Any]]:
-    rows = block.rows(Fate.KEPT)
-    for some in slices_by_weight(block.sizes(block.windows(rows)), _BYTES_AT_ONCE):
-        yield from episode_table(block, rows[some]).to_pylist()
+    for table in episode_tables(block):
+        yield from table.to_pylist()
 
 
 def filter_conversations(block: Conversations, keeps: Predicate) -> Conversations:
     chosen = np.array([bool(keeps(each)) for each in conversation_dicts(block)], np.bool_)
-    dropped = np.count_nonzero(~chosen)
+    dropped = int(np.count_nonzero(~chosen))
     ledger = block.ledger.plus({Count.CONVERSATIONS: dropped, Count.FILTERED: dropped})
     return replace(block.select(chosen), ledger=ledger)
 

@@ -13,7 +13,7 @@ from turnmill.config import EpisodeSettings
 from turnmill.episodes.windows import next_turn_where
 from turnmill.errors import UsageError
 from turnmill.ledger import Count, Reject
-from turnmill.reading.limits import REJECT_CHARACTERS
+from turnmill.limits import REJECT_CHARACTERS
 from turnmill.terminal import excerpt
 
 _SPEAKERS_LISTED = 20

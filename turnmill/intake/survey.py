@@ -10,8 +10,8 @@ import xxhash
 from turnmill.config import Source
 from turnmill.errors import ShardError
 from turnmill.files import Files
+from turnmill.limits import MAX_RECORD_BYTES, REJECT_CHARACTERS
 from turnmill.reading import Shard, splitting
-from turnmill.reading.limits import MAX_RECORD_BYTES, REJECT_CHARACTERS
 from turnmill.store.catalog import ShardRecord
 
 # A shard's checksum is the hash of its chunks' hashes, so this size is part of the format.

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from turnmill.blocks import Conversations, Rows, stacked
 from turnmill.ledger import Ledger
-from turnmill.reading.limits import BLOCK_BYTES
+from turnmill.limits import BLOCK_BYTES
 
 Block = Conversations | Rows
 

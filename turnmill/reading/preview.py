@@ -11,7 +11,7 @@ from turnmill.blocks import Conversations, Role, Rows, with_columns
 from turnmill.config import Config, Source
 from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.columns import episode_table
-from turnmill.episodes.gather import HISTORY, assemble_conversations, reconcile_rows, stamp_rows
+from turnmill.episodes.gather import gather_alone
 from turnmill.episodes.merge import merge_speaker_turns
 from turnmill.episodes.transcript import turn_texts
 from turnmill.errors import TurnmillError
@@ -88,15 +88,7 @@ def _start_of(shard: Shard, opened: Opened, reader: Reader) -> Conversations | N
                 break
         blocks = packed(reader.blocks(lambda: iter(batches), shard, opened.layout))
         block = next(blocks, None)
-    return _gathered(block, reader.source) if isinstance(block, Rows) else block
-
-
-def _gathered(rows: Rows, source: Source) -> Conversations:
-    homes = reconcile_rows(stamp_rows(rows, source, 1), np.zeros(0, HISTORY), source, 1)
-    block = next(
-        (assemble_conversations(home, table, source) for home, table in homes), Conversations.empty()
-    )
-    return replace(block, ledger=rows.ledger + block.ledger)
+    return gather_alone(block, reader.source) if isinstance(block, Rows) else block
 
 
 def _first_conversation(block: Conversations) -> Conversations:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from enum import StrEnum
 
 from turnmill.errors import ShardError
-from turnmill.reading.limits import MAX_RECORD_BYTES, MAX_UTTERANCES, MB
+from turnmill.limits import MAX_RECORD_BYTES, MAX_UTTERANCES, MB
 
 
 class Reason(StrEnum):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from turnmill.config import Source
 from turnmill.files import Files
 from turnmill.ledger import Count
+from turnmill.limits import BATCH_BYTES, MAX_HOPELESS_REJECTS
 from turnmill.reading.detection.detector import Detector
 from turnmill.reading.detection.formats import detect_format
 from turnmill.reading.formats.batches import Batch, Format, Splitting
@@ -24,7 +25,6 @@ from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.records import read_one_by_one
 from turnmill.reading.layouts.rows import read_rows
 from turnmill.reading.layouts.trees import read_linked_rows
-from turnmill.reading.limits import BATCH_BYTES, MAX_HOPELESS_REJECTS
 from turnmill.reading.packing import Block, packed
 from turnmill.reading.problems import FileError, blaming
 from turnmill.reading.shards import Shard, Span

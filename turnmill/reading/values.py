@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from turnmill.arrays import whole
 from turnmill.episodes.merge import WHITE_SPACE
-from turnmill.reading.limits import MAX_VALUES
+from turnmill.limits import MAX_VALUES
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import Reason, RecordError
 

@@ -103,7 +103,9 @@ def _check_source(name: str, record: SourceRecord, receipts: Sequence[Receipt]) 
             "or raise max_rejected.",
         )
     names_system = any(speaker.strip().casefold() == "system" for speaker in source.roles)
-    if counts[Count.SYSTEM_REPLIES] and not counts[Count.ASSISTANT_TURNS] and not names_system:
+    # Where system and user alternate, a third to a half of the turns are such replies.
+    alternates = counts[Count.SYSTEM_REPLIES] * 5 > counts[Count.TURNS]
+    if alternates and not counts[Count.ASSISTANT_TURNS] and not names_system:
         raise UsageError(
             f"In source {name!r}, system prompts answer the user and no assistant speaks. If `system` is the "
             "assistant there, set `roles: {system: assistant}` on the source."

@@ -11,14 +11,15 @@ from turnmill.blocks import FIELD_PREFIX, Conversations, Place, Rows
 from turnmill.config import Source
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.gather import stamp_rows
-from turnmill.ledger import Count, Reject, encode_rejects
+from turnmill.ledger import Reject, encode_rejects
+from turnmill.reading.problems import Reason
 from turnmill.store.blocks import save_block
 from turnmill.store.catalog import BlockRecord, RowsRecord, SourceRecord, StoredFile
 from turnmill.store.folder import STAGING, Store
 from turnmill.store.tables import encode_tables
 
 _EXAMPLES = 3
-SET_ASIDE = ("too short", "empty side", "too long", "refused by the chat template", "late")
+_MALFORMED = {reason.value for reason in Reason} - {Reason.MEDIA.value}
 
 
 class Receipt(msgspec.Struct, frozen=True):
@@ -83,7 +84,7 @@ def _sign(
         if name.startswith(FIELD_PREFIX)
     }
     reasons = Counter(reject.reason for reject in rejects)
-    malformed = (each for each in rejects if each.reason not in SET_ASIDE)
+    malformed = (each for each in rejects if each.reason in _MALFORMED)
     receipt = Receipt(
         place=block.place,
         source=source.name,
@@ -91,7 +92,7 @@ def _sign(
         rejects=store.put(f"{STAGING}/rejects-", encode_rejects(source.name, rejects), ".jsonl")
         if rejects
         else None,
-        malformed=tuple(malformed)[:_EXAMPLES] if block.ledger.counts[Count.MALFORMED] else (),
+        malformed=tuple(malformed)[:_EXAMPLES],
         **stored,
     )
     if block.place.part_name:

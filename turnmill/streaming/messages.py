@@ -17,6 +17,7 @@ from turnmill.config import Source
 from turnmill.config.stream import Release
 from turnmill.errors import ShardError
 from turnmill.files import Files
+from turnmill.limits import MAX_RECORD_BYTES
 from turnmill.reading import Shard, Span, read_spans
 from turnmill.reading.detection.messages import known_texts
 from turnmill.reading.detection.rows import conversation_ids
@@ -26,7 +27,6 @@ from turnmill.reading.formats.python_values import batch_of
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.order import parse_order
 from turnmill.reading.layouts.rows import order_text
-from turnmill.reading.limits import MAX_RECORD_BYTES
 from turnmill.reading.names import POSITION
 from turnmill.reading.problems import FileError, RecordError
 from turnmill.reading.spans import Reader

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from turnmill.config.stream import Release
-from turnmill.reading.limits import MAX_UTTERANCES
+from turnmill.limits import MAX_UTTERANCES
 from turnmill.streaming.messages import Message
 
 # Dataflow takes 80 MB for one value, and a message has up to 10 MB.

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from turnmill.config import Source
 from turnmill.errors import ShardError
 from turnmill.files import Files
+from turnmill.limits import HEAD_BYTES, MAX_RECORD_BYTES
 from turnmill.reading import Shard
 from turnmill.reading.formats.delimited import Delimited
 from turnmill.reading.formats.json_batch import decode_record
 from turnmill.reading.formats.json_document import JsonDocument
 from turnmill.reading.formats.json_lines import JsonLines
-from turnmill.reading.limits import HEAD_BYTES, MAX_RECORD_BYTES
 from turnmill.reading.problems import FileError, RecordError
 from turnmill.reading.spans import Opened, Reader
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from turnmill.arrays import Ints
 from turnmill.ledger import Reject
-from turnmill.reading.limits import REJECT_CHARACTERS
+from turnmill.limits import REJECT_CHARACTERS
 from turnmill.reading.problems import Reason, RecordError
 from turnmill.reading.shards import Shard, Span
 from turnmill.reading.values import Path, as_json, python_values

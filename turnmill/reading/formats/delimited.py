@@ -14,6 +14,7 @@ import pyarrow.csv
 from turnmill.arrays import Ints, string_offsets, values, whole
 from turnmill.episodes.merge import trim
 from turnmill.ledger import Reject
+from turnmill.limits import BATCH_BYTES, HEAD_BYTES, MAX_COLUMNS, MAX_RECORD_BYTES, MAX_VALUES
 from turnmill.reading.formats.batches import ArrowBatch, Batch, Format, reject_of
 from turnmill.reading.formats.dialects import Dialect, rows_of
 from turnmill.reading.formats.stored import (
@@ -23,7 +24,6 @@ from turnmill.reading.formats.stored import (
     whole_lines,
     with_unix_line_ends,
 )
-from turnmill.reading.limits import BATCH_BYTES, HEAD_BYTES, MAX_COLUMNS, MAX_RECORD_BYTES, MAX_VALUES
 from turnmill.reading.problems import FileError, Reason, RecordError, too_large
 from turnmill.reading.shards import Shard, Span
 from turnmill.reading.values import Path, trimmed

@@ -10,10 +10,10 @@ import pyarrow.json
 
 from turnmill.arrays import Ints, offsets_of, whole
 from turnmill.errors import ShardError
+from turnmill.limits import MAX_NESTING, MAX_VALUES, REJECT_CHARACTERS
 from turnmill.reading.formats.batches import Batch, numbers_from
 from turnmill.reading.formats.json_scanner import beyond_limits, damaged
 from turnmill.reading.formats.stored import is_utf8
-from turnmill.reading.limits import MAX_NESTING, MAX_VALUES, REJECT_CHARACTERS
 from turnmill.reading.problems import Reason, RecordError
 from turnmill.reading.shards import Shard
 from turnmill.reading.values import EACH, Path, decode_json

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
+from turnmill.limits import MAX_RECORD_BYTES
 from turnmill.reading.formats.batches import Batch, Format, ValueBatch, numbers_from
 from turnmill.reading.formats.json_batch import JsonBatch, decode_record
 from turnmill.reading.formats.json_scanner import Document, completed, damaged, split_member
 from turnmill.reading.formats.stored import Stored
-from turnmill.reading.limits import MAX_RECORD_BYTES
 from turnmill.reading.problems import AmbiguityError, FileError, RecordError
 from turnmill.reading.shards import Span
 from turnmill.reading.values import Path, dotted, json_problem

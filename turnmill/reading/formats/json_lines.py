@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
+from turnmill.limits import HEAD_BYTES
 from turnmill.reading.formats.batches import Batch, Format
 from turnmill.reading.formats.json_batch import JsonBatch
 from turnmill.reading.formats.stored import Stored, whole_lines, with_unix_line_ends
-from turnmill.reading.limits import HEAD_BYTES
 from turnmill.reading.shards import Shard, Span
 from turnmill.reading.values import Path
 

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from turnmill.limits import BATCH_BYTES, MAX_RECORD_BYTES, MB
 from turnmill.reading.formats.batches import ArrowBatch, Batch, Format, numbers_from
 from turnmill.reading.formats.stored import Stored
-from turnmill.reading.limits import BATCH_BYTES, MAX_RECORD_BYTES, MB
 from turnmill.reading.problems import FileError, too_large
 from turnmill.reading.shards import Shard, Span
 from turnmill.reading.values import Path

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from turnmill.arrays import string_offsets
 from turnmill.episodes.merge import trim
+from turnmill.limits import MAX_RECORD_BYTES
 from turnmill.reading.formats.batches import ArrowBatch, Batch, Format, ValueBatch, numbers_from
 from turnmill.reading.formats.stored import (
     Stored,
@@ -17,7 +18,6 @@ from turnmill.reading.formats.stored import (
     whole_lines,
     with_unix_line_ends,
 )
-from turnmill.reading.limits import MAX_RECORD_BYTES
 from turnmill.reading.problems import Reason, RecordError, too_large
 from turnmill.reading.shards import Shard, Span
 from turnmill.reading.values import Path, trimmed

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from turnmill.limits import MAX_NESTING
 from turnmill.reading.formats.batches import Batch, ValueBatch, numbers_from
 from turnmill.reading.formats.json_batch import decode_record
-from turnmill.reading.limits import MAX_NESTING
 from turnmill.reading.problems import Reason, RecordError
 from turnmill.reading.shards import Shard
 from turnmill.reading.values import as_json, unpacked

@@ -12,14 +12,14 @@ import numpy as np
 import pyarrow as pa
 
 from turnmill.files import Files
-from turnmill.reading.formats.batches import is_valid
-from turnmill.reading.limits import (
+from turnmill.limits import (
     BATCH_BYTES,
     EXPANSION_ALLOWANCE,
     HEAD_BYTES,
     MAX_EXPANSION,
     MAX_RECORD_BYTES,
 )
+from turnmill.reading.formats.batches import is_valid
 from turnmill.reading.problems import FileError, too_large
 from turnmill.reading.shards import Shard
 

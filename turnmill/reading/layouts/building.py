@@ -21,8 +21,8 @@ from turnmill.blocks import (
     table_of,
 )
 from turnmill.ledger import Count, Ledger, Reject
+from turnmill.limits import BATCH_BYTES
 from turnmill.reading.layouts.layout import Layout
-from turnmill.reading.limits import BATCH_BYTES
 from turnmill.reading.problems import Reason, refuse_too_many
 from turnmill.reading.shards import Shard
 from turnmill.reading.values import as_text, at, trimmed

@@ -9,12 +9,12 @@ import pyarrow.compute as pc
 from turnmill.arrays import Flags, Ints, offsets_of, owners, string_offsets, values
 from turnmill.blocks import FIELD_PREFIX, Conversations, Kind, Role, label_codes, labels
 from turnmill.episodes.merge import trim
+from turnmill.limits import MAX_UTTERANCES
 from turnmill.reading import names
 from turnmill.reading.formats.batches import Batch
 from turnmill.reading.layouts.building import Columns, account, conversations_block, speaker_labels
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.messages import is_caller, is_off
-from turnmill.reading.limits import MAX_UTTERANCES
 from turnmill.reading.values import Path, column_at, is_text, key_column, text_column
 
 _Turns = tuple[Ints, Columns, pa.StructArray | None]  # each record's size, the turns, and their messages

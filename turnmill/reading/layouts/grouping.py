@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 from turnmill.arrays import Hashes, Ints, changes, run_offsets, run_sums, slices_by_weight, values
 from turnmill.blocks import ROW_SCHEMA, Conversations, Kind, Rows, stacked, with_columns
 from turnmill.ledger import Count, Ledger, Reject
+from turnmill.limits import BLOCK_BYTES, REJECT_CHARACTERS
 from turnmill.reading.layouts.building import conversations_block
 from turnmill.reading.layouts.layout import Layout
-from turnmill.reading.limits import BLOCK_BYTES, REJECT_CHARACTERS
 from turnmill.reading.problems import Reason, refuse_too_many
 
 # Files up to this size are not read again for the second pass.

@@ -38,6 +38,7 @@ class _Cells(NamedTuple):
     digest: Hashes
     empty: int
     rejects: list[Reject]
+    media: Sequence[int] = ()  # the places whose turn only stands in for a row with media
 
 
 def read_rows(batch: Batch, layout: Layout) -> Iterator[Rows]:
@@ -96,12 +97,15 @@ def _from_columns(records: pa.StructArray, layout: Layout) -> _Cells | None:
 
 def _from_values(numbered: Sequence[tuple[int, Any]], batch: Batch, layout: Layout) -> _Cells:
     found: list[tuple[int, Turn, int]] = []
-    empty, rejects = 0, []
+    empty, rejects, media = 0, [], []
     for index, row in numbered:
         try:
             spoken = [turn for turn in _turns_of_row(row, layout) if not turn.is_empty()]
         except RecordError as error:
             rejects.append(batch.reject(index, error, layout.id_of(row)))
+            if error.reason == Reason.MEDIA and layout.order:
+                found.append((index, Turn("", message=row), 0))
+                media.append(index)
             continue
         empty += not spoken
         digest = _digest_of(row, (), layout) if layout.order else 0
@@ -115,6 +119,7 @@ def _from_values(numbered: Sequence[tuple[int, Any]], batch: Batch, layout: Layo
         np.array([digest for _, _, digest in found], np.uint64),
         empty,
         rejects,
+        media,
     )
 
 
@@ -140,18 +145,28 @@ def _rows(cells: _Cells, batch: Batch, layout: Layout, earlier_rejects: list[Rej
         "masked": np.zeros(count, np.bool_),
     }
     has_id = has_order = values(columns["id"].is_valid())
+    stands_in = np.isin(cells.places, cells.media)
     if layout.order:
         order, fraction, has_order = parse_order(cells.order, layout.day_first)
         # As a number, so that two spellings of one time are equal.
         digest = (
             cells.digest + order.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + fraction.view(np.uint64)
         )
-        columns |= {"order": order, "order_fraction": fraction, "row_digest": digest}
-    table, is_good = table_of(_SCHEMA, columns | cells.turns, count), has_id & has_order
-    rejects = [*earlier_rejects, *cells.rejects, *_unplaced(cells, table["id"], is_good, batch, layout)]
+        columns |= {
+            "order": pa.array(order, mask=stands_in),
+            "order_fraction": fraction,
+            "row_digest": digest,
+        }
+    table, is_good = table_of(_SCHEMA, columns | cells.turns, count), has_id & has_order & ~stands_in
+    rejects = [
+        *earlier_rejects,
+        *cells.rejects,
+        *_unplaced(cells, table["id"], is_good | stands_in, batch, layout),
+    ]
     used = np.count_nonzero(np.diff(cells.places[is_good], prepend=-1))
     ledger = account(int(used), rejects, empty_rows=cells.empty)
-    return Rows(table if is_good.all() else table.filter(is_good), layout.source.name, ledger)
+    kept = is_good | (stands_in & has_id)
+    return Rows(table if kept.all() else table.filter(kept), layout.source.name, ledger)
 
 
 def _unplaced(

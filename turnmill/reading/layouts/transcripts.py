@@ -6,10 +6,10 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from turnmill.config import Source
+from turnmill.limits import MAX_UTTERANCES
 from turnmill.reading import names
 from turnmill.reading.layouts.building import Conversation, Turn
 from turnmill.reading.layouts.layout import Layout
-from turnmill.reading.limits import MAX_UTTERANCES
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import Reason, RecordError, refuse_too_many
 from turnmill.reading.values import at, dotted, trimmed, unpacked

@@ -1,0 +1,161 @@
+"""Which of a conversation's ordered rows count: not the repeated, the late, or those beside media."""
+
+from enum import IntEnum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from turnmill.arrays import (
+    Flags,
+    Hashes,
+    Ints,
+    changes,
+    has_twin,
+    offsets_of,
+    owners,
+    run_offsets,
+    run_sums,
+    values,
+)
+from turnmill.blocks import label_codes
+from turnmill.config import Source
+from turnmill.errors import ShardError
+from turnmill.ledger import Count, Ledger, Reject
+from turnmill.limits import MAX_UTTERANCES, REJECT_CHARACTERS
+from turnmill.reading.problems import Reason
+from turnmill.terminal import excerpt
+
+
+class Status(IntEnum):
+    ACCEPTED = 0
+    REPEATED = 1
+    LATE = 2
+    SURPLUS = 3
+    BESIDE_MEDIA = 4
+
+
+_SORTED_BY = ["identity", "order", "order_fraction", "commit", "arrival"]
+_TOO_MANY = f"more than {MAX_UTTERANCES:,} utterances, the limit for one conversation"
+_COUNTS = {
+    Status.REPEATED: Count.REPEATED_ROWS,
+    Status.LATE: Count.LATE,
+    Status.SURPLUS: Count.MALFORMED,
+    Status.BESIDE_MEDIA: Count.MEDIA,
+}
+_REASONS = {
+    Status.LATE: ("late", "it sorts before a row of its conversation that is committed already"),
+    Status.SURPLUS: ("too many utterances", f"its conversation has {_TOO_MANY}"),
+    Status.BESIDE_MEDIA: (Reason.MEDIA.value, "another row of its conversation has media"),
+}
+
+
+class SortedRows:
+    """Some of a table's stamped rows, by conversation and then in order. The table itself stays as it is."""
+
+    def __init__(self, table: pa.Table, chosen: Ints) -> None:
+        keys = table.select(_SORTED_BY).take(chosen)
+        self.table = table
+        self.rows: Ints = chosen[values(pc.sort_indices(keys, [(name, "ascending") for name in _SORTED_BY]))]
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        column: NDArray[Any] = values(self.table[name].take(self.rows))
+        return column
+
+    @cached_property
+    def offsets(self) -> Ints:
+        return run_offsets(changes(self["identity"]))
+
+    @cached_property
+    def owner(self) -> Ints:
+        return owners(self.offsets)
+
+    def described(self, places: Ints) -> pa.Table:
+        return self.table.select(["id", "shard", "record"]).take(self.rows[places])
+
+
+def judge_rows(rows: SortedRows, with_media: Hashes, source: Source) -> NDArray[np.int8]:
+    """A Status for each row. Committed rows get the one that they had, unless media has turned up since."""
+    status = np.zeros(len(rows.rows), np.int8)
+    status[_sorts_before_earlier_commit(rows)] = Status.LATE
+    status[_repeats(rows, source)] = Status.REPEATED
+    if len(with_media):
+        status[np.isin(rows["identity"], with_media) & (status == Status.ACCEPTED)] = Status.BESIDE_MEDIA
+    surplus = _past_limit(rows, status == Status.ACCEPTED)
+    # No one conversation may stop a stream.
+    if len(surplus) and not source.pubsub:
+        (row,) = rows.described(surplus[:1]).to_pylist()
+        problem = f"conversation {excerpt(row['id'], 60)!r} has {_TOO_MANY}. Check `fields.id`."
+        raise ShardError(row["shard"], problem)
+    status[surplus] = Status.SURPLUS
+    return status
+
+
+def account_for(dropped: pa.Table) -> Ledger:
+    """The ledger of rows that the reader counted as used, and whose `status` says otherwise."""
+    status = values(dropped["status"])
+    listed = dropped.select(["shard", "record", "text", "id", "status"]).filter(status != Status.REPEATED)
+    rejects = [
+        Reject(
+            row["shard"], row["record"], *_REASONS[row["status"]], row["text"][:REJECT_CHARACTERS], row["id"]
+        )
+        for row in listed.to_pylist()
+    ]
+    counts = {count: np.count_nonzero(status == each) for each, count in _COUNTS.items()}
+    return Ledger().plus({**counts, Count.RECORDS_USED: -len(dropped)}, rejects)
+
+
+def _sorts_before_earlier_commit(rows: SortedRows) -> Flags:
+    # Offsetting each conversation keeps the running minimum from crossing into the one before.
+    commits = rows["commit"]
+    stamped = rows.owner * (commits.max() + 1) + commits
+    late: Flags = np.minimum.accumulate(stamped[::-1])[::-1] < stamped
+    return late
+
+
+def _repeats(rows: SortedRows, source: Source) -> Ints:
+    """The rows that equal an earlier one. Only rows with one id and one order can."""
+    opens = changes(rows.owner, rows["order"], rows["order_fraction"])
+    tied = np.flatnonzero(has_twin(opens))
+    if not len(tied):
+        return tied
+    group, digest = np.cumsum(opens, dtype=np.int64)[tied], rows["row_digest"][tied]
+    if source.on_clash == "fail":
+        _refuse_clashes(rows.described(tied), group, digest)
+    by_digest = np.lexsort((digest, group))
+    repeats: Ints = tied[by_digest][~changes(group[by_digest], digest[by_digest])]
+    return repeats
+
+
+def _refuse_clashes(tied: pa.Table, group: Ints, digest: Hashes) -> None:
+    """Rows may tie within a shard, and other shards may repeat them. Anything else is ambiguous."""
+    in_all = _most_distinct(group, np.zeros_like(group), digest)
+    clashing = np.unique(group)[in_all > _most_distinct(group, label_codes(tied["shard"])[0], digest)]
+    if not len(clashing):
+        return
+    first, *others = tied.filter(group == clashing[0]).to_pylist()
+    last = next(row for row in reversed(others) if row["shard"] != first["shard"])
+    raise ShardError(
+        last["shard"],
+        f"record {last['record']} has the same id ({excerpt(last['id'], 60)}) and order as record "
+        f"{first['record']} of {first['shard']}, but differs from it. If each file numbers its own "
+        "conversations, set the source's `on_clash: separate`, or add a field to `fields.id`. If both rows "
+        "belong to one conversation, set `on_clash: keep_both`.",
+    )
+
+
+def _most_distinct(group: Ints, shard: NDArray[Any], digest: Hashes) -> Ints:
+    """For each group, the most distinct digests that any one shard has."""
+    order = np.lexsort((digest, shard, group))
+    group, shard, digest = group[order], shard[order], digest[order]
+    offsets = run_offsets(changes(group, shard))
+    distinct = run_sums(changes(group, shard, digest), offsets)
+    return np.maximum.reduceat(distinct, np.flatnonzero(changes(group[offsets[:-1]])))
+
+
+def _past_limit(rows: SortedRows, accepted: Flags) -> Ints:
+    before = offsets_of(accepted)
+    return np.flatnonzero(accepted & (before[:-1] - before[rows.offsets[:-1]][rows.owner] >= MAX_UTTERANCES))
