@@ -10,7 +10,7 @@ from tests.training.samples import TEMPLATE, accumulated, build_sample, records,
 from turnmill.episodes import tokenizer as loading
 from turnmill.episodes.chat import for_template
 from turnmill.errors import UsageError
-from turnmill.files import Files
+from turnmill.transforms._files import BeamFiles
 
 USER_FIRST = "{% if messages[0].role != 'user' %}{{ raise_exception('The user speaks first.') }}{% endif %}"
 
@@ -157,7 +157,7 @@ def test_importing_turnmill_is_light():
 @pytest.mark.services
 def test_a_tokenizer_may_lie_in_a_bucket(shards, tokenizer, bucket):
     for path in Path(tokenizer).iterdir():
-        Files().write(f"{bucket}/tokenizer/{path.name}", path.read_bytes())
+        BeamFiles().write(f"{bucket}/tokenizer/{path.name}", path.read_bytes())
     here, there = (
         accumulated(shards, format="chat", tokenizer=name) for name in (tokenizer, f"{bucket}/tokenizer")
     )
