@@ -31,15 +31,25 @@ def publish(draft: Draft) -> Draft:
     draft = draft.having(counts=dict(sorted(draft.catalog.funnel().items())))
     data = msgspec.json.format(msgspec.json.encode(draft.catalog), indent=1) + b"\n"
     if store.find(CATALOG) != data:
-        if draft.orders:
-            store.unchanged(JOB, draft.orders)
-        store.unchanged(CATALOG, draft.parent)
+        _require_latest(draft, data)
         write_views(store, draft.catalog)
+        _require_latest(draft, data)  # again, since a report may take a while to reach a bucket
         store.files.write(store.path(CATALOG), data)
     # A late second attempt must leave alone what a newer job is staging.
     if (orders := store.find(JOB)) is None or draft.orders in (None, checksum(orders)):
         sweep(store, draft.catalog)
     return Draft(store, draft.catalog, checksum(data))
+
+
+def _require_latest(draft: Draft, data: bytes) -> None:
+    """Refuse to commit over a newer job or commit. Another attempt at this one may have got there first."""
+    try:
+        if draft.orders:
+            draft.store.unchanged(JOB, draft.orders)
+        draft.store.unchanged(CATALOG, draft.parent)
+    except TurnmillError:
+        if draft.store.find(CATALOG) != data:
+            raise
 
 
 def write_views(store: Store, catalog: Catalog) -> None:

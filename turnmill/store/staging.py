@@ -85,10 +85,12 @@ def _sign(
     }
     reasons = Counter(reject.reason for reject in rejects)
     malformed = (each for each in rejects if each.reason in _MALFORMED)
+    # A shell may have expanded the path into thousands, which no receipt needs.
+    settings = source.model_copy(update={"path": source.path[:1]}).model_dump(mode="json")
     receipt = Receipt(
         place=block.place,
         source=source.name,
-        account=SourceRecord(source.model_dump(mode="json"), found, dict(block.ledger.counts), dict(reasons)),
+        account=SourceRecord(settings, found, dict(block.ledger.counts), dict(reasons)),
         rejects=store.put(f"{STAGING}/rejects-", encode_rejects(source.name, rejects), ".jsonl")
         if rejects
         else None,
