@@ -1,5 +1,5 @@
 """`python -m turnmill`."""
 
-from turnmill.pipelines.cli import main
+from turnmill.pipelines.process import main
 
 main()

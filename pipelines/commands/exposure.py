@@ -10,13 +10,11 @@ from turnmill.errors import UsageError
 from turnmill.exposure.api import Exposure
 from turnmill.exposure.view import Answer
 from turnmill.pipelines.commands.arguments import Dataset, PlanId
-from turnmill.pipelines.commands.imports import without_pandas
 from turnmill.pipelines.display.lookups import print_conversation, print_episode, print_text
 from turnmill.pipelines.display.summary import print_summary
 from turnmill.pipelines.display.totals import print_totals
 
 
-@without_pandas()
 def exposure(
     dataset: Dataset,
     step: Annotated[

@@ -11,6 +11,7 @@ from turnmill.intake.changes import some_of
 from turnmill.pipelines.commands.arguments import config_and_flags
 from turnmill.pipelines.display.funnel import print_funnel
 from turnmill.pipelines.display.summary import print_summary
+from turnmill.pipelines.process import without_pandas
 from turnmill.terminal import console, plain
 
 
@@ -30,9 +31,10 @@ def run(
     """Build a dataset, or add the shards that are new since the last run."""
     config, flags = config_and_flags(words, input, output)
     # Beam takes a second to import, which other commands and a wrong config need not wait for.
-    from turnmill.pipelines.commit import commit
-    from turnmill.pipelines.runners import choose_runner
-    from turnmill.pipelines.streaming import run_streams
+    with without_pandas():
+        from turnmill.pipelines.commit import commit
+        from turnmill.pipelines.runners import choose_runner
+        from turnmill.pipelines.streaming import run_streams
 
     if run_streams(config, flags, may_start=not overwrite and from_step is None):
         return

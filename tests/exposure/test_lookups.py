@@ -13,8 +13,8 @@ from tests.cli.conftest import turnmill  # noqa: F401
 from turnmill import Exposure
 from turnmill.blocks import with_columns
 from turnmill.errors import UsageError
-from turnmill.exposure.hashes import in_order
 from turnmill.exposure.shown import Shown
+from turnmill.hashes import in_order
 from turnmill.store.folder import Store
 
 HOSTILE = "\x1b[2J[red]\u202eabc"

@@ -18,10 +18,10 @@ from tests.building import build, chat, message_lines, read_summary
 from tests.reference import pool_histogram
 from turnmill.config import ExposureSettings
 from turnmill.errors import UsageError
-from turnmill.exposure.hashes import in_order
 from turnmill.exposure.pairs import possible_pairs
 from turnmill.exposure.pool import SIGHTING, Pairs, Routes, add_pools, count_bucket, whole_pool
 from turnmill.files import Files
+from turnmill.hashes import in_order
 from turnmill.transforms import CountPool
 
 FIELDS = {"cell": ["domain"], "candidate": ["intent"]}

@@ -6,6 +6,7 @@ from turnmill.arrays import Flags, Ints, Records, changes, has_twin, records
 from turnmill.dedupe.contest import VERDICT, Contest, Entrant
 from turnmill.episodes.block import Episodes, Fate
 from turnmill.episodes.fingerprints import openings
+from turnmill.hashes import in_order
 from turnmill.store.blocks import load_block
 from turnmill.store.catalog import BlockRecord, Catalog
 
@@ -48,7 +49,7 @@ class Duplicates(Contest):
         if entrant.is_new:
             verdicts = self.judge(claims)
             stands = ~np.isin(claims["place"], verdicts["place"], kind="table")
-            claims, rows = claims[stands], rows[stands]
+            claims, rows = claims.compress(stands), rows[stands]
         if self._has_validation:
             claims = np.concatenate([claims, self._opening_claims(entrant, block, rows)], dtype=self.CLAIM)
         return claims, verdicts
@@ -65,8 +66,8 @@ class Duplicates(Contest):
 
     @classmethod
     def judge(cls, claims: Records) -> Records:
-        order = np.argsort(claims["key"])
-        rivals = claims.take(order[has_twin(changes(claims["key"][order]))])
+        order, keys = in_order(np.ascontiguousarray(claims["key"]))
+        rivals = claims.take(order[has_twin(changes(keys))])
         rivals = rivals.take(np.lexsort([rivals[name] for name in ("place", "check", "is_opening", "key")]))
         group = np.cumsum(changes(rivals["key"], rivals["check"], rivals["is_opening"])) - 1
         winner = rivals.take(np.flatnonzero(changes(group))[group])

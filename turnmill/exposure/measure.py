@@ -10,13 +10,13 @@ from turnmill.arrays import Ints, Records
 from turnmill.config import ExposureSettings
 from turnmill.exposure.census import Census
 from turnmill.exposure.cohorts import Cohorts
-from turnmill.exposure.hashes import SLOTS
 from turnmill.exposure.pairs import episode_pairs, pair_columns, possible_pairs
 from turnmill.exposure.pool import Routes, count_bucket, whole_pool
 from turnmill.exposure.shown import Shown
 from turnmill.exposure.texts import USES, Sieve, leading_texts, sifted_texts, sketch_of, total_texts
 from turnmill.exposure.totals import total_columns
 from turnmill.files import Files
+from turnmill.hashes import SLOTS
 from turnmill.planning import Plan
 from turnmill.store.catalog import BlockRecord, Catalog, Measures, StoredFile
 from turnmill.store.folder import Draft, Store, signature

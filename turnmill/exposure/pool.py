@@ -18,7 +18,7 @@ from turnmill.arrays import (
     run_sums,
     runs_of,
 )
-from turnmill.exposure.hashes import frequent_rows, in_order, is_among
+from turnmill.hashes import frequent_rows, in_order, is_among
 from turnmill.store.catalog import Pool
 
 ROWS = 8  # c = 0 to 6, and 7 or more

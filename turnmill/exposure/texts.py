@@ -11,8 +11,8 @@ import numpy as np
 
 from turnmill.arrays import Flags, Ints, Records, bucket_count, buckets_of, changes, records, split_by
 from turnmill.episodes.block import Fate
-from turnmill.exposure.hashes import SLOTS, in_order, slots_of
 from turnmill.exposure.shown import Shown
+from turnmill.hashes import SLOTS, in_order, slots_of
 
 USES = ("as_continuation", "as_context")
 _COUNTS = ("episodes", *USES)

@@ -11,9 +11,9 @@ from turnmill.blocks import Role
 from turnmill.episodes.block import Fate
 from turnmill.episodes.transcript import turn_texts
 from turnmill.exposure.fates import REASONS, STATUSES, Status, statuses
-from turnmill.exposure.hashes import is_among
 from turnmill.exposure.shown import TEXT_COLUMNS
 from turnmill.exposure.view import Answer, View
+from turnmill.hashes import is_among
 from turnmill.store.blocks import load_block
 
 PLACE = ("source", "conversation_id", "shard", "record", "split")

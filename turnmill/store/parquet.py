@@ -9,9 +9,10 @@ import pyarrow.parquet as pq
 from msgspec.structs import replace
 
 from turnmill.arrays import slices_by_weight
+from turnmill.blocks import FIELD_PREFIX
 from turnmill.config import EpisodeSettings
 from turnmill.episodes.block import Episodes, Fate
-from turnmill.episodes.columns import EpisodeColumns
+from turnmill.episodes.columns import READ_COLUMNS, EpisodeColumns
 from turnmill.episodes.fingerprints import combine, scramble
 from turnmill.planning import MANIFEST_SCHEMA, Plan
 from turnmill.store.blocks import load_block
@@ -44,7 +45,9 @@ def numbered_blocks(catalog: Catalog) -> Iterator[BlockRecord]:
 def write_episodes(
     store: Store, record: BlockRecord, settings: EpisodeSettings, kept: Sequence[str]
 ) -> BlockRecord:
-    block = load_block(store, record, settings=settings)
+    block = load_block(
+        store, record, [*READ_COLUMNS, "key", *(FIELD_PREFIX + name for name in kept)], settings
+    )
     columns = EpisodeColumns.of(block, kept)
     tables = (
         columns.table(np.arange(some.start, some.stop), record.first_id, shared=True)
