@@ -14,10 +14,12 @@ from turnmill.intake.changes import Listing, list_shards, require_same_settings
 from turnmill.pipelines.commit import Writer, writing
 from turnmill.pipelines.runners import Runner
 from turnmill.store.catalog import Catalog
-from turnmill.store.folder import CATALOG
+from turnmill.store.folder import CATALOG, Draft, checksum
 from turnmill.store.plans import with_plan
+from turnmill.store.publish import publish
 from turnmill.streaming.arrivals import Arrivals, Ready, suspects
 from turnmill.streaming.inbox import Inbox
+from turnmill.streaming.rotation import find_rotations, with_rotations
 from turnmill.streaming.subscription import pulling
 from turnmill.transforms._files import BeamFiles
 
@@ -129,6 +131,8 @@ class Watcher:
     def _commit_if_due(self, found: Listing) -> None:
         now = self._clock()
         ready = self._arrivals.ready(found, now)
+        if ready and self._follow_rotations():
+            ready = self._arrivals.ready(found, now)
         # The first plan is to cover the files that were there at the start, once they have settled.
         self._settled_at = min(self._settled_at, now + self._arrivals.settling_seconds)
         plan = self._is_time_to_plan and (now >= self._settled_at or not self._catalog)
@@ -143,6 +147,33 @@ class Watcher:
             self._failed, self._retry_at = ready, self._clock() + self._retry_after
             raise
         self._problem, self._retry_at, self._retry_after = "", 0.0, 0.0
+
+    def _follow_rotations(self) -> bool:
+        """Record where committed files have gone whose names are in use again, and say whether any had."""
+        store, catalog = self._writer.store, self._catalog
+        if catalog is None:
+            return False
+        rotations = [
+            rotation
+            for source in self._writer.config.sources
+            if not source.pubsub
+            for rotation in find_rotations(
+                source, catalog.shards, self._arrivals.changed(source.name), store.files
+            )
+        ]
+        if not rotations:
+            return False
+        parent = checksum(store.files.read(store.path(CATALOG)))
+        self._catalog = publish(Draft(store, with_rotations(catalog, rotations), parent)).catalog
+        self._arrivals.follow(self._catalog.shards)
+        for record, moved_to in rotations:
+            self._arrivals.wait_anew((record.source, record.path))
+            if moved_to is None:
+                self._reporter.warn(
+                    f"{record.path} has been replaced, and counts as a new file. What was read from the old "
+                    "one stays. If this was a correction, build the dataset again in a new output folder."
+                )
+        return True
 
     def _commit_what_can_be(self, offered: Ready, plan: bool) -> None:
         ready = dict(offered)

@@ -10,6 +10,7 @@ import typer
 
 from turnmill.ledger import Count
 from turnmill.pipelines.commands.arguments import config_and_flags
+from turnmill.report.wording import counted
 from turnmill.store.catalog import Catalog
 from turnmill.terminal import console, plain
 
@@ -65,7 +66,7 @@ class _Terminal:
             added.subtract(before.funnel() if before else {})
             rejects = sum(added[each] for each in (Count.MALFORMED, Count.MEDIA, Count.LATE))
             self._print(
-                f"Commit {after.commit}: {added[Count.RECORDS]:,} records, {rejects:,} rejected, "
+                f"Commit {after.commit}: {counted(added[Count.RECORDS], 'record')}, {rejects:,} rejected, "
                 f"{added['train']:+,} training episodes. Now {after.episodes('train'):,} in training and "
                 f"{after.episodes('validation'):,} in validation."
             )
@@ -73,9 +74,11 @@ class _Terminal:
             return
         record = after.plan()
         if not (before and before.plans and before.plan().id == record.id):
-            self._print(
-                f"Plan {record.id}: {record.plan.total_steps:,} steps over {record.plan.episodes:,} episodes."
+            steps, episodes = (
+                counted(record.plan.total_steps, "step"),
+                counted(record.plan.episodes, "episode"),
             )
+            self._print(f"Plan {record.id}: {steps} over {episodes}.")
         if len(record.plan.segments) > 1 and not self._has_explained_plan:
             self._has_explained_plan = True
             self.warn(

@@ -18,7 +18,8 @@ os.environ["PUBSUB_EMULATOR_HOST"] = os.environ.get("TURNMILL_TEST_PUBSUB", "127
 class Driven:
     """A `Watcher` that takes a turn only when told, at the time that it is told."""
 
-    def __init__(self, writer, from_step):
+    def __init__(self, writer, from_step, stop):
+        self.stop = stop
         self.now, self.warnings, self.commits, self.inboxes = 0.0, [], [], {}
         self.watcher = Watcher(writer, self, from_step, clock=lambda: self.now)
 
@@ -44,6 +45,7 @@ def watching():
             return Driven(
                 stack.enter_context(writing(config, choose_runner(config, ["--direct_num_workers=1"]))),
                 from_step,
+                stack.close,
             )
 
         yield start

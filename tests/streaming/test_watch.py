@@ -11,7 +11,7 @@ import pytest
 
 from tests.building import build, chat, configure, message_lines, read_pairs, read_rejects, read_summary
 from tests.streaming.helpers import pairs_of, utterance
-from turnmill.errors import UsageError
+from turnmill.errors import TurnmillError, UsageError
 
 CSV = b'question,answer\nq1,a1\nq2,"two\nlines"\nq3,a3\n'
 CSV_PAIRS = [("q1", "a1"), ("q2", "two\nlines"), ("q3", "a3")]
@@ -150,6 +150,60 @@ def test_touched_moved_and_removed_files_add_nothing_and_are_looked_at_once(watc
     watch.wait()
     assert (len(watch.commits), watch.warnings) == (2, [])
     assert watch.commits[-1].funnel()["records"] == 3
+
+
+def test_rotated_logs_are_followed_and_each_record_is_read_once(watching, logs, out):
+    log, first, second = (logs / f"app.jsonl{suffix}" for suffix in ("", ".1", ".2"))
+    log.write_bytes(lines("a"))
+    watch = watching(configure([logs], out))
+    watch.wait()
+    append(log, lines("b"))
+    log.rename(first)
+    log.touch()
+    watch.wait()
+    append(log, lines("c"))
+    watch.wait()
+    first.rename(second)
+    log.rename(first)
+    log.write_bytes(lines("d", "e"))
+    watch = watching(configure([logs], out))
+    watch.wait()
+    assert (read_pairs(out), watch.warnings) == (pairs(*"abcde"), [])
+    watch.stop()
+    assert build([logs], out).funnel()["records"] == 5
+
+
+def test_a_new_log_does_not_overtake_the_end_of_the_rotated_one(watching, logs, out):
+    log, rows = logs / "app.jsonl", [utterance("c", turn) + b"\n" for turn in range(4)]
+    log.write_bytes(rows[0] + rows[1])
+    watch = watching(configure([logs], out))
+    watch.wait()
+    append(log, rows[2])
+    watch.wait(0)
+    log.rename(logs / "app.jsonl.1")
+    with log.open("wb", buffering=0) as file:
+        file.write(rows[3])
+        watch.now += 30
+        watch.wait(30)
+    assert (read_pairs(out), read_rejects(out)) == (pairs_of("c0", "c1", "c2", "c3"), [])
+
+
+def test_a_log_that_starts_again_is_a_new_file_and_a_replaced_table_is_an_edit(watching, logs, out):
+    (logs / "app.jsonl").write_bytes(lines("a", "b"))
+    (logs / "table.csv").write_bytes(CSV)
+    watch = watching(configure([logs], out))
+    watch.wait()
+    before = read_pairs(out)
+    (logs / "app.jsonl").write_bytes(lines("c") + lines("d")[:20])
+    (logs / "table.csv").write_bytes(CSV.replace(b"a1", b"other"))
+    watch.wait(30)
+    assert read_pairs(out) == before + pairs("c")
+    replaced, set_aside = watch.warnings
+    assert "app.jsonl has been replaced" in replaced
+    assert "table.csv: it has changed" in set_aside
+    watch.stop()
+    with pytest.raises(TurnmillError, match=r"would lose data.*app.jsonl \(until commit 1\)"):
+        build([logs], out, overwrite=True)
 
 
 def test_one_source_waits_for_no_other_and_takes_no_blame_for_it(watching, tmp_path, out):

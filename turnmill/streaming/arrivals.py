@@ -69,6 +69,14 @@ class Arrivals:
             if size > waiting[key].offered and not self._would_shrink(key, size)
         }
 
+    def changed(self, source: str) -> list[Shard]:
+        """The source's files that no commit has taken as they are, ready or not. Rotation may empty one."""
+        return [
+            arrival.shard
+            for key, arrival in self._arrivals.items()
+            if key[0] == source and (arrival.offered < arrival.shard.size or not arrival.shard.size)
+        ]
+
     def listing(self, ready: Ready) -> Listing:
         """For a commit: `ready`, and each other file that is still there as it was committed."""
         shards = {key: shard for key, shard in self._committed.items() if key in self._present} | ready
@@ -82,6 +90,10 @@ class Arrivals:
         """These were committed or set aside, and are not offered again until there is more of them."""
         for key, shard in offered.items():
             self._arrivals[key].offered, self._arrivals[key].waiting_since = shard.size, now
+
+    def wait_anew(self, key: Key) -> None:
+        """A new log must not take the old one's turn, or it would be committed ahead of that one's end."""
+        self._arrivals[key].waiting_since = self._arrivals[key].changed_at
 
     def _note(self, found: Listing, now: float) -> None:
         before, self._arrivals, self._present = self._arrivals, {}, set()
@@ -117,8 +129,8 @@ class Arrivals:
 
     def _would_shrink(self, key: Key, size: int) -> bool:
         """Whether a cut takes back an unfinished last line that is committed already."""
-        committed = self._committed.get(key)
-        return committed is not None and size < self._arrivals[key].shard.size and size <= committed.size
+        committed, whole = self._committed.get(key), self._arrivals[key].shard.size
+        return committed is not None and size < whole and size <= committed.size <= whole
 
 
 def _continued(last: _Arrival | None, shard: Shard, now: float) -> _Arrival:

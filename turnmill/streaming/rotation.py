@@ -1,0 +1,79 @@
+"""Log rotation gives a committed file's name to other content. The file's record must then give way."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from turnmill.config import Source
+from turnmill.errors import ShardError
+from turnmill.files import Files
+from turnmill.intake.parts import plan_parts
+from turnmill.intake.survey import Candidate, plan_probes, survey
+from turnmill.reading import Shard, splitting
+from turnmill.store.catalog import Catalog, ShardRecord
+
+
+class Rotation(NamedTuple):
+    record: ShardRecord
+    moved_to: Shard | None  # the file that now starts with its bytes, if the source has one
+
+
+def find_rotations(
+    source: Source, committed: Sequence[ShardRecord], changed: Sequence[Shard], files: Files
+) -> Iterator[Rotation]:
+    """Of a source's records, those whose name a `changed` file has taken.
+
+    A table that was replaced, and went nowhere else, is taken for an edit. The commit refuses that.
+    """
+    by_path = {shard.path: shard for shard in changed}
+    in_doubt = [
+        each for each in committed if each.source == source.name and each.size and each.path in by_path
+    ]
+    displaced = []
+    for record in in_doubt:
+        if _starts_with(by_path[record.path], record, source, files):
+            del by_path[record.path]
+        else:
+            displaced.append(record)
+    unclaimed, lost = dict(by_path), []
+    for record in displaced:
+        others = (shard for shard in unclaimed.values() if shard.path != record.path)
+        if moved_to := next((each for each in others if _starts_with(each, record, source, files)), None):
+            yield Rotation(record, unclaimed.pop(moved_to.path))
+        else:
+            lost.append(record)
+    for record in lost:
+        if record.path not in unclaimed or _is_log(by_path[record.path], source, files):
+            yield Rotation(record, None)
+
+
+def with_rotations(catalog: Catalog, rotations: Sequence[Rotation]) -> Catalog:
+    """Each record follows its bytes. One that has lost them keeps its rows under a path that is gone."""
+    renamed = {
+        record: replace(record, path=moved_to.path, name=moved_to.name)
+        if moved_to
+        else replace(record, path=f"{record.path} (until commit {catalog.commit})")
+        for record, moved_to in rotations
+    }
+    return replace(catalog, shards=tuple(renamed.get(record, record) for record in catalog.shards))
+
+
+def _starts_with(shard: Shard, record: ShardRecord, source: Source, files: Files) -> bool:
+    if shard.size < record.size:
+        return False
+    start = Candidate(source.name, shard._replace(size=record.size))
+    probes = (probe for some in plan_probes([start]) for probe in some)
+    try:
+        (found,) = plan_parts(survey(probes, {source.name: source}, files)).shards
+    except ShardError:
+        # An outage is no sign of rotation. The commit will say what is wrong with the file.
+        return shard.path == record.path
+    return found.checksum == record.checksum
+
+
+def _is_log(shard: Shard, source: Source, files: Files) -> bool:
+    try:
+        return splitting(shard, source, files) == "lines"
+    except ShardError:
+        return False
