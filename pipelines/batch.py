@@ -10,6 +10,7 @@ from turnmill.blocks import Block, Rows
 from turnmill.dedupe.contest import Contest
 from turnmill.dedupe.duplicates import Duplicates
 from turnmill.dedupe.quotas import ContinuationCap, SourceBudget
+from turnmill.intake.changes import require_rebuildable
 from turnmill.intake.job import Job, draft_commit
 from turnmill.intake.parts import Intake, Part, plan_parts
 from turnmill.intake.regather import plan_recalls, recall
@@ -105,7 +106,11 @@ def _probes(job: Job) -> Iterator[list[Probe]]:
 
 
 def _parts(job: Job, findings: list[Finding]) -> Intake:
-    return plan_parts(findings, job.salt, job.orders().gone)
+    orders = job.orders()
+    intake = plan_parts(findings, job.salt, orders.gone)
+    found = {record.checksum for record in intake.shards}
+    require_rebuildable((each for each in orders.missing if each.checksum not in found), job.config.output)
+    return intake
 
 
 def _resume(part: Part, store: Store) -> list[Any]:

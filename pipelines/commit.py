@@ -10,14 +10,17 @@ from turnmill.config import Config
 from turnmill.episodes.tokenizer import with_tokenizer_checked
 from turnmill.errors import TurnmillError, UsageError
 from turnmill.exposure.measure import is_measured
+from turnmill.exposure.pairs import possible_pairs
 from turnmill.files import is_remote
 from turnmill.intake.changes import (
     Listing,
     find_changes,
     list_shards,
+    missing_shards,
+    require_matches,
     require_rebuildable,
     require_same_settings,
-    require_shards,
+    unmatched_paths,
 )
 from turnmill.intake.job import Job, Orders, configured
 from turnmill.pipelines.batch import CommitShards
@@ -48,10 +51,11 @@ def commit(
     if runner.is_dry_run:
         runner.run(lambda pipeline: pipeline | CommitShards(Job(store, config), from_step=from_step))
         return Outcome(None, None, [])
-    is_own = store.is_own()
+    store.is_own()  # refuses someone else's folder, before anything is listed
     listing = list_shards(config.sources, store.files, config.output)
-    if not is_own:
-        require_shards(config.sources, listing)  # before the folder is made
+    if unmatched := unmatched_paths(config.sources, listing, store.files):
+        stored = store.find(CATALOG)
+        require_matches(unmatched, None if stored is None else store.decode(stored))
     with writing(config, runner) as writer:
         return writer.commit(listing, overwrite=overwrite, from_step=from_step)
 
@@ -61,6 +65,8 @@ def writing(config: Config, runner: Runner) -> Iterator["Writer"]:
     """The output's one writer, for as many commits as the block makes."""
     config = with_tokenizer_checked(config)
     store = Store(config.output, BeamFiles())
+    if config.exposure.possible:
+        next(possible_pairs(config.exposure, store.files), None)  # its first rows show a wrong path or column
     store.claim()
     with writer_lock(config.output, store.files):
         yield Writer(store, config, runner)
@@ -79,14 +85,16 @@ class Writer(NamedTuple):
         stored = store.find(CATALOG)
         before = None if stored is None else store.decode(stored)
         base = None if overwrite else before
-        # A watch leaves out the sources that it is still waiting for.
-        listed = [source for source in config.sources if source.name in listing]
-        require_shards(listed, listing, base.shards if base else ())
+        missing = []
         if base:
             require_same_settings(config, base, listing)
             require_whole(store, base)
+            if from_step:
+                with_plan(base, config.batches, from_step)  # refuses a step that the plan lacks
         elif before:
-            require_rebuildable(before, listing, store.files, config.output)
+            missing = missing_shards(before, listing, store.files)
+            sizes = {shard.size for shards in listing.values() for shard in shards}
+            require_rebuildable((record for record in missing if record.size not in sizes), config.output)
         elif from_step:
             raise UsageError(f"--from-step continues a plan, and {config.output} has none yet. Leave it out.")
         changes = find_changes(listing, base.shards if base else ())
@@ -98,7 +106,7 @@ class Writer(NamedTuple):
             return Outcome(before, before, changes.gone)
 
         job = Job(store, config, base.commit + 1 if base else 1, None if stored is None else checksum(stored))
-        job = job.issue(Orders(uuid.uuid4().hex, changes.candidates, changes.gone))
+        job = job.issue(Orders(uuid.uuid4().hex, changes.candidates, changes.gone, missing))
         roll_back(store, before)
         self._run(job, from_step, plan)
         if self.runner.is_detached:

@@ -19,6 +19,7 @@ from turnmill.transforms._dedupe_stream import DedupeStream
 from turnmill.transforms._files import BeamFiles
 from turnmill.transforms._scratch import spill_folder, staging_folder
 from turnmill.transforms._steps import Collect, FanOut, step
+from turnmill.transforms.read import require_episode_blocks
 
 
 class DedupeEpisodes(beam.PTransform):
@@ -38,6 +39,7 @@ class DedupeEpisodes(beam.PTransform):
         self._staging = staging
 
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
+        require_episode_blocks(blocks, self)
         if not blocks.is_bounded:
             return blocks | DedupeStream()
         pipeline = blocks.pipeline

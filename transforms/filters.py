@@ -8,7 +8,7 @@ from turnmill.episodes.block import Episodes, Fate
 from turnmill.episodes.filters import Predicate, episode_dicts, filter_conversations, filter_episodes
 from turnmill.errors import UsageError
 from turnmill.transforms._steps import flat_step, record_metrics, step
-from turnmill.transforms.read import as_blocks
+from turnmill.transforms.read import as_blocks, require_episode_blocks
 
 
 class FilterConversations(beam.PTransform):
@@ -47,6 +47,7 @@ class FilterEpisodes(beam.PTransform):
         self._keep = _as_function(keep)
 
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
+        require_episode_blocks(blocks, self)
         return blocks | "Filter" >> step(_episodes, self._keep).with_output_types(Episodes)
 
 
@@ -54,6 +55,7 @@ class EpisodeRows(beam.PTransform):
     """The way out of blocks, to a sink of your own. In: `Episodes` blocks. Out: a dict for each episode."""
 
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
+        require_episode_blocks(blocks, self)
         return blocks | "Unpack" >> flat_step(episode_dicts)
 
 

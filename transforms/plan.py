@@ -6,7 +6,10 @@ from typing import Any
 
 import apache_beam as beam
 
+from turnmill.blocks import Conversations
 from turnmill.config import BatchSettings
+from turnmill.episodes.block import Episodes
+from turnmill.errors import UsageError
 from turnmill.planning import Plan
 from turnmill.store.catalog import StoredFile
 from turnmill.store.folder import Draft, Store
@@ -31,6 +34,8 @@ class PlanBatches(beam.PTransform):
         self._from_step, self._commit = from_step, commit
 
     def expand(self, dataset: beam.PCollection) -> beam.PCollection:
+        if dataset.element_type in (Conversations, Episodes):
+            raise UsageError("PlanBatches takes a written dataset. Apply WriteEpisodes before it.")
         planned = (
             dataset
             | "Plan" >> step(_planned, self._settings, self._from_step)

@@ -6,13 +6,16 @@ from operator import attrgetter
 from typing import Any
 
 import apache_beam as beam
+from apache_beam.typehints.typehints import is_consistent_with
 
 from turnmill.blocks import Block, Conversations, Place, Rows
 from turnmill.config import Source
+from turnmill.config.job import require_distinct_columns
+from turnmill.episodes.block import Episodes
 from turnmill.episodes.gather import Contribution, gather_buckets, stamp_rows
 from turnmill.errors import UsageError
 from turnmill.files import absolute
-from turnmill.intake.changes import find_changes, list_shards, require_shards
+from turnmill.intake.changes import find_changes, list_shards, require_matches, unmatched_paths
 from turnmill.intake.parts import Intake, Part, plan_parts, read_part
 from turnmill.intake.survey import Finding, Probe, plan_probes, survey
 from turnmill.ledger import Count, Ledger
@@ -42,6 +45,7 @@ class ReadConversations(beam.PTransform):
         self._sources = {source.name: source for source in listed}
         if len(self._sources) < len(listed):
             raise UsageError("Two of ReadConversations' sources have one name. Give each its own.")
+        require_distinct_columns(listed)
 
     def expand(self, start: Any) -> beam.PCollection:
         if isinstance(start, beam.PCollection) == self._has_path:
@@ -90,6 +94,12 @@ def as_blocks(elements: beam.PCollection) -> beam.PCollection:
     return (kinds.blocks, kinds.records | ReadConversations()) | beam.Flatten()
 
 
+def require_episode_blocks(elements: beam.PCollection, transform: beam.PTransform) -> None:
+    """Name a missing step while the pipeline is built, where type hints show it."""
+    if not is_consistent_with(elements.element_type or Any, Episodes):
+        raise UsageError(f"{type(transform).__name__} takes episodes. Apply AccumulateEpisodes before it.")
+
+
 class SurveyShards(beam.PTransform):
     """In: one element, from which `probes` lists what to survey. Out: the `Intake` that `parts` makes."""
 
@@ -131,7 +141,7 @@ def _source(given: Any, settings: dict[str, Any]) -> Source:
 
 def _all_probes(sources: Sequence[Source]) -> Iterator[list[Probe]]:
     listing = list_shards(sources, BeamFiles())
-    require_shards(sources, listing)
+    require_matches(unmatched_paths(sources, listing, BeamFiles()))
     return plan_probes(find_changes(listing).candidates)
 
 

@@ -16,6 +16,7 @@ from turnmill.store.publish import publish, publish_rejects
 from turnmill.store.staging import Receipt, stage_episodes
 from turnmill.transforms._files import BeamFiles
 from turnmill.transforms._steps import Collect, ForEach, record_metrics, step
+from turnmill.transforms.read import require_episode_blocks
 
 
 class WriteEpisodes(beam.PTransform):
@@ -32,6 +33,7 @@ class WriteEpisodes(beam.PTransform):
         self._store, self._overwrite = Store(absolute(str(output)), BeamFiles()), overwrite
 
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
+        require_episode_blocks(blocks, self)
         empty = (
             blocks.pipeline
             | beam.Create([self._store])

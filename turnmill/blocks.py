@@ -32,6 +32,7 @@ class Role(IntEnum):
 class Earlier(IntEnum):
     """What earlier commits made of a conversation that this one extends."""
 
+    NO_EPISODE = -1  # stored, but with no turn to train on yet, so no budget has judged it
     UNSEEN = 0
     OVER_BUDGET = 1
     ADMITTED = 2

@@ -44,7 +44,7 @@ def run(
     if gone:
         names = some_of([record.path for record in gone])
         console(stderr=True).print(
-            plain(f"These shards are gone, and their rows are kept: {names}"), soft_wrap=True
+            plain(f"These shards are gone from the input, and their rows are kept: {names}"), soft_wrap=True
         )
     if after is None:
         return

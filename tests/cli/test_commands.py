@@ -83,6 +83,7 @@ def test_bad_input_is_one_message_and_publishes_nothing(turnmill, tmp_path, name
         ("sources: [{path: a}]\noutput: o\noutput: p", "line 3: not valid YAML: 'output' is set twice"),
         ("sources:\n\t- path: a", "line 2"),
         ("sources: [{path: a, keep: [turn]}]\noutput: o", "'turn'"),
+        ("sources: [{path: a, keep: [Topic, topic]}]\noutput: o", "differs only in case"),
         ("sources: [{path: a}]\noutput: o\nepisodes: {max_tokens: 9}", "needs a tokenizer"),
         ("", "should be a mapping"),
     ],

@@ -141,6 +141,8 @@ def test_a_gone_shard_keeps_its_rows_and_blocks_overwrite(logs, out):
     (logs / "a.jsonl").unlink()
     write_messages(logs / "b.jsonl", [chat("f", "g")])
     assert build([logs], out).episodes("train") == 4
+    # Only its checksum tells that this file is not the one that is gone.
+    write_messages(logs / "more/a.jsonl", [chat("A", "b", "c"), chat("d", "e")])
     with pytest.raises(TurnmillError, match=r"a\.jsonl.*new output folder"):
         build([logs], out, overwrite=True)
 
@@ -148,7 +150,8 @@ def test_a_gone_shard_keeps_its_rows_and_blocks_overwrite(logs, out):
 def test_a_moved_project_is_not_read_again(tmp_path, logs, out):
     counts = build([logs], out).counts
     moved = shutil.move(logs, tmp_path / "elsewhere")
-    assert build([{"path": moved, "name": "logs"}], out).counts == counts
+    after = build([{"path": moved, "name": "logs"}], out)
+    assert (after.counts, after.shards[0].name) == (counts, "a.jsonl")
 
 
 def test_other_peoples_files_are_never_touched(tmp_path, logs, out):
@@ -170,8 +173,9 @@ def test_an_output_inside_the_input_is_not_read(logs):
 
 def test_a_commit_that_lost_a_file_is_not_built_on(logs, out):
     build([logs], out)
-    next((out / "episodes/train").iterdir()).unlink()
-    with pytest.raises(TurnmillError, match="lost 1 of its files, such as episodes/train/"):
+    next((out / "episodes/train").iterdir()).write_bytes(b"")
+    shutil.rmtree(out / "store/reports")
+    with pytest.raises(TurnmillError, match="lost or changed 2 of its files, such as episodes/train/"):
         build([logs], out)
     assert build([logs], out, overwrite=True).episodes("train") == len(read_rows(out))
 
@@ -181,6 +185,12 @@ def test_gathered_rows_have_the_limit_on_utterances(tmp_path, out, monkeypatch):
     write_rows(tmp_path / "a.csv", [*alternating_rows([0], range(5)), *alternating_rows([1], range(6))])
     with pytest.raises(ShardError, match="conversation 'c1' has more than"):
         build([tmp_path / "a.csv"], out)
+
+
+def test_a_wrong_table_of_possible_pairs_fails_before_any_work(tmp_path, logs, out):
+    with pytest.raises(UsageError, match=r"exposure\.possible names .*none\.csv"):
+        build([logs], out, exposure={"possible": str(tmp_path / "none.csv")})
+    assert not out.exists()
 
 
 def test_a_newer_format_is_refused(logs, out):
@@ -227,6 +237,19 @@ def test_a_later_shard_extends_conversations_in_their_split(tmp_path, out):
         None,
     )
     assert read_summary(out)["conversations"] == len({row["conversation_id"] for row in read_rows(out)})
+
+
+def test_a_budget_holds_where_a_shard_adds_no_target(tmp_path, out):
+    source, episodes = {"path": tmp_path / "logs", "max_conversations": 3}, {"targets": "assistant"}
+    days = [
+        [*alternating_rows(range(10), [0, 1]), *alternating_rows(range(10, 20), [1, 2])],
+        alternating_rows(range(10), [2]),
+        alternating_rows(range(20), [3]),
+    ]
+    for day, rows in enumerate(days):
+        write_rows(tmp_path / f"logs/{day}.csv", rows)
+        build([source], out, episodes=episodes)
+    assert len({row["conversation_id"] for row in read_rows(out)}) == 3
 
 
 def test_media_in_one_shard_rejects_its_conversation_in_all(tmp_path, out):

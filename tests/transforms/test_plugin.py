@@ -155,6 +155,17 @@ def test_wrong_settings_fail_when_the_transform_is_made():
         AccumulateEpisodes(min_turn=3)
 
 
+def test_a_kept_field_cannot_replace_a_column():
+    with pytest.raises(UsageError, match="own columns"):
+        ReadConversations("a.jsonl", keep=["context"])
+
+
+@pytest.mark.parametrize("late", [DedupeEpisodes(), WriteEpisodes("out"), EpisodeRows(), PlanBatches()])
+def test_a_missing_step_is_named_while_the_pipeline_is_built(late):
+    with pytest.raises(UsageError, match=r"Apply \w+Episodes before it"):
+        pipeline() | ReadConversations("a.jsonl") | late
+
+
 def test_the_example_with_a_filter(tmp_path):
     runpy.run_path(EXAMPLES / "own_pipeline.py")["main"](
         str(EXAMPLES / "corpus/support.jsonl"), str(tmp_path)

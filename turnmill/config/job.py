@@ -1,6 +1,7 @@
 """The settings of a whole job."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -8,12 +9,30 @@ from pydantic import Field, model_validator
 from turnmill.config.base import Names, Settings
 from turnmill.config.source import Source
 from turnmill.config.stream import Watch
+from turnmill.errors import UsageError
 
 # The episode columns that Turnmill writes itself, in either format.
 OWN_COLUMNS = (
     "episode_id", "context", "continuation", "prompt", "completion", "tools", "kind", "bytes", "tokens",
     "source", "conversation_id", "turn", "shard", "record", "is_padding",
 )  # fmt: skip
+
+
+def require_distinct_columns(sources: Iterable[Source]) -> None:
+    """Kept fields become columns, and SQL engines compare their names without case."""
+    spellings: dict[str, str] = {}
+    for source in sources:
+        for name in source.keep:
+            if name.lower() in OWN_COLUMNS:
+                clash = "is the name of one of Turnmill's own columns"
+            elif (other := spellings.setdefault(name.lower(), name)) != name:
+                clash = f"differs only in case from the kept field {other!r}"
+            else:
+                continue
+            raise UsageError(
+                f"source {source.name!r} keeps {name!r}, which {clash}. "
+                "Remove it from keep, or rename the field in the data."
+            )
 
 
 class EpisodeSettings(Settings):
@@ -73,13 +92,7 @@ class Config(Settings):
         for name, uses in Counter(source.name for source in self.sources).items():
             if uses > 1:
                 raise ValueError(f"{uses} sources are named {name!r}. Give each its own name.")
-        for source in self.sources:
-            for name in source.keep:
-                if name.lower() in OWN_COLUMNS:
-                    raise ValueError(
-                        f"source {source.name!r} keeps {name!r}, which is the name of one of Turnmill's "
-                        "own columns. Remove it from keep, or rename the field in the data."
-                    )
+        require_distinct_columns(self.sources)
         return self
 
     @property

@@ -85,7 +85,7 @@ class SourceBudget(_Quota):
         block = load_block(entrant.store, entrant.record, ["digest", "shard", "record", "earlier"])
         items = np.flatnonzero(~block.has_fate(Fate.CONTEXT))
         items = items[changes(block.owner[items])]
-        items = items[block.per_conversation("earlier")[block.owner[items]] == Earlier.UNSEEN]
+        items = items[block.per_conversation("earlier")[block.owner[items]] <= Earlier.UNSEEN]
 
         content = openings(block, block.per_turn("digest"))[block.offsets[1:] - 1]
         where = text_digests(block.conversations["shard"]), block.per_conversation("record").view(np.uint64)

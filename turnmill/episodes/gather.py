@@ -80,7 +80,8 @@ def history_of(block: Episodes) -> Records:
     history = np.zeros(len(block), HISTORY)
     history["identity"] = block.per_conversation("identity")
     history["validation"] = block.per_conversation("validation")
-    history["earlier"] = Earlier.ADMITTED
+    has_items = run_sums(~block.has_fate(Fate.CONTEXT), block.offsets) > 0
+    history["earlier"] = np.where(has_items, Earlier.ADMITTED, Earlier.NO_EPISODE)
     history["earlier"][block.owns(Fate.KEPT) & ~history["validation"]] = Earlier.TRAINED_ON
     history["earlier"][block.owns(Fate.OVER_BUDGET)] = Earlier.OVER_BUDGET
     gathered: Records = history[values(block.conversations["identity"].is_valid())]

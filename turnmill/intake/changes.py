@@ -1,6 +1,7 @@
 """Comparing a config and its shards with the last commit, from names, sizes and times alone."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from turnmill.config import Config, Source, SplitSettings
@@ -24,25 +25,48 @@ def list_shards(sources: Sequence[Source], files: Files, output: str | None = No
     return {source.name: find_shards(source, files, output) for source in sources}
 
 
-def require_shards(sources: Sequence[Source], listing: Listing, known: Sequence[ShardRecord] = ()) -> None:
-    """A path that matches nothing is a mistake, unless its shards were read and then rotated away."""
-    read_before = {record.source for record in known}
+def unmatched_paths(sources: Sequence[Source], listing: Listing, files: Files) -> list[tuple[str, str]]:
+    """The source and path of each path that gives no shard. Beside others that do, it need only exist."""
+    unmatched = []
     for source in sources:
-        if not listing[source.name] and source.name not in read_before:
+        found = {shard.path for shard in listing[source.name]}
+        if not found:
+            unmatched += [(source.name, path) for path in source.path]
+        elif len(source.path) > 1:
+            unsure = (path for path in source.path if path not in found and not os.path.exists(path))
+            alone = (source.model_copy(update={"path": (path,)}) for path in unsure)
+            unmatched += [(source.name, each.path[0]) for each in alone if not find_shards(each, files)]
+    return unmatched
+
+
+def require_matches(unmatched: Sequence[tuple[str, str]], catalog: Catalog | None = None) -> None:
+    """A path that matches nothing is a mistake, unless it was read before and its shards rotated away."""
+    read_before = set()
+    if catalog:
+        read_before = {(record.source, record.path) for record in catalog.shards}
+        for name in {record.source for record in catalog.shards}:
+            read_before |= {(name, path) for path in catalog.sources[name].source.path}
+    for name, path in unmatched:
+        if (name, path) not in read_before:
             raise TurnmillError(
-                f"No file matches {', '.join(source.path)} (source {source.name!r}). Check the path: "
+                f"No file matches {path} (source {name!r}). Check the path: "
                 "in a config, a relative one starts at the config file."
             )
 
 
 def find_changes(listing: Listing, committed: Sequence[ShardRecord] = ()) -> Changes:
+    """Rows and `on_clash` tell shards apart by name. So a shard keeps its name, and a new one takes none."""
     unseen = {(record.source, record.path): record for record in committed}
+    taken = {(record.source, record.name) for record in committed if record.path.endswith(record.name)}
     candidates = []
     for source, shards in listing.items():
         for shard in shards:
             previous = unseen.pop((source, shard.path), None)
-            if previous is None or (previous.size, previous.modified) != (shard.size, shard.modified):
-                candidates.append(Candidate(source, shard, previous))
+            if previous is None:
+                longer = (name for name in _with_folders(shard) if (source, name) not in taken)
+                candidates.append(Candidate(source, shard._replace(name=next(longer, shard.path))))
+            elif (previous.size, previous.modified) != (shard.size, shard.modified):
+                candidates.append(Candidate(source, shard._replace(name=previous.name), previous))
     return Changes(candidates, list(unseen.values()))
 
 
@@ -70,21 +94,19 @@ def require_same_settings(config: Config, catalog: Catalog, listing: Listing) ->
         )
 
 
-def require_rebuildable(catalog: Catalog, listing: Listing, files: Files, output: str) -> None:
+def missing_shards(catalog: Catalog, listing: Listing, files: Files) -> list[ShardRecord]:
+    """The committed shards of which nothing is left at their path."""
+    listed = {shard.path: shard for shards in listing.values() for shard in shards}
+    now = ((record, listed.get(record.path) or files.stat(record.path)) for record in catalog.shards)
+    return [record for record, found in now if record.size and not (found and found.size)]
+
+
+def require_rebuildable(lost: Iterable[ShardRecord], output: str) -> None:
     """Refuse to overwrite what may be the only copy of a shard's conversations."""
-    listed = {(shard.name, shard.size) for shards in listing.values() for shard in shards}
-    paths = {shard.path for shards in listing.values() for shard in shards}
-    lost = [
-        record.path
-        for record in catalog.shards
-        if record.path not in paths
-        and (record.name, record.size) not in listed
-        and not files.stat(record.path)
-    ]
-    if lost:
+    if paths := [record.path for record in lost]:
         raise TurnmillError(
             f"--overwrite would lose data: {output} holds the conversations of shards that can no longer be "
-            f"read: {some_of(lost)}. Restore them, or name a new output folder."
+            f"read: {some_of(paths)}. Restore them, or name a new output folder."
         )
 
 
@@ -101,12 +123,18 @@ def _differences(prefix: str, before: dict[str, Any], now: dict[str, Any]) -> li
     ]
 
 
+def _with_folders(shard: Shard) -> Iterator[str]:
+    """The shard's name, and then with more and more of the folders above it."""
+    name = shard.name
+    yield name
+    for folder in reversed(shard.path.split("/")[1 : -len(name.split("/"))]):
+        yield (name := f"{folder}/{name}")
+
+
 def _renamed_sources(catalog: Catalog, listing: Listing) -> list[str]:
-    orphans = {record.path: record.source for record in catalog.shards if record.source not in listing}
-    renamed = {
-        (orphans[shard.path], name)
-        for name, shards in listing.items()
-        for shard in shards
-        if shard.path in orphans
-    }
+    """Where a committed shard now goes by another source, as when two unnamed sources change places."""
+    listed = {(name, shard.path) for name, shards in listing.items() for shard in shards}
+    committed = {(record.source, record.path) for record in catalog.shards}
+    orphans = {path: name for name, path in sorted(committed - listed)}
+    renamed = {(orphans[path], name) for name, path in listed - committed if path in orphans}
     return [f"the name of source {before!r} (is {now!r})" for before, now in sorted(renamed)]

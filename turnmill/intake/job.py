@@ -1,6 +1,6 @@
 """The launcher's orders for one commit. They lie in the store, so a job graph holds only their path."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -20,6 +20,8 @@ class Orders(msgspec.Struct, frozen=True):
     nonce: str  # tells this launch from another with the same orders
     candidates: list[Candidate]
     gone: list[ShardRecord]
+    # What --overwrite must find among the candidates. Only the survey has their checksums.
+    missing: Sequence[ShardRecord] = ()
 
 
 class Job(NamedTuple):

@@ -5,6 +5,8 @@ from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
+from msgspec import structs
+
 from turnmill.blocks import Conversations, Place, Rows
 from turnmill.config import Source
 from turnmill.errors import ShardError
@@ -51,6 +53,8 @@ def plan_parts(findings: Iterable[Finding], salt: str = "", gone: Sequence[Shard
             continue
         if previous is None and (moved := vanished.pop((record.source, record.checksum), None)):
             replaced.append(moved)
+            if record.path.endswith(f"/{moved.name}"):
+                record = structs.replace(record, name=moved.name)
         else:
             replaced += [previous] if previous else []
             pieces += [(record, span) for span in _new_spans(chunks, previous, record.read_to)]
@@ -105,7 +109,8 @@ def _new_spans(chunks: Sequence[Finding], previous: ShardRecord | None, end: int
             raise ShardError(
                 shard.path,
                 "it has changed since it was committed, and only a JSON Lines file that grew can be read on. "
-                "Put new data in a new file, or build the dataset again with --overwrite.",
+                "Put new data in a new file. Or build the dataset again with --overwrite, which drops what "
+                "the file held before.",
             )
         start, line = previous.read_to, previous.lines + 1
 

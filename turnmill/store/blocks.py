@@ -75,7 +75,7 @@ def tally(block: Episodes) -> tuple[Tally, ...]:
     codes, names = label_codes(block.conversations["source"])
     earlier, fates = block.per_conversation("earlier"), block.per_turn("fate")
     has_items = run_sums(fates != Fate.CONTEXT, block.offsets) > 0
-    admitted = has_items & ~block.owns(Fate.OVER_BUDGET) & (earlier == Earlier.UNSEEN)
+    admitted = has_items & ~block.owns(Fate.OVER_BUDGET) & (earlier <= Earlier.UNSEEN)
     owners = block.owns(Fate.KEPT) & (earlier != Earlier.TRAINED_ON)
     kept = block.rows(Fate.KEPT)
     sizes = block.sizes(block.windows(kept))

@@ -56,14 +56,17 @@ def write_views(store: Store, catalog: Catalog) -> None:
     """Bring the files with fixed names in line with the catalog, from which they follow."""
     for name, data in stale_views(store, catalog).items():
         store.files.write(store.path(name), data)
+    if not catalog.report:
+        store.files.delete(map(store.path, (REPORT, SUMMARY)))  # those of a dataset that this one replaces
 
 
 def stale_views(store: Store, catalog: Catalog) -> dict[str, bytes]:
     """What those files should hold, where they do not."""
     card = dataset_card(catalog, (store.find(CARD) or b"").decode(errors="replace"))
     views = {CARD: card.encode()}
-    if catalog.report:
-        views[REPORT] = store.get(catalog.report)
+    # --overwrite must get past a commit that has lost its report.
+    if catalog.report and (report := store.find(catalog.report.path)):
+        views[REPORT] = report
     if catalog.plans and catalog.plan().measures:
         views[SUMMARY] = msgspec.json.encode(summarize(catalog.plan())) + b"\n"
     return {name: data for name, data in views.items() if store.find(name) != data}
@@ -94,10 +97,13 @@ def sweep(store: Store, catalog: Catalog) -> None:
 
 
 def require_whole(store: Store, catalog: Catalog) -> None:
-    """Refuse to build on a commit that has lost files."""
-    if lost := {stored.path for stored in catalog.files()}.difference(_names(store)):
+    """Refuse to build on a commit that has lost files, or parts of them."""
+    sizes = {info.path: info.size for info in store.files.walk(store.root)}
+    if lost := {
+        stored.path for stored in catalog.files() if sizes.get(store.path(stored.path)) != stored.size
+    }:
         raise TurnmillError(
-            f"{store.root} has lost {len(lost):,} of its files, such as {min(lost)}. "
+            f"{store.root} has lost or changed {len(lost):,} of its files, such as {min(lost)}. "
             "Restore them, or build the dataset again with --overwrite."
         )
 

@@ -1,0 +1,69 @@
+"""What the launcher makes of a listing, before any shard is read."""
+
+import pytest
+
+from tests.building import configure
+from turnmill.errors import TurnmillError, UsageError
+from turnmill.files import Files
+from turnmill.intake.changes import (
+    find_changes,
+    list_shards,
+    missing_shards,
+    require_matches,
+    require_same_settings,
+    unmatched_paths,
+)
+from turnmill.intake.job import configured
+from turnmill.reading import Shard
+from turnmill.store.catalog import FORMAT_VERSION, Catalog, ShardRecord
+from turnmill.store.folder import Store
+from turnmill.store.publish import write_views
+
+
+def record(path, source="logs", name="a.jsonl"):
+    return ShardRecord(source, str(path), name, size=5, modified=0, checksum="", read_to=5, lines=1)
+
+
+def committed(sources, *shards):
+    return configured(Catalog(FORMAT_VERSION, shards=shards), configure(sources, "out"))
+
+
+def test_each_path_must_match_unless_it_was_read_before(tmp_path):
+    (tmp_path / "a.jsonl").write_text("{}")
+    (tmp_path / "empty").mkdir()
+    paths = tuple(str(tmp_path / name) for name in ("a.jsonl", "a.*", "empty", "old/*.jsonl"))
+    sources = [configure([{"path": "", "name": "logs"}], "out").sources[0].model_copy(update={"path": paths})]
+    unmatched = unmatched_paths(sources, list_shards(sources, Files()), Files())
+    assert unmatched == [("logs", paths[3])]
+
+    require_matches(unmatched, committed([{"path": paths[3], "name": "logs"}], record("old/a.jsonl")))
+    with pytest.raises(TurnmillError, match=r"No file matches .*old/"):
+        require_matches(unmatched, committed([{"path": paths[0], "name": "logs"}], record(paths[0])))
+
+
+def test_shards_from_other_folders_get_other_names_and_keep_them():
+    shards = [record("/x/mon/a.jsonl"), record("/x/tue/a.jsonl", name="tue/a.jsonl")]
+    listing = {"logs": [Shard(f"/{day}/a.jsonl", "a.jsonl", 9, 0) for day in ("x/tue", "x/wed", "y/tue")]}
+    names = [each.shard.name for each in find_changes(listing, shards).candidates]
+    assert names == ["tue/a.jsonl", "wed/a.jsonl", "y/tue/a.jsonl"]
+
+
+def test_sources_that_swap_their_shards_are_refused():
+    sources = [{"path": "/1/a.jsonl", "name": "a"}, {"path": "/2/a.jsonl", "name": "a-2"}]
+    catalog = committed(sources, record("/2/a.jsonl", "a"), record("/1/a.jsonl", "a-2"))
+    listing = {each["name"]: [Shard(each["path"], "a.jsonl", 5, 0)] for each in sources}
+    with pytest.raises(UsageError, match=r"the name of source 'a' \(is 'a-2'\)"):
+        require_same_settings(configure(sources, "out"), catalog, listing)
+
+
+def test_a_shard_is_missing_if_it_is_gone_or_emptied(tmp_path):
+    (tmp_path / "emptied").touch()
+    (tmp_path / "changed").write_text("{}")
+    shards = [record(tmp_path / name) for name in ("gone", "emptied", "changed")]
+    assert missing_shards(committed(["logs"], *shards), {}, Files()) == shards[:2]
+
+
+def test_a_commit_without_a_report_leaves_no_older_one(tmp_path):
+    (tmp_path / "report.html").write_text("old")
+    write_views(Store(str(tmp_path)), committed(["logs"]))
+    assert [path.name for path in tmp_path.iterdir()] == ["README.md"]
