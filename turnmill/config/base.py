@@ -19,7 +19,9 @@ class Settings(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            problems = "\n".join(_describe(problem) for problem in error.errors())
+            # A list whose only item is wrong is also reported as too short.
+            own = (each for each in error.errors() if not (each["type"] == "too_short" and each["input"]))
+            problems = "\n".join(map(_describe, own))
             raise UsageError(f"{where}: {problems}" if where else problems) from None
 
     @model_validator(mode="before")
@@ -52,6 +54,8 @@ def _describe(problem: Any) -> str:
         message = "is required"
     elif problem["type"] == "value_error":
         message = str(problem["ctx"]["error"])
+    elif problem["type"] in ("too_short", "string_too_short"):
+        message = "should not be empty"
     elif problem["type"] == "model_type":
         message = f"should be a mapping of settings, not {problem['input']!r:.80}"
     elif problem["type"] == "tuple_type":

@@ -3,14 +3,17 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import yaml
 
 from turnmill.config.job import Config
-from turnmill.config.source import Source
+from turnmill.config.source import name_after
 from turnmill.errors import UsageError
 from turnmill.files import Files, absolute, is_remote
+
+_TAG = "tag:yaml.org,2002:"
 
 
 def is_config_path(path: str) -> bool:
@@ -42,28 +45,45 @@ def config_for_paths(paths: Sequence[str], output: str) -> Config:
     return _anchored(Config.parse({"sources": [{"path": paths, "name": "input"}], "output": output}), "")
 
 
-class _UniqueKeyLoader(yaml.SafeLoader):
-    """YAML keeps the last of two equal keys without a word, which would drop a setting."""
+class _LiteralLoader(yaml.SafeLoader):
+    """YAML without the surprises that would silently change or drop a setting."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
+            # In `roles`, a speaker may be called `true` or `no`.
+            if key.tag == _TAG + "bool":
+                key.tag = _TAG + "str"
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
+    def construct_number(self, node: yaml.ScalarNode) -> int | float | str:
+        """`010` and `2024_01` stay text, and become a number only where the setting is one."""
+        with suppress(ValueError):
+            number = int(node.value) if node.tag == _TAG + "int" else float(node.value)
+            if str(number) == node.value:
+                return number
+        return str(node.value)
+
+
+_LiteralLoader.add_constructor(_TAG + "int", _LiteralLoader.construct_number)
+_LiteralLoader.add_constructor(_TAG + "float", _LiteralLoader.construct_number)
+_LiteralLoader.add_constructor(_TAG + "timestamp", lambda _, node: node.value)
+
 
 def _read_yaml(path: str) -> dict[str, Any]:
     try:
-        given = yaml.load(Files().read(path), _UniqueKeyLoader)
+        given = yaml.load(Files().read(path), _LiteralLoader)
     except OSError as error:
         raise UsageError(f"Cannot read the config {path}: {error.strerror or error}.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(
             f"{path}{line}: not valid YAML: {error.problem}. "
-            "Indent with spaces, and quote a value that starts with * or holds a colon."
+            "Indent with spaces, and quote a value that starts with * or holds a colon. Pasted text may hold "
+            "a code fence or no-break spaces: remove them."
         ) from None
     except yaml.YAMLError:
         raise UsageError(f"{path} is not UTF-8 text. Save the config as UTF-8.") from None
@@ -78,7 +98,7 @@ def _with_distinct_default_names(sources: list[Any]) -> list[Any]:
     named = []
     for given in sources:
         if isinstance(given, dict) and not given.get("name") and isinstance(given.get("path"), str):
-            name = Source(path=(given["path"],)).name
+            name = name_after(given["path"])
             uses[name] += 1
             given = {**given, "name": name if uses[name] == 1 else f"{name}-{uses[name]}"}
         named.append(given)

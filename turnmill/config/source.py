@@ -41,7 +41,7 @@ class Source(Settings):
     keep: Names = ()
     split: Literal["train", "validation"] | None = None
     encoding: str = "utf-8"
-    delimiter: str | None = Field(default=None, pattern=r"^[\t !#-~]$")
+    delimiter: str | None = None
     dates: Literal["day_first", "month_first"] | None = None
     separator: str | None = Field(default=None, min_length=1)
     speakers: Names = ()
@@ -57,6 +57,21 @@ class Source(Settings):
     def _suits_messages(cls, given: Any) -> Any:
         return for_messages(given) if isinstance(given, dict) and given.get("pubsub") else given
 
+    @field_validator("path")
+    @classmethod
+    def _are_not_blank(cls, paths: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(paths):
+            raise ValueError("should not be empty")
+        return paths
+
+    @field_validator("delimiter")
+    @classmethod
+    def _is_one_character(cls, given: str) -> str:
+        delimiter = "\t" if given in (r"\t", "tab") else given
+        if not re.fullmatch(r"[\t !#-~]", delimiter):
+            raise ValueError(f"should be `tab` or one ASCII character other than a quote, not {given!r}")
+        return delimiter
+
     @field_validator("encoding")
     @classmethod
     def _is_text_encoding(cls, name: str) -> str:
@@ -69,7 +84,7 @@ class Source(Settings):
     @model_validator(mode="after")
     def _named_after_path(self) -> "Source":
         if not self.name:
-            object.__setattr__(self, "name", _plain_name(self.path[0]))
+            object.__setattr__(self, "name", name_after(self.path[0]))
         return self
 
     def reading_settings(self) -> dict[str, Any]:
@@ -80,7 +95,7 @@ class Source(Settings):
         return self.model_dump(mode="json", exclude=free, exclude_defaults=True)
 
 
-def _plain_name(path: str) -> str:
+def name_after(path: str) -> str:
     """The last part of the path that is not a pattern, without its extensions."""
     plain = [part for part in PurePosixPath(path).parts if not re.search(r"[*?]|^[./]+$", part)]
     return (plain[-1].split(".")[0] if plain else "") or "input"
