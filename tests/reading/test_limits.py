@@ -6,7 +6,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.reading.support import blocks_of, chat, lines, read, refusal, source_of, write
-from turnmill import limits, spans
+from turnmill import limits
+from turnmill.reading import spans
 from turnmill.reading.formats import stored
 
 

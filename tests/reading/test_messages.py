@@ -214,3 +214,21 @@ def test_kinds(one):
     records = [chat("a", "b"), {**alpaca, "history": []}, {**alpaca, "history": [["c", "d"]]}, {"text": "a"}]
     kinds = [one(record).conversations[0]["kind"] for record in records]
     assert kinds == [Kind.DIALOGUE, Kind.FACT, Kind.DIALOGUE, Kind.EXPERIENCE]
+
+
+def test_words_under_another_key_are_rejected_and_not_dropped(tmp_path):
+    odd = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "said": "Hello there."}]}
+    found = read(write(tmp_path, "a.jsonl", lines(chat("a", "b"), odd)))
+    assert (found.texts, found.reasons) == ([["a", "b"]], [(2, "missing field")])
+
+    row = {"chat_id": 1, "speaker": "a"}
+    found = read(write(tmp_path, "b.jsonl", lines(*[row | {"text": "Hi"}] * 2, row | {"content": "Hello."})))
+    assert (found.texts, found.reasons) == ([["Hi", "Hi"]], [(3, "missing field")])
+
+
+def test_bedrock_call_and_result(tmp_path):
+    call = {"toolUse": {"toolUseId": "7", "name": "f", "input": {"a": 1}}}
+    result = {"toolResult": {"toolUseId": "7", "content": "ok"}}
+    _, called, answered = read(write(tmp_path, "a.jsonl", lines(chat("Hi", [call], [result])))).turns[0]
+    assert called["calls"] == '[{"id":"7","name":"f","arguments":{"a":1}}]'
+    assert (answered["text"], answered["call_id"]) == ("ok", "7")

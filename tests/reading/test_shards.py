@@ -42,6 +42,19 @@ def test_patterns(tmp_path, pattern, expected):
     assert names(f"{tmp_path}/{pattern}") == expected
 
 
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("*", ["A.JSONL", "day=1/b.jsonl", "license-mit-questions.jsonl"]),
+        ("day=*", ["day=1/b.jsonl"]),
+        ("*.jsonl", ["A.JSONL", "license-mit-questions.jsonl"]),
+    ],
+)
+def test_pattern_skips_no_data(tmp_path, pattern, expected):
+    make(tmp_path, "A.JSONL", "day=1/b.jsonl", "license-mit-questions.jsonl", "LICENSE-MIT.txt")
+    assert names(f"{tmp_path}/{pattern}") == expected
+
+
 def test_several_paths_are_named_from_their_common_folder_and_read_once(tmp_path):
     make(tmp_path, "one/a.jsonl", "only/a.jsonl")
     source = Source(path=(f"{tmp_path}/only", f"{tmp_path}/one/a.jsonl", f"{tmp_path}/one/*"))

@@ -20,7 +20,7 @@ def _names(text: str) -> tuple[str, ...]:
 RECORDS = _names("data records items rows results examples instances train valid validation dev test")
 TURNS = _names("""
     messages conversations conversation utterances turns dialogue dialog dialogues dialogs chat chats log
-    chat_messages contents transcript exchanges""")
+    chat_messages chat_logs contents transcript meeting_transcripts exchanges utt""")
 # These hold the turns only where the record is nothing else.
 WEAK_TURNS = _names("content comments thread data history context")
 TRANSCRIPTS = _names("conversation dialogue dialog transcript chat chat_log text content")
@@ -31,8 +31,9 @@ TEXT = _names("""
     message_text message_body message_content utterance_text""")
 SPEAKER = _names("""
     role from speaker author sender speaker_role sender_role author_role speaker_type sender_type author_type
-    speaker_id sender_id author_id speaker_name sender_name author_name speaker_nickname interlocutor_id
-    interlocutor participant character actor party who username user_name user user_id nickname agent name""")
+    speaker_id speaker_idx spk sender_id author_id speaker_name sender_name author_name speaker_nickname
+    interlocutor_id interlocutor participant character actor party who username user_name user user_id
+    nickname agent name""")
 SPEAKER_LISTS = _names("speakers speaker roles role authors senders")
 # Beside a role, these tell two people of that role apart.
 PERSON = _names("name speaker author sender")
@@ -46,25 +47,30 @@ WEAK_CONVERSATION_ID = _names("conversation dialogue dialog thread ticket sessio
 RECORD_ID = _names("id uuid uid")
 POSITION = _names("""
     turn_id turn_index turn_idx turn_number turn_num turn_no turn utterance_index utterance_idx
-    message_index message_number seq sequence sequence_number order position index idx""")
+    message_index message_number seq sequence sequence_number order position index idx utterance_id""")
 TIME = _names("""
-    timestamp ts sent_at created_at create_time created_date created datetime date_time start_time time""")
+    timestamp timestamp_ms ts sent_at created_at create_time created_date created datetime date_time
+    start_time time""")
 DATE = _names("date day")
 
 PARENT = _names("parent_id parent_message_id parent reply_to reply_to_id in_reply_to in_response_to_tweet_id")
 MESSAGE_ID = _names("message_id user_message_id id tweet_id comment_id uuid")
 REPLIES = _names("replies children")
 
-CONTEXT = _names("instruction prompt question query problem q input inputs context history")
-# These open a pair only where nothing in CONTEXT does.
-WEAK_CONTEXT = _names(
-    "user human user_message customer request src source source_text text message utterance"
+CONTEXT = _names(
+    "instruction prompt question query problem q input inputs input_text context passage history"
 )
+# These open a pair only where nothing in CONTEXT does.
+WEAK_CONTEXT = _names("""
+    user human user_message user_input user_utterance customer request src source source_text text message
+    utterance""")
 CONTINUATION = _names("""
     output response answer completion continuation reply a outputs target targets tgt target_text
-    solution generation assistant assistant_message bot bot_response gpt""")
+    output_text solution generation assistant assistant_message assistant_response system_response bot
+    bot_response gpt""")
 # These answer only within a list of exchanges.
 WEAK_CONTINUATION = _names("system agent ai")
+CHOICES = _names("choices options")
 INSTRUCTION_INPUT = _names("input context")
 SYSTEM_PROMPT = _names("system system_prompt system_message system_instruction")
 
@@ -73,6 +79,8 @@ METADATA = _names("""
     id uuid uid idx index url uri link lang language date time timestamp created_at label labels category
     topic domain tags score license source split meta metadata title length tokens emotion sentiment act
     intent type status rating turn_rating""")
+# These are metadata until they hold sentences.
+WEAK_METADATA = _names("label labels source")
 
 KNOWN: frozenset[str] = frozenset().union(
     RECORDS, TURNS, WEAK_TURNS, TRANSCRIPTS, PREFERENCES, TEXT, SPEAKER, SPEAKER_LISTS, CONVERSATION_ID,
@@ -113,4 +121,6 @@ PROMPTER_LABELS = _names("human user")
 MODEL_LABELS = _names("assistant ai gpt chatgpt")
 NOT_LABELS = _names("""
     note notes nb ps example warning tip hint step option subject re summary total address email phone
+    date time duration title topic location url
     laughs laughter pause silence music applause inaudible crosstalk""")
+NAME_PARTICLES = _names("van von de der den del da di du la le al el bin")

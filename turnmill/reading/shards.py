@@ -18,7 +18,7 @@ _NOT_DATA = re.compile(
     (.*/)?(\.|__macosx/|__pycache__/|_temporary/|_delta_log/|beam-temp-|~\$).*
     | (.*/)?( _success | _metadata | _common_metadata | _(started|committed)_\d+ | thumbs\.db | desktop\.ini
         | (readme|(data_?)?licen[sc]e|copying|notice|changelog|citation)
-          ( (\.(md|txt|rst|cff))? | [-_][\w-]+\.md | -(cc|mit|apache|bsd)[\w.-]* )
+          ( (\.(md|txt|rst|cff))? | [-_][\w-]+\.md | -(cc|mit|apache|bsd)([\w-]|\.\d)*(\.(md|txt))? )
         | (sha\d+|md5)sums(\.txt)? | makefile | requirements\.txt | dataset_(infos?|dict)\.json )
     | .*( ~ | _\$folder\$ | \.( tmp|temp|part|partial|crdownload|download|inprogress|swp|lock|crc|md5|sha\d+
         | ya?ml|toml|ini|cfg|py|pyc|sh|ipynb | png|jpe?g|gif|svg|webp|wav|mp3|mp4|flac|ogg|m4a ) )
@@ -76,11 +76,15 @@ def _match(path: str, files: Files) -> tuple[str, list[FileInfo]]:
 
 
 def _glob(folder: str, pattern: Sequence[str], files: Files) -> list[FileInfo]:
-    found = files.walk(folder, recursive=len(pattern) > 1 or "**" in pattern[0])
+    # A folder that `data/*` matches is read, as it is where a shell expands the pattern.
+    patterns = [pattern, [*pattern, "**"]] if re.fullmatch(r"[^.]*\*", pattern[-1]) else [pattern]
+    found = files.walk(folder, recursive=len(patterns[-1]) > 1 or "**" in pattern[0])
     skipped = len(join(folder, ""))
     # A hidden or temporary file that the pattern spells out is asked for.
     candidates = found if pattern[-1].startswith(".") else _data_among(found, folder)
-    return [info for info in candidates if _fits(info.path[skipped:].split("/"), pattern)]
+    return [
+        info for info in candidates if any(_fits(info.path[skipped:].split("/"), each) for each in patterns)
+    ]
 
 
 def _fits(parts: Sequence[str], pattern: Sequence[str]) -> bool:
@@ -91,7 +95,12 @@ def _fits(parts: Sequence[str], pattern: Sequence[str]) -> bool:
     if pattern[0].startswith("**"):
         return _fits(parts, ["**", "*" + pattern[0].lstrip("*"), *pattern[1:]])
     literal_brackets = pattern[0].replace("[", "[[]")
-    fits = fnmatch.fnmatchcase(parts[0], pattern[0]) or fnmatch.fnmatchcase(parts[0], literal_brackets)
+    stem, dot, extension = parts[0].partition(".")
+    fits = any(
+        fnmatch.fnmatchcase(name, each)
+        for name in (parts[0], stem + dot + extension.lower())
+        for each in (pattern[0], literal_brackets)
+    )
     return fits and _fits(parts[1:], pattern[1:])
 
 

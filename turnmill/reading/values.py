@@ -50,6 +50,18 @@ def is_blank(value: Any) -> bool:
     return value is None or value != value or (isinstance(value, str | list | dict) and not value)
 
 
+def is_prose(value: Any) -> bool:
+    """Words, as against a name, a label or an id. Some scripts put no spaces between words."""
+    if not isinstance(value, str):
+        return False
+    is_unspaced = len(value) > 6 and sum(character >= "\u0e00" for character in value[:12]) > 5
+    return (
+        value.count(" ") > 2
+        or is_unspaced
+        or value.rstrip().endswith((".", "?", "!", "。", "\uff1f", "\uff01"))
+    )
+
+
 def path_to(name: str, records: Iterable[Any]) -> Path | None:
     """Where the first record that has this field keeps it. Case and spaces do not matter."""
     for record in records:

@@ -13,10 +13,10 @@ from turnmill.reading.detection.sample import Sample, is_scalar, only
 from turnmill.reading.detection.transcripts import is_transcript, transcript_layout
 from turnmill.reading.detection.trees import nested_tree_layout
 from turnmill.reading.detection.turns import are_speaker_pairs, turn_list, turn_lists
-from turnmill.reading.formats.json_document import Arrangement
+from turnmill.reading.formats.json_document import Arrangement, is_split_table
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import AmbiguityError, FileError
-from turnmill.reading.values import Path, as_key, at, path_to
+from turnmill.reading.values import Path, as_key, at, dotted, path_to
 
 _JUDGED = 50
 _JUDGED_ROWS = 1000
@@ -31,13 +31,18 @@ def arrangement_of(document: Any, source: Source) -> Arrangement:
         return Arrangement("whole" if _is_one_conversation(document[:_JUDGED], source) else "items")
     if not isinstance(document, dict):
         return Arrangement("whole")
-    if _is_by_column(document, source):
+    if is_split_table(document) or _is_by_column(document, source):
         return Arrangement("columns")
     if _has_ids_for_keys(document, source):
         return Arrangement("items")
     if any(_is_field(key, source) for key in document) and _is_one_record(document, source):
         return Arrangement("whole")
     if path := only([*_holders(document, (), source)], "list of records", "records"):
+        if _is_one_record({key: value for key, value in document.items() if key != path[0]}, source):
+            raise AmbiguityError(
+                f"has both records, under {dotted(path)!r:.40}, and a list of turns beside them. Name the "
+                "one to read in `fields.records` or `fields.turns`."
+            )
         return Arrangement("items", path)
     has_fields = any(is_scalar(value) or _is_field(key, source) for key, value in document.items())
     items = list(document.values())
@@ -83,7 +88,9 @@ def _is_by_column(document: dict[str, Any], source: Source) -> bool:
 def _has_ids_for_keys(document: dict[str, Any], source: Source) -> bool:
     """Ids nearly always hold digits, and the names of fields seldom do."""
     found = [value for key, value in document.items() if re.search(r"\d", key) and not _is_field(key, source)]
-    return 2 * len(found) > len(document) and (not is_scalar(found[0]) or len(set(map(type, found))) == 1)
+    if found and is_scalar(found[0]):
+        return len(found) == len(document) and len(set(map(type, found))) == 1
+    return 2 * len(found) > len(document)
 
 
 def _is_field(key: str, source: Source) -> bool:

@@ -83,7 +83,7 @@ def _json_format(stored: Stored, source: Source, lines: list[bytes], is_whole: b
     """`is_whole` says that the first of the lines is a complete object or array."""
     first, is_named_lines = lines[0], stored.extension in _LINE_EXTENSIONS
     if not source.fields.records:
-        if is_whole and (len(lines) > 1 or (is_named_lines and first.startswith(b"{"))):
+        if is_whole and (len(lines) > 1 or (is_named_lines and first.startswith((b"{", b'["')))):
             return JsonLines(stored)
         goes_on = first.startswith(b"[") or (len(lines) > 1 and first.endswith((b"[", b"{", b"},")))
         if not is_whole and ((is_named_lines and not goes_on) or _mostly_json_lines(stored)):
@@ -134,6 +134,11 @@ def _text_format(stored: Stored, source: Source) -> Format:
         return TextLines(stored)
     if source.layout == "transcript" or is_transcript_file(text, source):
         return WholeText(stored)
+    if stored.extension == "md":
+        raise FileError(
+            "is Markdown, and no transcript. Leave it out of `path`, or set `layout: text` to read each of "
+            "its lines as a statement."
+        )
     is_tabbed = dialect.delimiter == "\t" and has_columns and dialect.regularity > 0.9
     return Delimited(stored, dialect) if is_tabbed else TextLines(stored)
 

@@ -8,11 +8,7 @@ from turnmill.config import Source
 from turnmill.reading import names
 from turnmill.reading.detection.messages import known_texts
 from turnmill.reading.detection.pairs import pairs_layout, text_layout
-from turnmill.reading.detection.rows import (
-    conversation_ids,
-    look_like_rows,
-    rows_layout,
-)
+from turnmill.reading.detection.rows import conversation_ids, look_like_rows, rows_layout
 from turnmill.reading.detection.sample import Sample, is_scalar, is_string
 from turnmill.reading.detection.transcripts import transcript_layout
 from turnmill.reading.detection.trees import linked_tree_layout, nested_tree_layout
@@ -20,7 +16,7 @@ from turnmill.reading.detection.turns import TurnList, are_speaker_pairs, turn_l
 from turnmill.reading.layouts.layout import Layout, Wanted
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import AmbiguityError, FileError
-from turnmill.reading.values import Path, at, dotted
+from turnmill.reading.values import Path, at, dotted, is_prose
 
 _ADVICE = {
     "turns": "Name the list of turns in `fields.turns`.",
@@ -96,7 +92,8 @@ def _automatic(sample: Sample, source: Source) -> Layout | None:
     transcript = _transcript_beside(pairs, sample, source)
     is_rows = not transcript and look_like_rows(sample, source)
     is_grouped = is_rows and (fields.id is not None or conversation_ids(sample))
-    if pairs and is_grouped and pairs.context[0] in known_texts(sample, fields):
+    is_answered = pairs and any(map(is_prose, sample.values(pairs.continuation)))
+    if pairs and is_grouped and pairs.context[0] in known_texts(sample, fields) and not is_answered:
         pairs = None
     if pairs:
         rival = next((each.path for each in lists if each.is_spoken and each.path not in _sides(pairs)), None)

@@ -1,13 +1,14 @@
 """Finding the text and the speaker among the fields of messages."""
 
+from itertools import groupby
 from typing import NamedTuple
 
 from turnmill.config import Fields
 from turnmill.reading import names
-from turnmill.reading.detection.sample import Sample, is_content, is_prose, is_scalar, is_string, only
+from turnmill.reading.detection.sample import Sample, is_content, is_scalar, is_string, only
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import AmbiguityError
-from turnmill.reading.values import Path, as_key, dotted
+from turnmill.reading.values import Path, as_key, dotted, is_prose
 
 
 class MessageFields(NamedTuple):
@@ -42,6 +43,7 @@ def known_texts(messages: Sample, fields: Fields) -> list[Path]:
 
 def known_speaker(messages: Sample, text: Path | None) -> Path | None:
     found = [_within(messages, path) for path in messages.filled(names.SPEAKER) if path != text]
+    found.sort(key=lambda path: 2 * len(messages.values(path)) < len(messages.records))
     return next((path for path in found if messages.mostly(path, _is_name)), None)
 
 
@@ -51,6 +53,12 @@ def has_speaker(messages: Sample, fields: Fields) -> bool:
 
 def _is_name(value: object) -> bool:
     return is_scalar(value) and len(str(value)) < 80 and str(value).count(" ") < 5
+
+
+def _takes_turns(found: list[object]) -> bool:
+    """Whether values both stay and come back, as neither a turn's nor a conversation's id does."""
+    runs = [value for value, _ in groupby(found)]
+    return all(map(is_string, found)) and len(set(runs)) < len(runs) < len(found)
 
 
 def _text(messages: Sample, of: str) -> Path:
@@ -93,6 +101,8 @@ def _unknown_speaker(messages: Sample, text: Path, fields: Fields, of: str) -> P
             word in name for word in ("speaker", "author", "sender")
         )
         is_label = is_string(found[0]) and not found[0].isdecimal() and name not in names.KNOWN
+        # ParlAI's corpora keep the speaker in `id`.
+        is_telling |= name in names.RECORD_ID and of != "rows" and _takes_turns(found)
         if (is_telling or is_label) and name not in taken and 1 < len(set(map(as_key, found))) < len(found):
             raise AmbiguityError(
                 f"has {of} in which {dotted(path)!r:.40} could be the speaker. Name the speaker in "

@@ -5,12 +5,12 @@ from dataclasses import replace
 from turnmill.config import Source
 from turnmill.reading import names
 from turnmill.reading.detection.messages import message_fields
-from turnmill.reading.detection.sample import Sample, is_prose, is_string, only
+from turnmill.reading.detection.sample import Sample, is_string, only
 from turnmill.reading.detection.turns import are_speaker_pairs, turn_list
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import AmbiguityError
-from turnmill.reading.values import Path, dotted
+from turnmill.reading.values import Path, dotted, is_prose
 
 
 def pairs_layout(sample: Sample, source: Source) -> Layout | None:
@@ -28,6 +28,8 @@ def pairs_layout(sample: Sample, source: Source) -> Layout | None:
     if not context or not replies:
         return _unnamed_pair(sample, source)
     continuation = only(sample.distinct(replies), "field that could be the reply", "continuation")
+    if not fields.continuation:
+        _refuse_choices(sample, replies[0])
     history = next((path for path in sample.named(("history",)) if path not in context), None)
     layout = Layout("pairs", source, context=tuple(context), continuation=continuation, history=history)
     turns = turn_list(sample, context[0], source)
@@ -38,6 +40,15 @@ def pairs_layout(sample: Sample, source: Source) -> Layout | None:
     if turns.items.kind is dict:
         layout = replace(layout, **message_fields(turns.items, fields, "turns")._asdict())
     return replace(layout, turns=context[0])
+
+
+def _refuse_choices(sample: Sample, reply: Path) -> None:
+    choices = sample.filled(names.CHOICES)
+    if choices and all(len(str(value)) < 2 for value in sample.values(reply)):
+        raise AmbiguityError(
+            f"has questions whose {dotted(reply)!r} only points into their {dotted(choices[0])!r}. "
+            "Write the answers out, or name the field in `fields.continuation` to read it as it is."
+        )
 
 
 def _context(sample: Sample, replies: list[Path], source: Source) -> list[Path]:
@@ -103,5 +114,7 @@ def _is_harmless(sample: Sample, path: Path, wanted: set[Path]) -> bool:
     """Whether a field can be neither a speaker nor a reply."""
     name, found = plain_name(path[0]), sample.fields[path]
     if name in names.METADATA:
-        return not any(plain_name(str(value)) in names.ROLES for value in found)
+        is_reply = name in names.WEAK_METADATA and sample.mostly(path, is_prose)
+        has_speaker = any((*path, key) in sample.fields for key in names.USUAL_SPEAKERS)
+        return not (is_reply or has_speaker or any(plain_name(str(value)) in names.ROLES for value in found))
     return all(isinstance(value, float) for value in found) or (path in wanted and name not in names.KNOWN)

@@ -6,13 +6,13 @@ import pyarrow as pa
 from turnmill.config import Fields, Source
 from turnmill.reading import names
 from turnmill.reading.detection.messages import has_speaker, known_texts, message_fields
-from turnmill.reading.detection.sample import Sample, is_prose, is_scalar
+from turnmill.reading.detection.sample import Sample, is_scalar
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.order import Order, parse_order, shows_day_first
 from turnmill.reading.layouts.rows import order_text
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import AmbiguityError
-from turnmill.reading.values import Path, as_key, at, dotted
+from turnmill.reading.values import Path, as_key, at, dotted, is_prose
 
 
 def look_like_rows(sample: Sample, source: Source) -> bool:

@@ -104,15 +104,3 @@ def is_content(value: Any) -> bool:
     if isinstance(value, dict):
         return "parts" in value
     return isinstance(value, str) or (isinstance(value, list) and isinstance(value[0], dict | str))
-
-
-def is_prose(value: Any) -> bool:
-    """Words, as against a name, a label or an id. Some scripts put no spaces between words."""
-    if not isinstance(value, str):
-        return False
-    is_unspaced = len(value) > 6 and sum(character >= "\u0e00" for character in value[:12]) > 5
-    return (
-        value.count(" ") > 2
-        or is_unspaced
-        or value.rstrip().endswith((".", "?", "!", "。", "\uff1f", "\uff01"))
-    )

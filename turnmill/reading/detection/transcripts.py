@@ -4,11 +4,11 @@ from typing import Any
 
 from turnmill.config import Source
 from turnmill.reading import names
-from turnmill.reading.detection.sample import Sample, is_prose, is_string, only
+from turnmill.reading.detection.sample import Sample, is_string, only
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.transcripts import labels_in, opening_label
 from turnmill.reading.names import plain_name
-from turnmill.reading.values import Path
+from turnmill.reading.values import Path, is_prose
 
 _TRANSCRIPTS_JUDGED = 20
 _CHARACTERS_JUDGED = 20_000
@@ -53,15 +53,17 @@ def is_transcript_file(text: str, source: Source) -> bool:
     if source.speakers or source.separator or separator_in(text):
         return True
     text = text[:_CHARACTERS_JUDGED]
-    if not is_transcript(text, source):
-        return False
-    found = labels_in(text, source)
+    found, lines = labels_in(text, source), sum(bool(line.strip()) for line in text.split("\n"))
+    if 1 < len(found) == lines:
+        return True
     has_roles = any(plain_name(label.speaker) in names.ROLES for label in found)
-    return has_roles or 4 * len(found) > sum(bool(line.strip()) for line in text.split("\n"))
+    return is_transcript(text, source) and (has_roles or 4 * len(found) > lines)
 
 
 def _holds_transcripts(sample: Sample, path: Path, source: Source) -> bool:
     judged = sample.values(path)[:_TRANSCRIPTS_JUDGED]
+    if not path and len(judged) == 1 and is_string(judged[0]):
+        return is_transcript_file(judged[0], source)
     is_named = bool(path) and plain_name(path[-1]) in names.TURNS
     return bool(judged) and 2 * sum(is_transcript(text, source, is_named) for text in judged) >= len(judged)
 

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 from turnmill.config import Source
 from turnmill.reading import names
 from turnmill.reading.detection.messages import has_speaker, known_speaker, known_texts, message_fields
-from turnmill.reading.detection.sample import Sample, is_prose, is_scalar, is_string, only
+from turnmill.reading.detection.sample import Sample, is_scalar, is_string, only
 from turnmill.reading.detection.transcripts import are_labelled
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.names import plain_name
-from turnmill.reading.values import Path, at, dotted, unpacked
+from turnmill.reading.problems import AmbiguityError
+from turnmill.reading.values import Path, at, dotted, is_prose, unpacked
 
 _SAMPLE_TURNS = 400
 _TURNS_PER_RECORD = 40
@@ -34,7 +35,7 @@ def turn_lists(sample: Sample, source: Source) -> list[TurnList]:
     filled = [each for each in lists if each.items.records]
     spoken = [each for each in filled if each.is_spoken]
     named = [each for each in filled if each.is_named and _has_text(each.items, source)]
-    others = [each for each in filled if _is_weakly_named(each.path) and _has_text(each.items, source)]
+    others = [each for each in filled if _is_weakly_named(each.path) and _could_be_turns(each.items, source)]
     worded = [each for each in filled if each.items.kind is dict and known_texts(each.items, fields)]
     prose = [each for each in filled if each.items.kind is str and each.items.mostly((), is_prose)]
     best = spoken or named or others or worded or [each for each in lists if each.is_named]
@@ -81,12 +82,24 @@ def turns_layout(sample: Sample, lists: list[TurnList], source: Source) -> Layou
             tuple(name.split(".")) if name else None for name in (source.fields.text, source.fields.speaker)
         )
         return replace(layout, text=text, speaker=speaker, person=("name",))
-    return replace(
-        layout,
-        **message_fields(
-            items, source.fields, f"turns under {dotted(path)!r:.40}" if path else "turns"
-        )._asdict(),
-    )
+    of = f"turns under {dotted(path)!r:.40}" if path else "turns"
+    message = message_fields(items, source.fields, of)
+    if message.speaker is None and not source.fields.text:
+        _refuse_other_side(items, message.text, of)
+    return replace(layout, **message._asdict())
+
+
+def _refuse_other_side(items: Sample, text: Path, of: str) -> None:
+    """A field such as `system_transcript` is half of the conversation, which would be lost."""
+    sides = (*names.ROLES, *names.CONTINUATION)
+    for path, found in items.fields.items():
+        is_side = len(path) == 1 and path != text and plain_name(path[0].split("_")[0]) in sides
+        if is_side and found and items.mostly(path, is_prose) and len(items.distinct([text, path])) > 1:
+            raise AmbiguityError(
+                f"has {of} with both {dotted(text)!r:.40} and {dotted(path)!r:.40}. Name one in "
+                "`fields.text` or, if they answer each other, name `fields.turns`, `context` and "
+                "`continuation`."
+            )
 
 
 def are_speaker_pairs(items: list[Any]) -> bool:
@@ -109,6 +122,17 @@ def _has_text(items: Sample, source: Source) -> bool:
     if items.kind is not dict:
         return not source.fields.text or items.kind is str
     return not source.fields.text or items.find(source.fields.text) is not None
+
+
+def _could_be_turns(items: Sample, source: Source) -> bool:
+    """Under a name such as `data`, objects of no known shape are more likely records."""
+    if items.kind is not dict or source.fields.text:
+        return _has_text(items, source)
+    return bool(
+        known_texts(items, source.fields)
+        or has_speaker(items, source.fields)
+        or _exchange_fields(items, source)
+    )
 
 
 def _holds_strings(sample: Sample, path: Path | None) -> bool:
@@ -140,5 +164,12 @@ def _exchange_fields(items: Sample, source: Source) -> tuple[Path, Path] | None:
     replies = items.filled(names.CONTINUATION, is_string) or items.filled(names.WEAK_CONTINUATION, is_string)
     if fields.text or fields.speaker or len(prompts) != 1 or len(replies) != 1:
         return None
+    speaker = known_speaker(items, None)
+    if (
+        speaker == replies[0]
+        and plain_name(prompts[0][0]) in names.TEXT
+        and not items.mostly(speaker, is_prose)
+    ):
+        return None  # `agent` names who says the `message`
     # With a speaker, the two are versions of one utterance, such as a source and its translation.
-    return (prompts[0], replies[0]) if known_speaker(items, None) in (None, *prompts, *replies) else None
+    return (prompts[0], replies[0]) if speaker in (None, *prompts, *replies) else None

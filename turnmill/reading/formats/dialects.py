@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from turnmill.limits import MAX_RECORD_BYTES
 from turnmill.reading.names import KNOWN, plain_name
 from turnmill.reading.problems import AmbiguityError
-from turnmill.reading.values import trimmed
+from turnmill.reading.values import is_prose, trimmed
 
 if TYPE_CHECKING:
     from _csv import Reader
@@ -97,7 +97,9 @@ def _header_row(rows: Sequence[Sequence[str]], width: int, named: Collection[str
         return None
     best = max(filled, key=lambda at: _known_names(rows[at], named))
     known = _known_names(rows[best], named)
-    if known >= 2 and (best == filled[0] or _could_be_header(rows[best])):
+    # Rows of sentences are no title, whatever words a later row happens to hold.
+    follows_data = sum(len(row) == width and all(map(is_prose, row)) for row in rows[:best]) > 1
+    if known >= 2 and not follows_data and (best == filled[0] or _could_be_header(rows[best])):
         return best
     first = next((at for at in filled if len(rows[at]) >= width), filled[0])
     if width == 1 or len(rows[first]) == 1:

@@ -92,12 +92,26 @@ class JsonDocument(Format):
         columns = decode_record(first)
         if isinstance(columns, RecordError) or others:
             raise damaged("its columns cannot be read" if others else columns.detail)
-        records = transposed(columns)
+        records = _transposed(columns)
         return ValueBatch(shards=[self._stored.shard], numbers=numbers_from(1, len(records)), records=records)
 
 
-def transposed(columns: dict[str, Any]) -> list[dict[str, Any]]:
-    """The rows of equal lists, or of objects with the same keys, as pandas writes them."""
+def is_split_table(document: dict[str, Any]) -> bool:
+    """Whether it has the names under `columns` and the rows under `data`."""
+    names, rows = document.get("columns"), document.get("data")
+    if not (isinstance(names, list) and isinstance(rows, list) and rows):
+        return False
+    return isinstance(rows[0], list) and all(isinstance(name, str) for name in names)
+
+
+def _transposed(columns: dict[str, Any]) -> list[Any]:
+    """The rows of a table in one of the ways that pandas writes it."""
+    if is_split_table(columns):
+        names = columns["columns"]
+        return [
+            dict(zip(names, row, strict=True)) if isinstance(row, list) and len(row) == len(names) else row
+            for row in columns["data"]
+        ]
     lists = [list(column.values()) if isinstance(column, dict) else column for column in columns.values()]
     return [dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True)]
 

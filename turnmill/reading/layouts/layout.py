@@ -71,6 +71,11 @@ class Layout:
         return self._or_usual(self.text, self.source.fields.text, names.USUAL_TEXTS)
 
     @cached_property
+    def content_keys(self) -> frozenset[str]:
+        """A message with any of these has a place for content."""
+        return frozenset([*(path[0] for path in self.texts), "type", *names.MESSAGE_EXTRAS])
+
+    @cached_property
     def speakers(self) -> tuple[Path, ...]:
         return self._or_usual(self.speaker, self.source.fields.speaker, names.USUAL_SPEAKERS)
 

@@ -45,11 +45,7 @@ def turns_of(message: dict[str, Any], layout: Layout) -> list[Turn]:
 
 def has_content(message: dict[str, Any], layout: Layout) -> bool:
     """Whether the message has a place for content, even an empty one."""
-    return (
-        any(path[0] in message for path in layout.texts)
-        or "type" in message
-        or not _EXTRAS.isdisjoint(message)
-    )
+    return not layout.content_keys.isdisjoint(message)
 
 
 def is_caller(speaker: str | None) -> bool:
@@ -147,7 +143,7 @@ def _add(content: Any, found: _Content) -> None:
 def _add_part(part: dict[str, Any], found: _Content) -> None:
     kind = _kind(part)
     if kind in _CALLS:
-        inner = first_of(part, ("value", "functionCall", "function_call", "tool_call"))
+        inner = first_of(part, ("value", "functionCall", "function_call", "tool_call", "toolUse"))
         found.calls += calls_in(part if inner is None else inner)
     elif kind in _RESULTS:
         found.results.append(_result(part))
@@ -171,10 +167,10 @@ def _kind(part: dict[str, Any]) -> str:
 
 
 def _result(part: dict[str, Any]) -> Turn:
-    inner = first_of(part, ("functionResponse", "function_response"))
+    inner = first_of(part, ("functionResponse", "function_response", "toolResult"))
     part = inner if isinstance(inner, dict) else part
     text = _result_text(first_of(part, _RESULT_KEYS))
-    call_id = as_key(first_of(part, ("tool_use_id", "tool_call_id", "call_id", "id")))
+    call_id = as_key(first_of(part, ("tool_use_id", "toolUseId", "tool_call_id", "call_id", "id")))
     return Turn(text, "tool", Role.TOOL, name=as_key(part.get("name")), call_id=call_id)
 
 

@@ -13,15 +13,16 @@ from turnmill.arrays import Flags, Hashes, Ints, string_offsets, values
 from turnmill.blocks import FIELD_PREFIX, ROW_SCHEMA, TURN_SCHEMA, Rows, table_of
 from turnmill.episodes.merge import trim
 from turnmill.ledger import Reject
+from turnmill.reading import names
 from turnmill.reading.formats.batches import Batch
 from turnmill.reading.layouts.building import Columns, Turn, account, turn_columns, wanted_of
 from turnmill.reading.layouts.columns import message_columns, shard_labels, wanted_are_exact
 from turnmill.reading.layouts.layout import Layout
-from turnmill.reading.layouts.messages import turns_of
+from turnmill.reading.layouts.messages import has_content, turns_of
 from turnmill.reading.layouts.order import parse_order
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import Reason, RecordError
-from turnmill.reading.values import Path, as_key, at, column_at, dotted, key_column, text_column
+from turnmill.reading.values import Path, as_key, at, column_at, dotted, is_prose, key_column, text_column
 
 _SCHEMA = pa.unify_schemas([ROW_SCHEMA, TURN_SCHEMA])
 _PYTHON_ROWS = 1 << 14
@@ -128,6 +129,8 @@ def _turns_of_row(row: Any, layout: Layout) -> list[Turn]:
         raise row
     if not isinstance(row, dict):
         raise RecordError(Reason.WRONG_TYPE, "the row is not an object")
+    if not has_content(row, layout) and any(is_prose(row.get(key)) for key in names.USUAL_TEXTS):
+        raise RecordError(Reason.MISSING_FIELD, f"the row has words, but no {dotted(layout.texts[0])!r}")
     return turns_of(row, layout)
 
 

@@ -23,7 +23,7 @@ def _call(given: Any) -> dict[str, Any]:
     arguments = first_of(function, ("arguments", "input", "args", "parameters"))
     parsed = {} if arguments in (None, "") else unpacked(arguments)
     return {
-        "id": as_key(first_of(given, ("call_id", "id"))),
+        "id": as_key(first_of(given, ("call_id", "toolUseId", "id"))),
         "name": function["name"],
         "arguments": parsed if isinstance(parsed, dict) else arguments,
     }

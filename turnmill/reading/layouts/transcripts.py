@@ -1,6 +1,7 @@
 """Conversations in one string, whose turns start with a label or end in a separator."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
@@ -20,8 +21,10 @@ _LABEL = re.compile(
     (?: ^[ \t\ufeff]*+ (?:{_TIME}[ \t]+(?:-\ )?)? | (?=\#\#\#\ (?:Human|Assistant):) )
     (?: \[ (?P<square> [^\W\d][^\[\]\n]{{0,39}} ) \] (?!\() :?
       | < (?P<angle> [^\W\d][^<>\s]{{0,39}} ) > :?
-      | (?:\#{{1,3}}\ ?|\*\*)? (?P<colon> [^\W\d][\w.'\u2019\#\ -]{{0,39}}? ) \#? (?:\ {_TIME})? (?:\*\*)?
-        \ ? [:\uff1a] (?!//|(?<=\d:)\d) (?:\*\*)?
+      | (?:\#{{1,3}}\ ?|\*\*)?
+        (?P<colon> [^\W\d][\w.'\u2019\#\ -]{{0,39}}? (?:\ \([^\W\d][^()\n]{{0,29}}\))?
+          | (?<=[\dMm]\ -\ ) [^\s:][^:\n]{{0,39}}? )  # after a chat export's time, anything is a name
+        \#? (?:\ {_TIME})? (?:\*\*)? \ ? [:\uff1a] (?!//|(?<=\d:)\d) (?:\*\*)?
     )""",
     re.VERBOSE | re.MULTILINE,
 )
@@ -69,18 +72,28 @@ def opening_label(text: str, source: Source) -> Label | None:
 
 
 def labels_in(text: str, source: Source) -> list[Label]:
-    """The labels that start turns. They are all written in the way of the first."""
+    """The labels that start turns. They are all written in one way."""
     if text.startswith("\n\nHuman:") and not source.speakers:
         matches = islice(_HH_RLHF.finditer(text), MAX_UTTERANCES + 1)
         return [Label(match["colon"], *match.span()) for match in matches]
     candidates = list(islice(_candidates(text, source), MAX_UTTERANCES + 1))
     refuse_too_many(len(candidates), "a transcript")
-    found = [label for style, label in candidates if style == candidates[0][0]]
+    styles: dict[str | None, list[Label]] = defaultdict(list)
+    for style, label in candidates:
+        styles[style].append(label)
+    # A heading above the conversation may be written in another way.
+    found = next(filter(_is_conversation, styles.values()), next(iter(styles.values()), []))
     spoken = {plain_name(label.speaker) for label in found}
     if source.speakers or spoken.isdisjoint(names.MODEL_LABELS) or spoken.isdisjoint(names.PROMPTER_LABELS):
         return found
     with_roles = {plain_name(name) for name in source.roles}.union(names.ROLES)
     return [label for label in found if plain_name(label.speaker) in with_roles]
+
+
+def _is_conversation(found: list[Label]) -> bool:
+    """Whether a speaker comes back, or has a role."""
+    speakers = {plain_name(label.speaker) for label in found}
+    return len(speakers) < len(found) or not speakers.isdisjoint(names.ROLES)
 
 
 def _candidates(text: str, source: Source) -> Iterator[tuple[str | None, Label]]:
@@ -95,9 +108,9 @@ def _candidates(text: str, source: Source) -> Iterator[tuple[str | None, Label]]
 
 def _could_be_name(label: str) -> bool:
     """Tells `Dr. Lee:` and `customer service:` from `Step 2:` and `The problem is:`."""
-    words = label.split()
+    words = label.partition(" (")[0].split()
     if plain_name(words[0]).rstrip("0123456789") in names.NOT_LABELS or len(words) > 4:
         return False
-    is_title = not any(word[0].islower() for word in words)
+    is_title = not any(word[0].islower() and word not in names.NAME_PARTICLES for word in words)
     has_role = len(words) == 2 and any(plain_name(word) in (*names.ROLES, "speaker") for word in words)
     return len(words) == 1 or is_title or has_role

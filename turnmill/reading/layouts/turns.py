@@ -8,7 +8,7 @@ from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.messages import has_content, speaker_text, text_of, turns_of
 from turnmill.reading.layouts.transcripts import turn_of_string
 from turnmill.reading.problems import Reason, RecordError
-from turnmill.reading.values import Path, at, dotted, unpacked
+from turnmill.reading.values import Path, at, dotted, is_prose, unpacked
 
 
 def read_turns(record: Any, layout: Layout) -> Conversation:
@@ -24,9 +24,16 @@ def read_turns(record: Any, layout: Layout) -> Conversation:
         return Conversation([turn for item in items for turn in turns_of_exchange(item, layout)])
     if not all(isinstance(item, dict) for item in items):
         raise RecordError(Reason.WRONG_TYPE, "a turn is not an object")
-    if items and not any(has_content(item, layout) for item in items):
+    bare = [item for item in items if not has_content(item, layout)]
+    if bare and len(bare) == len(items):
         raise RecordError(Reason.MISSING_FIELD, f"no turn has {dotted(layout.texts[0])!r}")
+    if any(_says_something(item, layout) for item in bare):
+        raise RecordError(Reason.MISSING_FIELD, f"a turn has words, but no {dotted(layout.texts[0])!r}")
     return Conversation([turn for item in items for turn in turns_of(item, layout)])
+
+
+def _says_something(message: dict[str, Any], layout: Layout) -> bool:
+    return any(is_prose(value) for key, value in message.items() if (key,) not in layout.speakers)
 
 
 def _turns_of_strings(items: list[Any], record: Any, layout: Layout) -> list[Turn]:
@@ -43,10 +50,12 @@ def turns_of_exchange(item: Any, layout: Layout) -> list[Turn]:
         prompt, reply, message = at(item, layout.context[0]), at(item, layout.continuation), item
     else:
         (prompt, reply), message = _two(item), None
-    return [
+    turns = [
         Turn(text_of(prompt), None, Role.USER, message),
         Turn(text_of(reply), None, Role.ASSISTANT, message),
     ]
+    system = None if ("system",) in (*layout.context, layout.continuation) else at(message, ("system",))
+    return [Turn(system, None, Role.SYSTEM, message), *turns] if system and isinstance(system, str) else turns
 
 
 def list_at(record: Any, path: Path | None) -> list[Any]:
