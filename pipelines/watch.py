@@ -14,12 +14,11 @@ from turnmill.intake.changes import Listing, list_shards, require_same_settings
 from turnmill.pipelines.commit import Writer, writing
 from turnmill.pipelines.runners import Runner
 from turnmill.store.catalog import Catalog
-from turnmill.store.folder import CATALOG, Draft, checksum
+from turnmill.store.folder import CATALOG
 from turnmill.store.plans import with_plan
-from turnmill.store.publish import publish
 from turnmill.streaming.arrivals import Arrivals, Ready, suspects
 from turnmill.streaming.inbox import Inbox
-from turnmill.streaming.rotation import find_rotations, with_rotations
+from turnmill.streaming.rotation import find_rotations, record_rotations
 from turnmill.streaming.subscription import pulling
 from turnmill.transforms._files import BeamFiles
 
@@ -163,8 +162,7 @@ class Watcher:
         ]
         if not rotations:
             return False
-        parent = checksum(store.files.read(store.path(CATALOG)))
-        self._catalog = publish(Draft(store, with_rotations(catalog, rotations), parent)).catalog
+        self._catalog = record_rotations(store, catalog, rotations)
         self._arrivals.follow(self._catalog.shards)
         for record, moved_to in rotations:
             self._arrivals.wait_anew((record.source, record.path))

@@ -12,6 +12,8 @@ from turnmill.intake.parts import plan_parts
 from turnmill.intake.survey import Candidate, plan_probes, survey
 from turnmill.reading import Shard, splitting
 from turnmill.store.catalog import Catalog, ShardRecord
+from turnmill.store.folder import CATALOG, Draft, Store, checksum
+from turnmill.store.publish import publish
 
 
 class Rotation(NamedTuple):
@@ -48,7 +50,7 @@ def find_rotations(
             yield Rotation(record, None)
 
 
-def with_rotations(catalog: Catalog, rotations: Sequence[Rotation]) -> Catalog:
+def record_rotations(store: Store, catalog: Catalog, rotations: Sequence[Rotation]) -> Catalog:
     """Each record follows its bytes. One that has lost them keeps its rows under a path that is gone."""
     renamed = {
         record: replace(record, path=moved_to.path, name=moved_to.name)
@@ -56,7 +58,8 @@ def with_rotations(catalog: Catalog, rotations: Sequence[Rotation]) -> Catalog:
         else replace(record, path=f"{record.path} (until commit {catalog.commit})")
         for record, moved_to in rotations
     }
-    return replace(catalog, shards=tuple(renamed.get(record, record) for record in catalog.shards))
+    draft = Draft(store, catalog, parent=checksum(store.files.read(store.path(CATALOG))))
+    return publish(draft.having(shards=tuple(renamed.get(each, each) for each in catalog.shards))).catalog
 
 
 def _starts_with(shard: Shard, record: ShardRecord, source: Source, files: Files) -> bool:
