@@ -5,6 +5,7 @@ from rich.table import Table
 
 from turnmill.exposure.fates import REASONS, Status
 from turnmill.exposure.view import Answer
+from turnmill.report.wording import how_often
 from turnmill.terminal import console, excerpt
 
 _STEPS = 12
@@ -53,10 +54,6 @@ def print_conversation(answer: Answer) -> None:
     _print_rejects(answer)
 
 
-def times_in_words(times: int) -> str:
-    return {0: "never", 1: "once", 2: "twice"}.get(times, f"{times:,} times")
-
-
 def _lines(subject: str, words: str, answer: Answer) -> Table:
     lines = Table.grid(padding=(0, 2))
     lines.add_column(no_wrap=True)
@@ -77,7 +74,7 @@ def _showings(times: int, schedule: Answer, why: str | None) -> str:
     )
     episodes = f", in {schedule['episodes']:,} episodes" if schedule.get("episodes", 1) > 1 else ""
     more = f" and {times - _STEPS:,} more" * (times > _STEPS)
-    return f"{times_in_words(times)}{episodes}\nat step{'s' * (times > 1)} {steps}{more}"
+    return f"{how_often(times)}{episodes}\nat step{'s' * (times > 1)} {steps}{more}"
 
 
 def _add_statuses(lines: Table, answer: Answer) -> None:
@@ -104,7 +101,7 @@ def _outcome(turn: Answer) -> tuple[str, str]:
 
 
 def _fate(turn: Answer) -> str:
-    words: str = turn["why"] or times_in_words(turn["times"])
+    words: str = turn["why"] or how_often(turn["times"])
     return words if turn["episode_id"] is None else f"episode {turn['episode_id']}: {words}"
 
 

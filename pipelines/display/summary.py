@@ -5,7 +5,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from turnmill.pipelines.display.lookups import times_in_words
+from turnmill.report.wording import how_often, share
 from turnmill.terminal import console
 
 _COUNTS = 12
@@ -28,22 +28,20 @@ def print_summary(summary: dict[str, Any]) -> None:
     lines.add_row(
         f"At step {summary['step']:,}",
         f"{summary['passes_done']:.2f} passes done, "
-        f"{summary['epoch_fraction']:.0%} of epoch {summary['epoch']}",
+        f"{share(summary['epoch_fraction'])} of epoch {summary['epoch']}",
     )
     if summary["step"] < summary["total_steps"]:
         lines.add_row("Shown so far", _showings(summary["shown"]))
     lines.add_row("Shown by the end", _showings(summary["shown_by_end"]))
     held_out, evaluated = validation["episodes"], validation["per_evaluation"]
-    covers = (
-        f"{held_out:,} episodes; one evaluation covers {evaluated:,} ({evaluated / max(held_out, 1):.0%})"
-    )
+    covers = f"{held_out:,} episodes; one evaluation covers {evaluated:,} ({share(evaluated, held_out)})"
     lines.add_row("Validation", covers if held_out else "none")
     out.print(lines)
     _print_pool(summary["pool"])
 
 
 def _showings(shown: dict[str, int]) -> str:
-    counts = [f"{times_in_words(int(times))}: {episodes:,}" for times, episodes in shown.items()]
+    counts = [f"{how_often(int(times))}: {episodes:,}" for times, episodes in shown.items()]
     return "; ".join(counts if len(counts) <= _COUNTS else [*counts[: _COUNTS - 1], "…", counts[-1]])
 
 
@@ -56,7 +54,7 @@ def _print_pool(pool: dict[str, Any]) -> None:
         f"\nPool: {pool['cells']:,} cells have two or more candidates, "
         f"{pool['mean_candidates']:.2f} on average. "
         f"A pair is carried by c = {pool['mean_count']:.3f} training episodes on average, "
-        f"and {pool['never_shown_share']:.1%} of pairs are never shown."
+        f"and {share(pool['never_shown_share'])} of pairs are never shown."
     )
     table = Table(box=box.SIMPLE)
     for name in ("c", "pairs", "share", "sightings so far", "by the epoch's end"):
@@ -67,7 +65,7 @@ def _print_pool(pool: dict[str, Any]) -> None:
         table.add_row(
             f"{c}+" if c == len(pool["histogram"]) - 1 else str(c),
             f"{count:,}",
-            f"{count / pairs:.1%}",
+            share(count, pairs),
             *sightings,
         )
     out.print(table)

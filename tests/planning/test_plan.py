@@ -109,17 +109,17 @@ def test_continuing_drops_the_segments_that_it_replaces(step, starts):
 
 def test_progress():
     plan = plan_of(10_124, 64, epochs=3)
-    assert plan.progress(0) == Progress(0, 0, 0, 159, 1, 159, 159)
-    assert plan.progress(100) == Progress(100 / 159, 0, 100 / 159, 159, 1, 159, 159)
-    assert plan.progress(159) == Progress(1, 0, 1, 159, 1, 159, 159)
-    assert plan.progress(477) == Progress(3, 2, 1, 477, 3, 159, 159)
+    assert plan.progress(0) == Progress(0, 0, 0, 159, 159, 159)
+    assert plan.progress(100) == Progress(100 / 159, 0, 100 / 159, 159, 159, 159)
+    assert plan.progress(159) == Progress(1, 0, 1, 159, 159, 159)
+    assert plan.progress(477) == Progress(3, 2, 1, 477, 159, 159)
     assert plan.shown(100) == {0: 3724, 1: 6400}
 
 
 def test_progress_across_segments():
     plan = plan_of(100, 10, epochs=2, passes=2).continued(Segment(25, 200, 10, 1, 2, 0))
-    assert plan.progress(25) == Progress(2.5, 1, 1, 25, 2.5, 10, 20)
-    assert plan.progress(35) == Progress(3, 2, 0.25, 65, 4.5, 20, 40)
+    assert plan.progress(25) == Progress(2.5, 1, 1, 25, 10, 20)
+    assert plan.progress(35) == Progress(3, 2, 0.25, 65, 20, 40)
     assert plan.sightings([99, 100], 35).tolist() == [3, 0.5]
 
 

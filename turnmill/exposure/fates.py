@@ -46,20 +46,19 @@ REASONS = {
 }
 
 STATUSES = list(Status)
+_CODES = {status: code for code, status in enumerate(STATUSES)}
 # A kept episode is held out, unless the plan says more.
 _OF_FATE = np.array(
-    [STATUSES.index(Status.HELD_OUT if fate == Fate.KEPT else Status[fate.name]) for fate in Fate], np.int8
+    [_CODES[Status.HELD_OUT if fate == Fate.KEPT else Status[fate.name]] for fate in Fate], np.int8
 )
 
 
 def statuses(shown: Shown) -> NDArray[np.int8]:
     """For each turn, an index into STATUSES."""
     codes, plan = _OF_FATE.take(shown.block.per_turn("fate")), shown.plan
-    trained = np.where(shown.times > 0, STATUSES.index(Status.SHOWN), STATUSES.index(Status.NEVER_REACHED))
-    trained[shown.ids >= plan.episodes] = STATUSES.index(Status.ADDED_LATER)
-    waiting = np.flatnonzero(trained == STATUSES.index(Status.NEVER_REACHED))
-    trained[waiting[plan.times(shown.ids[waiting], plan.total_steps) > 0]] = STATUSES.index(
-        Status.NOT_REACHED
-    )
+    trained = np.where(shown.times > 0, _CODES[Status.SHOWN], _CODES[Status.NEVER_REACHED])
+    trained[shown.ids >= plan.episodes] = _CODES[Status.ADDED_LATER]
+    waiting = np.flatnonzero(trained == _CODES[Status.NEVER_REACHED])
+    trained[waiting[plan.times(shown.ids[waiting], plan.total_steps) > 0]] = _CODES[Status.NOT_REACHED]
     codes[shown.rows] = trained
     return codes

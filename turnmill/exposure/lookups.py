@@ -16,11 +16,9 @@ from turnmill.exposure.fates import REASONS, STATUSES, Status, statuses
 from turnmill.exposure.rejected import rejects_of_conversation, rejects_with_text
 from turnmill.exposure.shown import Shown
 from turnmill.exposure.turns import PLACE, Describer
-from turnmill.exposure.view import Answer, View
+from turnmill.exposure.view import LISTED, Answer, View
 from turnmill.planning import Showings
 from turnmill.store.blocks import load_block
-
-_LISTED = 10
 
 
 def episode_exposure(view: View, episode_id: int) -> Answer:
@@ -52,7 +50,7 @@ def text_exposure(view: View, text: str) -> Answer:
         rows = np.flatnonzero(is_text & ~shown.block.per_turn("committed"))
         ending.add(shown, is_text[shown.rows], rows)
         holding.add(shown, shown.windows.total(is_text) > 0, rows[:0])
-        if len(rows := rows[: _LISTED - len(listed)]):
+        if len(rows := rows[: LISTED - len(listed)]):
             listed += describer.describe(number, rows)
     describer.follow_duplicates()
     rejected, rejects = rejects_with_text(view, text)
@@ -81,7 +79,7 @@ def conversation_exposure(view: View, conversation_id: str) -> Answer:
         identities, keys = block.per_conversation("identity"), {}
         for index in np.flatnonzero(chosen).tolist():
             key = int(identities[index]) or (number, index)
-            if key in listed or len(listed) < _LISTED:
+            if key in listed or len(listed) < LISTED:
                 keys[index], listed[key] = key, listed.get(key, [])
         if len(indices := np.array([*keys])):
             rows = ranges(block.offsets[indices], block.per_conversation("size")[indices])

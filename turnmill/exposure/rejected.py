@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from turnmill.exposure.view import Answer, View
+from turnmill.exposure.view import LISTED, Answer, View
 
-_LISTED = 10
 # The rejects of single turns, which lookups find in their stored conversations.
 _STORED = ("too long", "refused by the chat template")
 _WORD = re.compile(r"[A-Za-z0-9]+")
@@ -53,6 +52,6 @@ def _counted(rejects: Iterator[Answer]) -> tuple[int, list[Answer]]:
     count, listed = 0, []
     for reject in rejects:
         count += 1
-        if count <= _LISTED:
+        if count <= LISTED:
             listed.append({name: value for name, value in reject.items() if name != "record"})
     return count, listed

@@ -13,7 +13,9 @@ from turnmill.store.catalog import Catalog
 from turnmill.store.folder import Store
 
 # Of the showings of several episodes, an answer lists this many. It counts them all.
-LISTED_SHOWINGS = 100
+_LISTED_SHOWINGS = 100
+# The same for turns, conversations and rejects.
+LISTED = 10
 
 Answer = dict[str, Any]
 
@@ -44,7 +46,7 @@ class View:
 
     def first_showings(self, parts: Sequence[Ints], total: int) -> Answer:
         """The earliest of the `total` showings of some episodes, without listing the rest on the way."""
-        ids, wanted = np.concatenate([np.zeros(0, np.int64), *parts]), min(total, LISTED_SHOWINGS)
+        ids, wanted = np.concatenate([np.zeros(0, np.int64), *parts]), min(total, _LISTED_SHOWINGS)
         stop = min(2 * self.step * wanted // max(total, 1) + 1, self.step)
         while len((found := self.plan.showings_of(ids, stop)).steps) < wanted:
             stop = min(2 * stop, self.step)

@@ -175,7 +175,6 @@ class Plan(msgspec.Struct, frozen=True, dict=True):
             epoch=stretch.first_epoch + epoch,
             epoch_fraction=(step - start) / (end - start),
             epoch_end=end,
-            passes_by_epoch_end=self._passes(end),
             steps_per_pass=stretch.steps_per_pass,
             steps_per_epoch=length,
         )

@@ -46,6 +46,5 @@ class Progress(NamedTuple):
     epoch: int
     epoch_fraction: float
     epoch_end: int
-    passes_by_epoch_end: float
     steps_per_pass: int
     steps_per_epoch: int

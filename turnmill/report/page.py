@@ -9,7 +9,7 @@ from turnmill.exposure.texts import Sieve
 from turnmill.report import charts, tables
 from turnmill.report.facts import Facts
 from turnmill.report.findings import findings
-from turnmill.report.wording import amount, counted, number, share, size
+from turnmill.report.wording import amount, counted, how_often, number, share, size
 from turnmill.store.catalog import Measures, StoredFile
 from turnmill.store.folder import Draft
 from turnmill.store.funnel import FUNNEL
@@ -53,7 +53,6 @@ def _template() -> "Template":
         lstrip_blocks=True,
         optimized=False,  # which would take longer than rendering does
     )
-    environment.filters.update(
-        number=number, amount=amount, counted=counted, share=share, size=size, excerpt=excerpt
-    )
+    filters = (amount, counted, excerpt, how_often, number, share, size)
+    environment.filters.update({each.__name__: each for each in filters})
     return environment.get_template("report.html")

@@ -1,4 +1,4 @@
-"""Numbers as the report words them."""
+"""Numbers as the report and the terminal word them."""
 
 
 def number(count: float) -> str:
@@ -7,6 +7,10 @@ def number(count: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def how_often(times: int) -> str:
+    return {0: "never", 1: "once", 2: "twice"}.get(times, counted(times, "time"))
 
 
 def share(part: float, whole: float = 1) -> str:
