@@ -90,6 +90,7 @@ def test_a_rejected_conversation_names_its_reason(out, name, reason):
     assert (answer["why"], [each["reason"] for each in answer["rejects"]]) == ("rejected", [reason])
 
 
+@pytest.mark.slow
 def test_an_extended_conversation_is_one_and_its_new_turns_postdate_the_plan(tmp_path):
     def day(number, rows):
         lines = "".join(f"7,{order},{('user', 'assistant')[order % 2]},{text}\n" for order, text in rows)

@@ -87,6 +87,7 @@ def test_the_table_reads_the_same_however_it_is_saved(tmp_path):
     assert (len(set(first)), others) == (4, [first, first])
 
 
+@pytest.mark.slow
 def test_possible_texts_and_a_table_that_changes(logs):
     path = logs.with_name("possible.csv")
     path.write_text("cell,candidate\nq0,a\nq0,b\n")

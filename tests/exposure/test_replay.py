@@ -51,7 +51,7 @@ def write(path, conversations, rng):
     path.write_text("".join(json.dumps(each | {"topic": rng.choice(topics)}) + "\n" for each in records))
 
 
-@pytest.fixture(scope="module", params=range(4))
+@pytest.fixture(scope="module", params=[1, 2, *(pytest.param(n, marks=pytest.mark.slow) for n in (0, 3))])
 def case(request, tmp_path_factory):
     """Two commits, of which the second goes on from the middle of the first plan or starts again."""
     seed, folder = request.param, tmp_path_factory.mktemp("replay")

@@ -69,6 +69,7 @@ def test_it_depends_on_neither_workers_nor_blocks_nor_place(tmp_path, monkeypatc
     assert len(Store(str(tmp_path / "cut/out")).catalog().blocks) > 2
 
 
+@pytest.mark.slow
 def test_a_plan_that_returns_gets_its_report_back(tmp_path):
     logs, reports = write_messages(tmp_path / "logs.jsonl", random_conversations(0, 20)), []
     for epochs in (1, 2, 1):
@@ -97,6 +98,7 @@ def test_text_stays_text(tmp_path):
     assert len(html) < 100_000
 
 
+@pytest.mark.slow
 def test_a_field_with_a_value_for_each_conversation_is_not_listed(tmp_path):
     lines = (message_lines([chat(f"q{n}", "a")], ticket=n, team=n % 3000) for n in range(FIELD_VALUES + 1))
     (tmp_path / "logs.jsonl").write_text("".join(lines))

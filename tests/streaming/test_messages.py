@@ -140,6 +140,7 @@ def test_bad_messages_are_counted_and_hold_nothing_up(stream, tmp_path):
     assert all(warning.startswith("Rejected") for warning in watch.warnings)
 
 
+@pytest.mark.slow
 def test_a_later_utterance_extends_its_conversation_even_after_a_restart(stream, tmp_path):
     watch, inbox = stream()
     inbox.receive([utterance("c", 3), utterance("c", 0), utterance("c", 1)], 0)
@@ -158,7 +159,7 @@ def test_a_later_utterance_extends_its_conversation_even_after_a_restart(stream,
 
 
 @pytest.mark.parametrize(
-    ("seed", "conversations"), [(1, 14), *(pytest.param(n, 40, marks=pytest.mark.services) for n in (0, 2))]
+    ("seed", "conversations"), [(1, 14), *(pytest.param(n, 40, marks=pytest.mark.slow) for n in (0, 2))]
 )
 def test_a_stream_with_crashes_ends_as_one_file_does(stream, tmp_path, seed, conversations):
     clean, noisy = traffic(seed, conversations)
@@ -181,6 +182,7 @@ def test_a_stream_with_crashes_ends_as_one_file_does(stream, tmp_path, seed, con
     assert read_rejects(tmp_path / "out") == []
 
 
+@pytest.mark.slow
 def test_steady_traffic_makes_few_files(tmp_path):
     inbox = inbox_at(tmp_path)
     inbox.receive([utterance("open", 0)], 0)
@@ -191,6 +193,7 @@ def test_steady_traffic_makes_few_files(tmp_path):
     assert len(list((tmp_path / ".held").iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_a_conversation_in_two_forms_is_committed_only_with_both(stream, tmp_path):
     watch, inbox = stream()
     reply = b'{"conversation_id": "c", "turn": 1, "role": "assistant", "content": "c1"}'

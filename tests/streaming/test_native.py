@@ -98,6 +98,7 @@ def test_old_timestamps_tear_no_conversation_apart(runner):
         check_pairs(blocks | MergeSpeakerTurns() | AccumulateEpisodes(), pairs_of("a0", "a1", "a2"))
 
 
+@pytest.mark.slow
 def test_a_conversation_keeps_its_split_as_it_grows():
     releases = ([utterance(f"c{n}", turn) for n in range(12) for turn in turns] for turns in ((0, 1), (2,)))
     with new_pipeline() as pipeline:
@@ -159,6 +160,7 @@ def test_dedupe_refuses_what_a_stream_cannot_honour_before_it_starts(reader, sou
         blocks | "A user's step" >> beam.Map(lambda block: block) | DedupeEpisodes()
 
 
+@pytest.mark.slow
 def test_landed_shards_commit_as_one_file_does_and_a_drain_loses_nothing(runner, watching, tmp_path):
     pipeline, ending = runner
     clean, noisy = traffic(3, 25)

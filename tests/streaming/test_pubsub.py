@@ -139,6 +139,7 @@ def test_the_streaming_job_lands_what_watch_commits(topic, watching, monkeypatch
     assert sorted(read_pairs(tmp_path / "out")) == [("a0", "a1"), ("b0", "b1")]
 
 
+@pytest.mark.slow
 def test_an_outage_is_reported_once_and_releases_nothing(watch_command, tmp_path):
     source = message_source(tmp_path / "messages")
     Inbox(source, source.pubsub, Files()).receive([utterance("a", 0), utterance("a", 1)], 0)

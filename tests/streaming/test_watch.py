@@ -102,6 +102,7 @@ def test_a_closed_table_that_stops_inside_a_row_waits_for_a_while(watching, logs
     assert read_pairs(out) == CSV_PAIRS
 
 
+@pytest.mark.slow
 def test_a_table_whose_writer_reopens_it_waits_for_a_while(watching, logs, out):
     watch = watching(configure([logs], out))
     for rows, pause in ((CSV[:22], 2), (CSV[22:-6], 20), (CSV[-6:], 30)):
@@ -111,6 +112,7 @@ def test_a_table_whose_writer_reopens_it_waits_for_a_while(watching, logs, out):
     assert read_pairs(out) == CSV_PAIRS
 
 
+@pytest.mark.slow
 def test_a_shard_that_fails_without_being_named_is_found(watching, logs, out):
     def write(name, *speakers):
         (logs / name).write_text(message_lines([[(who, f"{name} {who}") for who in speakers]]))
@@ -173,6 +175,7 @@ def test_rotated_logs_are_followed_and_each_record_is_read_once(watching, logs, 
     assert build([logs], out).funnel()["records"] == 5
 
 
+@pytest.mark.slow
 def test_a_new_log_does_not_overtake_the_end_of_the_rotated_one(watching, logs, out):
     log, rows = logs / "app.jsonl", [utterance("c", turn) + b"\n" for turn in range(4)]
     log.write_bytes(rows[0] + rows[1])
@@ -206,6 +209,7 @@ def test_a_log_that_starts_again_is_a_new_file_and_a_replaced_table_is_an_edit(w
         build([logs], out, overwrite=True)
 
 
+@pytest.mark.slow
 def test_one_source_waits_for_no_other_and_takes_no_blame_for_it(watching, tmp_path, out):
     for name, data in (("one", lines("a") + b"broken\n" * 3 + lines("b") * 3), ("two", lines("c"))):
         (tmp_path / name).mkdir()
@@ -218,6 +222,7 @@ def test_one_source_waits_for_no_other_and_takes_no_blame_for_it(watching, tmp_p
     assert "one/day.jsonl: too many rejects" in warning
 
 
+@pytest.mark.slow
 def test_input_without_an_episode_waits_for_more(watching, logs, out):
     (logs / "a.jsonl").write_text(message_lines([chat("alone")]))
     watch = watching(configure([logs], out))
@@ -231,6 +236,7 @@ def test_input_without_an_episode_waits_for_more(watching, logs, out):
     assert watch.commits[-1].funnel()["short"] == 1
 
 
+@pytest.mark.slow
 def test_plans_follow_growth_on_an_interval_and_slight_growth_on_a_longer_one(watching, logs, out):
     (logs / "a.jsonl").write_bytes(lines(*range(200)))
     watch = watching(configure([logs], out))
@@ -245,6 +251,7 @@ def test_plans_follow_growth_on_an_interval_and_slight_growth_on_a_longer_one(wa
     assert len(watch.commits[-1].plans) == 3
 
 
+@pytest.mark.slow
 def test_a_continued_plan_stays_until_it_is_continued_again(watching, logs, out):
     (logs / "a.jsonl").write_bytes(lines(*"abcd"))
     build([logs], out, batches={"size": 1})

@@ -108,7 +108,7 @@ def build_sample(folder, count=24, *, tools=True, size=4, **settings):
         write_records(folder / "logs/0.jsonl", records(count, tools=tools))
         write_records(folder / "notes.jsonl", [{"text": "Tea is a drink."}, {"text": "So is coffee."}])
     sources = [{"path": folder / "logs", "keep": ["topic"]}, folder / "notes.jsonl"]
-    build(sources, folder / "out", **{"batches": {"size": size}} | settings)
+    build(sources, folder / "out", workers=1, **{"batches": {"size": size}} | settings)
     return folder / "out"
 
 

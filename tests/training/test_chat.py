@@ -103,6 +103,7 @@ def test_other_tools_read_the_files(tmp_path, format):
         assert messages == [prompt for prompt, _ in sides(output)]
 
 
+@pytest.mark.slow
 def test_files_grow_with_the_input_and_not_with_its_square(tmp_path):
     rng, sizes = random.Random(0), []
     for turns in (125, 1000):

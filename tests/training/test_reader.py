@@ -37,8 +37,14 @@ def output(tmp_path_factory):
     return build_sample(folder, batches={"size": 6, "epochs": 2}, **settings)
 
 
-@pytest.mark.parametrize("format", ["text", "chat"])
-@pytest.mark.parametrize("windows", [False, True])
+@pytest.mark.parametrize(
+    ("format", "windows"),
+    [
+        ("text", False),
+        ("chat", True),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in (("text", True), ("chat", False))),
+    ],
+)
 def test_the_reader_the_command_and_parquet_agree(tmp_path, tokenizer, monkeypatch, format, windows):
     limits = {"max_context_turns": 3, "tokenizer": tokenizer, "max_tokens": 300} if windows else {}
     settings = {"episodes": {"format": format, **limits}, "split": {"validation": 0.2}}
@@ -128,6 +134,7 @@ def test_a_state_pins_its_plan(tmp_path):
         open_dataset(output, state=state)
 
 
+@pytest.mark.slow
 def test_an_open_reader_outlasts_appends_compaction_and_overwriting(tmp_path, monkeypatch, cache):
     monkeypatch.setattr(compaction, "_SMALL_FILES", 2)
     output = build_sample(tmp_path, split={"validation": 0.3})
@@ -152,6 +159,7 @@ def test_an_open_reader_outlasts_appends_compaction_and_overwriting(tmp_path, mo
     assert len(cached(cache)) == 1
 
 
+@pytest.mark.slow
 def test_a_commit_while_the_cache_is_filled_does_no_harm(tmp_path, monkeypatch):
     output, load = build_sample(tmp_path), snapshot.load_block
 
@@ -165,6 +173,7 @@ def test_a_commit_while_the_cache_is_filled_does_no_harm(tmp_path, monkeypatch):
     assert data.episodes(range(data.count())) == read_table(output)
 
 
+@pytest.mark.slow
 def test_an_append_reuses_the_cache_and_other_datasets_make_room(tmp_path, monkeypatch, cache, output):
     monkeypatch.setattr(snapshot, "_FILE_WEIGHT", 1)
     open_dataset(build_sample(tmp_path))
@@ -190,6 +199,7 @@ def test_the_cache_is_mapped_and_not_read(output):
     assert pa.total_allocated_bytes() - before < data.episodes(range(data.count()))["continuation"].nbytes
 
 
+@pytest.mark.slow
 def test_ranks_may_open_at_once(output, cache):
     code = (
         "import sys, turnmill; data = turnmill.open_dataset(sys.argv[1]); "

@@ -122,6 +122,7 @@ def test_labels_cover_the_continuation_alone(tmp_path, tokenizer):
         assert loaded.convert_ids_to_tokens([each for each in labels if each != -100])[:2] == ["!", "<|end|>"]
 
 
+@pytest.mark.slow
 def test_an_append_with_another_tokenizer_behind_the_name_is_refused(tmp_path):
     settings = {"tokenizer": save_tokenizer(tmp_path / "tokenizer")}
     build_sample(tmp_path, episodes=settings)
