@@ -167,10 +167,7 @@ class Watcher:
         for record, moved_to in rotations:
             self._arrivals.wait_anew((record.source, record.path))
             if moved_to is None:
-                self._reporter.warn(
-                    f"{record.path} has been replaced, and counts as a new file. What was read from the old "
-                    "one stays. If this was a correction, build the dataset again in a new output folder."
-                )
+                self._reporter.warn(f"The old {record.path} was rotated away. Its rows are kept.")
         return True
 
     def _commit_what_can_be(self, offered: Ready, plan: bool) -> None:

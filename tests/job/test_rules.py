@@ -25,7 +25,7 @@ def tiny_parts(monkeypatch):
     monkeypatch.setattr("turnmill.intake.parts.PART_BYTES", 5000)
     for module in ("dedupe.contest", "exposure.pool"):
         monkeypatch.setattr(f"turnmill.{module}.bucket_count", lambda rows: 5)
-    monkeypatch.setattr("turnmill.exposure.pool._CROWDED", 3)
+    monkeypatch.setattr("turnmill.hashes._FREQUENT", 50)
 
 
 def write_shards(folder, conversations, size=25):

@@ -191,21 +191,22 @@ def test_a_new_log_does_not_overtake_the_end_of_the_rotated_one(watching, logs, 
     assert (read_pairs(out), read_rejects(out)) == (pairs_of("c0", "c1", "c2", "c3"), [])
 
 
-def test_a_log_that_starts_again_is_a_new_file_and_a_replaced_table_is_an_edit(watching, logs, out):
-    (logs / "app.jsonl").write_bytes(lines("a", "b"))
-    (logs / "table.csv").write_bytes(CSV)
+def test_an_edited_file_is_set_aside_but_the_oldest_log_may_be_rotated_away(watching, logs, out):
+    log, oldest, edited = logs / "app.jsonl", logs / "app.jsonl.1", logs / "edited.jsonl"
+    for path, name in ((log, "a"), (oldest, "b"), (edited, "c")):
+        path.write_bytes(lines(name))
     watch = watching(configure([logs], out))
     watch.wait()
-    before = read_pairs(out)
-    (logs / "app.jsonl").write_bytes(lines("c") + lines("d")[:20])
-    (logs / "table.csv").write_bytes(CSV.replace(b"a1", b"other"))
+    log.rename(oldest)
+    log.write_bytes(lines("d"))
+    edited.write_bytes(lines("e", "f"))
     watch.wait(30)
-    assert read_pairs(out) == before + pairs("c")
-    replaced, set_aside = watch.warnings
-    assert "app.jsonl has been replaced" in replaced
-    assert "table.csv: it has changed" in set_aside
+    assert read_pairs(out) == pairs(*"abcd")
+    rotated_away, set_aside = watch.warnings
+    assert "app.jsonl.1 was rotated away" in rotated_away
+    assert "edited.jsonl: it has changed" in set_aside
     watch.stop()
-    with pytest.raises(TurnmillError, match=r"would lose data.*app.jsonl \(until commit 1\)"):
+    with pytest.raises(TurnmillError, match=r"would lose data.*app.jsonl.1 \(until commit 1\)"):
         build([logs], out, overwrite=True)
 
 

@@ -10,7 +10,7 @@ from turnmill.errors import ShardError
 from turnmill.files import Files
 from turnmill.intake.parts import plan_parts
 from turnmill.intake.survey import Candidate, plan_probes, survey
-from turnmill.reading import Shard, splitting
+from turnmill.reading import Shard
 from turnmill.store.catalog import Catalog, ShardRecord
 from turnmill.store.folder import CATALOG, Draft, Store, checksum
 from turnmill.store.publish import publish
@@ -26,7 +26,7 @@ def find_rotations(
 ) -> Iterator[Rotation]:
     """Of a source's records, those whose name a `changed` file has taken.
 
-    A table that was replaced, and went nowhere else, is taken for an edit. The commit refuses that.
+    A file whose content went nowhere else, and came from no other, is an edit. The commit refuses that.
     """
     by_path = {shard.path: shard for shard in changed}
     in_doubt = [
@@ -46,7 +46,7 @@ def find_rotations(
         else:
             lost.append(record)
     for record in lost:
-        if record.path not in unclaimed or _is_log(by_path[record.path], source, files):
+        if record.path not in unclaimed:
             yield Rotation(record, None)
 
 
@@ -73,10 +73,3 @@ def _starts_with(shard: Shard, record: ShardRecord, source: Source, files: Files
         # An outage is no sign of rotation. The commit will say what is wrong with the file.
         return shard.path == record.path
     return found.checksum == record.checksum
-
-
-def _is_log(shard: Shard, source: Source, files: Files) -> bool:
-    try:
-        return splitting(shard, source, files) == "lines"
-    except ShardError:
-        return False
