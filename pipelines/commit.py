@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from turnmill.config import Config
 from turnmill.episodes.tokenizer import with_tokenizer_checked
-from turnmill.errors import TurnmillError, UsageError
+from turnmill.errors import ShardError, TurnmillError, UsageError
 from turnmill.exposure.measure import is_measured
 from turnmill.exposure.pairs import possible_pairs
 from turnmill.files import is_remote
@@ -30,6 +30,7 @@ from turnmill.store.folder import CATALOG, JOB, STAGING, Draft, Store, checksum
 from turnmill.store.lock import writer_lock
 from turnmill.store.plans import with_plan
 from turnmill.store.publish import require_whole, roll_back, sweep
+from turnmill.streaming.rotation import Rotation, find_rotations, record_rotations
 from turnmill.transforms._files import BeamFiles
 
 
@@ -57,7 +58,13 @@ def commit(
         stored = store.find(CATALOG)
         require_matches(unmatched, None if stored is None else store.decode(stored))
     with writing(config, runner) as writer:
-        return writer.commit(listing, overwrite=overwrite, from_step=from_step)
+        try:
+            return writer.commit(listing, overwrite=overwrite, from_step=from_step)
+        except ShardError as error:
+            # Looking for a rotation reads old bytes on the launcher, so it waits for a sign of one.
+            if overwrite or not _follow_rotations(store, config, listing, error.path):
+                raise
+            return writer.commit(listing, from_step=from_step)
 
 
 @contextmanager
@@ -70,6 +77,29 @@ def writing(config: Config, runner: Runner) -> Iterator["Writer"]:
     store.claim()
     with writer_lock(config.output, store.files):
         yield Writer(store, config, runner)
+
+
+def _follow_rotations(store: Store, config: Config, listing: Listing, refused: str) -> bool:
+    """If the refused shard's committed bytes go by another name now, commit where such shards have gone."""
+    stored = store.find(CATALOG)
+    if stored is None:
+        return False
+    catalog = store.decode(stored)
+    candidates = find_changes(listing, catalog.shards).candidates
+    if not any(each.previous and each.shard.path == refused for each in candidates):
+        return False
+    rotations: list[Rotation] = []
+    # Ordered rows know their shard by name, so a clash with the new file's rows would go unseen.
+    with_rows = {record.source for record in catalog.rows}
+    for source in (each for each in config.sources if each.name not in with_rows):
+        changed = [each.shard for each in candidates if each.source == source.name]
+        rotations += find_rotations(source, catalog.shards, changed, store.files)
+    # The oldest log may drop out, as the next takes its name. Any other loss is an edit.
+    taken = {moved_to.path for _, moved_to in rotations if moved_to}
+    if not taken or not all(moved_to or record.path in taken for record, moved_to in rotations):
+        return False
+    record_rotations(store, catalog, rotations)
+    return True
 
 
 class Writer(NamedTuple):

@@ -52,6 +52,8 @@ def run(
     print_summary(summarize(after.plan()))
     if before == after:
         news = "Nothing is new, and nothing changed in"
+    elif before and before.commit == after.commit and not overwrite:
+        news = "No data is new. Brought the plan and the report up to date in"
     elif before and not overwrite:
         news = f"Added {after.episodes('train') - before.episodes('train'):,} training episodes to"
     else:

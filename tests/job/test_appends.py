@@ -147,6 +147,15 @@ def test_a_gone_shard_keeps_its_rows_and_blocks_overwrite(logs, out):
         build([logs], out, overwrite=True)
 
 
+def test_a_log_that_grew_and_was_rotated_is_read_on(logs, out):
+    build([logs], out)
+    append(logs / "a.jsonl", message_lines([chat("f", "g")]))
+    (logs / "a.jsonl").rename(logs / "a.1.jsonl")
+    write_messages(logs / "a.jsonl", [chat("h", "i")])
+    assert build([logs], out).counts["records"] == 4
+    assert [context for context, _ in read_pairs(out)] == ["a", "a\nb", "d", "f", "h"]
+
+
 def test_a_moved_project_is_not_read_again(tmp_path, logs, out):
     counts = build([logs], out).counts
     moved = shutil.move(logs, tmp_path / "elsewhere")
@@ -236,6 +245,7 @@ def test_a_later_shard_extends_conversations_in_their_split(tmp_path, out):
         20,
         None,
     )
+    assert counts["utterances"] == counts["records_used"]
     assert read_summary(out)["conversations"] == len({row["conversation_id"] for row in read_rows(out)})
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.building import configure
+from turnmill.config import Source
 from turnmill.errors import TurnmillError, UsageError
 from turnmill.files import Files
 from turnmill.intake.changes import (
@@ -32,7 +33,7 @@ def test_each_path_must_match_unless_it_was_read_before(tmp_path):
     (tmp_path / "a.jsonl").write_text("{}")
     (tmp_path / "empty").mkdir()
     paths = tuple(str(tmp_path / name) for name in ("a.jsonl", "a.*", "empty", "old/*.jsonl"))
-    sources = [configure([{"path": "", "name": "logs"}], "out").sources[0].model_copy(update={"path": paths})]
+    sources = [Source(path=paths, name="logs")]
     unmatched = unmatched_paths(sources, list_shards(sources, Files()), Files())
     assert unmatched == [("logs", paths[3])]
 

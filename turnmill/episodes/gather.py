@@ -41,7 +41,9 @@ from turnmill.blocks import (
 from turnmill.config import Source
 from turnmill.episodes.block import Episodes, Fate
 from turnmill.episodes.fingerprints import combine, text_digests
+from turnmill.episodes.merge import merge_speaker_turns
 from turnmill.episodes.row_rules import SortedRows, Status, account_for, judge_rows
+from turnmill.ledger import Count
 
 # What earlier commits decided about a conversation.
 HISTORY = np.dtype([("identity", "<u8"), ("validation", "?"), ("earlier", "i1")])
@@ -146,7 +148,7 @@ def assemble_conversations(home_block: int, rows: pa.Table, source: Source) -> C
         "size": sizes.astype(np.int32),
     }
     fields = [name for name in rows.column_names if name.startswith(FIELD_PREFIX)]
-    return Conversations(
+    block = Conversations(
         table_of(CONVERSATION_SCHEMA, columns, len(sizes)),
         rows.select([*TURN_SCHEMA.names, *fields]),
         source.name,
@@ -154,6 +156,7 @@ def assemble_conversations(home_block: int, rows: pa.Table, source: Source) -> C
         Place(*divmod(home_block, 1 << _BLOCK_BITS)),
         source,
     )
+    return _without_recounts(block, ~values(rows["is_new"]) & ~block.per_turn("committed"))
 
 
 def gather_alone(rows: Rows, source: Source) -> Conversations:
@@ -162,6 +165,16 @@ def gather_alone(rows: Rows, source: Source) -> Conversations:
     blocks = (assemble_conversations(*home, source) for home in homes)
     block = next(blocks, Conversations.empty(source=source.name, origin=source))
     return replace(block, ledger=rows.ledger + block.ledger)
+
+
+def _without_recounts(block: Conversations, counted: Flags) -> Conversations:
+    """A conversation that was too short is merged again from its start, so its earlier counts go back."""
+    if not counted.any():
+        return block
+    sizes = run_sums(counted, block.offsets).astype(np.int32)
+    earlier = Conversations(with_columns(block.conversations, size=sizes), block.turns.filter(counted))
+    counts = merge_speaker_turns(earlier).ledger.counts
+    return replace(block, ledger=block.ledger.plus({Count(name): -n for name, n in counts.items()}))
 
 
 def _recall(history: Records, identities: Hashes) -> tuple[Flags, NDArray[Any]]:
