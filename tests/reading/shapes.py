@@ -256,6 +256,10 @@ SHAPES = {
     "a date above a transcript": Shape("a.txt", f"Date: today\n[customer] {Q}\n[agent] {A}\n", [[": Date: today", *SUPPORT]]),
     "long labels": Shape("a.txt", f"Ana (host): {Q}\nBo van Dijk: {A}\nAna (host): {Q2}\n", [[f"Ana (host): {Q}", f"Bo van Dijk: {A}", f"Ana (host): {Q2}"]]),
     "a phone's chat export": Shape("a.txt", f"12/31/23, 9:15 PM - Ana 😀: {Q}\n12/31/23, 9:16 PM - +1 555 0100: {A}\n", [[f"Ana 😀: {Q}", f"+1 555 0100: {A}"]]),
+    "a user id on every row": Shape("a.csv", f"chat_id,user_id,type,message\n1,u1,user,{Q}\n1,u1,assistant,{A}\n", [CHAT]),
+    "a message and its response in a session": Shape("a.csv", f"session_id,message,response\n1,{Q},{A}\n1,{Q},{A}\n", [CHAT, CHAT]),
+    "turns and a reply that is a message": Shape("a.jsonl", lines(chat(Q, response=MESSAGES[1])), [CHAT]),
+    "a reply that repeats its prompt": Shape("a.jsonl", lines({"prompt": Q, "chosen": MESSAGES}), [CHAT], {"fields": {"context": "prompt", "continuation": "chosen"}}),
 }  # fmt: skip
 
 # Each with the words that its message must hold.
@@ -291,5 +295,11 @@ UNCLEAR = {
     "a label in sentences": ("a.jsonl", lines({"text": Q, "label": A}), "'label' fields.continuation"),
     "a speaker in metadata": ("a.jsonl", lines({"text": Q, "meta": {"speaker": "Ana"}}), "'meta' fields.speaker"),
     "notes in Markdown": ("notes.md", "# Notes\nThese are logs.\n", "Markdown path layout"),
+    "a user id and a flag": ("a.csv", f"chat_id,user_id,is_bot,message\n1,u1,0,{Q}\n1,u1,1,{A}\n1,u1,0,{Q2}\n", "'is_bot' fields.speaker"),
+    "turns and two replies": ("a.jsonl", lines({"context": MESSAGES[:1], "response1": A, "response2": A2}), "'response1' 'response2' fields.continuation"),
+    "turns and a preference": ("a.jsonl", lines(chat(Q, chosen=MESSAGES[1], rejected=MESSAGES[1])), "'chosen' 'rejected' fields.continuation"),
+    "records beside an example": ("a.json", {"data": [chat(Q, A)], "example": MESSAGES}, "'data' fields.records"),
+    "a long delimiter": ("a.txt", f"L1 +++$+++ ANA +++$+++ {Q}\nL2 +++$+++ BO +++$+++ {A}\n", "'+++$+++' tabs"),
+    "numbered subtitles": ("a.srt", f"1\n00:00:01,000 --> 00:00:02,000\n{Q}\n", "subtitle layout"),
     "a column twice": ("a.csv", f"question,answer,Answer\n{Q},{A},{A2}\n", "two 'answer'"),
 }  # fmt: skip

@@ -232,3 +232,9 @@ def test_bedrock_call_and_result(tmp_path):
     _, called, answered = read(write(tmp_path, "a.jsonl", lines(chat("Hi", [call], [result])))).turns[0]
     assert called["calls"] == '[{"id":"7","name":"f","arguments":{"a":1}}]'
     assert (answered["text"], answered["call_id"]) == ("ok", "7")
+
+
+def test_linked_image_counts_only_where_the_text_has_a_slot(tmp_path):
+    records = chat("Hi", "Hello", image_url="a.png"), chat("<image> What?", "A cat.", image_path="b.png")
+    found = read(write(tmp_path, "a.jsonl", lines(*records)))
+    assert (found.texts, found.counts["media"]) == ([["Hi", "Hello"]], 1)

@@ -67,7 +67,7 @@ WEAK_CONTEXT = _names("""
 CONTINUATION = _names("""
     output response answer completion continuation reply a outputs target targets tgt target_text
     output_text solution generation assistant assistant_message assistant_response system_response bot
-    bot_response gpt""")
+    bot_response gpt ideal""")
 # These answer only within a list of exchanges.
 WEAK_CONTINUATION = _names("system agent ai")
 CHOICES = _names("choices options")
@@ -110,10 +110,11 @@ TOOLS = ("tools", "functions")
 REASONING = ("reasoning_content", "reasoning", "thinking")
 TRAINING_FLAGS = ("weight", "loss", "loss_weight")
 IMAGES = ("image", "images")
-# Transcripts often link to their recording, so these count only where the text has a slot for them.
 RECORDINGS = ("audio", "audios", "video", "videos")
+# Texts often link to a recording or a picture, so these count only where the text has a slot for them.
+LINKED_MEDIA = (*RECORDINGS, "image_path", "image_url")
 MESSAGE_EXTRAS = ("tool_calls", "function_call", "tool_call_id", *REASONING, *TRAINING_FLAGS, *IMAGES)
-RECORD_EXTRAS = (*TOOLS, *IMAGES, *RECORDINGS)
+RECORD_EXTRAS = (*TOOLS, *IMAGES, *LINKED_MEDIA)
 
 SEPARATORS = ("|EOM|", "__eou__")
 # A transcript between these has only speakers with roles, so "Ingredients:" is part of an answer.
@@ -124,3 +125,8 @@ NOT_LABELS = _names("""
     date time duration title topic location url
     laughs laughter pause silence music applause inaudible crosstalk""")
 NAME_PARTICLES = _names("van von de der den del da di du la le al el bin")
+
+
+def is_reply(name: str) -> bool:
+    """Whether a field could answer a list of turns, as `response`, `chosen` and `answer_2` could."""
+    return plain_name(name).rstrip("0123456789") in (*CONTINUATION, *PREFERENCES)

@@ -49,6 +49,11 @@ def blaming(path: str) -> Iterator[None]:
         raise ShardError(path, str(error)) from error
 
 
+def is_storage_failure(error: Exception) -> bool:
+    """Arrow reports damaged data as a bare OSError. The disk and the network give a number or a subclass."""
+    return isinstance(error, OSError) and (bool(error.errno) or type(error) is not OSError)
+
+
 def refuse_too_many(utterances: int, what: str) -> None:
     if utterances > MAX_UTTERANCES:
         raise FileError(

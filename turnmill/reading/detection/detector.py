@@ -64,7 +64,7 @@ class Detector:
 
     def _is_settled(self, layout: Layout, record: dict[str, Any]) -> bool:
         """Whether the record is so plainly a chat that further ones could not change the layout."""
-        if layout.name != "turns" or any(names.plain_name(key) in names.CONTINUATION for key in record):
+        if layout.name != "turns" or any(map(names.is_reply, record)):
             return False
         fields, first_turn = self._source.fields, at(record, (*(layout.turns or ()), "1"))
         lists = sum(isinstance(value, list) and key not in names.TOOLS for key, value in record.items())

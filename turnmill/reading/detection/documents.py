@@ -35,7 +35,15 @@ def arrangement_of(document: Any, source: Source) -> Arrangement:
         return Arrangement("columns")
     if _has_ids_for_keys(document, source):
         return Arrangement("items")
-    if any(_is_field(key, source) for key in document) and _is_one_record(document, source):
+    has_listing = not source.fields.turns and any(
+        plain_name(key) in names.RECORDS and isinstance(value, list) and _are_conversations(value, source)
+        for key, value in document.items()
+    )
+    if (
+        not has_listing
+        and any(_is_field(key, source) for key in document)
+        and _is_one_record(document, source)
+    ):
         return Arrangement("whole")
     if path := only([*_holders(document, (), source)], "list of records", "records"):
         if _is_one_record({key: value for key, value in document.items() if key != path[0]}, source):

@@ -24,6 +24,8 @@ _DELIMITERS = {"csv": ",", "tsv": "\t", "tab": "\t", "psv": "|"}
 _JSON_LINES_JUDGED = 20
 _TEXT_LINES_JUDGED = 2000
 _OPENS_JSON = re.compile(rb'\{\s*(["}]|$)|\[\s*([{\["\]]|$)')
+_MARKUP = {"md": "Markdown", "srt": "a subtitle file", "xml": "XML", "html": "a web page"}
+_LONG_DELIMITER = re.compile(r" [+$|#=@~]{3,12} ")
 _WEB_PAGE = "a web page, perhaps from a download that failed. Fetch the data again"
 _FOREIGN = {
     b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save the sheet as CSV",
@@ -134,13 +136,21 @@ def _text_format(stored: Stored, source: Source) -> Format:
         return TextLines(stored)
     if source.layout == "transcript" or is_transcript_file(text, source):
         return WholeText(stored)
-    if stored.extension == "md":
-        raise FileError(
-            "is Markdown, and no transcript. Leave it out of `path`, or set `layout: text` to read each of "
-            "its lines as a statement."
-        )
+    _refuse_as_statements(stored.extension, filled)
     is_tabbed = dialect.delimiter == "\t" and has_columns and dialect.regularity > 0.9
     return Delimited(stored, dialect) if is_tabbed else TextLines(stored)
+
+
+def _refuse_as_statements(extension: str, lines: list[str]) -> None:
+    """Any text would pass for statements, so what is plainly something else has to be asked for."""
+    token = _LONG_DELIMITER.search(lines[0]) if lines else None
+    if extension in _MARKUP:
+        what = f"is {_MARKUP[extension]}, which Turnmill does not read. Convert it or leave it out of `path`"
+    elif token and len(lines) > 1 and all(token[0] in line for line in lines[:-1]):
+        what = f"has fields separated by {token[0].strip()!r}, which Turnmill does not read. Put tabs there"
+    else:
+        return
+    raise FileError(f"{what}, or set `layout: text` to read each line as a statement.")
 
 
 def _first_lines(head: bytes, count: int) -> list[bytes]:

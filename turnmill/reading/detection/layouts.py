@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from turnmill.blocks import Role
 from turnmill.config import Source
 from turnmill.reading import names
-from turnmill.reading.detection.messages import known_texts
+from turnmill.reading.detection.messages import has_speaker, known_texts
 from turnmill.reading.detection.pairs import pairs_layout, text_layout
 from turnmill.reading.detection.rows import conversation_ids, look_like_rows, rows_layout
 from turnmill.reading.detection.sample import Sample, is_scalar, is_string
@@ -86,15 +87,17 @@ def _automatic(sample: Sample, source: Source) -> Layout | None:
         )
     lists = turn_lists(sample, source)
     if lists and lists[0].is_named:
-        return _with_reply(sample, lists, source) or turns_layout(sample, lists, source)
+        return _turns_or_pair(sample, lists, source)
     is_other = fields.turns or fields.speaker or fields.order or fields.text or source.separator
     pairs = None if is_other else pairs_layout(sample, source)
     transcript = _transcript_beside(pairs, sample, source)
     is_rows = not transcript and look_like_rows(sample, source)
     is_grouped = is_rows and (fields.id is not None or conversation_ids(sample))
-    is_answered = pairs and any(map(is_prose, sample.values(pairs.continuation)))
-    if pairs and is_grouped and pairs.context[0] in known_texts(sample, fields) and not is_answered:
-        pairs = None
+    if pairs and is_grouped and pairs.context[0] in known_texts(sample, fields):
+        if any(map(is_prose, sample.values(pairs.continuation))):
+            is_rows = has_speaker(sample, fields)
+        else:
+            pairs = None
     if pairs:
         rival = next((each.path for each in lists if each.is_spoken and each.path not in _sides(pairs)), None)
         _refuse_rivals(pairs, rival, transcript, is_rows)
@@ -102,7 +105,7 @@ def _automatic(sample: Sample, source: Source) -> Layout | None:
     if is_rows:
         return linked_tree_layout(sample, source) or rows_layout(sample, source)
     if lists and (lists[0].is_spoken or not (transcript or known_texts(sample, fields))):
-        return turns_layout(sample, lists, source)
+        return _turns_or_pair(sample, lists, source)
     return transcript or linked_tree_layout(sample, source)
 
 
@@ -133,18 +136,29 @@ def _refuse_rivals(pairs: Layout, turns: Path | None, transcript: Layout | None,
     raise AmbiguityError(f"has both a pair, in {sides}, and {rival}. Set `layout` to pairs or {name}.")
 
 
-def _with_reply(sample: Sample, lists: list[TurnList], source: Source) -> Layout | None:
-    """Turns that stop at the user, with the answer in a field of its own."""
-    replies = sample.filled(names.CONTINUATION, is_string)
-    if source.fields.turns or len(lists) > 1 or len(replies) != 1 or lists[0].items.kind is not dict:
-        return None
-    turns = turns_layout(sample, lists, source)
-    lasts = [found[-1] for found in sample.values(turns.turns) if isinstance(found, list)]
-    if not lasts or any(
-        names.ROLES.get(plain_name(str(at(last, turns.speaker)))) != names.ROLES["user"] for last in lasts
-    ):
-        return None
-    return replace(turns, name="pairs", context=(lists[0].path,), continuation=replies[0])
+def _turns_or_pair(sample: Sample, lists: list[TurnList], source: Source) -> Layout:
+    """Turns may stop at the user, with the answer in a field of its own."""
+    turns, (path, items, _, _) = turns_layout(sample, lists, source), lists[0]
+    replies = [
+        each
+        for each, found in sample.fields.items()
+        if found and len(each) == 1 and each != path[:1] and names.is_reply(each[0])
+    ]
+    if source.fields.turns or not replies or items.kind is not dict:
+        return turns
+    lasts = [found[-1] for found in sample.values(path) if isinstance(found, list)]
+    if {names.ROLES.get(plain_name(str(at(last, turns.speaker)))) for last in lasts} != {Role.USER}:
+        return turns
+    is_one_answer = len(replies) == 1 and sample.mostly(
+        replies[0], lambda reply: is_string(reply) or at(reply, turns.speaker) is not None
+    )
+    if not is_one_answer:
+        listed = " and ".join(f"{dotted(each)!r:.40}" for each in replies)
+        raise AmbiguityError(
+            f"has turns in {dotted(path)!r:.40} that stop at the user, beside {listed}. Name the turns in "
+            "`fields.context` and the reply in `fields.continuation`, or only the turns in `fields.turns`."
+        )
+    return replace(turns, name="pairs", context=(path,), continuation=replies[0])
 
 
 def _completed(layout: Layout, sample: Sample, wanted: Sequence[str]) -> Layout:

@@ -8,7 +8,7 @@ from turnmill.reading import names
 from turnmill.reading.detection.sample import Sample, is_content, is_scalar, is_string, only
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import AmbiguityError
-from turnmill.reading.values import Path, as_key, dotted, is_prose
+from turnmill.reading.values import Path, as_key, at, dotted, is_prose
 
 
 class MessageFields(NamedTuple):
@@ -21,7 +21,10 @@ def message_fields(messages: Sample, fields: Fields, of: str) -> MessageFields:
     """`of` is what to call the messages in an error."""
     text = messages.require(fields.text, "text", of) if fields.text else _text(messages, of)
     if fields.speaker is None:
-        speaker = known_speaker(messages, text) or _unknown_speaker(messages, text, fields, of)
+        known = _known_speakers(messages, text)
+        changing = [path for path in known if not _is_per_conversation(messages, path, fields)]
+        speaker = next(iter(changing), None) or _unknown_speaker(messages, [text, *known], fields, of)
+        speaker = speaker or next(iter(known), None)
     else:
         speaker = (
             _within(messages, messages.require(fields.speaker, "speaker", of)) if fields.speaker else None
@@ -41,14 +44,27 @@ def known_texts(messages: Sample, fields: Fields) -> list[Path]:
     return worded or found or messages.named(names.TEXT)[:1]
 
 
-def known_speaker(messages: Sample, text: Path | None) -> Path | None:
+def known_speaker(messages: Sample) -> Path | None:
+    return next(iter(_known_speakers(messages, None)), None)
+
+
+def _known_speakers(messages: Sample, text: Path | None) -> list[Path]:
     found = [_within(messages, path) for path in messages.filled(names.SPEAKER) if path != text]
     found.sort(key=lambda path: 2 * len(messages.values(path)) < len(messages.records))
-    return next((path for path in found if messages.mostly(path, _is_name)), None)
+    return [path for path in found if messages.mostly(path, _is_name)]
+
+
+def _is_per_conversation(messages: Sample, path: Path, fields: Fields) -> bool:
+    """As a `user_id` is, when a log copies it to the bot's rows too."""
+    ids = [*map(messages.find, fields.id or ())] or messages.filled(names.CONVERSATION_ID)[:1]
+    if not ids or plain_name(path[-1]) in names.USUAL_SPEAKERS:
+        return False
+    keys = [tuple(as_key(at(row, each)) for each in (*ids, path)) for row in messages.records]
+    return len({key[:-1] for key in keys}) == len(set(keys)) < len(keys)
 
 
 def has_speaker(messages: Sample, fields: Fields) -> bool:
-    return (messages.find(fields.speaker) if fields.speaker else known_speaker(messages, None)) is not None
+    return (messages.find(fields.speaker) if fields.speaker else known_speaker(messages)) is not None
 
 
 def _is_name(value: object) -> bool:
@@ -81,13 +97,13 @@ def _within(messages: Sample, path: Path) -> Path:
     return next((inner[name] for name in names.WITHIN_SPEAKER if name in inner), path)
 
 
-def _unknown_speaker(messages: Sample, text: Path, fields: Fields, of: str) -> Path | None:
+def _unknown_speaker(messages: Sample, ruled_out: list[Path], fields: Fields, of: str) -> Path | None:
     """A field under a name that is not known. Without it, nothing would merge, and nobody would be told."""
     taken = {plain_name(name) for name in (*(fields.id or ()), fields.order or "", fields.parent or "")}
     labels = [
         path
         for path, found in messages.fields.items()
-        if path != text
+        if path not in ruled_out
         and len(path) == 1
         and len(found) == len(messages.records)
         and all(map(_is_name, found))

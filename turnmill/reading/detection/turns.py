@@ -119,9 +119,8 @@ def _is_weakly_named(path: Path) -> bool:
 
 
 def _has_text(items: Sample, source: Source) -> bool:
-    if items.kind is not dict:
-        return not source.fields.text or items.kind is str
-    return not source.fields.text or items.find(source.fields.text) is not None
+    name = source.fields.text
+    return not name or items.kind is str or (items.kind is dict and items.find(name) is not None)
 
 
 def _could_be_turns(items: Sample, source: Source) -> bool:
@@ -164,7 +163,7 @@ def _exchange_fields(items: Sample, source: Source) -> tuple[Path, Path] | None:
     replies = items.filled(names.CONTINUATION, is_string) or items.filled(names.WEAK_CONTINUATION, is_string)
     if fields.text or fields.speaker or len(prompts) != 1 or len(replies) != 1:
         return None
-    speaker = known_speaker(items, None)
+    speaker = known_speaker(items)
     if (
         speaker == replies[0]
         and plain_name(prompts[0][0]) in names.TEXT

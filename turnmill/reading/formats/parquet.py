@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from turnmill.limits import BATCH_BYTES, MAX_RECORD_BYTES, MB
 from turnmill.reading.formats.batches import ArrowBatch, Batch, Format, numbers_from
 from turnmill.reading.formats.stored import Stored
-from turnmill.reading.problems import FileError, too_large
+from turnmill.reading.problems import FileError, is_storage_failure, too_large
 from turnmill.reading.shards import Shard, Span
 from turnmill.reading.values import Path
 
@@ -67,7 +67,7 @@ class Parquet(Format):
                     raw, metadata=metadata, read_dictionary=repeated, buffer_size=MB, pre_buffer=False
                 )
             except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError) as error:
-                if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
+                if is_storage_failure(error):
                     raise
                 raise FileError(
                     f"is a damaged or truncated Parquet file ({str(error).strip()}). "

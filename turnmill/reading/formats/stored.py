@@ -20,7 +20,7 @@ from turnmill.limits import (
     MAX_RECORD_BYTES,
 )
 from turnmill.reading.formats.batches import is_valid
-from turnmill.reading.problems import FileError, too_large
+from turnmill.reading.problems import FileError, is_storage_failure, too_large
 from turnmill.reading.shards import Shard
 
 _COMPRESSIONS = {
@@ -121,8 +121,7 @@ class Stored:
         try:
             return stream.read(size)
         except (OSError, EOFError, lzma.LZMAError, pa.ArrowInvalid) as error:
-            # The decompressor's complaints have no number. Those of the disk or the network do.
-            if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
+            if is_storage_failure(error):
                 raise
             raise FileError(
                 f"is a damaged or truncated {self.compression} file ({error}). Replace it with a whole copy."

@@ -29,7 +29,13 @@ def read_pair(record: Any, layout: Layout) -> Conversation:
         prompt = parts[0] if len(parts) == 1 else _on_separate_lines(parts)
         turns.append(Turn(prompt, role=Role.USER))
     if _are_messages(reply, layout):
-        turns += _any_turns(reply if isinstance(reply, list) else [reply], layout)
+        replies = _any_turns(reply if isinstance(reply, list) else [reply], layout)
+        # Preference data often repeats the prompt at the start of each answer.
+        is_repeated = len(replies) > len(turns) and all(
+            (one.role, one.text) == (other.role, other.text)
+            for one, other in zip(turns, replies, strict=False)
+        )
+        turns = replies if is_repeated else turns + replies
     elif isinstance(reply, list) and len(reply) > 1 and isinstance(reply[0], str):
         raise RecordError(Reason.WRONG_TYPE, "the continuation is a list of several texts")
     else:
@@ -51,11 +57,9 @@ def _any_turns(items: list[Any], layout: Layout) -> list[Turn]:
     """The turns of a pair's history, which holds messages, exchanges or strings."""
     turns = []
     for item in items:
-        if isinstance(item, list):
-            turns += turns_of_exchange(item, layout)
-        elif not isinstance(item, dict):
+        if not isinstance(item, list | dict):
             turns.append(Turn(text_of(item)))
-        elif _are_messages(item, layout) or has_content(item, layout):
+        elif isinstance(item, dict) and (_are_messages(item, layout) or has_content(item, layout)):
             turns += turns_of(item, layout)
         else:
             turns += turns_of_exchange(item, layout)

@@ -20,7 +20,7 @@ from turnmill.reading.layouts.turns import read_turns
 from turnmill.reading.problems import FileError, Reason, RecordError, refuse_too_many
 from turnmill.reading.values import at, first_of, is_blank, trimmed
 
-_RECORDING_SLOT = re.compile("<(audio|video)>")
+_MEDIA_SLOT = re.compile("<(image|audio|video)>")
 
 
 def read_one_by_one(
@@ -77,9 +77,9 @@ def _add_record_extras(conversation: Conversation, record: dict[str, Any], layou
     turns = conversation.turns
     if not all(is_blank(record.get(key)) for key in names.IMAGES):
         raise RecordError(Reason.MEDIA, "the record has an image")
-    has_recording = not all(is_blank(record.get(key)) for key in names.RECORDINGS)
-    if has_recording and any(_RECORDING_SLOT.search(turn.text) for turn in turns):
-        raise RecordError(Reason.MEDIA, "the text refers to the record's audio or video")
+    has_link = not all(is_blank(record.get(key)) for key in names.LINKED_MEDIA)
+    if has_link and any(_MEDIA_SLOT.search(turn.text) for turn in turns):
+        raise RecordError(Reason.MEDIA, "the text refers to the record's image, audio or video")
     if conversation.kind == Kind.EXPERIENCE:
         return
     conversation.tools = tools_in(first_of(record, names.TOOLS))
