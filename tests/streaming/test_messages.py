@@ -136,7 +136,8 @@ def test_bad_messages_are_counted_and_hold_nothing_up(stream, tmp_path):
     assert sorted(read_pairs(tmp_path / "out")) == [("c0", "c1"), ("p", "q")]
     rejects = read_rejects(tmp_path / "out")
     assert len(rejects) == watch.commits[-1].funnel()["malformed"] == len(BAD) + 1
-    assert any("fields.order" in each["record"] and "no order" in each["record"] for each in rejects)
+    assert {each["reason"] for each in rejects} == {"unusable message"}
+    assert any("fields.order" in each["detail"] and "no order" in each["record"] for each in rejects)
     assert all(warning.startswith("Rejected") for warning in watch.warnings)
 
 

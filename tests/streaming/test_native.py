@@ -85,7 +85,7 @@ def test_utterances_are_assembled_extended_and_never_repeated(runner):
         expected = [*pairs_of("a0", "a1", "a2", "a3"), *pairs_of("b0", "b1", "b2"), ("c0", "c3"), ("x", "y")]
         check_pairs(blocks | MergeSpeakerTurns() | AccumulateEpisodes(), expected)
         reasons = blocks | beam.FlatMap(lambda block: [each.reason for each in block.ledger.rejects])
-        assert_that(reasons, equal_to(["not valid JSON", "late"]), label="Rejects")
+        assert_that(reasons, equal_to(["unusable message", "late"]), label="Rejects")
 
 
 def test_old_timestamps_tear_no_conversation_apart(runner):

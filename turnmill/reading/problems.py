@@ -22,6 +22,7 @@ class Reason(StrEnum):
     NO_LABELS = "no speaker labels"
     BAD_LINK = "not linked to a tree"
     MEDIA = "needs an image, audio or other media"
+    UNUSABLE = "unusable message"
 
 
 class RecordError(Exception):

@@ -1,5 +1,6 @@
 """Records that are still JSON text. Arrow parses them in one call where that is sure to be exact."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -21,6 +22,8 @@ from turnmill.reading.values import EACH, Path, decode_json
 _SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_(), type(None): pa.string()}
 _DEEPEST_TYPE = 16
 _NEWLINE, _RETURN, _OPEN, _CLOSE = b"\n\r{}"
+# How a stream lands a message that it cannot use: this word, the cause, and the message.
+_UNUSABLE_LINE = re.compile(rb'unusable ("(?:[^"\\]|\\.)*+")')
 
 
 @dataclass(kw_only=True)
@@ -84,7 +87,7 @@ class JsonBatch(Batch):
             if self.is_document and isinstance(value, RecordError) and value.reason == Reason.NOT_JSON:
                 problem = damaged(f"in record {self.numbers[index]}, {value.detail}")
                 raise ShardError(self.shard(index).path, str(problem))
-            yield value
+            yield _with_stated_cause(value, self._text(index)) if isinstance(value, RecordError) else value
 
     def quote(self, index: int) -> str:
         return self._text(index)[: 4 * REJECT_CHARACTERS].decode(errors="backslashreplace")
@@ -145,6 +148,12 @@ def decode_record(text: bytes) -> Any:
         return decode_json(text)
     except RecordError as error:
         return error
+
+
+def _with_stated_cause(error: RecordError, line: bytes) -> RecordError:
+    stated = _UNUSABLE_LINE.match(line)
+    cause = decode_record(stated[1]) if stated else None
+    return RecordError(Reason.UNUSABLE, cause) if isinstance(cause, str) else error
 
 
 class _IrregularError(Exception):
