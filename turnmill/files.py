@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 import uuid
 from collections.abc import Iterable
 from contextlib import suppress
@@ -127,11 +128,14 @@ class Files:
         """Every file at any depth below `folder`, or only those right in it, sorted by path."""
         system, inner = _locate(folder.rstrip("/") or "/")
         found = system.get_file_info(pafs.FileSelector(inner, recursive=recursive, allow_not_found=True))
-        return sorted(
-            FileInfo(join(folder, info.path[len(inner) :].lstrip("/")), info.size, info.mtime_ns / 1e9)
-            for info in found
-            if info.is_file
-        )
+        try:
+            return sorted(
+                FileInfo(join(folder, info.path[len(inner) :].lstrip("/")), info.size, info.mtime_ns / 1e9)
+                for info in found
+                if info.is_file
+            )
+        except UnicodeDecodeError as error:
+            raise _bad_name(os.fsdecode(error.object)) from None
 
     def delete(self, paths: Iterable[str]) -> None:
         """Remove the files. One that is gone already is no error."""
@@ -163,8 +167,14 @@ def _write_locally(path: str, data: bytes | pa.Buffer) -> None:
         os.close(descriptor)
 
 
+def _bad_name(path: str) -> TurnmillError:
+    return TurnmillError(f"The name of {path} is not UTF-8. Rename the file.")
+
+
 def _locate(path: str) -> tuple[pafs.FileSystem, str]:
     if not is_remote(path):
+        if re.search("[\ud800-\udfff]", path):
+            raise _bad_name(path)
         return pafs.LocalFileSystem(), os.path.abspath(path)
     scheme, bucket, name = split_url(path)
     return _bucket_system(scheme, bucket), f"{bucket}/{name}".rstrip("/")

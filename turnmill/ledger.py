@@ -40,6 +40,10 @@ class Count(StrEnum):
     ASSISTANT_TURNS = "assistant_turns"
 
 
+# The reasons for rejecting a single episode, whose conversation is still stored.
+TOO_LONG, REFUSED = "too long", "refused by the chat template"
+
+
 class Reject(NamedTuple):
     """One line of `rejects/*.jsonl`."""
 

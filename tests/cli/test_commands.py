@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests.building import chat, message_lines, read_rejects, read_rows, read_summary, write_messages
@@ -93,3 +95,19 @@ def test_a_wrong_config_exits_with_2(turnmill, config, words):
     code, _, err = turnmill("run", "job.yaml")
     assert code == 2
     assert words in err
+
+
+def test_delta_encoded_parquet_is_read(turnmill, tmp_path):
+    pairs = pa.table({"question": [f"q{n}" for n in range(50)], "answer": ["a"] * 50})
+    pq.write_table(pairs, "a.parquet", use_dictionary=False, column_encoding="DELTA_BYTE_ARRAY")
+    assert turnmill("run", "a.parquet", "--output", "out").code == 0
+    assert len(read_rows(tmp_path / "out")) == 50
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+@pytest.mark.parametrize("path", ["in", "in/a\udcff.jsonl"], ids=["folder", "file"])
+def test_a_name_that_is_not_utf8_is_named(turnmill, path):
+    write_messages(Path("in/a\udcff.jsonl"), CHATS)
+    code, _, err = turnmill("run", path, "--output", "out")
+    assert code == 1
+    assert "a\\udcff.jsonl is not UTF-8" in err

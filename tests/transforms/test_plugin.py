@@ -189,3 +189,12 @@ def test_the_yaml_example(tmp_path):
     )
     assert {row["topic"] for row in read_rows(tmp_path)} == {"repairs", "rentals", "sales"}
     assert read_summary(tmp_path)["batch_size"] == 8
+
+
+def test_a_pool_field_that_was_not_read_is_an_error(tmp_path):
+    data = write_messages(tmp_path / "a.jsonl", [chat("a", "b")], topic="t")
+    p = pipeline()
+    written = p | ReadConversations(data) | AccumulateEpisodes() | WriteEpisodes(tmp_path / "out")
+    written | PlanBatches() | MeasureExposure(cell="topic")
+    with pytest.raises(RuntimeError, match="'topic', which was not read"):
+        p.run()

@@ -17,7 +17,7 @@ from turnmill.episodes.targets import count_outcomes, find_targets, rejects_of, 
 from turnmill.episodes.tokens import fit_windows
 from turnmill.episodes.transcript import Transcript, turn_texts
 from turnmill.episodes.windows import Windows, is_emptied, starting_from, whole_windows
-from turnmill.ledger import Count, Reject
+from turnmill.ledger import REFUSED, TOO_LONG, Count, Reject
 
 
 def accumulate_episodes(block: Conversations, settings: EpisodeSettings, split: SplitSettings) -> Episodes:
@@ -91,11 +91,11 @@ def _spread(per_episode: NDArray[Any], targets: Ints, turns: int) -> NDArray[Any
 def _too_long(block: Conversations, texts: pa.Array, targets: Ints) -> list[Reject]:
     quoted = pa.FixedSizeListArray.from_arrays(texts.take(targets), 1)
     detail = "no context fits beside this continuation within max_context_turns and max_tokens"
-    return rejects_of(block, block.owner[targets], "too long", detail, quoted)
+    return rejects_of(block, block.owner[targets], TOO_LONG, detail, quoted)
 
 
 def _refused(block: Conversations, texts: pa.Array, targets: Ints, refusals: dict[int, str]) -> list[Reject]:
     chosen = targets[list(refusals)]
     quoted = pa.FixedSizeListArray.from_arrays(texts.take(chosen), 1)
-    rejects = rejects_of(block, block.owner[chosen], "refused by the chat template", "", quoted)
+    rejects = rejects_of(block, block.owner[chosen], REFUSED, "", quoted)
     return [each._replace(detail=why) for each, why in zip(rejects, refusals.values(), strict=True)]

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from turnmill.arrays import Ints, Records
 from turnmill.config import ExposureSettings
+from turnmill.errors import UsageError
 from turnmill.exposure.census import Census
 from turnmill.exposure.cohorts import Cohorts
 from turnmill.exposure.pairs import episode_pairs, pair_columns, possible_pairs
@@ -105,6 +106,11 @@ def subjects(draft: Draft, settings: ExposureSettings) -> Iterator[Subject]:
     if is_measured(draft, settings):
         return
     store, catalog, plan = draft.store, draft.catalog, draft.catalog.plan().plan
+    for name in (*settings.cell, *settings.candidate):
+        if not any(name in source.fields for source in catalog.sources.values()):
+            raise UsageError(
+                f"The pool needs the field {name!r}, which was not read. Add it to the source's keep."
+            )
     if settings.possible:
         yield PossibleSubject(settings, store.files)
     cohorts, has_tokens = Cohorts.of(plan), bool(catalog.settings.tokenizer)

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 import msgspec
 
 from turnmill.exposure.view import LISTED, Answer, View
+from turnmill.ledger import REFUSED, TOO_LONG
 
 # The rejects of single turns, which lookups find in their stored conversations.
-_STORED = ("too long", "refused by the chat template")
+_STORED = (TOO_LONG, REFUSED)
 _WORD = re.compile(r"[A-Za-z0-9]+")
 
 

@@ -1,6 +1,5 @@
 """The commit: `dataset.json` is written last, and what it does not list is removed after it."""
 
-import posixpath
 import re
 
 import msgspec
@@ -18,6 +17,8 @@ CARD, REPORT, SUMMARY = "README.md", "report.html", "exposure/summary.json"
 _PUBLISHED = re.compile(
     r"(episodes/train|episodes/validation|manifests|rejects)/[0-9-]+-[0-9a-f]{32}\.(parquet|jsonl)"
 )
+# A commit leaves these to the launcher, since a second attempt at it may be writing one.
+_SCRATCH = re.compile(rf"{STAGING}/spill/.+|(.*/)?{re.escape(TEMPORARY_PREFIX)}[0-9a-f]{{32}}")
 _INTERNAL = re.compile(r"store/(staging/.+|(blocks|fates|rows|reports)/[0-9a-f]{32}\.(arrow|html))")
 
 
@@ -76,8 +77,7 @@ def roll_back(store: Store, catalog: Catalog | None) -> None:
     """Take what a failed run wrote out of readers' sight. Its staged work stays for the next run."""
     listed = {stored.path for stored in catalog.files()} if catalog else set()
     names = _names(store)
-    spilled = [name for name in names if name.startswith(f"{STAGING}/spill")]
-    store.files.delete(map(store.path, spilled))
+    store.files.delete(store.path(name) for name in names if _SCRATCH.fullmatch(name))
     if catalog:
         write_views(store, catalog)
     elif any(_PUBLISHED.fullmatch(name) for name in names):
@@ -120,5 +120,4 @@ def _names(store: Store) -> list[str]:
 
 
 def _is_own(name: str) -> bool:
-    is_temporary = re.fullmatch(re.escape(TEMPORARY_PREFIX) + "[0-9a-f]{32}", posixpath.basename(name))
-    return bool(is_temporary or _PUBLISHED.fullmatch(name) or _INTERNAL.fullmatch(name))
+    return bool(_PUBLISHED.fullmatch(name) or _INTERNAL.fullmatch(name))

@@ -148,4 +148,4 @@ def suspects(error: TurnmillError, ready: Ready) -> Sequence[Key]:
     if not isinstance(error, ShardError):
         return list(ready)
     by_path = [key for key in ready if key[1] == error.path]
-    return by_path or [key for key, shard in ready.items() if shard.name == error.path]
+    return by_path or [key for key in ready if key[1].endswith(f"/{error.path}")]

@@ -94,9 +94,11 @@ def _repetitive_columns(metadata: pq.FileMetaData) -> list[str]:
     """Those that stay encoded until a batch is measured, because their stored size says little."""
     strings = {each.name for each in metadata.schema.to_arrow_schema() if each.type == pa.string()}
     groups = map(metadata.row_group, range(min(metadata.num_row_groups, _GROUPS_JUDGED)))
-    columns = (group.column(at) for group in groups for at in range(group.num_columns))
+    columns = [group.column(at) for group in groups for at in range(group.num_columns)]
     found = {each.path_in_schema for each in columns if each.total_uncompressed_size < 64 * each.num_values}
-    return sorted(found & strings)
+    # Arrow cannot read the delta encodings as a dictionary.
+    deltas = {each.path_in_schema for each in columns if any("DELTA" in name for name in each.encodings)}
+    return sorted((found & strings) - deltas)
 
 
 def _decoded_size(records: pa.StructArray) -> int:
