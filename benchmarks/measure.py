@@ -45,6 +45,10 @@ def median_cost(costs: Sequence[Cost]) -> Cost:
 
 
 def _sample(root: psutil.Process, peaks: list[int], ended: threading.Event) -> None:
+    tree = [root]
     while not ended.wait(0.05):
         with suppress(psutil.Error):
-            peaks.append(sum(each.memory_info().rss for each in (root, *root.children(recursive=True))))
+            # Finding children reads all of /proc, which would take a share of the cores being measured.
+            if len(peaks) % 10 == 0:
+                tree = [root, *root.children(recursive=True)]
+            peaks.append(sum(each.memory_info().rss for each in tree if each.is_running()))

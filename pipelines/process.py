@@ -15,8 +15,6 @@ def main() -> None:
     _reuse_freed_memory()
     # Imports make a million objects and no garbage, and the default would search them hundreds of times.
     gc.set_threshold(50_000)
-    # A thread that comes back from a short kernel would otherwise wait 5 ms for the GIL.
-    sys.setswitchinterval(0.0005)
     with without_pandas():
         import pyarrow
 
