@@ -28,7 +28,7 @@ from turnmill.pipelines.runners import LostContact, Runner
 from turnmill.store.catalog import Catalog, ShardRecord
 from turnmill.store.folder import CATALOG, JOB, STAGING, Draft, Store, checksum
 from turnmill.store.lock import writer_lock
-from turnmill.store.plans import with_plan
+from turnmill.store.plans import no_plan_to_continue, with_plan
 from turnmill.store.publish import require_whole, roll_back, sweep
 from turnmill.streaming.rotation import Rotation, find_rotations, record_rotations
 from turnmill.transforms._files import BeamFiles
@@ -55,8 +55,7 @@ def commit(
     store.is_own()  # refuses someone else's folder, before anything is listed
     listing = list_shards(config.sources, store.files, config.output)
     if unmatched := unmatched_paths(config.sources, listing, store.files):
-        stored = store.find(CATALOG)
-        require_matches(unmatched, None if stored is None else store.decode(stored))
+        require_matches(unmatched, store.last_commit())
     with writing(config, runner) as writer:
         try:
             return writer.commit(listing, overwrite=overwrite, from_step=from_step)
@@ -81,10 +80,9 @@ def writing(config: Config, runner: Runner) -> Iterator["Writer"]:
 
 def _follow_rotations(store: Store, config: Config, listing: Listing, refused: str) -> bool:
     """If the refused shard's committed bytes go by another name now, commit where such shards have gone."""
-    stored = store.find(CATALOG)
-    if stored is None:
+    catalog = store.last_commit()
+    if catalog is None:
         return False
-    catalog = store.decode(stored)
     candidates = find_changes(listing, catalog.shards).candidates
     if not any(each.previous and each.shard.path == refused for each in candidates):
         return False
@@ -94,9 +92,7 @@ def _follow_rotations(store: Store, config: Config, listing: Listing, refused: s
     for source in (each for each in config.sources if each.name not in with_rows):
         changed = [each.shard for each in candidates if each.source == source.name]
         rotations += find_rotations(source, catalog.shards, changed, store.files)
-    # The oldest log may drop out, as the next takes its name. Any other loss is an edit.
-    taken = {moved_to.path for _, moved_to in rotations if moved_to}
-    if not taken or not all(moved_to or record.path in taken for record, moved_to in rotations):
+    if not rotations:
         return False
     record_rotations(store, catalog, rotations)
     return True
@@ -126,7 +122,7 @@ class Writer(NamedTuple):
             sizes = {shard.size for shards in listing.values() for shard in shards}
             require_rebuildable((record for record in missing if record.size not in sizes), config.output)
         elif from_step:
-            raise UsageError(f"--from-step continues a plan, and {config.output} has none yet. Leave it out.")
+            raise no_plan_to_continue(config.output)
         changes = find_changes(listing, base.shards if base else ())
 
         if base and not changes.candidates and (not plan or self._is_planned(base, from_step)):
@@ -173,5 +169,4 @@ class Writer(NamedTuple):
         with suppress(OSError, TurnmillError):
             self.store.unchanged(JOB, job.orders_checksum)
             self.store.files.delete([self.store.path(JOB)])
-            stored = self.store.find(CATALOG)
-            roll_back(self.store, None if stored is None else self.store.decode(stored))
+            roll_back(self.store, self.store.last_commit())

@@ -14,8 +14,7 @@ from turnmill.intake.changes import Listing, list_shards, require_same_settings
 from turnmill.pipelines.commit import Writer, writing
 from turnmill.pipelines.runners import Runner
 from turnmill.store.catalog import Catalog
-from turnmill.store.folder import CATALOG
-from turnmill.store.plans import with_plan
+from turnmill.store.plans import no_plan_to_continue, with_plan
 from turnmill.streaming.arrivals import Arrivals, Ready, suspects
 from turnmill.streaming.inbox import Inbox
 from turnmill.streaming.rotation import find_rotations, record_rotations
@@ -79,12 +78,12 @@ class Watcher:
     ) -> None:
         self._writer, self._reporter, self.from_step, self._clock = writer, reporter, from_step, clock
         config, store = writer.config, writer.store
-        self._catalog = store.catalog() if store.files.stat(store.path(CATALOG)) else None
+        self._catalog = store.last_commit()
         if self._catalog:
             require_same_settings(config, self._catalog, self._list())
             with_plan(self._catalog, config.batches, from_step)  # refuses a step that the plan lacks
         elif from_step:
-            raise UsageError(f"--from-step continues a plan, and {config.output} has none yet. Leave it out.")
+            raise no_plan_to_continue(config.output)
         self._arrivals = Arrivals(config, store.files, self._catalog.shards if self._catalog else ())
         # None until this watch has planned: the last one may have been killed, or had other `batches`.
         self._planned: tuple[float, Catalog] | None = None

@@ -65,12 +65,6 @@ def run_offsets(opens: Flags) -> Ints:
     return np.append(np.flatnonzero(opens), len(opens))
 
 
-def grouped(keys: NDArray[Any]) -> tuple[Ints, Ints]:
-    """An order that brings equal keys together, ascending, and the offsets of their runs in it."""
-    order = np.argsort(keys)
-    return order, run_offsets(changes(keys[order]))
-
-
 def has_twin(opens: Flags) -> Flags:
     """The rows whose run has more than one row."""
     twinned: Flags = ~(opens & np.append(opens[1:], True))

@@ -195,6 +195,17 @@ def label_codes(column: pa.Array | pa.ChunkedArray) -> tuple[NDArray[np.int32], 
     return values(array.indices.fill_null(-1)), array.dictionary.to_pylist()
 
 
+def without_unused_labels(column: pa.Array) -> pa.Array:
+    """A dictionary column with just the values that it uses, in order of use.
+
+    Otherwise it would carry those of rows that were filtered out, and its bytes would depend on its past.
+    """
+    if not pa.types.is_dictionary(column.type):
+        return column
+    used = column.indices.dictionary_encode()
+    return pa.DictionaryArray.from_arrays(used.indices, column.dictionary.take(used.dictionary), safe=False)
+
+
 def stacked(tables: Sequence[pa.Table]) -> pa.Table:
     """The tables end to end, with null where one lacks a column."""
     return pa.concat_tables(tables, promote_options="default").combine_chunks()

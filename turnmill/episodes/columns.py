@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from turnmill.arrays import Ints, offsets_of, slices_by_weight, string_offsets, values, whole
-from turnmill.blocks import FIELD_PREFIX, LABEL, Kind, labels
+from turnmill.blocks import FIELD_PREFIX, LABEL, Kind, labels, without_unused_labels
 from turnmill.episodes.block import Episodes, Fate
 from turnmill.episodes.chat import message_lists, message_table, prompt_rows
 from turnmill.episodes.transcript import Transcript, turn_texts
@@ -118,13 +118,11 @@ class EpisodeColumns:
 
     def _chat(self, windows: Windows, about: pa.Table, shared: bool) -> dict[str, pa.Array]:
         messages, one_each = self.tables["messages"], offsets_of(np.ones(len(about), np.int64))
-        # A row group's dictionary should hold the tools of its own rows only.
-        tools = whole(about["tools"])
-        used = tools.indices.dictionary_encode()
         return {
             "prompt": message_lists(messages, *prompt_rows(windows, len(messages) - 1), shared=shared),
             "completion": message_lists(messages, windows.target, one_each, shared=shared),
-            "tools": pa.DictionaryArray.from_arrays(used.indices, tools.dictionary.take(used.dictionary)),
+            # A row group's dictionary should hold the tools of its own rows only.
+            "tools": without_unused_labels(whole(about["tools"])),
         }
 
 

@@ -66,15 +66,19 @@ class Store:
             )
         return data or b""
 
-    def catalog(self) -> Catalog:
-        """The last commit."""
+    def last_commit(self) -> Catalog | None:
         data = self.find(CATALOG)
-        if data is None:
+        return None if data is None else self.decode(data)
+
+    def catalog(self) -> Catalog:
+        """The last commit, which must exist."""
+        catalog = self.last_commit()
+        if catalog is None:
             raise UsageError(
                 f"{self.root} has no {CATALOG}, so it is not a finished Turnmill dataset. "
                 "Give the output folder of a successful `turnmill run`."
             )
-        return self.decode(data)
+        return catalog
 
     def decode(self, data: bytes) -> Catalog:
         try:

@@ -22,13 +22,17 @@ def with_plan(catalog: Catalog, settings: BatchSettings, from_step: int | None =
     )
 
 
+def no_plan_to_continue(where: str) -> UsageError:
+    return UsageError(f"--from-step continues a plan, and {where} has none yet. Leave it out.")
+
+
 def _next_plan(catalog: Catalog, settings: BatchSettings, from_step: int | None) -> Plan:
     runs = [(tally.source, tally.kept) for block in catalog.blocks_of("train") for tally in block.tallies]
     repeats = {name: record.source.repeat for name, record in catalog.sources.items()}
     segment = segment_for(settings, runs, repeats, from_step or 0)
     if not catalog.plans:
         if from_step:
-            raise UsageError("--from-step continues a plan, and this dataset has none yet. Leave it out.")
+            raise no_plan_to_continue("this dataset")
         return Plan((segment,))
     current = catalog.plan().plan
     # A plan that was continued stays as it is until the episodes or the settings change.

@@ -6,6 +6,7 @@ from typing import BinaryIO
 import pyarrow as pa
 
 from turnmill.arrays import whole
+from turnmill.blocks import without_unused_labels
 
 _NULLS = "nulls"
 
@@ -20,7 +21,7 @@ def encode_tables(tables: Mapping[str, pa.Table], *, compressed: bool = True) ->
                 nulls.append(pa.field(f"{table_name}.{name}", column.type))
             else:
                 columns[f"{table_name}.{name}"] = pa.LargeListArray.from_arrays(
-                    [0, len(column)], _own(column)
+                    [0, len(column)], without_unused_labels(column)
                 )
     metadata = {name: str(len(table)) for name, table in tables.items()}
     batch = pa.record_batch(columns, metadata={**metadata, _NULLS: pa.schema(nulls).serialize().hex()})
@@ -57,14 +58,3 @@ def decode_tables(
         if wanted(table, name):
             tables[table][name] = pa.nulls(sizes[table], field.type)
     return {name: pa.table(columns) for name, columns in tables.items()}
-
-
-def _own(column: pa.Array) -> pa.Array:
-    """A dictionary column with just the values that it uses, in order of use.
-
-    Otherwise it would carry those of rows that were filtered out, and its bytes would depend on its past.
-    """
-    if not pa.types.is_dictionary(column.type):
-        return column
-    used = column.indices.dictionary_encode()
-    return pa.DictionaryArray.from_arrays(used.indices, column.dictionary.take(used.dictionary), safe=False)
