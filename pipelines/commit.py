@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
+from turnmill.commit.decontamination import is_screened, require_no_looser
 from turnmill.commit.plans import no_plan_to_continue, with_plan
 from turnmill.commit.recipe import Recipe, require_same_recipes
-from turnmill.commit.screening import is_screened, require_no_looser
 from turnmill.config import Config
 from turnmill.episodes.tokenizer import with_tokenizer_checked
 from turnmill.errors import ShardChanged, ShardError, TurnmillError, UsageError
@@ -18,7 +18,7 @@ from turnmill.intake.changes import (
     gone_shards,
 )
 from turnmill.intake.job import Job, configured
-from turnmill.intake.writer import PendingCommit, abandon, list_input, locked
+from turnmill.intake.launch import PendingCommit, abandon, list_input, locked
 from turnmill.overlap.items import read_items
 from turnmill.pipelines.batch import add_to_dataset
 from turnmill.pipelines.runners import LostContact, Runner

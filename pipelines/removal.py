@@ -14,7 +14,7 @@ from turnmill.config.overlap import OverlapSettings
 from turnmill.episodes.outcomes import WANTED
 from turnmill.errors import TurnmillError
 from turnmill.files import Files
-from turnmill.intake.writer import locked
+from turnmill.intake.launch import locked
 from turnmill.pipelines.runners import choose_runner
 from turnmill.removal.erasure import without_selected
 from turnmill.removal.rejects import count_rejects

@@ -12,7 +12,7 @@ from turnmill.config import Source
 from turnmill.errors import ShardChanged, ShardError, TurnmillError, UsageError, disk_error
 from turnmill.files import is_remote
 from turnmill.intake.changes import Listing, list_shards, require_same_settings
-from turnmill.intake.recording import rotated_away
+from turnmill.intake.read_offsets import rotated_away
 from turnmill.intake.restart import clear_leftovers
 from turnmill.pipelines.commit import Writer
 from turnmill.store.catalog import Catalog

@@ -7,9 +7,9 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.pvalue import TaggedOutput
 
-from turnmill.commit.comparing import REQUEST, CompareTask, compare_tasks, with_compared
-from turnmill.commit.screening import Screened, ScreenTask, plan_screen, with_screened
-from turnmill.commit.stages import StageTask, plan_stages
+from turnmill.commit.decontamination import Screened, ScreenTask, plan_screen, with_screened
+from turnmill.commit.earlier_versions import StageTask, plan_stages
+from turnmill.commit.near_duplicates import REQUEST, CompareTask, compare_tasks, with_compared
 from turnmill.config.overlap import OverlapSettings
 from turnmill.dedupe.filter import by_block
 from turnmill.overlap.candidates import BAND, CANDIDATE, Thresholds, find_candidates, likeliest

@@ -5,7 +5,8 @@ from operator import attrgetter
 
 import apache_beam as beam
 
-from turnmill.commit.reviving import (
+from turnmill.commit.earlier_versions import plan_superseding, supersede
+from turnmill.commit.readmission import (
     copy_revived,
     plan_reopening,
     plan_revival,
@@ -13,7 +14,6 @@ from turnmill.commit.reviving import (
     with_copies,
     with_reopened,
 )
-from turnmill.commit.superseding import plan_superseding, supersede
 from turnmill.store.folder import Draft
 from turnmill.transforms._common import ForEach, map_each
 

@@ -15,13 +15,13 @@ from turnmill.blocks import Block, Conversations, Place, Rows
 from turnmill.commit.staging import Receipt, finished_receipts, stage_rows
 from turnmill.config import Source
 from turnmill.intake.changes import find_changes, list_shards, require_matches, unmatched_paths
+from turnmill.intake.chunk_scan import Chunk, ChunkScan, plan_chunks, scan_chunks
+from turnmill.intake.earlier_rows import load_earlier_rows, plan_row_loads
 from turnmill.intake.job import Job, handovers
 from turnmill.intake.part_reader import PartReader
 from turnmill.intake.parts import Intake, Part, plan_parts
-from turnmill.intake.recording import Committed
-from turnmill.intake.regather import load_earlier_rows, plan_row_loads
-from turnmill.intake.scan import Chunk, ChunkScan, plan_chunks, scan_chunks
-from turnmill.intake.scanned import scanned_shards
+from turnmill.intake.read_offsets import Committed
+from turnmill.intake.shard_scan import scanned_shards
 from turnmill.ledger import Count, Ledger
 from turnmill.reading.deciding import decided
 from turnmill.transforms._common import Collect, FanOut, flat_map, map_each, numbered, record_metrics, started

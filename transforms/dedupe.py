@@ -8,8 +8,8 @@ import apache_beam as beam
 
 from turnmill.blocks import Place
 from turnmill.commit.compaction import compact, plan_compactions, with_compacted
-from turnmill.commit.drafting import with_receipts
-from turnmill.commit.screening import under_rules
+from turnmill.commit.decontamination import under_rules
+from turnmill.commit.draft import with_receipts
 from turnmill.commit.staging import stage_episodes
 from turnmill.config.overlap import OverlapSettings
 from turnmill.episodes.block import Episodes

@@ -11,7 +11,7 @@ from turnmill.config import Config, load_config
 from turnmill.config.loading import anchored
 from turnmill.files import absolute
 from turnmill.intake.job import Job
-from turnmill.intake.writer import PendingCommit, abandon, list_input, locked
+from turnmill.intake.launch import PendingCommit, abandon, list_input, locked
 from turnmill.store.folder import CATALOG, Draft, Store, checksum
 from turnmill.transforms._common import map_each
 from turnmill.transforms._files import BeamFiles

@@ -6,7 +6,7 @@ from typing import Any
 
 import apache_beam as beam
 
-from turnmill.commit.drafting import as_first_commit, new_dataset, require_episodes
+from turnmill.commit.draft import as_first_commit, new_dataset, require_episodes
 from turnmill.commit.publish import publish, publish_rejects
 from turnmill.commit.staging import Receipt, stage_episodes
 from turnmill.config.overlap import OverlapSettings, Screening

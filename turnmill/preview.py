@@ -8,7 +8,7 @@ import numpy as np
 
 from turnmill.arrays import values
 from turnmill.blocks import Conversations, Role, Rows, with_columns
-from turnmill.commit.yields import describe_yield
+from turnmill.commit.source_checks import describe_yield
 from turnmill.config import Config, Fields, Reading, Source
 from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.columns import episode_table

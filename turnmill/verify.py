@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 
 from turnmill import tuning
 from turnmill.arrays import buckets_of, split_by, values
-from turnmill.commit.comparing import count_near_leaks
 from turnmill.commit.filtering import FilterTask, concerned_blocks
 from turnmill.commit.lock import LOCK
+from turnmill.commit.near_duplicates import count_near_leaks
 from turnmill.commit.publish import CARD, stale_views, strays
 from turnmill.commit.recovery import is_original, remedy_for
 from turnmill.dedupe.duplicates import Duplicates

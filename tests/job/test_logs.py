@@ -18,10 +18,10 @@ from turnmill.config import Source
 from turnmill.errors import ShardChanged, ShardError
 from turnmill.files import Files
 from turnmill.intake.changes import find_changes, gone_shards, list_shards
+from turnmill.intake.chunk_scan import ChangedShard, plan_chunks, scan_chunks
 from turnmill.intake.parts import plan_parts, read_part
-from turnmill.intake.recording import Committed, lost_by_overwriting
-from turnmill.intake.scan import ChangedShard, plan_chunks, scan_chunks
-from turnmill.intake.scanned import scanned_shards
+from turnmill.intake.read_offsets import Committed, lost_by_overwriting
+from turnmill.intake.shard_scan import scanned_shards
 from turnmill.reading import Shard
 from turnmill.reading.content import Content
 from turnmill.reading.deciding import decided

@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 from turnmill.commit.lock import writer_lock
 from turnmill.config import load_config
 from turnmill.files import FileInfo, Files
-from turnmill.intake import writer
+from turnmill.intake import launch
 from turnmill.pipelines import cli, commit
 from turnmill.pipelines.runners import choose_runner
 from turnmill.pipelines.runners.preflight import IMAGE_BEAM, IMAGE_PYTHON
@@ -86,7 +86,7 @@ def bucket_on_disk(monkeypatch, tmp_path):
             ]
 
     monkeypatch.setattr(commit, "BeamFiles", Bucket)
-    monkeypatch.setattr(writer, "writer_lock", lambda output, files: writer_lock(local(output), files))
+    monkeypatch.setattr(launch, "writer_lock", lambda output, files: writer_lock(local(output), files))
     return Bucket
 
 

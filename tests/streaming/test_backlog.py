@@ -7,7 +7,7 @@ import apache_beam as beam
 
 from tests.streaming.helpers import message_source, utterance
 from turnmill.files import Files
-from turnmill.streaming.holding import HeldConversations
+from turnmill.streaming.held_conversations import HeldConversations
 from turnmill.streaming.inbox import Inbox
 from turnmill.streaming.messages import MessageReader
 from turnmill.streaming.release import MAX_HELD_BYTES, HeldState

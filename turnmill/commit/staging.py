@@ -10,8 +10,8 @@ import msgspec
 import pyarrow as pa
 
 from turnmill.blocks import FIELD_PREFIX, Conversations, Place, Rows
+from turnmill.commit.earlier_versions import extensions_in
 from turnmill.commit.recipe import Recipe
-from turnmill.commit.superseding import extensions_in
 from turnmill.config import Source
 from turnmill.episodes.block import Episodes
 from turnmill.errors import Damaged

@@ -9,7 +9,7 @@ from turnmill.config import Config, Source
 from turnmill.config.private_names import is_recorded_as
 from turnmill.errors import TurnmillError
 from turnmill.files import Files
-from turnmill.intake.scan import ChangedShard
+from turnmill.intake.chunk_scan import ChangedShard
 from turnmill.reading import Shard, find_shards
 from turnmill.store.catalog import Catalog, ShardRecord
 

@@ -7,20 +7,25 @@ import msgspec
 from msgspec.structs import replace
 
 from turnmill.blocks import Conversations
-from turnmill.commit.drafting import with_receipts
+from turnmill.commit.draft import with_receipts
 from turnmill.commit.recipe import Recipe, require_same_recipes
 from turnmill.commit.staging import Receipt, discard_receipts, stage_episodes
 from turnmill.config import Config
 from turnmill.episodes.block import Episodes
 from turnmill.errors import TurnmillError, UsageError
 from turnmill.intake.changes import require_rebuildable
-from turnmill.intake.hiding import hidden_changes, revealed_changes, with_hidden_names, with_hidden_shards
+from turnmill.intake.chunk_scan import ChangedShard, Chunk, ChunkScan, plan_chunks
+from turnmill.intake.masked_paths import (
+    hidden_changes,
+    revealed_changes,
+    with_hidden_names,
+    with_hidden_shards,
+)
 from turnmill.intake.parts import Intake, plan_parts
-from turnmill.intake.rebuilding import with_stored_parts
-from turnmill.intake.recording import Committed, lost_by_overwriting
-from turnmill.intake.removed import Removed
-from turnmill.intake.scan import ChangedShard, Chunk, ChunkScan, plan_chunks
-from turnmill.intake.scanned import scanned_shards
+from turnmill.intake.read_offsets import Committed, lost_by_overwriting
+from turnmill.intake.rebuild import with_stored_parts
+from turnmill.intake.shard_scan import scanned_shards
+from turnmill.intake.tombstones import Removed
 from turnmill.ledger import Ledger, Reject, encode_rejects
 from turnmill.steps import apply_on_read
 from turnmill.steps.step import Read

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from turnmill.errors import ShardError
 from turnmill.files import Files
 from turnmill.intake.checksums import starts_with
-from turnmill.intake.scanned import ScannedShard
+from turnmill.intake.shard_scan import ScannedShard
 from turnmill.reading import Shard
 from turnmill.reading.content import Content
 from turnmill.reading.problems import FileError

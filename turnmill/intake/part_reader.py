@@ -7,9 +7,9 @@ from turnmill.blocks import Conversations, Rows
 from turnmill.config import Config, Source
 from turnmill.config.steps import StepSettings
 from turnmill.files import Files
-from turnmill.intake.hiding import with_hidden_names
+from turnmill.intake.masked_paths import with_hidden_names
 from turnmill.intake.parts import Part, read_part
-from turnmill.intake.removed import Removed
+from turnmill.intake.tombstones import Removed
 from turnmill.reading.detection.decision import may_have_rows
 from turnmill.steps.step import Read, apply_on_read, as_gathered
 

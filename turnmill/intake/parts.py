@@ -9,10 +9,10 @@ from turnmill import tuning
 from turnmill.blocks import Conversations, Place, Rows
 from turnmill.config import Source
 from turnmill.files import Files
-from turnmill.intake.recording import Committed, NewContent, record_shards
-from turnmill.intake.scan import TYPICAL_COMPRESSION, cut_bytes
-from turnmill.intake.scanned import ScannedShard
-from turnmill.intake.stored_parts import StoredPart
+from turnmill.intake.chunk_scan import TYPICAL_COMPRESSION, cut_bytes
+from turnmill.intake.read_offsets import Committed, NewContent, record_shards
+from turnmill.intake.rebuild_input import StoredPart
+from turnmill.intake.shard_scan import ScannedShard
 from turnmill.ledger import Reject
 from turnmill.reading import Span, read_spans
 from turnmill.store.catalog import ShardRecord

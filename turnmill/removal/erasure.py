@@ -9,18 +9,18 @@ from msgspec.structs import replace
 
 from turnmill.arrays import Flags, Hashes, Records, values
 from turnmill.blocks import stacked
-from turnmill.commit.drafting import with_receipts
+from turnmill.commit.draft import with_receipts
 from turnmill.commit.staging import Receipt, save_rows, stage_episodes
 from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.erasing import erased
 from turnmill.fingerprints import combine, contents_of
-from turnmill.intake.regather import history_of
-from turnmill.intake.removed import Removed
+from turnmill.intake.earlier_rows import history_of
+from turnmill.intake.tombstones import Removed
 from turnmill.marks import conversation_marks, field_mark, id_marks, in_place
 from turnmill.originals import ORIGINAL_ID, value_digest, value_digests
-from turnmill.removal.regathering import Remainders
 from turnmill.removal.rejects import Location, RejectTest, erase_rejects
+from turnmill.removal.remainders import Remainders
 from turnmill.removal.selection import Selection
 from turnmill.store.blocks import load_block, load_tables, save_block
 from turnmill.store.catalog import BlockRecord, Removals, RowsRecord, StoredFile

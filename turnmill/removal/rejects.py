@@ -10,7 +10,7 @@ import numpy as np
 
 from turnmill.arrays import Hashes
 from turnmill.commit.compaction import put_in_place_of
-from turnmill.intake.removed import REMOVED_DETAIL
+from turnmill.intake.tombstones import REMOVED_DETAIL
 from turnmill.limits import REJECT_CHARACTERS
 from turnmill.marks import field_mark, reject_marks, spelled
 from turnmill.originals import original_id

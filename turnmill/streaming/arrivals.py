@@ -10,11 +10,11 @@ from turnmill.config.private_names import is_recorded_as
 from turnmill.errors import ShardError, TurnmillError
 from turnmill.files import Files, is_remote
 from turnmill.intake.changes import Listing, is_unchanged
-from turnmill.intake.writers import open_for_writing
+from turnmill.intake.open_files import open_for_writing
 from turnmill.reading import Shard
 from turnmill.reading.rotation import live_name
 from turnmill.store.catalog import ShardRecord
-from turnmill.streaming.unfinished import Ending, ending_of
+from turnmill.streaming.file_endings import Ending, ending_of
 
 Key = tuple[str, str]  # a source's name and a path
 Ready = dict[Key, Shard]

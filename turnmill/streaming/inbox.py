@@ -14,7 +14,7 @@ from turnmill.config import Source
 from turnmill.config.stream import Release
 from turnmill.errors import TurnmillError
 from turnmill.files import Files, join
-from turnmill.streaming.holding import HeldConversations
+from turnmill.streaming.held_conversations import HeldConversations
 from turnmill.streaming.landing import GrowingShard
 from turnmill.streaming.messages import Message, MessageReader
 from turnmill.streaming.watermark import Watermark

@@ -7,9 +7,9 @@ from itertools import chain
 from msgspec.structs import replace
 
 from turnmill.commit.recovery import recover
-from turnmill.commit.retraction import without_retracted
+from turnmill.commit.rejects import without_retracted
+from turnmill.commit.source_checks import require_some_episode
 from turnmill.commit.staging import EXAMPLES, Receipt
-from turnmill.commit.yields import require_some_episode
 from turnmill.config import Config
 from turnmill.errors import ShardError, TurnmillError, UsageError
 from turnmill.ledger import Count, count_of_reason

@@ -12,7 +12,7 @@ from turnmill.config import Source
 from turnmill.errors import ShardChanged, ShardError
 from turnmill.files import Files, is_remote
 from turnmill.intake.matching import Match, Matching
-from turnmill.intake.scanned import ScannedShard
+from turnmill.intake.shard_scan import ScannedShard
 from turnmill.reading import open_shard
 from turnmill.reading.growth import require_continuation
 from turnmill.reading.problems import blaming

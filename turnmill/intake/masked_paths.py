@@ -10,7 +10,7 @@ from turnmill.blocks import Rows, label_codes, labels, with_columns
 from turnmill.config import Config, Source
 from turnmill.config.private_names import revealer
 from turnmill.files import Files
-from turnmill.intake.scan import ChangedShard
+from turnmill.intake.chunk_scan import ChangedShard
 from turnmill.steps.step import Read
 from turnmill.store.catalog import Catalog, ShardRecord
 from turnmill.store.folder import Store

@@ -8,7 +8,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from turnmill.files import is_remote
-from turnmill.intake.scan import ChangedShard
+from turnmill.intake.chunk_scan import ChangedShard
 
 
 def with_writers(changed: list[ChangedShard]) -> list[ChangedShard]:

@@ -31,8 +31,8 @@ from turnmill.intake.changes import (
     unmatched_paths,
 )
 from turnmill.intake.job import Job, JobSpec
-from turnmill.intake.rebuilding import rebuild_start
-from turnmill.intake.writers import with_writers
+from turnmill.intake.open_files import with_writers
+from turnmill.intake.rebuild import rebuild_start
 from turnmill.reading.deciding import decided
 from turnmill.reading.settings import without_remedies
 from turnmill.store.catalog import Catalog

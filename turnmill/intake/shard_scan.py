@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from turnmill.errors import ShardChanged
 from turnmill.files import Files
 from turnmill.intake.checksums import checksum_of, head_among, starts_with, starts_with_format_1
-from turnmill.intake.scan import ChunkScan
+from turnmill.intake.chunk_scan import ChunkScan
 from turnmill.reading.content import Content, open_stored, page_digests, page_start
 from turnmill.reading.shards import Pin
 from turnmill.store.catalog import ShardRecord

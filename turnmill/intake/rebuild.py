@@ -9,7 +9,7 @@ from turnmill.commit.recipe import Recipe, differences
 from turnmill.config import Config, Source
 from turnmill.errors import UsageError
 from turnmill.intake.parts import Intake, Part
-from turnmill.intake.stored_parts import StoredPart, stored_contents
+from turnmill.intake.rebuild_input import StoredPart, stored_contents
 from turnmill.ledger import NO_LOSS_BY, Count
 from turnmill.store.catalog import FORMAT_VERSION, Catalog, SourceRecord
 from turnmill.store.folder import Store, signature
