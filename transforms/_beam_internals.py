@@ -6,6 +6,7 @@ A user's own pipeline meets only `file_system_options` and `Stateless`. The rest
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -16,8 +17,11 @@ from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOpt
 from apache_beam.pipeline import PipelineVisitor
 from apache_beam.portability.api import beam_fn_api_pb2
 from apache_beam.runners.portability.fn_api_runner.fn_runner import BundleManager, FnApiRunner
+from apache_beam.runners.worker.statesampler import StateSampler
 from apache_beam.transforms.core import get_function_args_defaults
 from apache_beam.typehints.typecheck import AbstractDoFnWrapper
+
+_SAMPLING_MS = 5
 
 _worker = threading.local()
 
@@ -65,7 +69,7 @@ class EmbeddedRunner(FnApiRunner):
 
     def run_pipeline(self, pipeline: beam.Pipeline, options: Any) -> Any:
         pipeline.visit(_AddStops())
-        with ThreadPoolExecutor(self._workers, "turnmill-worker") as self._threads:
+        with _brisk_sampling(), ThreadPoolExecutor(self._workers, "turnmill-worker") as self._threads:
             return super().run_pipeline(pipeline, options)
 
     def _get_bundle_manager(self, stage: Any) -> Any:
@@ -73,6 +77,19 @@ class EmbeddedRunner(FnApiRunner):
         if stage.stage.is_stateful():
             return super()._get_bundle_manager(stage)
         return _ParallelBundles(stage, self._threads)
+
+
+@contextmanager
+def _brisk_sampling() -> Iterator[None]:
+    """A bundle ends only when Beam's sampler next wakes, up to 200 ms later, and no option sets that.
+
+    Over all its stages, a job of ten seconds would stand still for most of one.
+    """
+    defaults, StateSampler.__init__.__defaults__ = StateSampler.__init__.__defaults__, (_SAMPLING_MS,)
+    try:
+        yield
+    finally:
+        StateSampler.__init__.__defaults__ = defaults
 
 
 class _ParallelBundles:
