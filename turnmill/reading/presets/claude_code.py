@@ -9,10 +9,11 @@ from turnmill.reading.presets.preset import FilePreset, Found, LeftOut, Message
 from turnmill.reading.presets.shared.api_messages import add_parts, text_in
 from turnmill.reading.presets.shared.assisted import MEDIA, chat_until_media
 from turnmill.reading.presets.shared.fields import Object, list_in, object_in
-from turnmill.reading.presets.shared.files import head_lines, json_lines
+from turnmill.reading.presets.shared.files import json_lines
 from turnmill.reading.problems import RecordError
 from turnmill.reading.values import as_key, at
 
+_LINES_JUDGED = 200
 # What the program writes in the user's name.
 _NOTICE = re.compile(
     r"\s*(<(local-)?command-|<bash-|<system-reminder>.*</system-reminder>\s*$|\[Request interrupted)",
@@ -21,9 +22,10 @@ _NOTICE = re.compile(
 
 
 def _fits(stored: Stored) -> bool:
-    if b'"parentUuid"' not in stored.head:
-        return False
-    return any({"parentUuid", "sessionId", "uuid"} <= object_in(line).keys() for line in head_lines(stored))
+    """Summaries and snapshots may come before the first message."""
+    lines = stored.head.splitlines()[:_LINES_JUDGED] if b'"parentUuid"' in stored.head else ()
+    records = (object_in(line.decode(errors="replace")) for line in lines)
+    return any({"parentUuid", "sessionId", "uuid"} <= record.keys() for record in records)
 
 
 def _read(stored: Stored) -> Iterator[tuple[int, Found | RecordError]]:

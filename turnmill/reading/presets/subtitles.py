@@ -32,9 +32,7 @@ class _Caption(NamedTuple):
 
 
 def _fits(stored: Stored) -> bool:
-    if b"-->" not in stored.head and not stored.head.startswith(b"WEBVTT"):
-        return False
-    lines = head_lines(stored)
+    lines = head_lines(stored, 2) or [""]
     is_numbered = lines[0].strip().isdecimal()
     return lines[0].startswith("WEBVTT") or any(map(_TIMING.match, lines[is_numbered : is_numbered + 1]))
 

@@ -1,6 +1,7 @@
 """How a preset opens a file of JSON or text."""
 
 import json
+import re
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
@@ -15,10 +16,16 @@ from turnmill.reading.problems import FileError
 from turnmill.reading.shards import Span
 from turnmill.reading.values import Path
 
+# Every part of every file is shown to each signature, so these keep a plain log from being searched.
+_OPENS_JSON = re.compile(rb'[\s\[]*\{\s*"')
+_BETWEEN_VALUES = re.compile(rb"\}\r?\n\{")
+
 
 def json_head(stored: Stored, key: str) -> Any:
     """The file's first JSON value, as far as its head goes, or None where that lacks the key."""
-    return _first_value(stored.head) if f'"{key}"'.encode() in stored.head else None
+    end = _BETWEEN_VALUES.search(stored.head)
+    first = stored.head[: end.start() + 1] if end else stored.head
+    return _first_value(first) if f'"{key}"'.encode() in first else None
 
 
 @lru_cache(maxsize=1)
@@ -45,7 +52,9 @@ def _numbered(found: Format, stored: Stored) -> Iterator[tuple[int, Any]]:
 
 
 def head_lines(stored: Stored, count: int = 200) -> list[str]:
-    """The first lines that are not blank."""
+    """The first lines that are not blank, of a text that is not JSON."""
+    if _OPENS_JSON.match(stored.head):
+        return []
     lines = (line.decode(errors="replace") for line in stored.whole_head.splitlines() if line.strip())
     return list(islice(lines, count))
 
