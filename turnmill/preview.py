@@ -98,7 +98,7 @@ def preview_source(source: Source, config: Config, files: Files) -> Preview:
 
 
 def _start_of(opened: Opened, decision: Decision) -> Conversations | None:
-    shard, batches = opened.stored.shard, list[Batch]()
+    shard, batches = opened.file.shard, list[Batch]()
     with blaming(shard.path):
         for batch in opened.format.first_batches(shard):
             batches += [converted(batch, decision.source.reader)] if len(batch) or batch.rejects else []

@@ -8,8 +8,8 @@ import pytest
 from tests.reading.support import source_of
 from turnmill.files import Files
 from turnmill.reading.formats.arrow import Arrow, is_arrow
+from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.formats.spreadsheet import Spreadsheet, is_spreadsheet
-from turnmill.reading.formats.stored import Stored
 from turnmill.reading.problems import FileError
 from turnmill.reading.shards import find_shards
 
@@ -18,7 +18,7 @@ FAQ = [["question", "answer"], ["How many shelves?", 12]]
 
 
 def stored_at(path):
-    return Stored(find_shards(source_of(path), Files())[0], Files(), "utf-8")
+    return ShardFile(find_shards(source_of(path), Files())[0], Files(), "utf-8")
 
 
 def records_of(found, stored):

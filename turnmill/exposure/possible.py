@@ -15,7 +15,7 @@ def possible_columns(path: str, names: Sequence[str], files: Files) -> Iterator[
     # Lookups import this package too, and need not wait for the readers.
     from turnmill.reading import Shard, Span
     from turnmill.reading.detection.formats import detect_format
-    from turnmill.reading.formats.stored import Stored
+    from turnmill.reading.formats.shard_file import ShardFile
     from turnmill.reading.problems import RecordError, blaming
     from turnmill.reading.values import as_text, at, path_to, trimmed
 
@@ -31,7 +31,7 @@ def possible_columns(path: str, names: Sequence[str], files: Files) -> Iterator[
         raise UsageError(f"exposure.possible names {path}, which is not a file. Correct the path.")
     shard = Shard(path, path, info.size, info.modified)
     with blaming(path):
-        found = detect_format(Stored(shard, files, "utf-8"), Source(path=(path,)))
+        found = detect_format(ShardFile(shard, files, "utf-8"), Source(path=(path,)))
         for batch in found.batches(Span(shard, 0, shard.size, 1)) if found else ():
             for reject in batch.rejects:
                 raise _bad_row(path, reject.line, f"{reject.reason} ({reject.detail})", names)

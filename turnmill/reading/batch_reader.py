@@ -21,7 +21,7 @@ from turnmill.reading.layouts.message_columns import NotPlainError
 from turnmill.reading.layouts.rows import rows_of_columns, rows_of_values
 from turnmill.reading.layouts.trees import read_linked_rows
 from turnmill.reading.presets.applying import is_of_whole_file
-from turnmill.reading.problems import FileError, LeftOut, MisfitError, Reason, RecordError
+from turnmill.reading.problems import FileError, LeftOut, MismatchError, Reason, RecordError
 from turnmill.reading.shards import Shard
 
 _RECORDS_AT_ONCE = 1 << 13
@@ -89,7 +89,7 @@ class BatchReader:
             return [_in_a_part(each, layout) for each in self.decision.attempts(records)]
         found = [attempt(record, [layout], layout) for record in records]
         for _, error in found if layout.groups_rows else ():
-            if isinstance(error, MisfitError) and error.reason == Reason.OTHER_FIELDS:
+            if isinstance(error, MismatchError) and error.reason == Reason.OTHER_FIELDS:
                 raise FileError(
                     f"has a row that could be ordered: {error.detail}. Fill that in everywhere, or set "
                     "`fields.order: []` to keep the order of the file."

@@ -14,7 +14,7 @@ from turnmill.reading.converting import converted
 from turnmill.reading.detection.decision import SAMPLE_RECORDS, Decision, attempt
 from turnmill.reading.formats.batches import Format
 from turnmill.reading.formats.python_values import batch_of
-from turnmill.reading.formats.stored import Stored
+from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.names import LANGUAGES
 from turnmill.reading.opening import SideFile, format_of, is_plain_text, open_with, records_of
 from turnmill.reading.presets.applying import PresetFile, layout_of_preset, record_preset, with_history
@@ -75,21 +75,21 @@ def decided_by_records(source: Source, records: Sequence[Any], name: str) -> Sou
     return source.with_decision(decision.readings)
 
 
-def _opened(shards: Iterable[Shard], decision: Decision, files: Files) -> Iterator[tuple[Stored, Format]]:
+def _opened(shards: Iterable[Shard], decision: Decision, files: Files) -> Iterator[tuple[ShardFile, Format]]:
     for shard in shards:
         with suppress(FileError, ShardError):
-            stored = Stored(shard, files, decision.source.encoding)
-            if (found := format_of(stored, decision)) and not isinstance(found, SideFile):
-                yield stored, found
+            file = ShardFile(shard, files, decision.source.encoding)
+            if (found := format_of(file, decision)) and not isinstance(found, SideFile):
+                yield file, found
 
 
-def _records(stored: Stored, found: Format, source: Source) -> Iterator[Any]:
+def _records(file: ShardFile, found: Format, source: Source) -> Iterator[Any]:
     """Reading the file will say what is wrong with it, unless it proves to be no data."""
     with suppress(FileError, ShardError):
-        yield from () if isinstance(found, PresetFile) else records_of(stored, found, source)
+        yield from () if isinstance(found, PresetFile) else records_of(file, found, source)
 
 
-def _decide_by(opened: Iterable[tuple[Stored, Format]], decision: Decision) -> None:
+def _decide_by(opened: Iterable[tuple[ShardFile, Format]], decision: Decision) -> None:
     later = ((file.shard, each) for file, found in opened for each in _records(file, found, decision.source))
     sample, given = list(islice(later, SAMPLE_RECORDS)), [*decision.layouts]
     try:
@@ -110,7 +110,7 @@ def _decide_by(opened: Iterable[tuple[Stored, Format]], decision: Decision) -> N
         ]
 
 
-def _refuse_translations(texts: Sequence[Stored]) -> None:
+def _refuse_translations(texts: Sequence[ShardFile]) -> None:
     """Its two sides have as many lines, and names that differ only in a language."""
     for one, other in combinations(texts, 2):
         words = [set(re.split(r"[\W_]+", each.shard.name.lower())) for each in (one, other)]
@@ -123,6 +123,6 @@ def _refuse_translations(texts: Sequence[Stored]) -> None:
             )
 
 
-def _lines(stored: Stored) -> int:
-    with blaming(stored.shard.path):
-        return sum(chunk.count(b"\n") for chunk in stored.lines(0, stored.shard.size))
+def _lines(file: ShardFile) -> int:
+    with blaming(file.shard.path):
+        return sum(chunk.count(b"\n") for chunk in file.lines(0, file.shard.size))

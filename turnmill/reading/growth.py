@@ -16,15 +16,15 @@ def unfinished_tail(opened: Opened, known_row: tuple[int, int] = (0, 1)) -> byte
 
     `known_row` is the offset and line at which a row is known to begin, so that a table is parsed from there.
     """
-    stored = opened.stored
-    tail = stored.last_lines(0)
+    file = opened.file
+    tail = file.last_lines(0)
     if len(tail) > MAX_RECORD_BYTES:
         return b""  # the reader refuses it
     if isinstance(opened.format, JsonLines):
         found = decode_record(tail.strip() or b"0")
         is_cut = isinstance(found, RecordError) and found.reason in (Reason.NOT_JSON, Reason.NOT_UTF8)
         return tail if is_cut else b""
-    return stored.last_lines(count) if (count := _lines_in_open_cell(opened, *known_row)) else tail
+    return file.last_lines(count) if (count := _lines_in_open_cell(opened, *known_row)) else tail
 
 
 def can_read_on(opened: Opened) -> bool:
@@ -38,7 +38,7 @@ def require_continuation(now: Opened | None, read_to: int, ends_row: bool) -> No
             "has grown since it was committed. Only JSON Lines, tables and lines of text in UTF-8 can "
             f"be read on, and utterances need an order. Put new data in a new file, or {_OVERWRITE}"
         )
-    before = open_shard(now.stored.shard._replace(size=read_to), now.layout.source, now.stored.files)
+    before = open_shard(now.file.shard._replace(size=read_to), now.layout.source, now.file.files)
     if before is None:
         return
     if before.splitting == "appended" and not ends_row and _splits_row(before, now):
@@ -55,7 +55,7 @@ def require_continuation(now: Opened | None, read_to: int, ends_row: bool) -> No
 
 
 def _has_records(opened: Opened) -> bool:
-    return any(map(len, opened.format.first_batches(opened.stored.shard)))
+    return any(map(len, opened.format.first_batches(opened.file.shard)))
 
 
 def _lines_in_open_cell(opened: Opened, start: int = 0, line: int = 1) -> int:
@@ -63,8 +63,8 @@ def _lines_in_open_cell(opened: Opened, start: int = 0, line: int = 1) -> int:
 
 
 def _splits_row(before: Opened, now: Opened) -> bool:
-    size = before.stored.shard.size
-    around = b"".join(now.stored.chunks(size - 1, size + 1))
+    size = before.file.shard.size
+    around = b"".join(now.file.chunks(size - 1, size + 1))
     return not {*around} & {*b"\r\n"} or _lines_in_open_cell(before) > 0
 
 

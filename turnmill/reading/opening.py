@@ -16,7 +16,7 @@ from turnmill.reading.formats.batches import Batch, Format, Splitting, ValueBatc
 from turnmill.reading.formats.delimited import Delimited
 from turnmill.reading.formats.parquet import Parquet
 from turnmill.reading.formats.plain_text import TextLines, WholeText
-from turnmill.reading.formats.stored import Stored
+from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.names import KNOWN, plain_name
 from turnmill.reading.presets.applying import PresetFile, file_preset, is_side_file, layout_of_preset
@@ -30,7 +30,7 @@ _OUTPUT_EXTENSIONS = ("out", "err", "log")
 
 
 class Opened(NamedTuple):
-    stored: Stored
+    file: ShardFile
     format: Format
     layout: Layout
 
@@ -52,7 +52,7 @@ def needed_in(opened: Opened) -> list[Path] | None:
         return None
     keys = opened.format.column_names()
     named = {plain_name(path_of(name)[0]) for name in (*layout.reading.fields.names(), *layout.wanted)}
-    others = {key for group in layout.in_record(keys).values() for key in group}
+    others = {key for group in layout.record_extras(keys).values() for key in group}
     return [(key,) for key in keys if key in others or "." in key or plain_name(key) in named | KNOWN]
 
 
@@ -76,67 +76,67 @@ def open_shard(shard: Shard, source: Source, files: Files) -> Opened | None:
 def open_with(decision: Decision, shard: Shard, files: Files) -> Opened | None:
     """The decision grows if the file starts with a shape that it lacks."""
     with blaming(shard.path):
-        stored = Stored(shard, files, decision.source.encoding)
-        found = format_of(stored, decision)
-        return Opened(stored, found, _layout_of(stored, found, decision)) if found else None
+        file = ShardFile(shard, files, decision.source.encoding)
+        found = format_of(file, decision)
+        return Opened(file, found, _layout_of(file, found, decision)) if found else None
 
 
-def format_of(stored: Stored, decision: Decision) -> Format | None:
-    source, shard = decision.source, stored.shard
+def format_of(file: ShardFile, decision: Decision) -> Format | None:
+    source, shard = decision.source, file.shard
     is_named = shard.path in source.path
     if not is_named and is_side_file(shard.name, decision.layouts):
         return SideFile(LeftOut.SIDE_FILE)
-    if preset := file_preset(stored, source):
+    if preset := file_preset(file, source):
         decision.add(layout_of_preset(preset.name, decision.blank))
-        return PresetFile(stored, preset)
+        return PresetFile(file, preset)
     # The columns of a text with tabs go by their numbers.
     named = (name for layout in decision.layouts for name in layout.reading.fields.names())
     has_records = any(layout.preset for layout in decision.layouts) or not all(map(str.isdecimal, named))
-    may_be_output = stored.extension in _OUTPUT_EXTENSIONS and not is_named
+    may_be_output = file.extension in _OUTPUT_EXTENSIONS and not is_named
     try:
-        found = detect_format(stored, source)
+        found = detect_format(file, source)
     except FileError:
         # A program prints any bytes at all. But JSON in another encoding is data.
-        if has_records and may_be_output and b"{" not in stored.head[:4]:
+        if has_records and may_be_output and b"{" not in file.head[:4]:
             return SideFile(LeftOut.STRAY_FILE)
         raise
     if (
-        not is_plain_text(stored, found)
+        not is_plain_text(file, found)
         or source.reader
         or source.delimiter
         or source.layout in ("text", "transcript")
     ):
         return found
     # Any text would pass for statements, the output of a program too.
-    is_data = stored.extension == "txt" and (is_named or isinstance(found, WholeText))
+    is_data = file.extension == "txt" and (is_named or isinstance(found, WholeText))
     is_output = may_be_output and not isinstance(found, WholeText)
     if is_output or (has_records and not is_data):
         return SideFile(LeftOut.STRAY_FILE)
     if isinstance(found, TextLines):
-        refuse_as_statements(stored)
+        refuse_as_statements(file)
     return found
 
 
-def is_plain_text(stored: Stored, found: Format | None) -> bool:
+def is_plain_text(file: ShardFile, found: Format | None) -> bool:
     """Lines with tabs in them are, unless a header or the file's name says that they are a table."""
     is_tabbed = isinstance(found, Delimited) and not found.dialect.header
-    return isinstance(found, TextLines | WholeText) or (is_tabbed and stored.extension not in DELIMITERS)
+    return isinstance(found, TextLines | WholeText) or (is_tabbed and file.extension not in DELIMITERS)
 
 
-def records_of(stored: Stored, found: Format, source: Source) -> Iterator[Any]:
+def records_of(file: ShardFile, found: Format, source: Source) -> Iterator[Any]:
     """The readable records at the start of a file."""
-    for batch in islice(found.first_batches(stored.shard), _SEARCHED_BATCHES):
+    for batch in islice(found.first_batches(file.shard), _SEARCHED_BATCHES):
         yield from (
             each for each in converted(batch, source.reader).values() if not isinstance(each, RecordError)
         )
 
 
-def _layout_of(stored: Stored, found: Format, decision: Decision) -> Layout:
+def _layout_of(file: ShardFile, found: Format, decision: Decision) -> Layout:
     if isinstance(found, PresetFile):
         return layout_of_preset(found.preset.name, decision.blank)
     if isinstance(found, SideFile) or decision.is_stream:
         return decision.blank
-    records = records_of(stored, found, decision.source)
+    records = records_of(file, found, decision.source)
     sample = list(islice(records, 1))
     if sample and (layout := decision.likely_layout(sample[0])):
         return layout

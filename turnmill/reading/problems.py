@@ -62,7 +62,7 @@ class RecordError(Exception):
         self.detail = detail
 
 
-class MisfitError(RecordError):
+class MismatchError(RecordError):
     """The record is not of this layout's shape, but may be of another's."""
 
 

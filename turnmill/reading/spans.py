@@ -87,11 +87,7 @@ def _batches(opened: Opened, span: Span) -> Iterator[Batch]:
 
 def _small_json(opened: Opened, part: _OpenSpan) -> JsonBatch | None:
     is_json = isinstance(opened.format, JsonLines | JsonDocument)
-    if (
-        not (is_json and opened.stored.is_small)
-        or opened.layout.needs_whole_file
-        or part.layout.source.reader
-    ):
+    if not (is_json and opened.file.is_small) or opened.layout.needs_whole_file or part.layout.source.reader:
         return None
     match list(part.batches()):
         case [JsonBatch(keys=None) as batch]:

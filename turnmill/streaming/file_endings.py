@@ -28,7 +28,7 @@ def ending_of(shard: Shard, source: Source, files: Files, followed: ShardRecord 
         opened = open_shard(shard, source, files)
         if opened is None:
             return Ending(looks_whole=False)
-        if opened.stored.compression or opened.stored.is_parquet or isinstance(opened.format, JsonDocument):
+        if opened.file.compression or opened.file.is_parquet or isinstance(opened.format, JsonDocument):
             return Ending(looks_whole=True)
         with Content(shard, files) as content:
             followed = (

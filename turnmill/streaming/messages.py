@@ -26,7 +26,7 @@ from turnmill.reading.formats.python_values import as_record
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.order import order_text, parse_order
 from turnmill.reading.names import POSITION
-from turnmill.reading.problems import FileError, MisfitError, RecordError
+from turnmill.reading.problems import FileError, MismatchError, RecordError
 from turnmill.reading.spans import read_batch
 from turnmill.reading.values import Path, as_json, as_key, at, dotted, path_to
 
@@ -127,8 +127,8 @@ class MessageReader:
             layout, found = self._decision.attempts(records)[0]
         except FileError as error:
             raise UnusableError(str(error)) from error
-        if isinstance(found, MisfitError | FileError):
-            raise UnusableError(found.detail if isinstance(found, MisfitError) else f"it {found}")
+        if isinstance(found, MismatchError | FileError):
+            raise UnusableError(found.detail if isinstance(found, MismatchError) else f"it {found}")
         return layout, records[0]
 
     def _order(self, record: Any, paths: Sequence[Path]) -> tuple[int, float]:

@@ -7,7 +7,7 @@ import pytest
 
 from tests.reading.support import source_of, write
 from turnmill.files import Files
-from turnmill.reading.formats.stored import Stored
+from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.presets import preset_of_file, preset_of_records
 from turnmill.reading.problems import RecordError
 from turnmill.reading.shards import find_shards
@@ -53,6 +53,6 @@ def test_damaged_message_is_read_or_rejected(tmp_path, name):
     document = json.loads((EXPORTS / name).read_text())
     first, second, *_ = document["messages"]
     path = write(tmp_path, name, document | {"messages": [first, *damaged(second)]})
-    stored = Stored(find_shards(source_of(path), Files())[0], Files(), "utf-8")
+    stored = ShardFile(find_shards(source_of(path), Files())[0], Files(), "utf-8")
     outcomes = {isinstance(found, RecordError) for _, found in preset_of_file(stored).read(stored)}
     assert outcomes == {False, True}

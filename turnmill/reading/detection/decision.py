@@ -14,7 +14,7 @@ from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.records import read_record
 from turnmill.reading.names import plain_name
 from turnmill.reading.presets.applying import layout_of_preset, read_by_preset, record_preset
-from turnmill.reading.problems import FileError, LeftOut, MisfitError, Reason, RecordError
+from turnmill.reading.problems import FileError, LeftOut, MismatchError, Reason, RecordError
 from turnmill.reading.values import is_blank
 
 # This many of a source's first records decide how it is read.
@@ -36,7 +36,7 @@ class Attempt(NamedTuple):
 
     @property
     def is_fit(self) -> bool:
-        return not isinstance(self.found, MisfitError)
+        return not isinstance(self.found, MismatchError)
 
 
 class Decision:
@@ -170,11 +170,11 @@ def attempt(record: Any, layouts: Sequence[Layout], blank: Layout) -> Attempt:
             return Attempt(
                 layout, read_by_preset(record, layout) if layout.preset else read_record(record, layout)
             )
-        except MisfitError as error:
+        except MismatchError as error:
             misfit = misfit or error
         except (RecordError, FileError) as error:
             return Attempt(layout, error)
-    return Attempt(first, misfit or MisfitError(Reason.MISSING_FIELD, "it is of no known shape"))
+    return Attempt(first, misfit or MismatchError(Reason.MISSING_FIELD, "it is of no known shape"))
 
 
 def _keys_of(record: Any) -> _Shape:
@@ -202,7 +202,7 @@ def _explained(tried: Attempt, refusal: FileError) -> Attempt:
     if tried.is_fit:
         return tried
     reason = tried.found.reason if isinstance(tried.found, RecordError) else Reason.MISSING_FIELD
-    return tried._replace(found=MisfitError(reason, f"{_problem(tried)}. A file of such records {refusal}"))
+    return tried._replace(found=MismatchError(reason, f"{_problem(tried)}. A file of such records {refusal}"))
 
 
 def _problem(tried: Attempt) -> str:

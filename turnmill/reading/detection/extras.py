@@ -53,7 +53,7 @@ def completed(layout: Layout, sample: Sample, later: Iterable[Any]) -> Layout:
 
 def _refuse_errors_everywhere(layout: Layout, sample: Sample) -> None:
     """An error marks a failed call. But in data about mending code, it is what each prompt is about."""
-    keys = layout.in_record(path[0] for path in sample.fields if len(path) == 1).get("flag", ())
+    keys = layout.record_extras(path[0] for path in sample.fields if len(path) == 1).get("flag", ())
     for key in keys if layout.ends_in_a_reply else ():
         errors = sum(map(is_prose, sample.values((key,)))) if re.fullmatch(ERROR, plain_name(key)) else 0
         if errors == len(sample.records) > _FAILURES_BY_CHANCE:

@@ -16,8 +16,8 @@ from turnmill.reading.formats.json_document import Arrangement, JsonDocument
 from turnmill.reading.formats.json_lines import JsonLines
 from turnmill.reading.formats.parquet import Parquet
 from turnmill.reading.formats.plain_text import TextLines, WholeText
+from turnmill.reading.formats.shard_file import ShardFile, refuse_other_encoding
 from turnmill.reading.formats.spreadsheet import Spreadsheet, is_spreadsheet
-from turnmill.reading.formats.stored import Stored, refuse_other_encoding
 from turnmill.reading.layouts.transcripts import is_transcript_file
 from turnmill.reading.presets import PRESETS, arrangement_of_document
 from turnmill.reading.presets.applying import is_open_to_presets
@@ -53,37 +53,37 @@ _FOREIGN = {
 _FOREIGN_STARTS = tuple(_FOREIGN)
 
 
-def detect_format(stored: Stored, source: Source) -> Format | None:
+def detect_format(file: ShardFile, source: Source) -> Format | None:
     """None for a file with nothing in it."""
-    if stored.is_parquet:
-        return Parquet(stored)
-    if is_spreadsheet(stored):
-        return Spreadsheet(stored, source)
-    if is_arrow(stored):
-        return Arrow(stored)
-    if stored.is_small and (not stored.head or stored.head.isspace()):
+    if file.is_parquet:
+        return Parquet(file)
+    if is_spreadsheet(file):
+        return Spreadsheet(file, source)
+    if is_arrow(file):
+        return Arrow(file)
+    if file.is_small and (not file.head or file.head.isspace()):
         return None
-    if source.pubsub and stored.extension == "jsonl":
-        return JsonLines(stored)  # as messages land, whatever the first of them holds
-    _refuse_foreign(stored)
-    lines = _first_lines(stored.head, 2) or [b""]
+    if source.pubsub and file.extension == "jsonl":
+        return JsonLines(file)  # as messages land, whatever the first of them holds
+    _refuse_foreign(file)
+    lines = _first_lines(file.head, 2) or [b""]
     is_whole = lines[0].endswith((b"}", b"]")) and _is_json(lines[0])
-    opens = _OPENS_JSON.match(lines[0]) and (is_whole or stored.extension not in DELIMITERS)
-    if stored.extension in _JSON_EXTENSIONS or opens or _mostly_json_lines(stored):
-        refuse_other_encoding(stored.whole_head, tolerated=source.max_rejected)
-        return _json_format(stored, source, lines, is_whole)
-    refuse_other_encoding(stored.whole_head)
-    return _text_format(stored, source)
+    opens = _OPENS_JSON.match(lines[0]) and (is_whole or file.extension not in DELIMITERS)
+    if file.extension in _JSON_EXTENSIONS or opens or _mostly_json_lines(file):
+        refuse_other_encoding(file.whole_head, tolerated=source.max_rejected)
+        return _json_format(file, source, lines, is_whole)
+    refuse_other_encoding(file.whole_head)
+    return _text_format(file, source)
 
 
-def _refuse_foreign(stored: Stored) -> None:
-    head = stored.head
+def _refuse_foreign(file: ShardFile) -> None:
+    head = file.head
     if head.startswith(_FOREIGN_STARTS):
         what = next(what for magic, what in _FOREIGN.items() if head.startswith(magic))
         raise FileError(f"is in a format that Turnmill does not read. It is {what}.")
     if head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in head[:100]:
         raise FileError("is a tar archive, which Turnmill does not read. Unpack it.")
-    if stored.extension == "parquet":
+    if file.extension == "parquet":
         raise FileError(
             "is named as Parquet, but does not start as Parquet does. Replace it with a whole copy."
         )
@@ -95,22 +95,22 @@ def _refuse_foreign(stored: Stored) -> None:
         )
 
 
-def _json_format(stored: Stored, source: Source, lines: list[bytes], is_whole: bool) -> Format:
+def _json_format(file: ShardFile, source: Source, lines: list[bytes], is_whole: bool) -> Format:
     """`is_whole` says that the first of the lines is a complete object or array."""
-    first, is_named_lines = lines[0], stored.extension in _LINE_EXTENSIONS
+    first, is_named_lines = lines[0], file.extension in _LINE_EXTENSIONS
     if not source.fields.records:
         if is_whole and (len(lines) > 1 or (is_named_lines and first.startswith((b"{", b'["')))):
-            return JsonLines(stored)
+            return JsonLines(file)
         goes_on = first.startswith(b"[") or (len(lines) > 1 and first.endswith((b"[", b"{", b"},")))
-        if not is_whole and ((is_named_lines and not goes_on) or _mostly_json_lines(stored)):
-            return JsonLines(stored)
+        if not is_whole and ((is_named_lines and not goes_on) or _mostly_json_lines(file)):
+            return JsonLines(file)
     if first and not first.startswith((b"{", b"[")):
         problem = decode_record(first)
         detail = problem.detail if isinstance(problem, RecordError) else "it starts with neither [ nor {"
         raise FileError(f"is not valid JSON: on its first line, {detail}.")
-    document = JsonDocument(stored, partial(_arrangement, source=source), bool(source.fields.records))
+    document = JsonDocument(file, partial(_arrangement, source=source), bool(source.fields.records))
     # It may be a log that has only its first line yet.
-    return JsonLines(stored) if is_whole and document.arrangement == Arrangement("whole") else document
+    return JsonLines(file) if is_whole and document.arrangement == Arrangement("whole") else document
 
 
 def _arrangement(document: Any, source: Source) -> Arrangement:
@@ -118,14 +118,14 @@ def _arrangement(document: Any, source: Source) -> Arrangement:
     return (may_be_preset and arrangement_of_document(document)) or arrangement_of(document, source)
 
 
-def _mostly_json_lines(stored: Stored) -> bool:
+def _mostly_json_lines(file: ShardFile) -> bool:
     """Whether most lines are records, though the first is not."""
-    lines = _first_lines(stored.head, _JSON_LINES_JUDGED)
-    if not lines or stored.extension in DELIMITERS:
+    lines = _first_lines(file.head, _JSON_LINES_JUDGED)
+    if not lines or file.extension in DELIMITERS:
         return False
-    if lines[0].startswith(b"[") and stored.extension not in _LINE_EXTENSIONS:
+    if lines[0].startswith(b"[") and file.extension not in _LINE_EXTENSIONS:
         return False  # an array that has lost its commas is damaged
-    openers = (b"{", b"[", b'"') if stored.extension in _JSON_EXTENSIONS else b"{"
+    openers = (b"{", b"[", b'"') if file.extension in _JSON_EXTENSIONS else b"{"
     return 2 * sum(line.startswith(openers) and _is_json(line) for line in lines) >= len(lines)
 
 
@@ -134,41 +134,41 @@ def _is_json(line: bytes) -> bool:
     return not isinstance(found, RecordError) or found.reason != Reason.NOT_JSON
 
 
-def _text_format(stored: Stored, source: Source) -> Format:
-    text = stored.whole_head.decode(errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+def _text_format(file: ShardFile, source: Source) -> Format:
+    text = file.whole_head.decode(errors="replace").replace("\r\n", "\n").replace("\r", "\n")
     lines = [line + "\n" for line in text.split("\n", _TEXT_LINES_JUDGED)[:_TEXT_LINES_JUDGED]]
     filled = [line.strip() for line in lines if not line.isspace()]
     named = source.fields.names()
-    dialect = dialect_of(lines, source.delimiter, DELIMITERS.get(stored.extension, "\t"), named)
+    dialect = dialect_of(lines, source.delimiter, DELIMITERS.get(file.extension, "\t"), named)
     has_header = dialect.known_names > 1 and dialect.regularity > 0.6
     if not dialect.columns:
-        return TextLines(stored)
+        return TextLines(file)
     has_columns = len(dialect.columns) > 1
     is_declared = (
-        source.delimiter or named or source.layout in ("rows", "pairs") or stored.extension in DELIMITERS
+        source.delimiter or named or source.layout in ("rows", "pairs") or file.extension in DELIMITERS
     )
-    if (is_declared and (has_columns or dialect.header)) or has_header or stored.extension == "csv":
-        return Delimited(stored, dialect)
+    if (is_declared and (has_columns or dialect.header)) or has_header or file.extension == "csv":
+        return Delimited(file, dialect)
     separator = source.separator or separator_in(text)
     with_turns = sum(separator in line.removesuffix(separator) for line in filled) if separator else 0
     if source.layout == "text" or 2 * max(with_turns, sum(map(is_rendered, filled))) > len(filled):
-        return TextLines(stored)
+        return TextLines(file)
     if source.layout == "auto" and is_rendered(text):
         raise AmbiguityError(
             "has a chat template's tokens on many lines, and nothing shows where a conversation ends. Write "
             "one conversation to each record of JSON Lines, or set `layout: transcript` if the file is one."
         )
     if source.layout == "transcript" or is_transcript_file(text, source):
-        return WholeText(stored)
+        return WholeText(file)
     is_tabbed = dialect.delimiter == "\t" and has_columns and dialect.regularity > 0.9
-    return Delimited(stored, dialect) if is_tabbed else TextLines(stored)
+    return Delimited(file, dialect) if is_tabbed else TextLines(file)
 
 
-def refuse_as_statements(stored: Stored) -> None:
+def refuse_as_statements(file: ShardFile) -> None:
     """Any text would pass for statements, so what is plainly something else has to be asked for."""
     extension, lines = (
-        stored.extension,
-        [line.decode(errors="replace") for line in _first_lines(stored.whole_head, _TEXT_LINES_JUDGED)],
+        file.extension,
+        [line.decode(errors="replace") for line in _first_lines(file.whole_head, _TEXT_LINES_JUDGED)],
     )
     token = _LONG_DELIMITER.search(lines[0]) if lines else None
     if any(separator_in(line) or is_rendered(line) for line in lines[:1]):

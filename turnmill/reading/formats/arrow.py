@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from turnmill.reading.formats.batches import ArrowBatch, Batch, Format, numbers_from
 from turnmill.reading.formats.parquet import small_enough
-from turnmill.reading.formats.stored import Stored
+from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.problems import FileError, is_storage_failure
 from turnmill.reading.shards import Span
 from turnmill.reading.values import Path
@@ -16,8 +16,8 @@ from turnmill.reading.values import Path
 _FILE, _STREAM = b"ARROW1\0\0", b"\xff\xff\xff\xff"
 
 
-def is_arrow(stored: Stored) -> bool:
-    return stored.head.startswith((_FILE, _STREAM))
+def is_arrow(file: ShardFile) -> bool:
+    return file.head.startswith((_FILE, _STREAM))
 
 
 def is_arrow_side_file(name: str) -> bool:
@@ -29,10 +29,10 @@ def is_arrow_side_file(name: str) -> bool:
 class Arrow(Format):
     name = "Arrow"
 
-    def __init__(self, stored: Stored) -> None:
-        if stored.compression:
-            raise FileError(f"is an Arrow file inside {stored.compression}. Decompress it first.")
-        self._stored = stored
+    def __init__(self, file: ShardFile) -> None:
+        if file.compression:
+            raise FileError(f"is an Arrow file inside {file.compression}. Decompress it first.")
+        self._file = file
 
     def batches(self, span: Span, needed: Sequence[Path] | None = None) -> Iterator[Batch]:
         first = 1
@@ -44,10 +44,10 @@ class Arrow(Format):
                 first += len(records)
 
     def _record_batches(self) -> Iterator[pa.RecordBatch]:
-        with self._stored.open() as file:
+        with self._file.open() as raw:
             try:
                 for batch in (
-                    _batches_in(file) if self._stored.head.startswith(_FILE) else pa.ipc.open_stream(file)
+                    _batches_in(raw) if self._file.head.startswith(_FILE) else pa.ipc.open_stream(raw)
                 ):
                     # Arrow trusts the offsets in a file, and crashes on damaged ones.
                     batch.validate(full=True)

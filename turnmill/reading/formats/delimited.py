@@ -17,8 +17,8 @@ from turnmill.ledger import Reject
 from turnmill.limits import BATCH_BYTES, HEAD_BYTES, MAX_COLUMNS, MAX_RECORD_BYTES, MAX_VALUES
 from turnmill.reading.formats.batches import ArrowBatch, Batch, Format, reject_of
 from turnmill.reading.formats.dialects import Dialect, rows_of
-from turnmill.reading.formats.stored import (
-    Stored,
+from turnmill.reading.formats.shard_file import (
+    ShardFile,
     is_utf8,
     refuse_other_encoding,
 )
@@ -41,27 +41,27 @@ class _Parsed(NamedTuple):
 
 
 class Delimited(Format):
-    def __init__(self, stored: Stored, dialect: Dialect) -> None:
+    def __init__(self, file: ShardFile, dialect: Dialect) -> None:
         if len(dialect.columns) > MAX_COLUMNS:
             raise FileError(f"has more than {MAX_COLUMNS:,} columns, which is the limit.")
-        self._stored, self.dialect = stored, dialect
+        self._file, self.dialect = file, dialect
         self.name = "TSV" if dialect.delimiter == "\t" else "CSV"
-        self.splitting = stored.growth
+        self.splitting = file.growth
 
     def batches(self, span: Span, needed: Sequence[Path] | None = None) -> Iterator[Batch]:
-        return self._batches(self._stored.lines(span.start, span.stop), span.first_line)
+        return self._batches(self._file.lines(span.start, span.stop), span.first_line)
 
     def first_batches(self, shard: Shard) -> Iterator[Batch]:
-        return self._batches(self._stored.lines(0, shard.size, HEAD_BYTES), 1)
+        return self._batches(self._file.lines(0, shard.size, HEAD_BYTES), 1)
 
     def lines_in_open_cell(self, start: int = 0, line: int = 1) -> int:
         """The whole lines of a last row whose quoted cell is still open at the last line end.
 
         Only parsing shows that. It begins at `start`, where a row is known to begin on this `line`.
         """
-        stored = self._stored
-        stop = stored.shard.size - (len(stored.last_lines(0)) if stored.is_plain else 0)
-        last = deque(self._parsed(stored.lines(start, stop), line), maxlen=1)
+        file = self._file
+        stop = file.shard.size - (len(file.last_lines(0)) if file.is_plain else 0)
+        last = deque(self._parsed(file.lines(start, stop), line), maxlen=1)
         return last[0][0].rest.count(b"\n") if last else 0
 
     def _batches(self, chunks: Iterable[bytes], line: int) -> Iterator[Batch]:
@@ -101,7 +101,7 @@ class Delimited(Format):
             kept &= np.logical_or.reduce([values(pc.not_equal(column, name)) for column, name in named])
         records = pa.StructArray.from_arrays(columns, self.dialect.columns)
         return ArrowBatch(
-            shards=[self._stored.shard],
+            shards=[self._file.shard],
             numbers=parsed.lines[kept] + first_line,
             records=records if kept.all() else records.filter(kept),
             rejects=parsed.rejects,
@@ -147,7 +147,7 @@ class Delimited(Format):
                     starts.append(start)
             except RecordError as error:
                 text = "".join(lines[start:used])[:-1]
-                rejects.append(reject_of(self._stored.shard, first_line + start, error, text))
+                rejects.append(reject_of(self._file.shard, first_line + start, error, text))
         columns = [
             pa.array([row[at] for row in rows], pa.string()) for at in range(len(self.dialect.columns))
         ]

@@ -17,7 +17,7 @@ from turnmill.errors import ShardError
 from turnmill.limits import MAX_VALUES, REJECT_CHARACTERS
 from turnmill.reading.formats.batches import Batch, numbers_from
 from turnmill.reading.formats.json_scanner import beyond_limits, damaged
-from turnmill.reading.formats.stored import is_utf8
+from turnmill.reading.formats.shard_file import is_utf8
 from turnmill.reading.problems import Reason, RecordError
 from turnmill.reading.shards import Shard
 from turnmill.reading.values import SpelledNumber, decode_json

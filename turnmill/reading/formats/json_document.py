@@ -9,7 +9,7 @@ from turnmill.limits import MAX_RECORD_BYTES
 from turnmill.reading.formats.batches import Batch, Format, ValueBatch, numbers_from
 from turnmill.reading.formats.json_batch import JsonBatch, decode_record
 from turnmill.reading.formats.json_scanner import Document, completed, damaged, split_member
-from turnmill.reading.formats.stored import Stored
+from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.problems import AmbiguityError, FileError, RecordError
 from turnmill.reading.shards import Span
 from turnmill.reading.values import Path, dotted, json_problem
@@ -28,11 +28,11 @@ Arranger = Callable[[Any], Arrangement]
 class JsonDocument(Format):
     name = "JSON"
 
-    def __init__(self, stored: Stored, arrange: Arranger, records_named: bool) -> None:
+    def __init__(self, file: ShardFile, arrange: Arranger, records_named: bool) -> None:
         """`arrange` judges a document from its start."""
-        self._stored, self._arrange, self._records_named = stored, arrange, records_named
-        self.arrangement = arrange(_start_of(stored.head))
-        if self.arrangement.kind != "items" and not stored.is_small:
+        self._file, self._arrange, self._records_named = file, arrange, records_named
+        self.arrangement = arrange(_start_of(file.head))
+        if self.arrangement.kind != "items" and not file.is_small:
             # One record has to fit in memory, and what lies past the head may show that it is several.
             self.arrangement = arrange(_start_of(next(chain.from_iterable(self._document().values()))))
 
@@ -48,7 +48,7 @@ class JsonDocument(Format):
                 first += len(items)
 
     def _document(self) -> Document:
-        return Document(self._stored.chunks())
+        return Document(self._file.chunks())
 
     def _wholes(self, document: Document) -> Iterator[tuple[None, list[bytes]]]:
         return ((None, values) for values in document.values())
@@ -93,7 +93,7 @@ class JsonDocument(Format):
         if isinstance(columns, RecordError) or others:
             raise damaged("its columns cannot be read" if others else columns.detail)
         records = _transposed(columns)
-        return ValueBatch(shards=[self._stored.shard], numbers=numbers_from(1, len(records)), records=records)
+        return ValueBatch(shards=[self._file.shard], numbers=numbers_from(1, len(records)), records=records)
 
 
 def is_split_table(document: dict[str, Any]) -> bool:

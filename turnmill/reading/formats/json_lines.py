@@ -6,7 +6,7 @@ from functools import cached_property
 from turnmill.limits import HEAD_BYTES
 from turnmill.reading.formats.batches import Batch, Format
 from turnmill.reading.formats.json_batch import JsonBatch
-from turnmill.reading.formats.stored import Stored, whole_lines, with_unix_line_ends
+from turnmill.reading.formats.shard_file import ShardFile, whole_lines, with_unix_line_ends
 from turnmill.reading.shards import Shard, Span
 from turnmill.reading.values import Path
 
@@ -14,26 +14,26 @@ from turnmill.reading.values import Path
 class JsonLines(Format):
     name = "JSON Lines"
 
-    def __init__(self, stored: Stored) -> None:
-        self._stored = stored
-        self._ends_in_returns = b"\n" not in stored.head and b"\r" in stored.head.rstrip()
-        self.splitting = "lines" if stored.is_plain and not self._ends_in_returns else "whole"
+    def __init__(self, file: ShardFile) -> None:
+        self._file = file
+        self._ends_in_returns = b"\n" not in file.head and b"\r" in file.head.rstrip()
+        self.splitting = "lines" if file.is_plain and not self._ends_in_returns else "whole"
 
     def batches(self, span: Span, needed: Sequence[Path] | None = None) -> Iterator[Batch]:
-        if self._stored.is_small and (span.start, span.stop) == (0, span.shard.size):
+        if self._file.is_small and (span.start, span.stop) == (0, span.shard.size):
             return iter(self._all_of_small_file)
-        return self._batches(self._stored.chunks(span.start, span.stop), span.first_line)
+        return self._batches(self._file.chunks(span.start, span.stop), span.first_line)
 
     def first_batches(self, shard: Shard) -> Iterator[Batch]:
-        if self._stored.is_small:
+        if self._file.is_small:
             return iter(self._all_of_small_file)
-        return self._batches(self._stored.chunks(size=HEAD_BYTES), 1)
+        return self._batches(self._file.chunks(size=HEAD_BYTES), 1)
 
     @cached_property
     def _all_of_small_file(self) -> list[Batch]:
-        return list(self._batches([self._stored.head], 1))
+        return list(self._batches([self._file.head], 1))
 
     def _batches(self, chunks: Iterable[bytes], line: int) -> Iterator[Batch]:
         for data in whole_lines(with_unix_line_ends(chunks) if self._ends_in_returns else chunks):
-            batch, line = JsonBatch.of_lines(self._stored.shard, data, line)
+            batch, line = JsonBatch.of_lines(self._file.shard, data, line)
             yield batch

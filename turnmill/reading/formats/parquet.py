@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from turnmill.limits import BATCH_BYTES, MAX_RECORD_BYTES, MB
 from turnmill.reading.formats.batches import ArrowBatch, Batch, Format, numbers_from
-from turnmill.reading.formats.stored import Stored
+from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.problems import FileError, is_storage_failure, too_large
 from turnmill.reading.shards import Shard, Span
 from turnmill.reading.values import Path
@@ -23,47 +23,47 @@ _MOST_ROWS = 1 << 15
 class Parquet(Format):
     name = "Parquet"
 
-    def __init__(self, stored: Stored) -> None:
-        self._stored = stored
-        self.splitting = "whole" if stored.compression else "row_groups"
+    def __init__(self, file: ShardFile) -> None:
+        self._file = file
+        self.splitting = "whole" if file.compression else "row_groups"
 
     def batches(self, span: Span, needed: Sequence[Path] | None = None) -> Iterator[Batch]:
-        with self._opened() as file:
+        with self._opened() as parquet:
             tops = None if needed is None else {path[0] for path in needed if path}
-            columns = [name for name in file.schema_arrow.names if tops is None or name in tops] or None
+            columns = [name for name in parquet.schema_arrow.names if tops is None or name in tops] or None
             first = 1
-            for group in range(file.num_row_groups):
-                metadata = file.metadata.row_group(group)
+            for group in range(parquet.num_row_groups):
+                metadata = parquet.metadata.row_group(group)
                 if metadata.num_rows and (
-                    self._stored.compression or span.start <= _start(metadata) < span.stop
+                    self._file.compression or span.start <= _start(metadata) < span.stop
                 ):
                     yield from self._read(
-                        file, [group], columns, _rows_per_batch(file, group, columns), first
+                        parquet, [group], columns, _rows_per_batch(parquet, group, columns), first
                     )
                 first += metadata.num_rows
 
     def column_names(self) -> list[str]:
-        with self._opened() as file:
-            return list(file.schema_arrow.names)
+        with self._opened() as parquet:
+            return list(parquet.schema_arrow.names)
 
     def first_batches(self, shard: Shard) -> Iterator[Batch]:
-        with self._opened() as file:
-            yield from self._read(file, range(file.num_row_groups), None, 4 * _PROBE_ROWS, 1)
+        with self._opened() as parquet:
+            yield from self._read(parquet, range(parquet.num_row_groups), None, 4 * _PROBE_ROWS, 1)
 
     def _read(
-        self, file: pq.ParquetFile, groups: Sequence[int], columns: list[str] | None, rows: int, first: int
+        self, parquet: pq.ParquetFile, groups: Sequence[int], columns: list[str] | None, rows: int, first: int
     ) -> Iterator[Batch]:
-        for table in file.iter_batches(rows, groups, columns, use_threads=False) if groups else ():
+        for table in parquet.iter_batches(rows, groups, columns, use_threads=False) if groups else ():
             for records in small_enough(table.to_struct_array()):
                 yield ArrowBatch(
-                    shards=[self._stored.shard], numbers=numbers_from(first, len(records)), records=records
+                    shards=[self._file.shard], numbers=numbers_from(first, len(records)), records=records
                 )
                 first += len(records)
 
     @contextmanager
     def _opened(self) -> Iterator[pq.ParquetFile]:
-        stored = self._stored
-        with self._decompressed() if stored.compression else stored.open() as raw:
+        file = self._file
+        with self._decompressed() if file.compression else file.open() as raw:
             try:
                 metadata = pq.read_metadata(raw)
                 repeated = _repetitive_columns(metadata)
@@ -81,10 +81,10 @@ class Parquet(Format):
     def _decompressed(self) -> io.BytesIO:
         """Parquet is read from its end, so a compressed one has to fit in memory."""
         data = io.BytesIO()
-        for chunk in self._stored.chunks():
+        for chunk in self._file.chunks():
             if data.tell() + data.write(chunk) > 8 * MAX_RECORD_BYTES:
                 raise FileError(
-                    f"is a large Parquet file inside {self._stored.compression}. Decompress it first."
+                    f"is a large Parquet file inside {self._file.compression}. Decompress it first."
                 )
         return data
 
@@ -115,13 +115,13 @@ def _decoded_size(records: pa.StructArray) -> int:
     return size
 
 
-def _rows_per_batch(file: pq.ParquetFile, group: int, columns: list[str] | None) -> int:
+def _rows_per_batch(parquet: pq.ParquetFile, group: int, columns: list[str] | None) -> int:
     """The stored size understates repeated values, so a few rows are measured too."""
-    metadata = file.metadata.row_group(group)
+    metadata = parquet.metadata.row_group(group)
     stored = metadata.total_byte_size / metadata.num_rows
     if stored > MAX_RECORD_BYTES:
         raise too_large("a row")
-    probe = next(file.iter_batches(_PROBE_ROWS, [group], columns, use_threads=False))
+    probe = next(parquet.iter_batches(_PROBE_ROWS, [group], columns, use_threads=False))
     return max(
         1,
         min(

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 from turnmill.arrays import string_offsets
 from turnmill.limits import MAX_RECORD_BYTES
 from turnmill.reading.formats.batches import ArrowBatch, Batch, Format, ValueBatch, numbers_from
-from turnmill.reading.formats.stored import (
-    Stored,
+from turnmill.reading.formats.shard_file import (
+    ShardFile,
     is_utf8,
     refuse_other_encoding,
     with_unix_line_ends,
@@ -25,12 +25,12 @@ from turnmill.strings import trim
 class TextLines(Format):
     name = "text, a record a line"
 
-    def __init__(self, stored: Stored) -> None:
-        self._stored, self.splitting = stored, stored.growth
+    def __init__(self, file: ShardFile) -> None:
+        self._file, self.splitting = file, file.growth
 
     def batches(self, span: Span, needed: Sequence[Path] | None = None) -> Iterator[Batch]:
         first = span.first_line
-        for data in self._stored.lines(span.start, span.stop):
+        for data in self._file.lines(span.start, span.stop):
             refuse_other_encoding(data, first)
             yield (
                 _lines(span.shard, data, first) if is_utf8(data) else _damaged_lines(span.shard, data, first)
@@ -41,12 +41,12 @@ class TextLines(Format):
 class WholeText(Format):
     name = "text, as one record"
 
-    def __init__(self, stored: Stored) -> None:
-        self._stored = stored
+    def __init__(self, file: ShardFile) -> None:
+        self._file = file
 
     def batches(self, span: Span, needed: Sequence[Path] | None = None) -> Iterator[Batch]:
         data = bytearray()
-        for chunk in with_unix_line_ends(self._stored.chunks()):
+        for chunk in with_unix_line_ends(self._file.chunks()):
             data += chunk
             if len(data) > MAX_RECORD_BYTES:
                 raise too_large("the transcript")

@@ -17,7 +17,7 @@ from turnmill.config import Source
 from turnmill.limits import MAX_SHEET_CELLS, MAX_WORKBOOK_BYTES, MB
 from turnmill.reading.formats.batches import ArrowBatch, Batch, Format
 from turnmill.reading.formats.dialects import Dialect, dialect_of
-from turnmill.reading.formats.stored import Stored
+from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.problems import AmbiguityError, FileError
 from turnmill.reading.shards import Span
 from turnmill.reading.values import Path, as_text, trimmed
@@ -33,10 +33,10 @@ class _Table(NamedTuple):
     rows: list[list[str]]  # from the sheet's first row
 
 
-def is_spreadsheet(stored: Stored) -> bool:
+def is_spreadsheet(file: ShardFile) -> bool:
     """A workbook is a zip archive, so only its name or its members tell it from any other."""
-    is_named = stored.extension in ("xlsx", "xlsm")
-    return stored.head.startswith(b"PK\x03\x04") and (is_named or b"xl/workbook.xml" in stored.head)
+    is_named = file.extension in ("xlsx", "xlsm")
+    return file.head.startswith(b"PK\x03\x04") and (is_named or b"xl/workbook.xml" in file.head)
 
 
 class Spreadsheet(Format):
@@ -44,9 +44,9 @@ class Spreadsheet(Format):
 
     name = "Excel"
 
-    def __init__(self, stored: Stored, source: Source) -> None:
+    def __init__(self, file: ShardFile, source: Source) -> None:
         named = [name for name in source.fields.names() if name != source.fields.records]
-        tables = (_table(sheet, named) for sheet in _sheets(stored, source.fields.records))
+        tables = (_table(sheet, named) for sheet in _sheets(file, source.fields.records))
         self._tables = [table for table in tables if table.dialect.columns]
         if len({frozenset(table.dialect.columns) for table in self._tables}) > 1:
             titles = ", ".join(repr(table.title) for table in self._tables)
@@ -70,12 +70,12 @@ class Spreadsheet(Format):
             before += len(rows)
 
 
-def _sheets(stored: Stored, wanted: str | None) -> list[CalamineSheet]:
+def _sheets(file: ShardFile, wanted: str | None) -> list[CalamineSheet]:
     try:
-        with stored.open() as file:
-            _refuse_too_large(zipfile.ZipFile(file))
-            file.seek(0)
-            book = CalamineWorkbook.from_filelike(file)
+        with file.open() as raw:
+            _refuse_too_large(zipfile.ZipFile(raw))
+            raw.seek(0)
+            book = CalamineWorkbook.from_filelike(raw)
         if wanted and wanted not in book.sheet_names:
             titles = ", ".join(map(repr, book.sheet_names))
             raise FileError(f"has no sheet {wanted!r}, only {titles}. Check `fields.records`.")

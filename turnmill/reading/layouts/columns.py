@@ -49,7 +49,7 @@ def read_columns(records: pa.StructArray, batch: Batch, layout: Layout) -> Conve
         layout.name in _READERS and not (layout.label or layout.system or layout.opening or layout.reasoning)
     )
     read, kind, handled = _READERS[layout.name]
-    others = others_in(records, layout.in_record, {"id", *handled})
+    others = others_in(records, layout.record_extras, {"id", *handled})
     require(not masked_in(records, layout, is_message=False).any())
     sizes, turns, messages = read(records, layout, others)
     for name, column in wanted_columns(records, batch, layout).items():

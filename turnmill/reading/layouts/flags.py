@@ -133,7 +133,7 @@ def effect_of_role(role: str | None) -> Effect | None:
 
 def effects_in(holder: dict[str, Any], layout: "Layout", is_message: bool) -> Iterator[Effect]:
     """What the flags of a message or a record do, with those in its metadata."""
-    sort = layout.in_message if is_message else layout.in_record
+    sort = layout.message_extras if is_message else layout.record_extras
     others = sort(holder)
     for key in others.get("flag", ()):
         # Beside a tag that rates the reply, a label is a class.

@@ -139,10 +139,10 @@ class Layout:
         """Of the speakers in a field of this name."""
         return self._roles[plain_name(key) in ("speaker", "speakers")]
 
-    def in_message(self, keys: Iterable[str]) -> Others:
+    def message_extras(self, keys: Iterable[str]) -> Others:
         return self._in_message[tuple(keys)]
 
-    def in_record(self, keys: Iterable[str]) -> Others:
+    def record_extras(self, keys: Iterable[str]) -> Others:
         return self._in_record[tuple(keys)]
 
     def id_of(self, record: Any, key: str | None = None) -> str | None:
@@ -150,7 +150,7 @@ class Layout:
         named = "/".join(part for path in self.id or () if (part := as_key(at(record, path))))
         if self.source.fields.id is not None or not isinstance(record, dict):
             return named or key
-        usual = (record[each] for each in self.in_record(record).get("id", ()))
+        usual = (record[each] for each in self.record_extras(record).get("id", ()))
         scalars = (as_key(each) for each in usual if not isinstance(each, dict | list))
         return key or named or next(filter(None, scalars), None)
 

@@ -29,7 +29,7 @@ class NotPlainError(Exception):
 
 def message_columns(messages: pa.StructArray, layout: Layout) -> Columns:
     """The turns of messages that hold a speaker, a name, text and a weight, and nothing else that matters."""
-    others = others_in(messages, layout.in_message, PLAIN if layout.name == "rows" else _IN_LISTS)
+    others = others_in(messages, layout.message_extras, PLAIN if layout.name == "rows" else _IN_LISTS)
     text, speaker = column_at(messages, layout.text), column_at(messages, layout.speaker)
     if speaker.null_count and has_stand_ins(layout):
         unread = (each for each in messages.type if (each.name,) not in (layout.text, *(layout.id or ())))
@@ -70,7 +70,7 @@ def others_in(
 
 def masked_in(holders: pa.StructArray, layout: Layout, is_message: bool, is_nested: bool = False) -> Flags:
     """Where a weight says not to train. Any other flag that does something takes Python."""
-    others = (layout.in_message if is_message else layout.in_record)(holders.type.names)
+    others = (layout.message_extras if is_message else layout.record_extras)(holders.type.names)
     masked = np.zeros(len(holders), np.bool_)
     for key in others.get("flag", ()):
         if pa.types.is_nested((column := column_at(holders, (key,))).type):
@@ -85,7 +85,7 @@ def masked_in(holders: pa.StructArray, layout: Layout, is_message: bool, is_nest
             masked |= np.array([*map(bool, effects), False])[codes]
     for key in () if is_nested else others.get("metadata", ()):
         if pa.types.is_struct((inner := column_at(holders, (key,))).type):
-            require(is_message or "system" not in layout.in_record(inner.type.names))
+            require(is_message or "system" not in layout.record_extras(inner.type.names))
             masked |= masked_in(inner, layout, is_message, is_nested=True)
     return masked
 

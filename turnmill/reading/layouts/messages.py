@@ -37,7 +37,7 @@ _HOLDS_CONTENT = frozenset(("text", "refusal", "reasoning", "calls", "api", "cal
 
 def turns_of(message: dict[str, Any], layout: Layout) -> list[Turn]:
     """One turn, unless the message also carries tool results."""
-    others = layout.in_message(message)
+    others = layout.message_extras(message)
     turn = spoken_by(message, layout, others)
     content = at(message, layout.text)
     if content is None:
@@ -82,7 +82,7 @@ def turns_of_all(messages: list[dict[str, Any]], layout: Layout) -> list[Turn]:
 def has_content(message: dict[str, Any], layout: Layout) -> bool:
     """Whether the message has a place for content, even an empty one."""
     has_text = bool(layout.text and layout.text[0] in message)
-    return has_text or "type" in message or not _HOLDS_CONTENT.isdisjoint(layout.in_message(message))
+    return has_text or "type" in message or not _HOLDS_CONTENT.isdisjoint(layout.message_extras(message))
 
 
 def speaker_text(speaker: Any) -> str | None:

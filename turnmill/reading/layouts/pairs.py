@@ -22,7 +22,7 @@ from turnmill.reading.names import plain_name
 from turnmill.reading.presets.spellings.chat_templates import looks_rendered, rendered_pair
 from turnmill.reading.presets.spellings.content_parts import text_of
 from turnmill.reading.presets.spellings.ubuntu import is_separated, pieces_of, separator_in
-from turnmill.reading.problems import AmbiguityError, MisfitError, Reason, setting
+from turnmill.reading.problems import AmbiguityError, MismatchError, Reason, setting
 from turnmill.reading.values import at, dotted, has_field, is_prose, spelled, trimmed, unpacked
 
 
@@ -30,13 +30,15 @@ def read_pair(record: Any, layout: Layout) -> Conversation:
     context, continuation = layout.context or (), layout.continuation or ()
     for paths in ([continuation], context):
         if not any(has_field(record, path) for path in paths):
-            raise MisfitError(Reason.MISSING_FIELD, f"the record has no {' or '.join(map(dotted, paths))!r}")
+            raise MismatchError(
+                Reason.MISSING_FIELD, f"the record has no {' or '.join(map(dotted, paths))!r}"
+            )
     sides, reply = [at(record, path) for path in context], at(record, continuation)
     if is_listed := len(sides) == 1 and _are_turns(sides[0]):
         turns = turns_of_history(unpacked(sides[0]), layout)
         is_whole = plain_name(context[0][-1]) in names.TURNS and not layout.source.fields.continuation
         if is_whole and turns and turns[-1].role == Role.ASSISTANT:
-            raise MisfitError(Reason.OTHER_FIELDS, "its turns end with a reply of their own")
+            raise MismatchError(Reason.OTHER_FIELDS, "its turns end with a reply of their own")
     else:
         parts = [text_of(side) for side in sides]
         prompt = parts[0] if len(parts) == 1 else "\n".join(filter(None, map(trimmed, parts)))
@@ -56,7 +58,7 @@ def read_pair(record: Any, layout: Layout) -> Conversation:
     if is_listed:
         # Each request of a chat repeats those before it, so all must fall in one split.
         opening = "".join([turn.text for turn in turns if turn.role != Role.SYSTEM][:2])
-        session = layout.in_record(record).value("session", record) if isinstance(record, dict) else None
+        session = layout.record_extras(record).value("session", record) if isinstance(record, dict) else None
         conversation.family = xxh3_128_hexdigest(
             ("".join(opening.split()) if session is None else str(session)).encode()
         )
@@ -64,7 +66,7 @@ def read_pair(record: Any, layout: Layout) -> Conversation:
 
 
 def _history(record: dict[str, Any], layout: Layout) -> list[Turn]:
-    if (key := layout.in_record(record).filled("history", record)) is None:
+    if (key := layout.record_extras(record).filled("history", record)) is None:
         return []
     if isinstance(history := unpacked(record[key]), list):
         return turns_of_history(history, layout)
@@ -88,7 +90,7 @@ def _turns_of_prompt(prompt: str, reply: Any, layout: Layout) -> tuple[list[Turn
     if rendered := rendered_pair(prompt, said) or labelled_pair(prompt, said, source):
         return spoken_turns(rendered, layout), ... if isinstance(reply, str) else reply
     if source.layout != "pairs" and looks_rendered(prompt):
-        raise MisfitError(Reason.OTHER_FIELDS, "its prompt has a chat template's tokens")
+        raise MismatchError(Reason.OTHER_FIELDS, "its prompt has a chat template's tokens")
     return [Turn(prompt, role=Role.USER)], reply
 
 
@@ -108,10 +110,10 @@ def are_messages(value: Any) -> bool:
 
 def read_statement(record: Any, layout: Layout) -> Conversation:
     if not layout.text and not isinstance(record, str):
-        raise MisfitError(Reason.WRONG_TYPE, "the record is not a string, as the others are")
+        raise MismatchError(Reason.WRONG_TYPE, "the record is not a string, as the others are")
     if layout.text and not has_field(record, layout.text):
-        raise MisfitError(Reason.MISSING_FIELD, f"the record has no {dotted(layout.text)!r}")
+        raise MismatchError(Reason.MISSING_FIELD, f"the record has no {dotted(layout.text)!r}")
     text = text_of(at(record, layout.text or ()))
     if layout.source.layout != "text" and is_plainly_transcript(text, layout.source):
-        raise MisfitError(Reason.OTHER_FIELDS, "it is a conversation, and the others are statements")
+        raise MismatchError(Reason.OTHER_FIELDS, "it is a conversation, and the others are statements")
     return Conversation([Turn(text)], Kind.EXPERIENCE)

@@ -18,7 +18,7 @@ from turnmill.reading.layouts.turns import read_turns
 from turnmill.reading.names import plain_name
 from turnmill.reading.presets.spellings.content_parts import text_of
 from turnmill.reading.presets.spellings.tool_calls import tools_in
-from turnmill.reading.problems import AmbiguityError, LeftOut, MisfitError, Reason, RecordError, setting
+from turnmill.reading.problems import AmbiguityError, LeftOut, MismatchError, Reason, RecordError, setting
 from turnmill.reading.values import at, dotted, first_of, is_prose, path_to, trimmed
 
 _MEDIA_SLOT = re.compile("<(image|audio|video)>")
@@ -41,7 +41,7 @@ def read_record(record: Any, layout: Layout) -> Iterable[Conversation | LeftOut]
     beside = (
         record | holder if len(path) > 1 and isinstance(holder := at(record, path[:-1]), dict) else record
     )
-    others = layout.in_record(beside)
+    others = layout.record_extras(beside)
     if others.keys() <= {"id"} and not (layout.label or layout.system or layout.opening or layout.reasoning):
         return [conversation]
     _require_fit(conversation.turns, beside, layout, others)
@@ -82,7 +82,7 @@ def _require_fit(turns: list[Turn], record: dict[str, Any], layout: Layout, othe
     said = [turn.text for turn in turns]
     for key in filter(None, (others.filled(group, record) for group in groups)):
         if record[key] not in said:
-            raise MisfitError(Reason.OTHER_FIELDS, f"it has {key!r}, which the others lack")
+            raise MismatchError(Reason.OTHER_FIELDS, f"it has {key!r}, which the others lack")
 
 
 def _refuse_media(turns: list[Turn], record: dict[str, Any], others: Others) -> None:
@@ -139,7 +139,7 @@ def _refuse_unread(turns: list[Turn], record: dict[str, Any], layout: Layout, ot
     is_answered = not is_listed or roles[-1] == Role.ASSISTANT
     prompts = [*others.get("instructions", ())]
     for key in (key for key in others.get("metadata", ()) if isinstance(record[key], dict)):
-        prompts += [f"{key}.{inner}" for inner in layout.in_record(record[key]).get("system", ())]
+        prompts += [f"{key}.{inner}" for inner in layout.record_extras(record[key]).get("system", ())]
     openings = others.get("opening", ()) if is_listed else ()
     replies = () if is_answered else others.get("reply", ())
     suspects = [

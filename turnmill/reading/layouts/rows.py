@@ -24,7 +24,7 @@ from turnmill.reading.layouts.messages import has_content, turns_of
 from turnmill.reading.layouts.midnight import day_lengths
 from turnmill.reading.layouts.order import YEAR_LAST, order_column, order_text, parse_order
 from turnmill.reading.names import plain_name
-from turnmill.reading.problems import LeftOut, MisfitError, Reason, RecordError
+from turnmill.reading.problems import LeftOut, MismatchError, Reason, RecordError
 from turnmill.reading.value_columns import column_at, key_column
 from turnmill.reading.values import Path, as_key, at, dotted, has_field, is_blank, is_prose
 from turnmill.strings import trim
@@ -47,9 +47,9 @@ class _Cells(NamedTuple):
 
 
 def require_place(row: Any, layout: Layout) -> None:
-    """Raises MisfitError for a record that lacks the fields which place a row in its conversation."""
+    """Raises MismatchError for a record that lacks the fields which place a row in its conversation."""
     if not isinstance(row, dict):
-        raise MisfitError(Reason.WRONG_TYPE, "the row is not an object")
+        raise MismatchError(Reason.WRONG_TYPE, "the row is not an object")
     needed = (
         [layout.message_id]
         if layout.is_linked
@@ -57,15 +57,15 @@ def require_place(row: Any, layout: Layout) -> None:
     )
     for path in needed:
         if not has_field(row, path) or (layout.continuation and is_blank(at(row, path))):
-            raise MisfitError(Reason.MISSING_FIELD, f"the row has no {dotted(path or ())!r}")
+            raise MismatchError(Reason.MISSING_FIELD, f"the row has no {dotted(path or ())!r}")
     if (
         layout.name == "rows"
         and layout.order is None
-        and (key := layout.in_message(row).filled("order", row))
+        and (key := layout.message_extras(row).filled("order", row))
     ):
-        raise MisfitError(Reason.OTHER_FIELDS, f"it has {key!r}, which the rows before it lack")
+        raise MismatchError(Reason.OTHER_FIELDS, f"it has {key!r}, which the rows before it lack")
     if layout.order and not layout.dates and re.match(YEAR_LAST, order_text(row, layout.order) or ""):
-        raise MisfitError(Reason.BAD_ORDER, "its date is written in another way than those before it")
+        raise MismatchError(Reason.BAD_ORDER, "its date is written in another way than those before it")
 
 
 def read_row(row: dict[str, Any], layout: Layout) -> list[Conversation | LeftOut]:
@@ -73,8 +73,8 @@ def read_row(row: dict[str, Any], layout: Layout) -> list[Conversation | LeftOut
         words = (
             key for key, value in row.items() if is_prose(value) and plain_name(key) not in names.METADATA
         )
-        if layout.in_message(row).filled("text", row) or (not has_content(row, layout) and any(words)):
-            raise MisfitError(
+        if layout.message_extras(row).filled("text", row) or (not has_content(row, layout) and any(words)):
+            raise MismatchError(
                 Reason.MISSING_FIELD, f"the row has words, but no {dotted(layout.text or ())!r}"
             )
     turns = turns_of(row, layout)
@@ -92,7 +92,7 @@ def rows_of_columns(records: pa.StructArray, batch: Batch, layout: Layout) -> Ro
         layout.continuation
         or layout.label
         or any(column_at(records, path).null_count for path in (*ids, *paths))
-        or (layout.order is None and "order" in layout.in_message(records.type.names))
+        or (layout.order is None and "order" in layout.message_extras(records.type.names))
         or (not layout.dates and pc.match_substring_regex(order, YEAR_LAST).true_count)
         or (batch.mixes_numbers and any(pa.types.is_nested(column.type) for _, column in leaves))
     ):

@@ -26,7 +26,7 @@ def in_order(items: list[Any], layout: Layout) -> list[Any]:
     """By `fields.order`, or by the turns' own times where those go back. Of branches, the last one."""
     if len(items) < 2 or not isinstance(items[-1], dict):
         return items
-    others = layout.in_message(items[-1])
+    others = layout.message_extras(items[-1])
     if not others and not layout.order and not layout.parent:
         return items
     if layout.parent or "parent" in others:
@@ -55,9 +55,9 @@ def in_order(items: list[Any], layout: Layout) -> list[Any]:
 
 def time_path(message: dict[str, Any], layout: Layout) -> Path:
     """Where a message has its time or its count, or else where its metadata has. Empty if neither has."""
-    others = layout.in_message(message)
+    others = layout.message_extras(message)
     holders = {(): others} | {
-        (key,): layout.in_message(message[key])
+        (key,): layout.message_extras(message[key])
         for key in others.get("metadata", ())
         if isinstance(message[key], dict)
     }

@@ -18,7 +18,7 @@ from turnmill.reading.layouts.sequence import has_newest_first
 from turnmill.reading.names import plain_name
 from turnmill.reading.presets.spellings.chat_templates import looks_rendered, rendered_turns
 from turnmill.reading.presets.spellings.ubuntu import is_separated, pieces_of, separator_in
-from turnmill.reading.problems import LeftOut, MisfitError, Reason
+from turnmill.reading.problems import LeftOut, MismatchError, Reason
 from turnmill.reading.values import NO_FIELD, at, dotted, is_prose, trimmed, unpacked
 
 _STAMPED = re.compile(rf"[ \t\u200e]*{TIME}[ \t]")
@@ -46,7 +46,7 @@ def read_transcript(record: Any, layout: Layout) -> Conversation:
         text = "\n".join(text)
     if not isinstance(text, str):
         reason = Reason.MISSING_FIELD if text is None else Reason.WRONG_TYPE
-        raise MisfitError(reason, f"{dotted(layout.text or ())!r} should be a transcript")
+        raise MismatchError(reason, f"{dotted(layout.text or ())!r} should be a transcript")
     text = text.replace("\r\n", "\n")
     if separator := source.separator or separator_in(text):
         return Conversation(turns_of_strings(pieces_of(text, separator), layout))
@@ -55,7 +55,7 @@ def read_transcript(record: Any, layout: Layout) -> Conversation:
     found = labels_in(text, source)
     is_chance = len(found) == 1 and source.layout == "auto" and not layout.roles[found[0].speaker]
     if (is_chance or not found) and trimmed(text):
-        raise MisfitError(Reason.NO_LABELS, "no line starts with a speaker. Set `speakers` or `separator`.")
+        raise MismatchError(Reason.NO_LABELS, "no line starts with a speaker. Set `speakers` or `separator`.")
     stops = [*(label.start for label in found), len(text)]
     turns = [Turn(text[: stops[0]])] if trimmed(text[: stops[0]]) else []
     for label, stop in zip(found, stops[1:], strict=True):

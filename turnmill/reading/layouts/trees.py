@@ -10,7 +10,7 @@ from turnmill.reading.layouts.building import Conversation, Turn
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.messages import has_content, turns_of
 from turnmill.reading.presets.spellings.oasst import rank_of
-from turnmill.reading.problems import MisfitError, Reason, RecordError
+from turnmill.reading.problems import MismatchError, Reason, RecordError
 from turnmill.reading.shards import Shard
 from turnmill.reading.values import as_json, as_key, at, dotted, trimmed
 
@@ -33,7 +33,7 @@ class _Node:
 def read_nested_tree(record: Any, layout: Layout) -> Iterator[Conversation]:
     message = at(record, layout.turns)
     if not isinstance(message, dict) or not has_content(message, layout):
-        raise MisfitError(
+        raise MismatchError(
             Reason.MISSING_FIELD, f"the record has no {dotted(layout.turns or layout.text or ())!r}"
         )
     root = _Node(message, turns_of(message, layout))

@@ -17,7 +17,7 @@ from turnmill.reading.layouts.messages import (
 from turnmill.reading.layouts.sequence import in_order, with_calls_in_place
 from turnmill.reading.layouts.transcripts import turns_of_strings
 from turnmill.reading.presets.spellings.content_parts import Parts, text_of
-from turnmill.reading.problems import LeftOut, MisfitError, Reason, RecordError, refuse_too_many
+from turnmill.reading.problems import LeftOut, MismatchError, Reason, RecordError, refuse_too_many
 from turnmill.reading.values import NO_FIELD, Path, at, dotted, has_field, is_prose, unpacked
 
 
@@ -26,8 +26,8 @@ def read_turns(record: Any, layout: Layout) -> Conversation:
     if not isinstance(items, list):
         name, is_absent = dotted(layout.turns) or "list of turns", items is None or not layout.turns
         if is_absent:
-            raise MisfitError(Reason.MISSING_FIELD, f"the record has no {name}")
-        raise MisfitError(Reason.WRONG_TYPE, f"{name} is not a list")
+            raise MismatchError(Reason.MISSING_FIELD, f"the record has no {name}")
+        raise MismatchError(Reason.WRONG_TYPE, f"{name} is not a list")
     if layout.continuation:
         listed = in_order(items, layout)
         return Conversation([turn for item in listed for turn in turns_of_exchange(item, layout)])
@@ -35,7 +35,7 @@ def read_turns(record: Any, layout: Layout) -> Conversation:
         return Conversation(_turns_of_strings(items, record, layout))
     if items and isinstance(items[0], list):
         if layout.speaker != ("1",):
-            raise MisfitError(Reason.WRONG_TYPE, "a turn is not an object")
+            raise MismatchError(Reason.WRONG_TYPE, "a turn is not an object")
         said = ((speaker_text(speaker), text) for speaker, text in map(_two, items))
         return Conversation([Turn(text_of(text), each, layout.roles[each]) for each, text in said])
     return Conversation(turns_of_messages(items, layout))
@@ -49,15 +49,15 @@ def turns_of_messages(items: list[Any], layout: Layout) -> list[Turn]:
     if bare := [item for item in items if key not in item and not has_content(item, layout)]:
         name = dotted(layout.text or ("text",))
         if len(bare) == len(items):
-            raise MisfitError(Reason.MISSING_FIELD, f"no turn has {name!r}")
+            raise MismatchError(Reason.MISSING_FIELD, f"no turn has {name!r}")
         if any(is_prose(value) for item in bare for key, value in item.items() if (key,) != layout.speaker):
-            raise MisfitError(Reason.MISSING_FIELD, f"a turn has words, but no {name!r}")
+            raise MismatchError(Reason.MISSING_FIELD, f"a turn has words, but no {name!r}")
     return with_calls_in_place(turns_of_all(in_order(items, layout), layout))
 
 
 def _turns_of_strings(items: list[Any], record: Any, layout: Layout) -> list[Turn]:
     if any(isinstance(item, dict) for item in items) or not any(isinstance(item, str) for item in items):
-        raise MisfitError(Reason.WRONG_TYPE, "a turn is not an object")
+        raise MismatchError(Reason.WRONG_TYPE, "a turn is not an object")
     path, texts = speaker_list(record, layout), [text_of(item) for item in items]
     if path is None:
         return turns_of_strings(texts, layout)
@@ -74,9 +74,9 @@ def speaker_list(record: Any, layout: Layout) -> Path | None:
     holder, texts = at(record, layout.turns[:-1]), unpacked(at(record, layout.turns))
     if layout.speaker == NO_FIELD or not isinstance(holder, dict):
         return None
-    if layout.source.fields.speaker:
-        raise MisfitError(Reason.MISSING_FIELD, f"the record has no list in {layout.source.fields.speaker!r}")
-    beside = ((key, unpacked(holder[key])) for key in layout.in_record(holder).get("speakers", ()))
+    if given := layout.source.fields.speaker:
+        raise MismatchError(Reason.MISSING_FIELD, f"the record has no list in {given!r}")
+    beside = ((key, unpacked(holder[key])) for key in layout.record_extras(holder).get("speakers", ()))
     keys = (key for key, found in beside if isinstance(found, list) and len(found) == len(texts))
     return next(((*layout.turns[:-1], key) for key in keys), None)
 
@@ -89,8 +89,8 @@ def turns_of_exchange(item: Any, layout: Layout) -> list[Turn]:
     elif isinstance(item, list):
         (prompt, reply), message = _two(item), None
     else:
-        raise MisfitError(Reason.MISSING_FIELD, "a turn is not a prompt with its reply, as the others are")
-    system = layout.in_record(item).value("system", item) if message else None
+        raise MismatchError(Reason.MISSING_FIELD, "a turn is not a prompt with its reply, as the others are")
+    system = layout.record_extras(item).value("system", item) if message else None
     effects = [*effects_in(item, layout, is_message=True)] if message else []
     reasons = [each for each in effects if isinstance(each, LeftOut)]
     if gone := [each for each in reasons if each not in MASKING]:

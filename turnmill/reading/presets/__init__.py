@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from turnmill.reading.formats.json_document import Arrangement
-from turnmill.reading.formats.stored import Stored
+from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.presets import (
     chatgpt,
     chatwoot,
@@ -52,7 +52,7 @@ _ITEMS_JUDGED = 100
 PRESETS = {preset.name: preset for preset in _ALL}
 
 
-def preset_of_file(stored: Stored) -> FilePreset | None:
+def preset_of_file(stored: ShardFile) -> FilePreset | None:
     """Asked before the file's format is."""
     return next((each for each in _ALL if isinstance(each, FilePreset) and each.fits(stored)), None)
 

@@ -11,7 +11,7 @@ from turnmill.errors import UsageError
 from turnmill.reading import names
 from turnmill.reading.formats.arrow import is_arrow_side_file
 from turnmill.reading.formats.batches import Batch, Format, ValueBatch
-from turnmill.reading.formats.stored import Stored
+from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.layouts.building import Conversation
 from turnmill.reading.layouts.flags import MASKING, effects_in, is_bad
 from turnmill.reading.layouts.layout import Layout, role_key
@@ -22,7 +22,7 @@ from turnmill.reading.presets import PRESETS, preset_of_file, preset_of_records
 from turnmill.reading.presets.preset import FilePreset, Found, Preset, RecordPreset, Request
 from turnmill.reading.presets.resent import history_of, resent_places
 from turnmill.reading.presets.spellings.tool_calls import tools_in
-from turnmill.reading.problems import AmbiguityError, LeftOut, MisfitError, Reason, RecordError
+from turnmill.reading.problems import AmbiguityError, LeftOut, MismatchError, Reason, RecordError
 from turnmill.reading.shards import Span
 from turnmill.reading.values import Path, as_key, at, path_to
 
@@ -34,7 +34,7 @@ class _Results(list[Any]):
 
 
 class PresetFile(Format):
-    def __init__(self, stored: Stored, preset: FilePreset) -> None:
+    def __init__(self, stored: ShardFile, preset: FilePreset) -> None:
         self._stored, self.preset, self.name = stored, preset, preset.title
 
     def batches(self, span: Span, needed: Sequence[Path] | None = None) -> Iterator[Batch]:
@@ -49,7 +49,7 @@ def is_open_to_presets(source: Source) -> bool:
     return source.preset is None and source.layout == "auto" and not (named or source.delimiter)
 
 
-def file_preset(stored: Stored, source: Source) -> FilePreset | None:
+def file_preset(stored: ShardFile, source: Source) -> FilePreset | None:
     if isinstance(named := PRESETS.get(source.preset or ""), FilePreset):
         return named
     if source.reader or source.pubsub or source.fields.id is not None:
@@ -107,9 +107,9 @@ def read_by_preset(record: Any, layout: Layout) -> list[Conversation | LeftOut]:
     if isinstance(record, _Results):
         return [_converted(each, None, layout) for each in record]
     if isinstance(preset, FilePreset) or not isinstance(record, dict):
-        raise MisfitError(Reason.OTHER_FIELDS, f"it is not from {preset.title}")
+        raise MismatchError(Reason.OTHER_FIELDS, f"it is not from {preset.title}")
     if not (layout.source.preset or _is_event(record) or preset.fits(record)):
-        raise MisfitError(Reason.OTHER_FIELDS, f"it is not from {preset.title}")
+        raise MismatchError(Reason.OTHER_FIELDS, f"it is not from {preset.title}")
     effects = [*effects_in(record, layout, is_message=False)]
     if LeftOut.SKIPPED in effects:
         return [LeftOut.SKIPPED]
@@ -118,7 +118,7 @@ def read_by_preset(record: Any, layout: Layout) -> list[Conversation | LeftOut]:
         if not isinstance(each, Request):
             found.append(_converted(each, record, layout, resent))
             continue
-        refuse_attachment(record, layout.in_record(record))
+        refuse_attachment(record, layout.record_extras(record))
         effects = [*effects_in(record, layout.as_pair, is_message=False)]
         if (layout.source.history or layout.history) == "context":
             resent = {id(each.messages[place]) for place in resent_places(each)}

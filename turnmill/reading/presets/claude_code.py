@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from turnmill.reading.formats.stored import Stored
+from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.presets.preset import FilePreset, Found, LeftOut, Message
 from turnmill.reading.presets.shared.api_messages import add_parts, text_in
 from turnmill.reading.presets.shared.assisted import MEDIA, chat_until_media
@@ -21,14 +21,14 @@ _NOTICE = re.compile(
 )
 
 
-def _fits(stored: Stored) -> bool:
+def _fits(stored: ShardFile) -> bool:
     """Summaries and snapshots may come before the first message."""
     lines = stored.head.splitlines()[:_LINES_JUDGED] if b'"parentUuid"' in stored.head else ()
     records = (object_in(line.decode(errors="replace")) for line in lines)
     return any({"parentUuid", "sessionId", "uuid"} <= record.keys() for record in records)
 
 
-def _read(stored: Stored) -> Iterator[tuple[int, Found | RecordError]]:
+def _read(stored: ShardFile) -> Iterator[tuple[int, Found | RecordError]]:
     """A conversation for each line with no parent: the first, that after a compaction, and a subagent's."""
     trees: dict[int, list[Object]] = {}
     roots: dict[str | None, int] = {}

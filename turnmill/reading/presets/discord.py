@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from turnmill.reading.formats.stored import Stored
+from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.presets.preset import FilePreset, Found, LeftOut
 from turnmill.reading.presets.shared.fields import (
     Object,
@@ -25,7 +25,7 @@ _MENTION = re.compile(r"<@!?(\d+)>")
 _EMOJI = re.compile(r"<a?(:\w+:)\d+>")
 
 
-def _fits(stored: Stored) -> bool:
+def _fits(stored: ShardFile) -> bool:
     head = json_head(stored, "guild") or json_head(stored, "channel_id")
     if isinstance(head, dict):
         return {"guild", "channel", "messages"} <= head.keys()
@@ -35,7 +35,7 @@ def _fits(stored: Stored) -> bool:
     )
 
 
-def _read(stored: Stored) -> Iterator[tuple[int, Found | RecordError]]:
+def _read(stored: ShardFile) -> Iterator[tuple[int, Found | RecordError]]:
     head = json_head(stored, "guild")
     channel = as_key(at(head, ("channel", "id"))) or stored.shard.name
     return read_channel(json_items(stored, ("messages",) if isinstance(head, dict) else ()), channel, _post)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from turnmill.reading.formats.stored import Stored
+from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.presets.preset import FilePreset, Found, LeftOut
 from turnmill.reading.presets.shared.fields import (
     Object,
@@ -52,13 +52,13 @@ _SIDE_FILES = re.compile(
 )
 
 
-def _fits(stored: Stored) -> bool:
+def _fits(stored: ShardFile) -> bool:
     head = object_in(json_head(stored, "timestamp_ms") or json_head(stored, "threadName"))
     keys = first_object(head.get("messages")).keys()
     return {"sender_name", "timestamp_ms"} <= keys or ("threadName" in head and "senderName" in keys)
 
 
-def _read(stored: Stored) -> Iterator[tuple[int, Found | RecordError]]:
+def _read(stored: ShardFile) -> Iterator[tuple[int, Found | RecordError]]:
     for number, thread in json_items(stored, None):
         if isinstance(thread, RecordError):
             yield number, thread

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from turnmill.reading.formats.stored import Stored
+from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.presets.preset import Chat, FilePreset, Found, LeftOut
 from turnmill.reading.presets.shared.files import head_lines, text_lines
 from turnmill.reading.problems import FileError, RecordError
@@ -14,7 +14,7 @@ _NOTICE = re.compile(r"Transcribed by https://otter\.ai\s*|.{1,60} (started|stop
 _MOST_LINES_ABOVE = 8
 
 
-def _fits(stored: Stored) -> bool:
+def _fits(stored: ShardFile) -> bool:
     lines = head_lines(stored)
     places = [at for at, line in enumerate(lines) if (found := _HEADING.fullmatch(line)) and found[1]]
     if len(places) < 2 or places[0] > _MOST_LINES_ABOVE or places[1] == places[0] + 1:
@@ -22,7 +22,7 @@ def _fits(stored: Stored) -> bool:
     return 6 * len(places) >= len(lines) - places[0]
 
 
-def _read(stored: Stored) -> Iterator[tuple[int, Found | RecordError]]:
+def _read(stored: ShardFile) -> Iterator[tuple[int, Found | RecordError]]:
     turns: list[tuple[str | None, list[str]]] = []
     left_out = []
     for _, line in text_lines(stored):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from turnmill.limits import MAX_RECORD_BYTES
 from turnmill.reading.formats.plain_text import TextLines
-from turnmill.reading.formats.stored import Stored
+from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.names import KNOWN, plain_name
 from turnmill.reading.presets.preset import Chat, FilePreset, Found, Message
 from turnmill.reading.presets.shared.files import head_lines
@@ -34,7 +34,7 @@ def are_speakers(ids: list[object]) -> bool:
     return all(isinstance(each, str) for each in ids) and len(set(runs)) < len(runs) < len(ids)
 
 
-def _fits(stored: Stored) -> bool:
+def _fits(stored: ShardFile) -> bool:
     """A numbered list never starts again, and dates or sums that open a table's rows seldom count up."""
     lines = [line.strip() for line in head_lines(stored, _LINES_JUDGED)] if b"\t" in stored.head else []
     if any(len({plain_name(cell) for cell in line.split("\t")} & KNOWN) > 1 for line in lines[:1]):
@@ -54,7 +54,7 @@ def _fits(stored: Stored) -> bool:
     )
 
 
-def _read(stored: Stored) -> Iterator[tuple[int, Found | RecordError]]:
+def _read(stored: ShardFile) -> Iterator[tuple[int, Found | RecordError]]:
     said: list[Message | RecordError] = []
     first, size, is_closed = 0, 0, False
     for batch in TextLines(stored).batches(Span(stored.shard, 0, stored.shard.size, 1)):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
-from turnmill.reading.formats.stored import Stored
+from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.problems import LeftOut as LeftOut
 from turnmill.reading.problems import RecordError
 
@@ -69,8 +69,8 @@ class RecordPreset(_Preset):
 class FilePreset(_Preset):
     """The producer has a format of its own, or its records depend on the rest of their file."""
 
-    fits: Callable[[Stored], bool]  # looks only at the name and the head
-    read: Callable[[Stored], Iterator[tuple[int, Found | RecordError]]]  # each record, by line or number
+    fits: Callable[[ShardFile], bool]  # looks only at the name and the head
+    read: Callable[[ShardFile], Iterator[tuple[int, Found | RecordError]]]  # each record, by line or number
 
 
 Preset = RecordPreset | FilePreset

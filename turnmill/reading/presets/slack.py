@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, lru_cache, partial
 
 from turnmill.files import FileInfo, Files
-from turnmill.reading.formats.stored import Stored
+from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.presets.preset import FilePreset, Found, LeftOut
 from turnmill.reading.presets.shared.fields import (
     Object,
@@ -37,14 +37,14 @@ _SIDE_FILES = re.compile(
 )
 
 
-def _fits(stored: Stored) -> bool:
+def _fits(stored: ShardFile) -> bool:
     head = json_head(stored, "ts")
     first = first_object(head.get("messages", [head]) if isinstance(head, dict) else head)
     is_signed = not first.keys().isdisjoint(("user", "bot_id", "subtype"))
     return is_signed and first.get("type") == "message" and "ts" in first
 
 
-def _read(stored: Stored) -> Iterator[tuple[int, Found | RecordError]]:
+def _read(stored: ShardFile) -> Iterator[tuple[int, Found | RecordError]]:
     head = json_head(stored, "ts")
     if isinstance(head, dict) and "messages" not in head:
         messages = json_lines(stored)
@@ -88,7 +88,7 @@ def _shown(names: Callable[[], dict[str, str]], found: re.Match[str]) -> str:
     return shown.replace("&amp;", "&")
 
 
-def _names(stored: Stored) -> dict[str, str]:
+def _names(stored: ShardFile) -> dict[str, str]:
     """The members, where the source is a whole export."""
     if not _DAY.match(posixpath.basename(stored.shard.name)) or "/" not in stored.shard.name:
         return {}
@@ -99,7 +99,7 @@ def _names(stored: Stored) -> dict[str, str]:
 
 @lru_cache(maxsize=1)
 def _members(info: FileInfo, files: Files) -> dict[str, str]:
-    stored = Stored(Shard(info.path, "users.json", info.size, info.modified), files, "utf-8")
+    stored = ShardFile(Shard(info.path, "users.json", info.size, info.modified), files, "utf-8")
     users = (object_in(user) for _, user in json_items(stored, ()))
     named = ((user, filled(object_in(user.get("profile")), "display_name", "real_name")) for user in users)
     return {str(user.get("id")): str(name or filled(user, "real_name", "name", "id")) for user, name in named}

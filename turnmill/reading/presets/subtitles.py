@@ -8,7 +8,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from turnmill.reading import names
-from turnmill.reading.formats.stored import Stored
+from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.names import plain_name
 from turnmill.reading.presets.preset import Chat, FilePreset, Found, LeftOut
 from turnmill.reading.presets.shared.files import head_lines, text_lines
@@ -31,13 +31,13 @@ class _Caption(NamedTuple):
     text: str
 
 
-def _fits(stored: Stored) -> bool:
+def _fits(stored: ShardFile) -> bool:
     lines = head_lines(stored, 2) or [""]
     is_numbered = lines[0].strip().isdecimal()
     return lines[0].startswith("WEBVTT") or any(map(_TIMING.match, lines[is_numbered : is_numbered + 1]))
 
 
-def _read(stored: Stored) -> Iterator[tuple[int, Found | RecordError]]:
+def _read(stored: ShardFile) -> Iterator[tuple[int, Found | RecordError]]:
     if not _fits(stored) and stored.head.strip():
         raise FileError("starts with neither WEBVTT nor the times of a cue, as subtitles do.")
     cues = [_lines(text) for _, text in sorted(_cues(stored), key=lambda cue: cue[0])]
@@ -72,7 +72,7 @@ def _read(stored: Stored) -> Iterator[tuple[int, Found | RecordError]]:
     yield 1, [Chat(messages=messages, id=stored.shard.name), *left_out]
 
 
-def _cues(stored: Stored) -> Iterator[tuple[float, list[str]]]:
+def _cues(stored: ShardFile) -> Iterator[tuple[float, list[str]]]:
     """Each cue's start and text. What lies between cues is a cue's number, a note or a style."""
     text: list[str] | None = None
     start, shown = 0.0, ""

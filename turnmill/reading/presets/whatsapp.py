@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from turnmill.reading.formats.stored import Stored
+from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.presets.preset import Chat, FilePreset, Found, LeftOut
 from turnmill.reading.presets.shared.files import head_lines, text_lines
 from turnmill.reading.presets.shared.group_chats import Post, pieces_of
@@ -51,7 +51,7 @@ _NOTICE = re.compile(
 _MINUTE = 60_000_000
 
 
-def _fits(stored: Stored) -> bool:
+def _fits(stored: ShardFile) -> bool:
     """Other transcripts also start their lines with a time, but seldom in a locale's way or with notices."""
     lines = head_lines(stored)
     if not lines or not (stamp := _STAMP.match(lines[0])):
@@ -65,7 +65,7 @@ def _fits(stored: Stored) -> bool:
     )
 
 
-def _read(stored: Stored) -> Iterator[tuple[int, Found | RecordError]]:
+def _read(stored: ShardFile) -> Iterator[tuple[int, Found | RecordError]]:
     """The file has the order that the phone showed, which its times lack when the phone changes zones."""
     for posts, is_cut in pieces_of(_posts(stored)):
         said = [
@@ -80,7 +80,7 @@ def _read(stored: Stored) -> Iterator[tuple[int, Found | RecordError]]:
         )
 
 
-def _posts(stored: Stored) -> Iterator[Post]:
+def _posts(stored: ShardFile) -> Iterator[Post]:
     """Times only have to show the pauses, so days are counted and no locale's date is read."""
     day, date = 0, ""
     for number, stamp, lines in _entries(stored):
@@ -97,7 +97,7 @@ def _posts(stored: Stored) -> Iterator[Post]:
             yield Post(time, None, LeftOut.NOTICE, number=number)
 
 
-def _entries(stored: Stored) -> Iterator[tuple[int, re.Match[str], list[str]]]:
+def _entries(stored: ShardFile) -> Iterator[tuple[int, re.Match[str], list[str]]]:
     """Each message's line number, time stamp and lines. A stamp of the other style was pasted in."""
     entry: tuple[int, re.Match[str], list[str]] | None = None
     for number, line in text_lines(stored):

@@ -11,7 +11,7 @@ from turnmill.reading.formats.batches import Format
 from turnmill.reading.formats.json_document import Arrangement, JsonDocument
 from turnmill.reading.formats.json_lines import JsonLines
 from turnmill.reading.formats.json_scanner import completed
-from turnmill.reading.formats.stored import Stored, refuse_other_encoding
+from turnmill.reading.formats.shard_file import ShardFile, refuse_other_encoding
 from turnmill.reading.problems import FileError
 from turnmill.reading.shards import Span
 from turnmill.reading.values import Path
@@ -21,7 +21,7 @@ _OPENS_JSON = re.compile(rb'[\s\[]*\{\s*"')
 _BETWEEN_VALUES = re.compile(rb"\}\r?\n\{")
 
 
-def json_head(stored: Stored, key: str) -> Any:
+def json_head(stored: ShardFile, key: str) -> Any:
     """The file's first JSON value, as far as its head goes, or None where that lacks the key."""
     end = _BETWEEN_VALUES.search(stored.head)
     first = stored.head[: end.start() + 1] if end else stored.head
@@ -36,22 +36,22 @@ def _first_value(head: bytes) -> Any:
         return None
 
 
-def json_items(stored: Stored, path: Path | None) -> Iterator[tuple[int, Any]]:
+def json_items(stored: ShardFile, path: Path | None) -> Iterator[tuple[int, Any]]:
     """The items of the list at the path, or with None the whole values. A bad one is a RecordError."""
     arrangement = Arrangement("whole") if path is None else Arrangement("items", path)
     return _numbered(JsonDocument(stored, lambda _: arrangement, records_named=True), stored)
 
 
-def json_lines(stored: Stored) -> Iterator[tuple[int, Any]]:
+def json_lines(stored: ShardFile) -> Iterator[tuple[int, Any]]:
     return _numbered(JsonLines(stored), stored)
 
 
-def _numbered(found: Format, stored: Stored) -> Iterator[tuple[int, Any]]:
+def _numbered(found: Format, stored: ShardFile) -> Iterator[tuple[int, Any]]:
     for batch in found.batches(Span(stored.shard, 0, stored.shard.size, 1)):
         yield from zip(batch.numbers.tolist(), batch.values(), strict=True)
 
 
-def head_lines(stored: Stored, count: int = 200) -> list[str]:
+def head_lines(stored: ShardFile, count: int = 200) -> list[str]:
     """The first lines that are not blank, of a text that is not JSON."""
     if _OPENS_JSON.match(stored.head):
         return []
@@ -59,7 +59,7 @@ def head_lines(stored: Stored, count: int = 200) -> list[str]:
     return list(islice(lines, count))
 
 
-def text_lines(stored: Stored) -> Iterator[tuple[int, str]]:
+def text_lines(stored: ShardFile) -> Iterator[tuple[int, str]]:
     """Every line as it is, by number."""
     number = 1
     for data in stored.lines(0, stored.shard.size):

@@ -23,7 +23,7 @@ _PARQUET = b"PAR1"
 _TYPICAL_LINE_BYTES = 4096
 
 
-class Stored:
+class ShardFile:
     """`head` is the start of the text, and all of it where `is_small`."""
 
     def __init__(self, shard: Shard, files: Files, encoding: str) -> None:
