@@ -1,14 +1,15 @@
 """Dropping the conversations that hold a protected item, or are like an earlier one."""
 
 from collections.abc import Iterator
-from operator import attrgetter
+from operator import attrgetter, call
 from typing import Any
 
 import apache_beam as beam
 from apache_beam.pvalue import TaggedOutput
 
-from turnmill.commit.decontamination import Screened, ScreenTask, plan_screen, with_screened
-from turnmill.commit.earlier_versions import StageTask, plan_stages
+from turnmill.commit.decontamination import Screen, Screened, plan_screen, with_screened
+from turnmill.commit.earlier_versions import plan_dropping_earlier
+from turnmill.commit.filtering import Numbered
 from turnmill.commit.near_duplicates import REQUEST, CompareTask, compare_tasks, with_compared
 from turnmill.config.overlap import OverlapSettings
 from turnmill.dedupe.filter import by_block
@@ -31,7 +32,7 @@ class ScreenWords(beam.PTransform):
         return (
             draft
             | "Read protected sets" >> map_each(plan_screen, self._settings)
-            | ForEach("Reading words", attrgetter("tasks"), _screen, with_screened)
+            | ForEach("Reading words", attrgetter("tasks"), call, _with_screened)
         )
 
 
@@ -73,22 +74,22 @@ class DropAlike(beam.PTransform):
 
 
 class DropEarlierStages(ForEach):
-    """In and out: a `Draft`. A growing conversation that proves a leak or protected loses all its stages."""
+    """In and out: a `Draft`. A growing conversation that proves a leak or protected loses every version."""
 
     def __init__(self) -> None:
-        super().__init__("Dropping earlier stages", plan_stages, _drop_stages, Draft.with_blocks)
+        super().__init__("Dropping earlier versions", plan_dropping_earlier, call, _with_dropped)
 
 
-def _drop_stages(task: StageTask) -> tuple[int, BlockRecord]:
-    record = task.run()
-    record_drops(task.record, record)
-    return task.info.number, record
+def _with_dropped(draft: Draft, changed: list[Numbered]) -> Draft:
+    for number, record in changed:
+        record_drops(draft.catalog.blocks[number], record)
+    return draft.with_blocks(changed)
 
 
-def _screen(task: ScreenTask) -> Screened:
-    screened = task.run()
-    record_drops(task.record, screened.record)
-    return screened
+def _with_screened(screen: Screen, results: list[Screened]) -> Draft:
+    for number, record, _ in results:
+        record_drops(screen.draft.catalog.blocks[number], record)
+    return with_screened(screen, results)
 
 
 def _send_bands(task: CompareTask) -> Iterator[Any]:

@@ -1,19 +1,12 @@
 """What a commit does to committed episodes: it retires some, and brings back those that they kept out."""
 
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, call
 
 import apache_beam as beam
 
-from turnmill.commit.earlier_versions import plan_superseding, supersede
-from turnmill.commit.readmission import (
-    copy_revived,
-    plan_reopening,
-    plan_revival,
-    reopen,
-    with_copies,
-    with_reopened,
-)
+from turnmill.commit.earlier_versions import plan_retiring_changed
+from turnmill.commit.readmission import plan_copies, plan_reopening, with_copies, with_reopened
 from turnmill.store.folder import Draft
 from turnmill.transforms._common import ForEach, map_each
 
@@ -25,7 +18,7 @@ class Supersede(beam.PTransform):
         return (
             draft
             | "Note blocks" >> map_each(Draft.noting_committed)
-            | ForEach("Retiring changed episodes", plan_superseding, supersede, Draft.with_blocks)
+            | ForEach("Retiring changed episodes", plan_retiring_changed, call, Draft.with_blocks)
         )
 
 
@@ -33,7 +26,7 @@ class Reopen(ForEach):
     """In and out: a `Draft`. What was like a conversation that is gone is open to be compared again."""
 
     def __init__(self) -> None:
-        super().__init__("Reopening drops", partial(plan_reopening, will_compare=True), reopen, with_reopened)
+        super().__init__("Reopening drops", partial(plan_reopening, will_compare=True), call, with_reopened)
 
 
 class Revive(beam.PTransform):
@@ -42,6 +35,6 @@ class Revive(beam.PTransform):
     def expand(self, draft: beam.PCollection) -> beam.PCollection:
         return (
             draft
-            | ForEach("Finding episodes to bring back", plan_reopening, reopen, plan_revival)
-            | ForEach("Bringing episodes back", attrgetter("tasks"), copy_revived, with_copies)
+            | ForEach("Finding episodes to bring back", plan_reopening, call, plan_copies)
+            | ForEach("Bringing episodes back", attrgetter("tasks"), call, with_copies)
         )

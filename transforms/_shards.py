@@ -40,7 +40,7 @@ class ReadNewShards(beam.PTransform):
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
         job, spill = self._job, spill_folder(begin.pipeline, self._job.store)
-        reader = PartReader.of_config(job.config, job.store.files, job.removed)
+        reader = PartReader.of_config(job.config, job.store.files, job.tombstones)
         start = begin | beam.Create([job])
         intake = start | _ScanShards(reader.sources, Job.chunks, Job.intake)
         first = (
@@ -160,7 +160,8 @@ def _stage_rows(part: Part, reader: PartReader, job: Job) -> Iterator[Any]:
         if isinstance(each, Rows):
             record_metrics(each.ledger.counts)
             yield beam.pvalue.TaggedOutput(
-                "receipts", stage_rows(job.screened(each), reader.sources[each.source], job.store, job.commit)
+                "receipts",
+                stage_rows(job.with_blank_rejects(each), reader.sources[each.source], job.store, job.commit),
             )
         else:
             yield each

@@ -1,6 +1,5 @@
 """Joining the small files that many small commits leave. Rows and ids stay as they are."""
 
-import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from msgspec.structs import replace
 from turnmill import tuning
 from turnmill.arrays import slices_by_weight
 from turnmill.blocks import stacked
+from turnmill.commit.rejects import load_rejects, save_rejects
 from turnmill.commit.staging import save_rows
 from turnmill.episodes.packing import join_blocks
 from turnmill.store.blocks import load_block, load_tables, save_block
@@ -66,12 +66,9 @@ def compact(compaction: Compaction) -> tuple[tuple[Member, ...], Member]:
         table = stacked([load_tables(store, record.file)["rows"] for record in rows])
         return members, save_rows(store, table, rows[0].source, rows[-1].commit)
     files = [each for each in members if isinstance(each, StoredFile)]
-    return members, put_in_place_of(store, files[0], b"".join(map(store.get, files)))
-
-
-def put_in_place_of(store: Store, stored: StoredFile, data: bytes) -> StoredFile:
-    """Other content, under a name that sorts where this file's does."""
-    return store.put(stored.path.rpartition("-")[0] + "-", data, posixpath.splitext(stored.path)[1])
+    return members, save_rejects(
+        store, files[0], [line for each in files for line in load_rejects(store, each)]
+    )
 
 
 def with_compacted(draft: Draft, results: Iterable[tuple[tuple[Member, ...], Member]]) -> Draft:

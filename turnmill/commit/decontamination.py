@@ -1,7 +1,10 @@
-"""The one pass over a block's words: it sketches the conversations, and drops those with a protected item."""
+"""Dropping the conversations that hold an item of a protected set.
 
-from dataclasses import dataclass
-from functools import lru_cache
+The same pass over a block's words makes the MinHash sketches by which near-duplicates are found.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +23,6 @@ from turnmill.overlap.items import Items, index_of, read_items
 from turnmill.overlap.protected import RUN, ItemIndex
 from turnmill.overlap.similarity import SHINGLE_COLUMNS, sketches_of
 from turnmill.overlap.words import Words, conversation_words
-from turnmill.store.blocks import load_block
 from turnmill.store.catalog import BlockRecord, Catalog, StoredFile
 from turnmill.store.folder import STAGING, Draft, Store, checksum
 
@@ -33,57 +35,16 @@ class Protection(NamedTuple):
     needed: StoredFile
     spared: tuple[str, ...]  # the sources that are the user's own evaluation
 
-    @property
-    def offsets(self) -> Ints:
-        return offsets_of(np.array([each.items for each in self.sets]))
 
-
-class Screened(NamedTuple):
-    number: int
-    record: BlockRecord
-    found: Ints  # the items that it holds, numbered through all the sets
-
-
-@dataclass(frozen=True, kw_only=True)
-class ScreenTask(StoredBlock):
-    sketches: bool
-    protection: Protection | None
-
-    def run(self) -> Screened:
-        block = load_block(self.store, self.record, (*SHINGLE_COLUMNS, "holds"))
-        words, record, found = list(conversation_words(block)), self.record, np.zeros(0, np.int64)
-        if self.protection:
-            record, found = self._protect(block, words, self.protection)
-        if self.sketches:
-            stored = self.store.put("store/sketches/", sketches_of(block, words).tobytes(), ".bin")
-            record = structs.replace(record, sketches=stored)
-        return Screened(self.info.number, record, found)
-
-    def _protect(
-        self, block: Episodes, words: list[Words], protection: Protection
-    ) -> tuple[BlockRecord, Ints]:
-        is_spared = np.isin(values(block.conversations["source"].cast(pa.string())), protection.spared)
-        is_open = (usable(block) | block.owns(Outcome.PROTECTED)) & ~is_spared
-        offsets = protection.offsets
-        first, found = np.full(len(block), -1), np.zeros(offsets[-1], np.bool_)
-        for conversations, items in _index(self.store, protection.runs, protection.needed).holdings(words):
-            if len(holders := conversations[is_open[conversations]]):
-                first[holders], found[items] = items[0], True
-        rows = np.flatnonzero(first >= 0)
-        sets = np.searchsorted(offsets, first[rows], "right") - 1
-        named = [
-            (protection.sets[number].name, item + 1)
-            for number, item in zip(sets, (first[rows] - offsets[sets]).tolist(), strict=True)
-        ]
-        drops, notes = drops_of_holders(block, self.info, rows, named)
-        return self.apply(drops, **notes) if len(drops) else self.record, np.flatnonzero(found)
+# A block's number, its new record, and the items that it holds, numbered through all the sets.
+Screened = tuple[int, BlockRecord, Ints]
 
 
 class Screen(NamedTuple):
     """A draft whose `screening` names the sets to protect, and the work that would make that true."""
 
     draft: Draft
-    tasks: list[ScreenTask]
+    tasks: list[Callable[[], Screened]]
 
 
 def plan_screen(draft: Draft, settings: OverlapSettings) -> Screen:
@@ -102,27 +63,23 @@ def plan_screen(draft: Draft, settings: OverlapSettings) -> Screen:
         protection = Protection(sets, runs, needed, spared)
     has_new_set = not set(sets) <= set(catalog.screening.protected)
     compares = bool(settings.near_duplicates or catalog.blocks_of("validation"))
-    tasks = (
-        ScreenTask(
-            **vars(each),
-            sketches=compares and not each.record.sketches,
-            protection=protection if each.info.is_new or has_new_set else None,
-        )
-        for each in stored_blocks(draft)
-    )
+    tasks: list[Callable[[], Screened]] = []
+    for each in stored_blocks(draft):
+        sketches = compares and not each.record.sketches
+        protects = protection if each.info.is_new or has_new_set else None
+        if sketches or protects:
+            tasks.append(partial(_screen, each, sketches, protects))
     screening = structs.replace(catalog.screening, protected=sets or catalog.screening.protected)
-    return Screen(
-        draft.having(screening=screening), [each for each in tasks if each.sketches or each.protection]
-    )
+    return Screen(draft.having(screening=screening), tasks)
 
 
 def with_screened(screen: Screen, results: list[Screened]) -> Draft:
-    draft = screen.draft.with_blocks((each.number, each.record) for each in results)
+    draft = screen.draft.with_blocks((number, record) for number, record, _ in results)
     screening = draft.catalog.screening
-    offsets = offsets_of(np.array([each.items for each in screening.protected], np.int64))
+    offsets = _offsets(screening.protected)
     found = np.zeros(offsets[-1], np.bool_)
-    for each in results:
-        found[each.found] = True
+    for *_, items in results:
+        found[items] = True
     sets = (
         structs.replace(each, found=np.packbits(each.is_found | found[start:stop]).tobytes())
         for each, start, stop in zip(screening.protected, offsets, offsets[1:], strict=False)
@@ -133,13 +90,10 @@ def with_screened(screen: Screen, results: list[Screened]) -> Draft:
 def under_rules(draft: Draft, settings: OverlapSettings) -> Draft:
     """A stricter rule may retire committed episodes, so it makes a commit even where no data is new."""
     require_no_looser(draft.catalog, settings)
-    if (
-        draft.has_new_data
-        or not draft.catalog.commit
-        or is_screened(draft.catalog, settings, draft.store.files)
-    ):
+    catalog = draft.catalog
+    if draft.has_new_data or not catalog.commit or is_screened(catalog, settings, draft.store.files):
         return draft
-    return draft._replace(has_new_data=True).having(commit=draft.catalog.commit + 1)
+    return draft._replace(has_new_data=True).having(commit=catalog.commit + 1)
 
 
 def read_protected(
@@ -173,6 +127,41 @@ def require_no_looser(catalog: Catalog, settings: OverlapSettings) -> None:
     raise UsageError(
         f"The dataset {change}. Put the setting back, or run with --rebuild to regain what it dropped."
     )
+
+
+def _screen(stored: StoredBlock, sketches: bool, protection: Protection | None) -> Screened:
+    block = stored.load((*SHINGLE_COLUMNS, "holds"))
+    words, record, found = list(conversation_words(block)), stored.record, np.zeros(0, np.int64)
+    if protection:
+        record, found = _protect(stored, block, words, protection)
+    if sketches:
+        data = sketches_of(block, words).tobytes()
+        record = structs.replace(record, sketches=stored.store.put("store/sketches/", data, ".bin"))
+    return stored.info.number, record, found
+
+
+def _protect(
+    stored: StoredBlock, block: Episodes, words: list[Words], protection: Protection
+) -> tuple[BlockRecord, Ints]:
+    is_spared = np.isin(values(block.conversations["source"].cast(pa.string())), protection.spared)
+    is_open = (usable(block) | block.owns(Outcome.PROTECTED)) & ~is_spared
+    offsets = _offsets(protection.sets)
+    first, found = np.full(len(block), -1), np.zeros(offsets[-1], np.bool_)
+    for conversations, items in _index(stored.store, protection.runs, protection.needed).holdings(words):
+        if len(holders := conversations[is_open[conversations]]):
+            first[holders], found[items] = items[0], True
+    rows = np.flatnonzero(first >= 0)
+    sets = np.searchsorted(offsets, first[rows], "right") - 1
+    named = [
+        (protection.sets[number].name, item + 1)
+        for number, item in zip(sets, (first[rows] - offsets[sets]).tolist(), strict=True)
+    ]
+    drops, notes = drops_of_holders(block, stored.info, rows, named)
+    return stored.apply(drops, **notes) if len(drops) else stored.record, np.flatnonzero(found)
+
+
+def _offsets(sets: tuple[ProtectedRecord, ...]) -> Ints:
+    return offsets_of(np.array([each.items for each in sets], np.int64))
 
 
 @lru_cache(maxsize=1)

@@ -1,7 +1,7 @@
 """Applying a cross-block filter to stored blocks: which take part, and what is loaded and saved."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,12 +10,15 @@ import pyarrow as pa
 from turnmill.arrays import Records, bucket_count, buckets_of, split_by
 from turnmill.blocks import with_columns
 from turnmill.dedupe.filter import BlockInfo, Budget, CrossBlockFilter, DatasetInfo, with_drops
+from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.store.bitmap import BITMAP_BITS, BITMAP_KEYS, may_hold, save_bitmap
 from turnmill.store.blocks import COUNT_COLUMNS, load_block, save_outcomes
 from turnmill.store.catalog import BlockRecord, Catalog, StoredFile
 from turnmill.store.folder import Draft, Store
 from turnmill.store.retiring import retire
+
+Numbered = tuple[int, BlockRecord]  # a block's place in the catalog, and its new record
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,9 @@ class StoredBlock:
     buckets: int = 1
     bitmap: StoredFile | None = None  # of the keys that its own must meet, where those are few
 
+    def load(self, columns: Collection[str] | None = None) -> Episodes:
+        return load_block(self.store, self.record, columns)
+
     def by_bucket(self, keys: Records) -> Iterator[tuple[int, Records]]:
         if self.bitmap:
             keys = keys.compress(may_hold(self.store, self.bitmap, keys["key"]))
@@ -36,7 +42,7 @@ class StoredBlock:
 
     def apply(self, drops: Records, **notes: pa.Array) -> BlockRecord:
         """Store the block's outcomes, if the drops change any. `notes` are columns for its conversations."""
-        block = load_block(self.store, self.record, COUNT_COLUMNS)
+        block = self.load(COUNT_COLUMNS)
         changed = with_drops(block, self.info, drops)
         if changed is block:
             return self.record
@@ -54,7 +60,7 @@ class FilterTask(StoredBlock):
     rule: CrossBlockFilter
 
     def keys(self) -> tuple[Records, Records]:
-        return self.rule.keys(load_block(self.store, self.record, self.rule.columns), self.info)
+        return self.rule.keys(self.load(self.rule.columns), self.info)
 
 
 def stored_blocks(draft: Draft) -> Iterator[StoredBlock]:

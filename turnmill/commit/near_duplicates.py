@@ -19,7 +19,7 @@ from msgspec import structs
 from turnmill import tuning
 from turnmill.arrays import Records, bucket_count, records, split_by
 from turnmill.blocks import stacked
-from turnmill.commit.filtering import StoredBlock, stored_blocks
+from turnmill.commit.filtering import Numbered, StoredBlock, stored_blocks
 from turnmill.config.overlap import OverlapSettings
 from turnmill.dedupe.filter import by_block, rows_of
 from turnmill.episodes.outcomes import Outcome
@@ -37,7 +37,6 @@ from turnmill.overlap.minhash import band_count
 from turnmill.overlap.similarity import SHINGLE_COLUMNS, confirm, shingle_sets, sketches_of
 from turnmill.overlap.words import conversation_words
 from turnmill.store.bitmap import BITMAP_KEYS, save_bitmap
-from turnmill.store.blocks import load_block
 from turnmill.store.catalog import BlockRecord, Catalog
 from turnmill.store.folder import Draft, Store
 from turnmill.store.tables import decode_tables, encode_tables
@@ -52,10 +51,10 @@ class CompareTask(StoredBlock):
 
     def bands(self) -> Records:
         if self.record.sketches:
-            block = load_block(self.store, self.record, ())
+            block = self.load(())
             sketches = np.frombuffer(self.store.get(self.record.sketches), SKETCH)
         else:
-            block = load_block(self.store, self.record, SHINGLE_COLUMNS)
+            block = self.load(SHINGLE_COLUMNS)
             sketches = sketches_of(block, conversation_words(block))
         rows = np.flatnonzero(usable(block) & sketches["signature"].any(axis=1))
         return bands_of(
@@ -73,7 +72,7 @@ class CompareTask(StoredBlock):
 
     def answers(self, requests: Records) -> Iterator[tuple[int, pa.Buffer]]:
         """For each block that asks, the shingles that it wants."""
-        block = load_block(self.store, self.record, (*SHINGLE_COLUMNS, "like", "earlier"))
+        block = self.load((*SHINGLE_COLUMNS, "like", "earlier"))
         rows = rows_of(requests)
         is_wanted = np.zeros(len(block), np.bool_)
         is_wanted[rows] = True
@@ -88,9 +87,7 @@ class CompareTask(StoredBlock):
         )
 
     def drop(self, matches: Records) -> BlockRecord:
-        drops, notes = drops_of_matches(
-            load_block(self.store, self.record, ("like", "similarity")), self.info, matches
-        )
+        drops, notes = drops_of_matches(self.load(("like", "similarity")), self.info, matches)
         return self.apply(drops, **notes)
 
 
@@ -116,7 +113,7 @@ def compare_tasks(draft: Draft, settings: OverlapSettings) -> list[CompareTask]:
     return [replace(each, buckets=buckets, bitmap=bitmap) for each in tasks]
 
 
-def with_compared(draft: Draft, changed: list[tuple[int, BlockRecord]], settings: OverlapSettings) -> Draft:
+def with_compared(draft: Draft, changed: list[Numbered], settings: OverlapSettings) -> Draft:
     if not draft.has_new_data:
         return draft
     screening = structs.replace(
@@ -144,7 +141,7 @@ def count_near_leaks(store: Store, catalog: Catalog) -> int:
 
     chosen, requests, answers = {}, defaultdict(list), defaultdict(list)
     for number, candidates in by_block(likeliest(np.concatenate(found))):
-        is_kept = load_block(store, catalog.blocks[number], ()).owns(Outcome.KEPT)[rows_of(candidates)]
+        is_kept = tasks[number].load(()).owns(Outcome.KEPT)[rows_of(candidates)]
         if is_kept.any():
             chosen[number] = candidates[is_kept]
             for holder, some in tasks[number].requests(chosen[number]):

@@ -1,4 +1,4 @@
-"""Taking back the reject of a whole conversation, once later rows have extended it."""
+"""Rewriting committed files of rejects."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -6,40 +6,50 @@ from typing import Any
 
 import msgspec
 
-from turnmill.commit.compaction import put_in_place_of
 from turnmill.ledger import TOO_SHORT, count_of_reason
 from turnmill.store.catalog import StoredFile
-from turnmill.store.folder import Draft
+from turnmill.store.folder import Draft, Store
 
-Start = tuple[str, str, int]  # the source, shard and line of a conversation's first row
+Line = dict[str, Any]
+Location = tuple[str, str, int]  # a record's source, shard and line
+
+
+def load_rejects(store: Store, stored: StoredFile) -> list[Line]:
+    return msgspec.json.Decoder().decode_lines(store.get(stored))
+
+
+def save_rejects(store: Store, replaced: StoredFile, lines: list[Line]) -> StoredFile:
+    """Under a name that sorts where the replaced file's does."""
+    prefix = replaced.path.rpartition("-")[0] + "-"
+    return store.put(prefix, msgspec.json.Encoder().encode_lines(lines), ".jsonl")
+
+
+def location_of(reject: Line) -> Location:
+    return reject["source"], reject["shard"], reject["line"]
 
 
 def without_retracted(
-    draft: Draft, retracted: Iterable[Start]
+    draft: Draft, retracted: Iterable[Location]
 ) -> tuple[tuple[StoredFile, ...], Counter[tuple[str, str]]]:
-    """The draft's files of rejects, less these, and how many those were by source and reason.
+    """Take back the rejects of whole conversations that later rows have extended, by their first rows.
 
-    The latest files are searched first, and mostly suffice.
+    It gives the files that are left, and how many went by source and reason. The latest files are searched
+    first, and mostly suffice.
     """
     sought, files, taken = set(retracted), [], Counter[tuple[str, str]]()
     for stored in reversed(draft.catalog.rejects):
-        lines = draft.store.get(stored).splitlines(keepends=True) if sought else []
-        rejects = [*map(msgspec.json.decode, lines)]
-        starts = [_start_if_conversation(reject) for reject in rejects]
-        taken.update(
-            (each["source"], each["reason"])
-            for each, start in zip(rejects, starts, strict=True)
-            if start in sought
-        )
-        if sought.isdisjoint(starts):
+        kept, found = [], set()
+        for reject in load_rejects(draft.store, stored) if sought else ():
+            if location_of(reject) in sought and count_of_reason(reject["reason"]):
+                found.add(location_of(reject))
+                taken[reject["source"], reject["reason"]] += 1
+            else:
+                kept.append(reject)
+        if not found:
             files.append(stored)
-        elif kept := b"".join(line for line, start in zip(lines, starts, strict=True) if start not in sought):
-            files.append(put_in_place_of(draft.store, stored, kept))
-        sought.difference_update(starts)
+        elif kept:
+            files.append(save_rejects(draft.store, stored, kept))
+        sought -= found
     # A reject that has been lost since was most likely one of these.
     taken.update((source, TOO_SHORT) for source, _, _ in sought)
     return tuple(reversed(files)), taken
-
-
-def _start_if_conversation(reject: dict[str, Any]) -> Start | None:
-    return (reject["source"], reject["shard"], reject["line"]) if count_of_reason(reject["reason"]) else None

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import count
 from typing import Any
 
 import msgspec
@@ -57,17 +56,15 @@ def stage_episodes(block: Episodes, store: Store, commit: int) -> Receipt:
     )
     source = block.origin or Source(path=("",), name=block.source)
     listed = store.put(f"{STAGING}/extensions-", extensions.tobytes(), ".bin") if len(extensions) else None
-    return _sign(
+    return _receipt(
         store, block, source, block.turns, recipe=Recipe.of_block(block), blocks=blocks, extensions=listed
     )
 
 
 def stage_rows(rows: Rows, source: Source, store: Store, commit: int) -> Receipt:
     table = stamp_rows(rows, source, commit)
-    record = None
-    if len(table):
-        record = save_rows(store, table, source.name, commit)
-    return _sign(store, rows, source, table, rows=record)
+    record = save_rows(store, table, source.name, commit) if len(table) else None
+    return _receipt(store, rows, source, table, rows=record)
 
 
 def save_rows(store: Store, table: pa.Table, source: str, commit: int) -> RowsRecord:
@@ -79,13 +76,11 @@ def save_rows(store: Store, table: pa.Table, source: str, commit: int) -> RowsRe
 def finished_receipts(store: Store, part_name: str) -> list[Receipt]:
     """The receipts of a part, if an earlier run staged all of it."""
     receipts: list[Receipt] = []
-    for block in count():
-        data = store.find(_receipt_path(part_name, block))
+    while not (receipts and receipts[-1].place.is_last):
+        data = store.find(_receipt_path(part_name, len(receipts)))
         if data is None or (receipt := _intact_receipt(store, data)) is None:
             return []
         receipts.append(receipt)
-        if receipts[-1].place.is_last:
-            break
     return receipts
 
 
@@ -105,7 +100,7 @@ def discard_receipts(store: Store, receipts: Iterable[Receipt]) -> None:
     store.files.delete(store.path(_receipt_path(each.place.part_name, each.place.block)) for each in receipts)
 
 
-def _sign(
+def _receipt(
     store: Store, block: Conversations | Rows, source: Source, turns: pa.Table, **stored: Any
 ) -> Receipt:
     rejects = block.ledger.rejects

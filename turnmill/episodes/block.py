@@ -64,6 +64,12 @@ class Episodes(Conversations):
         """The conversations in which some turn ends an episode, whatever its outcome."""
         return run_any(~self.has_outcome(Outcome.CONTEXT), self.offsets)
 
+    def is_set(self, column: str) -> Flags:
+        """The conversations that have a value in this column, which the block may lack."""
+        if column not in self.conversations.column_names:
+            return np.zeros(len(self), np.bool_)
+        return values(self.conversations[column].is_valid())
+
     def is_valid(self) -> Flags:
         """The turns that still stand: no later row has changed them, and they are not erased."""
         if "valid_turns" not in self.conversations.column_names:

@@ -35,8 +35,7 @@ def plan_row_loads(job: Job, receipts: Iterable[Receipt]) -> list[EarlierRows]:
         return []
     base, loads = job.base(), []
     for source in dict.fromkeys(record.source for record in staged):
-        new = [record for record in staged if record.source == source]
-        rows = [record for record in base.rows if record.source == source]
+        new, rows = ([each for each in some if each.source == source] for some in (staged, base.rows))
         blocks = [
             each for each in base.blocks if each.is_gathered and any(t.source == source for t in each.tallies)
         ]
@@ -45,8 +44,8 @@ def plan_row_loads(job: Job, receipts: Iterable[Receipt]) -> list[EarlierRows]:
             bitmap = save_bitmap(job.store, (_identities(job.store, record) for record in new))
         buckets = gather_buckets(sum(record.bytes for record in (*new, *rows)))
         loads += [EarlierRows(job.store, source, record, buckets, None) for record in new]
-        loads += [EarlierRows(job.store, source, record, buckets, bitmap) for record in rows]
-        loads += [EarlierRows(job.store, source, record, buckets, bitmap) for record in blocks]
+        committed: list[RowsRecord | BlockRecord] = [*rows, *blocks]
+        loads += [EarlierRows(job.store, source, record, buckets, bitmap) for record in committed]
     return loads
 
 
@@ -77,8 +76,7 @@ def history_of(block: Episodes) -> Records:
     history["earlier"][block.owns(Outcome.OVER_BUDGET)] = Earlier.OVER_BUDGET
     kept = block.rows(Outcome.KEPT)[::-1]  # so that the first is written last
     history["kept_from"][block.owner[kept]] = block.position[kept]
-    if "like" in block.conversations.column_names:
-        history["is_alike"] = values(block.conversations["like"].is_valid())
+    history["is_alike"] = block.is_set("like")
     stands = block.is_valid()[block.offsets[:-1]]
-    gathered: Records = history[values(block.conversations["identity"].is_valid()) & stands]
+    gathered: Records = history[block.is_set("identity") & stands]
     return gathered

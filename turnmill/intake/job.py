@@ -25,7 +25,7 @@ from turnmill.intake.parts import Intake, plan_parts
 from turnmill.intake.read_offsets import Committed, lost_by_overwriting
 from turnmill.intake.rebuild import with_stored_parts
 from turnmill.intake.shard_scan import scanned_shards
-from turnmill.intake.tombstones import Removed
+from turnmill.intake.tombstones import Tombstones
 from turnmill.ledger import Ledger, Reject, encode_rejects
 from turnmill.steps import apply_on_read
 from turnmill.steps.step import Read
@@ -71,14 +71,12 @@ class Job(NamedTuple):
         )
 
     @property
-    def removed(self) -> Removed | None:
-        return Removed(self.store, self.removals) if self.removals else None
+    def tombstones(self) -> Tombstones | None:
+        return Tombstones(self.store, self.removals) if self.removals else None
 
-    def screened(self, block: Read) -> Read:
+    def with_blank_rejects(self, block: Read) -> Read:
         """The block without the text of rejects that were removed before."""
-        if not (self.removed and block.ledger.rejects):
-            return block
-        return self.removed.screen_rejects(block)
+        return self.tombstones.blank_rejects(block) if self.tombstones and block.ledger.rejects else block
 
     def issue(self, spec: JobSpec) -> "Job":
         """Store the spec. From then on no job that was launched earlier can commit."""
@@ -136,7 +134,7 @@ def handovers(job: Job, intake: Intake, receipts: Sequence[Receipt]) -> Iterator
 def stage_for_job(block: Episodes, job: Job) -> Receipt | Handover:
     if isinstance(block.handover, Handover):
         return block.handover._replace(recipe=Recipe.of_block(block))
-    return stage_episodes(job.screened(block), job.store, job.commit)
+    return stage_episodes(job.with_blank_rejects(block), job.store, job.commit)
 
 
 def draft_commit(job: Job, staged: Sequence[Receipt | Handover]) -> Draft:
@@ -147,15 +145,12 @@ def draft_commit(job: Job, staged: Sequence[Receipt | Handover]) -> Draft:
             "A dataset takes the blocks of ReadConversations(dataset), each once. A transform of your own "
             "must pass on the empty ones too, and change blocks with dataclasses.replace."
         )
-    receipts = [
-        *(each for each in staged if isinstance(each, Receipt)),
-        *(r for each in handed for r in each.receipts),
-    ]
+    receipts = [each for each in staged if isinstance(each, Receipt)]
+    receipts += [receipt for each in handed for receipt in each.receipts]
     _require_one_recipe(job, base, {each.source: each.recipe for each in handed if each.recipe}, receipts)
     shards = (_with_unfinished(job, record, intake.unfinished.get(record)) for record in intake.shards)
     catalog = with_hidden_shards(job.store, configured(base, job.config), shards, job.config, job.is_rebuild)
-    if intake.parts:
-        catalog = replace(catalog, sources=_reading_only_wanted(catalog, job.config, intake))
+    catalog = replace(catalog, sources=_reading_only_wanted(catalog, job.config, intake))
     return with_receipts(Draft(job.store, catalog, job.parent, job.spec_checksum), receipts)
 
 
@@ -165,11 +160,8 @@ def configured(catalog: Catalog, config: Config) -> Catalog:
     for source in config.sources:
         sources[source.name] = replace(sources.get(source.name, SourceRecord({})), settings=source.recorded())
     # These are recorded by the stages that apply them.
-    applied = {
-        key: catalog.config[key]
-        for key in ("episodes", "split", "batches", "exposure")
-        if key in catalog.config
-    }
+    keys = ("episodes", "split", "batches", "exposure")
+    applied = {key: catalog.config[key] for key in keys if key in catalog.config}
     return replace(
         catalog, config=config.recorded() | applied, kept=catalog.kept or config.kept, sources=sources
     )
@@ -180,11 +172,8 @@ def _require_one_recipe(
 ) -> None:
     require_same_recipes(recipes, base, job.store.root)
     for recipe in recipes.values():
-        if missed := [
-            step.label
-            for step in job.config.steps
-            if all(step.checksum != each.checksum for each in recipe.steps)
-        ]:
+        applied = {step.checksum for step in recipe.steps}
+        if missed := [step.label for step in job.config.steps if step.checksum not in applied]:
             raise UsageError(
                 f"The pipeline leaves out the config's step {missed[0]}. Apply ApplySteps(config.steps)."
             )
@@ -201,18 +190,15 @@ def _with_unfinished(job: Job, record: ShardRecord, tail: Reject | None) -> Shar
     block = Conversations.empty(source=record.source, ledger=Ledger(rejects=(tail,)))
     source = job.config.sources_by_name[record.source]
     block, steps = with_hidden_names(block, source), (*source.steps, *job.config.steps)
-    rejects = job.screened(apply_on_read(block, steps)).ledger.rejects
+    rejects = job.with_blank_rejects(apply_on_read(block, steps)).ledger.rejects
     stored = job.store.put(f"rejects/{job.commit:06}-", encode_rejects(record.source, rejects), ".jsonl")
     return replace(record, unfinished=stored)
 
 
 def _reading_only_wanted(catalog: Catalog, config: Config, intake: Intake) -> dict[str, SourceRecord]:
     """A field that new shards are read without is no longer there for all of its source."""
-    sources, growing = dict(catalog.sources), {part.source for part in intake.parts}
-    for source in config.sources:
-        if source.name in growing:
-            record = sources[source.name]
-            sources[source.name] = replace(
-                record, fields={name: record.fields.get(name, False) for name in config.wanted(source)}
-            )
+    sources = dict(catalog.sources)
+    for name in {part.source for part in intake.parts}:
+        found, wanted = sources[name].fields, config.wanted(config.sources_by_name[name])
+        sources[name] = replace(sources[name], fields={each: found.get(each, False) for each in wanted})
     return sources

@@ -9,7 +9,7 @@ from turnmill.config.steps import StepSettings
 from turnmill.files import Files
 from turnmill.intake.masked_paths import with_hidden_names
 from turnmill.intake.parts import Part, read_part
-from turnmill.intake.tombstones import Removed
+from turnmill.intake.tombstones import Tombstones
 from turnmill.reading.detection.decision import may_have_rows
 from turnmill.steps.step import Read, apply_on_read, as_gathered
 
@@ -19,12 +19,12 @@ class PartReader(NamedTuple):
     wanted: Mapping[str, Sequence[str]]
     shared_steps: Sequence[StepSettings]
     files: Files
-    removed: Removed | None = None
+    tombstones: Tombstones | None = None
 
     @classmethod
-    def of_config(cls, config: Config, files: Files, removed: Removed | None = None) -> Self:
+    def of_config(cls, config: Config, files: Files, tombstones: Tombstones | None = None) -> Self:
         wanted = {source.name: config.wanted(source) for source in config.sources}
-        return cls(config.sources_by_name, wanted, config.steps, files, removed)
+        return cls(config.sources_by_name, wanted, config.steps, files, tombstones)
 
     @classmethod
     def of_sources(cls, sources: Sequence[Source], files: Files) -> Self:
@@ -58,8 +58,10 @@ class PartReader(NamedTuple):
         return (*self.sources[source].steps, *self.shared_steps)
 
     def _blocks(self, part: Part) -> Iterator[Conversations | Rows]:
-        source, wanted, removed = self.sources[part.source], self.wanted[part.source], self.removed
-        if part.stored or not removed:
+        source, wanted = self.sources[part.source], self.wanted[part.source]
+        if part.stored or not (tombstones := self.tombstones):
             return read_part(part, source, wanted, self.files)
-        blocks = read_part(part, source, tuple(dict.fromkeys((*wanted, *removed.record.fields))), self.files)
-        return (removed.screen(block, source, wanted) for block in blocks)
+        fields = tuple(dict.fromkeys((*wanted, *tombstones.record.fields)))
+        return (
+            tombstones.apply(each, source, wanted) for each in read_part(part, source, fields, self.files)
+        )

@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -24,6 +23,7 @@ from turnmill.blocks import (
     stacked,
     with_columns,
 )
+from turnmill.commit.rejects import load_rejects
 from turnmill.config import Source
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
@@ -104,7 +104,7 @@ class StoredPart(NamedTuple):
     def _rejects(self, stored: StoredFile, source: str) -> Ledger:
         """Those that the rebuild will not come upon again."""
         rejects, counts = [], Counter[str]()
-        for line in msgspec.json.Decoder().decode_lines(self.store.get(stored)):
+        for line in load_rejects(self.store, stored):
             if line.pop("source") != source or (reject := Reject(**line)).reason in (TOO_LONG, REFUSED):
                 continue
             if count := count_of_row_reject(reject):
@@ -169,8 +169,7 @@ def _ranges(store: Store, catalog: Catalog, source: str) -> Iterator[StoredRange
 def _places(block: Episodes, source: str, ranks: dict[str, int]) -> Ints:
     """-1 for another source's conversation, and for one that is erased, a copy, or made of stored rows."""
     heads = block.conversations
-    counts: Flags = has_value(heads, "source", source) & values(heads["identity"].is_null())
-    counts &= values(heads["record"].is_valid())
+    counts: Flags = has_value(heads, "source", source) & block.is_set("record") & ~block.is_set("identity")
     if "is_copy" in heads.column_names:
         counts &= ~block.per_conversation("is_copy")
     codes, names = label_codes(heads["shard"])

@@ -30,7 +30,9 @@ from turnmill.turns.gather import identities_of
 REMOVED_DETAIL = "turnmill remove has erased its text"
 
 
-class Removed(NamedTuple):
+class Tombstones(NamedTuple):
+    """The hashes of what was removed, which each newly read block is held against."""
+
     store: Store
     record: Removals
 
@@ -38,11 +40,11 @@ class Removed(NamedTuple):
     def marks(self) -> Hashes:
         return _load(self.store, self.record.hashes)
 
-    def screen(
+    def apply(
         self, block: Conversations | Rows, source: Source, wanted: Collection[str]
     ) -> Conversations | Rows:
         """The block as it was read, less what is marked, and less the fields that were read only to tell."""
-        block = self.screen_rejects(block)  # before a mask changes their text
+        block = self.blank_rejects(block)  # before a mask changes their text
         extra = [FIELD_PREFIX + name for name in self.record.fields if name not in wanted]
         if isinstance(block, Rows):
             identities = identities_of(block.table, source)
@@ -60,14 +62,14 @@ class Removed(NamedTuple):
         block = block.select(~gone)
         return replace(block, turns=_without(block.turns, extra), ledger=block.ledger.plus(counts))
 
-    def screen_rejects(self, block: Read) -> Read:
-        def screened(reject: Reject) -> Reject:
+    def blank_rejects(self, block: Read) -> Read:
+        def blanked(reject: Reject) -> Reject:
             marks = reject_marks(reject.record, block.source, reject.shard, reject.line)
             if reject.record and is_marked(marks, self.marks).any():
                 return reject._replace(detail=REMOVED_DETAIL, record="", conversation_id=None)
             return reject
 
-        rejects = tuple(map(screened, block.ledger.rejects))
+        rejects = tuple(map(blanked, block.ledger.rejects))
         return replace(block, ledger=replace(block.ledger, rejects=rejects))
 
     def _holds(self, marks: Hashes, table: pa.Table) -> Flags:

@@ -1,7 +1,7 @@
 """The draft of a dataset without what was selected. It writes again only the files that held some of it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -10,16 +10,17 @@ from msgspec.structs import replace
 from turnmill.arrays import Flags, Hashes, Records, values
 from turnmill.blocks import stacked
 from turnmill.commit.draft import with_receipts
+from turnmill.commit.rejects import Location
 from turnmill.commit.staging import Receipt, save_rows, stage_episodes
 from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.erasing import erased
 from turnmill.fingerprints import combine, contents_of
 from turnmill.intake.earlier_rows import history_of
-from turnmill.intake.tombstones import Removed
+from turnmill.intake.tombstones import Tombstones
 from turnmill.marks import conversation_marks, field_mark, id_marks, in_place
 from turnmill.originals import ORIGINAL_ID, value_digest, value_digests
-from turnmill.removal.rejects import Location, RejectTest, erase_rejects
+from turnmill.removal.rejects import RejectTest, erase_rejects
 from turnmill.removal.remainders import Remainders
 from turnmill.removal.selection import Selection
 from turnmill.store.blocks import load_block, load_tables, save_block
@@ -44,8 +45,13 @@ class _Erasure:
         self._locations: set[Location] = set()
         self._history: list[Records] = [np.zeros(0, HISTORY)]
         self._stored_identities: list[Hashes] = [np.zeros(0, np.uint64)]
-        self._staying_rows, self._staying_conversations = self._equals_that_stay()
-        self._remainders = dict(self._regathered())
+        # A row or a conversation may also be in a shard that stays, and must not be kept out there.
+        selector, catalog = selection.selector, draft.catalog
+        by_place = selector.field is None and (selector.column != "id" or selector.source)
+        rows, blocks = (selection.rows, selection.conversations) if by_place else ({}, {})
+        self._staying_rows = _equals_that_stay(rows, len(catalog.rows), self._row_digests)
+        self._staying_conversations = _equals_that_stay(blocks, len(catalog.blocks), self._block_outlines)
+        self._remainders = dict(self._find_remainders())
 
     def draft(self) -> Draft:
         catalog, selection = self._catalog, self._selection
@@ -58,35 +64,14 @@ class _Erasure:
         draft = with_receipts(draft, self._stage_remainders())
         return draft._replace(has_new_data=True).having(commit=self._commit, removals=self._removals())
 
-    def _equals_that_stay(self) -> tuple[Hashes, Hashes]:
-        """A row or a conversation may also be in a shard that stays, and must not be kept out there."""
-        selector, store, catalog = self._selection.selector, self._store, self._catalog
-        rows, conversations = [np.zeros(0, np.uint64)], [np.zeros(0, np.uint64)]
-        if selector.field is None and (selector.column != "id" or selector.source):
-            gone_rows = np.concatenate(
-                [*rows, *(self._row_digests(n)[c] for n, c in self._selection.rows.items())]
-            )
-            for number in range(len(catalog.rows)) if len(gone_rows) else ():
-                digests = self._row_digests(number)
-                rows.append(
-                    digests[np.isin(digests, gone_rows) & ~self._selection.rows.get(number, np.False_)]
-                )
-
-            def outlines(number: int) -> Hashes:
-                return _outlines(load_block(store, catalog.blocks[number], ("id", ORIGINAL_ID, "digest")))
-
-            chosen = self._selection.conversations
-            gone = np.concatenate([*conversations, *(outlines(number)[chosen[number]] for number in chosen)])
-            for number in range(len(catalog.blocks)) if len(gone) else ():
-                own = outlines(number)
-                conversations.append(own[np.isin(own, gone) & ~chosen.get(number, np.False_)])
-        return np.concatenate(rows), np.concatenate(conversations)
+    def _block_outlines(self, number: int) -> Hashes:
+        return _outlines(load_block(self._store, self._catalog.blocks[number], ("id", ORIGINAL_ID, "digest")))
 
     def _row_digests(self, number: int) -> Hashes:
         rows = load_tables(self._store, self._catalog.rows[number].file, ["row_digest"])["rows"]
         return values(rows["row_digest"].fill_null(0))
 
-    def _regathered(self) -> Iterator[tuple[str, Remainders]]:
+    def _find_remainders(self) -> Iterator[tuple[str, Remainders]]:
         selection, remaining = self._selection, defaultdict(list)
         for number, record in enumerate(self._catalog.rows) if len(selection.cut) else ():
             identities = values(load_tables(self._store, record.file, ["identity"])["rows"]["identity"])
@@ -106,15 +91,13 @@ class _Erasure:
         gone = gone.filter(gone["row_digest"].is_valid())
         marks = values(gone["row_digest"])
         self._marks.append(np.where(np.isin(marks, self._staying_rows), in_place(marks, gone), marks))
-        return (
-            None
-            if chosen.all()
-            else save_rows(self._store, table.filter(~chosen), record.source, record.commit)
-        )
+        if chosen.all():
+            return None
+        return save_rows(self._store, table.filter(~chosen), record.source, record.commit)
 
     def _erase_block(self, record: BlockRecord, chosen: Flags) -> BlockRecord:
         block = load_block(self._store, record)
-        is_gathered = values(block.conversations["identity"].is_valid())
+        is_gathered = block.is_set("identity")
         self._stored_identities.append(block.per_conversation("identity")[chosen & is_gathered])
         gone = block.select(chosen & ~is_gathered)
         self._note_locations(gone.conversations)
@@ -175,7 +158,7 @@ class _Erasure:
         selection, before = self._selection, self._catalog.removals
         selector, marks, fields = selection.selector, self._marks, list(before.fields if before else ())
         if before:
-            marks.append(Removed(self._store, before).marks)
+            marks.append(Tombstones(self._store, before).marks)
         if selector.column not in (None, "shard"):
             marks.append(selection.identities)  # later rows would go on with these conversations
         if selector.column == "id":
@@ -185,6 +168,15 @@ class _Erasure:
             fields.append(selector.field)
         stored = self._store.put("store/removed/", np.unique(np.concatenate(marks)).tobytes(), ".bin")
         return Removals(stored, tuple(dict.fromkeys(fields)))
+
+
+def _equals_that_stay(chosen: Mapping[int, Flags], files: int, hashes_in: Callable[[int], Hashes]) -> Hashes:
+    """The hashes of what is chosen that also belong to something which is not."""
+    if not chosen:
+        return np.zeros(0, np.uint64)
+    gone = np.concatenate([hashes_in(number)[flags] for number, flags in chosen.items()])
+    others = (hashes_in(number)[~chosen[number] if number in chosen else ...] for number in range(files))
+    return np.concatenate([each[np.isin(each, gone)] for each in others])
 
 
 def _outlines(block: Episodes) -> Hashes:

@@ -3,13 +3,12 @@
 import json
 import re
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
 from turnmill.arrays import Hashes
-from turnmill.commit.compaction import put_in_place_of
+from turnmill.commit.rejects import Line, Location, load_rejects, location_of, save_rejects
 from turnmill.intake.tombstones import REMOVED_DETAIL
 from turnmill.limits import REJECT_CHARACTERS
 from turnmill.marks import field_mark, reject_marks, spelled
@@ -17,9 +16,6 @@ from turnmill.originals import original_id
 from turnmill.removal.selection import Selector
 from turnmill.store.catalog import Catalog, StoredFile
 from turnmill.store.folder import Store
-
-Line = dict[str, Any]
-Location = tuple[str, str, int]  # a record's source, shard and line
 
 
 class RejectTest(NamedTuple):
@@ -77,16 +73,18 @@ class RejectTest(NamedTuple):
 
 def count_rejects(store: Store, catalog: Catalog, selector: Selector) -> int:
     test = RejectTest.of(selector, catalog)
-    return sum(bool(test(reject)) for stored in catalog.all_rejects() for reject in _lines(store, stored))
+    return sum(
+        bool(test(reject)) for stored in catalog.all_rejects() for reject in load_rejects(store, stored)
+    )
 
 
 def erase_rejects(
     store: Store, stored: StoredFile, test: RejectTest, locations: Collection[Location]
 ) -> tuple[StoredFile, Hashes]:
     """The file without the text of what is selected, may be, or lies at these locations; and its marks."""
-    lines, marks, has_erased = _lines(store, stored), [], False
+    lines, marks, has_erased = load_rejects(store, stored), [], False
     for reject in lines:
-        is_selected, location = test(reject), (reject["source"], reject["shard"], reject["line"])
+        is_selected, location = test(reject), location_of(reject)
         if is_selected is False and location not in locations:
             continue
         has_erased = True
@@ -98,10 +96,4 @@ def erase_rejects(
             reject["conversation_id"] = None
             for name in ("turn_hashes", "original_id", "marks"):
                 reject.pop(name, None)
-    if has_erased:
-        stored = put_in_place_of(store, stored, msgspec.json.Encoder().encode_lines(lines))
-    return stored, np.array(marks, np.uint64)
-
-
-def _lines(store: Store, stored: StoredFile) -> list[Line]:
-    return msgspec.json.Decoder().decode_lines(store.get(stored))
+    return save_rejects(store, stored, lines) if has_erased else stored, np.array(marks, np.uint64)

@@ -52,8 +52,8 @@ class Selector:
 
     @property
     def field(self) -> str | None:
-        is_field = self.column and self.column.startswith(FIELD_PREFIX)
-        return self.column.removeprefix(FIELD_PREFIX) if self.column and is_field else None
+        column = self.column or ""
+        return column.removeprefix(FIELD_PREFIX) if column.startswith(FIELD_PREFIX) else None
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -108,10 +108,7 @@ def select(store: Store, catalog: Catalog, selector: Selector) -> Selection:
         if selector.source not in (None, *(tally.source for tally in record.tallies)):
             continue
         block = load_block(store, record, ("source", "identity", "earlier", "holds", *selector.columns))
-        own, is_gathered = (
-            block.per_conversation("identity"),
-            values(block.conversations["identity"].is_valid()),
-        )
+        own, is_gathered = block.per_conversation("identity"), block.is_set("identity")
         chosen = np.where(is_gathered, np.isin(own, touched), selector.conversations(block))
         if (chosen := chosen & ~_is_erased(block)).any():
             conversations[number] = chosen
@@ -138,17 +135,13 @@ def _rows(store: Store, catalog: Catalog, selector: Selector) -> Iterator[tuple[
 
 def _is_erased(block: Episodes) -> Flags:
     """An erased conversation keeps only its source, and has no turn that stands."""
-    found: Flags = ~block.is_valid()[block.offsets[:-1]] & values(block.conversations["identity"].is_null())
-    return found
+    return ~block.is_valid()[block.offsets[:-1]] & ~block.is_set("identity")
 
 
 def _can_be_cut(catalog: Catalog, block: Episodes) -> Flags:
     """Whether what is left of a conversation can be put together again without the config's steps or sets."""
     plain = [name for name, record in catalog.sources.items() if not record.steps]
-    is_protected = np.zeros(len(block), np.bool_)
-    if "holds" in block.conversations.column_names:
-        is_protected = values(block.conversations["holds"].is_valid())
-    return has_value(block.conversations, "source", *plain) & ~is_protected
+    return has_value(block.conversations, "source", *plain) & ~block.is_set("holds")
 
 
 def _require_known(catalog: Catalog, selector: Selector) -> None:
