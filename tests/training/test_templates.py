@@ -110,6 +110,53 @@ def test_an_answer_follows_a_prompt_that_closes_an_empty_block_of_reasoning(tmp_
     assert reject.conversation_id == "reasoning"
 
 
+@pytest.mark.parametrize("how", ["fast", "slow", "sanitized"])
+@pytest.mark.parametrize(
+    ("markers", "ends"),
+    [
+        (["<|user|>", "<|tool|>"], ["<|user|>", "<|user|>", "<|tool|>", "<|user|>"]),
+        ([], ["<|end|>"] * 4),
+    ],
+    ids=["the next marker", "the end token"],
+)
+def test_an_answer_that_the_template_leaves_open_is_trained_to_stop(tmp_path, how, markers, ends):
+    """As GLM's does, whose models stop at the marker of the next message."""
+    from transformers import AutoTokenizer
+
+    template = (
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}"
+        "{{ m.tool_calls[0].function.name if m.tool_calls }}{% endfor %}"
+        "{{ '<|assistant|>' if add_generation_prompt }}"
+    )
+    folder = save_tokenizer(tmp_path / "tokenizer", template, size=0)
+    loaded = AutoTokenizer.from_pretrained(folder, sanitize_control_tokens=how == "sanitized")
+    loaded.add_tokens(markers, special_tokens=True)
+    loaded.save_pretrained(folder)
+    shard = write_chats(tmp_path / "in.jsonl", {name: CHATS[name] for name in ("plain", "tools")})
+    [block] = accumulated_blocks(
+        shard, format="chat", tokenizer=folder, max_tokens=999, pack=True, fast_tokens=how != "slow"
+    )
+    said = [decoded(folder, None, row)[1] for row in episode_table(block).to_pylist()]
+    assert said == [text + end for text, end in zip(["A1", "A2", "CALL", "A1"], ends, strict=True)]
+    sequences = sum(row["position_ids"].count(0) for row in packed_rows(block))
+    assert sequences == (2 if markers else 4)
+
+
+def test_only_a_token_ends_an_answer(tmp_path, tokenizer):
+    from transformers import AutoTokenizer
+
+    template = PLAIN.replace("<|end|>", "\n---\n") + PROMPTS
+    shard = write_chats(tmp_path / "in.jsonl", {"plain": CHATS["plain"][:2]})
+    [row], _ = accumulated([shard], format="chat", tokenizer=tokenizer, chat_template=template)
+    assert decoded(tokenizer, template, row)[1] == "A1\n---\n<|end|>"
+
+    AutoTokenizer.from_pretrained(tokenizer, eos_token=None).save_pretrained(tmp_path / "endless")
+    settings = {"format": "chat", "tokenizer": str(tmp_path / "endless"), "chat_template": template}
+    rows, [reject] = accumulated([shard], **settings)
+    assert not rows
+    assert "would never learn to stop" in reject.detail
+
+
 def test_a_template_that_cannot_be_used_says_why(tmp_path, tokenizer):
     (tmp_path / "broken.jinja").write_text("{{ messages }}\n{% for %}")
     (tmp_path / "empty.jinja").touch()
@@ -153,6 +200,7 @@ def test_every_template_of_trl(tmp_path, tokenizer, path):
         own = "CALL" if "tool_calls" in answer else answer["content"] or answer["reasoning_content"]
         words = set(re.findall(r"SYSTEM|RESULT|CALL|[UAT][12]", said))
         assert own in words
+        assert said.rpartition(own)[2].strip()  # something ends the answer
         assert words <= {own, answer.get("reasoning_content")}
         if any(each["role"] == "tool" for each in asked):
             assert "CALL" in read

@@ -74,10 +74,10 @@ class Encoder:
         rendered = template.render(messages, tools)
         if not self.tokenizer.sanitize_control_tokens:
             prompt, ids = self.ids([*rendered], special=False)
-        elif rendered.text == template.apply(messages, tools):
+        elif rendered.text == template.apply(messages, tools) + (end := template.missing_end(messages[-1])):
             # Only the template knows which special tokens are its own, and which a message spells out.
             prompt = template.apply(messages[:-1], tools, prompts=True, ids=True)
-            ids = template.apply(messages, tools, ids=True)
+            ids = template.apply(messages, tools, ids=True) + self.ids([end], special=False)[0]
         else:
             raise Refused("the template rewrites the prompt once it is answered")
         return _tokenized(prompt, ids, template.omission(messages, tools, rendered))

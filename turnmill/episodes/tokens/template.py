@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -17,6 +18,10 @@ _CALL_LEFT_OUT = f"it ends in a tool call, which the template leaves out. {_FOR_
 _CONTEXT_LEFT_OUT = f"its context has a tool call or result, which the template leaves out. {_FOR_TOOLS}"
 _REASONING_LEFT_OUT = f"it ends in nothing but reasoning, which the template leaves out. {_OTHER_TEMPLATE}."
 _ANSWER_LEFT_OUT = f"the template leaves out the text of its answer. {_OTHER_TEMPLATE}."
+_NO_END = (
+    "the template closes an answer with no token, and the tokenizer has no eos_token to add, so the model "
+    f"would never learn to stop. {_OTHER_TEMPLATE}, or save the tokenizer with an eos_token."
+)
 _OTHER_OPENING = (
     "the template opens this answer in another way than it prompts the model in use, as when it prompts with "
     "<think> and the answer has no reasoning. Copy the template, and put {% set enable_thinking = false %} "
@@ -72,7 +77,8 @@ class ChatTemplate:
 
         Mistral's drop the system prompt then. The prompt's way is the one that the model meets in use.
         """
-        prompt, text = self.apply(messages[:-1], tools, prompts=True), self._answered(messages, tools)
+        prompt, end = self.apply(messages[:-1], tools, prompts=True), self.missing_end(messages[-1])
+        text = self._answered(messages, tools) + end
         if text.startswith(prompt):
             return Rendered(prompt, text)
         *history, asked, answer = messages
@@ -80,8 +86,15 @@ class ChatTemplate:
         _, *opening = self.apply(history, tools, prompts=True).split(_MARK)
         _, *answered = self._answered([*history, answer], tools).split(_MARK)
         if len(opening) == len(answered) == 1 and (said := _continuation(opening[0], answered[0])):
-            return Rendered(prompt, prompt + said)
+            return Rendered(prompt, prompt + said + end)
         raise Refused(_OTHER_OPENING)
+
+    def missing_end(self, answer: Message) -> str:
+        """The token that teaches the model to stop, or "" if the template closes an answer with one."""
+        end = self._missing_ends["tool" if "tool_calls" in answer else "user"]
+        if end is None:
+            raise Refused(_NO_END)
+        return end
 
     def omission(self, messages: list[Message], tools: Any, rendered: Rendered) -> str | None:
         """What the episode needs and the template leaves out. One that knows no tools raises nothing."""
@@ -116,6 +129,24 @@ class ChatTemplate:
 
     def _answered(self, messages: list[Message], tools: Any) -> str:
         return str(self.apply(messages, tools)).removesuffix(self._unasked_prompt)
+
+    @cached_property
+    def _missing_ends(self) -> dict[str, str | None]:
+        """By the role that speaks next. GLM stops at that role's own marker, and others at the end token."""
+        tokenizer, chat = self._tokenizer, [each | {"content": _MARK} for each in SHORTEST]
+        added = [each.content for each in tokenizer.added_tokens_decoder.values() if each.content.strip()]
+        ends: dict[str, str | None] = {"user": "", "tool": ""}
+        with suppress(Refused):
+            *before, closing = self._answered(chat, None).split(_MARK)
+            if len(before) != 2 or any(token in closing for token in added):
+                return ends
+            ends = dict.fromkeys(ends, tokenizer.eos_token)
+            # A token that also opens the answer, or the whole text, is none to stop at.
+            markers = [each for each in added if each not in before[1] and each != tokenizer.bos_token]
+            for role in ends:
+                text = self.apply([*chat, {"role": role, "content": "?"}], None).rpartition(_MARK)[2]
+                ends[role] = next((each for each in markers if text.startswith(closing + each)), ends[role])
+        return ends
 
     @cached_property
     def _unasked_prompt(self) -> str:
