@@ -71,7 +71,7 @@ class Sequences:
         for some in slices_by_weight(
             np.diff(string_offsets(lines)) + _BYTES_AN_OBJECT, tuning.HASHED_BYTES_AT_ONCE
         ):
-            digests += b"".join(map(xxhash.xxh3_128_digest, values(lines[some].view(pa.binary())).tolist()))
+            digests += b"".join(map(xxhash.xxh3_128_digest, values(lines[some].view(pa.binary())).flat))
         return cls(np.frombuffer(digests, "<u8").reshape(-1, 2).T.copy(), offsets)
 
     def turns(self) -> Hashes:
@@ -123,7 +123,8 @@ def one_line_keys(digests: Hashes, offsets: Ints) -> Hashes:
 
 def _lines_of(texts: pa.Array) -> tuple[pa.Array, Ints]:
     """The lines of all the texts, and where each text's begin."""
-    if not len(texts) or ord("\n") not in np.frombuffer(texts.buffers()[2], np.uint8):
+    # The least byte is quicker to find than a given one.
+    if not len(texts) or np.frombuffer(texts.buffers()[2], np.uint8).min(initial=255) > ord("\n"):
         return texts, np.arange(len(texts) + 1)
     lines = pc.split_pattern(texts, "\n")
     return lines.values, values(lines.offsets).astype(np.int64)

@@ -19,6 +19,7 @@ def in_order(hashes: Hashes) -> tuple[Ints, Hashes]:
 
     Sorting values is several times faster, so each hash carries its row in place of its low bits.
     """
+    hashes = np.ascontiguousarray(hashes)  # a field of records is slow to take from
     low = np.uint64((1 << len(hashes).bit_length()) - 1)
     packed = hashes & ~low
     packed |= np.arange(len(hashes), dtype=np.uint64)

@@ -9,8 +9,9 @@ BUCKET_ROWS = 200_000
 GATHER_BUCKET_BYTES = 8 << 20
 # No bucket is meant to be this large, so its rows may all have one id.
 LARGE_GROUP_BYTES = 96 << 20
-# Large enough to hide the cost of a step, and small enough that a core needs under 300 MB.
-PART_BYTES = 12 << 20
+# Threads hand over the GIL at each call to Arrow or NumPy, so fewer and larger blocks are quicker. At this
+# size a thread needs about 150 MB.
+PART_BYTES = 16 << 20
 # A shard's checksum is the sum of its pages' digests, so this size is part of the format.
 SHARD_PAGE_BYTES = 256 << 10
 SCANNED_BYTES = 32 << 20
@@ -24,7 +25,7 @@ LISTED_AT_ONCE = 1000
 # Files up to this size are not read again for the second pass.
 REMEMBERED_ROW_BYTES = 64 << 20
 # Lines become Python objects to be hashed. This many bytes of them stay in the processor's cache.
-HASHED_BYTES_AT_ONCE = 1 << 18
+HASHED_BYTES_AT_ONCE = 1 << 20
 # Windows overlap, so summing all of a block's at once could take memory that grows with their square.
 SUMMED_TERMS_AT_ONCE = 1 << 16
 # A hash is frequent in an array of which it takes up more than one part in this many.

@@ -66,9 +66,12 @@ class Duplicates(CrossBlockFilter):
 
     @classmethod
     def drops(cls, keys: Records) -> Records:
-        order, ordered = in_order(np.ascontiguousarray(keys["key"]))
+        order, ordered = in_order(keys["key"])
         equal = keys.take(order[has_twin(changes(ordered))])
-        equal = equal.take(np.lexsort([equal[name] for name in ("place", "check", "is_opening", "key")]))
+        # By key, then check, then place. Openings have no check, so they sort apart from episodes.
+        equal = equal.take(np.argsort(equal["place"]))
+        for half in ("check", "key"):
+            equal = equal.take(in_order(equal[half])[0])
         group = np.cumsum(changes(equal["key"], equal["check"], equal["is_opening"])) - 1
         first = equal.take(np.flatnonzero(changes(group))[group])
 

@@ -9,7 +9,7 @@ from collections.abc import Collection
 import numpy as np
 import pyarrow as pa
 
-from turnmill.arrays import Hashes, Ints, changes, offsets_of, run_offsets, values, whole
+from turnmill.arrays import Hashes, changes, offsets_of, run_offsets, values, whole
 from turnmill.blocks import with_columns
 from turnmill.episodes.outcomes import Outcome
 from turnmill.fingerprints import one_line_keys
@@ -26,8 +26,8 @@ _HALVES = {"key": "digest", "check": "digest_check"}
 
 def reduced(conversations: pa.Table, turns: pa.Table) -> Tables:
     turns = _with_differences(conversations, turns)
-    firsts, rows = _numbered(values(turns["digest"].fill_null(0)))
-    distinct = {name: whole(turns[name]).take(firsts) for name in _SHARED if name in turns.column_names}
+    is_first, rows = _numbered(values(turns["digest"].fill_null(0)))
+    distinct = {name: whole(turns[name]).filter(is_first) for name in _SHARED if name in turns.column_names}
     distinct = {name: each for name, each in distinct.items() if each.take(rows) == whole(turns[name])}
     return {
         "conversations": conversations,
@@ -59,15 +59,15 @@ def restored(tables: Tables, names: Collection[str] | None = None) -> Tables:
     return {"conversations": conversations, "turns": turns.select(kept)}
 
 
-def _numbered(digests: Hashes) -> tuple[Ints, pa.Array]:
-    """The rows that first have each digest, in their order, and which of those each row is equal to."""
+def _numbered(digests: Hashes) -> tuple[pa.Array, pa.Array]:
+    """Whether each row is the first with its digest, and which of those first rows it is equal to."""
     order, ordered = in_order(digests)
     offsets = run_offsets(changes(ordered))
     firsts, is_first = order.take(offsets[:-1]), np.zeros(len(order), np.bool_)
     is_first[firsts] = True
     numbers = np.empty(len(order), np.int32)
     numbers[order] = np.repeat(np.cumsum(is_first, dtype=np.int32).take(firsts) - 1, np.diff(offsets))
-    return np.flatnonzero(is_first), pa.array(numbers)
+    return pa.array(is_first), pa.array(numbers)
 
 
 def _with_differences(conversations: pa.Table, turns: pa.Table) -> pa.Table:
