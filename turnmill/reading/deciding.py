@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import combinations, islice
+from itertools import chain, combinations, islice
 from typing import Any
 
 from turnmill.config import Reading, Source
@@ -68,9 +68,9 @@ def decided_by_records(source: Source, records: Sequence[Any], name: str) -> Sou
     """Likewise, by the first of a pipeline's own records."""
     decision = Decision(source, source.wanted, in_files=False)
     with blaming(name):
-        decision.attempts(
-            list(converted(batch_of(records, Shard(name, name, 0, 0.0)), source.reader).values())
-        )
+        records = list(converted(batch_of(records, Shard(name, name, 0, 0.0)), source.reader).values())
+        decision.attempts(records)
+        decision.layouts = [with_history(each, records) for each in decision.layouts]
         refuse_idle_settings(source, decision.layouts)
     return source.with_decision(decision.readings)
 
@@ -102,7 +102,9 @@ def _decide_by(opened: Iterable[tuple[ShardFile, Format]], decision: Decision) -
         )
         raise ShardError(next(unfit, sample[0][0]).path, str(error)) from error
     if not decision.source.decided:
-        decision.layouts = [with_history(each, [record for _, record in sample]) for each in decision.layouts]
+        decision.layouts = [
+            with_history(each, (record for _, record in chain(sample, later))) for each in decision.layouts
+        ]
     if sample and sample[0][0] != sample[-1][0]:
         # Only a single file can show that rows have no order but its own, so the first one is asked again.
         decision.layouts = [

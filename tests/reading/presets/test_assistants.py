@@ -112,6 +112,15 @@ def test_claude_reads_pasted_text_and_stops_at_other_files(said):
     )
 
 
+def test_claude_text_loses_the_placeholders_of_its_tools(said):
+    unshown = "\n```\nThis block is not supported on your current device yet.\n```\n"
+    record = claude(("human", "Free on Friday?", {}), ("assistant", f"Let me look.{unshown}\nYes.", {}))
+    assert said("claude", record)[:2] == (
+        [[EXCHANGE[0], "assistant: Let me look.\n\nYes."]],
+        {"step of a hosted tool": 1},
+    )
+
+
 def test_claude_code_joins_a_message_and_its_parallel_calls(said):
     def line(key, parent, role, content, reply=None):
         message = {"id": reply, "role": role, "content": content}

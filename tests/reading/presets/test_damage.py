@@ -42,7 +42,7 @@ def test_damaged_record_is_read_or_rejected(name):
     for each in damaged(record):
         preset_of_records([each])
         try:
-            outcomes.add(bool(isinstance(each, dict) and preset.read(each)))
+            outcomes.add(bool(isinstance(each, dict) and [*preset.read(each)]))
         except RecordError:
             outcomes.add("rejected")
     assert {True, "rejected"} <= outcomes

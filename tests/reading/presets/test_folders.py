@@ -77,6 +77,11 @@ def test_reply_that_the_log_rates_as_bad_gets_no_loss(said):
     assert found.chats == [[EXCHANGE[0], "assistant: (no loss) Yes."]] * 2
 
 
+def test_config_names_the_id_of_a_presets_records(tmp_path):
+    path = write(tmp_path, "a.jsonl", lines(CALL | {"ticket": {"number": 7}}))
+    assert [each["id"] for each in read(path, fields={"id": "ticket.number"}).conversations] == ["7"]
+
+
 def test_whole_conversation_beside_a_log_is_no_failed_call(tmp_path):
     call = {"call_type": "completion", "messages": ASKED, "response": completion()}
     path = write(tmp_path, "a.jsonl", lines(call, chat("Glaze?", "Blue.", model="m")))

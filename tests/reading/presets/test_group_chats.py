@@ -1,5 +1,7 @@
 """Slack, Discord, Messenger and WhatsApp."""
 
+import json
+
 import pytest
 
 from turnmill.limits import MAX_CHAT_MESSAGES
@@ -85,6 +87,52 @@ def test_discord_api_lists_the_newest_first(said):
         message(1, "ana", "<@7> free?", mentions=[{"id": "7", "username": "bo"}]),
     ]
     assert said("discord", files={"a.json": listed}).chats == [["ana: @bo free?", "bo: Yes :kiln:"]]
+
+
+def test_discord_api_markup_thread_starters_and_deleted_crossposts(said):
+    def message(minute, name, text, **more):
+        sent = {"channel_id": "9", "timestamp": f"2025-03-01T10:0{minute}:00Z", "type": 0}
+        return {**sent, "content": text, "author": {"username": name}, **more}
+
+    asked = message(0, "ana", "<@&4> free at <t:1740823200:t>?", channel_id="8")
+    listed = [
+        message(3, "news", "[Original Message Deleted]", flags=10),
+        message(2, "bo", "</book kiln:12> in <#5>", mention_channels=[{"id": "5", "name": "shop"}]),
+        message(1, "bo", "", type=21, referenced_message=asked),
+    ]
+    assert said("discord", files={"a.json": listed})[:2] == (
+        [["ana: @4 free at 2025-03-01 10:00 UTC?", "bo: /book kiln in #shop"]],
+        {"deleted message": 1},
+    )
+
+
+def test_messenger_notices_in_another_language(said):
+    typed = [
+        ("Ana Ruiz", "Ana ici, merci pour le message.", {}),
+        ("Studio Desk", "Studio Desk est fermé le dimanche.", {}),
+        ("Bo Li", "Du hast meine Nachricht nicht gelesen.", {}),
+        ("Bo Li", "Il a mal réagi à ton message 😂", {}),
+        ("Bo Li", "Regarde le groupe four.example.", {"share": {"link": "http://four.example/"}}),
+    ]
+    notices = [
+        ("Ana Ruiz", "Ana a changé le thème en Océan.", {}),
+        ("Bo Li", "Bo Li a changé le nom du groupe.", {}),
+        ("Bo Li", "A réagi 👍 à votre message ", {}),
+        ("Ana Ruiz", "Hat mit ❤️ auf deine Nachricht reagiert", {}),
+        ("Ana Ruiz", "Reagiu com 😂 à sua mensagem ", {}),
+        ("Ana Ruiz", "Curtiu uma mensagem", {}),
+        ("Bo Li", "Bo hat einen Anhang gesendet.", {}),
+        ("Ana Ruiz", "Vous avez envoyé une pièce jointe.", {"share": {"link": "u"}}),
+    ]
+    messages = [
+        {"sender_name": name, "timestamp_ms": at, "content": text, **more}
+        for at, (name, text, more) in enumerate(typed + notices)
+    ]
+    saved = json.dumps({"messages": messages[::-1]}, ensure_ascii=False).encode().decode("latin-1")
+    assert said("messenger", files={"message_1.json": json.loads(saved)})[:2] == (
+        [[f"{name}: {text}" for name, text, _ in typed]],
+        {"system notice": len(notices)},
+    )
 
 
 def test_messenger_thread_in_two_files(said):

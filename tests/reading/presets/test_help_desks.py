@@ -1,8 +1,9 @@
-"""Zendesk and Intercom."""
+"""Zendesk, Intercom and Chatwoot."""
 
 import pytest
 
 from tests.reading.presets.calls import EXCHANGE
+from tests.reading.support import lines, read, write
 from turnmill.reading.presets.shared.html_text import html_text
 from turnmill.reading.problems import Reason
 
@@ -47,6 +48,30 @@ def test_zendesk_chat_is_taken_out_of_its_comment(said):
     assert said("zendesk", {"comments": [comment(1, -1, text)]})[:2] == ([EXCHANGE], {"system notice": 1})
 
 
+@pytest.mark.parametrize(
+    ("ticket", "opening"),
+    [
+        ({}, "Chat started: 2025-03-01 10:00 AM UTC\n\n(10:00:00 AM) Customer Service: Hi!\n"),
+        (
+            {"requester_id": 5, "description": "Conversation with Li, Ana\n\nURL: https://a.example"},
+            "(10:00:00 AM) Kiln Bot: Hi!\n",
+        ),
+    ],
+)
+def test_zendesk_chat_that_a_trigger_opens(said, ticket, opening):
+    text = f"{opening}(10:00:01 AM) Li, Ana: Free on Friday?\n(10:00:09 AM) Bo: Yes."
+    assert said("zendesk", ticket | {"comments": [comment(1, -1, text)]}).chats == [
+        ["assistant: Hi!", *EXCHANGE]
+    ]
+
+
+def test_zendesk_title_of_a_chat_is_no_message(said):
+    title = "Conversation with Web User 12"
+    chat = comment(2, -1, "(10:00:01) Web User 12: Free on Friday?\n(10:00:09) Bo: Yes.")
+    ticket = {"requester_id": 5, "description": title, "comments": [comment(1, 5, title), chat]}
+    assert said("zendesk", ticket)[:2] == ([EXCHANGE], {"system notice": 1})
+
+
 def test_zendesk_answer_about_a_photo_is_rejected(said):
     comments = [
         comment(1, 5, "Why the crack?", attachments=[{"file_name": "a.png"}]),
@@ -78,6 +103,37 @@ def test_intercom(said):
         "system notice": 1,
         "follows missing media": 2,
     }
+
+
+CHATWOOT_TABLE = """\
+id,content,conversation_id,message_type,created_at,private,content_attributes,sender_type
+5,Yes.,7,{1},2025-03-01 10:00:05,f,{{}},User
+1,Free on Friday?,7,{0},2025-03-01 10:00:01,f,{{}},Contact
+2,Assigned to Bo,7,{2},2025-03-01 10:00:02,f,{{}},
+3,Pays late.,7,{1},2025-03-01 10:00:03,t,{{}},User
+4,This message was deleted,7,{1},2025-03-01 10:00:04,f,{deleted},User
+6,Rate this chat.,7,{3},2025-03-01 10:00:06,f,{{}},
+"""
+
+
+@pytest.mark.parametrize("kinds", ["0123", ("incoming", "outgoing", "activity", "template")])
+@pytest.mark.parametrize(
+    "settings", [{}, {"roles": {"User": "assistant"}}, {"fields": {"id": "conversation_id"}}]
+)
+def test_chatwoot_table_calls_its_agents_users(said, kinds, settings):
+    table = CHATWOOT_TABLE.format(*kinds, deleted=r'''"""{\""deleted\"":true}"""''')
+    found = said("chatwoot_messages", files={"messages.csv": table}, **settings)
+    assert found[:2] == ([EXCHANGE], {"system notice": 2, "private note": 1, "deleted message": 1})
+
+
+def test_chatwoot_rows_join_those_that_were_read_without_the_preset(tmp_path):
+    row = {"conversation_id": 7, "private": False, "created_at": "2025-03-01 10:00:01"}
+    asked = row | {"message_type": "incoming", "sender_type": "Contact", "content": "Free on Friday?"}
+    answer = asked | {"message_type": "outgoing", "sender_type": "User"}
+    path = write(tmp_path, "a.jsonl", lines(asked, answer))
+    new, old = (read(path, **settings).rows for settings in ({}, {"preset": "none"}))
+    for key in ("identity", "order", "speaker", "text"):
+        assert [row[key] for row in new] == [row[key] for row in old]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from tests.reading.presets.calls import ASKED, CALL, EXCHANGE, FRIDAY, as_cells, completion
+from tests.reading.support import lines
 from turnmill.reading.presets import preset_of_records
 from turnmill.reading.problems import Reason
 
@@ -47,6 +48,12 @@ EVENTS = [
     {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": "s."}},
     {"type": "message_delta", "delta": {"stop_reason": "end_turn"}},
 ]
+CHUNK_LINES = lines(*CHUNKS).splitlines(keepends=True)
+OLLAMA = [
+    {"message": {"role": "assistant", "content": "Ye"}, "done": False},
+    {"message": {"role": "assistant", "content": "s."}, "done": False},
+    {"message": {"role": "assistant", "content": ""}, "done": True, "done_reason": "stop"},
+]
 
 
 @pytest.mark.parametrize(
@@ -88,6 +95,26 @@ EVENTS = [
             "response": "".join(f"data: {json.dumps(each)}\n\n" for each in CHUNKS) + "data: [DONE]",
         },
         {"messages": ASKED, "response": EVENTS},
+        {"messages": ASKED, "response": ": waiting\n\n" + "".join(f"data:{line}" for line in CHUNK_LINES)},
+        {"messages": ASKED, "response": OLLAMA},
+        {"messages": ASKED, "response": completion(finish="stopstop")},
+        {"messages": ASKED, "response": lines(*OLLAMA)},
+        {
+            "request": {"prompt": "Free on Friday?"},
+            "response": [{"response": "Ye", "done": False}, {"response": "s.", "done": True, "context": [1]}],
+        },
+        {
+            "request": {"prompt": "Free on Friday?"},
+            "response": [
+                {"choices": [{"text": "Ye"}]},
+                {"choices": [{"text": "s.", "finish_reason": "stop"}]},
+            ],
+        },
+        {"request": GEMINI, "response": candidate({"text": "Yes."}, {"thoughtSignature": "c2ln"})},
+        {
+            "messages": ASKED,
+            "response": anthropic({"type": "compaction", "content": "A summary."}, text("Yes.")),
+        },
         {
             "request": GEMINI,
             "response": [candidate({"text": "Ye"}), candidate({"text": "s."}, finishReason="STOP")],
@@ -128,6 +155,14 @@ def test_one_exchange_however_it_is_logged(said, record):
         ({"response": {"object": "response", "previous_response_id": "r1"}}, "text missing from the log"),
         ({"response": CHUNKS[:2]}, "reply cut off"),
         ({"response": EVENTS[:3]}, "reply cut off"),
+        ({"response": OLLAMA[:2]}, "reply cut off"),
+        ({"response": OLLAMA[0]}, "reply cut off"),
+        ({"response": [OLLAMA[0], {"error": "Out of memory."}]}, "failed call"),
+        ({"response": anthropic(text("Ye"), stop="server_timeout")}, "reply cut off"),
+        ({"response": candidate({"text": "Ye"}, finishReason="OTHER")}, "reply cut off"),
+        ({"response": candidate({"text": "Ye"}, finishReason="MALFORMED_RESPONSE")}, "reply cut off"),
+        ({"request": {"prompt": "And Monday?", "context": [1, 2]}}, "text missing from the log"),
+        ({"request": {"input": [{"type": "compaction"}, *ASKED]}}, "text missing from the log"),
         ({"request": {"input": "glaze"}, "response": {"object": "list", "data": []}}, "not a chat request"),
         ({"request": {"input": "And Monday?", "previous_response_id": "r1"}}, "text missing from the log"),
     ],
@@ -216,6 +251,56 @@ def test_streamed_call_is_put_together(said):
     assert said("request_log", {"messages": ASKED, "response": chunks}).chats == [
         [EXCHANGE[0], f"assistant: {FRIDAY}"]
     ]
+
+
+def test_streamed_calls_that_have_no_index_stay_apart(said):
+    chunks = [chunk(tool_calls=[CALL]), chunk("tool_calls", tool_calls=[CALL | {"id": "c2"}])]
+    found = said("request_log", {"messages": ASKED, "response": chunks})
+    assert found.chats == [[EXCHANGE[0], f"assistant: {FRIDAY} {FRIDAY}"]]
+
+
+def test_streamed_reasoning_and_call_of_anthropic(said):
+    def event(kind, index, **fields):
+        return {"type": f"content_block_{kind}", "index": index, **fields}
+
+    events = [
+        EVENTS[0],
+        event("start", 0, content_block={"type": "thinking", "thinking": ""}),
+        *(event("delta", 0, delta={"type": "thinking_delta", "thinking": each}) for each in ("Lo", "ok.")),
+        event("delta", 0, delta={"type": "signature_delta", "signature": "c2ln"}),
+        event("start", 1, content_block={"type": "tool_use", "id": "c1", "name": "slots", "input": {}}),
+        *(event("delta", 1, delta={"partial_json": each}) for each in ("", '{"day": ', '"Friday"}')),
+        event("stop", 1),
+        {"type": "message_delta", "delta": {"stop_reason": "tool_use"}},
+    ]
+    found = said("request_log", {"messages": ASKED, "response": events})
+    assert found.chats == [[EXCHANGE[0], f"assistant: (thinks: Look.) {FRIDAY}"]]
+
+
+def test_ollama_reasoning_calls_and_images(said):
+    call = {
+        "role": "assistant",
+        "tool_calls": [{"function": {"name": "slots", "arguments": {"day": "Friday"}}}],
+    }
+    chunks = [{"message": each, "done": False} for each in ({"thinking": "Lo"}, {"thinking": "ok."}, call)]
+    generated = {"response": "Yes.", "thinking": "Look.", "done": True}
+    found = said(
+        "request_log",
+        {"messages": ASKED, "response": [*chunks, OLLAMA[-1]]},
+        {"request": {"prompt": "Free on Friday?"}, "response": generated},
+        {"request": {"prompt": "What is it?", "images": ["aGk="]}, "response": generated},
+    )
+    assert [chat[-1] for chat in found.chats] == [
+        f"assistant: (thinks: Look.) {each}" for each in (FRIDAY, "Yes.")
+    ]
+    assert found.rejects == [Reason.MEDIA]
+
+
+def test_code_that_gemini_ran_is_a_call_with_its_result(said):
+    ran = [{"executableCode": {"code": "free(5)"}}, {"codeExecutionResult": {"output": "noon"}}]
+    found = said("request_log", {"request": GEMINI, "response": candidate(*ran, {"text": "Yes."})})
+    steps = ['assistant: <code_execution {"code": "free(5)"}>', "tool: noon"]
+    assert found.chats == [[EXCHANGE[0], *steps, EXCHANGE[1]]]
 
 
 def test_answer_about_an_image_is_rejected(said):

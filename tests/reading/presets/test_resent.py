@@ -4,6 +4,7 @@ import pytest
 
 from tests.building import build, read_pairs
 from tests.reading.support import chat, lines, write
+from turnmill.reading.detection.decision import SAMPLE_RECORDS
 
 
 def call(*texts, finish="stop"):
@@ -30,6 +31,35 @@ def test_reply_that_was_cut_off_is_no_target_when_it_is_resent(said, files, sett
 def test_history_is_a_target_where_the_log_lacks_its_requests(said):
     assert said("request_log", call("Other?", "N", finish="length"), NEXT).chats == [WHOLE]
     assert said("request_log", call("Free?", "No."), NEXT).chats[1] == WHOLE
+
+
+def test_history_is_context_in_a_partial_log_that_resends_a_cut_off_reply(said):
+    assert said("request_log", CUT, NEXT, call("Open?", "Yes.", "Until?", "Six.")).chats[0] == RESENT
+
+
+def test_history_is_context_in_a_log_that_opens_with_first_requests_only(said):
+    firsts = [call(f"Free on day {day}?", "Yes.") for day in range(2 * SAMPLE_RECORDS)]
+    assert said("request_log", *firsts, CUT, NEXT).chats[-1] == RESENT
+
+
+@pytest.mark.parametrize(
+    "mark", [{"status": "incomplete"}, {"response_metadata": {"finish_reason": "length"}}]
+)
+def test_resent_reply_that_says_it_was_cut_off_is_no_target(said, mark):
+    record = call("Free?", "It is fr", "Go on.", "Free at noon.")
+    record["request"]["messages"][1] |= mark | {"content": [{"type": "output_text", "text": "It is fr"}]}
+    assert said("request_log", record).chats == [RESENT]
+
+
+@pytest.mark.parametrize("first", [CUT, call("Free?", "It is fr") | {"feedback": "thumbs_down"}])
+def test_history_is_context_in_a_busy_log_that_opens_with_the_middle_of_chats(said, first):
+    middles = [call(f"Free on day {day}?", "Yes.", "When?", "Noon.") for day in range(2 * SAMPLE_RECORDS)]
+    assert said("request_log", first, *middles, NEXT).chats[-1] == RESENT
+
+
+def test_history_is_a_target_in_a_partial_log_whose_replies_are_all_whole(said):
+    found = said("request_log", call("Free?", "It is fr"), NEXT, call("Open?", "Yes.", "Until?", "Six."))
+    assert found.chats[1] == WHOLE
 
 
 def test_setting_decides_what_history_is(said):

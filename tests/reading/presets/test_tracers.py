@@ -33,6 +33,19 @@ def test_litellm(said):
     assert found.families[1] != "made up"
 
 
+def test_litellm_spend_log_that_stores_only_the_latest_turn(said):
+    def row(tokens, messages=ASKED):
+        spent = {"request_id": "r", "call_type": "acompletion", "prompt_tokens": tokens}
+        sent = {"model": "m", "messages": messages}
+        return as_cells(spent | {"proxy_server_request": sent, "response": completion()})
+
+    shown = [{"role": "user", "content": "And this?\n[image omitted]"}]
+    assert said("litellm", row(12), row(900), row(12, shown))[:2] == (
+        [EXCHANGE],
+        {"text missing from the log": 2},
+    )
+
+
 def test_langfuse(said):
     seen = {"id": "o", "traceId": "t", "type": "GENERATION", "input": ASKED, "output": REPLY}
     tool = {"role": "tool", "content": {"type": "function", "function": {"name": "slots"}}}
@@ -123,6 +136,25 @@ def test_otlp_holds_many_spans_in_a_record(said):
     assert found.chats == [["system: Be brief.", *WITH_TOOL], ["system: Be brief.", *WITH_TOOL[:-1]]]
     assert found.left_out == {"not a chat request": 2, "failed call": 1, "reply cut off": 1}
     assert found.families[0] == "s"
+
+
+def wrapped(value):
+    """As OTLP's JSON has an attribute."""
+    if isinstance(value, dict):
+        return {"kvlistValue": {"values": [{"key": key, "value": wrapped(value[key])} for key in value]}}
+    if isinstance(value, list):
+        return {"arrayValue": {"values": [wrapped(each) for each in value]}}
+    return {} if value is None else {"intValue" if isinstance(value, int) else "stringValue": str(value)}
+
+
+def test_otlp_event_with_structured_messages_keeps_its_numbers(said):
+    attributes = {
+        "gen_ai.input.messages": [parted("user", type="text", content="Free on Friday?")],
+        "gen_ai.output.messages": [parted("assistant", type="tool_call", name="slots", arguments={"day": 5})],
+    }
+    event = {"attributes": wrapped(attributes)["kvlistValue"]["values"]}
+    found = said("opentelemetry", {"resourceLogs": [{"scopeLogs": [{"logRecords": [event]}]}]})
+    assert found.chats == [[EXCHANGE[0], 'assistant: <slots {"day": 5}>']]
 
 
 @pytest.mark.parametrize(

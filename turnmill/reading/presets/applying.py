@@ -1,6 +1,7 @@
 """Where presets meet the general reader: which of them a source may use, and what their results become."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -18,15 +19,16 @@ from turnmill.reading.layouts.layout import Layout, role_key
 from turnmill.reading.layouts.messages import refuse_attachment, turns_of
 from turnmill.reading.layouts.turns import turns_of_messages
 from turnmill.reading.names import plain_name
-from turnmill.reading.presets import PRESETS, preset_of_file, preset_of_records
-from turnmill.reading.presets.preset import FilePreset, Found, Preset, RecordPreset, Request
+from turnmill.reading.presets import PRESETS, parlai, preset_of_file, preset_of_records
+from turnmill.reading.presets.preset import FilePreset, Found, RecordPreset, Request
 from turnmill.reading.presets.resent import history_of, resent_places
 from turnmill.reading.presets.spellings.tool_calls import tools_in
-from turnmill.reading.problems import AmbiguityError, LeftOut, MismatchError, Reason, RecordError
+from turnmill.reading.problems import AmbiguityError, FileError, LeftOut, MismatchError, Reason, RecordError
 from turnmill.reading.shards import Span
-from turnmill.reading.values import Path, as_key, at, path_to
+from turnmill.reading.values import Path, as_key, at, path_of, path_to
 
 _RECORDS_AT_ONCE = 256
+_BATCHES_JUDGED = 8
 
 
 class _Results(list[Any]):
@@ -34,11 +36,11 @@ class _Results(list[Any]):
 
 
 class PresetFile(Format):
-    def __init__(self, stored: ShardFile, preset: FilePreset) -> None:
-        self._stored, self.preset, self.name = stored, preset, preset.title
+    def __init__(self, file: ShardFile, preset: FilePreset) -> None:
+        self._file, self.preset, self.name = file, preset, preset.title
 
     def batches(self, span: Span, needed: Sequence[Path] | None = None) -> Iterator[Batch]:
-        records = ((line, _listed(found)) for line, found in self.preset.read(self._stored))
+        records = ((line, _listed(found)) for line, found in self.preset.read(self._file))
         while some := list(islice(records, _RECORDS_AT_ONCE)):
             yield ValueBatch.numbered(span.shard, some)
 
@@ -49,22 +51,18 @@ def is_open_to_presets(source: Source) -> bool:
     return source.preset is None and source.layout == "auto" and not (named or source.delimiter)
 
 
-def file_preset(stored: ShardFile, source: Source) -> FilePreset | None:
+def file_preset(file: ShardFile, source: Source) -> FilePreset | None:
     if isinstance(named := PRESETS.get(source.preset or ""), FilePreset):
         return named
-    if source.reader or source.pubsub or source.fields.id is not None:
+    if source.preset or source.reader or source.pubsub or source.delimiter or source.fields.id is not None:
         return None
+    if is_open_to_presets(source):
+        return preset_of_file(file)
     # ParlAI text has no fields of its own, so these are what a config can say of it.
     may_be_parlai = source.layout == "turns" and {*source.fields.names()} <= {"messages", "role", "content"}
-    if not is_open_to_presets(source) and (source.preset or source.delimiter or not may_be_parlai):
-        return None
-    try:
-        found: Preset | None = preset_of_file(stored)
-    except AmbiguityError:
-        if not may_be_parlai:
-            raise
-        found = PRESETS["parlai"]
-    return found if isinstance(found, FilePreset) and (found.name == "parlai" or not may_be_parlai) else None
+    with suppress(AmbiguityError):  # which that setting settles
+        may_be_parlai = may_be_parlai and parlai.PRESET.fits(file)
+    return parlai.PRESET if may_be_parlai else None
 
 
 def is_of_whole_file(layout: Layout) -> bool:
@@ -77,9 +75,8 @@ def record_preset(records: Sequence[Any], source: Source) -> RecordPreset | None
 
 def is_side_file(name: str, layouts: Sequence[Layout]) -> bool:
     """Whether a file belongs to an export, but holds none of its conversations."""
-    return is_arrow_side_file(name) or any(
-        PRESETS[each.preset].is_side_file(name) for each in layouts if each.preset
-    )
+    patterns = (PRESETS[each.preset].side_files for each in layouts if each.preset)
+    return is_arrow_side_file(name) or any(each and each.search(name) for each in patterns)
 
 
 def layout_of_preset(name: str, blank: Layout) -> Layout:
@@ -87,31 +84,34 @@ def layout_of_preset(name: str, blank: Layout) -> Layout:
     if name not in PRESETS:
         raise UsageError(f"There is no preset {name!r}. The presets are: {', '.join(PRESETS)}, and none.")
     layout = replace(blank, preset=name, speaker=("speaker",), text=("content",), order=())
-    return (
-        replace(layout, name="rows", id=(("id",),), order=(("order",),))
-        if PRESETS[name].gives == "rows"
-        else layout
-    )
+    if PRESETS[name].gives == "rows":
+        return replace(layout, name="rows", id=(("id",),), order=(("order",),))
+    return replace(layout, id=tuple(map(path_of, blank.source.fields.id or ())) or None)
 
 
-def with_history(layout: Layout, records: Sequence[Any]) -> Layout:
-    """With what a source's first records show about the history in its requests."""
-    preset = PRESETS.get(layout.preset or "")
+def with_history(layout: Layout, records: Iterable[Any]) -> Layout:
+    """With what a source's records, from its first on, show about the history in its requests."""
+    preset, records = PRESETS.get(layout.preset or ""), iter(records)
     if layout.history or not isinstance(preset, RecordPreset):
         return layout
-    return replace(layout, history=layout.source.history or history_of(records, preset))
+    batches = (
+        [each for record in islice(records, _RECORDS_AT_ONCE) for each in _requests(record, preset, layout)]
+        for _ in range(_BATCHES_JUDGED)
+    )
+    return replace(layout, history=layout.source.history or history_of(batches))
 
 
 def read_by_preset(record: Any, layout: Layout) -> list[Conversation | LeftOut]:
-    preset: Preset = PRESETS[layout.preset or ""]
+    preset = PRESETS[layout.preset or ""]
     if isinstance(record, _Results):
         return [_converted(each, None, layout) for each in record]
-    if isinstance(preset, FilePreset) or not isinstance(record, dict):
+    if not (
+        isinstance(preset, RecordPreset)
+        and isinstance(record, dict)
+        and (layout.source.preset or _is_event(record) or preset.fits(record))
+    ):
         raise MismatchError(Reason.OTHER_FIELDS, f"it is not from {preset.title}")
-    if not (layout.source.preset or _is_event(record) or preset.fits(record)):
-        raise MismatchError(Reason.OTHER_FIELDS, f"it is not from {preset.title}")
-    effects = [*effects_in(record, layout, is_message=False)]
-    if LeftOut.SKIPPED in effects:
+    if (reason := _flagged(record, layout)) == LeftOut.SKIPPED:
         return [LeftOut.SKIPPED]
     found, resent = list[Conversation | LeftOut](), set[int]()
     for each in preset.read(record):
@@ -119,15 +119,31 @@ def read_by_preset(record: Any, layout: Layout) -> list[Conversation | LeftOut]:
             found.append(_converted(each, record, layout, resent))
             continue
         refuse_attachment(record, layout.record_extras(record))
-        effects = [*effects_in(record, layout.as_pair, is_message=False)]
-        if (layout.source.history or layout.history) == "context":
+        reason = _flagged(record, layout.as_pair)
+        if (layout.source.history or layout.history) != "targets":
             resent = {id(each.messages[place]) for place in resent_places(each)}
-    effects += [LeftOut.BAD] * is_bad(at(record, path_to(layout.source.fields.label or "", [record])))
-    reason = next((each for each in effects if isinstance(each, LeftOut) and each in MASKING), None)
     if reason and (reason == LeftOut.BAD or reason not in found):
         for turn in (turn for each in found if isinstance(each, Conversation) for turn in each.turns[-1:]):
             turn.masked, turn.left_out = True, reason
     return found
+
+
+def _flagged(record: dict[str, Any], layout: Layout) -> LeftOut | None:
+    """Why the record's own fields say to skip it, or else to give its last reply no loss."""
+    effects = [each for each in effects_in(record, layout, is_message=False) if isinstance(each, LeftOut)]
+    if (label := layout.source.fields.label) and is_bad(at(record, path_to(label, [record]))):
+        effects.append(LeftOut.BAD)
+    if LeftOut.SKIPPED in effects:
+        return LeftOut.SKIPPED
+    return next((each for each in effects if each in MASKING), None)
+
+
+def _requests(record: Any, preset: RecordPreset, layout: Layout) -> Iterator[Request]:
+    """Here, a reply that its record flags is not whole either."""
+    with suppress(RecordError, FileError):
+        for each in preset.read(record) if isinstance(record, dict) and preset.fits(record) else ():
+            if isinstance(each, Request):
+                yield each._replace(is_whole=each.is_whole and not _flagged(record, layout.as_pair))
 
 
 def _is_event(record: dict[str, Any]) -> bool:
@@ -151,19 +167,17 @@ def _converted(
     if isinstance(found, LeftOut):
         return found
     record = found.get("record", record)
-    if layout.name == "rows":
-        row = {key: value for key, value in found.items() if key != "record"}
-        return Conversation(turns_of(row, layout), record=record)
-    turns = turns_of_messages(found["messages"], layout)
+    row = {key: value for key, value in found.items() if key != "record"} if layout.name == "rows" else None
+    if row and (named := layout.source.fields.id):
+        row["id"] = "/".join(as_key(at(record, path_to(name, [record]))) or "" for name in named)
+    turns = turns_of(row, layout) if row else turns_of_messages(found["messages"], layout)
     for turn in turns:
+        message, turn.message = turn.message, row or record
         # Where a message has both, its speaker only tells people of one role apart.
-        is_both = turn.speaker and "speaker" in turn.message and turn.message.get("role")
-        if is_both and role_key(turn.speaker or "") not in layout.roles.given:
-            turn.role = layout.roles_in("role")[turn.message["role"]]
-        if id(turn.message) in resent and turn.role == Role.ASSISTANT and not turn.left_out:
+        has_both = "speaker" in message and "role" in message
+        if has_both and role_key(turn.speaker or "") not in layout.roles.given:
+            turn.role = names.ROLES.get(message["role"], turn.role)
+        if id(message) in resent and turn.role == Role.ASSISTANT and not turn.left_out:
             turn.masked, turn.left_out = True, LeftOut.RESENT
-        turn.message = record
-    tools = tools_in(found.get("tools"))
-    return Conversation(
-        turns, family=found.get("family"), tools=tools, id=as_key(found.get("id")), record=record
-    )
+    tools, name = tools_in(found["tools"]) if found.get("tools") else None, as_key(found.get("id"))
+    return Conversation(turns, family=found.get("family"), tools=tools, id=name, record=record)

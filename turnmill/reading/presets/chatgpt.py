@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from turnmill.reading.presets.preset import Found, LeftOut, Message, RecordPreset
-from turnmill.reading.presets.shared.assisted import MEDIA, chat_until_media
+from turnmill.reading.presets.shared.assisted import MEDIA, branch_to, chat_until_media, leaves_of
 from turnmill.reading.presets.shared.fields import Object, filled, list_in, object_in, string_in
 from turnmill.reading.problems import Reason, RecordError
 from turnmill.reading.values import as_key, at
@@ -28,14 +28,11 @@ def _read(record: Object) -> Found:
     nodes = {key: object_in(node) for key, node in object_in(record.get("mapping")).items()}
     if not nodes:
         raise RecordError(Reason.MISSING_FIELD, "the record has no 'mapping'")
-    others, branch = dict(nodes), []
-    key = as_key(record.get("current_node"))
-    key = key if key in nodes else _latest_leaf(nodes)
-    while key in others:
-        branch.append(others.pop(key))
-        key = as_key(branch[-1].get("parent"))
-    messages = [found for node in reversed(branch) if (found := _message(object_in(node.get("message"))))]
-    discarded = [LeftOut.OTHER_BRANCH for node in others.values() if node.get("message")]
+    if (leaf := as_key(record.get("current_node"))) not in nodes:
+        leaf = max(leaves_of(nodes, "parent"), key=lambda key: _time(nodes[key]), default=None)
+    branch = branch_to(leaf, nodes, "parent")
+    messages = [found for node in branch.values() if (found := _message(object_in(node.get("message"))))]
+    discarded = [LeftOut.OTHER_BRANCH for key in nodes if key not in branch and nodes[key].get("message")]
     return chat_until_media([*_in_steps(messages), *discarded], filled(record, "conversation_id", "id"))
 
 
@@ -60,14 +57,8 @@ def _is_call(message: Message) -> bool:
     return message.get("role") == "assistant" and message["content"][-1]["type"] == "tool_use"
 
 
-def _latest_leaf(nodes: dict[str, Object]) -> str | None:
-    parents = {as_key(node.get("parent")) for node in nodes.values()}
-    times = {key: at(node, ("message", "create_time")) for key, node in nodes.items() if key not in parents}
-    return max(
-        reversed(times),
-        key=lambda key: times[key] if isinstance(times[key], int | float) else 0,
-        default=None,
-    )
+def _time(node: Object) -> float:
+    return time if isinstance(time := at(node, ("message", "create_time")), int | float) else 0
 
 
 def _message(message: Object) -> Message | LeftOut | None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from turnmill.reading.presets.preset import Found, LeftOut, Message, RecordPreset
-from turnmill.reading.presets.shared.assisted import MEDIA, chat_until_media
+from turnmill.reading.presets.shared.assisted import MEDIA, branch_to, chat_until_media, leaves_of
 from turnmill.reading.presets.shared.fields import (
     Object,
     filled,
@@ -12,13 +12,15 @@ from turnmill.reading.presets.shared.fields import (
     in_order,
     list_in,
     object_in,
-    objects_in,
+    required,
     string_in,
 )
-from turnmill.reading.problems import Reason, RecordError
 from turnmill.reading.values import as_key, at
 
-_SAID = ("text", "thinking", "tool_use", "tool_result", "voice_note")
+_SAID = ("thinking", "tool_use", "voice_note")
+_PARENT = "parent_message_uuid"
+# What a message's text has in place of each use of a tool.
+_UNSHOWN = re.compile(r"\s*```\nThis block is not supported on your current device yet\.\n```")
 
 
 def _fits(record: Object) -> bool:
@@ -28,9 +30,7 @@ def _fits(record: Object) -> bool:
 
 
 def _read(record: Object) -> Found:
-    if "chat_messages" not in record:
-        raise RecordError(Reason.MISSING_FIELD, "the record has no 'chat_messages'")
-    messages = in_order(objects_in(record["chat_messages"], "`chat_messages`"), "created_at")
+    messages = in_order(required(record, "chat_messages"), "`chat_messages`")
     branch = _kept_branch(messages, as_key(record.get("current_leaf_message_uuid")))
     said = [each for message in branch for each in _messages(message)]
     return chat_until_media(
@@ -40,19 +40,12 @@ def _read(record: Object) -> Found:
 
 def _kept_branch(messages: list[Object], leaf: str | None) -> list[Object]:
     by_id = {as_key(message.get("uuid")): message for message in messages}
-    parents = [as_key(message.get("parent_message_uuid")) for message in messages]
-    if not any(parent and parent in by_id for parent in parents):
+    if not by_id.keys() & {as_key(message.get(_PARENT)) for message in messages} - {None}:
         # Older exports have no links. There, a reply that another reply follows was regenerated.
         senders = [message.get("sender") for message in messages]
         return [each for at, each in enumerate(messages) if senders[at : at + 2] != ["assistant"] * 2]
-    if leaf is None or leaf not in by_id:
-        answered = set(parents)
-        leaf = next((key for key in reversed(by_id) if key not in answered), None)
-    branch = []
-    while leaf in by_id:
-        branch.append(by_id.pop(leaf))
-        leaf = as_key(branch[-1].get("parent_message_uuid"))
-    return branch[::-1]
+    leaf = leaf if leaf and leaf in by_id else next(iter(leaves_of(by_id, _PARENT)), None)
+    return [*branch_to(leaf, by_id, _PARENT).values()]
 
 
 def _messages(message: Object) -> Iterator[Message | LeftOut]:
@@ -68,6 +61,10 @@ def _messages(message: Object) -> Iterator[Message | LeftOut]:
             yield {"role": "assistant", "content": step}
             yield {"role": "tool", "content": part.get("content"), "tool_call_id": part.get("tool_use_id")}
             step = []
+        elif part.get("type") == "text":
+            text, unshown = _UNSHOWN.subn("", string_in(part.get("text")))
+            step.append(part | {"text": text})
+            yield from [LeftOut.HOSTED_TOOL] * unshown
         elif part.get("type") in _SAID:
             step.append(part)
     yield {"role": "assistant", "content": step, "weight": weight}

@@ -1,13 +1,12 @@
 """Claude Code's session files: a line for each part of a message, linked to the line before it."""
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from turnmill.reading.formats.shard_file import ShardFile
-from turnmill.reading.presets.preset import FilePreset, Found, LeftOut, Message
+from turnmill.reading.presets.preset import FilePreset, LeftOut, Message, Numbered
 from turnmill.reading.presets.shared.api_messages import add_parts, text_in
-from turnmill.reading.presets.shared.assisted import MEDIA, chat_until_media
+from turnmill.reading.presets.shared.assisted import MEDIA, branch_to, chat_until_media
 from turnmill.reading.presets.shared.fields import Object, list_in, object_in
 from turnmill.reading.presets.shared.files import json_lines
 from turnmill.reading.problems import RecordError
@@ -21,18 +20,18 @@ _NOTICE = re.compile(
 )
 
 
-def _fits(stored: ShardFile) -> bool:
+def _fits(file: ShardFile) -> bool:
     """Summaries and snapshots may come before the first message."""
-    lines = stored.head.splitlines()[:_LINES_JUDGED] if b'"parentUuid"' in stored.head else ()
+    lines = file.head.splitlines()[:_LINES_JUDGED] if b'"parentUuid"' in file.head else ()
     records = (object_in(line.decode(errors="replace")) for line in lines)
     return any({"parentUuid", "sessionId", "uuid"} <= record.keys() for record in records)
 
 
-def _read(stored: ShardFile) -> Iterator[tuple[int, Found | RecordError]]:
+def _read(file: ShardFile) -> Numbered:
     """A conversation for each line with no parent: the first, that after a compaction, and a subagent's."""
     trees: dict[int, list[Object]] = {}
     roots: dict[str | None, int] = {}
-    for number, line in json_lines(stored):
+    for number, line in json_lines(file):
         if isinstance(line, RecordError):
             yield number, line
         elif (key := as_key(at(line, ("uuid",)))) is None or key in roots:
@@ -42,10 +41,7 @@ def _read(stored: ShardFile) -> Iterator[tuple[int, Found | RecordError]]:
             trees.setdefault(roots[key], []).append(line)
     for number, lines in trees.items():
         session = as_key(lines[0].get("sessionId"))
-        try:
-            yield number, chat_until_media(_said(lines), session, family=session)
-        except RecordError as error:
-            yield number, error
+        yield number, chat_until_media(_said(lines), session, family=session)
 
 
 def _said(lines: list[Object]) -> list[Message | LeftOut]:
@@ -68,15 +64,9 @@ def _said(lines: list[Object]) -> list[Message | LeftOut]:
 
 def _kept_lines(lines: list[Object]) -> list[Object]:
     """The branch of the last message. Parallel calls and their results hang off it."""
-    parents = {as_key(line["uuid"]): as_key(line.get("parentUuid")) for line in lines}
-    key = next((as_key(line["uuid"]) for line in reversed(lines) if line.get("message")), None)
-    branch = set()
-    while key in parents and key not in branch:
-        branch.add(key)
-        key = parents[key]
-    replies = {as_key(at(line, ("message", "id"))) for line in lines if as_key(line["uuid"]) in branch} - {
-        None
-    }
+    leaf = next((as_key(line["uuid"]) for line in reversed(lines) if line.get("message")), None)
+    branch = branch_to(leaf, {as_key(line["uuid"]): line for line in lines}, "parentUuid")
+    replies = {as_key(at(line, ("message", "id"))) for line in branch.values()} - {None}
     calls: set[str | None] = set()
     kept = []
     for line in lines:

@@ -2,9 +2,8 @@
 
 from turnmill.reading.presets.preset import Found, LeftOut, Message, RecordPreset
 from turnmill.reading.presets.shared.assisted import MEDIA, chat_until_media
-from turnmill.reading.presets.shared.fields import Object, filled, in_order, object_in, objects_in, string_in
+from turnmill.reading.presets.shared.fields import Object, filled, in_order, object_in, required, string_in
 from turnmill.reading.presets.shared.html_text import html_text
-from turnmill.reading.problems import Reason, RecordError
 from turnmill.reading.values import as_key, unpacked
 
 _CUSTOMERS = ("user", "lead", "contact")
@@ -17,11 +16,9 @@ def _fits(record: Object) -> bool:
 
 
 def _read(record: Object) -> Found:
-    if "conversation_parts" not in record:
-        raise RecordError(Reason.MISSING_FIELD, "the record has no 'conversation_parts'")
-    listed = unpacked(record["conversation_parts"])
+    listed = unpacked(required(record, "conversation_parts"))
     listed = listed.get("conversation_parts") if isinstance(listed, dict) else listed
-    parts = in_order(objects_in(listed, "`conversation_parts`"), "created_at")
+    parts = in_order(listed, "`conversation_parts`")
     return chat_until_media(map(_message, [_opening(record), *parts]), record.get("id"))
 
 

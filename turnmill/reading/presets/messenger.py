@@ -1,11 +1,10 @@
 """A thread of Messenger or Instagram in Meta's JSON download, or in its download of encrypted chats."""
 
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 
 from turnmill.reading.formats.shard_file import ShardFile
-from turnmill.reading.presets.preset import FilePreset, Found, LeftOut
+from turnmill.reading.presets.preset import FilePreset, LeftOut, Numbered
 from turnmill.reading.presets.shared.fields import (
     Object,
     filled,
@@ -23,8 +22,7 @@ from turnmill.reading.values import as_key, at
 _EVENTS = ("Call", "Subscribe", "Unsubscribe", "Plan", "Payment", "placeholder")
 # Nothing but their words marks these as Meta's own.
 _NOTICES = (
-    r"Liked a message",
-    r"(.{1,60} r|R)eacted \S+ to your message",
+    r"Liked a message|A aimé un message|Curtiu uma mensagem",
     r"You are now connected on Messenger",
     r"Say hi to your new Facebook friend, .+",
     r"The (video )?(call|chat) ended",
@@ -45,6 +43,19 @@ _ACTIONS = (
     r"waved at .+",
 )
 _NOTICE, _ACTION = re.compile(rf"({'|'.join(_NOTICES)})\.? ?"), re.compile(rf" ({'|'.join(_ACTIONS)})\.")
+# Meta writes in the account's language. These stems of German, French, Spanish, Portuguese, Italian, Dutch,
+# Polish and Russian do not depend on its exact wording.
+_MESSAGE = "messag|mensa[jg]e|nachricht|bericht|wiadomo|сообщени"
+_TOPIC = re.compile(
+    rf"(?i)\b({_MESSAGE}|gr(ou|u|oe)p|групп|(chat-?)?(th?[eè]m[ae]|design)|motyw|тему|emoji"
+    "|anhang|pièce jointe|(archivo )?adjunto|anexo|allegato|bijlage|załącznik|вложени"
+    "|spitzname|pseudo|apodo|apelido|soprannome|bijnaam|никнейм|umfrage|sondag|encuesta|enquete|ankiet|опрос"
+    "|(video)?(anruf|chat|llamada|chiamata)|appel|chamada|oproep|połączeni|звонок)"
+)
+_REACTED = "r[eé]a(g|cted|ccion)|реаг"  # noqa: RUF001
+_EMOJI = r"[^\w\x00-\u2100][^\w ]{0,15}"
+_REACTION = re.compile(rf"(?i)(?=.*({_REACTED}))(?=.*({_MESSAGE}))(\S+ ){{1,6}}{_EMOJI}( \w+){{2,4}}\.? ?")
+_LONGEST_REACTION = 120
 # Every thread's file ends in a number.
 _SIDE_FILES = re.compile(
     r"(^|/)(photos|videos|audio|gifs|files|media|stickers_used|messages)/(?![^/]*_\d+\.json)[^/]+$"
@@ -52,14 +63,14 @@ _SIDE_FILES = re.compile(
 )
 
 
-def _fits(stored: ShardFile) -> bool:
-    head = object_in(json_head(stored, "timestamp_ms") or json_head(stored, "threadName"))
+def _fits(file: ShardFile) -> bool:
+    head = object_in(json_head(file, "timestamp_ms") or json_head(file, "threadName"))
     keys = first_object(head.get("messages")).keys()
     return {"sender_name", "timestamp_ms"} <= keys or ("threadName" in head and "senderName" in keys)
 
 
-def _read(stored: ShardFile) -> Iterator[tuple[int, Found | RecordError]]:
-    for number, thread in json_items(stored, None):
+def _read(file: ShardFile) -> Numbered:
+    for number, thread in json_items(file, None):
         if isinstance(thread, RecordError):
             yield number, thread
             continue
@@ -67,9 +78,7 @@ def _read(stored: ShardFile) -> Iterator[tuple[int, Found | RecordError]]:
             yield number, RecordError(Reason.MISSING_FIELD, "the thread has no list of 'messages'")
         messages = list(enumerate(list_in(at(thread, ("messages",))), 1))
         # A long thread is `message_1.json`, `message_2.json` and so on, each with its newest message first.
-        name = re.sub(r"(?<=message)_\d+(?=\.json)", "", stored.shard.name) + (
-            f"/{number}" if number > 1 else ""
-        )
+        name = re.sub(r"(?<=message)_\d+(?=\.json)", "", file.shard.name) + f"/{number}" * (number > 1)
         oldest_first = messages if at(thread, ("threadName",)) else messages[::-1]
         yield from read_channel(oldest_first, as_key(at(thread, ("thread_path",))) or name, _post)
 
@@ -77,23 +86,24 @@ def _read(stored: ShardFile) -> Iterator[tuple[int, Found | RecordError]]:
 def _post(message: Object) -> Post:
     speaker = _mended(string_in(filled(message, "sender_name", "senderName")))
     text = _mended(string_in(message.get("content"))) or string_in(message.get("text"))
+    is_event = message.get("type") in _EVENTS or "call_duration" in message or "users" in message
     if filled(message, "is_unsent", "isUnsent"):
         text = LeftOut.DELETED
-    elif (
-        message.get("type") in _EVENTS
-        or "call_duration" in message
-        or "users" in message
-        or _is_notice(text, speaker)
-    ):
+    elif is_event or _is_notice(text, speaker, bool(message.get("share"))):
         text = LeftOut.NOTICE
     time = microseconds(filled(message, "timestamp_ms", "timestamp"), per_unit=1000)
     return Post(time, speaker or None, text or LeftOut.ATTACHMENT)
 
 
-def _is_notice(text: str, speaker: str) -> bool:
-    subjects = ("You", speaker, speaker.partition(" ")[0])
-    is_action = any(text.startswith(each) and _ACTION.fullmatch(text, len(each)) for each in subjects)
-    return is_action or bool(_NOTICE.fullmatch(text))
+def _is_notice(text: str, speaker: str, shares: bool) -> bool:
+    if _NOTICE.fullmatch(text) or (len(text) < _LONGEST_REACTION and _REACTION.fullmatch(text)):
+        return True
+    names = [each for each in ("You", speaker, speaker.partition(" ")[0]) if text.startswith(f"{each} ")]
+    if any(_ACTION.fullmatch(text, len(each)) for each in names):
+        return True
+    # In other languages, it is one sentence that is about its own sender, or that stands for what was shared.
+    is_sentence = text.endswith(".") and not re.search(r"[,.:!?\n]", text[:-1].removeprefix(speaker))
+    return is_sentence and bool(({*names} - {"You"} or shares) and _TOPIC.search(text))
 
 
 def _mended(text: str) -> str:

@@ -8,7 +8,6 @@ from typing import Any
 
 from turnmill.reading.presets.preset import Found, LeftOut, RecordPreset
 from turnmill.reading.presets.shared.api_calls import read_call
-from turnmill.reading.presets.shared.api_messages import text_in
 from turnmill.reading.presets.shared.api_replies import is_finished
 from turnmill.reading.presets.shared.fields import Object, filled, list_in, object_in
 from turnmill.reading.values import at, first_of, unpacked
@@ -44,10 +43,9 @@ def _read_span(span: Object) -> Found:
     if fields.get("error.type") or status == 2 or "ERROR" in str(status).upper():
         return [LeftOut.FAILED]
     told, chosen = _messages_in_events(events)
-    instructions = unpacked(fields.get("gen_ai.system_instructions"))
     request = {
         "messages": _listed(fields, _INPUTS) or told,
-        "system": "\n".join(text_in([part]) for part in list_in(instructions)) or instructions,
+        "system": unpacked(fields.get("gen_ai.system_instructions")),
         "tools": _listed(fields, ("gen_ai.tool.definitions", "llm.request.functions", "llm.tools")),
     }
     finish = {"finish_reason": at(list_in(fields.get("gen_ai.response.finish_reasons")), ("1",))}
@@ -73,6 +71,8 @@ def _plain(value: Any) -> Any:
         return _pairs(at(value, ("kvlistValue", "values")))
     if "arrayValue" in value:
         return [_plain(each) for each in list_in(at(value, ("arrayValue", "values")))]
+    if str(value.get("intValue")).removeprefix("-").isdecimal():  # written as a string
+        return int(str(value["intValue"])[:20])
     return next(iter(value.values()), None)
 
 

@@ -1,7 +1,6 @@
 """ParlAI's two text formats, in which a line is a prompt with its reply and a conversation spans lines."""
 
 import re
-from collections.abc import Iterator
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
@@ -9,10 +8,9 @@ from turnmill.limits import MAX_RECORD_BYTES
 from turnmill.reading.formats.plain_text import TextLines
 from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.names import KNOWN, plain_name
-from turnmill.reading.presets.preset import Chat, FilePreset, Found, Message
-from turnmill.reading.presets.shared.files import head_lines
+from turnmill.reading.presets.preset import Chat, FilePreset, Found, Message, Numbered
+from turnmill.reading.presets.shared.files import head_lines, numbered
 from turnmill.reading.problems import AmbiguityError, Reason, RecordError, refuse_too_many, too_large
-from turnmill.reading.shards import Span
 
 _LINES_JUDGED = 2000
 _NUMBERED = re.compile(r"(\d{1,9}) ([^\t]*)\t?([^\t]*)")
@@ -34,17 +32,17 @@ def are_speakers(ids: list[object]) -> bool:
     return all(isinstance(each, str) for each in ids) and len(set(runs)) < len(runs) < len(ids)
 
 
-def _fits(stored: ShardFile) -> bool:
+def _fits(file: ShardFile) -> bool:
     """A numbered list never starts again, and dates or sums that open a table's rows seldom count up."""
-    lines = [line.strip() for line in head_lines(stored, _LINES_JUDGED)] if b"\t" in stored.head else []
+    lines = [line.strip() for line in head_lines(file, _LINES_JUDGED)] if b"\t" in file.head else []
     if any(len({plain_name(cell) for cell in line.split("\t")} & KNOWN) > 1 for line in lines[:1]):
         return False  # a table's header
-    numbered = [found for line in lines if (found := _NUMBERED.match(line))]
-    if 2 * len(numbered) <= len(lines):
+    counted = [found for line in lines if (found := _NUMBERED.match(line))]
+    if 2 * len(counted) <= len(lines):
         return 2 * sum({"text", "labels"} <= dict(_KEYED.findall(line)).keys() for line in lines) > len(lines)
-    numbers = [int(found[1]) for found in numbered]
+    numbers = [int(found[1]) for found in counted]
     starts_again = 1 in numbers[1:]
-    if not any(found[3] for found in numbered) or not (starts_again or numbered[0][2].startswith(_PERSONAS)):
+    if not any(found[3] for found in counted) or not (starts_again or counted[0][2].startswith(_PERSONAS)):
         return False
     if steps := [after - before for before, after in pairwise(numbers) if after != 1]:
         return 2 * steps.count(1) > len(steps)
@@ -54,20 +52,19 @@ def _fits(stored: ShardFile) -> bool:
     )
 
 
-def _read(stored: ShardFile) -> Iterator[tuple[int, Found | RecordError]]:
+def _read(file: ShardFile) -> Numbered:
     said: list[Message | RecordError] = []
     first, size, is_closed = 0, 0, False
-    for batch in TextLines(stored).batches(Span(stored.shard, 0, stored.shard.size, 1)):
-        for number, text in zip(batch.numbers.tolist(), batch.values(), strict=True):
-            line = _parsed(text)
-            if said and (line.opens or is_closed):
-                yield first, _chat(said)
-                said, first, size = [], 0, 0
-            said += line.messages
-            first, size, is_closed = first or number, size + len(str(text)), line.closes
-            refuse_too_many(len(said), f"the conversation on line {first}")
-            if size > MAX_RECORD_BYTES:
-                raise too_large(f"the conversation on line {first}")
+    for number, text in numbered(TextLines(file), file):
+        line = _parsed(text)
+        if said and (line.opens or is_closed):
+            yield first, _chat(said)
+            said, first, size = [], 0, 0
+        said += line.messages
+        first, size, is_closed = first or number, size + len(str(text)), line.closes
+        refuse_too_many(len(said), f"the conversation on line {first}")
+        if size > MAX_RECORD_BYTES:
+            raise too_large(f"the conversation on line {first}")
     if said:
         yield first, _chat(said)
 
@@ -80,8 +77,8 @@ def _chat(said: list[Message | RecordError]) -> Found | RecordError:
 def _parsed(line: str | RecordError) -> _Line:
     if isinstance(line, RecordError):
         return _Line([line])
-    if numbered := _NUMBERED.match(line):
-        return _Line(_messages(numbered[2], numbered[3]), opens=numbered[1] == "1")
+    if counted := _NUMBERED.match(line):
+        return _Line(_messages(counted[2], counted[3]), opens=counted[1] == "1")
     if fields := dict(_KEYED.findall(line)):
         is_done = fields.get("episode_done", "").lower() in ("true", "1")
         return _Line(_messages(fields.get("text", ""), fields.get("labels", "")), closes=is_done)

@@ -27,10 +27,11 @@ class Chat(TypedDict):
 class Row(TypedDict):
     """One utterance. Those of one `id` are gathered from all of a source's files, and sorted by `order`."""
 
-    id: str
-    order: int
+    id: Any
+    order: Any  # a number or a time
     speaker: str | None
-    content: str
+    content: Any
+    role: NotRequired[str]
     record: NotRequired[Any]
 
 
@@ -39,10 +40,13 @@ class Request(NamedTuple):
 
     messages: tuple[Message, ...]
     replies: list[Message]
+    is_whole: bool
 
 
 # What became of one record. With no Chat or Row among them, the whole record is left out.
 Found = Iterable[Chat | Row | Request | LeftOut]
+# What became of each record of a file, by its line or number.
+Numbered = Iterator[tuple[int, Found | RecordError]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,9 +56,6 @@ class _Preset:
     gives: Literal["turns", "rows"] = "turns"  # Chats or Rows
     # The paths, from the source's folder, of an export's files that hold no conversations.
     side_files: re.Pattern[str] | None = None
-
-    def is_side_file(self, name: str) -> bool:
-        return bool(self.side_files and self.side_files.search(name))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +71,7 @@ class FilePreset(_Preset):
     """The producer has a format of its own, or its records depend on the rest of their file."""
 
     fits: Callable[[ShardFile], bool]  # looks only at the name and the head
-    read: Callable[[ShardFile], Iterator[tuple[int, Found | RecordError]]]  # each record, by line or number
+    read: Callable[[ShardFile], Numbered]
 
 
 Preset = RecordPreset | FilePreset

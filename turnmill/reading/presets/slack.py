@@ -5,12 +5,12 @@ A thread is one conversation, whichever files it lies in. So is the rest of a ch
 
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, lru_cache, partial
 
 from turnmill.files import FileInfo, Files
 from turnmill.reading.formats.shard_file import ShardFile
-from turnmill.reading.presets.preset import FilePreset, Found, LeftOut
+from turnmill.reading.presets.preset import FilePreset, LeftOut, Numbered
 from turnmill.reading.presets.shared.fields import (
     Object,
     filled,
@@ -21,7 +21,6 @@ from turnmill.reading.presets.shared.fields import (
 )
 from turnmill.reading.presets.shared.files import json_head, json_items, json_lines
 from turnmill.reading.presets.shared.group_chats import Post, read_channel
-from turnmill.reading.problems import RecordError
 from turnmill.reading.shards import Shard
 from turnmill.reading.values import as_key
 
@@ -37,21 +36,21 @@ _SIDE_FILES = re.compile(
 )
 
 
-def _fits(stored: ShardFile) -> bool:
-    head = json_head(stored, "ts")
+def _fits(file: ShardFile) -> bool:
+    head = json_head(file, "ts")
     first = first_object(head.get("messages", [head]) if isinstance(head, dict) else head)
     is_signed = not first.keys().isdisjoint(("user", "bot_id", "subtype"))
     return is_signed and first.get("type") == "message" and "ts" in first
 
 
-def _read(stored: ShardFile) -> Iterator[tuple[int, Found | RecordError]]:
-    head = json_head(stored, "ts")
+def _read(file: ShardFile) -> Numbered:
+    head = json_head(file, "ts")
     if isinstance(head, dict) and "messages" not in head:
-        messages = json_lines(stored)
+        messages = json_lines(file)
     else:
-        messages = json_items(stored, ("messages",) if isinstance(head, dict) else ())
-    name = stored.shard.name.partition(".json")[0]
-    return read_channel(messages, name, partial(_post, name, cache(partial(_names, stored))))
+        messages = json_items(file, ("messages",) if isinstance(head, dict) else ())
+    name = file.shard.name.partition(".json")[0]
+    return read_channel(messages, name, partial(_post, name, cache(partial(_names, file))))
 
 
 def _post(name: str, names: Callable[[], dict[str, str]], message: Object) -> Post:
@@ -88,19 +87,19 @@ def _shown(names: Callable[[], dict[str, str]], found: re.Match[str]) -> str:
     return shown.replace("&amp;", "&")
 
 
-def _names(stored: ShardFile) -> dict[str, str]:
+def _names(file: ShardFile) -> dict[str, str]:
     """The members, where the source is a whole export."""
-    if not _DAY.match(posixpath.basename(stored.shard.name)) or "/" not in stored.shard.name:
+    if not _DAY.match(posixpath.basename(file.shard.name)) or "/" not in file.shard.name:
         return {}
-    path = posixpath.join(posixpath.dirname(posixpath.dirname(stored.shard.path)), "users.json")
-    info = stored.files.stat(path)
-    return _members(info, stored.files) if info else {}
+    path = posixpath.join(posixpath.dirname(posixpath.dirname(file.shard.path)), "users.json")
+    info = file.files.stat(path)
+    return _members(info, file.files) if info else {}
 
 
 @lru_cache(maxsize=1)
 def _members(info: FileInfo, files: Files) -> dict[str, str]:
-    stored = ShardFile(Shard(info.path, "users.json", info.size, info.modified), files, "utf-8")
-    users = (object_in(user) for _, user in json_items(stored, ()))
+    file = ShardFile(Shard(info.path, "users.json", info.size, info.modified), files, "utf-8")
+    users = (object_in(user) for _, user in json_items(file, ()))
     named = ((user, filled(object_in(user.get("profile")), "display_name", "real_name")) for user in users)
     return {str(user.get("id")): str(name or filled(user, "real_name", "name", "id")) for user, name in named}
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from turnmill.reading import names
 from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.names import plain_name
-from turnmill.reading.presets.preset import Chat, FilePreset, Found, LeftOut
+from turnmill.reading.presets.preset import Chat, FilePreset, LeftOut, Numbered
 from turnmill.reading.presets.shared.files import head_lines, text_lines
-from turnmill.reading.problems import FileError, RecordError
+from turnmill.reading.problems import FileError
 
 _TIMING = re.compile(r"\s*(?:(\d{1,4}):)?(\d\d?):(\d\d?)(?:[.,](\d{1,3}))?\s*-->\s*\d")
 _VOICE = re.compile(r"<v(?:\.[^\s<>]*)?\s+([^<>]+)>")
@@ -31,16 +31,16 @@ class _Caption(NamedTuple):
     text: str
 
 
-def _fits(stored: ShardFile) -> bool:
-    lines = head_lines(stored, 2) or [""]
+def _fits(file: ShardFile) -> bool:
+    lines = head_lines(file, 2) or [""]
     is_numbered = lines[0].strip().isdecimal()
     return lines[0].startswith("WEBVTT") or any(map(_TIMING.match, lines[is_numbered : is_numbered + 1]))
 
 
-def _read(stored: ShardFile) -> Iterator[tuple[int, Found | RecordError]]:
-    if not _fits(stored) and stored.head.strip():
+def _read(file: ShardFile) -> Numbered:
+    if not _fits(file) and file.head.strip():
         raise FileError("starts with neither WEBVTT nor the times of a cue, as subtitles do.")
-    cues = [_lines(text) for _, text in sorted(_cues(stored), key=lambda cue: cue[0])]
+    cues = [_lines(text) for _, text in sorted(_cues(file), key=lambda cue: cue[0])]
     speakers = _speakers(cues)
     has_names = bool(speakers) or any(line.voice for lines in cues for line in lines)
     changes = {line.change for lines in cues for line in lines} - {""}
@@ -69,14 +69,14 @@ def _read(stored: ShardFile) -> Iterator[tuple[int, Found | RecordError]]:
             elif text:
                 turns[-1][1].append(text)
     messages = [{"speaker": speaker, "content": " ".join(texts)} for speaker, texts in turns if texts]
-    yield 1, [Chat(messages=messages, id=stored.shard.name), *left_out]
+    yield 1, [Chat(messages=messages, id=file.shard.name), *left_out]
 
 
-def _cues(stored: ShardFile) -> Iterator[tuple[float, list[str]]]:
+def _cues(file: ShardFile) -> Iterator[tuple[float, list[str]]]:
     """Each cue's start and text. What lies between cues is a cue's number, a note or a style."""
     text: list[str] | None = None
     start, shown = 0.0, ""
-    for _, line in chain(text_lines(stored), [(0, "")]):
+    for _, line in chain(text_lines(file), [(0, "")]):
         timing = _TIMING.match(line)
         if text is not None and (timing or not (line.strip() or (line and not text))):
             yield start, text[:-1] if timing and text and text[-1].strip().isdecimal() else text

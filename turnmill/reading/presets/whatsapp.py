@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 
 from turnmill.reading.formats.shard_file import ShardFile
-from turnmill.reading.presets.preset import Chat, FilePreset, Found, LeftOut
+from turnmill.reading.presets.preset import Chat, FilePreset, LeftOut, Numbered
 from turnmill.reading.presets.shared.files import head_lines, text_lines
 from turnmill.reading.presets.shared.group_chats import Post, pieces_of
-from turnmill.reading.problems import FileError, RecordError
+from turnmill.reading.problems import FileError
 
 # iOS puts one of these before whatever it writes itself, in every language.
 _MARKS = "\u200e\u200f"
@@ -51,39 +51,33 @@ _NOTICE = re.compile(
 _MINUTE = 60_000_000
 
 
-def _fits(stored: ShardFile) -> bool:
+def _fits(file: ShardFile) -> bool:
     """Other transcripts also start their lines with a time, but seldom in a locale's way or with notices."""
-    lines = head_lines(stored)
+    lines = head_lines(file)
     if not lines or not (stamp := _STAMP.match(lines[0])):
         return False
     senders = [_SENDER.match(line, found.end()) for line in lines if (found := _STAMP.match(line))]
     has_notices = not senders[0] or any(_MARKS[0] in line or line.endswith(">") for line in lines)
     is_iso = re.match(r"\[?\d{4}-\d\d-\d\d ", stamp[0])
-    is_named = re.search(r"whatsapp|(^|/)_chat\.", stored.shard.name, re.IGNORECASE)
+    is_named = re.search(r"whatsapp|(^|/)_chat\.", file.shard.name, re.IGNORECASE)
     return bool(
         is_named or (4 * sum(map(bool, senders)) >= min(len(senders), 20) and (has_notices or not is_iso))
     )
 
 
-def _read(stored: ShardFile) -> Iterator[tuple[int, Found | RecordError]]:
+def _read(file: ShardFile) -> Numbered:
     """The file has the order that the phone showed, which its times lack when the phone changes zones."""
-    for posts, is_cut in pieces_of(_posts(stored)):
-        said = [
-            {"speaker": post.speaker, "content": post.text}
-            for post in posts
-            if not isinstance(post.text, LeftOut)
-        ]
-        name = f"{stored.shard.name}/{posts[0].number}" if is_cut else stored.shard.name
-        yield (
-            posts[0].number,
-            [Chat(messages=said, id=name), *(post.text for post in posts if isinstance(post.text, LeftOut))],
-        )
+    for posts, is_cut in pieces_of(_posts(file)):
+        left_out = [post.text for post in posts if isinstance(post.text, LeftOut)]
+        said = [{"speaker": each.speaker, "content": each.text} for each in posts if type(each.text) is str]
+        name = file.shard.name + f"/{posts[0].number}" * is_cut
+        yield posts[0].number, [Chat(messages=said, id=name), *left_out]
 
 
-def _posts(stored: ShardFile) -> Iterator[Post]:
+def _posts(file: ShardFile) -> Iterator[Post]:
     """Times only have to show the pauses, so days are counted and no locale's date is read."""
     day, date = 0, ""
-    for number, stamp, lines in _entries(stored):
+    for number, stamp, lines in _entries(file):
         day, date = day + (stamp["date"] != date), stamp["date"]
         hour, words = int(stamp["hour"]), stamp["before"] + stamp["after"]
         hour = (
@@ -97,10 +91,10 @@ def _posts(stored: ShardFile) -> Iterator[Post]:
             yield Post(time, None, LeftOut.NOTICE, number=number)
 
 
-def _entries(stored: ShardFile) -> Iterator[tuple[int, re.Match[str], list[str]]]:
+def _entries(file: ShardFile) -> Iterator[tuple[int, re.Match[str], list[str]]]:
     """Each message's line number, time stamp and lines. A stamp of the other style was pasted in."""
     entry: tuple[int, re.Match[str], list[str]] | None = None
-    for number, line in text_lines(stored):
+    for number, line in text_lines(file):
         stamp = _STAMP.match(line)
         if stamp and (entry is None or stamp["ios"] == entry[1]["ios"]):
             if entry:

@@ -12,17 +12,20 @@ from turnmill.reading.presets.shared.fields import (
     in_order,
     list_in,
     object_in,
-    objects_in,
+    required,
     string_in,
 )
 from turnmill.reading.presets.shared.html_text import html_text
-from turnmill.reading.problems import Reason, RecordError
 from turnmill.reading.values import as_key, at
 
 _SYSTEM = "-1"
 # A live chat is stored as one comment, with a time at the start of each message.
 _CHAT_TIME = re.compile(r"^\(\d\d?:\d\d:\d\d(?:\s[AP]M)?\) ", re.MULTILINE)
+_CHAT_START = re.compile(rf"(Chat started: .*\s+)?{_CHAT_TIME.pattern}", re.MULTILINE)
 _VISITOR = re.compile(r"(Visitor|Web User) \w+")
+# Zendesk's own description of a ticket that a chat opened, and its default name for a trigger's greeting.
+_CHAT_TITLE = re.compile(r"(?:Conversation|Chat) with (.{1,80})(\s+URL: \S*)?\s*")
+_TRIGGER = "Customer Service"
 
 
 def _fits(record: Object) -> bool:
@@ -30,10 +33,8 @@ def _fits(record: Object) -> bool:
 
 
 def _read(record: Object) -> Found:
-    if "comments" not in record:
-        raise RecordError(Reason.MISSING_FIELD, "the ticket has no 'comments'")
     ticket = record | object_in(record.get("ticket"))
-    comments = in_order(objects_in(record["comments"], "`comments`"), "created_at")
+    comments = in_order(required(record, "comments"), "`comments`")
     customers = _customers(ticket, comments)
     said = (
         each
@@ -71,15 +72,12 @@ def _messages(comment: Object, customers: set[str | None], ticket: Object) -> It
     text = string_in(comment.get("plain_body")).replace("&nbsp;", " ") or string_in(comment.get("body"))
     text = text or html_text(string_in(comment.get("html_body")))
     is_automatic = author == _SYSTEM or at(comment, ("via", "channel")) in ("rule", "system")
+    is_event = at(comment, ("via", "source", "rel")) == "merge" or "Voice" in str(comment.get("type"))
     if comment.get("public") in (False, "false"):
         yield LeftOut.PRIVATE
-    elif _CHAT_TIME.match(text):
-        yield from _chat(text, as_key(at(ticket, ("requester", "name"))))
-    elif (
-        is_automatic
-        or at(comment, ("via", "source", "rel")) == "merge"
-        or "Voice" in str(comment.get("type"))
-    ):
+    elif _CHAT_START.match(text):
+        yield from _chat(text, ticket)
+    elif is_automatic or is_event or (_CHAT_TITLE.fullmatch(text) and text == ticket.get("description")):
         yield LeftOut.NOTICE
     elif author in customers and (comment.get("attachments") or "![" in string_in(comment.get("body"))):
         yield MEDIA
@@ -87,10 +85,12 @@ def _messages(comment: Object, customers: set[str | None], ticket: Object) -> It
         yield {"role": "user" if author in customers else "assistant", "speaker": author, "content": text}
 
 
-def _chat(transcript: str, requester: str | None) -> Iterator[Message | LeftOut]:
+def _chat(transcript: str, ticket: Object) -> Iterator[Message | LeftOut]:
     lines = [line.partition(": ") for line in _CHAT_TIME.split(transcript)[1:]]
-    names = [name for name, colon, _ in lines if colon and not name.startswith("***")]
-    visitors = {name for name in names if name == requester or _VISITOR.fullmatch(name)} or set(names[:1])
+    names = [name for name, colon, _ in lines if colon and not name.startswith(("***", _TRIGGER))]
+    title = _CHAT_TITLE.fullmatch(string_in(ticket.get("description")))
+    known = (as_key(at(ticket, ("requester", "name"))), title and title[1].strip())
+    visitors = {name for name in names if name in known or _VISITOR.fullmatch(name)} or set(names[:1])
     for name, colon, text in lines:
         if not colon or name.startswith("***"):
             yield LeftOut.NOTICE

@@ -36,14 +36,16 @@ def read_call(request: Any, response: Any, call_id: Any, session: Any, is_whole:
         return [LeftOut.NO_CHAT]
     if _lacks_earlier_turns(request, history):
         return [LeftOut.NO_HISTORY]
+    if request.get("images"):
+        raise RecordError(Reason.MEDIA, "the request has an image")
     reply = _reply(request, response)
     if isinstance(reply, LeftOut):
         return [reply]
     left_out = [LeftOut.OTHER_BRANCH] * reply.other_choices
     messages, said = messages_of(history, left_out), messages_of(reply.items, left_out)
-    sent = Request(tuple(messages), said)
+    sent = Request(tuple(messages), said, is_whole and reply.is_whole)
     family = as_key(session) or family_of([*messages, *said])
-    if not (is_whole and reply.is_whole):
+    if not sent.is_whole:
         left_out.insert(0, LeftOut.CUT_OFF)
         if not any(role_of(message) == "assistant" for message in messages):
             return [sent, *left_out]
@@ -51,12 +53,11 @@ def read_call(request: Any, response: Any, call_id: Any, session: Any, is_whole:
         messages = _with_reply(messages, said, reply.continues)
     settings = request | object_in(request.get("config"))
     if (system := filled(settings, *_SYSTEM_PROMPTS)) and messages:
-        text = "\n".join(text_in([each]) for each in list_in(system) or list_in(at(system, ("parts",))))
-        text = system if isinstance(system, str) else text or text_in([system])
+        text = system_text(system)
         if role_of(messages[0]) != "system" or text_in(messages[0].get("content")) != text:
             messages.insert(0, {"role": "system", "content": text})
     chat = Chat(messages=messages, id=as_key(session) or as_key(call_id), family=family)
-    chat["tools"] = filled(settings, "tools", "functions")
+    chat["tools"] = filled(settings, "tools", "functions") or at(request, ("toolConfig", "tools"))
     return [sent, chat, *left_out]
 
 
@@ -85,6 +86,12 @@ def history_in(request: Object) -> list[Any]:
     return [given] if isinstance(given, str) and not any(map(role_of, history)) else history
 
 
+def system_text(given: Any) -> str:
+    """Of a text, a list of parts, or Gemini's object that has one."""
+    parts = given if isinstance(given, list) else list_in(at(given, ("parts",))) or [given]
+    return "\n".join(filter(None, (text_in([each]) for each in parts)))
+
+
 def session_in(*holders: Any) -> Any:
     return next((found for each in holders if (found := filled(object_in(each), *_SESSIONS))), None)
 
@@ -102,13 +109,18 @@ def family_of(messages: list[Message]) -> str:
 
 def _lacks_earlier_turns(request: Object, history: list[Any]) -> bool:
     """Whether the request only points to turns that the vendor has kept."""
-    stored = "input" in request and (at(request, ("conversation", "id")) or request.get("conversation"))
-    if (
-        filled(request, "previous_response_id", "cachedContent", "cached_content")
-        or str(stored)[:5] == "conv_"
-    ):
+    if filled(request, "previous_response_id", "cachedContent", "cached_content"):
         return True
-    return any(isinstance(each, dict) and each.get("type") == "item_reference" for each in history)
+    stored = request.get("conversation")
+    if "input" in request and str(at(stored, ("id",)) or stored).startswith("conv_"):
+        return True
+    if isinstance(at(request.get("context"), ("1",)), int):  # Ollama's has the tokens of those turns
+        return True
+    # A summary that the vendor made stands first, once the program has dropped the turns before it.
+    openers = (history[0], at(history[0], ("content", "1")))
+    return any(at(each, ("type",)) == "compaction" for each in openers) or any(
+        type(each) is dict and each.get("type") == "item_reference" for each in history
+    )
 
 
 def _reply(request: Object, response: Any) -> Reply | LeftOut:

@@ -1,92 +1,88 @@
-"""Putting a streamed response together, as the same call would have returned it without streaming."""
+"""Putting a streamed response together: each chunk says which part of the reply grows, and by what."""
 
-from collections import defaultdict
+import re
+from collections.abc import Iterator
 from typing import Any
 
-from turnmill.reading.presets.shared.fields import Object, first_object, list_in, object_in, string_in
+from turnmill.reading.presets.shared.fields import Object, list_in, object_in, string_in
 from turnmill.reading.values import as_key, at, first_of
 
-# The finish reason of a stream that stops before its last chunk.
-_BROKEN = "incomplete"
+FINISHES = ("finish_reason", "stop_reason", "finishReason", "stopReason", "done_reason")
+# Server-sent events, which may start with comments, or Ollama's JSON Lines.
+_OPENS = re.compile(r'(:.*\s+)*+(data: ?\{|event: )|\{(?>.*"done": ?false).*\n\{')
+_GROWING = ("text", "thinking", "arguments", "input")
 
 
 def is_chunk(item: Any) -> bool:
     if not isinstance(item, dict):
         return False
-    kind = str(item.get("type"))
-    return (
-        "choices" in item or "candidates" in item or kind == "message_start" or kind.startswith("response.")
-    )
+    if isinstance(item.get("done"), bool):  # Ollama's
+        return isinstance(item.get("message"), dict) or isinstance(item.get("response"), str)
+    is_event = str(item.get("type")).startswith(("message_start", "response."))
+    return is_event or "choices" in item or "candidates" in item or "messageStart" in item
 
 
-def events_in(text: str) -> list[Object]:
-    """The chunks of a body of server-sent events."""
-    chunks = (object_in(line[5:]) for line in text.split("\n") if line.startswith("data:"))
-    return [chunk for chunk in chunks if chunk]
+def chunks_in(body: str) -> list[Object]:
+    """There are none in a text that is no stream."""
+    lines = body.split("\n") if _OPENS.match(body) else ()
+    return [chunk for line in lines if (chunk := object_in(line.removeprefix("data:")))]
 
 
 def assembled(items: list[Any]) -> Object:
+    """The assistant's message with its finish reason. The parts keep their vendor's spelling."""
     chunks = [object_in(item) for item in items]
-    if failure := next((chunk for chunk in chunks if chunk.get("error")), None):
-        return failure
-    if "choices" in chunks[0]:
-        return _chat_completion(chunks)
-    if "candidates" in chunks[0]:
-        return _gemini(chunks)
-    if chunks[0].get("type") == "message_start":
-        return _anthropic(chunks)
-    last = object_in(chunks[-1].get("response"))
-    return last if last.get("output") else {"output": [], "status": _BROKEN}
+    if any(chunk.get("error") or any(key.endswith("Exception") for key in chunk) for chunk in chunks):
+        return {"status": "failed"}
+    if str(chunks[0].get("type")).startswith("response."):  # the last event of these has it all
+        last = object_in(chunks[-1].get("response"))
+        return last if last.get("output") else {"output": [], "status": "incomplete"}
+    chunks = [_first_choice(chunk) for chunk in chunks]
+    parts: dict[Any, Object] = {}
+    for place, piece in _pieces(chunks):
+        parts[place] = _grown(parts.get(place, {}), piece)
+    endings = (chunk | object_in(first_of(chunk, ("delta", "messageStop"))) for chunk in reversed(chunks))
+    finishes = ({key: ending[key]} for ending in endings for key in FINISHES if ending.get(key))
+    finish = next(finishes, {} if chunks[-1].get("done") else {"finish_reason": "incomplete"})
+    return {"role": "assistant", "content": [part for part in parts.values() if part], **finish}
 
 
-def _chat_completion(chunks: list[Object]) -> Object:
-    texts: dict[str, list[str]] = defaultdict(list)
-    calls: dict[str | None, Object] = {}
-    finish = _BROKEN
-    for choice in (object_in(each) for chunk in chunks for each in list_in(chunk.get("choices"))):
-        if choice.get("index"):
-            continue
-        delta, finish = object_in(choice.get("delta")), choice.get("finish_reason") or finish
-        for key in ("content", "refusal", "reasoning", "reasoning_content"):
-            if delta.get(key):
-                texts[key].append(string_in(delta[key]))
-        for piece in map(object_in, list_in(delta.get("tool_calls"))):
-            call = calls.setdefault(as_key(piece.get("index")), {"id": piece.get("id")})
-            for key in ("name", "arguments"):
-                call[key] = call.get(key, "") + string_in(at(piece, ("function", key)))
-    message = {key: "".join(pieces) for key, pieces in texts.items()}
-    reply = {"role": "assistant", **message, "tool_calls": [*calls.values()]}
-    return {"choices": [{"message": reply, "finish_reason": finish}]}
+def _first_choice(chunk: Object) -> Object:
+    choices = map(object_in, list_in(first_of(chunk, ("choices", "candidates"))))
+    return next((each for each in choices if not each.get("index")), chunk)
 
 
-def _anthropic(events: list[Object]) -> Object:
-    blocks: dict[str | None, Object] = {}
-    pieces: dict[tuple[str | None, str], list[str]] = defaultdict(list)
-    stop = _BROKEN
-    for event in events:
-        index, delta = as_key(event.get("index")), object_in(event.get("delta"))
-        if event.get("type") == "content_block_start":
-            blocks[index] = dict(object_in(event.get("content_block")))
-        for sent, key in (("text", "text"), ("thinking", "thinking"), ("partial_json", "input")):
-            if delta.get(sent):
-                pieces[index, key].append(string_in(delta[sent]))
-        if "citation" in delta and index in blocks:
-            blocks[index]["citations"] = [delta["citation"]]
-        stop = delta.get("stop_reason") or stop
-    for (index, key), texts in pieces.items():
-        blocks.setdefault(index, {"type": key})[key] = "".join(texts)
-    return {"role": "assistant", "content": [*blocks.values()], "stop_reason": stop}
+def _pieces(chunks: list[Object]) -> Iterator[tuple[Any, Object]]:
+    """Each piece, after what tells its part from the others. A part that comes whole gets a new number."""
+    number = 0
+    for chunk in chunks:
+        if block := object_in(first_of(chunk, ("contentBlockStart", "contentBlockDelta"))):  # Bedrock
+            yield as_key(block.get("contentBlockIndex")), object_in(first_of(block, ("start", "delta")))
+        elif str(chunk.get("type")).startswith("content_block"):  # Anthropic
+            delta = object_in(chunk.get("delta"))
+            added = delta | {"type": None, "input": delta.get("partial_json")}
+            yield as_key(chunk.get("index")), object_in(chunk.get("content_block")) or added
+        elif isinstance(chunk.get("content"), dict):  # Gemini
+            for part in map(object_in, list_in(chunk["content"].get("parts"))):
+                is_text = part.get("text") is not None
+                yield (number, bool(part.get("thought"))) if is_text else (number := number + 1), part
+        elif "type" not in chunk:  # OpenAI and Ollama
+            delta = object_in(first_of(chunk, ("delta", "message"))) or chunk
+            if thought := first_of(delta, ("reasoning_content", "reasoning", "thinking")):
+                yield "thought", {"type": "reasoning", "text": string_in(thought)}
+            text = delta.get("content") or first_of(delta, ("refusal", "text", "response"))
+            yield "text", {"text": string_in(text)}
+            for call in map(object_in, list_in(delta.get("tool_calls"))):
+                number += bool(at(call, ("function", "name")))
+                yield as_key(call.get("index")) or number, call | {"type": "tool_call"}
 
 
-def _gemini(chunks: list[Object]) -> Object:
-    parts: list[Object] = []
-    finish = _BROKEN
-    for candidate in (first_object(chunk.get("candidates")) for chunk in chunks):
-        finish = first_of(candidate, ("finishReason", "finish_reason")) or finish
-        for part in map(object_in, list_in(at(candidate, ("content", "parts")))):
-            last = parts[-1] if parts else {}
-            if last.get("text") and part.get("text") and last.get("thought") == part.get("thought"):
-                last["text"] = string_in(last["text"]) + string_in(part["text"])
-            else:
-                parts.append(dict(part))
-    return {"candidates": [{"content": {"role": "model", "parts": parts}, "finishReason": finish}]}
+def _grown(part: Object, piece: Object) -> Object:
+    grown = dict(part)
+    for key, value in piece.items():
+        if isinstance(value, dict) and isinstance(part.get(key), dict):
+            grown[key] = _grown(part[key], value)
+        elif key in _GROWING and isinstance(value, str) and isinstance(part.get(key), str):
+            grown[key] += value
+        elif value not in (None, ""):
+            grown[key] = value
+    return grown

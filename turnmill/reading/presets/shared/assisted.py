@@ -1,9 +1,10 @@
 """A conversation between a user and an assistant, who may be a model or an agent at a help desk."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from turnmill.reading.presets.preset import Chat, Found, LeftOut, Message
+from turnmill.reading.presets.shared.fields import Object
 from turnmill.reading.problems import Reason, RecordError
 from turnmill.reading.values import as_key
 
@@ -14,17 +15,31 @@ MEDIA: Message = {"role": "user", "content": [{"type": "file"}]}
 def chat_until_media(said: Iterable[Message | LeftOut], chat_id: Any, family: str | None = None) -> Found:
     """What follows missing media may answer it, so only the replies before it are kept."""
     messages: list[Message] = []
-    left_out: list[LeftOut] = []
     is_blind = False
     for each in said:
         is_blind = is_blind or each is MEDIA
         if isinstance(each, LeftOut):
-            left_out.append(each)
+            yield each
         elif is_blind:
-            left_out.append(LeftOut.AFTER_MEDIA)
+            yield LeftOut.AFTER_MEDIA
         else:
             messages.append(each)
-            left_out += [LeftOut.CUT_OFF] * (each.get("weight") == 0)
+            yield from [LeftOut.CUT_OFF] * (each.get("weight") == 0)
     if is_blind and not any(message["role"] == "assistant" for message in messages):
         raise RecordError(Reason.MEDIA, "an image or a file comes before the first reply")
-    return [Chat(messages=messages, id=as_key(chat_id), family=family), *left_out]
+    yield Chat(messages=messages, id=as_key(chat_id), family=family)
+
+
+def branch_to(leaf: str | None, nodes: Mapping[Any, Object], parent: str) -> dict[Any, Object]:
+    """The nodes from a tree's root to this leaf. Each has the key of the one before it in `parent`."""
+    branch = {}
+    while leaf in nodes and leaf not in branch:
+        branch[leaf] = nodes[leaf]
+        leaf = as_key(nodes[leaf].get(parent))
+    return dict(reversed(branch.items()))
+
+
+def leaves_of(nodes: Mapping[Any, Object], parent: str) -> list[Any]:
+    """The last one first."""
+    parents = {as_key(node.get(parent)) for node in nodes.values()}
+    return [key for key in reversed([*nodes]) if key not in parents]

@@ -62,8 +62,15 @@ def microseconds(time: Any, per_unit: int = 1_000_000) -> int:
     raise RecordError(Reason.BAD_ORDER, f"{text!r:.40} is not a time")
 
 
-def in_order(messages: list[Object], key: str) -> list[Object]:
-    """Sorted by their times, where all have one."""
-    if any(is_blank(message.get(key)) for message in messages):
+def in_order(value: Any, what: str) -> list[Object]:
+    """`objects_in`, sorted by their `created_at` where all have one."""
+    messages = objects_in(value, what)
+    if any(is_blank(message.get("created_at")) for message in messages):
         return messages
-    return sorted(messages, key=lambda message: microseconds(message[key]))
+    return sorted(messages, key=lambda message: microseconds(message["created_at"]))
+
+
+def required(record: Object, key: str) -> Any:
+    if key not in record:
+        raise RecordError(Reason.MISSING_FIELD, f"the record has no {key!r}")
+    return record[key]

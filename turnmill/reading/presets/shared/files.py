@@ -21,10 +21,10 @@ _OPENS_JSON = re.compile(rb'[\s\[]*\{\s*"')
 _BETWEEN_VALUES = re.compile(rb"\}\r?\n\{")
 
 
-def json_head(stored: ShardFile, key: str) -> Any:
+def json_head(file: ShardFile, key: str) -> Any:
     """The file's first JSON value, as far as its head goes, or None where that lacks the key."""
-    end = _BETWEEN_VALUES.search(stored.head)
-    first = stored.head[: end.start() + 1] if end else stored.head
+    end = _BETWEEN_VALUES.search(file.head)
+    first = file.head[: end.start() + 1] if end else file.head
     return _first_value(first) if f'"{key}"'.encode() in first else None
 
 
@@ -36,33 +36,33 @@ def _first_value(head: bytes) -> Any:
         return None
 
 
-def json_items(stored: ShardFile, path: Path | None) -> Iterator[tuple[int, Any]]:
+def json_items(file: ShardFile, path: Path | None) -> Iterator[tuple[int, Any]]:
     """The items of the list at the path, or with None the whole values. A bad one is a RecordError."""
     arrangement = Arrangement("whole") if path is None else Arrangement("items", path)
-    return _numbered(JsonDocument(stored, lambda _: arrangement, records_named=True), stored)
+    return numbered(JsonDocument(file, lambda _: arrangement, records_named=True), file)
 
 
-def json_lines(stored: ShardFile) -> Iterator[tuple[int, Any]]:
-    return _numbered(JsonLines(stored), stored)
+def json_lines(file: ShardFile) -> Iterator[tuple[int, Any]]:
+    return numbered(JsonLines(file), file)
 
 
-def _numbered(found: Format, stored: ShardFile) -> Iterator[tuple[int, Any]]:
-    for batch in found.batches(Span(stored.shard, 0, stored.shard.size, 1)):
+def numbered(found: Format, file: ShardFile) -> Iterator[tuple[int, Any]]:
+    for batch in found.batches(Span(file.shard, 0, file.shard.size, 1)):
         yield from zip(batch.numbers.tolist(), batch.values(), strict=True)
 
 
-def head_lines(stored: ShardFile, count: int = 200) -> list[str]:
+def head_lines(file: ShardFile, count: int = 200) -> list[str]:
     """The first lines that are not blank, of a text that is not JSON."""
-    if _OPENS_JSON.match(stored.head):
+    if _OPENS_JSON.match(file.head):
         return []
-    lines = (line.decode(errors="replace") for line in stored.whole_head.splitlines() if line.strip())
+    lines = (line.decode(errors="replace") for line in file.whole_head.splitlines() if line.strip())
     return list(islice(lines, count))
 
 
-def text_lines(stored: ShardFile) -> Iterator[tuple[int, str]]:
+def text_lines(file: ShardFile) -> Iterator[tuple[int, str]]:
     """Every line as it is, by number."""
     number = 1
-    for data in stored.lines(0, stored.shard.size):
+    for data in file.lines(0, file.shard.size):
         refuse_other_encoding(data, number)
         for line in data.split(b"\n")[:-1]:
             try:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from turnmill.limits import MAX_CHAT_MESSAGES
-from turnmill.reading.presets.preset import Found, LeftOut, Row
+from turnmill.reading.presets.preset import LeftOut, Numbered, Row
 from turnmill.reading.presets.shared.fields import Object
 from turnmill.reading.problems import Reason, RecordError
 
@@ -41,42 +41,29 @@ def pieces_of(posts: Iterable[Post]) -> Iterator[tuple[list[Post], bool]]:
 
 def read_channel(
     messages: Iterable[tuple[int, Any]], channel: str, post_of: Callable[[Object], Post]
-) -> Iterator[tuple[int, Found | RecordError]]:
+) -> Numbered:
     """A row for each message, so that the files of one channel or thread come together."""
     errors: list[tuple[int, RecordError]] = []
-    for posts, is_cut in pieces_of(_posts(messages, post_of, errors)):
-        piece = f"/{posts[0].time}" if is_cut else ""
-        blind = _answers_to_media(posts)
-        for post in posts:
-            if post.number in blind:
-                yield post.number, [LeftOut.AFTER_MEDIA]
-            elif isinstance(post.text, LeftOut):
-                yield post.number, [post.text]
-            else:
-                name = post.thread or (post.channel or channel) + piece
-                row = Row(
-                    id=name, order=post.time, speaker=post.speaker, content=post.text, record=post.record
-                )
-                yield post.number, [row]
+
+    def posts() -> Iterator[Post]:
+        for number, message in messages:
+            try:
+                if isinstance(message, RecordError):
+                    raise message
+                if not isinstance(message, dict):
+                    raise RecordError(Reason.WRONG_TYPE, "a message is not an object")
+                yield post_of(message)._replace(number=number, record=message)
+            except RecordError as error:
+                errors.append((number, error))
+
+    for piece, is_cut in pieces_of(posts()):
+        blind = _answers_to_media(piece)
+        for post in piece:
+            name = post.thread or (post.channel or channel) + f"/{piece[0].time}" * is_cut
+            said = LeftOut.AFTER_MEDIA if post.number in blind else post.text
+            row = Row(id=name, order=post.time, speaker=post.speaker, content=said, record=post.record)
+            yield post.number, [said if isinstance(said, LeftOut) else row]
     yield from errors
-
-
-def _posts(
-    messages: Iterable[tuple[int, Any]],
-    post_of: Callable[[Object], Post],
-    errors: list[tuple[int, RecordError]],
-) -> Iterator[Post]:
-    for number, message in messages:
-        try:
-            if not isinstance(message, dict):
-                raise (
-                    message
-                    if isinstance(message, RecordError)
-                    else RecordError(Reason.WRONG_TYPE, "a message is not an object")
-                )
-            yield post_of(message)._replace(number=number, record=message)
-        except RecordError as error:
-            errors.append((number, error))
 
 
 def _answers_to_media(posts: list[Post]) -> set[int]:

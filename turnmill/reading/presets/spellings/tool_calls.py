@@ -3,7 +3,7 @@
 from typing import Any
 
 from turnmill.reading.problems import Reason, RecordError
-from turnmill.reading.values import as_json, as_key, first_of, unpacked
+from turnmill.reading.values import as_json, as_key, at, first_of, unpacked
 
 _DECLARATIONS = ("function_declarations", "functionDeclarations")
 
@@ -15,15 +15,14 @@ def calls_in(given: Any) -> list[dict[str, Any]]:
 
 
 def _call(given: Any) -> dict[str, Any]:
-    function = (
-        given["function"] if isinstance(given, dict) and isinstance(given.get("function"), dict) else given
-    )
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+    function = given["function"] if isinstance(at(given, ("function",)), dict) else given
+    name = first_of(function, ("name", "toolName")) if isinstance(function, dict) else None
+    if not isinstance(name, str):
         raise RecordError(Reason.BAD_CALL, "a tool call should be a JSON object with a name")
     if given.get("result") is not None:
         raise RecordError(Reason.BAD_CALL, "a call holds its own result. Put that in a turn, with `reader`.")
     arguments = first_of(function, ("arguments", "input", "args", "parameters"))
-    return call_of(as_key(first_of(given, ("call_id", "toolUseId", "id"))), function["name"], arguments)
+    return call_of(as_key(first_of(given, ("call_id", "toolUseId", "toolCallId", "id"))), name, arguments)
 
 
 def call_of(call_id: str | None, name: str, arguments: Any) -> dict[str, Any]:
@@ -39,14 +38,17 @@ def tools_in(given: Any) -> str | None:
     listed = (unpacked(each) for each in (given if isinstance(given, list) else [given]))
     groups = (first_of(tool, _DECLARATIONS) or [tool] for tool in listed if isinstance(tool, dict))
     tools = [_definition(tool) for group in groups if isinstance(group, list) for tool in group if tool]
+    tools = [tool for tool in tools if not at(tool, ("cachePoint",))]
     return as_json(tools) if tools else None
 
 
 def _definition(tool: Any) -> Any:
-    function = tool.get("function", tool) if isinstance(tool, dict) else None
+    function = tool.get("function", tool.get("toolSpec", tool)) if isinstance(tool, dict) else None
     if not isinstance(function, dict) or "name" not in function:
         return tool  # one of a vendor's built-in tools
     renamed = {"parameters" if key == "input_schema" else key: value for key, value in function.items()}
+    if at(renamed, ("inputSchema", "json")):
+        renamed["parameters"] = renamed.pop("inputSchema")["json"]
     if "parameters" in renamed:
         renamed["parameters"] = unpacked(renamed["parameters"])
     usual = {key: renamed.pop(key) for key in ("name", "description", "parameters") if key in renamed}
