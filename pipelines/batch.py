@@ -2,6 +2,7 @@
 
 import apache_beam as beam
 
+from turnmill.commit.plans import Resume
 from turnmill.intake.job import Job
 from turnmill.transforms import (
     AccumulateEpisodes,
@@ -15,13 +16,7 @@ from turnmill.transforms import (
 )
 
 
-def add_to_dataset(
-    pipeline: beam.Pipeline,
-    dataset: Job,
-    from_step: int | None = None,
-    plan: bool = True,
-    from_plan: str | None = None,
-) -> None:
+def add_to_dataset(pipeline: beam.Pipeline, dataset: Job, resume: Resume, plan: bool = True) -> None:
     """All in one commit. With `plan=False`, the manifests and the report wait for a later one."""
     config = dataset.config
     written = (
@@ -36,6 +31,6 @@ def add_to_dataset(
     if plan:
         (
             written
-            | PlanBatches(from_step=from_step, from_plan=from_plan, commit=False, **dict(config.batches))
+            | PlanBatches(commit=False, **resume._asdict(), **dict(config.batches))
             | MeasureExposure(**dict(config.exposure))
         )

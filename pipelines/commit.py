@@ -1,22 +1,19 @@
 """One commit of `run` or `watch`: whether there is anything to do, and running the pipeline."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from itertools import count
 from typing import NamedTuple
 
 from turnmill.commit.decontamination import is_screened, require_no_looser
-from turnmill.commit.plans import no_plan_to_continue, with_plan
+from turnmill.commit.plans import NO_RESUME, Resume, require_resumable, with_plan
 from turnmill.commit.recipe import Recipe, require_same_recipes
 from turnmill.config import Config
 from turnmill.episodes.tokenizer import with_tokenizer_checked
 from turnmill.errors import ShardChanged, ShardError, TurnmillError, UsageError
 from turnmill.exposure.measure import is_measured
 from turnmill.exposure.pairs import possible_pairs
-from turnmill.intake.changes import (
-    Listing,
-    gone_shards,
-)
+from turnmill.intake.changes import gone_shards
 from turnmill.intake.job import Job, configured
 from turnmill.intake.launch import PendingCommit, abandon, list_input, locked
 from turnmill.overlap.items import read_items
@@ -44,35 +41,40 @@ def commit(
     runner: Runner,
     overwrite: bool = False,
     rebuild: bool = False,
-    from_step: int | None = None,
-    from_plan: str | None = None,
+    resume: Resume = NO_RESUME,
 ) -> RunResult:
     """Bring the output up to date with the config and its shards."""
     if overwrite and rebuild:
         raise UsageError("--overwrite reads the logs again, and --rebuild the store. Give only one of them.")
-    if (overwrite or rebuild) and from_step:
+    if (overwrite or rebuild) and resume.from_step:
         flag = "--overwrite" if overwrite else "--rebuild"
         raise UsageError(f"{flag} discards the plan that --from-step would continue. Give only one of them.")
-    if from_plan and from_step is None:
+    if resume.from_plan and resume.from_step is None:
         raise UsageError("--plan names the plan that --from-step continues. Give the step too.")
     if runner.is_dry_run:
         job = Job(Store(config.output, BeamFiles()), config)
-        runner.run(lambda pipeline: add_to_dataset(pipeline, job, from_step))
+        runner.run(lambda pipeline: add_to_dataset(pipeline, job, resume))
         return RunResult(None, None, [])
     listing = list_input(config, BeamFiles())
     with writing(config, runner) as writer:
-        commit_listed = partial(
-            writer.commit, overwrite=overwrite, rebuild=rebuild, from_step=from_step, from_plan=from_plan
-        )
-        for attempt in range(_RETRIES):
+        for attempt in count():
             try:
-                return commit_listed(listing)
+                pending = PendingCommit.of(
+                    writer.store, writer.config, listing, overwrite=overwrite, rebuild=rebuild
+                )
+                after = writer.commit(pending, resume)
+                break
             except ShardError as error:
                 # A listing that was made during a rotation can make a log look edited, or cut short.
                 listed, listing = listing, list_input(config, BeamFiles())
-                if not isinstance(error, ShardChanged) and (attempt or listing == listed):
+                if attempt >= (_RETRIES if isinstance(error, ShardChanged) else listing != listed):
                     raise
-        return commit_listed(listing)
+        records, changed = (
+            all_shards(writer.store, after),
+            {each.shard.path for each in pending.changes.changed},
+        )
+    copies = [record.path for record in records if record.is_copy and record.path in changed]
+    return RunResult(pending.before, after, gone_shards(listing, records), copies)
 
 
 @contextmanager
@@ -92,57 +94,17 @@ class Writer(NamedTuple):
     config: Config
     runner: Runner
 
-    def commit(
-        self,
-        listing: Listing,
-        *,
-        overwrite: bool = False,
-        rebuild: bool = False,
-        from_step: int | None = None,
-        from_plan: str | None = None,
-        plan: bool = True,
-        followed: Collection[str] = (),
-    ) -> RunResult:
-        """Commit what is new among the listed shards. With `plan=False`, the manifests and report wait."""
-        store, config = self.store, self.config
-        pending = PendingCommit.of(store, config, listing, overwrite, followed, rebuild)
-        before, base, changes = pending.before, pending.base, pending.changes
-        if base:
-            self.check(base, from_step, from_plan)
-            # A template must write a job file even then.
-            if not (changes.changed or base is not before or self.runner.is_template) and (
-                not plan or self._is_planned(base, from_step, from_plan)
-            ):
-                pending.skip()
-                return RunResult(before, before, gone_shards(listing, all_shards(store, base)))
-        elif from_step:
-            raise no_plan_to_continue(config.output)
-        self._run(pending.start(), from_step, plan, from_plan)
-        if self.runner.is_detached:
-            return RunResult(before, None, [])
-        after = store.catalog()
-        records, changed = all_shards(store, after), {each.shard.path for each in changes.changed}
-        copies = [record.path for record in records if record.is_copy and record.path in changed]
-        return RunResult(before, after, gone_shards(listing, records), copies)
-
-    def check(self, base: Catalog, from_step: int | None, from_plan: str | None = None) -> None:
-        """Refuse now what the pipeline would refuse only after reading."""
-        config = self.config
-        recipes = {source.name: Recipe.of_config(config, source) for source in config.sources}
-        require_same_recipes(recipes, base, config.output)
-        require_no_looser(base, config.overlap)
-        if from_step:
-            with_plan(base, config.batches, from_step, from_plan)
-
-    def _is_planned(self, catalog: Catalog, from_step: int | None, from_plan: str | None) -> bool:
-        if not is_screened(catalog, self.config.overlap, self.store.files):
-            return False
-        planned = with_plan(configured(catalog, self.config), self.config.batches, from_step, from_plan)
-        return bool(planned.manifests) and is_measured(Draft(self.store, planned), self.config.exposure)
-
-    def _run(self, job: Job, from_step: int | None, plan: bool, from_plan: str | None) -> None:
+    def commit(self, pending: PendingCommit, resume: Resume, plan: bool = True) -> Catalog | None:
+        """The dataset afterwards, unless the job goes on elsewhere. With `plan=False`, the plan waits."""
+        self.check(base := pending.base, resume)
+        # A template must write a job file even with nothing to do.
+        is_idle = not (pending.has_news or self.runner.is_template)
+        if base and is_idle and (not plan or self._is_planned(base, resume)):
+            pending.skip()
+            return base
+        job = pending.start()
         try:
-            self.runner.run(lambda pipeline: add_to_dataset(pipeline, job, from_step, plan, from_plan))
+            self.runner.run(lambda pipeline: add_to_dataset(pipeline, job, resume, plan))
         except LostContact:
             raise
         except BaseException as error:
@@ -150,3 +112,19 @@ class Writer(NamedTuple):
             if self.runner.is_embedded or isinstance(error, TurnmillError):
                 abandon(job)
             raise
+        return None if self.runner.is_detached else self.store.catalog()
+
+    def check(self, base: Catalog | None, resume: Resume) -> None:
+        """Refuse now what the pipeline would refuse only after reading."""
+        config = self.config
+        if base:
+            recipes = {source.name: Recipe.of_config(config, source) for source in config.sources}
+            require_same_recipes(recipes, base, config.output)
+            require_no_looser(base, config.overlap)
+        require_resumable(base, config.batches, resume, config.output)
+
+    def _is_planned(self, catalog: Catalog, resume: Resume) -> bool:
+        if not is_screened(catalog, self.config.overlap, self.store.files):
+            return False
+        planned = with_plan(configured(catalog, self.config), self.config.batches, resume)
+        return bool(planned.manifests) and is_measured(Draft(self.store, planned), self.config.exposure)

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import apache_beam as beam
 
-from turnmill.commit.plans import with_plan
+from turnmill.commit.plans import Resume, require_resumable
 from turnmill.commit.publish import fence, inventory, roll_back, sweep
 from turnmill.commit.recovery import recover, without_lost
 from turnmill.config import Config
@@ -25,7 +25,6 @@ from turnmill.training.cache import cache_folder, clear_cache
 from turnmill.transforms import MeasureExposure, PlanBatches, WriteEpisodes
 from turnmill.transforms._dropping import DropAcrossBlocks
 from turnmill.transforms._files import BeamFiles
-from turnmill.transforms._scratch import spill_folder
 from turnmill.transforms._upstream import Upstream
 
 # Is shown what is selected, and the number of rejects that are, and says whether to go on.
@@ -49,8 +48,7 @@ def remove(output: str, selector: Selector, confirm: Confirm, from_step: int | N
                 fence(store, stored)
                 _clear_leftovers(store)
             raise TurnmillError(f"Nothing in {output} matches, so nothing was removed.")
-        if from_step:
-            with_plan(catalog, catalog.batches, from_step)  # refuses a step that the plan lacks
+        require_resumable(catalog, catalog.batches, Resume(from_step), output)
         if not confirm(store, catalog, selection, rejects):
             return None
         spec = uuid.uuid4().hex.encode()
@@ -74,21 +72,14 @@ def remove(output: str, selector: Selector, confirm: Confirm, from_step: int | N
 
 def _finish(pipeline: beam.Pipeline, draft: Draft, from_step: int | None) -> None:
     catalog = draft.catalog
-    upstream = Upstream(
-        tuple(each.source for each in catalog.sources.values()), catalog.settings, catalog.split
+    sources, has_validation = (
+        [each.source for each in catalog.sources.values()],
+        catalog.blocks_of("validation"),
     )
-    judged = (
-        pipeline
-        | beam.Create([draft])
-        | DropAcrossBlocks(
-            upstream,
-            OverlapSettings(near_duplicates=catalog.screening.near_duplicates),
-            spill_folder(pipeline, draft.store),
-            appends=True,
-            has_validation=bool(catalog.blocks_of("validation")),
-        )
-    )
-    written = upstream.mark(judged, Draft) | WriteEpisodes(draft.store.root, commit=not catalog.plans)
+    upstream = Upstream(tuple(sources), catalog.settings, catalog.split, draft.store, bool(has_validation))
+    overlap = OverlapSettings(near_duplicates=catalog.screening.near_duplicates)
+    judged = pipeline | beam.Create([draft]) | DropAcrossBlocks(upstream, overlap, appends=True)
+    written = Upstream().mark(judged, Draft) | WriteEpisodes(draft.store.root, commit=not catalog.plans)
     if catalog.plans:
         (
             written

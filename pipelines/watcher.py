@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from turnmill.commit.lock import LOCK
-from turnmill.commit.plans import no_plan_to_continue
+from turnmill.commit.plans import Resume
 from turnmill.config import Source
 from turnmill.errors import ShardChanged, ShardError, TurnmillError, UsageError, disk_error
 from turnmill.files import is_remote
 from turnmill.intake.changes import Listing, list_shards, require_same_settings
+from turnmill.intake.launch import PendingCommit
 from turnmill.intake.read_offsets import rotated_away
 from turnmill.intake.restart import clear_leftovers
 from turnmill.pipelines.commit import Writer
@@ -54,9 +55,7 @@ class Watcher:
         self._records = all_shards(store, self._catalog)
         if self._catalog:
             require_same_settings(config, self._catalog, self._list(), self._records)
-            writer.check(self._catalog, from_step)
-        elif from_step:
-            raise no_plan_to_continue(config.output)
+        writer.check(self._catalog, Resume(from_step))
         self._arrivals = Arrivals(config, store.files, self._records)
         # None until this watch has planned: the last one may have been killed, or had other `batches`.
         self._planned: tuple[float, Catalog] | None = None
@@ -158,13 +157,13 @@ class Watcher:
         return None
 
     def _commit(self, ready: Ready, plan: bool) -> None:
-        before = self._catalog
+        before, (store, config, _) = self._catalog, self._writer
         listing, followed = self._arrivals.listing(ready), self._arrivals.followed(ready)
-        from_step = self.from_step if plan else None
         with self._tables.for_commit():
-            after = self._writer.commit(listing, from_step=from_step, plan=plan, followed=followed).after
+            pending = PendingCommit.of(store, config, listing, followed=followed)
+            after = self._writer.commit(pending, Resume(self.from_step if plan else None), plan)
         assert after
-        records = all_shards(self._writer.store, after)
+        records = all_shards(store, after)
         for record in rotated_away(self._records, records):
             self._reporter.warn(f"The old {record.path} was rotated away. Its rows are kept.")
         self._catalog, self._records = after, records

@@ -7,6 +7,7 @@ import random
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from turnmill.commit.plans import Resume
 from turnmill.config import Config, Source
 from turnmill.pipelines import removal
 from turnmill.pipelines.commit import commit
@@ -88,7 +89,7 @@ def build(
     config = configure(sources, output, **settings)
     runner = choose_runner(config, [f"--direct_num_workers={workers}"])
     return commit(
-        config, runner=runner, overwrite=overwrite, rebuild=rebuild, from_step=from_step, from_plan=from_plan
+        config, runner=runner, overwrite=overwrite, rebuild=rebuild, resume=Resume(from_step, from_plan)
     ).after
 
 

@@ -5,17 +5,31 @@ They pickle what they group. Beam would do so at each step, to learn its size, a
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
+from operator import call
 from typing import Any, SupportsInt
 
 import apache_beam as beam
 from apache_beam.metrics import Metrics
 
 from turnmill.errors import TurnmillError, disk_error, pack_error
-from turnmill.transforms import _progress
 from turnmill.transforms._beam_internals import Stateless
 
 METRICS_NAMESPACE = "turnmill"
+
+# Each is told an activity, how many more of its tasks are done, and how many it has.
+_listeners: list[Callable[[str, int, int], None]] = []
+
+
+@contextmanager
+def listening(listener: Callable[[str, int, int], None]) -> Iterator[None]:
+    """Progress for a launcher whose workers are its own threads. Runners show no metrics until the end."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
 
 
 def record_metrics(counts: Mapping[str, SupportsInt]) -> None:
@@ -104,20 +118,16 @@ class Collect(beam.PTransform):
 
 
 class ForEach(beam.PTransform):
-    """Does `work` on each task that `plan` makes of a single element, then `fold(element, results)`."""
+    """Calls each of the tasks that `plan` makes of a single element, and then `fold(element, results)`."""
 
     def __init__(
-        self,
-        activity: str,
-        plan: Callable[[Any], Iterable[Any]],
-        work: Callable[[Any], Any],
-        fold: Callable[[Any, list[Any]], Any],
+        self, activity: str, plan: Callable[[Any], Iterable[Callable[[], Any]]], fold: Callable[..., Any]
     ) -> None:
         super().__init__(activity)
-        self._plan, self._work, self._fold = plan, work, fold
+        self._plan, self._fold = plan, fold
 
     def expand(self, whole: beam.PCollection) -> beam.PCollection:
-        results = whole | FanOut(self.label, self._plan) | "Work" >> map_each(self._work)
+        results = whole | FanOut(self.label, self._plan) | "Work" >> map_each(call)
         return (whole, results) | "Fold" >> Collect(self._fold)
 
 
@@ -132,9 +142,14 @@ def numbered(plan: Callable[..., Iterable[Any]], *args: Any) -> Iterator[tuple[i
 
 def started(group: tuple[int, Iterable[tuple[bytes, int]]], activity: str) -> Iterator[Any]:
     for task, total in group[1]:
-        _progress.report(activity, 0, total)
+        _report(activity, 0, total)
         yield pickle.loads(task)
-        _progress.report(activity, 1, total)
+        _report(activity, 1, total)
+
+
+def _report(activity: str, finished: int, total: int) -> None:
+    for listener in _listeners:
+        listener(activity, finished, total)
 
 
 def _tagged(element: Any, index: int) -> tuple[int, Any]:

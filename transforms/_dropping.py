@@ -1,13 +1,29 @@
-"""All the rules that compare stored blocks, in their order."""
+"""The rules that compare a draft's stored blocks with each other, in their order."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from operator import attrgetter
+from typing import Any
 
 import apache_beam as beam
+from apache_beam.pvalue import TaggedOutput
 
+from turnmill.arrays import Records
+from turnmill.commit.decontamination import plan_screening, with_screened
+from turnmill.commit.earlier_versions import plan_dropping_earlier
+from turnmill.commit.filtering import KeyTask, Numbered, filter_tasks
+from turnmill.commit.near_duplicates import REQUEST, compare_tasks, with_compared
+from turnmill.commit.readmission import plan_copies, plan_reopening, with_copies, with_reopened
 from turnmill.config.overlap import OverlapSettings
 from turnmill.dedupe.duplicates import Duplicates
+from turnmill.dedupe.filter import DROP, CrossBlockFilter, by_block
 from turnmill.dedupe.quotas import ContinuationCap, SourceBudget
-from turnmill.transforms._filtering import ApplyFilter
-from turnmill.transforms._overlap import DropAlike, DropEarlierStages, ScreenWords
-from turnmill.transforms._retiring import Reopen, Revive
+from turnmill.episodes.outcomes import Outcome
+from turnmill.overlap.candidates import BAND, CANDIDATE, Thresholds, find_candidates, likeliest
+from turnmill.store.folder import Draft, Store
+from turnmill.transforms._common import Collect, FanOut, ForEach, flat_map, record_metrics
+from turnmill.transforms._exchange import Exchange, Group
 from turnmill.transforms._upstream import Upstream
 
 
@@ -18,40 +34,152 @@ class DropAcrossBlocks(beam.PTransform):
     """
 
     def __init__(
-        self,
-        upstream: Upstream,
-        overlap: OverlapSettings,
-        spill: str | None,
-        *,
-        appends: bool = False,
-        dedupes: bool = True,
-        has_validation: bool = False,
+        self, upstream: Upstream, overlap: OverlapSettings, *, appends: bool = False, dedupes: bool = True
     ) -> None:
         super().__init__()
-        self._upstream, self._overlap, self._spill = upstream, overlap, spill
-        self._appends, self._dedupes, self._has_validation = appends, dedupes, has_validation
+        self._upstream, self._overlap, self._appends, self._dedupes = upstream, overlap, appends, dedupes
 
     def expand(self, draft: beam.PCollection) -> beam.PCollection:
-        sources, episodes = self._upstream.sources, self._upstream.episodes
-        overlap, spill = self._overlap, self._spill
-        compares = overlap.near_duplicates or (self._dedupes and self._may_hold_out())
+        upstream, overlap, appends = self._upstream, self._overlap, self._appends
+        sources, episodes, store = upstream.sources, upstream.episodes, upstream.store
+        compares = overlap.near_duplicates or (self._dedupes and upstream.may_have_validation)
         if sources is None or any(source.max_conversations for source in sources):
-            draft |= ApplyFilter(SourceBudget, spill)
+            draft |= ApplyFilter(SourceBudget, store)
         # Whole conversations go first, so that no episode is dropped as a duplicate of one of theirs.
         if compares or overlap.protect:
-            draft |= ScreenWords(overlap)
+            screen = partial(plan_screening, settings=overlap)
+            draft |= ForEach("Reading words", screen, partial(_counting_drops, with_screened))
+        if appends and overlap.protect:
+            draft |= _drop_earlier_versions("Retiring protected conversations", Outcome.PROTECTED)
+        if appends and compares:
+            draft |= ForEach("Reopening drops", partial(plan_reopening, will_compare=True), with_reopened)
         if compares:
-            draft = (draft | Reopen() if self._appends else draft) | DropAlike(overlap, spill)
-        if self._appends and (compares or overlap.protect):
-            draft |= DropEarlierStages()
+            draft |= DropAlike(overlap.near_duplicates, store)
+        if appends and compares:
+            draft |= _drop_earlier_versions("Dropping leaked conversations", Outcome.LEAK)
+        if appends and self._dedupes:
+            draft |= ForEach("Finding episodes to bring back", plan_reopening, plan_copies)
+            draft |= ForEach("Bringing episodes back", attrgetter("tasks"), with_copies)
         if self._dedupes:
-            draft = (draft | Revive() if self._appends else draft) | ApplyFilter(Duplicates, spill)
+            draft |= ApplyFilter(Duplicates, store)
         if episodes is None or episodes.max_per_continuation:
-            draft |= ApplyFilter(ContinuationCap, spill)
+            draft |= ApplyFilter(ContinuationCap, store)
         return draft
 
-    def _may_hold_out(self) -> bool:
-        sources, split = self._upstream.sources, self._upstream.split
-        if self._has_validation or sources is None or split is None:
-            return True
-        return bool(split.validation) or any(source.split == "validation" for source in sources)
+
+class ApplyFilter(beam.PTransform):
+    """In and out: a `Draft`. The filter drops some of its blocks' episodes."""
+
+    def __init__(self, kind: type[CrossBlockFilter], store: Store | None) -> None:
+        super().__init__(kind.__name__)
+        self._kind, self._store = kind, store
+
+    def expand(self, draft: beam.PCollection) -> beam.PCollection:
+        kind = self._kind
+        tasks = draft | FanOut(kind.ACTIVITY, filter_tasks, kind)
+        found = tasks | _MatchKeys(partial(_drops_in, kind), self._store)
+        changed = found | "By block" >> Exchange(self._store) | "Drop" >> flat_map(_drop)
+        return (draft, changed) | "Record" >> Collect(partial(_counting_drops, Draft.with_blocks))
+
+
+class DropAlike(beam.PTransform):
+    """In and out: a `Draft`. Its blocks lose their near-duplicates and near leaks."""
+
+    def __init__(self, near_duplicates: float | None, store: Store | None) -> None:
+        super().__init__()
+        self._near_duplicates, self._store = near_duplicates, store
+
+    def expand(self, draft: beam.PCollection) -> beam.PCollection:
+        near_duplicates, store = self._near_duplicates, self._store
+        tasks = draft | FanOut("Finding alike conversations", compare_tasks, near_duplicates)
+        found = tasks | _MatchKeys(partial(_candidates_in, Thresholds.of(near_duplicates)), store)
+        asked = (
+            found
+            | "By later block" >> Exchange(store)
+            | "Ask" >> flat_map(_ask).with_outputs("chosen", main="requests")
+        )
+        answers = (
+            {"task": found["task"], "requests": asked.requests}
+            | "By asked block" >> Exchange(store)
+            | "Send shingles" >> flat_map(_answer)
+        )
+        changed = (
+            {"task": found["task"], "chosen": asked.chosen, "answers": answers}
+            | "By asking block" >> Exchange(store)
+            | "Confirm" >> flat_map(_confirm)
+        )
+        return (draft, changed) | "Record" >> Collect(
+            partial(_counting_drops, with_compared), near_duplicates
+        )
+
+
+class _MatchKeys(beam.PTransform):
+    """In: `KeyTask`s. Out, by block: its `task`, what it found `alone`, and what `match` found `together`."""
+
+    def __init__(self, match: Callable[[Group], Iterable[Records]], store: Store | None) -> None:
+        super().__init__("MatchKeys")
+        self._match, self._store = match, store
+
+    def expand(self, tasks: beam.PCollection) -> Any:
+        sent = tasks | "Send keys" >> flat_map(_send_keys).with_outputs("task", "alone", main="keys")
+        buckets = {"keys": sent.keys} | "By key" >> Exchange(self._store)
+        found = buckets | "Match" >> flat_map(_found_by_block, self._match)
+        return {"task": sent.task, "alone": sent.alone, "together": found}
+
+
+def _drop_earlier_versions(activity: str, reason: Outcome) -> ForEach:
+    plan = partial(plan_dropping_earlier, reason=reason)
+    return ForEach(activity, plan, partial(_counting_drops, Draft.with_blocks))
+
+
+def _counting_drops(fold: Callable[..., Draft], draft: Draft, *args: Any) -> Draft:
+    """A later rule may give an episode another reason, so a metric can also go down."""
+    after, change = fold(draft, *args), Counter[str]()
+    for old, new in zip(draft.catalog.blocks, after.catalog.blocks, strict=True):
+        for before, now in zip(old.tallies, new.tallies, strict=True) if new != old else ():
+            change.update(now.outcomes)
+            change.subtract(before.outcomes)
+    del change[Outcome.KEPT.label]
+    record_metrics(change)
+    return after
+
+
+def _send_keys(task: KeyTask) -> Iterator[Any]:
+    keys, found = task.keys()
+    yield from task.by_bucket(keys)
+    yield TaggedOutput("task", (task.info.number, task))
+    yield TaggedOutput("alone", (task.info.number, found))
+
+
+def _found_by_block(bucket: Group, match: Callable[[Group], Iterable[Records]]) -> Iterator[Any]:
+    return (each for found in match(bucket) for each in by_block(found))
+
+
+def _drops_in(kind: type[CrossBlockFilter], bucket: Group) -> Iterable[Records]:
+    return [kind.drops(bucket.records(kind.KEY, "keys"))]
+
+
+def _candidates_in(thresholds: Thresholds, bucket: Group) -> Iterable[Records]:
+    return find_candidates(bucket.records(BAND, "keys"), thresholds)
+
+
+def _drop(block: Group) -> Iterator[Numbered]:
+    if len(drops := block.records(DROP, "alone", "together")):
+        yield block.key, block.values["task"][0].apply(drops)
+
+
+def _ask(block: Group) -> Iterator[Any]:
+    if len(chosen := likeliest(block.records(CANDIDATE, "alone", "together"))):
+        yield from block.values["task"][0].requests(chosen)
+        yield TaggedOutput("chosen", (block.key, chosen))
+
+
+def _answer(block: Group) -> Iterator[Any]:
+    if len(requests := block.records(REQUEST, "requests")):
+        yield from block.values["task"][0].answers(requests)
+
+
+def _confirm(block: Group) -> Iterator[Numbered]:
+    (task,) = block.values["task"]
+    if len(chosen := block.records(CANDIDATE, "chosen")):
+        yield block.key, task.drop(task.matches(chosen, block.values["answers"]))

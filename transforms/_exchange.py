@@ -8,35 +8,44 @@ from typing import Any, BinaryIO, NamedTuple
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
+from apache_beam.options.pipeline_options import DirectOptions
+from apache_beam.runners.direct.direct_runner import BundleBasedDirectRunner
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from turnmill import tuning
 from turnmill.arrays import Records
 from turnmill.blocks import Block
 from turnmill.errors import disk_error, pack_error
+from turnmill.files import is_remote, join
+from turnmill.store.folder import STAGING, Store
 from turnmill.transforms._beam_internals import Stateless
 from turnmill.transforms._common import map_each
 
 
 class Exchange(beam.PTransform):
-    """In: named PCollections of (key, value). Out: (key, {name: [values]}), with arrays as their bytes.
+    """In: named PCollections of (key, value). Out: a `Group` for each key, with arrays as their bytes.
 
-    A distributed runner shuffles the arrays itself. A local one would hold them all in memory, at several
-    times their size: give it a `spill` folder, and it groups only where they lie.
+    A distributed runner shuffles the arrays itself. One in this process would hold them all in memory, at
+    several times their size. So they wait in files, and it groups only where they lie. Those are on the disk
+    of the dataset's `store` if there is one, since the temporary folder may be small, or be memory.
 
     While a group grows past any usual size, `check_large` sees what there is of it so far, and may raise.
     """
 
     def __init__(
-        self, spill: str | None, key_type: Any = int, check_large: "Callable[[Group], None] | None" = None
+        self, store: Store | None, key_type: Any = int, check_large: "Callable[[Group], None] | None" = None
     ) -> None:
         super().__init__()
-        self._spill, self._key_type, self._check_large = spill, key_type, check_large
+        self._store, self._key_type, self._check_large = store, key_type, check_large
 
     def expand(self, inputs: Any) -> beam.PCollection:
+        pipeline, store, spill = next(iter(inputs.values())).pipeline, self._store, None
+        if runs_in_one_process(pipeline):
+            folder = store.path(STAGING) if store and not is_remote(store.root) else pipeline.local_tempdir
+            spill = join(folder, "spill")
         packed = (
             each
-            | f"Pack {name}"
-            >> beam.ParDo(_Pack(name, self._spill)).with_output_types(tuple[self._key_type, Any])  # type: ignore[name-defined]
+            | f"Pack {name}" >> beam.ParDo(_Pack(name, spill)).with_output_types(tuple[self._key_type, Any])  # type: ignore[name-defined]
             for name, each in inputs.items()
         )
         return (
@@ -53,9 +62,9 @@ class Group(Block):
     def __init__(self, key: Any, values: dict[str, list[Any]]) -> None:
         self.key, self.values = key, values
 
-    def records(self, name: str, dtype: np.dtype[np.void]) -> Records:
-        """The arrays that came under `name`, end to end."""
-        return np.frombuffer(b"".join(self.values.pop(name)), dtype)
+    def records(self, dtype: np.dtype[np.void], *names: str) -> Records:
+        """The arrays that came under these names, end to end."""
+        return np.frombuffer(b"".join(each for name in names for each in self.values.pop(name)), dtype)
 
 
 class _Spilled(NamedTuple):
@@ -117,3 +126,10 @@ def _unpack(
 def _read(spilled: _Spilled) -> bytes:
     with open(spilled.path, "rb", buffering=0) as file:
         return os.pread(file.fileno(), spilled.size, spilled.start)
+
+
+def runs_in_one_process(pipeline: beam.Pipeline) -> bool:
+    """Whether every stage is sure to run in this process. `DirectRunner` is not: it prefers Prism."""
+    if isinstance(pipeline.runner, FnApiRunner):
+        return bool(pipeline.options.view_as(DirectOptions).direct_running_mode != "multi_processing")
+    return isinstance(pipeline.runner, BundleBasedDirectRunner)

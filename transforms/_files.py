@@ -7,11 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, BinaryIO
 
-import apache_beam as beam
 import pyarrow as pa
-from apache_beam.options.pipeline_options import DirectOptions
-from apache_beam.runners.direct.direct_runner import BundleBasedDirectRunner
-from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from turnmill import tuning
 from turnmill.errors import ShardChanged, TurnmillError
@@ -27,13 +23,6 @@ _PARALLEL_DELETES = 8
 
 # A commit makes sure several times that dataset.json is still the same, which its version tells.
 _catalogs: dict[str, Versioned] = {}
-
-
-def runs_in_one_process(pipeline: beam.Pipeline) -> bool:
-    """Whether every stage is sure to run in this process. `DirectRunner` is not: it prefers Prism."""
-    if isinstance(pipeline.runner, FnApiRunner):
-        return bool(pipeline.options.view_as(DirectOptions).direct_running_mode != "multi_processing")
-    return isinstance(pipeline.runner, BundleBasedDirectRunner)
 
 
 class BeamFiles(Files):

@@ -1,6 +1,6 @@
 """Gathering ordered rows into conversations."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import pyarrow as pa
 from turnmill.arrays import buckets_of, split_by
 from turnmill.blocks import Conversations, Rows, stacked
 from turnmill.config import Source
+from turnmill.store.folder import Store
 from turnmill.store.tables import decode_tables, encode_tables
 from turnmill.transforms._common import flat_map, record_metrics
 from turnmill.transforms._exchange import Exchange, Group
@@ -28,29 +29,34 @@ from turnmill.turns.gather import (
 class OrderRows(beam.PTransform):
     """In: `RowShare`s. Out: rows for `assemble`, keyed by the block where their conversation begins."""
 
-    def __init__(self, sources: Mapping[str, Source], commit: int, spill: str | None) -> None:
+    def __init__(self, sources: Mapping[str, Source], commit: int, store: Store | None) -> None:
         super().__init__()
-        self._sources, self._commit, self._spill = sources, commit, spill
+        self._sources, self._commit, self._store = sources, commit, store
 
     def expand(self, shares: beam.PCollection) -> beam.PCollection:
         split = shares | "Split" >> flat_map(_by_conversation).with_outputs("history", main="rows")
         return (
             {"rows": split.rows, "history": split.history}
             | "By conversation"
-            >> Exchange(self._spill, tuple[str, int], partial(_check_lengths, self._sources))
+            >> Exchange(self._store, tuple[str, int], partial(_check_lengths, self._sources))
             | "Reconcile" >> flat_map(_reconcile, self._sources, self._commit)
         )
 
 
-def share_of(rows: Rows, sources: Mapping[str, Source], weight: int) -> RowShare:
-    """For rows that have no earlier ones to meet."""
-    return RowShare(rows.source, gather_buckets(weight), stamp_rows(rows, sources[rows.source], commit=1))
+def rows_apart(items: Iterable[Any], sources: Mapping[str, Source], weight: int) -> Iterator[Any]:
+    """Sends `Rows` that have no earlier ones to meet to the output "rows". Their ledger stays in their place.
 
-
-def account_of(rows: Rows, sources: Mapping[str, Source]) -> Conversations:
-    return Conversations.empty(
-        source=rows.source, ledger=rows.ledger, place=rows.place, origin=sources[rows.source]
-    )
+    `weight` is the size of all the input.
+    """
+    for item in items:
+        if isinstance(item, Rows):
+            source = sources[item.source]
+            share = RowShare(source.name, gather_buckets(weight), stamp_rows(item, source, commit=1))
+            yield beam.pvalue.TaggedOutput("rows", share)
+            item = Conversations.empty(
+                source=source.name, ledger=item.ledger, place=item.place, origin=source
+            )
+        yield item
 
 
 def _by_conversation(share: RowShare) -> Iterator[Any]:
@@ -73,7 +79,7 @@ def _reconcile(bucket: Group, sources: Mapping[str, Source], commit: int) -> Ite
     source = sources[bucket.key[0]]
     if bucket.values["rows"]:
         for home, rows in reconcile_rows(
-            _unpacked(bucket), bucket.records("history", HISTORY), source, commit
+            _unpacked(bucket), bucket.records(HISTORY, "history"), source, commit
         ):
             yield (source.name, home), _packed(rows)
 

@@ -22,15 +22,14 @@ from turnmill.reading.detection.decision import SAMPLE_RECORDS
 from turnmill.steps import apply_on_read
 from turnmill.transforms._common import flat_map, in_one_window, map_each, record_metrics
 from turnmill.transforms._exchange import Exchange
-from turnmill.transforms._gather import OrderRows, account_of, assemble, share_of
-from turnmill.transforms._scratch import spill_folder
+from turnmill.transforms._gather import OrderRows, assemble, rows_apart
 
 RECORDS = "records"  # the name of their source, and of their shard
 _RECORDS_AT_ONCE = 2000
-
-
 # Whatever was done to the records before is out of sight, so no config can repeat it.
 _UPSTREAM = (StepRecord("a pipeline's own records", ""),)
+
+Hashed = tuple[int, int, Any]  # a record's hash, its size, and itself
 
 
 class ReadRecords(beam.PTransform):
@@ -62,18 +61,14 @@ class ReadRecords(beam.PTransform):
             | "Choose part" >> map_each(_keyed_by_part, weight).with_output_types(tuple[int, Any])
             | "By part" >> beam.GroupByKey()
             | "Read"
-            >> flat_map(_read_in_order, decided).with_output_types(Block).with_outputs("rows", main="whole")
+            >> flat_map(_read_in_order, decided, weight)
+            .with_output_types(Block)
+            .with_outputs("rows", main="whole")
         )
         blocks.rows.element_type, blocks.whole.element_type = Block, Conversations
-        spill = spill_folder(records.pipeline)
-        rows = (
-            blocks.rows
-            | "Stamp rows" >> map_each(share_of, sources, weight).with_output_types(Block)
-            | OrderRows(sources, 1, spill)
-        )
         gathered = (
-            {"rows": rows}
-            | "By block" >> Exchange(spill, tuple[str, int])
+            {"rows": blocks.rows | OrderRows(sources, commit=1, store=None)}
+            | "By block" >> Exchange(None, tuple[str, int])
             | "Assemble" >> map_each(assemble, sources).with_output_types(Conversations)
         )
         return (
@@ -102,26 +97,23 @@ class BatchInWindows(beam.DoFn):
         return WindowedValue(records, max(timestamps), [window])
 
 
-def _hashed(record: Any) -> tuple[int, int, Any]:
+def _hashed(record: Any) -> Hashed:
     text = ascii(record).encode()
     return xxhash.xxh3_64_intdigest(text) >> 1, len(text), record
 
 
-def _decided(first: list[tuple[int, int, Any]], source: Source) -> Source:
+def _decided(first: list[Hashed], source: Source) -> Source:
     return decided_by_records(source, [record for _, _, record in first], RECORDS)
 
 
-def _keyed_by_part(hashed: tuple[int, int, Any], weight: int) -> tuple[int, Any]:
+def _keyed_by_part(hashed: Hashed, weight: int) -> tuple[int, Any]:
     return hashed[0] * (weight // tuning.PART_BYTES + 1) >> 63, hashed
 
 
-def _read_in_order(part: tuple[int, Iterable[tuple[int, int, Any]]], source: Source) -> Iterator[Any]:
+def _read_in_order(part: tuple[int, Iterable[Hashed]], source: Source, weight: int) -> Iterator[Any]:
     number, hashed = part
     records = [record for _, _, record in sorted(hashed, key=itemgetter(0))]
-    for block in _read(records, source, number):
-        if isinstance(block, Rows):
-            yield beam.pvalue.TaggedOutput("rows", block)
-        yield account_of(block, {source.name: source}) if isinstance(block, Rows) else block
+    return rows_apart(_read(records, source, number), {source.name: source}, weight)
 
 
 def _read(records: Sequence[Any], source: Source, part: int = 0) -> Iterator[Conversations | Rows]:

@@ -15,6 +15,13 @@ class Upstream(NamedTuple):
     episodes: EpisodeSettings | None = None
     split: SplitSettings | None = None
     store: Store | None = None
+    has_validation: bool = False  # among what the store has already
+
+    @property
+    def may_have_validation(self) -> bool:
+        if self.has_validation or self.sources is None or self.split is None:
+            return True
+        return bool(self.split.validation) or any(source.split == "validation" for source in self.sources)
 
     @classmethod
     def of(cls, elements: beam.PCollection) -> "Upstream":

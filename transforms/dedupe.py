@@ -1,19 +1,25 @@
 """Keeping one of each episode."""
 
+import atexit
+import shutil
+import tempfile
+import uuid
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import apache_beam as beam
+from apache_beam.options.pipeline_options import GoogleCloudOptions
 
 from turnmill.blocks import Place
-from turnmill.commit.compaction import compact, plan_compactions, with_compacted
-from turnmill.commit.decontamination import under_rules
+from turnmill.commit.compaction import plan_compactions, with_compacted
 from turnmill.commit.draft import with_receipts
+from turnmill.commit.earlier_versions import plan_retiring_changed
 from turnmill.commit.staging import stage_episodes
 from turnmill.config.overlap import OverlapSettings
 from turnmill.episodes.block import Episodes
 from turnmill.errors import UsageError
+from turnmill.files import absolute, join
 from turnmill.intake.job import Job, draft_commit, stage_for_job
 from turnmill.store.blocks import load_block
 from turnmill.store.catalog import FORMAT_VERSION, Catalog
@@ -23,9 +29,10 @@ from turnmill.transforms._dedupe_stream import DedupeStream
 from turnmill.transforms._dropping import DropAcrossBlocks
 from turnmill.transforms._files import BeamFiles
 from turnmill.transforms._inputs import episode_blocks
-from turnmill.transforms._retiring import Supersede
-from turnmill.transforms._scratch import spill_folder, staging_folder
 from turnmill.transforms._upstream import Upstream
+
+# Runners whose workers are processes of this machine.
+_LOCAL_RUNNERS = ("SwitchingDirectRunner", "PrismRunner", "FnApiRunner", "BundleBasedDirectRunner")
 
 
 class DedupeEpisodes(beam.PTransform):
@@ -56,8 +63,7 @@ class DedupeEpisodes(beam.PTransform):
         blocks, pipeline = episode_blocks(blocks, self), blocks.pipeline
         upstream = Upstream.of(blocks)
         if isinstance(job := self._staging, Job):
-            draft = blocks | StageEpisodes(job) | drops_of_job(blocks, job)
-            return upstream._replace(store=job.store).mark(draft, Draft)
+            return upstream._replace(store=job.store).mark(blocks | DraftCommit(job, dedupes=True), Draft)
         if upstream.store:
             raise UsageError("Give DedupeEpisodes the dataset that ReadConversations was given.")
         if not blocks.is_bounded:
@@ -67,47 +73,50 @@ class DedupeEpisodes(beam.PTransform):
                     "LandMessages, and set them in the config of `turnmill watch`."
                 )
             return upstream.mark(blocks | DedupeStream(), Episodes)
-        blocks, store = in_one_window(blocks), Store(staging_folder(pipeline, job), BeamFiles())
+        blocks, store = in_one_window(blocks), Store(_staging_folder(pipeline, job), BeamFiles())
         receipts = blocks | "Stage" >> map_each(stage_episodes, store, 1)
         empty = pipeline | beam.Create([Draft(store, Catalog(FORMAT_VERSION))])
         deduped = (
             (empty, receipts)
             | "List blocks" >> Collect(with_receipts)
-            | DropAcrossBlocks(upstream, self._overlap, spill_folder(pipeline))
+            | DropAcrossBlocks(upstream, self._overlap)
             | FanOut("Loading", _each_block)
             | "Load" >> map_each(_load).with_output_types(Episodes)
         )
-        accounts = blocks | "Keep accounts" >> map_each(_account_only).with_output_types(Episodes)
-        return upstream.mark((deduped, accounts) | beam.Flatten(), Episodes)
+        ledgers = blocks | "Keep ledgers" >> map_each(_ledger_only).with_output_types(Episodes)
+        return upstream.mark((deduped, ledgers) | beam.Flatten(), Episodes)
 
 
-class StageEpisodes(beam.PTransform):
-    """In: the `Episodes` blocks of a job. Out: its `Draft`, with the blocks in the dataset's store."""
+class DraftCommit(beam.PTransform):
+    """In: the `Episodes` blocks of a job. Out: its `Draft`, with them in the store and held to the rules."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, dedupes: bool) -> None:
         super().__init__()
-        self._job = job
+        self._job, self._dedupes = job, dedupes
 
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
-        staged = in_one_window(blocks) | "Stage" >> map_each(stage_for_job, self._job)
-        draft = (
-            (blocks.pipeline | beam.Create([self._job]), staged)
-            | "Draft commit" >> Collect(draft_commit)
-            | "Check rules" >> map_each(under_rules, self._job.config.overlap)
-            | ForEach("Joining small files", plan_compactions, compact, with_compacted)
+        job, appends = self._job, self._job.commit > 1
+        upstream = Upstream.of(blocks)._replace(store=job.store, has_validation=job.has_validation)
+        staged = in_one_window(blocks) | "Stage" >> map_each(stage_for_job, job)
+        draft = (blocks.pipeline | beam.Create([job]), staged) | "List blocks" >> Collect(draft_commit)
+        if appends:
+            draft |= ForEach("Joining small files", plan_compactions, with_compacted)
+            draft |= "Note blocks" >> map_each(Draft.noting_committed)
+            draft |= ForEach("Retiring changed episodes", plan_retiring_changed, Draft.with_blocks)
+        return draft | DropAcrossBlocks(upstream, job.config.overlap, appends=appends, dedupes=self._dedupes)
+
+
+def _staging_folder(pipeline: beam.Pipeline, given: str | None) -> str:
+    """A new folder that all workers reach: in `given`, or else in the pipeline's temp_location."""
+    if parent := given or pipeline.options.view_as(GoogleCloudOptions).temp_location:
+        return join(absolute(parent), f"turnmill-{uuid.uuid4().hex}")
+    if type(pipeline.runner).__name__ not in _LOCAL_RUNNERS:
+        raise UsageError(
+            "DedupeEpisodes needs a folder that all workers reach. Give it `staging`, or set --temp_location."
         )
-        return draft | Supersede() if self._job.commit > 1 else draft
-
-
-def drops_of_job(blocks: beam.PCollection, job: Job, dedupes: bool = True) -> DropAcrossBlocks:
-    return DropAcrossBlocks(
-        Upstream.of(blocks),
-        job.config.overlap,
-        spill_folder(blocks.pipeline, job.store),
-        appends=job.commit > 1,
-        dedupes=dedupes,
-        has_validation=job.has_validation,
-    )
+    folder = tempfile.mkdtemp(prefix="turnmill-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 def _each_block(draft: Draft) -> Iterator[tuple[int, Draft]]:
@@ -131,5 +140,5 @@ def _load(task: tuple[int, Draft]) -> Episodes:
     )
 
 
-def _account_only(block: Episodes) -> Episodes:
+def _ledger_only(block: Episodes) -> Episodes:
     return Episodes.empty(settings=block.settings, split=block.split, is_deduped=True, **block.about())

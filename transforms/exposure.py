@@ -29,7 +29,6 @@ from turnmill.store.folder import Draft
 from turnmill.transforms._common import FanOut, flat_map, map_each
 from turnmill.transforms._exchange import Exchange, Group
 from turnmill.transforms._inputs import require_dataset
-from turnmill.transforms._scratch import spill_folder
 from turnmill.transforms._upstream import Upstream
 from turnmill.transforms.pool import record_pool
 
@@ -62,7 +61,7 @@ class MeasureExposure(beam.PTransform):
         partials = tasks | "Count blocks" >> flat_map(_partials, routing).with_outputs(*PARTIALS)
         statistics = (
             {name: partials[name] for name in PARTIALS}
-            | "By bucket" >> Exchange(spill_folder(dataset.pipeline, Upstream.of(dataset).store))
+            | "By bucket" >> Exchange(Upstream.of(dataset).store)
             | "Count buckets" >> map_each(_count, routing).with_output_types(tuple[int, Any])
             | "Add up" >> beam.CombinePerKey(Statistics.merged)
         )
@@ -86,7 +85,7 @@ def _partials(task: MeasureTask, routings: list[Routing]) -> Iterator[Any]:
 
 
 def _count(bucket: Group, routings: list[Routing]) -> tuple[int, Statistics]:
-    sightings, texts = bucket.records(SIGHTINGS, SIGHTING), bucket.records(TEXTS, TEXT)
+    sightings, texts = bucket.records(SIGHTING, SIGHTINGS), bucket.records(TEXT, TEXTS)
     return _ALL, bucket_statistics(sightings, texts, bucket.values[STATISTICS], routings[0])
 
 

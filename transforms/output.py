@@ -40,7 +40,7 @@ def append_config(config: Config | str | os.PathLike[str], *, overwrite: bool = 
     config = config if isinstance(config, Config) else load_config(os.fspath(config))
     listing = list_input(config, BeamFiles())
     with locked(config.output, BeamFiles()) as store:
-        job = PendingCommit.of(store, config, listing, overwrite).start()
+        job = PendingCommit.of(store, config, listing, overwrite=overwrite).start()
         try:
             yield job
         except Exception:

@@ -1,6 +1,7 @@
 """Planning batches, and writing their manifests."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import apache_beam as beam
 
 from turnmill import tuning
-from turnmill.commit.plans import with_plan
+from turnmill.commit.plans import Resume, with_plan
 from turnmill.commit.publish import publish
 from turnmill.config import BatchSettings
 from turnmill.store.catalog import StoredFile
@@ -40,35 +41,32 @@ class PlanBatches(beam.PTransform):
     ) -> None:
         super().__init__()
         self._settings = BatchSettings.parse(settings, "PlanBatches")
-        self._from_step, self._from_plan, self._commit = from_step, from_plan, commit
+        self._resume, self._commit = Resume(from_step, from_plan), commit
 
     def expand(self, dataset: beam.PCollection) -> beam.PCollection:
         require_dataset(dataset, self)
         planned = (
             dataset
-            | "Plan" >> map_each(_planned, self._settings, self._from_step, self._from_plan)
-            | ForEach("Writing manifests", _unwritten, _write, _with_manifests)
+            | "Plan" >> map_each(_planned, self._settings, self._resume)
+            | ForEach("Writing manifests", _plan_writes, _with_manifests)
         )
         planned = planned | "Commit" >> map_each(publish) if self._commit else planned
         return Upstream.of(dataset).mark(planned, Draft)
 
 
-def _planned(draft: Draft, settings: BatchSettings, from_step: int | None, from_plan: str | None) -> Draft:
-    draft = draft._replace(
-        catalog=with_plan(draft.catalog, settings, from_step, from_plan, stands_in=draft.stands_in)
-    )
+def _planned(draft: Draft, settings: BatchSettings, resume: Resume) -> Draft:
+    draft = draft._replace(catalog=with_plan(draft.catalog, settings, resume, stands_in=draft.stands_in))
     return draft.having(config=draft.catalog.config | {"batches": settings.model_dump(mode="json")})
 
 
-def _unwritten(draft: Draft) -> Iterator[tuple[Draft, list[tuple[int, int]]]]:
-    """For each task, the steps of its files."""
+def _plan_writes(draft: Draft) -> Iterator[Callable[[], list[StoredFile]]]:
     if not draft.catalog.manifests:
         ranges, tasks = [*manifest_ranges(load_plan(draft.store, draft.catalog))], tuning.MANIFEST_TASKS
-        yield from ((draft, ranges[first::tasks]) for first in range(min(tasks, len(ranges))))
+        yield from (partial(_write, draft, ranges[first::tasks]) for first in range(min(tasks, len(ranges))))
 
 
-def _write(task: tuple[Draft, list[tuple[int, int]]]) -> list[StoredFile]:
-    draft, ranges = task
+def _write(draft: Draft, ranges: list[tuple[int, int]]) -> list[StoredFile]:
+    """A file for each range of steps."""
     plan = load_whole_plan(draft.store, draft.catalog)
     record_metrics({"steps": sum(stop - start for start, stop in ranges)})
     return [write_manifest(draft.store, plan, start, stop) for start, stop in ranges]

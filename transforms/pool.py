@@ -13,7 +13,6 @@ from turnmill.exposure.summary import pool_table, sightings_of
 from turnmill.store.measures import Pool
 from turnmill.transforms._common import flat_map, map_each, record_metrics
 from turnmill.transforms._exchange import Exchange, Group
-from turnmill.transforms._scratch import spill_folder
 
 _BATCH = 1 << 16
 
@@ -53,7 +52,7 @@ class CountPool(beam.PTransform):
         )
         return (
             {"sightings": batches | "Route" >> flat_map(_route, routes)}
-            | "By bucket" >> Exchange(spill_folder(batches.pipeline))
+            | "By bucket" >> Exchange(store=None)
             | "Count" >> map_each(_count, routes)
             | "Add up" >> beam.CombineGlobally(add_pools)
             | "Table" >> map_each(_table, routes, self._passes)
@@ -71,7 +70,7 @@ def _route(pairs: Pairs, routes: Routes) -> Iterator[tuple[int, Records]]:
 
 
 def _count(bucket: Group, routes: Routes) -> Pool:
-    return count_bucket(bucket.records("sightings", SIGHTING), routes)
+    return count_bucket(bucket.records(SIGHTING, "sightings"), routes)
 
 
 def _table(buckets: Pool, routes: Routes, passes: float) -> dict[str, Any]:

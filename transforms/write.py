@@ -1,13 +1,13 @@
 """Writing episodes as a dataset."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import apache_beam as beam
 
 from turnmill.commit.draft import as_first_commit, new_dataset, require_episodes
-from turnmill.commit.publish import publish, publish_rejects
+from turnmill.commit.publish import publish
 from turnmill.commit.staging import Receipt, stage_episodes
 from turnmill.config.overlap import OverlapSettings, Screening
 from turnmill.episodes.block import Episodes
@@ -21,9 +21,10 @@ from turnmill.transforms._common import Collect, ForEach, flat_map, in_one_windo
 from turnmill.transforms._dropping import DropAcrossBlocks
 from turnmill.transforms._files import BeamFiles
 from turnmill.transforms._inputs import episode_blocks
-from turnmill.transforms._scratch import spill_folder
 from turnmill.transforms._upstream import Upstream
-from turnmill.transforms.dedupe import StageEpisodes, drops_of_job
+from turnmill.transforms.dedupe import DraftCommit
+
+Written = tuple[int, BlockRecord | StoredFile]  # with its place among the blocks, or among the rejects
 
 
 class WriteEpisodes(beam.PTransform):
@@ -38,11 +39,8 @@ class WriteEpisodes(beam.PTransform):
 
     def __init__(self, output: Job | str, *, overwrite: bool = False, commit: bool = True) -> None:
         super().__init__()
-        self._job, self._overwrite, self._commit = (
-            output if isinstance(output, Job) else None,
-            overwrite,
-            commit,
-        )
+        self._job = output if isinstance(output, Job) else None
+        self._overwrite, self._commit = overwrite, commit
         self._store = self._job.store if self._job else Store(absolute(str(output)), BeamFiles())
         if self._job and overwrite:
             raise UsageError("With a dataset, give overwrite=True to append_to, and not to WriteEpisodes.")
@@ -52,9 +50,7 @@ class WriteEpisodes(beam.PTransform):
             raise UsageError("Give WriteEpisodes the dataset that the transforms before it were given.")
         draft = episodes if episodes.element_type is Draft else self._staged(episode_blocks(episodes, self))
         written = (
-            draft
-            | "Number" >> map_each(_numbered)
-            | ForEach("Writing episodes", _unwritten, _write, _with_written)
+            draft | "Number" >> map_each(_numbered) | ForEach("Writing episodes", _plan_writes, _with_written)
         )
         written = written | "Commit" >> map_each(publish) if self._commit else written
         return Upstream(store=self._store).mark(written, Draft)
@@ -62,10 +58,8 @@ class WriteEpisodes(beam.PTransform):
     def _staged(self, blocks: beam.PCollection) -> beam.PCollection:
         # These change nothing where DedupeEpisodes has applied them.
         if self._job:
-            return blocks | StageEpisodes(self._job) | drops_of_job(blocks, self._job, dedupes=False)
-        limits = DropAcrossBlocks(
-            Upstream.of(blocks), OverlapSettings(), spill_folder(blocks.pipeline), dedupes=False
-        )
+            return blocks | DraftCommit(self._job, dedupes=False)
+        limits = DropAcrossBlocks(Upstream.of(blocks), OverlapSettings(), dedupes=False)
         empty = (
             blocks.pipeline
             | beam.Create([self._store])
@@ -99,25 +93,27 @@ def _numbered(draft: Draft) -> Draft:
     return draft.having(blocks=tuple(numbered_blocks(draft.catalog)))
 
 
-def _unwritten(draft: Draft) -> Iterator[tuple[int, Any]]:
+def _plan_writes(draft: Draft) -> Iterator[Callable[[], Written]]:
     store, catalog = draft.store, draft.catalog
     for number, record in enumerate(catalog.blocks):
         if record.kept and not record.episodes:
-            yield number, partial(write_episodes, store, record, catalog.settings, catalog.kept)
+            yield partial(_write_block, number, store, record, catalog.settings, catalog.kept)
     for number, stored in enumerate(catalog.rejects):
         if stored.path.startswith(STAGING):
-            yield number, partial(publish_rejects, store, stored, catalog.commit, number)
+            yield partial(_write_rejects, number, store, stored, catalog.commit)
 
 
-def _write(task: tuple[int, Any]) -> tuple[int, BlockRecord | StoredFile]:
-    number, write = task
-    written = write()
-    if isinstance(written, BlockRecord):
-        record_metrics({f"{written.split}_episodes": written.kept})
-    return number, written
+def _write_block(number: int, *args: Any) -> Written:
+    record = write_episodes(*args)
+    record_metrics({f"{record.split}_episodes": record.kept})
+    return number, record
 
 
-def _with_written(draft: Draft, results: list[tuple[int, BlockRecord | StoredFile]]) -> Draft:
+def _write_rejects(number: int, store: Store, staged: StoredFile, commit: int) -> Written:
+    return number, store.put(f"rejects/{commit:06}-{number:06}-", store.get(staged), ".jsonl")
+
+
+def _with_written(draft: Draft, results: list[Written]) -> Draft:
     rejects = {number: each for number, each in results if isinstance(each, StoredFile)}
     draft = draft.with_blocks((number, each) for number, each in results if isinstance(each, BlockRecord))
     return draft.having(

@@ -1,9 +1,9 @@
 """Checking a dataset against its own `dataset.json`, and against the rules."""
 
 import tempfile
-from collections import Counter
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -11,18 +11,20 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from turnmill import tuning
-from turnmill.arrays import buckets_of, split_by, values
-from turnmill.commit.filtering import FilterTask, concerned_blocks
+from turnmill.arrays import Records, buckets_of, split_by, values
+from turnmill.commit.filtering import concerned_blocks
 from turnmill.commit.lock import LOCK
-from turnmill.commit.near_duplicates import count_near_leaks
+from turnmill.commit.near_duplicates import task_for_each_block
 from turnmill.commit.publish import CARD, stale_views, strays
 from turnmill.commit.recovery import is_original, remedy_for
 from turnmill.dedupe.duplicates import Duplicates
 from turnmill.dedupe.filter import by_block, rows_of
+from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.errors import Damaged
+from turnmill.overlap.candidates import BAND, CANDIDATE, Thresholds, find_candidates, likeliest
 from turnmill.planning.rows import Gaps
-from turnmill.store.blocks import COUNT_COLUMNS, count_outcomes, load_block
+from turnmill.store.blocks import COUNT_COLUMNS, count_outcomes
 from turnmill.store.catalog import BlockRecord, Catalog, StoredFile
 from turnmill.store.folder import CATALOG, JOB, Draft, Store
 from turnmill.store.funnel import funnel_sums
@@ -31,16 +33,16 @@ from turnmill.store.plans import load_whole_plan
 
 _BROKEN_RULES = {Outcome.DUPLICATE: "repeat earlier ones", Outcome.LEAK: "leak from training"}
 
-Check = Callable[[], Iterator[str]]
-
 
 def find_damage(store: Store, catalog: Catalog) -> list[str]:
     """A sentence for each thing that is wrong. It looks inside the files only if they are all intact."""
-    files = dict.fromkeys(catalog.files())
-    problems = _run(store, catalog, (partial(_file_problems, store, stored) for stored in files))
-    if not problems:
-        with tempfile.TemporaryDirectory(prefix="turnmill-") as folder:
-            problems = _run(store, catalog, _content_checks(store, catalog, Path(folder)))
+    problems: list[str] = []
+    for stored in dict.fromkeys(catalog.files()):
+        with _noting_damage(store, catalog, problems):
+            store.get(stored)
+    for check in () if problems else (_block_problems, _near_leak_problems, _manifest_problems):
+        with _noting_damage(store, catalog, problems):
+            problems += check(store, catalog)
     return [*problems, *_folder_problems(store, catalog), *_count_problems(catalog)]
 
 
@@ -49,18 +51,20 @@ def is_unfinished(store: Store) -> bool:
     return any(store.files.stat(store.path(name)) for name in (JOB, LOCK))
 
 
-def _run(store: Store, catalog: Catalog, checks: Iterator[Check]) -> list[str]:
+def unscreened_leaks(store: Store, catalog: Catalog) -> int:
+    """The near leaks of a dataset whose builder did not look for them. They are no damage to it."""
+    return 0 if catalog.screening.near_leaks else _count_near_leaks(store, catalog)
+
+
+@contextmanager
+def _noting_damage(store: Store, catalog: Catalog, problems: list[str]) -> Iterator[None]:
     """A commit may remove files meanwhile. That is no damage, and starting again might never end."""
-    problems: list[str] = []
-    listed = {store.path(stored.path): stored for stored in catalog.files()}
-    for check in checks:
-        try:
-            problems += check()
-        except Damaged as error:
-            stored = listed[error.path]
-            if stored in store.catalog().files():
-                problems.append(f"{stored.path} {error.problem}. {_remedy(stored)}")
-    return problems
+    try:
+        yield
+    except Damaged as error:
+        stored = next(each for each in catalog.files() if store.path(each.path) == error.path)
+        if stored in store.catalog().files():
+            problems.append(f"{stored.path} {error.problem}. {_remedy(stored)}")
 
 
 def _remedy(stored: StoredFile) -> str:
@@ -70,32 +74,44 @@ def _remedy(stored: StoredFile) -> str:
     return f"Once it is gone, `turnmill run` {outcome}."
 
 
-def _file_problems(store: Store, stored: StoredFile) -> Iterator[str]:
-    store.get(stored)
-    yield from ()
+def _in_buckets(arrays: Iterable[Records], dtype: np.dtype[np.void], rows: int) -> Iterator[Records]:
+    """The pipeline's shuffle of about this many keys, in one process whose memory holds one bucket."""
+    buckets = rows // tuning.VERIFIED_TURNS_AT_ONCE + 1
+    with tempfile.TemporaryDirectory(prefix="turnmill-") as folder:
+        for keys in arrays:
+            for bucket, some in split_by(keys, buckets_of(keys["key"], buckets)):
+                with Path(folder, str(bucket)).open("ab") as file:
+                    file.write(some.tobytes())
+        yield from (np.fromfile(path, dtype) for path in Path(folder).iterdir())
 
 
-def _content_checks(store: Store, catalog: Catalog, folder: Path) -> Iterator[Check]:
-    buckets = sum(record.turns for record in catalog.blocks) // tuning.VERIFIED_TURNS_AT_ONCE + 1
-    tasks = concerned_blocks(Draft(store, catalog), Duplicates)
-    for task, numbered in zip(tasks, numbered_blocks(catalog), strict=True):
-        yield partial(_block_problems, task, numbered, folder, buckets)
-    yield partial(_rule_problems, catalog, folder)
-    yield partial(_near_leak_problems, store, catalog)
-    yield partial(_manifest_problems, store, catalog)
+def _block_problems(store: Store, catalog: Catalog) -> list[str]:
+    """Check each block, and look for duplicates and leaks again. No kept episode should be one."""
+    problems, counts = list[str](), Counter[tuple[int, int]]()
+
+    def kept_keys() -> Iterator[Records]:
+        tasks = concerned_blocks(Draft(store, catalog), Duplicates)
+        for task, numbered in zip(tasks, numbered_blocks(catalog), strict=True):
+            with _noting_damage(store, catalog, problems):
+                block = task.load([*COUNT_COLUMNS, *task.rule.columns])
+                keys = task.rule.keys(block, task.info)[0]
+                is_training_opening = keys["is_opening"] & ~keys["validation"]
+                yield keys[is_training_opening | block.has_outcome(Outcome.KEPT)[rows_of(keys)]]
+                problems.extend(_record_problems(store, task.record, numbered, block))
+
+    for bucket in _in_buckets(kept_keys(), Duplicates.KEY, sum(record.turns for record in catalog.blocks)):
+        for number, drops in by_block(Duplicates.drops(bucket)):
+            counts.update((number, outcome) for outcome in drops["outcome"].tolist())
+    for (number, outcome), count in sorted(counts.items()):
+        record = catalog.blocks[number]
+        path = (record.episodes or record.conversations).path
+        problems.append(f"{count:,} episodes in {path} {_BROKEN_RULES[Outcome(outcome)]}.")
+    return problems
 
 
-def _block_problems(task: FilterTask, numbered: BlockRecord, folder: Path, buckets: int) -> Iterator[str]:
-    """It also adds the block's keys to the buckets' files, so that memory holds one block or one bucket."""
-    store, record = task.store, task.record
-    block = load_block(store, record, [*COUNT_COLUMNS, *task.rule.columns])
-    keys = task.rule.keys(block, task.info)[0]
-    is_training_opening = keys["is_opening"] & ~keys["validation"]
-    keys = keys[is_training_opening | block.has_outcome(Outcome.KEPT)[rows_of(keys)]]
-    for bucket, some in split_by(keys, buckets_of(keys["key"], buckets)):
-        with open(folder / str(bucket), "ab") as file:
-            file.write(some.tobytes())
-
+def _record_problems(
+    store: Store, record: BlockRecord, numbered: BlockRecord, block: Episodes
+) -> Iterator[str]:
     if count_outcomes(block) != record.tallies:
         yield f"{record.conversations.path} does not have the counts that {CATALOG} gives it."
     elif record.kept and (record != numbered or not _has_its_ids(store, record)):
@@ -111,26 +127,32 @@ def _has_its_ids(store: Store, record: BlockRecord) -> bool:
     return np.array_equal(values(ids), record.ids())
 
 
-def _rule_problems(catalog: Catalog, folder: Path) -> Iterator[str]:
-    """Look for duplicates and leaks again. No kept episode should be one."""
-    counts: Counter[tuple[int, int]] = Counter()
-    for bucket in folder.iterdir():
-        for number, drops in by_block(Duplicates.drops(np.fromfile(bucket, Duplicates.KEY))):
-            counts.update((number, outcome) for outcome in drops["outcome"].tolist())
-    for (number, outcome), count in sorted(counts.items()):
-        record = catalog.blocks[number]
-        path = (record.episodes or record.conversations).path
-        yield f"{count:,} episodes in {path} {_BROKEN_RULES[Outcome(outcome)]}."
-
-
 def _near_leak_problems(store: Store, catalog: Catalog) -> Iterator[str]:
-    if catalog.screening.near_leaks and (count := count_near_leaks(store, catalog)):
+    if catalog.screening.near_leaks and (count := _count_near_leaks(store, catalog)):
         yield f"{count:,} validation conversations are nearly the same as training ones."
 
 
-def unscreened_leaks(store: Store, catalog: Catalog) -> int:
-    """The near leaks of a dataset whose builder did not look for them. They are no damage to it."""
-    return 0 if catalog.screening.near_leaks else count_near_leaks(store, catalog)
+def _count_near_leaks(store: Store, catalog: Catalog) -> int:
+    """The kept validation conversations that are like a training one, by the steps that a commit takes."""
+    if not catalog.episodes("validation"):
+        return 0
+    thresholds = Thresholds.of(catalog.screening.near_duplicates)._replace(within=None)
+    tasks = task_for_each_block(Draft(store, catalog), thresholds)
+    # A conversation of two turns has 16 bands.
+    bands = _in_buckets(
+        (task.keys()[0] for task in tasks), BAND, 8 * sum(task.record.turns for task in tasks)
+    )
+    found = [np.zeros(0, CANDIDATE), *(each for some in bands for each in find_candidates(some, thresholds))]
+    chosen, requests, answers = {}, defaultdict(list), defaultdict(list)
+    for number, candidates in by_block(likeliest(np.concatenate(found))):
+        if (is_kept := tasks[number].load(()).owns(Outcome.KEPT)[rows_of(candidates)]).any():
+            chosen[number] = candidates[is_kept]
+            for holder, some in tasks[number].requests(chosen[number]):
+                requests[holder].append(some)
+    for holder, parts in requests.items():
+        for asker, answer in tasks[holder].answers(np.concatenate(parts)):
+            answers[asker].append(answer)
+    return sum(len(tasks[number].matches(each, answers[number])) for number, each in chosen.items())
 
 
 def _manifest_problems(store: Store, catalog: Catalog) -> Iterator[str]:

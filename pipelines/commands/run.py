@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from turnmill.commit.plans import Resume
 from turnmill.config import Config
 from turnmill.config.code import Function
 from turnmill.files import is_remote
@@ -51,7 +52,7 @@ def run(
     runner = choose_runner(config, flags)
     with without_torch(not _has_own_code(config)), progress_bar(shown=runner.is_embedded):
         outcome = commit(
-            config, runner=runner, overwrite=overwrite, rebuild=rebuild, from_step=from_step, from_plan=plan
+            config, runner=runner, overwrite=overwrite, rebuild=rebuild, resume=Resume(from_step, plan)
         )
     print_outcome(outcome, config.output, overwritten=overwrite or rebuild)
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
 from turnmill.terminal import console
-from turnmill.transforms._progress import listening
+from turnmill.transforms._common import listening
 
 
 @contextmanager

@@ -41,6 +41,19 @@ def test_a_protected_item_retires_the_early_stages(tmp_path, logs, out):
     assert find_damage(Store(str(out)), catalog) == []
 
 
+@pytest.mark.parametrize("twin_arrives", [1, 2])
+def test_a_near_duplicate_of_a_version_that_proves_protected_is_kept(tmp_path, logs, out, twin_arrives):
+    item = LONG.replace("word", "item")
+    (tmp_path / "eval.jsonl").write_text(json.dumps({"question": item, "answer": "4"}) + "\n")
+    settings = {"protect": [{"path": str(tmp_path / "eval.jsonl")}], "near_duplicates": 0.8}
+    for day, own in enumerate([rows("r", 0, LONG, "one"), rows("r", 2, item, "4")], 1):
+        write_rows(logs / f"{day}.csv", own + rows("s", 0, LONG, "two") * (day == twin_arrives))
+        catalog = build([logs], out, **settings)
+    build([logs], tmp_path / "whole", **settings)
+    assert read_pairs(out) == read_pairs(tmp_path / "whole") == [(LONG, "two")]
+    assert find_damage(Store(str(out)), catalog) == []
+
+
 def test_a_survivor_that_grows_does_not_give_way_to_its_own_twin(logs, out):
     write_rows(logs / "1.csv", [*rows("r", 0, LONG, "one"), *rows("s", 0, LONG, "two")])
     build([logs], out, near_duplicates=0.8)

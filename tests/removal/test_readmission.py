@@ -39,6 +39,18 @@ def test_the_first_near_duplicate_takes_its_originals_place(logs, out):
     assert owners(out) == ["c3", "c2"]
 
 
+def test_a_near_duplicate_returns_when_its_retired_twin_is_erased(logs, out):
+    words = [f"word{n}" for n in range(130)]
+    # The similarity of the first two is 0.70, of the last two 0.89, and of the first and last 0.62.
+    write_messages(logs / "a.jsonl", [chat(" ".join(words[at : at + 100]), "Bye") for at in (0, 16, 21)])
+    build([logs], out, near_duplicates=0.8)
+    assert owners(out) == ["c0", "c1"]
+    build([logs], out, near_duplicates=0.67)
+    assert owners(out) == ["c0"]
+    remove(out, conversations=["c1"])
+    assert owners(out) == ["c0", "c2"]
+
+
 def test_exact_and_near_leaks_return_to_validation(tmp_path, out):
     train = write_messages(tmp_path / "train.jsonl", [chat("Hi", "Hello", LONG, "one"), chat("Open?", "Yes")])
     held = write_messages(

@@ -16,7 +16,7 @@ from turnmill.config import config_for_paths
 from turnmill.errors import ShardError, TurnmillError, pack_error
 from turnmill.pipelines.runners import choose_runner
 from turnmill.pipelines.runners.cores import usable_cores
-from turnmill.transforms._files import runs_in_one_process
+from turnmill.transforms._exchange import runs_in_one_process
 
 
 def runner(*flags):

@@ -295,6 +295,15 @@ def test_other_settings_are_refused_at_the_start(watching, logs, out):
         watching(configure([logs], out), from_step=99)
 
 
+def test_it_takes_a_new_ignore_as_a_run_does(watching, logs, out):
+    (logs / "a.jsonl").write_bytes(lines("a"))
+    build([logs], out)
+    (logs / "b.jsonl").write_bytes(lines("b"))
+    watch = watching(configure([{"path": logs, "ignore": ["notes"]}], out))
+    watch.wait()
+    assert (watch.warnings, len(read_pairs(out))) == ([], 2)
+
+
 @pytest.mark.slow
 def test_sigterm_stops_the_command_with_its_plan_up_to_date(watch_command, logs, out):
     (logs / "a.jsonl").write_bytes(lines("a"))

@@ -1,8 +1,10 @@
 """Joining the small files that many small commits leave. Rows and ids stay as they are."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -19,74 +21,71 @@ from turnmill.store.folder import STAGING, Draft, Store
 
 _SMALL_BYTES = 2 << 20
 
-Member = BlockRecord | RowsRecord | StoredFile
+# The field of the catalog, the places in it of the files that were joined, and the record that replaces them.
+Compacted = tuple[str, tuple[int, ...], Any]
 
 
-class Compaction(NamedTuple):
-    store: Store
-    members: tuple[Member, ...]
-
-
-def plan_compactions(draft: Draft) -> Iterator[Compaction]:
+def plan_compactions(draft: Draft) -> Iterator[Callable[[], Compacted]]:
     """Runs of small, committed neighbours. Only a commit that adds data tidies up."""
-    if not draft.has_new_data:
-        return
     catalog = draft.catalog
-    blocks = [block for block in catalog.blocks if not draft.is_new(block)]
-    rows = [record for record in catalog.rows if not draft.is_new(record)]
-    series: list[Sequence[Member]] = [
-        *([block for block in blocks if block.split == split] for split in ("train", "validation")),
-        *([record for record in rows if record.source == source] for source in catalog.sources),
-        [stored for stored in catalog.rejects if not stored.path.startswith(STAGING)],
-    ]
-    for members in series:
-        for is_small, group in groupby(members, lambda member: _size(member) < _SMALL_BYTES):
-            if is_small and len(run := tuple(group)) >= tuning.SMALL_FILES:
-                parts = (
-                    run[some] for some in slices_by_weight(np.array([*map(_size, run)]), 2 * _SMALL_BYTES)
-                )
-                yield from (Compaction(draft.store, part) for part in parts if len(part) > 1)
+    series = defaultdict[tuple[str, str], list[tuple[int, int]]](list)  # the place and size of each member
+    for place, block in enumerate(catalog.blocks):
+        if not draft.is_new(block):
+            series["blocks", block.split].append((place, block.weight))
+    for place, rows in enumerate(catalog.rows):
+        if not draft.is_new(rows):
+            series["rows", rows.source].append((place, rows.file.size))
+    for place, rejects in enumerate(catalog.rejects):
+        if not rejects.path.startswith(STAGING):
+            series["rejects", ""].append((place, rejects.size))
+    for (field, _), members in series.items() if draft.has_new_data else ():
+        for places in _small_runs(members):
+            records = [getattr(catalog, field)[place] for place in places]
+            yield partial(_compact, draft.store, field, places, records)
 
 
-def compact(compaction: Compaction) -> tuple[tuple[Member, ...], Member]:
-    """The members, and the one that replaces them."""
-    store, members = compaction
-    if blocks := [each for each in members if isinstance(each, BlockRecord)]:
-        loaded = [load_block(store, record) for record in blocks]
-        joined = join_blocks(loaded, [record.first_row for record in blocks])
-        record = save_block(store, joined, blocks[0].split, blocks[-1].commit)
-        return members, replace(
-            record,
-            first_id=blocks[0].first_id,
-            first_row=blocks[0].first_row,
-            retired=tuple(each for block in blocks for each in block.retired),
-            erased=tuple(each for block in blocks for each in block.erased),
-        )
-    if rows := [each for each in members if isinstance(each, RowsRecord)]:
-        table = stacked([load_tables(store, record.file)["rows"] for record in rows])
-        return members, save_rows(store, table, rows[0].source, rows[-1].commit)
-    files = [each for each in members if isinstance(each, StoredFile)]
-    return members, save_rejects(
-        store, files[0], [line for each in files for line in load_rejects(store, each)]
+def with_compacted(draft: Draft, results: Iterable[Compacted]) -> Draft:
+    lists = {field: list(getattr(draft.catalog, field)) for field in _JOINERS}
+    for field, places, joined in results:
+        for place in places:
+            lists[field][place] = joined if place == places[0] else None
+    return draft.having(**{field: tuple(filter(None, listed)) for field, listed in lists.items()})
+
+
+def _small_runs(members: Iterable[tuple[int, int]]) -> Iterator[tuple[int, ...]]:
+    for is_small, run in groupby(members, lambda member: member[1] < _SMALL_BYTES):
+        places, sizes = zip(*run, strict=True)
+        if is_small and len(places) >= tuning.SMALL_FILES:
+            parts = (places[some] for some in slices_by_weight(np.array(sizes), 2 * _SMALL_BYTES))
+            yield from (part for part in parts if len(part) > 1)
+
+
+def _compact(store: Store, field: str, places: tuple[int, ...], records: list[Any]) -> Compacted:
+    return field, places, _JOINERS[field](store, records)
+
+
+def _join_blocks(store: Store, blocks: list[BlockRecord]) -> BlockRecord:
+    joined = join_blocks([load_block(store, each) for each in blocks], [each.first_row for each in blocks])
+    return replace(
+        save_block(store, joined, blocks[0].split, blocks[-1].commit),
+        first_id=blocks[0].first_id,
+        first_row=blocks[0].first_row,
+        retired=tuple(each for block in blocks for each in block.retired),
+        erased=tuple(each for block in blocks for each in block.erased),
     )
 
 
-def with_compacted(draft: Draft, results: Iterable[tuple[tuple[Member, ...], Member]]) -> Draft:
-    catalog = draft.catalog
-    lists: dict[str, list[Member]] = {
-        "blocks": [*catalog.blocks],
-        "rows": [*catalog.rows],
-        "rejects": [*catalog.rejects],
-    }
-    for members, merged in results:
-        listed = next(each for each in lists.values() if members[0] in each)
-        listed[listed.index(members[0])] = merged
-        for member in members[1:]:
-            listed.remove(member)
-    return draft.having(**{name: tuple(listed) for name, listed in lists.items()})
+def _join_rows(store: Store, rows: list[RowsRecord]) -> RowsRecord:
+    table = stacked([load_tables(store, each.file)["rows"] for each in rows])
+    return save_rows(store, table, rows[0].source, rows[-1].commit)
 
 
-def _size(member: Member) -> int:
-    if isinstance(member, StoredFile):
-        return member.size
-    return member.weight if isinstance(member, BlockRecord) else member.file.size
+def _join_rejects(store: Store, files: list[StoredFile]) -> StoredFile:
+    return save_rejects(store, files[0], [line for each in files for line in load_rejects(store, each)])
+
+
+_JOINERS: dict[str, Callable[..., Any]] = {
+    "blocks": _join_blocks,
+    "rows": _join_rows,
+    "rejects": _join_rejects,
+}

@@ -3,15 +3,16 @@
 The same pass over a block's words makes the MinHash sketches by which near-duplicates are found.
 """
 
-from collections.abc import Callable
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial, reduce
+from operator import or_
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from msgspec import structs
 
-from turnmill.arrays import Ints, offsets_of, values
+from turnmill.arrays import Flags, offsets_of, values
 from turnmill.commit.filtering import StoredBlock, stored_blocks
 from turnmill.config.overlap import OverlapSettings, ProtectedRecord
 from turnmill.episodes.block import Episodes
@@ -36,21 +37,14 @@ class Protection(NamedTuple):
     spared: tuple[str, ...]  # the sources that are the user's own evaluation
 
 
-# A block's number, its new record, and the items that it holds, numbered through all the sets.
-Screened = tuple[int, BlockRecord, Ints]
+# A block's number, its new record, and the protected sets with the items that it holds as `found`.
+Screened = tuple[int, BlockRecord, tuple[ProtectedRecord, ...]]
 
 
-class Screen(NamedTuple):
-    """A draft whose `screening` names the sets to protect, and the work that would make that true."""
-
-    draft: Draft
-    tasks: list[Callable[[], Screened]]
-
-
-def plan_screen(draft: Draft, settings: OverlapSettings) -> Screen:
+def plan_screening(draft: Draft, settings: OverlapSettings) -> Iterator[Callable[[], Screened]]:
     """Committed blocks take part only if they have no sketches yet, or a protected set is new to them."""
     if not draft.has_new_data:
-        return Screen(draft, [])
+        return
     catalog, store, protection = draft.catalog, draft.store, None
     sets, items = read_protected(catalog, settings, store.files)
     if sets:
@@ -63,28 +57,19 @@ def plan_screen(draft: Draft, settings: OverlapSettings) -> Screen:
         protection = Protection(sets, runs, needed, spared)
     has_new_set = not set(sets) <= set(catalog.screening.protected)
     compares = bool(settings.near_duplicates or catalog.blocks_of("validation"))
-    tasks: list[Callable[[], Screened]] = []
     for each in stored_blocks(draft):
         sketches = compares and not each.record.sketches
         protects = protection if each.info.is_new or has_new_set else None
         if sketches or protects:
-            tasks.append(partial(_screen, each, sketches, protects))
-    screening = structs.replace(catalog.screening, protected=sets or catalog.screening.protected)
-    return Screen(draft.having(screening=screening), tasks)
+            yield partial(_screen, each, sketches, protects)
 
 
-def with_screened(screen: Screen, results: list[Screened]) -> Draft:
-    draft = screen.draft.with_blocks((number, record) for number, record, _ in results)
+def with_screened(draft: Draft, results: list[Screened]) -> Draft:
+    by_set = zip(*(sets for _, _, sets in results if sets), strict=True)
+    sets = tuple(_with_found(each[0], reduce(or_, (one.is_found for one in each))) for each in by_set)
     screening = draft.catalog.screening
-    offsets = _offsets(screening.protected)
-    found = np.zeros(offsets[-1], np.bool_)
-    for *_, items in results:
-        found[items] = True
-    sets = (
-        structs.replace(each, found=np.packbits(each.is_found | found[start:stop]).tobytes())
-        for each, start, stop in zip(screening.protected, offsets, offsets[1:], strict=False)
-    )
-    return draft.having(screening=structs.replace(screening, protected=tuple(sets)))
+    draft = draft.with_blocks((number, record) for number, record, _ in results)
+    return draft.having(screening=structs.replace(screening, protected=sets or screening.protected))
 
 
 def under_rules(draft: Draft, settings: OverlapSettings) -> Draft:
@@ -131,21 +116,21 @@ def require_no_looser(catalog: Catalog, settings: OverlapSettings) -> None:
 
 def _screen(stored: StoredBlock, sketches: bool, protection: Protection | None) -> Screened:
     block = stored.load((*SHINGLE_COLUMNS, "holds"))
-    words, record, found = list(conversation_words(block)), stored.record, np.zeros(0, np.int64)
-    if protection:
-        record, found = _protect(stored, block, words, protection)
+    words = list(conversation_words(block))
+    record, sets = _protect(stored, block, words, protection) if protection else (stored.record, ())
     if sketches:
         data = sketches_of(block, words).tobytes()
         record = structs.replace(record, sketches=stored.store.put("store/sketches/", data, ".bin"))
-    return stored.info.number, record, found
+    return stored.info.number, record, sets
 
 
 def _protect(
     stored: StoredBlock, block: Episodes, words: list[Words], protection: Protection
-) -> tuple[BlockRecord, Ints]:
+) -> tuple[BlockRecord, tuple[ProtectedRecord, ...]]:
     is_spared = np.isin(values(block.conversations["source"].cast(pa.string())), protection.spared)
     is_open = (usable(block) | block.owns(Outcome.PROTECTED)) & ~is_spared
-    offsets = _offsets(protection.sets)
+    # The index numbers the items through all the sets.
+    offsets = offsets_of(np.array([each.items for each in protection.sets], np.int64))
     first, found = np.full(len(block), -1), np.zeros(offsets[-1], np.bool_)
     for conversations, items in _index(stored.store, protection.runs, protection.needed).holdings(words):
         if len(holders := conversations[is_open[conversations]]):
@@ -157,11 +142,12 @@ def _protect(
         for number, item in zip(sets, (first[rows] - offsets[sets]).tolist(), strict=True)
     ]
     drops, notes = drops_of_holders(block, stored.info, rows, named)
-    return stored.apply(drops, **notes) if len(drops) else stored.record, np.flatnonzero(found)
+    record = stored.apply(drops, **notes) if len(drops) else stored.record
+    return record, tuple(map(_with_found, protection.sets, np.split(found, offsets[1:-1])))
 
 
-def _offsets(sets: tuple[ProtectedRecord, ...]) -> Ints:
-    return offsets_of(np.array([each.items for each in sets], np.int64))
+def _with_found(record: ProtectedRecord, items: Flags) -> ProtectedRecord:
+    return structs.replace(record, found=np.packbits(record.is_found | items).tobytes())
 
 
 @lru_cache(maxsize=1)

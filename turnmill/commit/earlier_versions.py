@@ -30,10 +30,9 @@ EXTENSION = np.dtype([("identity", "<u8"), ("unchanged", "<i8")])
 _LASTING = (Outcome.CONTEXT, Outcome.OVER_BUDGET, Outcome.PROTECTED, Outcome.RETIRED, Outcome.ERASED)
 # For each reason to drop all versions, the notes that give it, and the outcomes that show it.
 _REASONS = {
-    "leak": (("like", "similarity"), (Outcome.LEAK,)),
-    "protected": (("holds",), (Outcome.PROTECTED, Outcome.RETIRED)),
+    Outcome.LEAK: (("like", "similarity"), (Outcome.LEAK,)),
+    Outcome.PROTECTED: (("holds",), (Outcome.PROTECTED, Outcome.RETIRED)),
 }
-_NOTE_COLUMNS = ("identity", "like", "similarity", "holds")
 
 
 def extensions_in(block: Episodes) -> tuple[Episodes, Records]:
@@ -84,38 +83,34 @@ def _retire_changed(stored: StoredBlock, listed: StoredFile) -> Numbered:
     return stored.info.number, save_outcomes(stored.store, record, block)
 
 
-def plan_dropping_earlier(draft: Draft) -> Iterator[Callable[[], Numbered]]:
-    """The tasks get a table of the dropped versions for each reason, by identity and the latest first."""
+def plan_dropping_earlier(draft: Draft, reason: Outcome) -> Iterator[Callable[[], Numbered]]:
+    """The tasks get a table of the versions that were dropped, by identity and the latest first."""
     blocks = [each for each in stored_blocks(draft) if each.record.is_gathered and draft.has_new_data]
-    tables = {}
-    for reason in _REASONS:
-        if found := [table for each in blocks for table in _dropped_versions(each, reason)]:
-            tables[reason] = stacked(found).sort_by([("identity", "ascending"), ("turns", "descending")])
-    if tables:
-        listed = draft.store.put(f"{STAGING}/dropped-", encode_tables(tables), ".arrow")
-        yield from (partial(_drop_earlier, each, listed) for each in blocks)
+    if found := [table for each in blocks for table in _dropped_versions(each, reason)]:
+        table = stacked(found).sort_by([("identity", "ascending"), ("turns", "descending")])
+        listed = draft.store.put(f"{STAGING}/dropped-", encode_tables({"versions": table}), ".arrow")
+        yield from (partial(_drop_earlier, each, listed, reason) for each in blocks)
 
 
-def _dropped_versions(stored: StoredBlock, reason: str) -> Iterator[pa.Table]:
+def _dropped_versions(stored: StoredBlock, reason: Outcome) -> Iterator[pa.Table]:
     notes, outcomes = _REASONS[reason]
     if any(each.label in tally.outcomes for tally in stored.record.tallies for each in outcomes):
-        block = stored.load(_NOTE_COLUMNS)
+        block = stored.load(("identity", *notes))
         if (chosen := block.is_set(notes[0]) & block.is_set("identity") & block.owns(*outcomes)).any():
             table = with_columns(block.conversations.select(["identity", *notes]), turns=_valid_turns(block))
             yield table.filter(chosen)
 
 
-def _drop_earlier(stored: StoredBlock, listed: StoredFile) -> Numbered:
-    for reason, dropped in load_tables(stored.store, listed).items():
-        block = stored.load(_NOTE_COLUMNS)
-        identities, own = values(dropped["identity"]), block.per_conversation("identity")
-        found = np.searchsorted(identities, own).clip(max=len(identities) - 1)
-        is_earlier = (identities[found] == own) & (_valid_turns(block) <= values(dropped["turns"])[found])
-        is_open = usable(block) & ~(block.is_set("like") & (reason == "leak"))
-        if len(rows := np.flatnonzero(is_earlier & is_open)):
-            drops, notes = drops_of_stages(block, stored.info, rows, dropped.take(found[rows]))
-            stored = replace(stored, record=stored.apply(drops, **notes))
-    return stored.info.number, stored.record
+def _drop_earlier(stored: StoredBlock, listed: StoredFile, reason: Outcome) -> Numbered:
+    (notes, _), dropped = _REASONS[reason], load_tables(stored.store, listed)["versions"]
+    block = stored.load(("identity", *notes))
+    identities, own = values(dropped["identity"]), block.per_conversation("identity")
+    found = np.searchsorted(identities, own).clip(max=len(identities) - 1)
+    is_earlier = (identities[found] == own) & (_valid_turns(block) <= values(dropped["turns"])[found])
+    if not len(rows := np.flatnonzero(is_earlier & usable(block) & ~block.is_set(notes[0]))):
+        return stored.info.number, stored.record
+    drops, columns = drops_of_stages(block, stored.info, rows, dropped.take(found[rows]))
+    return stored.info.number, stored.apply(drops, **columns)
 
 
 def _valid_turns(block: Episodes) -> Ints:

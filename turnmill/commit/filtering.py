@@ -1,7 +1,8 @@
 """Applying a cross-block filter to stored blocks: which take part, and what is loaded and saved."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,22 +24,15 @@ Numbered = tuple[int, BlockRecord]  # a block's place in the catalog, and its ne
 
 @dataclass(frozen=True, kw_only=True)
 class StoredBlock:
-    """One block's part in any rule that drops episodes."""
+    """A block of a draft, as a task gets it."""
 
     store: Store
     record: BlockRecord
     info: BlockInfo
     commit: int  # the one under way
-    buckets: int = 1
-    bitmap: StoredFile | None = None  # of the keys that its own must meet, where those are few
 
     def load(self, columns: Collection[str] | None = None) -> Episodes:
         return load_block(self.store, self.record, columns)
-
-    def by_bucket(self, keys: Records) -> Iterator[tuple[int, Records]]:
-        if self.bitmap:
-            keys = keys.compress(may_hold(self.store, self.bitmap, keys["key"]))
-        return split_by(keys, buckets_of(keys["key"], self.buckets))
 
     def apply(self, drops: Records, **notes: pa.Array) -> BlockRecord:
         """Store the block's outcomes, if the drops change any. `notes` are columns for its conversations."""
@@ -56,11 +50,35 @@ class StoredBlock:
 
 
 @dataclass(frozen=True, kw_only=True)
-class FilterTask(StoredBlock):
+class KeyTask(StoredBlock, ABC):
+    """A block that is compared with the others by sending keys to buckets, where equal ones meet."""
+
+    buckets: int = 1
+    bitmap: StoredFile | None = None  # of the keys that its own must meet, where those are few
+
+    @abstractmethod
+    def keys(self) -> tuple[Records, Records]:
+        """Its keys, and what it finds among them alone, in the form of what the buckets find."""
+
+    @abstractmethod
+    def key_count(self) -> int:
+        """About how many it has, without loading it."""
+
+    def by_bucket(self, keys: Records) -> Iterator[tuple[int, Records]]:
+        if self.bitmap:
+            keys = keys.compress(may_hold(self.store, self.bitmap, keys["key"]))
+        return split_by(keys, buckets_of(keys["key"], self.buckets))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FilterTask(KeyTask):
     rule: CrossBlockFilter
 
     def keys(self) -> tuple[Records, Records]:
         return self.rule.keys(self.load(self.rule.columns), self.info)
+
+    def key_count(self) -> int:
+        return self.record.turns
 
 
 def stored_blocks(draft: Draft) -> Iterator[StoredBlock]:
@@ -77,17 +95,31 @@ def concerned_blocks(draft: Draft, kind: type[CrossBlockFilter]) -> list[FilterT
     return [FilterTask(**vars(each), rule=rule) for each in stored_blocks(draft) if rule.concerns(each.info)]
 
 
-def filter_tasks(draft: Draft, kind: type[CrossBlockFilter]) -> list[FilterTask]:
-    """The blocks that take part. None do unless one of them is new."""
+def filter_tasks(draft: Draft, kind: type[CrossBlockFilter]) -> Sequence[KeyTask]:
     tasks = concerned_blocks(draft, kind)
-    if not (new := [each for each in tasks if each.info.is_new]):
+    return with_buckets(tasks, [each for each in tasks if each.info.is_new])
+
+
+def with_buckets(
+    tasks: Sequence[KeyTask], probes: Sequence[KeyTask], key_weight: int = 1, crowded: float = 0
+) -> Sequence[KeyTask]:
+    """The tasks, ready to run. Only a match with one of the `probes` matters, so with none there is no task.
+
+    Where the probes have few keys, the others send only those that pass a bitmap of them. `crowded` is the
+    share of keys that may well pass, since they are common. A fingerprint has a `key_weight` of 1.
+    """
+    if not probes:
         return []
-    turns, new_turns = (sum(each.record.turns for each in some) for some in (tasks, new))
-    if len(new) == len(tasks) or new_turns > BITMAP_KEYS:
-        return [replace(each, buckets=bucket_count(turns)) for each in tasks]
-    bitmap = save_bitmap(draft.store, (each.keys()[0]["key"] for each in new))
-    buckets = bucket_count(new_turns + turns * new_turns // BITMAP_BITS)
-    return [replace(each, buckets=buckets, bitmap=None if each.info.is_new else bitmap) for each in tasks]
+    total, probing = (sum(each.key_count() for each in some) for some in (tasks, probes))
+    if len(probes) == len(tasks) or probing > BITMAP_KEYS:
+        return [replace(each, buckets=bucket_count(key_weight * total)) for each in tasks]
+    bitmap = save_bitmap(probes[0].store, (each.keys()[0]["key"] for each in probes))
+    buckets = bucket_count(key_weight * (probing + int(total * max(probing / BITMAP_BITS, crowded))))
+    probed = {each.info.number for each in probes}
+    return [
+        replace(each, buckets=buckets, bitmap=None if each.info.number in probed else bitmap)
+        for each in tasks
+    ]
 
 
 def _dataset_info(catalog: Catalog) -> DatasetInfo:

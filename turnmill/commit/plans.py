@@ -1,5 +1,7 @@
 """Choosing the plan for a dataset as it now stands."""
 
+from typing import NamedTuple
+
 from msgspec.structs import replace
 
 from turnmill.config import BatchSettings
@@ -9,20 +11,27 @@ from turnmill.store.catalog import Catalog, PlanRecord
 from turnmill.store.folder import signature
 from turnmill.store.plans import live_rows, retirements
 
+_NO_PLAN = "--from-step continues a plan, and {} has none yet. Leave it out."
+
+
+class Resume(NamedTuple):
+    """Where a trainer is, for a new plan to keep the steps that it has taken."""
+
+    from_step: int | None = None
+    from_plan: str | None = None  # by default, the one that it is taken to be on
+
+
+NO_RESUME = Resume()
+
 
 def with_plan(
-    catalog: Catalog,
-    settings: BatchSettings,
-    from_step: int | None = None,
-    from_plan: str | None = None,
-    *,
-    stands_in: bool = False,
+    catalog: Catalog, settings: BatchSettings, resume: Resume = NO_RESUME, *, stands_in: bool = False
 ) -> Catalog:
     """The catalog with the right plan last. A plan that is not the current one has no manifests yet.
 
     A plan `stands_in` for the one before it where nobody asked for a new one, as after a removal.
     """
-    plan = _next_plan(catalog, settings, from_step, from_plan)
+    plan = _next_plan(catalog, settings, *resume)
     content = sum(block.digest for block in catalog.blocks_of("train")) % 2**53
     plan_id = signature(plan.id, content)[:12]
     if catalog.plans and catalog.plan().id == plan_id:
@@ -36,8 +45,12 @@ def with_plan(
     )
 
 
-def no_plan_to_continue(where: str) -> UsageError:
-    return UsageError(f"--from-step continues a plan, and {where} has none yet. Leave it out.")
+def require_resumable(catalog: Catalog | None, settings: BatchSettings, resume: Resume, output: str) -> None:
+    """Refuse, before any work, a step or a plan that the dataset lacks."""
+    if resume.from_step and not catalog:
+        raise UsageError(_NO_PLAN.format(output))
+    if resume.from_step and catalog:
+        _next_plan(catalog, settings, *resume)
 
 
 def _next_plan(
@@ -48,7 +61,7 @@ def _next_plan(
     segment = segment_for(settings, live_rows(catalog), repeats, from_step or 0, as_of)
     if not catalog.plans:
         if from_step:
-            raise no_plan_to_continue("this dataset")
+            raise UsageError(_NO_PLAN.format("this dataset"))
         return Plan((segment,))
     current = catalog.plan().plan
     # A plan that was continued stays as it is until the episodes or the settings change.

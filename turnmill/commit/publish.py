@@ -10,7 +10,7 @@ from turnmill.commit.card import dataset_card
 from turnmill.errors import Damaged, TurnmillError
 from turnmill.exposure.summary import summarize
 from turnmill.files import TEMPORARY_PREFIX, is_remote
-from turnmill.store.catalog import FORMAT_VERSION, Catalog, StoredFile
+from turnmill.store.catalog import FORMAT_VERSION, Catalog
 from turnmill.store.checksums import sealed
 from turnmill.store.folder import CATALOG, CATALOG_COPY, JOB, STAGING, Draft, Store, checksum
 
@@ -25,10 +25,6 @@ _PUBLISHED = re.compile(
 # A commit leaves these to the launcher, since a second attempt at it may be writing one.
 _SCRATCH = re.compile(rf"{STAGING}/spill/.+|(.*/)?{re.escape(TEMPORARY_PREFIX)}[0-9a-f]{{32}}")
 _INTERNAL = re.compile(r"store/(staging/.+|[a-z]+/[0-9a-f]{32}\.[a-z]+)")
-
-
-def publish_rejects(store: Store, staged: StoredFile, commit: int, number: int) -> StoredFile:
-    return store.put(f"rejects/{commit:06}-{number:06}-", store.get(staged), ".jsonl")
 
 
 def publish(draft: Draft) -> Draft:

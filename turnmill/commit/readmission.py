@@ -25,14 +25,14 @@ from turnmill.store.blocks import COUNT_COLUMNS, load_block, save_block, save_ou
 from turnmill.store.catalog import BlockRecord, StoredFile
 from turnmill.store.folder import STAGING, Draft
 
-# An episode that could take a place which has come free, or that `holds` it still. `room` is how many can.
-CLAIM = np.dtype([("key", "<u8"), ("place", "<u8"), ("room", "<i8"), ("holds", "?")])
+# An episode that could take a place which has come free, or that `has_it` still. `room` is how many can.
+APPLICANT = np.dtype([("key", "<u8"), ("place", "<u8"), ("room", "<i8"), ("has_it", "?")])
 
 _COLUMNS = ("key", "similarity", *OPENING_COLUMNS, *COUNT_COLUMNS)
 # The outcomes of an episode that others may have been dropped for.
 _STANDING = (Outcome.KEPT, Outcome.CAPPED, Outcome.LEAK, Outcome.NEAR_DUPLICATE)
 
-Reopened = tuple[int, BlockRecord, Records]  # a block's number, its new record, and its CLAIMs
+Reopened = tuple[int, BlockRecord, Records]  # a block's number, its new record, and its APPLICANTs
 Copied = tuple[int, BlockRecord, BlockRecord]  # the last is the block of copies
 
 
@@ -48,13 +48,13 @@ def plan_reopening(draft: Draft, will_compare: bool = False) -> Iterator[Callabl
     """
     store, blocks = draft.store, [each for each in stored_blocks(draft) if not draft.is_new(each.record)]
     is_capped = bool(draft.catalog.settings.max_per_continuation)
-    freed = [
-        _freed(load_block(store, before, _COLUMNS), now.load(_COLUMNS), before.split, is_capped)
+    lost = [
+        _lost_hashes(load_block(store, before, _COLUMNS), now.load(_COLUMNS), before.split, is_capped)
         for before, now in zip(draft.committed, blocks, strict=True)
         if (before.conversations, before.outcomes) != (now.record.conversations, now.record.outcomes)
     ]
-    if any(map(len, freed)):
-        stored = store.put(f"{STAGING}/freed-", np.sort(np.concatenate(freed)).tobytes(), ".bin")
+    if any(map(len, lost)):
+        stored = store.put(f"{STAGING}/lost-", np.sort(np.concatenate(lost)).tobytes(), ".bin")
         yield from (partial(_reopen, each, stored, will_compare) for each in blocks)
 
 
@@ -68,12 +68,17 @@ def with_reopened(draft: Draft, results: list[Reopened]) -> Draft:
 def plan_copies(draft: Draft, results: list[Reopened]) -> Readmission:
     draft = with_reopened(draft, results)
     blocks = list(stored_blocks(draft))
-    won = _winners(np.concatenate([np.zeros(0, CLAIM), *(claims for *_, claims in results)]))
+    admitted = _admitted(
+        np.concatenate([np.zeros(0, APPLICANT), *(applicants for *_, applicants in results)])
+    )
     # Committed training episodes must not be taken for new ones by a cap.
     held_out = {record.conversations for record in draft.catalog.blocks_of("validation")}
     return Readmission(
         draft._replace(reopened=draft.reopened & held_out),
-        [partial(_copy, blocks[number], rows_of(some)) for number, some in by_block(won[~won["holds"]])],
+        [
+            partial(_copy, blocks[number], rows_of(some))
+            for number, some in by_block(admitted[~admitted["has_it"]])
+        ],
     )
 
 
@@ -86,27 +91,29 @@ def with_copies(readmission: Readmission, results: list[Copied]) -> Draft:
     return draft.having(blocks=(*blocks[:end], *copies, *blocks[end:]))._replace(committed=())
 
 
-def _freed(before: Episodes, after: Episodes, split: str, is_capped: bool) -> Hashes:
+def _lost_hashes(before: Episodes, after: Episodes, split: str, is_capped: bool) -> Hashes:
     """The hashes for which the block no longer keeps others out: of episodes, openings and continuations."""
-    lost = before.has_outcome(*_STANDING) & (after.per_turn("outcome") != before.per_turn("outcome"))
+    is_lost = before.has_outcome(*_STANDING) & (after.per_turn("outcome") != before.per_turn("outcome"))
     digests = before.per_turn("digest")
     prefixes = openings(before, digests)
     # Near-duplicates name the whole conversation that they are like, which is its last opening.
-    contents = prefixes[before.offsets[1:] - 1][usable(before) & ~usable(after)]
-    freed = [before.per_turn("key")[lost], contents]
+    # That one may have been retired as a near-duplicate itself, before it was erased.
+    is_gone = (usable(before) & ~usable(after)) | (after.owns(Outcome.ERASED) & ~before.owns(Outcome.ERASED))
+    contents = prefixes[before.offsets[1:] - 1][is_gone]
+    lost = [before.per_turn("key")[is_lost], contents]
     if split == "train":
-        freed.append(prefixes[opens_training(before) & ~opens_training(after)])
-        freed.append(digests[lost & before.has_outcome(Outcome.KEPT) & is_capped])
-    return np.concatenate(freed)
+        lost.append(prefixes[opens_training(before) & ~opens_training(after)])
+        lost.append(digests[is_lost & before.has_outcome(Outcome.KEPT) & is_capped])
+    return np.concatenate(lost)
 
 
-def _reopen(stored: StoredBlock, freed_file: StoredFile, will_compare: bool) -> Reopened:
-    """Take back the block's drops that rested on what was freed, where that needs no new id."""
-    block, freed = stored.load(_COLUMNS), np.frombuffer(stored.store.get(freed_file), np.uint64)
+def _reopen(stored: StoredBlock, listed: StoredFile, will_compare: bool) -> Reopened:
+    """Take back the block's drops that rested on what other blocks have lost, where that needs no new id."""
+    block, lost = stored.load(_COLUMNS), np.frombuffer(stored.store.get(listed), np.uint64)
     record, outcomes = stored.record, block.per_turn("outcome").copy()
     is_validation = record.split == "validation"
     if will_compare and block.is_set("like").any():
-        is_orphan = np.isin(block.per_conversation("like"), freed)
+        is_orphan = np.isin(block.per_conversation("like"), lost)
         is_orphan &= block.owns(Outcome.NEAR_DUPLICATE, Outcome.LEAK) & ~block.owns(Outcome.RETIRED)
         block = _without_notes(block, is_orphan)
         # As duplicates they stay out of training, until they prove to be the first of their kind.
@@ -114,13 +121,13 @@ def _reopen(stored: StoredBlock, freed_file: StoredFile, will_compare: bool) -> 
         outcomes[orphaned] = Outcome.KEPT if is_validation else Outcome.DUPLICATE
     if is_validation:
         hashes = block.per_turn("key"), openings(block, block.per_turn("digest"))
-        is_free = np.isin(hashes, freed).any(axis=0) & ~block.is_set("like")[block.owner]
+        is_free = np.isin(hashes, lost).any(axis=0) & ~block.is_set("like")[block.owner]
         outcomes[is_free & block.has_outcome(Outcome.LEAK, Outcome.DUPLICATE)] = Outcome.KEPT
     if not np.array_equal(outcomes, block.per_turn("outcome")):
         block = block.with_outcomes(outcomes, block.turns["duplicate_of"])
         record = save_outcomes(stored.store, record, block)
-    claims = np.zeros(0, CLAIM) if is_validation else _claims(block, stored.info, freed)
-    return stored.info.number, record, claims
+    applicants = np.zeros(0, APPLICANT) if is_validation else _applicants(block, stored.info, lost)
+    return stored.info.number, record, applicants
 
 
 def _without_notes(block: Episodes, chosen: Flags) -> Episodes:
@@ -129,22 +136,22 @@ def _without_notes(block: Episodes, chosen: Flags) -> Episodes:
     return replace(block, conversations=with_columns(block.conversations, **notes))
 
 
-def _claims(block: Episodes, info: BlockInfo, freed: Hashes) -> Records:
+def _applicants(block: Episodes, info: BlockInfo, lost: Hashes) -> Records:
     """A duplicate waits for its fingerprint, and a capped episode for its continuation."""
     equal, capped = block.rows(Outcome.KEPT, Outcome.CAPPED, Outcome.DUPLICATE), block.rows(Outcome.CAPPED)
     keys = np.concatenate([block.per_turn("key")[equal], block.per_turn("digest")[capped]])
-    times = np.searchsorted(freed, keys, "right") - np.searchsorted(freed, keys)
-    claims = records(CLAIM, key=keys, place=info.places(np.concatenate([equal, capped])), room=times)
-    claims["room"][: len(equal)] = 1
-    claims["holds"][: len(equal)] = block.has_outcome(Outcome.KEPT, Outcome.CAPPED)[equal]
-    return _winners(claims[times > 0])
+    times = np.searchsorted(lost, keys, "right") - np.searchsorted(lost, keys)
+    applicants = records(APPLICANT, key=keys, place=info.places(np.concatenate([equal, capped])), room=times)
+    applicants["room"][: len(equal)] = 1
+    applicants["has_it"][: len(equal)] = block.has_outcome(Outcome.KEPT, Outcome.CAPPED)[equal]
+    return _admitted(applicants[times > 0])
 
 
-def _winners(claims: Records) -> Records:
-    """For each key as many as there is room for: any that holds it, and then in reading order."""
-    claims = claims.take(np.lexsort((claims["place"], ~claims["holds"], claims["key"])))
-    winners: Records = claims[run_ranks(changes(claims["key"])) < claims["room"]]
-    return winners
+def _admitted(applicants: Records) -> Records:
+    """For each key as many as there is room for: any that has it, and then in reading order."""
+    applicants = applicants.take(np.lexsort((applicants["place"], ~applicants["has_it"], applicants["key"])))
+    admitted: Records = applicants[run_ranks(changes(applicants["key"])) < applicants["room"]]
+    return admitted
 
 
 def _copy(stored: StoredBlock, turns: Ints) -> Copied:

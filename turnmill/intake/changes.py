@@ -11,6 +11,7 @@ from turnmill.errors import TurnmillError
 from turnmill.files import Files
 from turnmill.intake.chunk_scan import ChangedShard
 from turnmill.reading import Shard, find_shards
+from turnmill.reading.settings import without_remedies
 from turnmill.store.catalog import Catalog, ShardRecord
 
 Listing = Mapping[str, Sequence[Shard]]  # by source
@@ -98,7 +99,8 @@ def require_same_settings(
     changed = [f"keep (adds {name!r})" for name in config.kept if name not in catalog.kept]
     for source in config.sources:
         if record := catalog.sources.get(source.name):
-            before, now = record.source.reading_settings(), source.reading_settings()
+            before = record.source.reading_settings()
+            now = without_remedies(source, record.source).reading_settings()
             changed += differences(f"source {source.name!r}: ", before, now)
             unread = [name for name in config.wanted(source) if record.counts and name not in record.fields]
             changed += [

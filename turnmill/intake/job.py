@@ -1,12 +1,13 @@
 """What one commit is to read. The list lies in the store, so a job graph holds only its path."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from turnmill.blocks import Conversations
+from turnmill.commit.decontamination import under_rules
 from turnmill.commit.draft import with_receipts
 from turnmill.commit.recipe import Recipe, require_same_recipes
 from turnmill.commit.staging import Receipt, discard_receipts, stage_episodes
@@ -18,16 +19,15 @@ from turnmill.intake.chunk_scan import ChangedShard, Chunk, ChunkScan, plan_chun
 from turnmill.intake.masked_paths import (
     hidden_changes,
     revealed_changes,
-    with_hidden_names,
     with_hidden_shards,
 )
-from turnmill.intake.parts import Intake, plan_parts
+from turnmill.intake.part_reader import PartReader
+from turnmill.intake.parts import Part, ReadPlan, plan_parts
 from turnmill.intake.read_offsets import Committed, lost_by_overwriting
 from turnmill.intake.rebuild import with_stored_parts
 from turnmill.intake.shard_scan import scanned_shards
 from turnmill.intake.tombstones import Tombstones
 from turnmill.ledger import Ledger, Reject, encode_rejects
-from turnmill.steps import apply_on_read
 from turnmill.steps.step import Read
 from turnmill.store.catalog import FORMAT_VERSION, Catalog, Removals, ShardRecord, SourceRecord, StoredFile
 from turnmill.store.folder import CATALOG, JOB, Draft, Store, checksum, signature
@@ -71,12 +71,14 @@ class Job(NamedTuple):
         )
 
     @property
-    def tombstones(self) -> Tombstones | None:
-        return Tombstones(self.store, self.removals) if self.removals else None
+    def reader(self) -> PartReader:
+        config, tombstones = self.config, Tombstones(self.store, self.removals) if self.removals else None
+        wanted = {source.name: config.wanted(source) for source in config.sources}
+        return PartReader(config.sources_by_name, wanted, config.steps, self.store.files, tombstones)
 
     def with_blank_rejects(self, block: Read) -> Read:
         """The block without the text of rejects that were removed before."""
-        return self.tombstones.blank_rejects(block) if self.tombstones and block.ledger.rejects else block
+        return Tombstones(self.store, self.removals).blank_rejects(block) if self.removals else block
 
     def issue(self, spec: JobSpec) -> "Job":
         """Store the spec. From then on no job that was launched earlier can commit."""
@@ -91,18 +93,27 @@ class Job(NamedTuple):
     def chunks(self) -> Iterator[list[Chunk]]:
         return plan_chunks(self.spec().changed)
 
-    def intake(self, scans: list[ChunkScan]) -> Intake:
+    def read_plan(self, scans: list[ChunkScan]) -> ReadPlan:
         files, sources, base = self.store.files, self.config.sources_by_name, self.base()
-        scanned = list(scanned_shards(scans, files))
+        scanned = scanned_shards(scans, files)
         if self.parent and not base.commit:
             overwritten = all_shards(self.store, self._committed())
             require_rebuildable(lost_by_overwriting(scanned, overwritten, files), self.config.output)
         records = all_shards(self.store, base)
         in_place = [record for start, stop in self.spec().in_place for record in records[start:stop]]
-        intake = plan_parts(scanned, sources, files, Committed(records, in_place, base.commit), self.salt)
+        plan = plan_parts(scanned, sources, files, Committed(records, in_place, base.commit), self.salt)
         if not self.is_rebuild:
-            return intake
-        return with_stored_parts(intake, self.store, self.config, self._committed(), self.salt)
+            return plan
+        return with_stored_parts(plan, self.store, self.config, self._committed(), self.salt)
+
+    def left_to_read(self, plans: list[ReadPlan], parts: list[Part], receipts: list[Receipt]) -> list[Any]:
+        """The parts that are left once the rows are staged, and a block with each source's `Handover`."""
+        tasks: list[Any] = sorted(parts)
+        for number, source in enumerate(self.config.sources):
+            own = tuple(each for each in receipts if each.source == source.name)
+            handover = Handover(source.name, own, None if number else plans[0])
+            tasks.append(Conversations.empty(source=source.name, origin=source, handover=handover))
+        return tasks
 
     def _committed(self) -> Catalog:
         return self.store.decode(self.store.unchanged(CATALOG, self.parent))
@@ -120,15 +131,8 @@ class Handover(NamedTuple):
 
     source: str
     receipts: tuple[Receipt, ...]  # of ordered rows, and of the blocks that a killed run had stored
-    intake: Intake | None  # with the first source
+    plan: ReadPlan | None  # with the first source
     recipe: Recipe | None = None  # what those stages have shown of themselves
-
-
-def handovers(job: Job, intake: Intake, receipts: Sequence[Receipt]) -> Iterator[Conversations]:
-    for number, source in enumerate(job.config.sources):
-        own = tuple(each for each in receipts if each.source == source.name)
-        handover = Handover(source.name, own, None if number else intake)
-        yield Conversations.empty(source=source.name, origin=source, handover=handover)
 
 
 def stage_for_job(block: Episodes, job: Job) -> Receipt | Handover:
@@ -139,8 +143,8 @@ def stage_for_job(block: Episodes, job: Job) -> Receipt | Handover:
 
 def draft_commit(job: Job, staged: Sequence[Receipt | Handover]) -> Draft:
     base, handed = job.base(), [each for each in staged if isinstance(each, Handover)]
-    intake = next((each.intake for each in handed if each.intake), None)
-    if intake is None or len(handed) != len(job.config.sources):
+    plan = next((each.plan for each in handed if each.plan), None)
+    if plan is None or len(handed) != len(job.config.sources):
         raise UsageError(
             "A dataset takes the blocks of ReadConversations(dataset), each once. A transform of your own "
             "must pass on the empty ones too, and change blocks with dataclasses.replace."
@@ -148,10 +152,11 @@ def draft_commit(job: Job, staged: Sequence[Receipt | Handover]) -> Draft:
     receipts = [each for each in staged if isinstance(each, Receipt)]
     receipts += [receipt for each in handed for receipt in each.receipts]
     _require_one_recipe(job, base, {each.source: each.recipe for each in handed if each.recipe}, receipts)
-    shards = (_with_unfinished(job, record, intake.unfinished.get(record)) for record in intake.shards)
+    shards = (_with_unfinished(job, record, plan.unfinished.get(record)) for record in plan.shards)
     catalog = with_hidden_shards(job.store, configured(base, job.config), shards, job.config, job.is_rebuild)
-    catalog = replace(catalog, sources=_reading_only_wanted(catalog, job.config, intake))
-    return with_receipts(Draft(job.store, catalog, job.parent, job.spec_checksum), receipts)
+    catalog = replace(catalog, sources=_reading_only_wanted(catalog, job.config, plan))
+    draft = with_receipts(Draft(job.store, catalog, job.parent, job.spec_checksum), receipts)
+    return under_rules(draft, job.config.overlap)
 
 
 def configured(catalog: Catalog, config: Config) -> Catalog:
@@ -188,17 +193,15 @@ def _with_unfinished(job: Job, record: ShardRecord, tail: Reject | None) -> Shar
     if tail is None:
         return record
     block = Conversations.empty(source=record.source, ledger=Ledger(rejects=(tail,)))
-    source = job.config.sources_by_name[record.source]
-    block, steps = with_hidden_names(block, source), (*source.steps, *job.config.steps)
-    rejects = job.with_blank_rejects(apply_on_read(block, steps)).ledger.rejects
+    rejects = job.with_blank_rejects(job.reader.as_read(block)).ledger.rejects
     stored = job.store.put(f"rejects/{job.commit:06}-", encode_rejects(record.source, rejects), ".jsonl")
     return replace(record, unfinished=stored)
 
 
-def _reading_only_wanted(catalog: Catalog, config: Config, intake: Intake) -> dict[str, SourceRecord]:
+def _reading_only_wanted(catalog: Catalog, config: Config, plan: ReadPlan) -> dict[str, SourceRecord]:
     """A field that new shards are read without is no longer there for all of its source."""
     sources = dict(catalog.sources)
-    for name in {part.source for part in intake.parts}:
+    for name in {part.source for part in plan.parts}:
         found, wanted = sources[name].fields, config.wanted(config.sources_by_name[name])
         sources[name] = replace(sources[name], fields={each: found.get(each, False) for each in wanted})
     return sources

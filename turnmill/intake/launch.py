@@ -34,7 +34,6 @@ from turnmill.intake.job import Job, JobSpec
 from turnmill.intake.open_files import with_writers
 from turnmill.intake.rebuild import rebuild_start
 from turnmill.reading.deciding import decided
-from turnmill.reading.settings import without_remedies
 from turnmill.store.catalog import Catalog
 from turnmill.store.folder import JOB, STAGING, Store, checksum
 from turnmill.store.shards import all_shards
@@ -78,9 +77,10 @@ class PendingCommit(NamedTuple):
         store: Store,
         config: Config,
         listing: Listing,
-        overwrite: bool,
-        followed: Collection[str] = (),
+        *,
+        overwrite: bool = False,
         rebuild: bool = False,
+        followed: Collection[str] = (),
     ) -> "PendingCommit":
         """`followed` are the paths whose file a watch has seen stay the same since it committed them."""
         # In this order, no file of a commit that comes in between is taken for debris.
@@ -95,7 +95,7 @@ class PendingCommit(NamedTuple):
             base = rebuild_start(config, base)
         records = all_shards(store, base)
         if base:
-            require_same_settings(_as_committed(config, base), base, listing, records)
+            require_same_settings(config, base, listing, records)
         changed, in_place = find_changes(listing, records)
         known = {(record.source, record.path): record for record in records if record.path in followed}
         changed = [replace(each, followed=known.get((each.source, each.shard.path))) for each in changed]
@@ -103,17 +103,20 @@ class PendingCommit(NamedTuple):
 
     def start(self) -> Job:
         """From here on, no job that was launched earlier can commit."""
-        parent = None if self.stored is None else checksum(self.stored)
-        config = self.config.model_copy(update={"sources": tuple(map(self._decided, self.config.sources))})
-        job = Job(self.store, config, self.base.commit + 1 if self.base else 1, parent)
-        job = job._replace(has_validation=bool(self.base and self.base.blocks_of("validation")))
-        job = job._replace(removals=self.before.removals if self.before else None, is_rebuild=self.is_rebuild)
-        if self.base and self.base is not self.before:
-            job = job._replace(
-                start=self.store.put(f"{STAGING}/start-", msgspec.json.encode(self.base), ".json")
-            )
-        spec = JobSpec(uuid.uuid4().hex, with_writers(self.changes.changed), self.changes.in_place)
-        job = job.issue(spec)
+        base, start = self.base, None
+        if base and base is not self.before:
+            start = self.store.put(f"{STAGING}/start-", msgspec.json.encode(base), ".json")
+        job = Job(
+            self.store,
+            self.config.model_copy(update={"sources": tuple(map(self._decided, self.config.sources))}),
+            commit=base.commit + 1 if base else 1,
+            parent=None if self.stored is None else checksum(self.stored),
+            has_validation=bool(base and base.blocks_of("validation")),
+            start=start,
+            removals=self.before.removals if self.before else None,
+            is_rebuild=self.is_rebuild,
+        )
+        job = job.issue(JobSpec(uuid.uuid4().hex, with_writers(self.changes.changed), self.changes.in_place))
         # An earlier job's other files stay until this one has committed, since that job may yet be first.
         clear_scratch(self.store, self.found)
         return job
@@ -124,6 +127,11 @@ class PendingCommit(NamedTuple):
         shards = [each.shard for each in self.changes.changed if each.source == source.name]
         return decided(source, shards, self.store.files, self.config.wanted(source), stored)
 
+    @property
+    def has_news(self) -> bool:
+        """Whether a shard has changed, or the commit is to start from other than the last one."""
+        return bool(self.changes.changed) or self.base is not self.before
+
     def skip(self) -> None:
         """With nothing to do, there is only what an unfinished run may have left to clear."""
         assert self.base
@@ -131,14 +139,6 @@ class PendingCommit(NamedTuple):
             fence(self.store, self.stored)
         roll_back(self.store, self.base, self.found)
         sweep(self.store, self.base, self.found)
-
-
-def _as_committed(config: Config, base: Catalog) -> Config:
-    sources = (
-        without_remedies(each, base.sources[each.name].source) if each.name in base.sources else each
-        for each in config.sources
-    )
-    return config.model_copy(update={"sources": tuple(sources)})
 
 
 def abandon(job: Job) -> None:

@@ -1,15 +1,21 @@
 """Reading the parts of some sources, with the fields and the masks that their settings ask for."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-from turnmill.blocks import Conversations, Rows
-from turnmill.config import Config, Source
+from turnmill.blocks import Conversations, Place, Rows
+from turnmill.config import Source
 from turnmill.config.steps import StepSettings
 from turnmill.files import Files
+from turnmill.intake.changes import find_changes, list_shards, require_matches, unmatched_paths
+from turnmill.intake.chunk_scan import ChangedShard, Chunk, ChunkScan, plan_chunks
 from turnmill.intake.masked_paths import with_hidden_names
-from turnmill.intake.parts import Part, read_part
+from turnmill.intake.parts import Part, ReadPlan, plan_parts, read_part
+from turnmill.intake.read_offsets import Committed
+from turnmill.intake.shard_scan import scanned_shards
 from turnmill.intake.tombstones import Tombstones
+from turnmill.ledger import Count, Ledger
+from turnmill.reading.deciding import decided
 from turnmill.reading.detection.decision import may_have_rows
 from turnmill.steps.step import Read, apply_on_read, as_gathered
 
@@ -20,17 +26,6 @@ class PartReader(NamedTuple):
     shared_steps: Sequence[StepSettings]
     files: Files
     tombstones: Tombstones | None = None
-
-    @classmethod
-    def of_config(cls, config: Config, files: Files, tombstones: Tombstones | None = None) -> Self:
-        wanted = {source.name: config.wanted(source) for source in config.sources}
-        return cls(config.sources_by_name, wanted, config.steps, files, tombstones)
-
-    @classmethod
-    def of_sources(cls, sources: Sequence[Source], files: Files) -> Self:
-        return cls(
-            {each.name: each for each in sources}, {each.name: each.wanted for each in sources}, (), files
-        )
 
     def rows_first(self, part: Part) -> Iterator[Rows | Part]:
         """The part's ordered rows, and then the part itself if it has `conversations` too."""
@@ -65,3 +60,34 @@ class PartReader(NamedTuple):
         return (
             tombstones.apply(each, source, wanted) for each in read_part(part, source, fields, self.files)
         )
+
+
+class AllShards(NamedTuple):
+    """The input of a pipeline that reads for no dataset. One that does has a `Job` in its place."""
+
+    reader: PartReader
+    shards: list[ChangedShard]
+
+    @classmethod
+    def of(cls, sources: Sequence[Source], files: Files) -> Self:
+        listing = list_shards(sources, files)
+        require_matches(unmatched_paths(sources, listing, files))
+        by_name = {each.name: decided(each, listing[each.name], files, each.wanted) for each in sources}
+        wanted = {each.name: each.wanted for each in sources}
+        return cls(PartReader(by_name, wanted, (), files), find_changes(listing).changed)
+
+    def chunks(self) -> Iterator[list[Chunk]]:
+        return plan_chunks(self.shards)
+
+    def read_plan(self, scans: list[ChunkScan]) -> ReadPlan:
+        files = self.reader.files
+        return plan_parts(scanned_shards(scans, files), self.reader.sources, files, Committed())
+
+    def left_to_read(self, plans: list[ReadPlan], rest: list[Part | Conversations]) -> list[Any]:
+        """What is left once the rows are read, and a block for the reject of each unfinished line."""
+        (plan,), tasks = plans, [*rest]
+        for number, (shard, tail) in enumerate(plan.unfinished.items(), len(plan.parts)):
+            ledger = Ledger().plus({Count.RECORDS: 1, Count.UNFINISHED: 1}, [tail])
+            about = {"place": Place(number), "origin": self.reader.sources[shard.source], "ledger": ledger}
+            tasks.append(self.reader.as_read(Conversations.empty(source=shard.source, **about)))
+        return tasks

@@ -29,7 +29,7 @@ class Part(NamedTuple):
     stored: StoredPart | None = None  # what a rebuild reads in place of spans
 
 
-class Intake(NamedTuple):
+class ReadPlan(NamedTuple):
     shards: tuple[ShardRecord, ...]  # each new, or in place of the committed one with its source and name
     parts: tuple[Part, ...]
     unfinished: dict[ShardRecord, Reject]  # last lines that wait for their end
@@ -45,7 +45,7 @@ def plan_parts(
     files: Files,
     committed: Committed,
     salt: str = "",
-) -> Intake:
+) -> ReadPlan:
     """Work items for all that is new."""
     shards, pieces, unfinished = [], [], {}
     for name, group in groupby(scanned, lambda shard: shard.source):
@@ -57,7 +57,7 @@ def plan_parts(
             if record.read_to < new.scanned.pin.length:
                 line = record.lines + 1
                 unfinished[record] = Reject(record.name, line, "unfinished line", _UNFINISHED, tail.text)
-    return Intake(tuple(shards), tuple(_packed(pieces, salt)), unfinished)
+    return ReadPlan(tuple(shards), tuple(_packed(pieces, salt)), unfinished)
 
 
 def read_part(

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from turnmill.commit.recipe import Recipe, differences
 from turnmill.config import Config, Source
 from turnmill.errors import UsageError
-from turnmill.intake.parts import Intake, Part
+from turnmill.intake.parts import Part, ReadPlan
 from turnmill.intake.rebuild_input import StoredPart, stored_contents
 from turnmill.ledger import NO_LOSS_BY, Count
 from turnmill.store.catalog import FORMAT_VERSION, Catalog, SourceRecord
@@ -54,7 +54,7 @@ def rebuild_start(config: Config, catalog: Catalog | None) -> Catalog:
     )
 
 
-def with_stored_parts(intake: Intake, store: Store, config: Config, catalog: Catalog, salt: str) -> Intake:
+def with_stored_parts(plan: ReadPlan, store: Store, config: Config, catalog: Catalog, salt: str) -> ReadPlan:
     """What is stored is read first, and then the new shards."""
     parts: list[Part] = []
     for source in config.sources:
@@ -69,8 +69,8 @@ def with_stored_parts(intake: Intake, store: Store, config: Config, catalog: Cat
             for content in stored_contents(store, catalog, source.name):
                 name = signature(salt, len(parts), content)
                 parts.append(Part(len(parts), name, source.name, (), StoredPart(store, content, *about)))
-    new = (part._replace(number=len(parts) + part.number) for part in intake.parts)
-    return intake._replace(parts=(*parts, *new))
+    new = (part._replace(number=len(parts) + part.number) for part in plan.parts)
+    return plan._replace(parts=(*parts, *new))
 
 
 def _problems(config: Config, catalog: Catalog) -> Iterator[str]:

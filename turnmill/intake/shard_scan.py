@@ -1,7 +1,7 @@
 """A shard as the scans of all its chunks show it."""
 
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import groupby
 
@@ -107,11 +107,10 @@ class ScannedShard:
         return replace(record, read_to=max(record.read_to - self.pin.hole, 0)) if is_same else None
 
 
-def scanned_shards(scans: Iterable[ChunkScan], files: Files) -> Iterator[ScannedShard]:
+def scanned_shards(scans: Iterable[ChunkScan], files: Files) -> list[ScannedShard]:
     """In reading order."""
     ordered = sorted(scans, key=lambda scan: (scan.chunk.number, scan.chunk.start))
-    for _, chunks in groupby(ordered, lambda scan: scan.chunk.number):
-        yield ScannedShard(list(chunks), files)
+    return [ScannedShard(list(own), files) for _, own in groupby(ordered, lambda scan: scan.chunk.number)]
 
 
 def _fit_together(chunks: Sequence[ChunkScan]) -> bool:
