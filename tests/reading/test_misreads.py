@@ -18,6 +18,10 @@ Q, A, Q2, A2, NOTE = (
 CHAT = [f"user: {Q}", f"assistant: {A}"]
 LONG_CHAT = [*CHAT, f"user: {Q2}", f"assistant: {A2}"]
 CALL = {"role": "assistant", "tool_calls": [{"id": "c1", "name": "slots"}]}
+OPENAI_CALL = {
+    "role": "assistant",
+    "tool_calls": [{"id": "c1", "function": {"name": "slots", "arguments": "{}"}}],
+}
 RESULT = {"role": "tool", "tool_call_id": "c1", "content": "noon"}
 
 
@@ -80,6 +84,8 @@ READ = {
     "a result in its call's message": (said(user(), assistant([{"type": "tool_use", "id": "c1", "name": "slots"}, {"type": "tool_result", "content": "noon"}, {"type": "text", "text": A}])), [CHAT[0], "assistant:  <call>", "tool: noon", CHAT[1]]),
     "a result listed first": (said(user(), RESULT, CALL, assistant()), [CHAT[0], "assistant:  <call>", "tool: noon", CHAT[1]]),
     "a result listed far ahead": (said(RESULT, user(), assistant(A2, weight=0), CALL, assistant()), [CHAT[0], f"assistant: {A2} (no loss)", "assistant:  <call>", "tool: noon", CHAT[1]]),
+    "one far ahead of a call that Arrow reads": (said(RESULT, user(), OPENAI_CALL, assistant()), [CHAT[0], "assistant:  <call>", "tool: noon", CHAT[1]]),
+    "results listed first, with one id": (said(user(), RESULT, CALL, assistant(), RESULT, CALL), [CHAT[0], "assistant:  <call>", "tool: noon", CHAT[1], "assistant:  <call>", "tool: noon"]),
     "times in the metadata": (said(assistant(metadata={"timestamp": 60}), user(metadata={"timestamp": 0})), CHAT),
     "one id for every call": (said(user(), CALL, RESULT, CALL, RESULT), [CHAT[0], *["assistant:  <call>", "tool: noon"] * 2]),
     "channels in the reply's text": (said(user(), assistant(f"<|channel|>analysis<|message|>{NOTE}<|end|><|start|>assistant<|channel|>final<|message|>{A}<|return|>")), [CHAT[0], f"{CHAT[1]} (thinks: {NOTE})"]),
@@ -262,6 +268,12 @@ def test_flags_on_rows(tmp_path):
     assert read(tmp_path / "a.csv", skip={"turn": 3}).texts == [[Q]]
 
 
+def test_flag_on_a_linked_row_is_counted(tmp_path):
+    text = f"id,parent_id,role,text,rating\n1,,user,{Q},\n2,1,assistant,{A},bad\n"
+    found = read(write(tmp_path, "a.csv", text))
+    assert (spelled(found)[-1], left_out(found)) == (f"{CHAT[1]} (no loss)", {"reply marked as bad": 1})
+
+
 def test_row_of_a_failed_call_is_no_target(tmp_path):
     text = f"chat_id,turn,role,text,status\n1,1,user,{Q},cancelled\n1,2,assistant,{NOTE},error\n"
     assert spelled(read(write(tmp_path, "a.csv", text))) == [CHAT[0], f"assistant: {NOTE} (no loss)"]
@@ -297,6 +309,12 @@ def test_order_of_a_list_can_be_named_or_kept(tmp_path):
     assert read(path, fields={"order": "n"}).script == [CHAT]
     path = write(tmp_path, "a.jsonl", lines(said(user(ts=3), assistant(ts=2))))
     assert read(path, fields={"order": []}).script == [CHAT]
+
+
+def test_dates_of_a_list_are_read_as_the_config_says(tmp_path):
+    path = write(tmp_path, "a.jsonl", lines(said(assistant(time="02/01/2025"), user(time="01/02/2025"))))
+    assert read(path, dates="day_first").script == [CHAT[::-1]]
+    assert read(path, dates="month_first").script == [CHAT]
 
 
 @pytest.mark.parametrize(

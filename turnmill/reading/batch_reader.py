@@ -10,15 +10,14 @@ import pyarrow as pa
 
 from turnmill.blocks import Conversations, Rows
 from turnmill.errors import ShardError
-from turnmill.ledger import LEFT_OUT_AS, Count, Reject
+from turnmill.ledger import LEFT_OUT_AS, Count
 from turnmill.reading.detection.decision import Attempt, Decision, attempt
 from turnmill.reading.formats.batches import Batch, ValueBatch
-from turnmill.reading.layouts.building import Conversation, blocks_of
-from turnmill.reading.layouts.columns import read_columns
+from turnmill.reading.layouts.building import Conversation, Item, blocks_of
+from turnmill.reading.layouts.columns import NeedsPythonError, read_columns
 from turnmill.reading.layouts.grouping import filled_down, group_rows
 from turnmill.reading.layouts.layout import Layout
-from turnmill.reading.layouts.message_columns import NotPlainError
-from turnmill.reading.layouts.rows import rows_of_columns, rows_of_values
+from turnmill.reading.layouts.rows import rows_of_columns, rows_of_items
 from turnmill.reading.layouts.trees import read_linked_rows
 from turnmill.reading.presets.applying import is_of_whole_file
 from turnmill.reading.problems import FileError, LeftOut, MismatchError, Reason, RecordError
@@ -50,27 +49,16 @@ class BatchReader:
             yield block
             return
         numbered, rejects = enumerate(batch.values()), batch.rejects
-        while (some := list(islice(numbered, _RECORDS_AT_ONCE))) or rejects:
-            by_layout: dict[int, list[tuple[int, Any, Attempt]]] = defaultdict(list)
-            for (index, record), tried in zip(
-                some, self._attempts([each for _, each in some], layout), strict=True
-            ):
-                # Each layout of rows gives a block of its own. All other records keep their order in one.
-                by_layout[id(tried.layout) if tried.layout.name == "rows" else 0].append(
-                    (index, record, tried)
-                )
-            for group in by_layout.values() or [[]]:
-                own = group[0][2].layout if group else layout
-                found = (
-                    (index, record, self._items(index, record, tried, batch))
-                    for index, record, tried in group
-                )
-                if own.name == "rows":
-                    yield rows_of_values(chain([(0, None, rejects)], found), batch, own)
-                else:
-                    yield from blocks_of(
-                        (each for _, _, items in chain([(0, None, rejects)], found) for each in items), own
-                    )
+        while (some := dict(islice(numbered, _RECORDS_AT_ONCE))) or rejects:
+            # Each layout of rows gives a block of its own. All other records keep their order in one.
+            groups: dict[int, list[tuple[int, Attempt]]] = defaultdict(list)
+            for index, tried in zip(some, self._attempts([*some.values()], layout), strict=True):
+                groups[id(tried.layout) if tried.layout.name == "rows" else 0].append((index, tried))
+            for group in groups.values() or [[]]:
+                own = group[0][1].layout if group else layout
+                found = (self._items(index, some[index], tried, batch) for index, tried in group)
+                items = chain(rejects, chain.from_iterable(found))
+                yield from [rows_of_items(items, batch, own)] if own.name == "rows" else blocks_of(items, own)
                 rejects = []
 
     def _by_arrow(self, batch: Batch, layout: Layout) -> Conversations | Rows | None:
@@ -80,13 +68,14 @@ class BatchReader:
         layout = layouts[0] if layout is self.decision.blank else layout
         if (records := batch.columns(self._last_type)) is not None:
             self._last_type = records.type
-            with suppress(NotPlainError):
+            # Python can tell which record a problem is in.
+            with suppress(NeedsPythonError, RecordError, FileError):
                 return (rows_of_columns if layout.name == "rows" else read_columns)(records, batch, layout)
         return None
 
     def _attempts(self, records: Sequence[Any], layout: Layout) -> list[Attempt]:
         if not (layout.needs_whole_file or is_of_whole_file(layout)):
-            return [_in_a_part(each, layout) for each in self.decision.attempts(records)]
+            return [_unless_of_whole_file(each, layout) for each in self.decision.attempts(records)]
         found = [attempt(record, [layout], layout) for record in records]
         for _, error in found if layout.groups_rows else ():
             if isinstance(error, MismatchError) and error.reason == Reason.OTHER_FIELDS:
@@ -96,52 +85,41 @@ class BatchReader:
                 )
         return found
 
-    def _items(
-        self, index: int, record: Any, tried: Attempt, batch: Batch
-    ) -> Iterator[Conversation | Reject | str]:
-        """What `blocks_of` takes: a record's conversations and counts, or its reject."""
+    def _items(self, index: int, record: Any, tried: Attempt, batch: Batch) -> Iterator[Item]:
+        """A record's conversations and counts, or its reject."""
         (layout, found), key = tried, batch.keys[index] if batch.keys else None
+        shard, number = batch.shard(index), int(batch.numbers[index])
         if isinstance(found, FileError):
             if not self.decision.is_stream:  # which no one message may stop
-                raise ShardError(
-                    batch.shard(index).path, f"{found} See record {batch.numbers[index]}."
-                ) from found
+                raise ShardError(shard.path, f"{found} See record {number}.") from found
             found = RecordError(Reason.UNUSABLE, f"it {found}")
         if isinstance(found, RecordError):
             yield batch.reject(index, found, layout.id_of(record, key))
+            if found.reason == Reason.MEDIA and layout.is_gathered:
+                yield Conversation([], record=record, index=index, is_media=True)
             return
         outcome = Count.EMPTY_ROWS
         for each in found:
             if isinstance(each, LeftOut):
                 outcome = Count.LEFT_OUT if outcome == Count.EMPTY_ROWS else outcome
-                yield LEFT_OUT_AS + (
-                    f"stray file {batch.shard(index).name}" if each == LeftOut.STRAY_FILE else each
-                )
+                yield LEFT_OUT_AS + (f"{each} {shard.name}" if each == LeftOut.STRAY_FILE else each)
                 continue
-            if marked := [turn.left_out for turn in each.turns if turn.left_out]:
-                each.turns = [turn for turn in each.turns if not (turn.left_out and turn.is_empty())]
-                yield from (LEFT_OUT_AS + reason for reason in marked)
             if not layout.preset:
                 each.record = record
-            if each.id is None or layout.source.fields.id:
+            if each.id is None or layout.given.id:
                 each.id = layout.id_of(each.record, key)
-            each.shard, each.number, outcome = (
-                batch.shard(index).name,
-                int(batch.numbers[index]),
-                Count.RECORDS_USED,
-            )
+            each.shard, each.number, each.index, outcome = shard.name, number, index, Count.RECORDS_USED
             yield each
         yield outcome
 
 
-def _in_a_part(tried: Attempt, layout: Layout) -> Attempt:
+def _unless_of_whole_file(tried: Attempt, layout: Layout) -> Attempt:
     """A layout that needs a whole file cannot read some records of a file that has another."""
     if not tried.layout.needs_whole_file:
         return tried
-    misfit = RecordError(
-        Reason.OTHER_FIELDS, "it is an utterance with no order, unlike most of its file's first records"
-    )
-    return Attempt(layout, tried.found if isinstance(tried.found, RecordError) else misfit)
+    detail = "it is an utterance with no order, unlike most of its file's first records"
+    is_error = isinstance(tried.found, RecordError)
+    return Attempt(layout, tried.found if is_error else RecordError(Reason.OTHER_FIELDS, detail))
 
 
 def _filled_down(batches: Iterable[Batch], layout: Layout) -> Iterator[Batch]:

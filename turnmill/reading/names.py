@@ -175,7 +175,9 @@ IN_RECORD = {
     "history": _names("history chat_history conversation_history previous_messages"),
     "reply": (*PLAIN_REPLIES, *CHOSEN, *_names("answer choices candidates")),
     "rejected": REJECTED,
-    "rival": _joined("corrected edited revised improved preferred", "response reply answer output completion")
+    "rewrite": _joined(
+        "corrected edited revised improved preferred", "response reply answer output completion"
+    )
     + _joined("response completion", "2 b"),
     "refusal": ("refusal",),
     "turns": _names("messages conversations"),
@@ -206,6 +208,10 @@ LANGUAGES = _names("""
     src source tgt trg target ref en eng de deu fr fra es spa it ita pt por nl nld ru rus zh zho ja jpn ko kor
     ar arb ara hi hin tr tur pl pol cs ces sv swe fi fin ro ron uk ukr vi vie he heb el ell da dan hu hun th
     tha id ind fa fas sw swa""")
+
+
+def is_role(speaker: object) -> bool:
+    return plain_name(str(speaker)) in ROLES
 
 
 def is_reply(name: str) -> bool:

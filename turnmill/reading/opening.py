@@ -10,7 +10,7 @@ from turnmill.files import Files
 from turnmill.reading.converting import converted
 from turnmill.reading.detection.decision import SAMPLE_RECORDS, Decision
 from turnmill.reading.detection.formats import DELIMITERS, detect_format, refuse_as_statements
-from turnmill.reading.detection.rows import require_order
+from turnmill.reading.detection.rows import refuse_contrary_order
 from turnmill.reading.detection.sample import Sample
 from turnmill.reading.formats.batches import Batch, Format, Splitting, ValueBatch
 from turnmill.reading.formats.delimited import Delimited
@@ -145,7 +145,6 @@ def _layout_of(file: ShardFile, found: Format, decision: Decision) -> Layout:
     used = Counter(each.layout for each in tried if not isinstance(each.found, RecordError))
     layout = max(used, key=used.__getitem__, default=next(iter(decision.layouts), decision.blank))
     if layout.name == "rows":
-        require_order(
-            Sample([row for row, each in zip(sample, tried, strict=True) if each.layout is layout]), layout
-        )
+        rows = [row for row, each in zip(sample, tried, strict=True) if each.layout is layout]
+        refuse_contrary_order(Sample(rows, decision.source), layout)
     return layout

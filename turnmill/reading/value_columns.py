@@ -28,6 +28,14 @@ def is_text(column: pa.Array) -> bool:
     return column.type in (pa.string(), pa.large_string(), pa.string_view(), pa.null())
 
 
+def is_blank_column(column: pa.Array) -> bool:
+    if column.null_count == len(column):
+        return True
+    if is_text(column):
+        return not pc.max(pc.binary_length(text_column(column))).as_py()
+    return pa.types.is_list(column.type) and not len(column.flatten())
+
+
 def text_column(column: pa.Array, convert: Callable[[Any], str | None] = as_text) -> pa.Array:
     """`as_text`, or another such function, for a column."""
     if is_text(column) or pa.types.is_integer(column.type):

@@ -106,8 +106,8 @@ class MessageReader:
 
     def _marker(self, record: Any, line: bytes) -> Message | None:
         """An end that says nothing."""
-        sample, fields = Sample([record]), self._source.fields
-        if any(map(sample.values, known_texts(sample, fields))):
+        sample, fields = Sample([record], self._source), self._source.fields
+        if any(map(sample.values, known_texts(sample))):
             return None
         with suppress(UnusableError):
             layout, row = self._layout(record)

@@ -30,7 +30,7 @@ from turnmill.fingerprints import text_digests
 from turnmill.ledger import Count, Ledger, Reject
 from turnmill.limits import MAX_UTTERANCES, REJECT_CHARACTERS
 from turnmill.originals import original_ids
-from turnmill.reading.layouts.midnight import may_pass_midnight
+from turnmill.reading.layouts.order import may_pass_midnight
 from turnmill.reading.problems import Reason
 from turnmill.terminal import excerpt
 

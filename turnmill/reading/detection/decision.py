@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from operator import itemgetter
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 from turnmill.config import Reading, Source
 from turnmill.reading.detection.layouts import detect_layout
+from turnmill.reading.detection.sample import Sample
 from turnmill.reading.layouts.building import Conversation
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.records import read_record
@@ -57,11 +59,10 @@ class Decision:
         self.blank = Layout("turns", source, self._wanted)  # stands in until there is a layout
         named = [Reading(preset=source.preset)] if source.preset not in (None, "none") else []
         for reading in (*source.decided, *named, *source.readings):
-            self.add(
-                replace(layout_of_preset(reading.preset, self.blank), history=reading.history)
-                if reading.preset
-                else Layout.of(reading, source, self._wanted)
-            )
+            if reading.preset:
+                self.add(replace(layout_of_preset(reading.preset, self.blank), history=reading.history))
+            else:
+                self.add(Layout.of(reading, source, self._wanted))
 
     @property
     def readings(self) -> tuple[Reading, ...]:
@@ -70,14 +71,11 @@ class Decision:
     def add(self, layout: Layout) -> None:
         """A preset knows more about its records than the general layouts do, so it comes before them."""
         if layout not in self.layouts:
-            self.layouts.insert(
-                sum(bool(each.preset) for each in self.layouts) if layout.preset else len(self.layouts),
-                layout,
-            )
+            self.layouts = sorted([*self.layouts, layout], key=lambda each: not each.preset)
 
     def likely_layout(self, record: Any) -> Layout | None:
         """That of the first record with these keys, unless it is one of rows. It is what Arrow should try."""
-        if (shape := _keys_of(record)) not in self._likely:
+        if (shape := _shape_of(record)) not in self._likely:
             tried = attempt(record, self.layouts, self.blank)
             if not tried.is_fit or tried.layout.name in ("rows", "tree") or isinstance(record, LeftOut):
                 return None
@@ -94,16 +92,14 @@ class Decision:
             shapes: dict[_Shape, list[int]] = defaultdict(list)
             for index, each in enumerate(found):
                 if not each.is_fit and isinstance(records[index], dict | list | str):
-                    shapes[_keys_of(records[index])].append(index)
+                    shapes[_shape_of(records[index])].append(index)
             if not (left := [keys for keys in shapes if keys not in refusals]):
                 break
             keys = max(left, key=lambda each: _rank(shapes[each], records))
             alike = sorted(index for other in left if _are_alike(keys, other) for index in shapes[other])
+            sample, own = ([records[at] for at in some[:SAMPLE_RECORDS]] for some in (alike, shapes[keys]))
             try:
-                sample, own = (
-                    [records[at] for at in some[:SAMPLE_RECORDS]] for some in (alike, shapes[keys])
-                )
-                self._learn(sample, own, later)
+                self.add(self._detected(sample, own, later))
             except FileError as error:
                 refusals[keys] = len(shapes[keys]), error
                 continue
@@ -113,23 +109,23 @@ class Decision:
             raise FileError(f"{max(refusals.values(), key=itemgetter(0))[1]}{_OR_A_READER}")
         for keys, (_, refusal) in refusals.items():
             for index in shapes.get(keys, ()):
-                found[index] = _explained(found[index], refusal)
+                if isinstance(mismatch := found[index].found, MismatchError):
+                    detail = f"{mismatch.detail.rstrip('.')}. A file of such records {refusal}"
+                    found[index] = Attempt(found[index].layout, MismatchError(mismatch.reason, detail))
         return found
 
-    def _learn(self, alike: list[Any], own: list[Any], later: Iterable[Any]) -> None:
-        """Adds a layout for records of one shape, judged with those like them or else alone."""
-        try:
-            self.add(self._detected(alike, own, later))
-        except FileError:
-            if alike == own:
-                raise
-            self.add(self._detected(own, own, later))
+    def _detected(self, alike: list[Any], own: list[Any], later: Iterable[Any]) -> Layout:
+        """A layout for records of one shape, judged with those like them or else alone."""
+        if alike != own:
+            with suppress(FileError):
+                return self._layout_for(alike, own, later)
+        return self._layout_for(own, own, later)
 
-    def _detected(self, sample: list[Any], own: list[Any], later: Iterable[Any]) -> Layout:
+    def _layout_for(self, sample: list[Any], own: list[Any], later: Iterable[Any]) -> Layout:
         if preset := record_preset(sample, self.source):
             layout = layout_of_preset(preset.name, self.blank)
         else:
-            layout = detect_layout(sample, self.source, self._wanted, later)
+            layout = detect_layout(Sample(sample, self.source), self._wanted, later)
         if layout.name == "rows" and layout.continuation and not (layout.order or self._in_files):
             layout = replace(layout, name="pairs")
         if layout.needs_whole_file and not self._in_files:
@@ -144,19 +140,17 @@ class Decision:
             raise FileError(
                 "has a text with no speaker and no turns. If it is a statement, set `layout: text`."
             )
-        tried = [attempt(record, [layout], self.blank) for record in own]
+        tried = [attempt(record, [layout], layout) for record in own]
         if len(self.layouts) >= _MOST_LAYOUTS or not any(each.is_fit for each in tried):
-            raise FileError(f"has records that fit no layout. Of the first, {_problem(tried[0])}.")
+            problem = getattr(tried[0].found, "detail", "there are too many shapes").rstrip(".")
+            raise FileError(f"has records that fit no layout. Of the first, {problem}.")
         return layout
 
 
 def may_have_rows(source: Source) -> bool:
     """Whether reading may give rows that have to be gathered, which a job must know before it reads."""
-    return (
-        not source.decided
-        or bool(source.pubsub)
-        or any(each.is_gathered for each in Decision(source).layouts)
-    )
+    is_undecided = not source.decided or source.pubsub is not None
+    return is_undecided or any(each.is_gathered for each in Decision(source).layouts)
 
 
 def attempt(record: Any, layouts: Sequence[Layout], blank: Layout) -> Attempt:
@@ -164,25 +158,21 @@ def attempt(record: Any, layouts: Sequence[Layout], blank: Layout) -> Attempt:
     first = layouts[0] if layouts else blank
     if isinstance(record, RecordError | LeftOut):
         return Attempt(first, record) if isinstance(record, RecordError) else Attempt(blank, [record])
-    misfit = None
+    mismatch = None
     for layout in layouts:
         try:
-            return Attempt(
-                layout, read_by_preset(record, layout) if layout.preset else read_record(record, layout)
-            )
+            return Attempt(layout, (read_by_preset if layout.preset else read_record)(record, layout))
         except MismatchError as error:
-            misfit = misfit or error
+            mismatch = mismatch or error
         except (RecordError, FileError) as error:
             return Attempt(layout, error)
-    return Attempt(first, misfit or MismatchError(Reason.MISSING_FIELD, "it is of no known shape"))
+    return Attempt(first, mismatch or MismatchError(Reason.MISSING_FIELD, "it is of no known shape"))
 
 
-def _keys_of(record: Any) -> _Shape:
-    return (
-        frozenset(key for key in record if not is_blank(record[key]))
-        if isinstance(record, dict)
-        else type(record)
-    )
+def _shape_of(record: Any) -> _Shape:
+    if not isinstance(record, dict):
+        return type(record)
+    return frozenset(key for key in record if not is_blank(record[key]))
 
 
 def _rank(indices: list[int], records: Sequence[Any]) -> tuple[bool, int]:
@@ -193,21 +183,6 @@ def _rank(indices: list[int], records: Sequence[Any]) -> tuple[bool, int]:
 
 def _are_alike(keys: _Shape, other: _Shape) -> bool:
     """As the rows of one table are, though some leave a cell empty."""
-    return keys == other or (
-        isinstance(keys, frozenset) and isinstance(other, frozenset) and 2 * len(keys & other) > len(keys)
-    )
-
-
-def _explained(tried: Attempt, refusal: FileError) -> Attempt:
-    if tried.is_fit:
-        return tried
-    reason = tried.found.reason if isinstance(tried.found, RecordError) else Reason.MISSING_FIELD
-    return tried._replace(found=MismatchError(reason, f"{_problem(tried)}. A file of such records {refusal}"))
-
-
-def _problem(tried: Attempt) -> str:
-    return (
-        tried.found.detail.rstrip(".")
-        if isinstance(tried.found, RecordError)
-        else "there are too many shapes"
-    )
+    if keys == other or isinstance(keys, type) or isinstance(other, type):
+        return keys == other
+    return 2 * len(keys & other) > len(keys)

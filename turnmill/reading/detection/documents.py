@@ -6,12 +6,11 @@ from typing import Any
 
 from turnmill.config import Source
 from turnmill.reading import names
+from turnmill.reading.detection.layouts import transcript_layout
 from turnmill.reading.detection.messages import known_texts
 from turnmill.reading.detection.pairs import pairs_layout
-from turnmill.reading.detection.rows import conversation_ids
+from turnmill.reading.detection.rows import conversation_ids, nested_tree_layout
 from turnmill.reading.detection.sample import Sample, choices, is_scalar, only
-from turnmill.reading.detection.transcripts import transcript_layout
-from turnmill.reading.detection.trees import nested_tree_layout
 from turnmill.reading.detection.turns import are_speaker_pairs, turn_list, turn_lists
 from turnmill.reading.formats.json_document import Arrangement, is_split_table
 from turnmill.reading.layouts.transcripts import is_transcript
@@ -38,15 +37,10 @@ def arrangement_of(document: Any, source: Source) -> Arrangement:
         return Arrangement("columns")
     if _has_ids_for_keys(document, source):
         return Arrangement("items")
-    has_listing = not source.fields.turns and any(
-        plain_name(key) in names.RECORDS and isinstance(value, list) and _are_conversations(value, source)
-        for key, value in document.items()
-    )
-    if (
-        not has_listing
-        and any(_is_field(key, source) for key in document)
-        and _is_one_record(document, source)
-    ):
+    listings = [value for key, value in document.items() if plain_name(key) in names.RECORDS]
+    has_listing = any(isinstance(each, list) and _are_conversations(each, source) for each in listings)
+    has_fields = any(_is_field(key, source) for key in document)
+    if has_fields and (source.fields.turns or not has_listing) and _is_one_record(document, source):
         return Arrangement("whole")
     if path := only([*_holders(document, (), source)], "list of records", "records"):
         if _is_one_record({key: value for key, value in document.items() if key != path[0]}, source):
@@ -55,36 +49,28 @@ def arrangement_of(document: Any, source: Source) -> Arrangement:
                 f"{choices('records', [path])}, or name the list in `fields.turns`."
             )
         return Arrangement("items", path)
-    has_fields = any(is_scalar(value) or _is_field(key, source) for key, value in document.items())
-    items = list(document.values())
-    is_keyed = not has_fields and (
-        not items or _are_conversations(items, source) or _are_short(items, source)
-    )
+    if has_fields or any(map(is_scalar, items := list(document.values()))):
+        return Arrangement("whole")
+    is_keyed = not items or _are_conversations(items, source) or _are_short(items, source)
     return Arrangement("items" if is_keyed else "whole")
 
 
 def _is_one_conversation(items: list[Any], source: Source) -> bool:
     """Whether an array is the bare list of one conversation's turns."""
-    sample, fields = Sample(items), source.fields
+    sample, fields = Sample(items, source), source.fields
     if source.layout not in ("auto", "turns") or fields.turns or fields.id or not sample.records:
         return False
     if sample.kind is list:
         return are_speaker_pairs(items)
     if source.layout == "turns":
-        return sample.kind is str or bool(
-            known_texts(sample, fields) and not _are_conversations(items, source)
-        )
+        return sample.kind is str or bool(known_texts(sample) and not _are_conversations(items, source))
     return sample.kind is dict and is_bare_chat(sample.records)
 
 
 def is_bare_chat(items: list[Any]) -> bool:
     """Whether these are messages with nothing that could name a conversation."""
-    return all(
-        isinstance(item, dict)
-        and ("role" in item or "from" in item)
-        and {*map(plain_name, item)} <= _MESSAGE_KEYS
-        for item in items
-    )
+    keys = ({*item} if isinstance(item, dict) else set() for item in items)
+    return all(each & {"role", "from"} and {*map(plain_name, each)} <= _MESSAGE_KEYS for each in keys)
 
 
 def _is_by_column(document: dict[str, Any], source: Source) -> bool:
@@ -113,34 +99,28 @@ def _has_ids_for_keys(document: dict[str, Any], source: Source) -> bool:
 
 
 def _is_field(key: str, source: Source) -> bool:
-    name = plain_name(key)
-    return name in names.KNOWN or any(
-        name == plain_name(given.split(".")[0]) for given in source.fields.names()
-    )
+    given = (plain_name(name.split(".")[0]) for name in source.fields.names())
+    return plain_name(key) in names.KNOWN or plain_name(key) in given
 
 
 def _is_one_record(document: dict[str, Any], source: Source) -> bool:
     """Whether the document is plainly one conversation, whatever other lists it has."""
-    sample = Sample([document])
+    sample = Sample([document], source)
     if name := source.fields.turns:
         found = at(document, sample.find(name))
         return found is not None and not (isinstance(found, list) and path_to(name, found[:_JUDGED]))
     # What lies under an id belongs to one record of many.
     paths = [path for path in sample.fields if not re.search(r"\d", "".join(path[:-1]))]
-    lists = [found for path in paths if (found := turn_list(sample, path, source))]
-    spoken = [at(document, each.path) for each in lists if each.is_spoken]
+    lists = [found for path in paths if (found := turn_list(sample, path))]
+    spoken = [at(document, each.path) for each in lists if each.has_speakers]
     return any(not _are_rows(items, source) for items in spoken) or bool(sample.named(names.REPLIES))
 
 
 def _holders(value: Any, path: Path, source: Source) -> Iterator[Path]:
     """The paths to lists or keyed objects whose items are records."""
     if isinstance(value, list) and value:
-        is_listing = plain_name(path[-1]) not in names.TURNS
-        if (
-            _are_rows(value, source)
-            or _are_conversations(value, source)
-            or (is_listing and _are_short(value, source))
-        ):
+        are_short = plain_name(path[-1]) not in names.TURNS and _are_short(value, source)
+        if are_short or _are_rows(value, source) or _are_conversations(value, source):
             yield path
     elif isinstance(value, dict) and path and _has_ids_for_keys(value, source):
         if _are_conversations(list(value.values()), source):
@@ -152,24 +132,22 @@ def _holders(value: Any, path: Path, source: Source) -> Iterator[Path]:
 
 def _are_rows(items: Any, source: Source) -> bool:
     """Whether these are the utterances of more than one conversation."""
-    sample = Sample(items[:_JUDGED_ROWS] if isinstance(items, list) else [])
-    if sample.kind is not dict or not known_texts(sample, source.fields):
+    sample = Sample(items[:_JUDGED_ROWS] if isinstance(items, list) else [], source)
+    if sample.kind is not dict or not known_texts(sample):
         return False
-    ids = [path for name in source.fields.id or () if (path := sample.find(name))] or conversation_ids(
-        sample
-    )[:1]
+    ids = [*filter(None, map(sample.find, source.fields.id or ()))] or conversation_ids(sample)[:1]
     are_several = any(len(set(map(as_key, sample.values(path)))) > 1 for path in ids)
     return are_several or source.layout == "rows" or bool(source.fields.parent)
 
 
 def _are_conversations(items: list[Any], source: Source) -> bool:
-    sample = Sample([item for item in items[:_JUDGED] if not is_scalar(item)])
+    sample = Sample([item for item in items[:_JUDGED] if not is_scalar(item)], source)
     if not sample.records or are_speaker_pairs(sample.records):
         return False
     try:
-        lists = turn_lists(sample, source)
-        has_turns = any(each.is_spoken or (each.is_named and each.path) for each in lists)
-        return has_turns or bool(nested_tree_layout(sample, source) or transcript_layout(sample, source))
+        lists = turn_lists(sample)
+        has_turns = any(each.has_speakers or (each.is_named and each.path) for each in lists)
+        return has_turns or bool(nested_tree_layout(sample) or transcript_layout(sample))
     except FileError as error:
         return isinstance(error, AmbiguityError)
 
@@ -177,6 +155,6 @@ def _are_conversations(items: list[Any], source: Source) -> bool:
 def _are_short(items: list[Any], source: Source) -> bool:
     """Whether these are pairs or statements."""
     try:
-        return source.layout == "text" or pairs_layout(Sample(items[:_JUDGED]), source) is not None
+        return source.layout == "text" or pairs_layout(Sample(items[:_JUDGED], source)) is not None
     except FileError as error:
         return isinstance(error, AmbiguityError)

@@ -1,8 +1,10 @@
 """Telling a file's format from its content, with its extension as a hint."""
 
 import codecs
+import io
 import re
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from turnmill.config import Source
@@ -37,20 +39,16 @@ _LONG_DELIMITER = re.compile(r" [+$|#=@~]{3,12} ")
 _STAMP_LINE = re.compile(
     r"[\[(]?([\d/.-]{6,10},?[ T])?\d+:\d\d.*|(\S+ +){1,4}[\[(]?\d+:\d\d[\d:.]*( ?[AP]M)?[\])]?"
 )
-_WEB_PAGE = "a web page, perhaps from a download that failed. Fetch the data again"
-_FOREIGN = {
+_FOREIGN: dict[bytes | tuple[bytes, ...], str] = {
     b"PK\x03\x04": "a zip archive. Unpack it",
     b"\xd0\xcf\x11\xe0": "an older Excel or Word file. Save it as .xlsx, CSV or text",
     b"Obj\x01": "an Avro file. Write it as Parquet or JSON Lines",
     b"SQLite format": "a database. Export its table as CSV",
     b"%PDF": "a PDF. Save its text",
     b"<?xml": "XML. Convert it to JSON Lines",
-    b"<!DOCTYPE": _WEB_PAGE,
-    b"<!doctype": _WEB_PAGE,
-    b"<html": _WEB_PAGE,
+    (b"<!DOCTYPE", b"<!doctype", b"<html"): "a web page, perhaps from a download that failed. Fetch it again",
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the data",
 }
-_FOREIGN_STARTS = tuple(_FOREIGN)
 
 
 def detect_format(file: ShardFile, source: Source) -> Format | None:
@@ -78,15 +76,12 @@ def detect_format(file: ShardFile, source: Source) -> Format | None:
 
 def _refuse_foreign(file: ShardFile) -> None:
     head = file.head
-    if head.startswith(_FOREIGN_STARTS):
-        what = next(what for magic, what in _FOREIGN.items() if head.startswith(magic))
+    if what := next((what for magic, what in _FOREIGN.items() if head.startswith(magic)), None):
         raise FileError(f"is in a format that Turnmill does not read. It is {what}.")
     if head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in head[:100]:
         raise FileError("is a tar archive, which Turnmill does not read. Unpack it.")
     if file.extension == "parquet":
-        raise FileError(
-            "is named as Parquet, but does not start as Parquet does. Replace it with a whole copy."
-        )
+        raise FileError("is named as Parquet, but does not start as one. Replace it with a whole copy.")
     start = head[:400]
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or 8 * start.count(0) > len(start):
         raise FileError(
@@ -144,10 +139,8 @@ def _text_format(file: ShardFile, source: Source) -> Format:
     if not dialect.columns:
         return TextLines(file)
     has_columns = len(dialect.columns) > 1
-    is_declared = (
-        source.delimiter or named or source.layout in ("rows", "pairs") or file.extension in DELIMITERS
-    )
-    if (is_declared and (has_columns or dialect.header)) or has_header or file.extension == "csv":
+    is_asked = source.delimiter or named or source.layout in ("rows", "pairs") or file.extension in DELIMITERS
+    if (is_asked and (has_columns or dialect.header)) or has_header or file.extension == "csv":
         return Delimited(file, dialect)
     separator = source.separator or separator_in(text)
     with_turns = sum(separator in line.removesuffix(separator) for line in filled) if separator else 0
@@ -166,15 +159,12 @@ def _text_format(file: ShardFile, source: Source) -> Format:
 
 def refuse_as_statements(file: ShardFile) -> None:
     """Any text would pass for statements, so what is plainly something else has to be asked for."""
-    extension, lines = (
-        file.extension,
-        [line.decode(errors="replace") for line in _first_lines(file.whole_head, _TEXT_LINES_JUDGED)],
-    )
+    lines = [line.decode(errors="replace") for line in _first_lines(file.whole_head, _TEXT_LINES_JUDGED)]
     token = _LONG_DELIMITER.search(lines[0]) if lines else None
     if any(separator_in(line) or is_rendered(line) for line in lines[:1]):
         return
-    if extension in _MARKUP:
-        what = f"is {_MARKUP[extension]}, which Turnmill does not read. Convert it or leave it out of `path`"
+    if markup := _MARKUP.get(file.extension):
+        what = f"is {markup}, which Turnmill does not read. Convert it or leave it out of `path`"
     elif token and len(lines) > 1 and all(token[0] in line for line in lines[:-1]):
         what = f"has fields separated by {token[0].strip()!r}, which Turnmill does not read. Put tabs there"
     elif 4 * sum(bool(_STAMP_LINE.fullmatch(line)) for line in lines) > len(lines):
@@ -185,12 +175,5 @@ def refuse_as_statements(file: ShardFile) -> None:
 
 
 def _first_lines(head: bytes, count: int) -> list[bytes]:
-    end = b"\n" if b"\n" in head else b"\r"
-    lines: list[bytes] = []
-    start = 0
-    while len(lines) < count and start < len(head):
-        stop = head.find(end, start) + 1 or len(head)
-        if line := head[start:stop].strip():
-            lines.append(line)
-        start = stop
-    return lines
+    lines = (line.strip() for line in io.BytesIO(head if b"\n" in head else head.replace(b"\r", b"\n")))
+    return list(islice(filter(None, lines), count))

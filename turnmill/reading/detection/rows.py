@@ -1,6 +1,7 @@
-"""Finding the id and the order of rows."""
+"""Finding what joins messages into conversations: an id and an order, or the links of a tree."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain, islice
@@ -10,51 +11,42 @@ import numpy as np
 import pyarrow as pa
 
 from turnmill.arrays import Ints
-from turnmill.config import Fields, Source
 from turnmill.config.reading import Dates
 from turnmill.reading import names
-from turnmill.reading.detection.messages import has_speaker, known_texts, with_message_fields
+from turnmill.reading.detection.messages import has_speaker, known_texts, usual_texts, with_message_fields
 from turnmill.reading.detection.sample import Sample, choices, is_scalar
+from turnmill.reading.layouts import order
 from turnmill.reading.layouts.grouping import filled_down
 from turnmill.reading.layouts.layout import Layout
-from turnmill.reading.layouts.midnight import hours_of, may_pass_midnight, only_midnight_goes_back
-from turnmill.reading.layouts.order import (
-    YEAR_LAST,
-    Order,
-    order_text,
-    parse_order,
-    refuse_ambiguous_dates,
-    shows_day_first,
-)
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import AmbiguityError
 from turnmill.reading.values import Path, as_key, at, dotted, is_prose
 
 _ROWS_AT_ONCE = 4096
+_SAMPLE_NODES = 400
 _DATE = re.compile(r"\d+[-/.]\d+[-/.]\d+")
 
 
-def look_like_rows(sample: Sample, source: Source) -> bool:
-    fields = source.fields
-    if sample.kind is not dict or not (known_texts(sample, fields) or fields.speaker or fields.order):
+def look_like_rows(sample: Sample) -> bool:
+    given = sample.given
+    if sample.kind is not dict or not (known_texts(sample) or given.speaker or given.order):
         return False
-    is_grouped = fields.id == () or any(map(sample.repeats, conversation_ids(sample)))
-    return has_speaker(sample, fields) or is_grouped or bool(fields.order or fields.speaker)
+    is_grouped = given.id == () or any(map(sample.repeats, conversation_ids(sample)))
+    return has_speaker(sample) or is_grouped or bool(given.order or given.speaker)
 
 
 def conversation_ids(sample: Sample) -> list[Path]:
-    texts = known_texts(sample, Fields())[:1]
+    texts = usual_texts(sample)[:1]
     weak = sample.filled(names.WEAK_CONVERSATION_ID, lambda value: is_scalar(value) and not is_prose(value))
     return sample.filled(names.CONVERSATION_ID, is_scalar) + [path for path in weak if path not in texts]
 
 
-def rows_layout(sample: Sample, source: Source) -> Layout:
-    return placed(with_message_fields(Layout("rows", source), sample, "rows"), sample)
+def rows_layout(sample: Sample) -> Layout:
+    return with_id_and_order(with_message_fields(Layout("rows", sample.source), sample, "rows"), sample)
 
 
-def placed(layout: Layout, sample: Sample) -> Layout:
-    """With the id and the order that put each row in its place."""
-    layout = replace(layout, id=_row_id(sample, layout.source))
+def with_id_and_order(layout: Layout, sample: Sample) -> Layout:
+    layout = replace(layout, id=_row_id(sample))
     path = next(iter(layout.id or ()), ())
     keys = [as_key(at(row, path)) for row in sample.records]
     # A spreadsheet's merged cells are saved with their value in the first row only.
@@ -63,28 +55,28 @@ def placed(layout: Layout, sample: Sample) -> Layout:
     return replace(layout, order=_order(sample, layout))
 
 
-def require_order(sample: Sample, layout: Layout) -> None:
+def refuse_contrary_order(sample: Sample, layout: Layout) -> None:
     """Refuses rows that go against the order that was decided on. An export may list the newest first."""
-    if layout.source.fields.order is not None or layout.preset or sample.kind is not dict:
+    if layout.given.order is not None or layout.preset or sample.kind is not dict:
         return
     places, owners = np.arange(len(sample.records)), _owners(sample, layout)
-    rivals = [_with_date(sample, time) for time in sample.filled(names.SENT, is_scalar)]
+    others = [_with_date(sample, time) for time in sample.filled(names.SENT, is_scalar)]
     if not layout.order:
-        rivals += [(path,) for path in sample.filled(names.WEAK_ORDER, is_scalar)]
+        others += [(path,) for path in sample.filled(names.WEAK_ORDER, is_scalar)]
     elif (name := plain_name(layout.order[0][0])) not in names.POSITION or name.startswith("turn"):
         return
     else:
         places = _parsed(sample, layout.order).whole
-    for rival in rivals:
-        times = _parsed(sample, rival)
+    for time in others:
+        times = _parsed(sample, time)
         rows = np.lexsort((times.whole, places, owners))
-        rows = rows[(times.is_read & ~may_pass_midnight(hours_of(_texts(sample, rival)), owners))[rows]]
+        rows = rows[(times.is_read & ~order.may_pass_midnight(_hours(sample, time), owners))[rows]]
         steps = np.diff(times.whole[rows])[np.diff(owners[rows]) == 0]
         if 10 * np.count_nonzero(steps < 0) > len(steps):
             other = choices("order", layout.order) if layout.order else "`fields.order: []`"
             raise AmbiguityError(
-                f"has rows that go against the order of {dotted(rival[-1])!r}. Set "
-                f"{choices('order', rival[-1:])} to sort them by it, or {other} to leave them as they are."
+                f"has rows that go against the order of {dotted(time[-1])!r}. Set "
+                f"{choices('order', time[-1:])} to sort them by it, or {other} to leave them as they are."
             )
 
 
@@ -92,28 +84,28 @@ def dates_in(layout: Layout, sample: Sample, later: Iterable[Any]) -> Dates | No
     """It may take many rows to find a day above 12."""
     texts = _texts(sample, layout.order or ()).drop_null()
     # Minutes and seconds look like a time of day, until they pass 24.
-    times = texts.filter(parse_order(texts, day_first=True).is_read)
-    if len(times) and not np.isnan(hours_of(times)).any():
+    times = texts.filter(order.parse_order(texts, day_first=True).is_read)
+    if len(times) and not np.isnan(order.hours_of(times)).any():
         return "time_of_day"
-    if layout.source.dates or not any(re.match(YEAR_LAST, text) for text in texts.to_pylist()):
+    if layout.source.dates or not any(re.match(order.YEAR_LAST, text) for text in texts.to_pylist()):
         return layout.source.dates
     rows = chain(sample.records, later)
-    while some := [order_text(row, layout.order or ()) for row in islice(rows, _ROWS_AT_ONCE)]:
+    while some := [order.order_text(row, layout.order or ()) for row in islice(rows, _ROWS_AT_ONCE)]:
         texts = pa.concat_arrays([texts, pa.array(some, pa.string())])
-        if len(shown := shows_day_first(texts[-len(some) :])) > 1:
+        if len(shown := order.shows_day_first(texts[-len(some) :])) > 1:
             raise AmbiguityError(
                 "has some dates with the day first and some with the month first. Mend them, or set "
                 "`dates: day_first` or `dates: month_first`, which rejects the others."
             )
         if shown:
             return "day_first" if shown.pop() else "month_first"
-    refuse_ambiguous_dates(texts)
+    order.refuse_ambiguous_dates(texts)
     return None
 
 
-def _row_id(sample: Sample, source: Source) -> tuple[Path, ...]:
-    if source.fields.id is not None:
-        return tuple(sample.require(name, "id", "rows") for name in source.fields.id)
+def _row_id(sample: Sample) -> tuple[Path, ...]:
+    if sample.given.id is not None:
+        return sample.require_all("id", "rows")
     found = conversation_ids(sample) or sample.named(names.CONVERSATION_ID, is_scalar)[:1]
     # A plain `id` is as often the utterance's own.
     found = found or [path for path in sample.filled(names.RECORD_ID, is_scalar) if sample.repeats(path)]
@@ -132,8 +124,8 @@ def _row_id(sample: Sample, source: Source) -> tuple[Path, ...]:
 
 def _order(sample: Sample, layout: Layout) -> tuple[Path, ...] | None:
     """None where the rows have nothing that could be one."""
-    if (given := layout.source.fields.order) is not None:
-        paths = tuple(sample.require(name, "order", "rows") for name in given)
+    if layout.given.order is not None:
+        paths = sample.require_all("order", "rows")
         return _with_date(sample, *paths) if len(paths) == 1 else paths
     # A turn's id may be a random string, and `order` may be a customer's.
     for path in sample.filled(names.POSITION, is_scalar):
@@ -150,24 +142,27 @@ def _order(sample: Sample, layout: Layout) -> tuple[Path, ...] | None:
         is_copied = distinct == owners.max() + 1 <= len(owners) - 10
         if not is_copied or plain_name(path[0]) in ("timestamp", "ts"):
             time = _with_date(sample, path)
-            return () if only_midnight_goes_back(hours_of(_texts(sample, time)), owners) else time
+            return () if order.only_midnight_goes_back(_hours(sample, time), owners) else time
     return () if sample.filled(names.IN_MESSAGE["order"]) else None
 
 
 def _owners(sample: Sample, layout: Layout) -> Ints:
     rows = filled_down(sample.records, layout) if layout.fill_down else sample.records
-    return np.unique(
-        [repr([as_key(at(row, path)) for path in layout.id or ()]) for row in rows], return_inverse=True
-    )[1]
+    keys = [repr([as_key(at(row, path)) for path in layout.id or ()]) for row in rows]
+    return np.unique(keys, return_inverse=True)[1]
 
 
 def _texts(sample: Sample, paths: tuple[Path, ...]) -> pa.Array:
-    return pa.array([order_text(row, paths) for row in sample.records], pa.string())
+    return pa.array([order.order_text(row, paths) for row in sample.records], pa.string())
 
 
-def _parsed(sample: Sample, paths: tuple[Path, ...]) -> Order:
+def _hours(sample: Sample, paths: tuple[Path, ...]) -> order.Hours:
+    return order.hours_of(_texts(sample, paths))
+
+
+def _parsed(sample: Sample, paths: tuple[Path, ...]) -> order.Order:
     texts = _texts(sample, paths)
-    return parse_order(texts, day_first=False not in shows_day_first(texts))
+    return order.parse_order(texts, day_first=False not in order.shows_day_first(texts))
 
 
 def _with_date(sample: Sample, time: Path) -> tuple[Path, ...]:
@@ -177,3 +172,62 @@ def _with_date(sample: Sample, time: Path) -> tuple[Path, ...]:
     days = sample.filled(names.DATE[1:], lambda value: bool(_DATE.match(str(value))))
     dates = [path for path in [*sample.filled(names.DATE[:1], is_scalar), *days] if path != time]
     return (dates[0], time) if is_clock and dates else (time,)
+
+
+def nested_tree_layout(sample: Sample) -> Layout | None:
+    roots = [sample.require("turns")] if sample.given.turns else [(), *sample.fields]
+    known = [plain_name(sample.given.replies)] if sample.given.replies else names.REPLIES
+    for path in sample.fields:
+        if not path or plain_name(path[-1]) not in known or path[:-1] not in roots:
+            continue
+        nodes = [node for node in sample.values(path[:-1]) if isinstance(node, dict)]
+        replies = [reply for found in sample.values(path) if isinstance(found, list) for reply in found]
+        are_messages = bool(known_texts(sample.of(replies[:_SAMPLE_NODES])))
+        is_bare = not sample.values(path) and any(node.get(path[-1]) == [] for node in nodes)
+        if (are_messages or is_bare) and known_texts(sample.of(nodes)):
+            layout = Layout("tree", sample.source, turns=path[:-1], replies=path[-1:])
+            return with_message_fields(layout, sample.of([*nodes, *replies][:_SAMPLE_NODES]), "messages")
+    return None
+
+
+def linked_tree_layout(sample: Sample) -> Layout | None:
+    fields, usual = sample.given, next(iter(sample.named(names.PARENT, is_scalar)), None)
+    parent = sample.require("parent") if fields.parent else usual
+    is_forced = bool(fields.parent) or sample.source.layout == "tree"
+    if parent is None or not (is_forced or (known_texts(sample) and not fields.order)):
+        return None
+    given = sample.require_all("id")
+    message_id = sample.find(fields.message_id) or _message_id(sample, parent, given)
+    ids = [path for path in given if path != message_id] or conversation_ids(sample)[:1]
+    if message_id is None and is_forced:
+        raise AmbiguityError(
+            f"has no field that {dotted(parent)!r} points to, among: {sample.listing()}. "
+            "Name it in `fields.message_id`."
+        )
+    if message_id is None or not (is_forced or _form_trees(sample, parent, ids)):
+        return None
+    layout = Layout("tree", sample.source, id=tuple(ids) or None, parent=parent, message_id=message_id)
+    return with_message_fields(layout, sample, "rows")
+
+
+def _message_id(sample: Sample, parent: Path, given: tuple[Path, ...]) -> Path | None:
+    """The field whose values the parents have."""
+    parents = {as_key(value) for value in sample.values(parent)}
+    named = [*given[-1:], *sample.filled(names.MESSAGE_ID, is_scalar)]
+    others = [path for path in sample.fields if len(path) == 1 and not sample.repeats(path)]
+    hits = {
+        path: len(parents.intersection(map(as_key, sample.values(path))))
+        for path in [*named, *others]
+        if path != parent and plain_name(path[-1]) not in names.CONVERSATION_ID
+    }
+    best = max(hits, key=hits.__getitem__, default=None)
+    return best if best in named or (best and hits[best]) else None
+
+
+def _form_trees(sample: Sample, parent: Path, ids: list[Path]) -> bool:
+    """In a chat where only some messages quote another, the links are not the conversation."""
+    roots = [record for record in sample.records if as_key(at(record, parent)) is None]
+    if not ids:
+        return 3 * len(roots) <= 2 * len(sample.records)
+    per_conversation = Counter(tuple(as_key(at(root, path)) for path in ids) for root in roots)
+    return bool(sample.values(parent)) and max(per_conversation.values(), default=0) <= 1

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from turnmill.config import Source
 from turnmill.reading.names import CHOSEN, REJECTED, plain_name
 from turnmill.reading.problems import AmbiguityError, FileError, setting
 from turnmill.reading.values import Path, as_key, at, dotted, is_blank, is_prose, path_to, spelled
@@ -15,8 +16,11 @@ _LISTED = 30
 
 
 class Sample:
-    def __init__(self, records: Sequence[Any]) -> None:
-        """Records of another type than most are left out: they will be rejects."""
+    """`fields` has the values at each path that are not blank. `given` has what the config names."""
+
+    def __init__(self, records: Sequence[Any], source: Source) -> None:
+        self.source, self.given = source, source.fields
+        # Records of another type than most are left out: they will be rejects.
         kinds = Counter(type(record) for record in records if isinstance(record, dict | list | str))
         self.kind = max(kinds, key=lambda kind: (kinds[kind], kind is dict), default=None)
         self.records: list[Any] = [record for record in records if type(record) is self.kind]
@@ -25,8 +29,10 @@ class Sample:
             self._add(record, ())
         self.fields = dict(self.fields)
 
+    def of(self, records: Sequence[Any]) -> "Sample":
+        return Sample(records, self.source)
+
     def values(self, path: Path | None) -> list[Any]:
-        """The values that are not blank."""
         if path in self.fields:
             return self.fields[path]
         return [value for record in self.records if not is_blank(value := at(record, path))]
@@ -44,16 +50,22 @@ class Sample:
     def filled(self, known: Sequence[str], test: Test | None = None) -> list[Path]:
         return [path for path in self.named(known, test) if self.fields[path]]
 
-    def find(self, name: str) -> Path | None:
-        return path_to(name, self.records)
+    def top(self) -> list[Path]:
+        """The top-level fields that have a value."""
+        return [path for path, found in self.fields.items() if found and len(path) == 1]
 
-    def require(self, name: str, part: str, of: str = "records") -> Path:
-        if (path := self.find(name)) is None:
-            hint = " Lists and columns count from 1." * ("0" in name.split("."))
-            raise FileError(
-                f"`fields.{part}` names {name!r}, but its {of} have only: {self.listing()}.{hint}"
-            )
+    def find(self, name: str | None) -> Path | None:
+        return path_to(name, self.records) if name else None
+
+    def require(self, part: str, of: str = "records", name: str = "") -> Path:
+        """Where the field is that the config names for this part. `of` is what an error calls the records."""
+        if (path := self.find(name := name or getattr(self.given, part))) is None:
+            fields = f"{self.listing()}." + " Lists and columns count from 1." * ("0" in name.split("."))
+            raise FileError(f"`fields.{part}` names {name!r}, but its {of} have only: {fields}")
         return path
+
+    def require_all(self, part: str, of: str = "records") -> tuple[Path, ...]:
+        return tuple(self.require(part, of, name) for name in getattr(self.given, part) or ())
 
     def repeats(self, path: Path) -> bool:
         found = self.values(path)
@@ -112,10 +124,3 @@ def is_string(value: Any) -> bool:
 
 def is_scalar(value: Any) -> bool:
     return not isinstance(value, dict | list)
-
-
-def is_content(value: Any) -> bool:
-    """Text, or parts that hold it."""
-    if isinstance(value, dict):
-        return "parts" in value
-    return isinstance(value, str) or (isinstance(value, list) and isinstance(value[0], dict | str))

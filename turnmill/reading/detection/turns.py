@@ -1,12 +1,10 @@
 """Finding the list of turns, and what its items are."""
 
 from dataclasses import replace
-from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from turnmill.config import Source
 from turnmill.reading import names
-from turnmill.reading.detection.messages import has_speaker, known_speaker, known_texts, with_message_fields
+from turnmill.reading.detection.messages import has_speaker, known_texts, usual_speakers, with_message_fields
 from turnmill.reading.detection.sample import Sample, choices, is_scalar, is_string, only
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.turns import speaker_list
@@ -21,72 +19,77 @@ _TURNS_PER_RECORD = 40
 class TurnList(NamedTuple):
     path: Path
     items: Sample
-    is_spoken: bool  # whether its items have both a speaker and a text
+    has_speakers: bool  # whether its items have both a speaker and a text
     is_named: bool  # whether turns usually go by its name
 
 
-def turn_lists(sample: Sample, source: Source) -> list[TurnList]:
+def turn_lists(sample: Sample) -> list[TurnList]:
     """The lists that could hold the turns, of those that are most likely to."""
-    fields = source.fields
-    if fields.turns or (fields.text and _holds_strings(sample, sample.find(fields.text))):
-        path = sample.require(fields.turns or fields.text or "", "turns")
-        return [found._replace(is_named=True)] if (found := turn_list(sample, path, source)) else []
-    lists = [found for path in sample.fields if (found := turn_list(sample, path, source))]
-    filled = [each for each in lists if each.items.records]
-    spoken = [each for each in filled if each.is_spoken]
-    named = [each for each in filled if each.is_named and _has_text(each.items, source)]
-    others = [each for each in filled if _is_weakly_named(each.path) and _could_be_turns(each.items, source)]
-    worded = [each for each in filled if each.items.kind is dict and known_texts(each.items, fields)]
-    prose = [each for each in filled if each.items.kind is str and each.items.mostly((), is_prose)]
-    best = spoken or named or others or worded or [each for each in lists if each.is_named]
-    best = best or (prose if source.layout == "turns" else [])
+    texts = sample.values(sample.find(sample.given.text))
+    if sample.given.turns or (texts and all(isinstance(each, list) and is_string(each[0]) for each in texts)):
+        found = turn_list(sample, sample.require("turns" if sample.given.turns else "text"))
+        return [found._replace(is_named=True)] if found else []
+    lists = [found for path in sample.fields if (found := turn_list(sample, path))]
+    worded = [each for each in lists if each.items.kind is dict and known_texts(each.items)]
+    strings = [each for each in lists if each.items.kind is str]
+    usable = worded + strings if sample.given.text else [each for each in lists if each.items.records]
+    best = (
+        [each for each in lists if each.has_speakers]
+        or [each for each in usable if each.is_named]
+        or [each for each in usable if _is_weakly_named(each)]
+        or worded
+        or [each for each in lists if each.is_named]
+        or [each for each in strings if sample.source.layout == "turns" and each.items.mostly((), is_prose)]
+    )
     distinct = sample.distinct(each.path for each in best)
     return [each for each in best if each.path in distinct]
 
 
-def turn_list(sample: Sample, path: Path, source: Source) -> TurnList | None:
+def _is_weakly_named(turns: TurnList) -> bool:
+    """Under a name such as `data`, objects of no known shape are more likely records."""
+    path, items, _, _ = turns
+    if not path or plain_name(path[-1]) not in (*names.WEAK_TURNS, *names.CHOSEN):
+        return False
+    return items.kind is not dict or bool(known_texts(items) or has_speaker(items) or _exchange_fields(items))
+
+
+def turn_list(sample: Sample, path: Path) -> TurnList | None:
     found = [unpacked(value) for value in sample.values(path)]
     lists = [value for value in found if isinstance(value, list)]
     if 2 * len(lists) < len(found) or not (lists or any(at(record, path) == [] for record in sample.records)):
         return None
-    items = Sample(
-        list(islice(chain.from_iterable(each[:_TURNS_PER_RECORD] for each in lists), _SAMPLE_TURNS))
-    )
+    items = sample.of([item for each in lists for item in each[:_TURNS_PER_RECORD]][:_SAMPLE_TURNS])
+    name = plain_name(path[-1]) if path else names.TURNS[0]
     if items.kind is dict:
-        is_spoken = bool(known_texts(items, source.fields)) and has_speaker(items, source.fields)
+        has_speakers = bool(known_texts(items)) and has_speaker(items)
+    elif items.kind is str:
+        has_speakers = name in (*names.TURNS, *names.TEXT) and _speaker_list(sample, path) is not None
     else:
-        is_spoken = are_speaker_pairs(items.records) and not source.fields.text
-    is_parallel = items.kind is str and _speaker_list(sample, path, source) is not None
-    last = plain_name(path[-1]) if path else names.TURNS[0]
-    return TurnList(
-        path, items, is_spoken or (is_parallel and last in (*names.TURNS, *names.TEXT)), last in names.TURNS
-    )
+        has_speakers = are_speaker_pairs(items.records) and not sample.given.text
+    return TurnList(path, items, has_speakers, name in names.TURNS)
 
 
-def turns_layout(sample: Sample, lists: list[TurnList], source: Source) -> Layout:
+def turns_layout(sample: Sample, lists: list[TurnList]) -> Layout:
     only([each.path for each in lists], "list of turns", "turns")
     path, items, _, _ = lists[0]
-    layout, fields = Layout("turns", source, turns=path), source.fields
+    source, given = sample.source, sample.given
     if items.kind is str:
-        if fields.speaker:
-            sample.require(fields.speaker, "speaker")
-        return replace(layout, speaker=_speaker_list(sample, path, source))
+        if given.speaker:
+            sample.require("speaker")
+        return Layout("turns", source, turns=path, speaker=_speaker_list(sample, path))
+    if items.kind is list and _are_exchanges(sample, lists[0]):
+        return Layout("turns", source, turns=path, context=(("1",),), continuation=("2",))
     if items.kind is list:
-        if _are_exchanges(sample, lists[0], source):
-            return replace(layout, context=(("1",),), continuation=("2",))
-        return replace(layout, speaker=("1",))
+        return Layout("turns", source, turns=path, speaker=("1",))
     if not items.records:
         return replace(Layout.of(source, source), name="turns", turns=path)
     of = f"turns under {dotted(path)!r:.40}" if path else "turns"
-    layout = replace(
-        layout,
-        order=tuple(items.require(name, "order", of) for name in fields.order) if fields.order else None,
-        parent=items.require(fields.parent, "parent", of) if fields.parent else None,
-    )
-    if exchange := _exchange_fields(items, source):
+    parent = items.require("parent", of) if given.parent else None
+    layout = Layout("turns", source, turns=path, order=items.require_all("order", of) or None, parent=parent)
+    if exchange := _exchange_fields(items):
         return replace(layout, context=exchange[:1], continuation=exchange[1])
     layout = with_message_fields(layout, items, of)
-    if layout.speaker is None and not fields.text:
+    if layout.speaker is None and not given.text:
         _refuse_other_side(items, layout.text or (), of)
     return layout
 
@@ -103,12 +106,12 @@ def _refuse_other_side(items: Sample, text: Path, of: str) -> None:
             )
 
 
-def _are_exchanges(sample: Sample, turns: TurnList, source: Source) -> bool:
+def _are_exchanges(sample: Sample, turns: TurnList) -> bool:
     """Whether lists of two are [prompt, reply]. A short prompt looks like a name, so the list's has a say."""
-    if source.fields.speaker is not None or source.fields.continuation:
-        return not source.fields.speaker
+    if sample.given.speaker is not None or sample.given.continuation:
+        return not sample.given.speaker
     firsts = [str(at(item, ("1",))) for item in turns.items.records]
-    if all(plain_name(first) in (*names.ROLES, *map(plain_name, source.roles)) for first in firsts):
+    if all(plain_name(first) in (*names.ROLES, *map(plain_name, sample.source.roles)) for first in firsts):
         return False
     if any(map(is_prose, firsts)):
         return True
@@ -131,60 +134,30 @@ def are_speaker_pairs(items: list[Any]) -> bool:
     if not pairs or 2 * len(pairs) < len(items) or not any(is_string(text) for _, text in pairs):
         return False
     speakers = [str(speaker) for speaker, _ in pairs]
-    if all(plain_name(speaker) in names.ROLES for speaker in speakers):
+    if all(map(names.is_role, speakers)):
         return True
     are_names = not any(map(is_prose, speakers)) and any(is_prose(text) for _, text in pairs)
     return are_names and (len(set(speakers)) < len(speakers) or len(speakers) < 4)
 
 
-def _is_weakly_named(path: Path) -> bool:
-    return bool(path) and plain_name(path[-1]) in (*names.WEAK_TURNS, *names.CHOSEN)
-
-
-def _has_text(items: Sample, source: Source) -> bool:
-    name = source.fields.text
-    return not name or items.kind is str or (items.kind is dict and items.find(name) is not None)
-
-
-def _could_be_turns(items: Sample, source: Source) -> bool:
-    """Under a name such as `data`, objects of no known shape are more likely records."""
-    if items.kind is not dict or source.fields.text:
-        return _has_text(items, source)
-    return bool(
-        known_texts(items, source.fields)
-        or has_speaker(items, source.fields)
-        or _exchange_fields(items, source)
-    )
-
-
-def _holds_strings(sample: Sample, path: Path | None) -> bool:
-    found = sample.values(path)
-    return bool(found) and all(isinstance(value, list) and is_string(value[0]) for value in found)
-
-
-def _speaker_list(sample: Sample, path: Path, source: Source) -> Path | None:
+def _speaker_list(sample: Sample, path: Path) -> Path | None:
     """The list of speakers that runs beside a list of texts."""
-    if (name := source.fields.speaker) is not None:
+    if (name := sample.given.speaker) is not None:
         return (name and (sample.find(name) or sample.find(dotted((*path[:-1], name))))) or None
     record = next(record for record in sample.records if isinstance(unpacked(at(record, path)), list))
-    return speaker_list(record, Layout("turns", source, turns=path))
+    return speaker_list(record, Layout("turns", sample.source, turns=path))
 
 
-def _exchange_fields(items: Sample, source: Source) -> tuple[Path, Path] | None:
-    fields = source.fields
-    if fields.context and fields.continuation:
-        prompt = items.require(fields.context[0], "context", "turns")
-        return prompt, items.require(fields.continuation, "continuation", "turns")
+def _exchange_fields(items: Sample) -> tuple[Path, Path] | None:
+    given = items.given
+    if given.context and given.continuation:
+        return items.require("context", "turns", given.context[0]), items.require("continuation", "turns")
     prompts = items.filled(names.CONTEXT, is_string) or items.filled(names.WEAK_CONTEXT, is_string)
     replies = items.filled(names.CONTINUATION, is_string) or items.filled(names.WEAK_CONTINUATION, is_string)
-    if fields.text or fields.speaker or len(prompts) != 1 or len(replies) != 1:
+    if given.text or given.speaker or len(prompts) != 1 or len(replies) != 1:
         return None
-    speaker = known_speaker(items)
-    if (
-        speaker == replies[0]
-        and plain_name(prompts[0][0]) in names.TEXT
-        and not items.mostly(speaker, is_prose)
-    ):
+    (prompt,), (reply,), speaker = prompts, replies, usual_speakers(items)[:1]
+    if speaker == replies and plain_name(prompt[0]) in names.TEXT and not items.mostly(reply, is_prose):
         return None  # `agent` names who says the `message`
     # With a speaker, the two are versions of one utterance, such as a source and its translation.
-    return (prompts[0], replies[0]) if speaker in (None, *prompts, *replies) else None
+    return (prompt, reply) if speaker in ([], prompts, replies) else None

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from turnmill.arrays import Ints
+from turnmill.blocks import labels
 from turnmill.ledger import Reject
 from turnmill.limits import REJECT_CHARACTERS
 from turnmill.reading.problems import Reason, RecordError
@@ -52,6 +53,10 @@ class Batch(ABC):
 
     def shard(self, index: int) -> Shard:
         return self.shards[0 if self.shard_codes is None else self.shard_codes[index]]
+
+    def shard_labels(self) -> pa.Array:
+        codes = np.zeros(len(self)) if self.shard_codes is None else self.shard_codes
+        return labels(codes, [shard.name for shard in self.shards])
 
     def reject(self, index: int, error: RecordError, conversation_id: str | None = None) -> Reject:
         return reject_of(

@@ -1,1 +1,1 @@
-"""From batches of records to blocks. Regular batches stay in Arrow; Python reads the others."""
+"""Applying a layout: `records` reads one record in Python, and `columns` a regular batch in Arrow."""

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from turnmill.arrays import Ints, offsets_of, owners, values
+from turnmill.arrays import offsets_of, owners, values
 from turnmill.blocks import (
     CONVERSATION_SCHEMA,
     FIELD_PREFIX,
@@ -24,7 +24,7 @@ from turnmill.ledger import LEFT_OUT_AS, Count, Ledger, Reject
 from turnmill.limits import BATCH_BYTES
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.problems import LeftOut, Reason, refuse_too_many
-from turnmill.reading.values import trimmed
+from turnmill.reading.values import as_text, at, path_to, trimmed
 
 Columns = dict[str, Any]
 # What a turn, a conversation or a reject costs in memory beside its text.
@@ -58,107 +58,60 @@ class Conversation(msgspec.Struct):
     record: Any = None  # where the wanted fields are
     shard: str = ""
     number: int = 0
+    index: int = 0  # of its record in the batch
+    is_media: bool = False  # it stands in for a rejected row, as ROW_SCHEMA describes
 
 
-def account(counts: Mapping[str, int], rejects: Sequence[Reject] = ()) -> Ledger:
-    """The ledger of some records. `counts` has what became of those that were not rejected."""
+# What reading a record gives. A string is the name of a count, to which it adds one.
+Item = Conversation | Reject | str
+
+
+class Collected:
+    """The items of some records, sorted by type."""
+
+    def __init__(self) -> None:
+        self.conversations: list[Conversation] = []
+        self.rejects: list[Reject] = []
+        self.counts: Counter[str] = Counter()
+        self.size = 0
+
+    def add(self, item: Item) -> None:
+        if isinstance(item, Conversation):
+            if reasons := [LEFT_OUT_AS + turn.left_out for turn in item.turns if turn.left_out]:
+                item.turns = [turn for turn in item.turns if not (turn.left_out and turn.is_empty())]
+                self.counts.update(reasons)
+            refuse_too_many(len(item.turns), f"record {item.number}")
+            self.conversations.append(item)
+            self.size += _OVERHEAD + sum([len(turn.text) + _OVERHEAD for turn in item.turns])
+        elif isinstance(item, Reject):
+            self.rejects.append(item)
+            self.size += _OVERHEAD + len(item.record)
+        else:
+            self.counts[item] += 1
+
+
+def ledger_of(counts: Mapping[str, int], rejects: Sequence[Reject]) -> Ledger:
+    """`counts` has what became of the records that were not rejected."""
     media = sum(reject.reason == Reason.MEDIA for reject in rejects)
-    records = len(rejects) + sum(
-        amount for name, amount in counts.items() if not name.startswith(LEFT_OUT_AS)
-    )
+    records = len(rejects) + sum(count for name, count in counts.items() if not name.startswith(LEFT_OUT_AS))
     found = {**counts, Count.RECORDS: records, Count.MEDIA: media, Count.MALFORMED: len(rejects) - media}
     return Ledger().plus(found, rejects)
 
 
-def blocks_of(found: Iterable[Conversation | Reject | str], layout: Layout) -> Iterator[Conversations]:
-    """Blocks of bounded size. A string is the name of a count, to which it adds one."""
-    conversations: list[Conversation] = []
-    rejects: list[Reject] = []
-    counts: Counter[str] = Counter()
-    weight = 0
-    for each in found:
-        if isinstance(each, Conversation):
-            refuse_too_many(len(each.turns), f"record {each.number}")
-            conversations.append(each)
-            weight += _OVERHEAD + sum([len(turn.text) + _OVERHEAD for turn in each.turns])
-        elif isinstance(each, Reject):
-            rejects.append(each)
-            weight += _OVERHEAD + len(each.record)
-        else:
-            counts[each] += 1
-        if weight > 2 * BATCH_BYTES:
-            yield _block(conversations, account(counts, rejects), layout)
-            conversations, rejects, counts, weight = [], [], Counter(), 0
-    if weight or counts:
-        yield _block(conversations, account(counts, rejects), layout)
+def blocks_of(items: Iterable[Item], layout: Layout) -> Iterator[Conversations]:
+    """Blocks of bounded size, since one tree may give very many conversations."""
+    found = Collected()
+    for item in items:
+        found.add(item)
+        if found.size > 2 * BATCH_BYTES:
+            yield _block(found, layout)
+            found = Collected()
+    if found.size or found.counts:
+        yield _block(found, layout)
 
 
-def turn_columns(conversations: Sequence[Conversation], layout: Layout) -> Columns:
-    turns = [turn for each in conversations for turn in each.turns]
-    columns: Columns = {
-        "text": [turn.text for turn in turns],
-        "speaker": speaker_labels(pa.array([turn.speaker for turn in turns], pa.string())),
-        "name": speaker_labels(_strings([turn.name for turn in turns])),
-        "role": np.array([turn.role for turn in turns], np.int8),
-        "reasoning": _strings([turn.reasoning for turn in turns]),
-        "calls": _strings([turn.calls for turn in turns]),
-        "call_id": _strings([turn.call_id for turn in turns]),
-        "masked": np.array([turn.masked for turn in turns], np.bool_),
-    }
-    fields = []
-    for each in conversations if layout.wanted else ():
-        of_record = layout.wanted_in(each.record)
-        for turn in each.turns:
-            own = of_record if turn.message is each.record else layout.wanted_in(turn.message)
-            fields.append([other if one is None else one for one, other in zip(own, of_record, strict=True)])
-    for index, name in enumerate(layout.wanted):
-        column = pa.array([found[index] for found in fields], pa.string())
-        columns[FIELD_PREFIX + name] = column.dictionary_encode()
-    return columns
-
-
-def _strings(found: list[str | None]) -> pa.Array:
-    return (
-        pa.nulls(len(found), pa.string()) if found.count(None) == len(found) else pa.array(found, pa.string())
-    )
-
-
-def speaker_labels(speakers: pa.Array) -> pa.Array:
-    """A LABEL column, null for a blank name. An accent is the same however it was typed."""
-    encoded = speakers.dictionary_encode()
-    given = [
-        unicodedata.normalize("NFC", name) if trimmed(name) else None
-        for name in encoded.dictionary.to_pylist()
-    ]
-    if given == encoded.dictionary.to_pylist():
-        return encoded
-    return pa.array(given, pa.string()).take(encoded.indices).dictionary_encode()
-
-
-def conversations_block(heads: Columns, turns: Columns, ledger: Ledger, layout: Layout) -> Conversations:
-    """`heads` has at least the `size` of each conversation."""
-    count, offsets = len(heads["size"]), offsets_of(np.asarray(heads["size"]))
-    turns = {"masked": np.zeros(offsets[-1], np.bool_), "speaker": pa.nulls(offsets[-1]), **turns}
-    if any(layout.roles.alternating):
-        turns["role"] = _alternating(turns, offsets, layout)
-    heads = {"source": labels(np.zeros(count), [layout.source.name]), **heads}
-    return Conversations(
-        table_of(CONVERSATION_SCHEMA, heads, count),
-        table_of(TURN_SCHEMA, turns, int(offsets[-1])),
-        layout.source.name,
-        ledger,
-    )
-
-
-def _alternating(turns: Columns, offsets: Ints, layout: Layout) -> np.ndarray:
-    roles = np.asarray(turns["role"])
-    nameless = (roles == Role.UNKNOWN) & values(turns["speaker"].is_null())
-    before = offsets_of(nameless)
-    position = before[:-1] - before[offsets[owners(offsets)]]
-    return np.where(nameless, np.array(layout.roles.alternating, np.int8)[position % 2], roles)
-
-
-def _block(conversations: Sequence[Conversation], ledger: Ledger, layout: Layout) -> Conversations:
+def _block(found: Collected, layout: Layout) -> Conversations:
+    conversations, ledger = found.conversations, ledger_of(found.counts, found.rejects)
     heads = {
         "id": [each.id for each in conversations],
         "shard": pa.array([each.shard for each in conversations], pa.string()).dictionary_encode(),
@@ -169,3 +122,57 @@ def _block(conversations: Sequence[Conversation], ledger: Ledger, layout: Layout
         "family": [each.family for each in conversations],
     }
     return conversations_block(heads, turn_columns(conversations, layout), ledger, layout)
+
+
+def turn_columns(conversations: Sequence[Conversation], layout: Layout) -> Columns:
+    turns = [turn for each in conversations for turn in each.turns]
+    columns: Columns = {
+        "text": [turn.text for turn in turns],
+        "speaker": speaker_labels(_strings([turn.speaker for turn in turns])),
+        "name": speaker_labels(_strings([turn.name for turn in turns])),
+        "role": np.array([turn.role for turn in turns], np.int8),
+        "reasoning": _strings([turn.reasoning for turn in turns]),
+        "calls": _strings([turn.calls for turn in turns]),
+        "call_id": _strings([turn.call_id for turn in turns]),
+        "masked": np.array([turn.masked for turn in turns], np.bool_),
+    }
+    for name in layout.wanted:
+        texts = (text for each in conversations for text in _field_of_turns(each, name))
+        columns[FIELD_PREFIX + name] = pa.array(texts, pa.string()).dictionary_encode()
+    return columns
+
+
+def _field_of_turns(conversation: Conversation, name: str) -> Iterator[str | None]:
+    """Each turn's own value, or else that of its record."""
+    record = conversation.record
+    shared = as_text(at(record, path_to(name, [record])))
+    for message in (turn.message for turn in conversation.turns):
+        own = None if message is record else as_text(at(message, path_to(name, [message])))
+        yield shared if own is None else own
+
+
+def _strings(found: list[str | None]) -> pa.Array:
+    is_null = found.count(None) == len(found)  # as most are, and Arrow makes such a column at once
+    return pa.nulls(len(found), pa.string()) if is_null else pa.array(found, pa.string())
+
+
+def speaker_labels(speakers: pa.Array) -> pa.Array:
+    """A LABEL column, null for a blank name. An accent is the same however it was typed."""
+    encoded = speakers.dictionary_encode()
+    given = encoded.dictionary.to_pylist()
+    normal = [unicodedata.normalize("NFC", name) if trimmed(name) else None for name in given]
+    return encoded if normal == given else _strings(normal).take(encoded.indices).dictionary_encode()
+
+
+def conversations_block(heads: Columns, turns: Columns, ledger: Ledger, layout: Layout) -> Conversations:
+    """`heads` has a value for each conversation, and at least its `size`."""
+    count, offsets, source = len(heads["size"]), offsets_of(np.asarray(heads["size"])), layout.source.name
+    turns = {"masked": np.zeros(offsets[-1], np.bool_), "speaker": pa.nulls(offsets[-1]), **turns}
+    alternating = np.array([layout.roles.given.get(key, 0) for key in ("first", "second")], np.int8)
+    if alternating.any():  # the roles of turns that name no speaker
+        nameless = (np.asarray(turns["role"]) == Role.UNKNOWN) & values(turns["speaker"].is_null())
+        before = offsets_of(nameless)
+        position = before[:-1] - before[offsets[owners(offsets)]]
+        turns["role"] = np.where(nameless, alternating[position % 2], turns["role"])
+    table = table_of(CONVERSATION_SCHEMA, {"source": labels(np.zeros(count), [source]), **heads}, count)
+    return Conversations(table, table_of(TURN_SCHEMA, turns, int(offsets[-1])), source, ledger)

@@ -100,7 +100,7 @@ _OF_PAIRS: tuple[_Rule, ...] = (
 )
 _OF_TRL: tuple[_Rule, ...] = (("label", "false", LeftOut.BAD), ("weight", r"false|0", Flag.NO_LOSS))
 _ANY_NAME = re.compile(
-    "|".join(rule[0] for rule in (*_OF_CHAT_MESSAGES, *_OF_RECORDS, *_OF_REPLIES, *_OF_PAIRS))
+    "|".join(rule[0] for rule in _OF_CHAT_MESSAGES + _OF_RECORDS + _OF_REPLIES + _OF_PAIRS)
 )
 
 
@@ -133,22 +133,17 @@ def effect_of_role(role: str | None) -> Effect | None:
 
 def effects_in(holder: dict[str, Any], layout: "Layout", is_message: bool) -> Iterator[Effect]:
     """What the flags of a message or a record do, with those in its metadata."""
-    sort = layout.message_extras if is_message else layout.record_extras
-    others = sort(holder)
-    for key in others.get("flag", ()):
-        # Beside a tag that rates the reply, a label is a class.
-        is_class = plain_name(key) == "label" and holder.get("kto_tag") is not None
-        if not is_class and (effect := effect_of(key, holder[key], layout, is_message)):
-            yield effect
-    for inner in (holder[key] for key in others.get("metadata", ()) if isinstance(holder[key], dict)):
-        for key in sort(inner).get("flag", ()):
-            if effect := effect_of(key, inner[key], layout, is_message, is_nested=True):
+    extras_of = layout.message_extras if is_message else layout.record_extras
+    metadata = (holder[key] for key in extras_of(holder).get("metadata", ()) if isinstance(holder[key], dict))
+    for each in (holder, *metadata):
+        for key in extras_of(each).get("flag", ()):
+            # Beside a tag that rates the reply, a label is a class.
+            is_class = each is holder and plain_name(key) == "label" and holder.get("kto_tag") is not None
+            if not is_class and (effect := effect_of(key, each[key], layout, is_message, each is not holder)):
                 yield effect
 
 
-def effect_of(
-    key: str, value: Any, layout: "Layout", is_message: bool, is_nested: bool = False
-) -> Effect | None:
+def effect_of(key: str, value: Any, layout: "Layout", is_message: bool, is_nested: bool) -> Effect | None:
     """Raises AmbiguityError for a flag that only a setting can explain, wherever in a source it is."""
     name, text, source = plain_name(key), flag_text(value), layout.source
     for skipped, given in source.skip.items():
@@ -158,9 +153,9 @@ def effect_of(
         return None
     rules = _message_rules(layout) if is_message else _record_rules(layout, name, is_nested)
     effect = _effect(name, text[:_LONGEST_FLAG], rules)
-    # A step that looks at the field shows that its owner knows of it.
     if effect not in (Flag.UNCLEAR, Flag.UNCLEAR_LABEL):
         return effect
+    # A step that looks at the field shows that its owner knows of it.
     if any(name in map(plain_name, each.split(".")) for each in layout.wanted if each not in source.keep):
         return None
     if effect == Flag.UNCLEAR_LABEL:
@@ -181,20 +176,18 @@ def _message_rules(layout: "Layout") -> tuple[_Rule, ...]:
 
 
 def _record_rules(layout: "Layout", name: str, is_nested: bool) -> tuple[_Rule, ...]:
-    trl = _OF_TRL * is_trl(layout.context, layout.continuation)
-    rules = _OF_RECORDS + trl + _OF_REPLIES * layout.ends_in_a_reply + _OF_PAIRS * bool(layout.continuation)
     if is_nested:
         return _RATINGS + _FAILURES * layout.ends_in_a_reply
+    trl = _OF_TRL * is_trl(layout.context, layout.continuation)
+    rules = _OF_RECORDS + trl + _OF_REPLIES * layout.ends_in_a_reply + _OF_PAIRS * bool(layout.continuation)
     if layout.label is None:
         return rules
     # The config has said which field rates the reply, or that none does.
-    is_replaced = name in ("label", "ktotag") or (name == "weight" and not layout.source.fields.label)
+    is_replaced = name in ("label", "ktotag") or (name == "weight" and not layout.given.label)
     return () if is_replaced else tuple(rule for rule in rules if rule[2] != Flag.UNCLEAR_LABEL)
 
 
 @lru_cache(maxsize=4096)
 def _effect(name: str, text: str, rules: tuple[_Rule, ...]) -> Effect | None:
-    fitting = (
-        effect for key, value, effect in rules if re.fullmatch(key, name) and re.fullmatch(value, text)
-    )
+    fitting = (does for key, value, does in rules if re.fullmatch(key, name) and re.fullmatch(value, text))
     return next(fitting, None)

@@ -32,9 +32,7 @@ def group_rows(read: Callable[[], Iterator[Rows]], layout: Layout) -> Iterator[C
     for rows in read():
         seen.append(rows.table["identity"].value_counts())
         refuse_too_many(pc.max(seen[-1].field("counts")).as_py() or 0, "an id")
-        with_media.update(
-            reject.conversation_id for reject in rows.ledger.rejects if reject.reason == Reason.MEDIA
-        )
+        with_media.update(each.conversation_id for each in rows.ledger.rejects if each.reason == Reason.MEDIA)
         size += rows.table.nbytes + REJECT_CHARACTERS * len(rows.ledger.rejects)
         remembered = [*remembered, rows] if size <= tuning.REMEMBERED_ROW_BYTES else []
     if not seen:
@@ -76,16 +74,9 @@ def _without_media(rows: Rows, ids: set[str | None]) -> tuple[pa.Table, Ledger]:
     if not ids:
         return rows.table, rows.ledger
     lost = np.array([each in ids for each in rows.table["id"].to_pylist()], np.bool_)
-    detail = "another row of its conversation has media"
+    why = Reason.MEDIA.value, "another row of its conversation has media"
     rejects = [
-        Reject(
-            row["shard"],
-            row["record"],
-            Reason.MEDIA.value,
-            detail,
-            row["text"][:REJECT_CHARACTERS],
-            row["id"],
-        )
+        Reject(row["shard"], row["record"], *why, row["text"][:REJECT_CHARACTERS], row["id"])
         for row in rows.table.filter(lost).to_pylist()
     ]
     counts = {Count.MEDIA: len(rejects), Count.RECORDS_USED: -len(rejects)}
@@ -101,10 +92,8 @@ def _conversations(table: pa.Table, ledger: Ledger, layout: Layout) -> Iterator[
         firsts = table.select(["id", "shard", "record"]).take(order[offsets[part]])
         heads = dict(zip(firsts.column_names, firsts.columns, strict=True))
         heads |= {"size": sizes[part].astype(np.int32), "kind": np.full(len(firsts), Kind.DIALOGUE, np.int8)}
-        turns = table.drop_columns([*ROW_SCHEMA.names, "rank"]).take(
-            order[offsets[part.start] : offsets[part.stop]]
-        )
-        yield conversations_block(
-            heads, {name: turns[name].combine_chunks() for name in turns.column_names}, ledger, layout
-        )
+        rows = order[offsets[part.start] : offsets[part.stop]]
+        taken = table.drop_columns([*ROW_SCHEMA.names, "rank"]).take(rows)
+        turns = {name: taken[name].combine_chunks() for name in taken.column_names}
+        yield conversations_block(heads, turns, ledger, layout)
         ledger = Ledger()

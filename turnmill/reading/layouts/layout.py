@@ -1,8 +1,8 @@
-"""A reading, ready to be applied: its names as paths, and what a record's other fields are."""
+"""Where records of one shape keep each part of a conversation."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 from turnmill.blocks import Role
@@ -11,25 +11,14 @@ from turnmill.config.reading import Dates, History, LayoutName
 from turnmill.reading import names
 from turnmill.reading.layouts.flags import is_flag
 from turnmill.reading.names import plain_name
-from turnmill.reading.values import (
-    NO_FIELD,
-    Path,
-    as_key,
-    as_text,
-    at,
-    is_blank,
-    path_of,
-    path_to,
-    spelled,
-    trimmed,
-)
+from turnmill.reading.values import NO_FIELD, Path, as_key, at, is_blank, path_of, spelled, trimmed
 
 _PATHS = [name for name in Fields.model_fields if name != "records"]
-_REMEMBERED_KEYS = 4096
+_Keys = frozenset[str]
 
 
-class Others(dict[str, list[str]]):
-    """The keys of an object that its layout does not name, by what their names say that they are."""
+class Extras(dict[str, list[str]]):
+    """The keys that a layout does not name, grouped by what they suggest: `{"tools": ["functions"]}`."""
 
     def filled(self, group: str, holder: Mapping[str, Any]) -> str | None:
         """The first key of the group that has a value."""
@@ -99,6 +88,11 @@ class Layout:
         return Reading.parse({"layout": self.name, "fields": fields, **flags})
 
     @property
+    def given(self) -> Fields:
+        """The parts that the config names. The others were detected."""
+        return self.source.fields
+
+    @property
     def groups_rows(self) -> bool:
         """Whether utterances have no order but that of their file."""
         return self.name == "rows" and not (self.order or self.continuation)
@@ -123,77 +117,66 @@ class Layout:
         return bool(self.continuation) or (self.name == "turns" and self.speaker in (("role",), ("from",)))
 
     @cached_property
+    def has_fallback_speaker(self) -> bool:
+        """Whether another field may name the speaker of a message that lacks the layout's."""
+        is_named = self.given.speaker is not None or self.speaker == NO_FIELD
+        return not is_named and not (self.name == "rows" and self.speaker)
+
+    @cached_property
+    def person_group(self) -> str:
+        """Beside a role, `author` and `sender` name the person as `name` does."""
+        is_role = self.speaker and plain_name(self.speaker[-1]) == "role"
+        return "person" if is_role and self.given.speaker is None else "name"
+
+    @cached_property
     def as_pair(self) -> "Layout":
         """What judges the fields beside a logged call, which are those beside any prompt and its reply."""
         return replace(self, continuation=NO_FIELD)
-
-    @cached_property
-    def reply_name(self) -> str:
-        return ".".join(self.continuation or self.text or ("content",))
 
     @cached_property
     def roles(self) -> "Roles":
         return self.roles_in(self.speaker[-1] if self.speaker else "")
 
     def roles_in(self, key: str) -> "Roles":
-        """Of the speakers in a field of this name."""
+        """Of the speakers in a field of this name. In one named `speaker`, `system` is the assistant."""
         return self._roles[plain_name(key) in ("speaker", "speakers")]
 
-    def message_extras(self, keys: Iterable[str]) -> Others:
-        return self._in_message[tuple(keys)]
+    def message_extras(self, keys: Iterable[str]) -> Extras:
+        return _extras(tuple(keys), True, *self._configured_keys)
 
-    def record_extras(self, keys: Iterable[str]) -> Others:
-        return self._in_record[tuple(keys)]
+    def record_extras(self, keys: Iterable[str]) -> Extras:
+        return _extras(tuple(keys), False, *self._configured_keys)
 
     def id_of(self, record: Any, key: str | None = None) -> str | None:
         """`key` is what a document files the record under."""
         named = "/".join(part for path in self.id or () if (part := as_key(at(record, path))))
-        if self.source.fields.id is not None or not isinstance(record, dict):
+        if self.given.id is not None or not isinstance(record, dict):
             return named or key
         usual = (record[each] for each in self.record_extras(record).get("id", ()))
         scalars = (as_key(each) for each in usual if not isinstance(each, dict | list))
         return key or named or next(filter(None, scalars), None)
 
-    def wanted_in(self, holder: Any) -> list[str | None]:
-        return [as_text(at(holder, path_to(name, [holder]))) for name in self.wanted]
-
     @cached_property
     def _roles(self) -> tuple["Roles", "Roles"]:
-        return Roles(self.source, system_speaks=False), Roles(self.source, system_speaks=True)
+        return Roles(self.source, system=Role.SYSTEM), Roles(self.source, system=Role.ASSISTANT)
 
     @cached_property
-    def _in_message(self) -> "_OthersByKeys":
-        return _OthersByKeys(self, names.IN_MESSAGE)
-
-    @cached_property
-    def _in_record(self) -> "_OthersByKeys":
-        return _OthersByKeys(self, names.IN_RECORD)
+    def _configured_keys(self) -> tuple[_Keys, _Keys, _Keys]:
+        named = frozenset(path_of(name)[0] for name in self.reading.fields.names())
+        ignored = frozenset(map(plain_name, (*self.ignore, *self.source.ignore)))
+        return named, ignored, frozenset(map(plain_name, self.source.skip))
 
 
-class _OthersByKeys(dict[tuple[str, ...], Others]):
-    """Most objects of a source have the same keys, so each set of them is sorted once."""
-
-    def __init__(self, layout: Layout, groups: Mapping[str, tuple[str, ...]]) -> None:
-        self._groups, self._skipped = groups, {*map(plain_name, layout.source.skip)}
-        self._named = {path_of(name)[0] for name in layout.reading.fields.names()}
-        self._ignored = {*map(plain_name, (*layout.ignore, *layout.source.ignore))}
-
-    def __missing__(self, keys: tuple[str, ...]) -> Others:
-        plain = {key: name for key in keys if (name := plain_name(key)) not in self._ignored}
-        unread = {key: name for key, name in plain.items() if key not in self._named}
-        found = {
-            group: sorted(
-                (key for key in unread if unread[key] in known), key=lambda k: known.index(plain[k])
-            )
-            for group, known in self._groups.items()
-        }
-        found["flag"] = [
-            key for key in plain if plain[key] in self._skipped or (key in unread and is_flag(key))
-        ]
-        if len(self) >= _REMEMBERED_KEYS:
-            self.clear()
-        others = self[keys] = Others({group: some for group, some in found.items() if some})
-        return others
+@lru_cache(maxsize=4096)  # most objects of a source have the same keys
+def _extras(keys: tuple[str, ...], is_message: bool, named: _Keys, ignored: _Keys, skipped: _Keys) -> Extras:
+    plain = {key: name for key in keys if (name := plain_name(key)) not in ignored}
+    unread = [key for key in plain if key not in named]
+    found = {
+        group: sorted((key for key in unread if plain[key] in known), key=lambda key: known.index(plain[key]))
+        for group, known in (names.IN_MESSAGE if is_message else names.IN_RECORD).items()
+    }
+    found["flag"] = [key for key in plain if plain[key] in skipped or (key not in named and is_flag(key))]
+    return Extras({group: some for group, some in found.items() if some})
 
 
 def role_key(name: str) -> str:
@@ -204,16 +187,11 @@ def role_key(name: str) -> str:
 class Roles(dict[str | None, int]):
     """The role of each speaker, worked out when it is first asked for."""
 
-    def __init__(self, source: Source, system_speaks: bool) -> None:
+    def __init__(self, source: Source, system: Role) -> None:
         super().__init__({None: Role.UNKNOWN})
-        self._system_speaks = system_speaks
+        self._known = names.ROLES | {"system": system}
         self.given = {role_key(name): Role[role.upper()] for name, role in source.roles.items()}
-        # For turns that name no speaker, and so can only alternate.
-        self.alternating = (self.given.get("first", Role.UNKNOWN), self.given.get("second", Role.UNKNOWN))
 
     def __missing__(self, speaker: str) -> int:
-        known = names.ROLES.get(plain_name(speaker), Role.UNKNOWN)
-        if self._system_speaks and plain_name(speaker) == "system":
-            known = Role.ASSISTANT
-        role = self[speaker] = self.given.get(role_key(speaker), known)
-        return role
+        self[speaker] = self.given.get(role_key(speaker), self._known.get(plain_name(speaker), Role.UNKNOWN))
+        return self[speaker]

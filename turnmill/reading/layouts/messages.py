@@ -1,6 +1,7 @@
 """One message: its speaker, its flags, and content that may be text, parts, calls or results."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -8,27 +9,16 @@ from msgspec.structs import replace
 from turnmill.blocks import Role
 from turnmill.reading import names
 from turnmill.reading.layouts.building import Turn
-from turnmill.reading.layouts.flags import MASKING, Flag, effect_of_role, effects_in, is_bad
-from turnmill.reading.layouts.layout import Layout, Others
-from turnmill.reading.names import plain_name
+from turnmill.reading.layouts.flags import MASKING, Effect, Flag, effect_of_role, effects_in, is_bad
+from turnmill.reading.layouts.layout import Extras, Layout
 from turnmill.reading.presets.spellings import harmony, sharegpt
 from turnmill.reading.presets.spellings.content_parts import Parts, joined, result_text
 from turnmill.reading.presets.spellings.envelopes import WRAPPED_STARTS, is_wrapped, unwrapped
 from turnmill.reading.presets.spellings.tool_calls import calls_in
 from turnmill.reading.problems import AmbiguityError, LeftOut, Reason, RecordError, setting
-from turnmill.reading.values import (
-    NO_FIELD,
-    as_json,
-    as_key,
-    at,
-    first_of,
-    is_blank,
-    is_name,
-    is_prose,
-    unpacked,
-)
+from turnmill.reading.values import as_json, as_key, at, first_of, is_blank, is_name, is_prose, unpacked
 
-# The other fields that a plain message may have.
+# The extra fields that do not change what a message says.
 PLAIN = frozenset(("speaker", "name", "person", "text", "time", "order", "parent"))
 _USUAL = PLAIN | {"calls", "call_id", "variant"}
 _USUAL_SPEAKERS = frozenset(("system", "user", "assistant", "human", "gpt"))
@@ -37,22 +27,23 @@ _HOLDS_CONTENT = frozenset(("text", "refusal", "reasoning", "calls", "api", "cal
 
 def turns_of(message: dict[str, Any], layout: Layout) -> list[Turn]:
     """One turn, unless the message also carries tool results."""
-    others = layout.message_extras(message)
-    turn = spoken_by(message, layout, others)
-    content = at(message, layout.text)
-    if content is None:
-        content = others.value("text", message)
-    if (
-        others.keys() <= _USUAL
-        and layout.reasoning is None
-        and not is_special(turn.speaker, turn.role, layout)
-    ):
-        calls = others.value("calls", message)
+    extras = layout.message_extras(message)
+    turn = _with_speaker(message, layout, extras)
+    if (content := at(message, layout.text)) is None:
+        content = extras.value("text", message)
+    if "call_id" in extras:
+        turn.call_id = as_key(extras.value("call_id", message))
+    if extras.keys() <= _USUAL and not layout.reasoning and not is_special(turn.speaker, turn.role, layout):
+        calls = extras.value("calls", message)
         if (calls and content is None) or (isinstance(content, str) and not is_wrapped(content)):
             turn.text, turn.calls = content or "", as_json(calls_in(calls)) if calls else None
-            turn.call_id = as_key(others.value("call_id", message)) if "call_id" in others else None
             return [turn]
-    return _with_extras(turn, message, content, layout, others)
+    effects = _effects(turn, layout)
+    if reason := dropped_for(effects):
+        return [Turn("", message=message, left_out=reason)]
+    _refuse_media(turn, content, extras)
+    apply_flags(turn, effects)
+    return _with_content(turn, content, Flag.REASONING in effects, layout, extras)
 
 
 def turns_of_all(messages: list[dict[str, Any]], layout: Layout) -> list[Turn]:
@@ -64,18 +55,13 @@ def turns_of_all(messages: list[dict[str, Any]], layout: Layout) -> list[Turn]:
     roles = layout.roles_in(speaker_key)
     for message in messages:
         speaker, text = message.get(speaker_key), message.get(text_key)
-        if len(message) == 2 and type(speaker) is str and speaker in _USUAL_SPEAKERS:
-            if (
-                type(text) is list
-                and len(text) == 1
-                and type(text[0]) is dict
-                and text[0].get("type") == "text"
-            ):
-                text = len(text[0]) == 2 and text[0].get("text")
-            if type(text) is str and not text.startswith(WRAPPED_STARTS):
-                turns.append(Turn(text, speaker, roles[speaker], message))
-                continue
-        turns += turns_of(message, layout)
+        if type(text) is list and len(text) == 1 and type(part := text[0]) is dict and len(part) == 2:
+            text = part.get("type") == "text" and part.get("text")
+        is_usual = len(message) == 2 and type(speaker) is str and speaker in _USUAL_SPEAKERS
+        if is_usual and type(text) is str and not text.startswith(WRAPPED_STARTS):
+            turns.append(Turn(text, speaker, roles[speaker], message))
+        else:
+            turns += turns_of(message, layout)
     return turns
 
 
@@ -93,30 +79,28 @@ def speaker_text(speaker: Any) -> str | None:
     return None if is_blank(speaker) else speaker if isinstance(speaker, str) else as_key(speaker)
 
 
-def spoken_by(message: dict[str, Any], layout: Layout, others: Others) -> Turn:
-    """A turn with the message's speaker, and no words yet."""
+def _with_speaker(message: dict[str, Any], layout: Layout, extras: Extras) -> Turn:
+    """A turn that has no words yet."""
     given, roles, key = at(message, layout.speaker), layout.roles, None
-    if given is None and has_stand_ins(layout) and (key := _speaker_key(message, layout, others)):
+    if given is None and layout.has_fallback_speaker and (key := _speaker_key(message, layout, extras)):
         given, roles = message[key], layout.roles_in(key)
     speaker = given if isinstance(given, str) else speaker_text(given)
     turn = Turn("", speaker, roles[speaker], message)
-    if speaker is not None and (layout.person or "person" in others):
-        person = others.filled(person_group(layout), message)
-        name = message[person] if person and person != key else None
-        name = at(message, layout.person) if layout.person else name
+    if speaker is not None and (layout.person or "person" in extras):
+        person = extras.filled(layout.person_group, message)
+        name = at(message, layout.person or ((person,) if person and person != key else None))
         turn.name = speaker_text(name) if is_name(name) else None
     return turn
 
 
-def has_stand_ins(layout: Layout) -> bool:
-    """Whether another field may name the speaker of a message that lacks the layout's."""
-    is_named = layout.source.fields.speaker is not None or layout.speaker == NO_FIELD
-    return not is_named and not (layout.name == "rows" and layout.speaker)
-
-
-def person_group(layout: Layout) -> str:
-    is_role = layout.speaker and plain_name(layout.speaker[-1]) == "role"
-    return "person" if is_role and layout.source.fields.speaker is None else "name"
+def _speaker_key(message: dict[str, Any], layout: Layout, extras: Extras) -> str | None:
+    for key in extras.get("speaker", ()):
+        if not is_blank(given := message[key]) and (isinstance(given, dict) or is_name(given)):
+            return key
+    unnamed = ["type"] if layout.speaker else [key for key in message if (key,) != layout.text]
+    said = ((key, message.get(key)) for key in unnamed if key not in extras.get("text", ()))
+    roles = (key for key, value in said if is_name(value) and names.is_role(value))
+    return next((key for key in roles if not sharegpt.is_caller(message[key])), None)
 
 
 def is_special(speaker: str | None, role: int, layout: Layout) -> bool:
@@ -125,40 +109,36 @@ def is_special(speaker: str | None, role: int, layout: Layout) -> bool:
     return sharegpt.is_about_tools(speaker) or (is_role and bool(effect_of_role(speaker)))
 
 
-def _speaker_key(message: dict[str, Any], layout: Layout, others: Others) -> str | None:
-    for key in others.get("speaker", ()):
-        if not is_blank(given := message[key]) and (isinstance(given, dict) or is_name(given)):
-            return key
-    unnamed = ["type"] if layout.speaker else [key for key in message if (key,) != layout.text]
-    said = ((key, message.get(key)) for key in unnamed if key not in others.get("text", ()))
-    roles = (key for key, value in said if is_name(value) and plain_name(str(value)) in names.ROLES)
-    return next((key for key in roles if not sharegpt.is_caller(message[key])), None)
-
-
-def _with_extras(
-    turn: Turn, message: dict[str, Any], content: Any, layout: Layout, others: Others
-) -> list[Turn]:
-    effects = [*effects_in(message, layout, is_message=True)]
+def _effects(turn: Turn, layout: Layout) -> list[Effect]:
+    """Those of its flags and of a role such as `note`, which is the assistant's."""
+    effects = [*effects_in(turn.message, layout, is_message=True)]
     if turn.role == Role.UNKNOWN and layout.speaker == ("role",) and (effect := effect_of_role(turn.speaker)):
         effects.append(effect)
         turn.role = Role.ASSISTANT
-    if layout.name in ("rows", "tree") and is_bad(at(message, layout.label)):
+    if layout.name in ("rows", "tree") and is_bad(at(turn.message, layout.label)):
         effects.append(LeftOut.BAD)
     if turn.role == Role.TOOL:  # whose failure is part of the conversation
-        effects = [each for each in effects if each not in (LeftOut.FAILED, LeftOut.CUT_OFF)]
+        return [each for each in effects if each not in (LeftOut.FAILED, LeftOut.CUT_OFF)]
+    return effects
+
+
+def dropped_for(effects: Sequence[Effect]) -> LeftOut | None:
+    return next((each for each in effects if isinstance(each, LeftOut) and each not in MASKING), None)
+
+
+def apply_flags(turn: Turn, effects: Sequence[Effect]) -> None:
     turn.masked = any(each in MASKING for each in effects)
-    reasons = [each for each in effects if isinstance(each, LeftOut)]
-    if gone := [each for each in reasons if each not in MASKING]:
-        return [Turn("", message=message, left_out=gone[0])]
-    turn.left_out = next(iter(reasons), None)
-    _refuse_media(turn, message, content, others)
-    found, results = Parts(), []
-    if isinstance(thought := at(message, layout.reasoning) or others.value("reasoning", message), str):
+    turn.left_out = next((each for each in effects if isinstance(each, LeftOut)), None)
+
+
+def _with_content(turn: Turn, content: Any, is_thought: bool, layout: Layout, extras: Extras) -> list[Turn]:
+    message, found, results = turn.message, Parts(), []
+    if isinstance(thought := at(message, layout.reasoning) or extras.value("reasoning", message), str):
         found.thoughts.append(thought)
         content = sharegpt.without_reasoning(content, thought)
-    if calls := others.value("calls", message):
+    if calls := extras.value("calls", message):
         found.calls += calls_in(calls)
-    if turn.role == Role.ASSISTANT and (call := harmony.call_to(others.value("recipient", message), content)):
+    if turn.role == Role.ASSISTANT and (call := harmony.call_to(extras.value("recipient", message), content)):
         found.calls += calls_in(call)
     elif sharegpt.is_caller(turn.speaker) and not is_blank(content):
         words, calls = sharegpt.words_and_calls(content)
@@ -167,19 +147,18 @@ def _with_extras(
     elif turn.role == Role.TOOL:
         text = result_text(message if content is None else {"content": content})
         *before, last = sharegpt.results_in(text, turn.speaker)
-        results = [replace(turn, text=text) for text in before]
+        results = [replace(turn, text=text, call_id=None) for text in before]
         found.texts.append(last)
     elif content is None and found.add_item(message):
         turn.role = turn.role or Role.ASSISTANT
     else:
-        _refuse_unread(message, content, layout, others)
+        _refuse_unread(message, content, layout, extras)
         is_text = turn.role in (Role.USER, Role.SYSTEM) and not isinstance(unpacked(content), list)
         found.add(content if is_text else reply_in(content, layout))
-        if isinstance(refusal := others.value("refusal", message), str) and refusal not in found.texts:
+        if isinstance(refusal := extras.value("refusal", message), str) and refusal not in found.texts:
             found.texts.append(refusal)
-    if Flag.REASONING in effects:
+    if is_thought:
         found.thoughts, found.texts = [*found.thoughts, *found.texts], []
-    turn.call_id = as_key(others.value("call_id", message))
     return [*results, *turns_of_parts(found, turn)]
 
 
@@ -197,36 +176,34 @@ def turns_of_parts(parts: Parts, turn: Turn) -> list[Turn]:
 
 
 def reply_in(content: Any, layout: Layout) -> Any:
-    return unwrapped(content, layout.reply_name, layout.source.ignore)
+    name = ".".join(layout.continuation or layout.text or ("content",))
+    return unwrapped(content, name, layout.source.ignore)
 
 
-def _refuse_media(turn: Turn, message: dict[str, Any], content: Any, others: Others) -> None:
-    if others.filled("image", message):
+def _refuse_media(turn: Turn, content: Any, extras: Extras) -> None:
+    if extras.filled("image", turn.message):
         raise RecordError(Reason.MEDIA, "a message has an image")
-    if is_blank(content) and others.filled("recording", message):
+    if is_blank(content) and extras.filled("recording", turn.message):
         raise RecordError(Reason.MEDIA, "a message is only a recording")
     # People who talk to each other send files too, but only an assistant is taught to answer about them.
     if turn.role == Role.USER:
-        refuse_attachment(message, others)
+        refuse_attachment(turn.message, extras)
 
 
-def refuse_attachment(holder: dict[str, Any], others: Others) -> None:
-    for key in others.get("attachment", ()):
+def refuse_attachment(holder: dict[str, Any], extras: Extras) -> None:
+    for key in extras.get("attachment", ()):
         value = unpacked(holder[key])
         # A text such as `none` or `email` names no file.
-        is_file = re.search(r"[./:]\w|^[1-9]|^true$", str(value), re.IGNORECASE) or isinstance(
-            value, dict | list
-        )
-        if value and is_file:
+        if value and (isinstance(value, dict | list) or re.search(r"(?i)[./:]\w|^[1-9]|^true$", str(value))):
             detail = f"the replies may be about its {key!r}. If they are not, set {setting('ignore', [key])}."
             raise RecordError(Reason.MEDIA, detail)
 
 
-def _refuse_unread(message: dict[str, Any], content: Any, layout: Layout, others: Others) -> None:
-    for key in others.get("reply", ()):
+def _refuse_unread(message: dict[str, Any], content: Any, layout: Layout, extras: Extras) -> None:
+    for key in extras.get("reply", ()):
         value = message[key]
         is_said = is_prose(value) or (bool(value) and isinstance(value, list) and key.startswith("tool"))
-        if is_said and value != content and not layout.source.fields.text:
+        if is_said and value != content and not layout.given.text:
             raise AmbiguityError(
                 f"has a message with {key!r} beside its text, which would be left unread. Convert such "
                 f"messages with `reader: FILE:FUNCTION`, or set {setting('ignore', [key])}."

@@ -7,16 +7,9 @@ from xxhash import xxh3_128_hexdigest
 
 from turnmill.blocks import Kind, Role
 from turnmill.reading import names
+from turnmill.reading.layouts import transcripts
 from turnmill.reading.layouts.building import Conversation, Turn
 from turnmill.reading.layouts.layout import Layout
-from turnmill.reading.layouts.transcripts import (
-    is_plainly_transcript,
-    is_transcript,
-    labelled_pair,
-    read_transcript,
-    spoken_turns,
-    turns_of_strings,
-)
 from turnmill.reading.layouts.turns import turns_of_history, turns_of_reply
 from turnmill.reading.names import plain_name
 from turnmill.reading.presets.spellings.chat_templates import looks_rendered, rendered_pair
@@ -30,68 +23,67 @@ def read_pair(record: Any, layout: Layout) -> Conversation:
     context, continuation = layout.context or (), layout.continuation or ()
     for paths in ([continuation], context):
         if not any(has_field(record, path) for path in paths):
-            raise MismatchError(
-                Reason.MISSING_FIELD, f"the record has no {' or '.join(map(dotted, paths))!r}"
-            )
+            missing = " or ".join(map(dotted, paths))
+            raise MismatchError(Reason.MISSING_FIELD, f"the record has no {missing!r}")
     sides, reply = [at(record, path) for path in context], at(record, continuation)
-    if is_listed := len(sides) == 1 and _are_turns(sides[0]):
-        turns = turns_of_history(unpacked(sides[0]), layout)
-        is_whole = plain_name(context[0][-1]) in names.TURNS and not layout.source.fields.continuation
-        if is_whole and turns and turns[-1].role == Role.ASSISTANT:
-            raise MismatchError(Reason.OTHER_FIELDS, "its turns end with a reply of their own")
-    else:
+    if len(sides) > 1 or not _are_turns(sides[0]):
         parts = [text_of(side) for side in sides]
         prompt = parts[0] if len(parts) == 1 else "\n".join(filter(None, map(trimmed, parts)))
-        turns, reply = _turns_of_prompt(prompt, reply, layout)
-    if are_messages(listed := unpacked(reply)) and (is_listed or listed is reply):
-        replies = turns_of_history(listed if isinstance(listed, list) else [listed], layout)
-        # Preference data often repeats the prompt at the start of each answer.
-        is_repeated = turns and any(
-            (each.role, each.text) == (Role.USER, turns[-1].text) for each in replies[:-1]
-        )
-        turns = replies if is_repeated and len(replies) > len(turns) else turns + replies
-    elif reply is not ...:
-        turns += turns_of_reply(reply, layout)
-    turns[:0] = _history(record, layout) if isinstance(record, dict) else []
-    is_fact = not is_listed and len(turns) == 2 and turns[0].role == Role.USER and not turns[1].calls
-    conversation = Conversation(turns, Kind.FACT if is_fact else Kind.DIALOGUE)
-    if is_listed:
-        # Each request of a chat repeats those before it, so all must fall in one split.
-        opening = "".join([turn.text for turn in turns if turn.role != Role.SYSTEM][:2])
-        session = layout.record_extras(record).value("session", record) if isinstance(record, dict) else None
-        conversation.family = xxh3_128_hexdigest(
-            ("".join(opening.split()) if session is None else str(session)).encode()
-        )
-    return conversation
+        turns = _turns_of_pair(prompt, reply, layout)
+        turns[:0] = _history(record, layout)
+        is_fact = len(turns) == 2 and turns[0].role == Role.USER and not turns[1].calls
+        return Conversation(turns, Kind.FACT if is_fact else Kind.DIALOGUE)
+    turns = turns_of_history(unpacked(sides[0]), layout)
+    is_whole = plain_name(context[0][-1]) in names.TURNS and not layout.given.continuation
+    if is_whole and turns and turns[-1].role == Role.ASSISTANT:
+        raise MismatchError(Reason.OTHER_FIELDS, "its turns end with a reply of their own")
+    turns = _with_reply(turns, listed if are_messages(listed := unpacked(reply)) else reply, layout)
+    turns[:0] = _history(record, layout)
+    # Each request of a chat repeats those before it, so all must fall in one split.
+    opening = "".join([turn.text for turn in turns if turn.role != Role.SYSTEM][:2])
+    session = layout.record_extras(record).value("session", record) if isinstance(record, dict) else None
+    family = "".join(opening.split()) if session is None else str(session)
+    return Conversation(turns, family=xxh3_128_hexdigest(family.encode()))
 
 
-def _history(record: dict[str, Any], layout: Layout) -> list[Turn]:
-    if (key := layout.record_extras(record).filled("history", record)) is None:
+def _turns_of_pair(prompt: str, reply: Any, layout: Layout) -> list[Turn]:
+    """The prompt may hold several turns, between separators, a template's tokens or labels."""
+    said, source = reply if isinstance(reply, str) else "", layout.source
+    if separator := source.separator or (is_separated(prompt) and separator_in(prompt)):
+        (last,) = transcripts.turns_of_strings([" ".join(pieces_of(text_of(reply), separator))], layout)
+        turns = transcripts.turns_of_strings(pieces_of(prompt, separator), layout)
+        return turns + turns_of_reply(last.text, layout)
+    if rendered := rendered_pair(prompt, said) or transcripts.labelled_pair(prompt, said, source):
+        turns = transcripts.spoken_turns(rendered, layout)
+        return turns if isinstance(reply, str) else _with_reply(turns, reply, layout)
+    if source.layout != "pairs" and looks_rendered(prompt):
+        raise MismatchError(Reason.OTHER_FIELDS, "its prompt has a chat template's tokens")
+    return _with_reply([Turn(prompt, role=Role.USER)], reply, layout)
+
+
+def _with_reply(turns: list[Turn], reply: Any, layout: Layout) -> list[Turn]:
+    if not are_messages(reply):
+        return turns + turns_of_reply(reply, layout)
+    replies = turns_of_history(reply if isinstance(reply, list) else [reply], layout)
+    # Preference data often repeats the prompt at the start of each answer.
+    asked = [each.text for each in replies[:-1] if each.role == Role.USER]
+    return replies if turns and turns[-1].text in asked and len(replies) > len(turns) else turns + replies
+
+
+def _history(record: Any, layout: Layout) -> list[Turn]:
+    if not isinstance(record, dict) or not (key := layout.record_extras(record).filled("history", record)):
         return []
     if isinstance(history := unpacked(record[key]), list):
         return turns_of_history(history, layout)
-    if is_transcript(history, layout.source, is_named=True):
-        return read_transcript(history, replace(layout, text=None)).turns
-    if is_prose(history) and not layout.source.fields.context:
+    if transcripts.is_transcript(history, layout.source, is_named=True):
+        return transcripts.read_transcript(history, replace(layout, text=None)).turns
+    if is_prose(history) and not layout.given.context:
         joined = setting("fields.context", [key, *map(spelled, layout.context or ())])
         raise AmbiguityError(
             f"has text in {key!r} that would be left unread. If it belongs to the prompt, set {joined}. "
             f"If it is only metadata, set {setting('ignore', [key])}."
         )
     return []
-
-
-def _turns_of_prompt(prompt: str, reply: Any, layout: Layout) -> tuple[list[Turn], Any]:
-    """The turns, and what is left of the reply: `...` where they hold it."""
-    said, source = reply if isinstance(reply, str) else "", layout.source
-    if separator := source.separator or (is_separated(prompt) and separator_in(prompt)):
-        (last,) = turns_of_strings([" ".join(pieces_of(text_of(reply), separator))], layout)
-        return turns_of_strings(pieces_of(prompt, separator), layout), last.text
-    if rendered := rendered_pair(prompt, said) or labelled_pair(prompt, said, source):
-        return spoken_turns(rendered, layout), ... if isinstance(reply, str) else reply
-    if source.layout != "pairs" and looks_rendered(prompt):
-        raise MismatchError(Reason.OTHER_FIELDS, "its prompt has a chat template's tokens")
-    return [Turn(prompt, role=Role.USER)], reply
 
 
 def _are_turns(value: Any) -> bool:
@@ -102,10 +94,10 @@ def _are_turns(value: Any) -> bool:
 
 
 def are_messages(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else value
-    keys = [*map(plain_name, first)] if isinstance(first, dict) else []
-    has_speaker = any(key in names.IN_MESSAGE["speaker"] for key in keys)
-    return has_speaker or (bool(keys) and str(first.get("type")) in names.ROLES)
+    if not isinstance(first := value[0] if isinstance(value, list) and value else value, dict):
+        return False
+    has_speaker = any(plain_name(key) in names.IN_MESSAGE["speaker"] for key in first)
+    return has_speaker or str(first.get("type")) in names.ROLES
 
 
 def read_statement(record: Any, layout: Layout) -> Conversation:
@@ -114,6 +106,6 @@ def read_statement(record: Any, layout: Layout) -> Conversation:
     if layout.text and not has_field(record, layout.text):
         raise MismatchError(Reason.MISSING_FIELD, f"the record has no {dotted(layout.text)!r}")
     text = text_of(at(record, layout.text or ()))
-    if layout.source.layout != "text" and is_plainly_transcript(text, layout.source):
+    if layout.source.layout != "text" and transcripts.is_plainly_transcript(text, layout.source):
         raise MismatchError(Reason.OTHER_FIELDS, "it is a conversation, and the others are statements")
     return Conversation([Turn(text)], Kind.EXPERIENCE)

@@ -1,4 +1,4 @@
-"""One record, read by one layout: its turns, and then what stands beside them."""
+"""One record, read by one layout: its turns, and then the fields that stand beside them."""
 
 import re
 from collections.abc import Iterable
@@ -8,10 +8,10 @@ from turnmill.blocks import Kind, Role
 from turnmill.reading import names
 from turnmill.reading.layouts.building import Conversation, Turn
 from turnmill.reading.layouts.flags import MASKING, effects_in, is_bad
-from turnmill.reading.layouts.layout import Layout, Others
+from turnmill.reading.layouts.layout import Extras, Layout
 from turnmill.reading.layouts.messages import refuse_attachment
 from turnmill.reading.layouts.pairs import read_pair, read_statement
-from turnmill.reading.layouts.rows import read_row, require_place
+from turnmill.reading.layouts.rows import read_row, require_id_and_order
 from turnmill.reading.layouts.transcripts import read_transcript
 from turnmill.reading.layouts.trees import read_nested_tree
 from turnmill.reading.layouts.turns import read_turns
@@ -22,6 +22,7 @@ from turnmill.reading.problems import AmbiguityError, LeftOut, MismatchError, Re
 from turnmill.reading.values import at, dotted, first_of, is_prose, path_to, trimmed
 
 _MEDIA_SLOT = re.compile("<(image|audio|video)>")
+_TEXT_KEYS = ("parts", "text", "content")
 _READERS = {"turns": read_turns, "pairs": read_pair, "transcript": read_transcript, "text": read_statement}
 
 
@@ -30,135 +31,116 @@ def read_record(record: Any, layout: Layout) -> Iterable[Conversation | LeftOut]
     if layout.name == "tree" and not layout.is_linked:
         return read_nested_tree(record, layout)
     if layout.name in ("rows", "tree"):
-        require_place(record, layout)
+        require_id_and_order(record, layout)
         if layout.continuation is None:
             return read_row(record, layout)
     conversation = _READERS.get(layout.name, read_pair)(record, layout)
     if not isinstance(record, dict):
         return [conversation]
     # What goes with nested turns may stand beside them, or at the top.
-    path = layout.turns or (layout.context or [()])[0]
-    beside = (
-        record | holder if len(path) > 1 and isinstance(holder := at(record, path[:-1]), dict) else record
-    )
-    others = layout.record_extras(beside)
-    if others.keys() <= {"id"} and not (layout.label or layout.system or layout.opening or layout.reasoning):
+    path, turns, beside = layout.turns or (layout.context or [()])[0], conversation.turns, record
+    if len(path) > 1 and isinstance(holder := at(record, path[:-1]), dict):
+        beside = record | holder
+    extras = layout.record_extras(beside)
+    if extras.keys() <= {"id"} and not (layout.label or layout.system or layout.opening or layout.reasoning):
         return [conversation]
-    _require_fit(conversation.turns, beside, layout, others)
-    effects = [
-        *effects_in(beside, layout, is_message=False),
-        *[LeftOut.BAD] * is_bad(at(record, layout.label)),
-    ]
+    _refuse_other_shape(turns, beside, layout, extras)
+    effects = [*effects_in(beside, layout, is_message=False)]
+    effects += [LeftOut.BAD] * is_bad(at(record, layout.label))
     if LeftOut.SKIPPED in effects:
         return [LeftOut.SKIPPED]
-    _refuse_media(conversation.turns, beside, others)
+    _refuse_media(turns, beside, extras)
     if conversation.kind != Kind.EXPERIENCE:
-        _add_what_is_beside(conversation, beside, layout, others)
-        _refuse_unread(conversation.turns, beside, layout, others)
-    if any(each in MASKING for each in effects):
-        for turn in conversation.turns:
-            turn.masked = True
+        conversation.tools = tools_in(extras.value("tools", beside))
+        _add_extras(turns, beside, layout, extras)
+        _refuse_unread(turns, beside, layout, extras)
+    for turn in turns if any(each in MASKING for each in effects) else ():
+        turn.masked = True
     left_out = [each for each in effects if isinstance(each, LeftOut)][:1]
-    return [conversation, *left_out, *[LeftOut.REJECTED] * bool(others.filled("rejected", beside))]
+    return [conversation, *left_out, *[LeftOut.REJECTED] * bool(extras.filled("rejected", beside))]
 
 
-def _require_fit(turns: list[Turn], record: dict[str, Any], layout: Layout, others: Others) -> None:
+def _refuse_other_shape(turns: list[Turn], record: dict[str, Any], layout: Layout, extras: Extras) -> None:
     """Some fields make a record one of another shape, unless the config has settled that."""
-    fields, is_open, groups = layout.source.fields, layout.source.layout == "auto", list[str]()
-    if layout.name == "text" and is_open:
-        groups = ["reply", "turns", "speaker"]
-    elif layout.name in ("pairs", "rows") and not fields.context and len(turns) == 2:
-        groups = ["context"]
-    elif (
-        layout.name == "turns"
-        and is_open
-        and not fields.turns
-        and turns
-        and turns[-1].role in (Role.USER, Role.TOOL)
-    ):
-        groups = ["reply"]
-    if layout.name == "pairs" and is_open and len(turns) == 2 and not layout.id:
-        groups.append("session")
-    said = [turn.text for turn in turns]
-    for key in filter(None, (others.filled(group, record) for group in groups)):
-        if record[key] not in said:
+    name, is_auto, is_pair = layout.name, layout.source.layout == "auto", len(turns) == 2
+    is_statement = is_auto and name == "text"
+    is_unanswered = name == "turns" and turns and turns[-1].role in (Role.USER, Role.TOOL)
+    telling = {
+        "reply": is_statement or (is_auto and is_unanswered and not layout.given.turns),
+        "turns": is_statement,
+        "speaker": is_statement,
+        "context": is_pair and name in ("pairs", "rows") and not layout.given.context,
+        "session": is_pair and is_auto and name == "pairs" and not layout.id,
+    }
+    for key in (extras.filled(group, record) for group, tells in telling.items() if tells):
+        if key and record[key] not in [turn.text for turn in turns]:
             raise MismatchError(Reason.OTHER_FIELDS, f"it has {key!r}, which the others lack")
 
 
-def _refuse_media(turns: list[Turn], record: dict[str, Any], others: Others) -> None:
-    if others.filled("image", record):
+def _refuse_media(turns: list[Turn], record: dict[str, Any], extras: Extras) -> None:
+    if extras.filled("image", record):
         raise RecordError(Reason.MEDIA, "the record has an image")
     # A text may link to the recording that it was taken from.
-    is_linked = others.filled("recording", record) or others.filled("attachment", record)
+    is_linked = extras.filled("recording", record) or extras.filled("attachment", record)
     if is_linked and any(_MEDIA_SLOT.search(turn.text) for turn in turns):
         raise RecordError(Reason.MEDIA, "the text refers to the record's image, audio or video")
     if is_linked and any(turn.role == Role.ASSISTANT for turn in turns):
-        refuse_attachment(record, others)
+        refuse_attachment(record, extras)
 
 
-def _add_what_is_beside(
-    conversation: Conversation, record: dict[str, Any], layout: Layout, others: Others
-) -> None:
-    turns = conversation.turns
-    conversation.tools = tools_in(others.value("tools", record))
+def _add_extras(turns: list[Turn], record: dict[str, Any], layout: Layout, extras: Extras) -> None:
+    """The last reply's reasoning or refusal, an opening turn, and a system prompt."""
     if turns and (last := turns[-1]).role == Role.ASSISTANT:
-        thought, refusal = (
-            at(record, layout.reasoning) or others.value("reasoning", record),
-            others.value("refusal", record),
-        )
-        last.reasoning = last.reasoning or (thought if isinstance(thought, str) else None)
-        last.text = last.text or (refusal if isinstance(refusal, str) else "")
+        if isinstance(thought := at(record, layout.reasoning) or extras.value("reasoning", record), str):
+            last.reasoning = last.reasoning or thought
+        if isinstance(refusal := extras.value("refusal", record), str):
+            last.text = last.text or refusal
     first = next((place for place, turn in enumerate(turns) if turn.role != Role.SYSTEM), len(turns))
-    if trimmed(text := text_of(at(record, layout.opening))) and text not in [
-        each.text for each in turns[: first + 1]
-    ]:
+    text = text_of(at(record, layout.opening))
+    if trimmed(text) and text not in [each.text for each in turns[: first + 1]]:
         is_greeting = first < len(turns) and turns[first].role == Role.USER
         turns.insert(first, Turn(text, role=Role.ASSISTANT if is_greeting else Role.USER))
-    prompts = [at(record, layout.system), *(record[key] for key in others.get("system", ()))]
-    texts = (
-        first_of(each, ("parts", "text", "content")) if isinstance(each, dict) else each for each in prompts
-    )
-    prompt = next((each for each in texts if each and isinstance(each, str | list)), None)
-    if trimmed(text := text_of(prompt)) and not (first and turns[0].text == text):
+    given = [at(record, layout.system), *(record[key] for key in extras.get("system", ()))]
+    prompts = (first_of(each, _TEXT_KEYS) if isinstance(each, dict) else each for each in given)
+    text = text_of(next((each for each in prompts if each and isinstance(each, str | list)), None))
+    if trimmed(text) and not (first and turns[0].text == text):
         turns.insert(0, Turn(text, role=Role.SYSTEM))
 
 
-def _refuse_unread(turns: list[Turn], record: dict[str, Any], layout: Layout, others: Others) -> None:
+def _refuse_unread(turns: list[Turn], record: dict[str, Any], layout: Layout, extras: Extras) -> None:
     """By name, since most sentences beside a conversation only describe it."""
-    rival = others.filled("rival", record) if layout.name in ("pairs", "rows") else None
-    if rival and is_prose(record[rival]) and not layout.source.fields.continuation:
+    second = extras.filled("rewrite", record) if layout.name in ("pairs", "rows") else None
+    if second and is_prose(record[second]) and not layout.given.continuation:
         raise AmbiguityError(
-            f"has a second reply in {rival!r}. If it is the one to train on, set "
-            f"{setting('fields.continuation', rival)}. If not, set {setting('ignore', [rival])}."
+            f"has a second reply in {second!r}. If it is the one to train on, set "
+            f"{setting('fields.continuation', second)}. If not, set {setting('ignore', [second])}."
         )
+    for key, what, remedy in _suspects(turns, record, layout, extras):
+        text = at(record, path_to(key, [record]))
+        if is_prose(text) and not any(trimmed(text) in turn.text for turn in turns):
+            raise AmbiguityError(
+                f"has text in {key!r} that would be left unread. If it is the {what}, set {remedy}. "
+                f"If it is only metadata, set {setting('ignore', key.split('.')[-1:])}."
+            )
+
+
+def _suspects(turns: list[Turn], record: Any, layout: Layout, extras: Extras) -> Iterable[tuple[str, ...]]:
+    """Each field that may be part of the conversation, with which part, and the setting that reads it."""
+    objects = [key for key in extras.get("metadata", ()) if isinstance(record[key], dict)]
+    nested = [f"{a}.{b}" for a in objects for b in layout.record_extras(record[a]).get("system", ())]
+    for key in [*extras.get("instructions", ()), *nested] if layout.ends_in_a_reply else ():
+        yield key, "system prompt", setting("fields.system", key)
     roles = [turn.role for turn in turns if turn.role != Role.SYSTEM]
-    is_listed = layout.name in ("turns", "transcript") and bool(roles)
+    if layout.name not in ("turns", "transcript") or not roles:
+        return
     # A ticket's first words stand beside its comments.
     is_ticket = "subject" in record or layout.turns in (("comments",), ("replies",))
-    is_opened = is_listed and (roles[0] == Role.USER or (roles[0] == Role.UNKNOWN and not is_ticket))
-    is_answered = not is_listed or roles[-1] == Role.ASSISTANT
-    prompts = [*others.get("instructions", ())]
-    for key in (key for key in others.get("metadata", ()) if isinstance(record[key], dict)):
-        prompts += [f"{key}.{inner}" for inner in layout.record_extras(record[key]).get("system", ())]
-    openings = others.get("opening", ()) if is_listed else ()
-    replies = () if is_answered else others.get("reply", ())
-    suspects = [
-        *((key, "system") for key in prompts if layout.ends_in_a_reply),
-        *((key, "opening") for key in openings if not is_opened or plain_name(key) in names.OPENING),
-        *((key, "continuation") for key in replies if plain_name(key) in names.PLAIN_REPLIES),
-    ]
-    for key, part in suspects:
-        if not is_prose(text := at(record, path_to(key, [record]))) or any(
-            trimmed(text) in turn.text for turn in turns
-        ):
-            continue
-        what = {"system": "system prompt", "opening": "first turn", "continuation": "reply"}[part]
-        remedy = setting(f"fields.{part}", key)
-        if part == "continuation":
-            if layout.source.fields.turns or layout.source.fields.text:
-                continue
-            remedy = f"{setting('fields.context', dotted(layout.turns or layout.text or ()))} and {remedy}"
-        raise AmbiguityError(
-            f"has text in {key!r} that would be left unread. If it is the {what}, set {remedy}. "
-            f"If it is only metadata, set {setting('ignore', key.split('.')[-1:])}."
-        )
+    is_opened = roles[0] == Role.USER or (roles[0] == Role.UNKNOWN and not is_ticket)
+    for key in extras.get("opening", ()):
+        if not is_opened or plain_name(key) in names.OPENING:
+            yield key, "first turn", setting("fields.opening", key)
+    is_settled = roles[-1] == Role.ASSISTANT or layout.given.turns or layout.given.text
+    for key in extras.get("reply", ()):
+        if not is_settled and plain_name(key) in names.PLAIN_REPLIES:
+            context = setting("fields.context", dotted(layout.turns or layout.text or ()))
+            yield key, "reply", f"{context} and {setting('fields.continuation', key)}"

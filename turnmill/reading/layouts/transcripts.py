@@ -1,26 +1,44 @@
 """Conversations in one string, whose turns start with a label or a token, or end in a separator."""
 
 import re
-from itertools import pairwise
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import islice, pairwise
+from typing import Any, NamedTuple
 
 from turnmill.config import Source
+from turnmill.limits import MAX_UTTERANCES
 from turnmill.reading import names
 from turnmill.reading.layouts.building import Conversation, Turn
-from turnmill.reading.layouts.labels import (
-    TIME,
-    is_with_a_model,
-    labels_in,
-    opening_label,
-)
 from turnmill.reading.layouts.layout import Layout
-from turnmill.reading.layouts.sequence import has_newest_first
+from turnmill.reading.layouts.order import has_newest_first, sort_keys
 from turnmill.reading.names import plain_name
+from turnmill.reading.presets.spellings import hh_rlhf
 from turnmill.reading.presets.spellings.chat_templates import looks_rendered, rendered_turns
 from turnmill.reading.presets.spellings.ubuntu import is_separated, pieces_of, separator_in
-from turnmill.reading.problems import LeftOut, MismatchError, Reason
+from turnmill.reading.problems import LeftOut, MismatchError, Reason, refuse_too_many
 from turnmill.reading.values import NO_FIELD, at, dotted, is_prose, trimmed, unpacked
 
+TIME = (
+    r"[\[(]?(?:[\d/.-]{6,10},?[\ T])?\d\d?:\d\d(?::\d\d)?(?:[.,]\d+)?(?:\s?[AaPp][Mm]|Z|[+-]\d\d:\d\d)?[\])]?"
+)
+_LABEL = re.compile(
+    rf"""
+    (?: ^[ \t\ufeff\u200e]*+ (?P<stamp> {TIME}[ \t]+(?:-\ )?)? | (?=\#\#\#\ (?:Human|Assistant):) )
+    (?: \[ (?P<square> [^\W\d][^\[\]\n]{{0,39}} ) \] (?!\() :?
+      | < (?P<angle> [^\W\d][^<>\s]{{0,39}} ) > :?
+      | (?:\#{{1,3}}\ ?|\*\*)?
+        (?P<colon> [^\W\d][\w.'\u2019\#\ -]{{0,39}}? (?:\ \([^\W\d][^()\n]{{0,29}}\))?
+          | (?(stamp) [^\s:][^:\n]{{0,39}}? | (?!)) )  # after a time stamp, anything is a name
+        \#? (?:\ {TIME})? (?:\*\*)? \ ? [:\uff1a] (?!//|(?<=\d:)\d) (?:\*\*)?
+    )""",
+    re.VERBOSE | re.MULTILINE,
+)
+_IN_ONE_LINE = re.compile(
+    r"(?:\A|(?<=\s))(?P<colon>User|Human|Customer|Client|Caller|Assistant|Agent|Bot|AI):"
+)
+# For Arrow, which need show Python only the texts that start like this or hold a separator.
+MAY_BE_LABELLED = r"^\s*[^\n]{1,80}[:\]>\x{ff1a}]"
 _STAMPED = re.compile(rf"[ \t\u200e]*{TIME}[ \t]")
 # A line that is only a time, or a subtitle's number and times. A bare `10:30` may be an answer.
 _STAMP_LINES = re.compile(rf"(?m)^(?:(?:\d+\n)?{TIME} --> .*|(?=[\[(]|\S+:\d\d:){TIME} *)$\n?")
@@ -40,6 +58,14 @@ _CHARACTERS_JUDGED = 20_000
 _TITLE_LINES = 5
 
 
+class _Label(NamedTuple):
+    """What starts a turn, such as `Ana:` or `[10:02] <bo>`."""
+
+    speaker: str
+    start: int
+    stop: int
+
+
 def read_transcript(record: Any, layout: Layout) -> Conversation:
     text, source = unpacked(at(record, layout.text or ())), layout.source
     if isinstance(text, list) and all(isinstance(line, str) for line in text):
@@ -52,7 +78,7 @@ def read_transcript(record: Any, layout: Layout) -> Conversation:
         return Conversation(turns_of_strings(pieces_of(text, separator), layout))
     if rendered := rendered_turns(text):
         return Conversation(spoken_turns(rendered, layout))
-    found = labels_in(text, source)
+    found = _labels_in(text, source)
     is_chance = len(found) == 1 and source.layout == "auto" and not layout.roles[found[0].speaker]
     if (is_chance or not found) and trimmed(text):
         raise MismatchError(Reason.NO_LABELS, "no line starts with a speaker. Set `speakers` or `separator`.")
@@ -60,12 +86,12 @@ def read_transcript(record: Any, layout: Layout) -> Conversation:
     turns = [Turn(text[: stops[0]])] if trimmed(text[: stops[0]]) else []
     for label, stop in zip(found, stops[1:], strict=True):
         turns.append(Turn(text[label.stop : stop], label.speaker, layout.roles[label.speaker]))
-    if is_with_a_model(found):
+    if _is_with_a_model(found):
         return Conversation(turns)  # whose answers may hold anything
-    stamps = [
-        stamp[0].strip(" \t\u200e[]()") for label in found if (stamp := _STAMPED.match(text, label.start))
-    ]
-    if len(stamps) == len(turns) > 1 and layout.order is None and has_newest_first(stamps, layout):
+    matches = (_STAMPED.match(text, label.start) for label in found)
+    stamps = [match[0].strip(" \t\u200e[]()") for match in matches if match]
+    may_be_reversed = len(stamps) == len(turns) > 1 and layout.order is None
+    if may_be_reversed and has_newest_first(stamps, sort_keys(stamps, source.dates)):
         turns.reverse()
     return Conversation(_without_notices(turns, is_stamped=2 * len(stamps) > len(found)))
 
@@ -88,10 +114,10 @@ def _without_notices(turns: list[Turn], is_stamped: bool) -> list[Turn]:
 
 def labelled_pair(prompt: str, reply: str, source: Source) -> list[tuple[str, str]]:
     """The turns of a prompt that is a transcript, and ends with the label of the reply's speaker."""
-    found = labels_in(prompt, source) if prompt.rstrip().endswith(":") else []
+    found = _labels_in(prompt, source) if prompt.rstrip().endswith(":") else []
     if len(found) < 2 or trimmed(prompt[: found[0].start] + prompt[found[-1].stop :]):
         return []
-    if not all(plain_name(label.speaker) in names.ROLES for label in found):
+    if not all(names.is_role(label.speaker) for label in found):
         return []
     said = [prompt[one.stop : other.start] for one, other in pairwise(found)]
     return [*zip((label.speaker for label in found), [*said, reply.removeprefix(prompt)], strict=True)]
@@ -103,7 +129,7 @@ def spoken_turns(rendered: list[tuple[str, str]], layout: Layout) -> list[Turn]:
 
 def turns_of_strings(texts: list[str], layout: Layout) -> list[Turn]:
     """With their labels as the speakers, if most of them start with one."""
-    found = [None if layout.speaker == NO_FIELD else opening_label(text, layout.source) for text in texts]
+    found = [None if layout.speaker == NO_FIELD else _opening_label(text, layout.source) for text in texts]
     labelled = [label for label in found if label]
     is_chance = len(labelled) == 1 and not layout.roles[labelled[0].speaker]
     if is_chance or 2 * len(labelled) <= len(texts):
@@ -118,13 +144,9 @@ def is_transcript(text: Any, source: Source, is_named: bool = False) -> bool:
     """`is_named` says that transcripts usually go by the name of its field."""
     if not isinstance(text, str):
         return False
-    if (
-        (source.separator in text)
-        if source.separator
-        else separator_in(text) or len(rendered_turns(text)) > 1
-    ):
+    if source.separator in text if source.separator else separator_in(text) or len(rendered_turns(text)) > 1:
         return True
-    found = labels_in(text[:_CHARACTERS_JUDGED], source)
+    found = _labels_in(text[:_CHARACTERS_JUDGED], source)
     speakers = [plain_name(label.speaker) for label in found]
     if len(set(speakers)) < 2 or text.count("\n", 0, found[0].start) > _TITLE_LINES:
         return False
@@ -140,15 +162,80 @@ def is_transcript_file(text: str, source: Source) -> bool:
     if source.speakers or source.separator or separator_in(text):
         return True
     text = text[:_CHARACTERS_JUDGED]
-    found, lines = labels_in(text, source), sum(bool(line.strip()) for line in text.split("\n"))
+    found, lines = _labels_in(text, source), sum(bool(line.strip()) for line in text.split("\n"))
     if 1 < len(found) == lines:
         return True
-    has_roles = any(plain_name(label.speaker) in names.ROLES for label in found)
+    has_roles = any(names.is_role(label.speaker) for label in found)
     return is_transcript(text, source) and (has_roles or 4 * len(found) >= lines)
 
 
 def is_plainly_transcript(text: str, source: Source) -> bool:
     """Whether a text is one even among statements. With `User :`, it may be a prompt that someone typed."""
-    label = opening_label(text, source)
+    label = _opening_label(text, source)
     is_labelled = bool(label and not text[: label.stop].endswith(" :")) and is_transcript_file(text, source)
     return is_labelled or looks_rendered(text) or is_separated(text)
+
+
+def _opening_label(text: str, source: Source) -> _Label | None:
+    space = len(text) - len(text.lstrip())
+    label = next(_candidates(text[space : space + 100], source), None)
+    return label[1]._replace(stop=space + label[1].stop) if label and label[1].start == 0 else None
+
+
+def _labels_in(text: str, source: Source) -> list[_Label]:
+    """The labels that start turns."""
+    if text.startswith(hh_rlhf.OPENING) and not source.speakers:
+        return _labels_by(hh_rlhf.LABEL, text)
+    candidates = list(islice(_candidates(text, source), MAX_UTTERANCES + 1))
+    refuse_too_many(len(candidates), "a transcript")
+    if len(candidates) == 1 and _IN_ONE_LINE.match(text) and not source.speakers:
+        return _labels_by(_IN_ONE_LINE, text)
+    styles: dict[str | None, list[_Label]] = defaultdict(list)
+    for style, label in candidates:
+        styles[style].append(label)
+    # A heading above the conversation may be written in another way.
+    found = next(filter(_is_conversation, styles.values()), next(iter(styles.values()), []))
+    with_roles = {plain_name(name) for name in source.roles}.union(names.ROLES, names.THIRD_PARTIES)
+    if _is_with_a_model(found) and not source.speakers:
+        return [label for label in found if plain_name(label.speaker) in with_roles]
+    known = with_roles.union(plain_name(label.speaker) for label in found)
+    return [label for _, label in candidates if plain_name(label.speaker) in known]
+
+
+def _labels_by(pattern: re.Pattern[str], text: str) -> list[_Label]:
+    return [_Label(m["colon"], *m.span()) for m in islice(pattern.finditer(text), MAX_UTTERANCES + 1)]
+
+
+def _is_with_a_model(found: list[_Label]) -> bool:
+    spoken = {plain_name(label.speaker) for label in found}
+    return not spoken.isdisjoint(names.MODEL_LABELS) and not spoken.isdisjoint(names.PROMPTER_LABELS)
+
+
+def _is_conversation(found: list[_Label]) -> bool:
+    """Whether a speaker comes back, or has a role."""
+    speakers = {plain_name(label.speaker) for label in found}
+    return len(speakers) < len(found) or not speakers.isdisjoint(names.ROLES)
+
+
+def _candidates(text: str, source: Source) -> Iterator[tuple[str | None, _Label]]:
+    listed = {plain_name(name) for name in source.speakers}
+    given = {plain_name(name) for name in source.roles}
+    matches = list(islice(_LABEL.finditer(text), 2 * MAX_UTTERANCES))
+    refuse_too_many(len(matches) // 2 + 1, "a transcript")
+    uses = Counter(match[match.lastgroup or 0] for match in matches)
+    for match in matches:
+        speaker = match[match.lastgroup or 0].strip()
+        name, is_likely = plain_name(speaker), bool(match["stamp"]) or uses[speaker] > 1
+        if name in listed if listed else name in given or _could_be_name(speaker, is_likely):
+            yield match.lastgroup, _Label(speaker, *match.span())
+
+
+def _could_be_name(label: str, is_likely: bool) -> bool:
+    """Tells `Dr. Lee:` and `customer service:` from `Step 2:` and `The problem is:`."""
+    words = label.partition(" (")[0].split()
+    if plain_name(words[0]).rstrip("0123456789") in names.NOT_LABELS or len(words) > 4:
+        return False
+    is_title = not any(word[0].islower() and word not in names.NAME_PARTICLES for word in words)
+    has_role = len(words) == 2 and any(plain_name(word) in (*names.ROLES, "speaker") for word in words)
+    is_lower_case = is_likely and len(words) == 2 and not words[0].istitle()
+    return len(words) == 1 or is_title or has_role or is_lower_case

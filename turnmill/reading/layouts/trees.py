@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from turnmill.ledger import Count, Reject
+from turnmill.ledger import Count
 from turnmill.reading.formats.batches import Batch, reject_of
-from turnmill.reading.layouts.building import Conversation, Turn
+from turnmill.reading.layouts.building import Conversation, Item, Turn
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.messages import has_content, turns_of
 from turnmill.reading.presets.spellings.oasst import rank_of
@@ -33,9 +33,8 @@ class _Node:
 def read_nested_tree(record: Any, layout: Layout) -> Iterator[Conversation]:
     message = at(record, layout.turns)
     if not isinstance(message, dict) or not has_content(message, layout):
-        raise MismatchError(
-            Reason.MISSING_FIELD, f"the record has no {dotted(layout.turns or layout.text or ())!r}"
-        )
+        name = dotted(layout.turns or layout.text or ())
+        raise MismatchError(Reason.MISSING_FIELD, f"the record has no {name!r}")
     root = _Node(message, turns_of(message, layout))
     waiting = [root]
     for node in waiting:
@@ -47,11 +46,9 @@ def read_nested_tree(record: Any, layout: Layout) -> Iterator[Conversation]:
     return _branches(root, layout)
 
 
-def read_linked_rows(
-    batches: Iterable[Batch], shard: Shard, layout: Layout
-) -> Iterator[Conversation | Reject | Count]:
+def read_linked_rows(batches: Iterable[Batch], shard: Shard, layout: Layout) -> Iterator[Item]:
     """The trees of one file, in the order of their roots."""
-    nodes: dict[tuple[str | None, str], _Node] = {}
+    nodes: dict[tuple[str, str], _Node] = {}
     for batch in batches:
         yield from batch.rejects
         for index, row in enumerate(batch.values()):
@@ -62,14 +59,10 @@ def read_linked_rows(
                 yield batch.reject(index, error)
     unreached = set(nodes.values())
     for root in _linked(nodes, layout):
-        for conversation in _branches(root, layout):
-            conversation.id = layout.id_of(root.message) or as_key(at(root.message, layout.message_id))
-            conversation.record, conversation.shard, conversation.number = (
-                root.message,
-                shard.name,
-                root.number,
-            )
-            yield conversation
+        for each in _branches(root, layout):
+            each.id = layout.id_of(root.message) or as_key(at(root.message, layout.message_id))
+            each.record, each.shard, each.number = root.message, shard.name, root.number
+            yield each
         tree = [root]
         for node in tree:
             tree += node.replies
@@ -80,7 +73,7 @@ def read_linked_rows(
         yield reject_of(shard, node.number, orphaned, as_json(node.message))
 
 
-def _add_row(nodes: dict[tuple[str | None, str], _Node], row: Any, number: int, layout: Layout) -> bool:
+def _add_row(nodes: dict[tuple[str, str], _Node], row: Any, number: int, layout: Layout) -> bool:
     """False for a row that is there already."""
     if isinstance(row, RecordError):
         raise row
@@ -88,13 +81,15 @@ def _add_row(nodes: dict[tuple[str | None, str], _Node], row: Any, number: int, 
     if key is None or not isinstance(row, dict):
         raise RecordError(Reason.MISSING_FIELD, f"the row has no {dotted(layout.message_id or ())!r}")
     node = _Node(row, turns_of(row, layout), number)
-    first = nodes.setdefault((_scope(row, layout), key), node)
+    # Message ids need only differ within a conversation.
+    scope = "/".join(as_key(at(row, path)) or "" for path in layout.id or ())
+    first = nodes.setdefault((scope, key), node)
     if first.message != row:
         raise RecordError(Reason.BAD_LINK, f"record {first.number} has the same message id")
     return first is node
 
 
-def _linked(nodes: dict[tuple[str | None, str], _Node], layout: Layout) -> list[_Node]:
+def _linked(nodes: dict[tuple[str, str], _Node], layout: Layout) -> list[_Node]:
     """Give each row its replies, and return the roots."""
     roots = []
     for (scope, _), node in nodes.items():
@@ -106,11 +101,6 @@ def _linked(nodes: dict[tuple[str | None, str], _Node], layout: Layout) -> list[
         elif parent or key is None or key.lower() in _NO_PARENT:
             roots.append(node)
     return roots
-
-
-def _scope(row: Any, layout: Layout) -> str | None:
-    """Message ids need only differ within a conversation."""
-    return "/".join(as_key(at(row, path)) or "" for path in layout.id or ()) or None
 
 
 def _branches(root: _Node, layout: Layout) -> Iterator[Conversation]:

@@ -1,119 +1,81 @@
-"""Records that hold a list of turns."""
+"""Records that hold a list of turns: messages, strings, `[speaker, text]`, or prompts with their replies."""
 
+import re
+from collections import defaultdict
+from itertools import pairwise
 from typing import Any
+
+import numpy as np
+import pyarrow as pa
 
 from turnmill.blocks import Role
 from turnmill.reading import names
+from turnmill.reading.layouts import messages
 from turnmill.reading.layouts.building import Conversation, Turn
-from turnmill.reading.layouts.flags import MASKING, effects_in
+from turnmill.reading.layouts.flags import effects_in
 from turnmill.reading.layouts.layout import Layout
-from turnmill.reading.layouts.messages import (
-    has_content,
-    reply_in,
-    speaker_text,
-    turns_of_all,
-    turns_of_parts,
-)
-from turnmill.reading.layouts.sequence import in_order, with_calls_in_place
+from turnmill.reading.layouts.order import descend, has_newest_first, hours_of, order_text, sort_keys
 from turnmill.reading.layouts.transcripts import turns_of_strings
+from turnmill.reading.names import plain_name
 from turnmill.reading.presets.spellings.content_parts import Parts, text_of
-from turnmill.reading.problems import LeftOut, MismatchError, Reason, RecordError, refuse_too_many
-from turnmill.reading.values import NO_FIELD, Path, at, dotted, has_field, is_prose, unpacked
+from turnmill.reading.problems import (
+    AmbiguityError,
+    MismatchError,
+    Reason,
+    RecordError,
+    refuse_too_many,
+    setting,
+)
+from turnmill.reading.values import NO_FIELD, Path, as_key, at, dotted, has_field, is_prose, unpacked
+
+_CALL_ID = re.compile(r'\{"id":"([^"]*)","name":')
+_NO_OBJECT = Reason.WRONG_TYPE, "a turn is not an object"
 
 
 def read_turns(record: Any, layout: Layout) -> Conversation:
     items = unpacked(at(record, layout.turns))
     if not isinstance(items, list):
-        name, is_absent = dotted(layout.turns) or "list of turns", items is None or not layout.turns
-        if is_absent:
+        name = dotted(layout.turns) or "list of turns"
+        if items is None or not layout.turns:
             raise MismatchError(Reason.MISSING_FIELD, f"the record has no {name}")
         raise MismatchError(Reason.WRONG_TYPE, f"{name} is not a list")
     if layout.continuation:
-        listed = in_order(items, layout)
-        return Conversation([turn for item in listed for turn in turns_of_exchange(item, layout)])
-    if items and not isinstance(items[0], dict | list):
-        return Conversation(_turns_of_strings(items, record, layout))
-    if items and isinstance(items[0], list):
-        if layout.speaker != ("1",):
-            raise MismatchError(Reason.WRONG_TYPE, "a turn is not an object")
-        said = ((speaker_text(speaker), text) for speaker, text in map(_two, items))
-        return Conversation([Turn(text_of(text), each, layout.roles[each]) for each, text in said])
-    return Conversation(turns_of_messages(items, layout))
+        return Conversation([turn for item in _in_order(items, layout) for turn in _exchange(item, layout)])
+    if not items or isinstance(items[0], dict):
+        return Conversation(turns_of_messages(items, layout))
+    if not isinstance(items[0], list):
+        return Conversation(_strings(items, record, layout))
+    if layout.speaker != ("1",):
+        raise MismatchError(*_NO_OBJECT)
+    said = ((messages.speaker_text(speaker), text) for speaker, text in map(_two, items))
+    return Conversation([Turn(text_of(text), each, layout.roles[each]) for each, text in said])
 
 
 def turns_of_messages(items: list[Any], layout: Layout) -> list[Turn]:
     refuse_too_many(len(items), "a record")
     if {*map(type, items)} - {dict}:
-        raise RecordError(Reason.WRONG_TYPE, "a turn is not an object")
+        raise RecordError(*_NO_OBJECT)
     key = layout.text[0] if layout.text else None
-    if bare := [item for item in items if key not in item and not has_content(item, layout)]:
+    if bare := [item for item in items if key not in item and not messages.has_content(item, layout)]:
         name = dotted(layout.text or ("text",))
         if len(bare) == len(items):
             raise MismatchError(Reason.MISSING_FIELD, f"no turn has {name!r}")
         if any(is_prose(value) for item in bare for key, value in item.items() if (key,) != layout.speaker):
             raise MismatchError(Reason.MISSING_FIELD, f"a turn has words, but no {name!r}")
-    return with_calls_in_place(turns_of_all(in_order(items, layout), layout))
-
-
-def _turns_of_strings(items: list[Any], record: Any, layout: Layout) -> list[Turn]:
-    if any(isinstance(item, dict) for item in items) or not any(isinstance(item, str) for item in items):
-        raise MismatchError(Reason.WRONG_TYPE, "a turn is not an object")
-    path, texts = speaker_list(record, layout), [text_of(item) for item in items]
-    if path is None:
-        return turns_of_strings(texts, layout)
-    speakers, roles = [speaker_text(each) for each in unpacked(at(record, path))], layout.roles_in(path[-1])
-    if len(speakers) != len(items):
-        raise RecordError(Reason.WRONG_TYPE, f"there are {len(items)} turns but {len(speakers)} speakers")
-    return [Turn(text, each, roles[each]) for text, each in zip(texts, speakers, strict=True)]
-
-
-def speaker_list(record: Any, layout: Layout) -> Path | None:
-    """The list of speakers that runs beside a list of texts."""
-    if isinstance(unpacked(at(record, layout.speaker)), list):
-        return layout.speaker
-    holder, texts = at(record, layout.turns[:-1]), unpacked(at(record, layout.turns))
-    if layout.speaker == NO_FIELD or not isinstance(holder, dict):
-        return None
-    if given := layout.source.fields.speaker:
-        raise MismatchError(Reason.MISSING_FIELD, f"the record has no list in {given!r}")
-    beside = ((key, unpacked(holder[key])) for key in layout.record_extras(holder).get("speakers", ()))
-    keys = (key for key, found in beside if isinstance(found, list) and len(found) == len(texts))
-    return next(((*layout.turns[:-1], key) for key in keys), None)
-
-
-def turns_of_exchange(item: Any, layout: Layout) -> list[Turn]:
-    """A prompt and its reply, as the fields of an object or as a list of two."""
-    paths = (*(layout.context or ())[:1], layout.continuation)
-    if isinstance(item, dict) and any(has_field(item, path) for path in paths):
-        (prompt, reply), message = (at(item, path) for path in paths), item
-    elif isinstance(item, list):
-        (prompt, reply), message = _two(item), None
-    else:
-        raise MismatchError(Reason.MISSING_FIELD, "a turn is not a prompt with its reply, as the others are")
-    system = layout.record_extras(item).value("system", item) if message else None
-    effects = [*effects_in(item, layout, is_message=True)] if message else []
-    reasons = [each for each in effects if isinstance(each, LeftOut)]
-    if gone := [each for each in reasons if each not in MASKING]:
-        return [Turn("", left_out=gone[0])]
-    replies = turns_of_reply(reply, layout, message)
-    replies[-1].masked, replies[-1].left_out = (
-        any(each in MASKING for each in effects),
-        next(iter(reasons), None),
-    )
-    opening = [Turn(system, None, Role.SYSTEM, message)] if isinstance(system, str) else []
-    return [
-        *opening,
-        Turn(text_of(prompt), None, Role.USER, message),
-        *replies,
-    ]
+    turns = messages.turns_of_all(_in_order(items, layout), layout)
+    if not any(turn.call_id or turn.reasoning for turn in turns):
+        return turns
+    early = early_results([turn.calls for turn in turns], [turn.call_id for turn in turns])
+    places = sorted(range(len(turns)), key=lambda place: early[place] + 0.5 if place in early else place)
+    return _with_reasoning_attached([turns[place] for place in places])
 
 
 def turns_of_reply(reply: Any, layout: Layout, message: Any = None) -> list[Turn]:
     if isinstance(reply, list) and len(reply) > 1 and isinstance(reply[0], str):
         raise RecordError(Reason.WRONG_TYPE, "the continuation is a list of several texts")
     found = Parts()
-    found.add(reply_in(reply, layout))
-    return turns_of_parts(found, Turn("", None, Role.ASSISTANT, message))
+    found.add(messages.reply_in(reply, layout))
+    return messages.turns_of_parts(found, Turn("", None, Role.ASSISTANT, message))
 
 
 def turns_of_history(items: list[Any], layout: Layout) -> list[Turn]:
@@ -124,13 +86,157 @@ def turns_of_history(items: list[Any], layout: Layout) -> list[Turn]:
         return turns_of_strings([text_of(item) for item in items], layout)
     turns = []
     for first, second in map(_two, items):
-        is_spoken = str(first).lower() in names.ROLES
-        spoken = [Turn(text_of(second), first, layout.roles[first])] if is_spoken else None
-        turns += spoken or turns_of_exchange([first, second], layout)
+        if str(first).lower() in names.ROLES:
+            turns.append(Turn(text_of(second), first, layout.roles[first]))
+        else:
+            turns += _exchange([first, second], layout)
     return turns
 
 
-def _two(item: Any) -> tuple[Any, Any]:
+def speaker_list(record: Any, layout: Layout) -> Path | None:
+    """The list of speakers that runs beside a list of texts."""
+    if isinstance(unpacked(at(record, layout.speaker)), list):
+        return layout.speaker
+    holder, texts = at(record, layout.turns[:-1]), unpacked(at(record, layout.turns))
+    if layout.speaker == NO_FIELD or not isinstance(holder, dict):
+        return None
+    if layout.given.speaker:
+        raise MismatchError(Reason.MISSING_FIELD, f"the record has no list in {layout.given.speaker!r}")
+    beside = ((key, unpacked(holder[key])) for key in layout.record_extras(holder).get("speakers", ()))
+    keys = (key for key, found in beside if isinstance(found, list) and len(found) == len(texts))
+    return next(((*layout.turns[:-1], key) for key in keys), None)
+
+
+def _strings(items: list[Any], record: Any, layout: Layout) -> list[Turn]:
+    if any(isinstance(item, dict) for item in items) or not any(isinstance(item, str) for item in items):
+        raise MismatchError(*_NO_OBJECT)
+    path, texts = speaker_list(record, layout), [text_of(item) for item in items]
+    if path is None:
+        return turns_of_strings(texts, layout)
+    speakers, roles = [*map(messages.speaker_text, unpacked(at(record, path)))], layout.roles_in(path[-1])
+    if len(speakers) != len(items):
+        raise RecordError(Reason.WRONG_TYPE, f"there are {len(items)} turns but {len(speakers)} speakers")
+    return [Turn(text, each, roles[each]) for text, each in zip(texts, speakers, strict=True)]
+
+
+def _exchange(item: Any, layout: Layout) -> list[Turn]:
+    """A prompt and its reply, as a list of two or as the fields of an object."""
+    if isinstance(item, list):
+        prompt, reply = _two(item)
+        return [Turn(text_of(prompt), role=Role.USER), *turns_of_reply(reply, layout)]
+    paths = (*(layout.context or ())[:1], layout.continuation)
+    if not (isinstance(item, dict) and any(has_field(item, path) for path in paths)):
+        raise MismatchError(Reason.MISSING_FIELD, "a turn is not a prompt with its reply, as the others are")
+    effects, system = [*effects_in(item, layout, True)], layout.record_extras(item).value("system", item)
+    if reason := messages.dropped_for(effects):
+        return [Turn("", left_out=reason)]
+    replies = turns_of_reply(at(item, paths[-1]), layout, item)
+    messages.apply_flags(replies[-1], effects)
+    opening = [Turn(system, None, Role.SYSTEM, item)] if isinstance(system, str) else []
+    return [*opening, Turn(text_of(at(item, paths[0])), None, Role.USER, item), *replies]
+
+
+def _two(item: Any) -> list[Any]:
     if not isinstance(item, list) or len(item) != 2:
         raise RecordError(Reason.WRONG_TYPE, "a turn is not a list of two, as the others are")
-    return item[0], item[1]
+    return item
+
+
+def time_path(message: dict[str, Any], layout: Layout) -> Path:
+    """Where a message has its time or its count, or else where its metadata has. Empty if neither has."""
+    for path in [(), *((key,) for key in layout.message_extras(message).get("metadata", ()))]:
+        holder = at(message, path)
+        if isinstance(holder, dict) and (keys := layout.message_extras(holder).get("time")):
+            return *path, keys[0]
+    return ()
+
+
+def _in_order(items: list[Any], layout: Layout) -> list[Any]:
+    """By `fields.order`, or by the turns' own times where those go back. Of branches, the last one."""
+    if len(items) < 2 or not isinstance(items[-1], dict):
+        return items
+    extras = layout.message_extras(items[-1])
+    if layout.parent or "parent" in extras:
+        items = _on_last_branch(items, layout.parent or (extras["parent"][0],), layout)
+    if "variant" in extras:
+        _refuse_variants(items, extras["variant"][0], layout)
+    if not (paths := layout.order):
+        if layout.order is not None or not extras or not (time := time_path(items[-1], layout)):
+            return items
+        paths = (time,)
+    texts = [order_text(item, paths) for item in items]
+    keys = sort_keys(texts, layout.source.dates)
+    if keys is None and layout.order:
+        detail = f"a turn's {dotted(paths[-1])!r} is missing, or is not a number or a time"
+        raise RecordError(Reason.BAD_ORDER, detail)
+    if keys is None or keys == sorted(keys):
+        return items
+    # Ties keep their order, which in a list that has the newest first is the reverse one.
+    places = sorted(range(len(items)), key=keys.__getitem__)
+    ordered = items[::-1] if descend(keys) else [items[place] for place in places]
+    if layout.order or has_newest_first(texts, keys):
+        return ordered
+    # A counter may start again, and so may a time without its date.
+    if plain_name(paths[0][-1]) in names.POSITION or not np.isnan(hours_of(pa.array(texts))).all():
+        return items
+    # Two clocks may disagree by a little. Speakers who take turns only as listed show that they do.
+    return items if _takes_turns(items, layout) and not _takes_turns(ordered, layout) else ordered
+
+
+def _takes_turns(items: list[Any], layout: Layout) -> bool:
+    return all(at(one, layout.speaker) != at(other, layout.speaker) for one, other in pairwise(items))
+
+
+def _refuse_variants(items: list[Any], key: str, layout: Layout) -> None:
+    for two in () if plain_name(key) in map(plain_name, layout.source.skip) else pairwise(items):
+        first, second = (as_key(at(each, (key,))) for each in two)
+        if first and second and first != second and not _takes_turns([*two], layout):
+            raise AmbiguityError(
+                f"has replies in a row that differ in {key!r}, as regenerated ones do. To leave one out, "
+                f"set `skip: {{{key}: {first!r:.40}}}`. To merge them, set {setting('ignore', [key])}."
+            )
+
+
+def _on_last_branch(items: list[Any], parent: Path, layout: Layout) -> list[Any]:
+    """The messages on other branches are flagged as discarded."""
+    parents = [as_key(at(item, parent)) for item in items]
+    own = next((key for key in items[-1] if plain_name(key) in names.MESSAGE_ID), "")
+    places = {as_key(at(item, layout.message_id or (own,))): place for place, item in enumerate(items)}
+    # Where only some messages name a parent, they quote it.
+    if len(set(parents)) == len(parents) or len(places) < len(items) or None in parents[1:]:
+        return items
+    if layout.parent is None:
+        raise AmbiguityError(
+            f"has turns that branch: several have the same {parent[0]!r}, as regenerated replies do. Set "
+            f"{setting('fields.turns', dotted(layout.turns))} and {setting('fields.parent', parent[0])} to "
+            f"follow the last branch. To read them all in a row, set {setting('ignore', parent)}."
+            if layout.turns
+            else f"has turns that branch by {parent[0]!r}. Choose a branch with `reader: FILE:FUNCTION`."
+        )
+    kept, place = set[int](), len(items) - 1
+    while place not in kept:
+        kept.add(place)
+        place = places.get(parents[place], place)
+    return [item if place in kept else item | {"discarded": True} for place, item in enumerate(items)]
+
+
+def early_results(calls: list[str | None], call_ids: list[str | None]) -> dict[int, int]:
+    """The place of each result that stands before its call, and of that call. Calls may share an id."""
+    places: dict[str | None, list[int]] = defaultdict(list)
+    for place, listed in enumerate(calls):
+        for call_id in _CALL_ID.findall(listed) if listed else ():
+            places[call_id].append(place)
+    results = enumerate(map(places.get, call_ids))
+    return {place: called.pop(0) for place, called in results if called and called[0] > place}
+
+
+def _with_reasoning_attached(turns: list[Turn]) -> list[Turn]:
+    """Reasoning that stands alone goes into the assistant's next turn, unless it merges with the last one."""
+    kept = turns[:1]
+    for last, turn in pairwise(turns):
+        is_alone = last.reasoning and not (last.text or last.calls or last.left_out)
+        merges = len(kept) > 1 and last.speaker and kept[-2].speaker == last.speaker and not kept[-2].calls
+        if is_alone and not merges and turn.role == Role.ASSISTANT and not turn.reasoning:
+            turn.reasoning = kept.pop().reasoning
+        kept.append(turn)
+    return kept
