@@ -1,6 +1,7 @@
 """The few shapes from which all the transforms are put together.
 
-They pickle what they group. Beam would do so at each step, to learn its size, and a list item by item.
+A single element, such as a `Draft`, fans out into tasks. Their results come back to it as a side input, so
+they describe blocks or files and never hold their data.
 """
 
 import pickle
@@ -94,41 +95,23 @@ class FanOut(beam.PTransform):
         )
 
 
-class Collect(beam.PTransform):
-    """Calls `function` once: with the first input's only element, and a list for each other input.
+class RunTasks(FanOut):
+    """The same where each task is a callable. Out: what they return."""
 
-    The elements describe blocks or files, and never hold their data.
-    """
-
-    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
-        super().__init__()
-        self._function, self._args = function, args
-
-    def expand(self, inputs: Any) -> beam.PCollection:
-        tagged = (
-            each | f"Tag {index}" >> map_each(_tagged, index).with_output_types(tuple[int, Any])
-            for index, each in enumerate(inputs)
-        )
-        return (
-            tuple(tagged)
-            | beam.Flatten()
-            | beam.GroupByKey()
-            | "Call" >> map_each(_call_with_lists, self._function, len(inputs), self._args)
-        )
+    def expand(self, whole: beam.PCollection) -> beam.PCollection:
+        return super().expand(whole) | "Work" >> map_each(call)
 
 
 class ForEach(beam.PTransform):
-    """Calls each of the tasks that `plan` makes of a single element, and then `fold(element, results)`."""
+    """Runs the tasks that `plan` makes of a single element. Out: `fold(element, results)`."""
 
-    def __init__(
-        self, activity: str, plan: Callable[[Any], Iterable[Callable[[], Any]]], fold: Callable[..., Any]
-    ) -> None:
+    def __init__(self, activity: str, plan: Callable[..., Iterable[Any]], fold: Callable[..., Any]) -> None:
         super().__init__(activity)
         self._plan, self._fold = plan, fold
 
     def expand(self, whole: beam.PCollection) -> beam.PCollection:
-        results = whole | FanOut(self.label, self._plan) | "Work" >> map_each(call)
-        return (whole, results) | "Fold" >> Collect(self._fold)
+        results = whole | RunTasks(self.label, self._plan)
+        return whole | "Fold" >> map_each(self._fold, beam.pvalue.AsList(results))
 
 
 def _once(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
@@ -136,6 +119,7 @@ def _once(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[A
 
 
 def numbered(plan: Callable[..., Iterable[Any]], *args: Any) -> Iterator[tuple[int, Any]]:
+    """Each task is pickled here, or Beam would do so at every step, to learn its size."""
     tasks = list(plan(*args))
     return ((number, (pickle.dumps(task), len(tasks))) for number, task in enumerate(tasks))
 
@@ -150,17 +134,3 @@ def started(group: tuple[int, Iterable[tuple[bytes, int]]], activity: str) -> It
 def _report(activity: str, finished: int, total: int) -> None:
     for listener in _listeners:
         listener(activity, finished, total)
-
-
-def _tagged(element: Any, index: int) -> tuple[int, Any]:
-    return 0, (index, pickle.dumps(element))
-
-
-def _call_with_lists(
-    group: tuple[int, Iterable[Any]], function: Callable[..., Any], inputs: int, args: Any
-) -> Any:
-    lists: list[list[Any]] = [[] for _ in range(inputs)]
-    for index, element in group[1]:
-        lists[index].append(pickle.loads(element))
-    (single,), *others = lists
-    return function(single, *others, *args)

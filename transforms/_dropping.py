@@ -3,11 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import apache_beam as beam
-from apache_beam.pvalue import TaggedOutput
+from apache_beam.pvalue import AsList, TaggedOutput
 
 from turnmill.arrays import Records
 from turnmill.commit.decontamination import plan_screening, with_screened
@@ -22,7 +21,7 @@ from turnmill.dedupe.quotas import ContinuationCap, SourceBudget
 from turnmill.episodes.outcomes import Outcome
 from turnmill.overlap.candidates import BAND, CANDIDATE, Thresholds, find_candidates, likeliest
 from turnmill.store.folder import Draft, Store
-from turnmill.transforms._common import Collect, FanOut, ForEach, flat_map, record_metrics
+from turnmill.transforms._common import FanOut, ForEach, RunTasks, flat_map, map_each, record_metrics
 from turnmill.transforms._exchange import Exchange, Group
 from turnmill.transforms._upstream import Upstream
 
@@ -58,8 +57,7 @@ class DropAcrossBlocks(beam.PTransform):
         if appends and compares:
             draft |= _drop_earlier_versions("Dropping leaked conversations", Outcome.LEAK)
         if appends and self._dedupes:
-            draft |= ForEach("Finding episodes to bring back", plan_reopening, plan_copies)
-            draft |= ForEach("Bringing episodes back", attrgetter("tasks"), with_copies)
+            draft |= Readmit()
         if self._dedupes:
             draft |= ApplyFilter(Duplicates, store)
         if episodes is None or episodes.max_per_continuation:
@@ -79,7 +77,7 @@ class ApplyFilter(beam.PTransform):
         tasks = draft | FanOut(kind.ACTIVITY, filter_tasks, kind)
         found = tasks | _MatchKeys(partial(_drops_in, kind), self._store)
         changed = found | "By block" >> Exchange(self._store) | "Drop" >> flat_map(_drop)
-        return (draft, changed) | "Record" >> Collect(partial(_counting_drops, Draft.with_blocks))
+        return draft | "Record" >> map_each(partial(_counting_drops, Draft.with_blocks), AsList(changed))
 
 
 class DropAlike(beam.PTransform):
@@ -108,9 +106,18 @@ class DropAlike(beam.PTransform):
             | "By asking block" >> Exchange(store)
             | "Confirm" >> flat_map(_confirm)
         )
-        return (draft, changed) | "Record" >> Collect(
-            partial(_counting_drops, with_compared), near_duplicates
-        )
+        fold = partial(_counting_drops, with_compared)
+        return draft | "Record" >> map_each(fold, AsList(changed), near_duplicates)
+
+
+class Readmit(beam.PTransform):
+    """In and out: a `Draft`. It gains the episodes that were dropped for those which it has lost."""
+
+    def expand(self, draft: beam.PCollection) -> beam.PCollection:
+        results = AsList(draft | RunTasks("Finding episodes to bring back", plan_reopening))
+        reopened = draft | "Reopen" >> map_each(with_reopened, results)
+        copies = reopened | RunTasks("Bringing episodes back", plan_copies, results)
+        return reopened | "Add copies" >> map_each(with_copies, AsList(copies))
 
 
 class _MatchKeys(beam.PTransform):

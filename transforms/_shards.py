@@ -5,12 +5,12 @@ and are read in the step that assembles those rows. So blocks leave through one 
 at which some runners would hold every one of them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter, methodcaller
 from typing import Any
 
 import apache_beam as beam
-from apache_beam.pvalue import AsSingleton, TaggedOutput
+from apache_beam.pvalue import AsList, AsSingleton, TaggedOutput
 
 from turnmill.blocks import Block, Conversations, Rows
 from turnmill.commit.staging import finished_receipts, stage_rows
@@ -21,7 +21,7 @@ from turnmill.intake.job import Job
 from turnmill.intake.part_reader import AllShards, PartReader
 from turnmill.intake.parts import Part, ReadPlan
 from turnmill.store.folder import Store
-from turnmill.transforms._common import Collect, FanOut, flat_map, map_each, numbered, record_metrics, started
+from turnmill.transforms._common import FanOut, flat_map, map_each, numbered, record_metrics, started
 from turnmill.transforms._exchange import Exchange, Group
 from turnmill.transforms._files import BeamFiles
 from turnmill.transforms._gather import OrderRows, assemble, rows_apart
@@ -44,13 +44,13 @@ class ReadNewShards(beam.PTransform):
             | "Stage rows" >> flat_map(_stage_rows, reader, job).with_outputs("receipts", main="parts")
         )
         rows = (
-            (start, first.receipts)
-            | "List rows" >> Collect(plan_row_loads)
-            | FanOut("Gathering rows", iter)
+            start
+            | FanOut("Gathering rows", plan_row_loads, AsList(first.receipts))
             | "Load rows" >> flat_map(load_earlier_rows).with_output_types(Block)
             | OrderRows(reader.sources, job.commit, job.store)
         )
-        tasks = (start, plan, first.parts, first.receipts) | "List parts" >> Collect(Job.left_to_read)
+        left = AsSingleton(plan), AsList(first.parts), AsList(first.receipts)
+        tasks = start | "List parts" >> flat_map(_keyed, Job.left_to_read, *left)
         return (tasks, rows) | _MakeBlocks(reader, job.store)
 
 
@@ -74,7 +74,8 @@ class ReadAllShards(beam.PTransform):
         )
         first.rows.element_type, first.rest.element_type = Block, Any
         rows = first.rows | OrderRows({each.name: each for each in self._sources}, commit=1, store=None)
-        tasks = (start, plan, first.rest) | "List parts" >> Collect(AllShards.left_to_read)
+        left = AsSingleton(plan), AsList(first.rest)
+        tasks = start | "List parts" >> flat_map(_keyed, AllShards.left_to_read, *left)
         return (tasks, rows) | _MakeBlocks(reader, None)
 
 
@@ -87,11 +88,12 @@ class _PlanParts(beam.PTransform):
 
     def expand(self, start: beam.PCollection) -> beam.PCollection:
         chunks = start | FanOut("Checking shards", methodcaller("chunks"))
-        return (start, chunks | "Scan" >> map_each(_scan, self._reader)) | "Cut into parts" >> Collect(_plan)
+        scans = chunks | "Scan" >> map_each(_scan, self._reader)
+        return start | "Cut into parts" >> map_each(_plan, AsList(scans))
 
 
 class _MakeBlocks(beam.PTransform):
-    """In: one list of parts to read and blocks to pass on; and the output of `OrderRows`. Out: blocks."""
+    """In: the parts to read and blocks to pass on; and the output of `OrderRows`. Out: blocks."""
 
     def __init__(self, reader: PartReader | AsSingleton, store: Store | None) -> None:
         super().__init__("MakeBlocks")
@@ -100,7 +102,7 @@ class _MakeBlocks(beam.PTransform):
     def expand(self, inputs: Any) -> beam.PCollection:
         tasks, rows = inputs
         return (
-            {"tasks": tasks | "Number" >> flat_map(_keyed), "rows": rows}
+            {"tasks": tasks, "rows": rows}
             | "By block" >> Exchange(self._store, tuple[str, int])
             | "Read" >> flat_map(_blocks, self._reader).with_output_types(Conversations)
         )
@@ -131,8 +133,9 @@ def _read_rows(part: Part, reader: PartReader, weight: int) -> Iterator[Any]:
     return rows_apart(reader.rows_first(part), reader.sources, weight)
 
 
-def _keyed(tasks: list[Any]) -> Iterator[Any]:
-    return ((("", number), task) for number, task in numbered(iter, tasks))
+def _keyed(start: Job | AllShards, plan: Callable[..., list[Any]], *args: Any) -> Iterator[Any]:
+    """The tasks under keys that no source's rows have."""
+    return ((("", number), task) for number, task in numbered(plan, start, *args))
 
 
 def _blocks(group: Group, reader: PartReader) -> Iterator[Conversations]:

@@ -24,7 +24,7 @@ from turnmill.intake.job import Job, draft_commit, stage_for_job
 from turnmill.store.blocks import load_block
 from turnmill.store.catalog import FORMAT_VERSION, Catalog
 from turnmill.store.folder import Draft, Store
-from turnmill.transforms._common import Collect, FanOut, ForEach, in_one_window, map_each
+from turnmill.transforms._common import FanOut, ForEach, in_one_window, map_each
 from turnmill.transforms._dedupe_stream import DedupeStream
 from turnmill.transforms._dropping import DropAcrossBlocks
 from turnmill.transforms._files import BeamFiles
@@ -77,8 +77,8 @@ class DedupeEpisodes(beam.PTransform):
         receipts = blocks | "Stage" >> map_each(stage_episodes, store, 1)
         empty = pipeline | beam.Create([Draft(store, Catalog(FORMAT_VERSION))])
         deduped = (
-            (empty, receipts)
-            | "List blocks" >> Collect(with_receipts)
+            empty
+            | "List blocks" >> map_each(with_receipts, beam.pvalue.AsList(receipts))
             | DropAcrossBlocks(upstream, self._overlap)
             | FanOut("Loading", _each_block)
             | "Load" >> map_each(_load).with_output_types(Episodes)
@@ -97,8 +97,8 @@ class DraftCommit(beam.PTransform):
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
         job, appends = self._job, self._job.commit > 1
         upstream = Upstream.of(blocks)._replace(store=job.store, has_validation=job.has_validation)
-        staged = in_one_window(blocks) | "Stage" >> map_each(stage_for_job, job)
-        draft = (blocks.pipeline | beam.Create([job]), staged) | "List blocks" >> Collect(draft_commit)
+        staged = beam.pvalue.AsList(in_one_window(blocks) | "Stage" >> map_each(stage_for_job, job))
+        draft = blocks.pipeline | beam.Create([job]) | "List blocks" >> map_each(draft_commit, staged)
         if appends:
             draft |= ForEach("Joining small files", plan_compactions, with_compacted)
             draft |= "Note blocks" >> map_each(Draft.noting_committed)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import apache_beam as beam
+from apache_beam.pvalue import AsList, AsSingleton
 
 from turnmill.commit.draft import as_first_commit, new_dataset, require_episodes
 from turnmill.commit.publish import publish
@@ -17,7 +18,7 @@ from turnmill.intake.job import Job
 from turnmill.store.catalog import BlockRecord, StoredFile
 from turnmill.store.folder import STAGING, Draft, Store
 from turnmill.store.parquet import numbered_blocks, write_episodes
-from turnmill.transforms._common import Collect, ForEach, flat_map, in_one_window, map_each, record_metrics
+from turnmill.transforms._common import ForEach, flat_map, in_one_window, map_each, record_metrics
 from turnmill.transforms._dropping import DropAcrossBlocks
 from turnmill.transforms._files import BeamFiles
 from turnmill.transforms._inputs import episode_blocks
@@ -68,8 +69,8 @@ class WriteEpisodes(beam.PTransform):
         # As a side input, the claim comes before any file is written.
         blocks = in_one_window(blocks)
         screenings = blocks | "Screenings" >> flat_map(_screening)
-        receipts = blocks | "Stage" >> map_each(_stage, beam.pvalue.AsSingleton(empty))
-        return (empty, receipts, screenings) | "List blocks" >> Collect(_first_commit) | limits
+        receipts = blocks | "Stage" >> map_each(_stage, AsSingleton(empty))
+        return empty | "List blocks" >> map_each(_first_commit, AsList(receipts), AsList(screenings)) | limits
 
 
 def _stage(block: Episodes, empty: Draft) -> Receipt:

@@ -7,7 +7,6 @@ the end, so its conversation is copied to a new block, which then meets the same
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -36,11 +35,6 @@ Reopened = tuple[int, BlockRecord, Records]  # a block's number, its new record,
 Copied = tuple[int, BlockRecord, BlockRecord]  # the last is the block of copies
 
 
-class Readmission(NamedTuple):
-    draft: Draft
-    tasks: list[Callable[[], Copied]]
-
-
 def plan_reopening(draft: Draft, will_compare: bool = False) -> Iterator[Callable[[], Reopened]]:
     """Every committed block, if some of them have lost episodes since the draft was begun.
 
@@ -65,30 +59,23 @@ def with_reopened(draft: Draft, results: list[Reopened]) -> Draft:
     return draft.with_blocks(changed.items())._replace(reopened=reopened)
 
 
-def plan_copies(draft: Draft, results: list[Reopened]) -> Readmission:
-    draft = with_reopened(draft, results)
+def plan_copies(draft: Draft, results: list[Reopened]) -> Iterator[Callable[[], Copied]]:
     blocks = list(stored_blocks(draft))
-    admitted = _admitted(
-        np.concatenate([np.zeros(0, APPLICANT), *(applicants for *_, applicants in results)])
-    )
-    # Committed training episodes must not be taken for new ones by a cap.
-    held_out = {record.conversations for record in draft.catalog.blocks_of("validation")}
-    return Readmission(
-        draft._replace(reopened=draft.reopened & held_out),
-        [
-            partial(_copy, blocks[number], rows_of(some))
-            for number, some in by_block(admitted[~admitted["has_it"]])
-        ],
-    )
+    admitted = _admitted(np.concatenate([np.zeros(0, APPLICANT), *(each for *_, each in results)]))
+    for number, some in by_block(admitted[~admitted["has_it"]]):
+        yield partial(_copy, blocks[number], rows_of(some))
 
 
-def with_copies(readmission: Readmission, results: list[Copied]) -> Draft:
+def with_copies(draft: Draft, results: list[Copied]) -> Draft:
     """The copies were read before the commit's new conversations, so they go ahead of those."""
-    draft = readmission.draft.with_blocks((number, record) for number, record, _ in results)
-    blocks = draft.catalog.blocks
+    blocks = draft.with_blocks((number, record) for number, record, _ in results).catalog.blocks
     end = sum(record.split == "train" and not draft.is_new(record) for record in blocks)
     copies = (copy for *_, copy in sorted(results, key=lambda result: result[0]))
-    return draft.having(blocks=(*blocks[:end], *copies, *blocks[end:]))._replace(committed=())
+    # Committed training episodes must not be taken for new ones by a cap.
+    reopened = draft.reopened & {record.conversations for record in draft.catalog.blocks_of("validation")}
+    return draft.having(blocks=(*blocks[:end], *copies, *blocks[end:]))._replace(
+        committed=(), reopened=reopened
+    )
 
 
 def _lost_hashes(before: Episodes, after: Episodes, split: str, is_capped: bool) -> Hashes:

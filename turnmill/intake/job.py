@@ -106,12 +106,12 @@ class Job(NamedTuple):
             return plan
         return with_stored_parts(plan, self.store, self.config, self._committed(), self.salt)
 
-    def left_to_read(self, plans: list[ReadPlan], parts: list[Part], receipts: list[Receipt]) -> list[Any]:
+    def left_to_read(self, plan: ReadPlan, parts: list[Part], receipts: list[Receipt]) -> list[Any]:
         """The parts that are left once the rows are staged, and a block with each source's `Handover`."""
         tasks: list[Any] = sorted(parts)
         for number, source in enumerate(self.config.sources):
             own = tuple(each for each in receipts if each.source == source.name)
-            handover = Handover(source.name, own, None if number else plans[0])
+            handover = Handover(source.name, own, None if number else plan)
             tasks.append(Conversations.empty(source=source.name, origin=source, handover=handover))
         return tasks
 

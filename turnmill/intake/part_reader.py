@@ -83,9 +83,9 @@ class AllShards(NamedTuple):
         files = self.reader.files
         return plan_parts(scanned_shards(scans, files), self.reader.sources, files, Committed())
 
-    def left_to_read(self, plans: list[ReadPlan], rest: list[Part | Conversations]) -> list[Any]:
+    def left_to_read(self, plan: ReadPlan, rest: list[Part | Conversations]) -> list[Any]:
         """What is left once the rows are read, and a block for the reject of each unfinished line."""
-        (plan,), tasks = plans, [*rest]
+        tasks = [*rest]
         for number, (shard, tail) in enumerate(plan.unfinished.items(), len(plan.parts)):
             ledger = Ledger().plus({Count.RECORDS: 1, Count.UNFINISHED: 1}, [tail])
             about = {"place": Place(number), "origin": self.reader.sources[shard.source], "ledger": ledger}
