@@ -1,13 +1,15 @@
-"""Stateless batch planning: which episodes each step shows, and how often each has been shown."""
+"""Stateless batch planning: which episodes each step shows, and how often each has been shown.
 
-from turnmill.planning.plan import DatasetPlan, Plan
-from turnmill.planning.results import MANIFEST_SCHEMA, Progress, RowSlots, Showings, Slots
+A `plan` is a list of `segment`s, each of which repeats `passes` over the rows that were live when it was
+made. A pass is a `shuffle` of the sources' `mixture`, and `rows` says which episodes a row holds.
+"""
+
+from turnmill.planning.plan import MANIFEST_SCHEMA, Plan, Progress, RowSlots, Showings, Slots
 from turnmill.planning.sampler import EpochShuffledSampler
 from turnmill.planning.segment import Segment, Share, segment_for
 
 __all__ = [
     "MANIFEST_SCHEMA",
-    "DatasetPlan",
     "EpochShuffledSampler",
     "Plan",
     "Progress",

@@ -1,4 +1,7 @@
-"""The order of one pass. Its *positions* count from 0 through its batches, padding included."""
+"""The order of one pass. Its *positions* count from 0 through its batches, padding included.
+
+Rows are known here by their *places* in the segment, which count from 0 without a gap.
+"""
 
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
@@ -26,23 +29,23 @@ class Pass:
         size = mixture.slots + mixture.padding
         self._ending_start = max(0, size - 2 * segment.batch_size) if mixture.padding else size
 
-    def episode_ids(self, start: int, stop: int) -> Ints:
-        """The episodes at positions `start` to `stop` - 1."""
+    def places(self, start: int, stop: int) -> Ints:
+        """The rows at positions `start` to `stop` - 1."""
         parts = [self._shuffled(positions) for positions in chunks(start, min(stop, self._ending_start))]
         if stop > self._ending_start:
             parts.append(self._ending[max(0, start - self._ending_start) : stop - self._ending_start])
         return np.concatenate(parts)
 
-    def find(self, episode_ids: Ints, stop: int) -> Iterator[tuple[Ints, Ints]]:
-        """In chunks, (index into `episode_ids`, position) for every showing of one before position `stop`."""
-        for source, own in self._mixture.by_episode(episode_ids):
-            for rows, slots in source.slots_of(source.members(episode_ids[own]), self._drawn[source.number]):
+    def find(self, places: Ints, stop: int) -> Iterator[tuple[Ints, Ints]]:
+        """In chunks, (index into `places`, position) for every showing of one before position `stop`."""
+        for source, own in self._mixture.by_place(places):
+            for found, slots in source.slots_of(source.members(places[own]), self._drawn[source.number]):
                 positions = self._shuffle.positions(slots)
                 early = np.flatnonzero(positions < min(stop, self._ending_start))
-                yield rows[early] if isinstance(own, slice) else own[rows[early]], positions[early]
+                yield found[early] if isinstance(own, slice) else own[found[early]], positions[early]
         if stop > self._ending_start:
-            rows, places = _matches(episode_ids, self._ending[: stop - self._ending_start])
-            yield rows, self._ending_start + places
+            found, positions = _matches(places, self._ending[: stop - self._ending_start])
+            yield found, self._ending_start + positions
 
     @cached_property
     def _shuffle(self) -> Shuffle:
@@ -54,10 +57,10 @@ class Pass:
         slots = self._shuffle.items(positions)
         if not self._segment.shares:
             return slots
-        episode_ids = np.empty_like(slots)
+        places = np.empty_like(slots)
         for source, own in self._mixture.by_slot(slots):
-            episode_ids[own] = source.episode_ids(source.members_in(slots[own], self._drawn[source.number]))
-        return episode_ids
+            places[own] = source.places(source.members_in(slots[own], self._drawn[source.number]))
+        return places
 
     @cached_property
     def _ending(self) -> Ints:
@@ -65,22 +68,22 @@ class Pass:
         pads, single_pads = self._pads()
         batch_size = self._segment.batch_size
         if len(planned) > batch_size:
-            # An episode that would meet itself as padding changes places with one in the batch before.
-            # There are always enough of those, since fewer than a batch of episodes are padding.
-            is_pad = np.fromiter((episode in single_pads for episode in planned.tolist()), np.bool_)
+            # A row that would meet itself as padding swaps with one in the batch before.
+            # There are always enough of those, since fewer than a batch of rows are padding.
+            is_pad = np.fromiter((place in single_pads for place in planned.tolist()), np.bool_)
             clashes = batch_size + np.flatnonzero(is_pad[batch_size:])
             partners = np.flatnonzero(~is_pad[:batch_size])[: len(clashes)]
             planned[clashes], planned[partners] = planned[partners], planned[clashes]
         return np.concatenate([planned, *pads])
 
     def _pads(self) -> tuple[list[Ints], set[int]]:
-        """Each source's padding, and the episodes in it that no batch may hold twice."""
+        """Each source's padding, and the rows in it that no batch may hold twice."""
         pads, single = [], set()
         drawn_after = self._mixture.drawn(self._number + 1)
         for source, before, after in zip(self._mixture.sources, self._drawn, drawn_after, strict=True):
             if after - before > source.draws_per_pass:
-                waits = np.arange(source.draws_per_pass, after - before)
-                pads.append(source.episode_ids(source.draw(before, waits)))
+                draws = np.arange(source.draws_per_pass, after - before)
+                pads.append(source.places(source.draw(before, draws)))
                 if source.slots <= source.size:
                     single.update(pads[-1].tolist())
         return pads, single

@@ -1,28 +1,99 @@
 """A plan: the batch of every step, and the exact exposure that follows from it."""
 
 import hashlib
+import operator
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple, Self
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
-from turnmill.arrays import Ints, ranges
+from turnmill.arrays import Flags, Ints, ranges
 from turnmill.errors import UsageError
-from turnmill.planning.results import NO_SHOWINGS, Showings
 from turnmill.planning.rows import RowTable
-from turnmill.planning.schedule import Schedule
+from turnmill.planning.segment import Segment
 from turnmill.planning.segment_steps import SegmentSteps
 from turnmill.planning.shuffle import CHUNK
 
+MANIFEST_SCHEMA = pa.schema(
+    [*((name, pa.int64()) for name in ("epoch", "step", "slot", "episode_id")), ("is_padding", pa.bool_())]
+)
+# Put before other parts, these give a concatenation its types even when there are none.
+_NO_INTS, _NO_FLAGS = np.empty(0, np.int64), np.empty(0, np.bool_)
 
-class Plan(Schedule, frozen=True):
-    """A schedule that counts what it shows, without listing its batches.
+
+class RowSlots(NamedTuple):
+    """The row in each slot of one step or of several, in order."""
+
+    rows: Ints
+    is_padding: Flags
+
+
+class Slots(NamedTuple):
+    """The episodes of those rows."""
+
+    episode_ids: Ints
+    is_padding: Flags
+
+
+class Showings(NamedTuple):
+    """The showings of several episodes, by step and then slot."""
+
+    episode_ids: Ints
+    steps: Ints
+    slots: Ints
+    is_padding: Flags
+
+    @classmethod
+    def merged(cls, parts: "list[Showings]") -> "Showings":
+        every = cls(*map(np.concatenate, zip((_NO_INTS, _NO_INTS, _NO_INTS, _NO_FLAGS), *parts, strict=True)))
+        return every.take(np.lexsort((every.episode_ids, every.slots, every.steps)))
+
+    def take(self, chosen: Ints | slice) -> "Showings":
+        return Showings._make(column[chosen] for column in self)
+
+
+class Progress(NamedTuple):
+    """How far a plan is at a step. The epoch under way is that of the step before, or the first."""
+
+    passes_done: float
+    epoch: int
+    epoch_fraction: float
+    epoch_end: int
+    steps_per_pass: int
+    steps_per_epoch: int
+
+
+class Plan(msgspec.Struct, frozen=True, dict=True):
+    """Segments in order of step. Each runs until the next one starts, and the last runs to its end.
 
     "At step S" means after steps 0 to S - 1. Episodes that a later segment adds count as not yet shown.
     An episode is shown whenever its row is. Retired ones are left out of every answer.
     """
+
+    segments: tuple[Segment, ...]
+
+    def __post_init__(self) -> None:
+        if not self.segments or self.segments[0].first_step:
+            raise UsageError("A plan needs a segment that starts at step 0.")
+        for before, after in pairwise(self.segments):
+            end = before.first_step + before.steps
+            if not before.first_step < after.first_step <= end:
+                raise UsageError(
+                    f"The plan cannot go on from step {after.first_step}: it has {end} steps. "
+                    f"Choose a step from 0 to {end}."
+                )
+            if after.episodes < before.episodes and after.as_of == before.as_of:
+                raise UsageError(
+                    f"A plan over {before.episodes} episodes cannot go on with {after.episodes}. "
+                    "Plan again from step 0."
+                )
 
     @property
     def id(self) -> str:
@@ -33,58 +104,171 @@ class Plan(Schedule, frozen=True):
                 del segment["as_of"]
         return hashlib.sha256(msgspec.json.encode({"segments": segments})).hexdigest()[:12]
 
+    def continued(self, segment: Segment) -> Self:
+        """The steps before `segment.first_step`, and then all of `segment`."""
+        earlier = (kept for kept in self.segments if kept.first_step < segment.first_step)
+        return type(self)((*earlier, segment), *msgspec.structs.astuple(self)[1:])
+
     def over(self, table: RowTable) -> "Plan":
         """The same order of rows, which hold the episodes that the table says."""
-        return DatasetPlan(self.segments, table)
+        return _DatasetPlan(self.segments, table)
+
+    @cached_property
+    def table(self) -> RowTable:
+        """Which episodes each row holds. Only a dataset can say more than that row i is episode i."""
+        return RowTable()
+
+    @property
+    def rows_are_episodes(self) -> bool:
+        return not (self.table.is_packed or self.table.retired)
+
+    @property
+    def row_stop(self) -> int:
+        """Rows from this number on were added after the plan."""
+        return max(part.row_stop for part in self.parts)
+
+    @cached_property
+    def episodes(self) -> int:
+        """How many of its episodes are live."""
+        return self.table.episodes(self.row_stop)
+
+    # Where a step falls
+
+    @cached_property
+    def total_steps(self) -> int:
+        return self.segments[-1].first_step + self.segments[-1].steps
+
+    @cached_property
+    def parts(self) -> list[SegmentSteps]:
+        stops = [*(segment.first_step for segment in self.segments[1:]), self.total_steps]
+        parts, epoch = [], 0
+        for segment, stop in zip(self.segments, stops, strict=True):
+            parts.append(SegmentSteps(segment, stop, epoch, self.table.empty_rows(segment.as_of)))
+            epoch = parts[-1].epoch_of(stop - 1) + 1
+        return parts
+
+    def checked_step(self, step: int, last: int | None = None) -> int:
+        """The step as an int. It may be from 0 to `last`, which by default is the plan's end."""
+        last = self.total_steps if last is None else last
+        if not 0 <= step <= last:
+            raise UsageError(
+                f"Step {step} is out of range: the plan has {self.total_steps} steps. "
+                f"Choose a step from 0 to {last}."
+            )
+        return operator.index(step)
+
+    def part_at(self, step: int) -> SegmentSteps:
+        """The part that runs `step`; at the plan's end, the last."""
+        return self.parts[bisect_right(self.parts, self.checked_step(step), key=lambda part: part.start) - 1]
+
+    def segment_at(self, step: int) -> Segment:
+        return self.part_at(step).segment
+
+    def spans(self, start: int, stop: int) -> Iterator[tuple[SegmentSteps, range]]:
+        """Each part that runs some of the steps from `start` to `stop` - 1, and which."""
+        stop = self.checked_step(stop)
+        start = self.checked_step(start, last=stop)
+        for part in self.parts:
+            if steps := range(max(start, part.start), min(stop, part.stop)):
+                yield part, steps
+
+    def progress(self, step: int) -> Progress:
+        step = self.checked_step(step)
+        part = self.part_at(last := max(0, step - 1))
+        start = last - (last - part.start) % part.steps_per_epoch
+        end = min(start + part.steps_per_epoch, part.stop)
+        return Progress(
+            passes_done=sum((len(steps) / each.steps_per_pass for each, steps in self.spans(0, step)), 0.0),
+            epoch=part.epoch_of(last),
+            epoch_fraction=(step - start) / (end - start),
+            epoch_end=end,
+            steps_per_pass=part.steps_per_pass,
+            steps_per_epoch=part.steps_per_epoch,
+        )
+
+    # Listing batches, from any step and at the same cost
+
+    def rows(self, step: int, rank: int = 0, world_size: int = 1) -> RowSlots:
+        """The slots of one step that `rank` takes."""
+        step = self.checked_step(step, last=self.total_steps - 1)
+        part = self.part_at(step)
+        size = part.segment.rank_size(rank, world_size)
+        return RowSlots._make(each[rank * size : (rank + 1) * size].copy() for each in part.batch(step))
+
+    def rows_between(self, start: int, stop: int) -> RowSlots:
+        """The slots of steps `start` to `stop` - 1, end to end."""
+        batches = (each for part, steps in self.spans(start, stop) for each in part.batches(steps))
+        return RowSlots(*map(np.concatenate, zip((_NO_INTS, _NO_FLAGS), *batches, strict=True)))
+
+    def batch(self, step: int, rank: int = 0, world_size: int = 1) -> Slots:
+        """The live episodes of one step that `rank` takes."""
+        return self._episodes_in(self.rows(step, rank, world_size))
+
+    def batches(self, start: int, stop: int) -> Slots:
+        """The live episodes of steps `start` to `stop` - 1, end to end."""
+        return self._episodes_in(self.rows_between(start, stop))
+
+    def manifest(self, start_step: int, stop_step: int) -> pa.Table:
+        """A line for each live episode of steps `start_step` to `stop_step` - 1."""
+        batches = []
+        for part, own in self.spans(start_step, stop_step):
+            rows, is_padding = self.rows_between(own.start, own.stop)
+            steps, size = np.arange(own.start, own.stop), part.segment.batch_size
+            epochs, slots = part.epoch_of(steps), np.tile(np.arange(size), len(own))
+            columns = [epochs.repeat(size), steps.repeat(size), slots, rows, is_padding]
+            if not self.rows_are_episodes:
+                sizes, episode_ids = self.table.episodes_of(rows)
+                columns = [column.repeat(sizes) for column in columns]
+                columns[3] = episode_ids
+            batches.append(pa.record_batch(columns, schema=MANIFEST_SCHEMA))
+        return pa.Table.from_batches(batches, MANIFEST_SCHEMA)
+
+    # Counting showings, without listing batches
 
     def times(self, episode_ids: ArrayLike, step: int) -> Ints:
         """How often each episode has been shown at `step`, padding included."""
-        return self.row_times(self._rows_of(self._ids(episode_ids)), step)
+        return self.row_times(self.table.rows_of(self._checked_ids(episode_ids)), step)
 
     def row_times(self, rows: Ints, step: int) -> Ints:
         times = np.zeros(len(rows), np.int64)
-        for part, _, steps in self._spans(0, step):
-            for known, places in _known(part, rows):
-                times[known] += part.times(places, steps)
+        for part, steps in self.spans(0, step):
+            for own, places in part.places_of(rows):
+                times[own] += part.times(places, steps.stop)
         return times
 
     def sightings(self, episode_ids: ArrayLike, step: int) -> NDArray[np.float64]:
         """Each episode's expected showings at `step`, without padding: its passes, times its repeat."""
-        return self.row_sightings(self._rows_of(self._ids(episode_ids)), step)
+        return self.row_sightings(self.table.rows_of(self._checked_ids(episode_ids)), step)
 
     def row_sightings(self, rows: Ints, step: int) -> NDArray[np.float64]:
         sightings = np.zeros(len(rows))
-        for part, _, steps in self._spans(0, step):
-            for known, places in _known(part, rows):
-                sightings[known] += part.repeats(places) * (steps / part.steps_per_pass)
+        for part, steps in self.spans(0, step):
+            for own, places in part.places_of(rows):
+                sightings[own] += part.repeats(places) * (len(steps) / part.steps_per_pass)
         return sightings
 
     def showings_of(self, episode_ids: ArrayLike, stop_step: int) -> Showings:
         """Where any of the episodes is shown before `stop_step`."""
-        ids = np.unique(self._ids(episode_ids))
-        return self.row_showings(self._rows_of(ids), ids, stop_step)
+        ids = np.unique(self._checked_ids(episode_ids))
+        return self.row_showings(self.table.rows_of(ids), ids, stop_step)
 
     def row_showings(self, rows: Ints, episode_ids: Ints, stop_step: int) -> Showings:
         """The same, given the row of each episode."""
         by_row = np.argsort(rows, kind="stable")
         rows, firsts, sizes = np.unique(rows[by_row], return_index=True, return_counts=True)
-        parts = [NO_SHOWINGS]
-        for part, _, stop in self._spans(0, stop_step):
-            first = part.segment.first_step
-            for known, places in _known(part, rows):
-                for found, steps, slots, is_padding in part.showings(places, stop):
-                    counts = sizes[known][found]
-                    ids = episode_ids[by_row[ranges(firsts[known][found], counts)]]
-                    repeated = (np.repeat(each, counts) for each in (first + steps, slots, is_padding))
-                    parts.append(Showings._make((ids, *repeated)))
-        showings = Showings(*map(np.concatenate, zip(*parts, strict=True)))
-        order = np.lexsort((showings.episode_ids, showings.slots, showings.steps))
-        return Showings._make(column[order] for column in showings)
+        showings = []
+        for part, steps in self.spans(0, stop_step):
+            for own, places in part.places_of(rows):
+                for found, *columns in part.showings(places, steps.stop):
+                    counts = sizes[own][found]
+                    ids = episode_ids[by_row[ranges(firsts[own][found], counts)]]
+                    showings.append(Showings._make((ids, *(column.repeat(counts) for column in columns))))
+        return Showings.merged(showings)
 
     def shown(self, step: int) -> dict[int, int]:
         """For each number of showings at `step`, in ascending order, how many episodes have it."""
-        step, first = self.checked_step(step), self._parts[0]
-        shown = first.shown(step) if self.rows_are_episodes and step <= first.steps else None
+        step, first = self.checked_step(step), self.parts[0]
+        shown = first.shown(step) if self.rows_are_episodes and step <= first.stop else None
         if shown is None:
             shown = Counter()
             for rows, sizes in self.table.sizes(self.row_stop):
@@ -96,57 +280,44 @@ class Plan(Schedule, frozen=True):
 
     def coverage(self, steps: ArrayLike) -> Ints:
         """How many distinct episodes have been shown at each of `steps`."""
-        points = np.array([self.checked_step(step) for step in np.ravel(steps)], np.int64)
-        first = self._parts[0]
-        if self.rows_are_episodes and not first.segment.shares and (points <= first.steps).all():
+        points, first = np.array([*map(self.checked_step, np.ravel(steps))], np.int64), self.parts[0]
+        if self.rows_are_episodes and not first.segment.shares and (points <= first.stop).all():
             return np.minimum(points * first.segment.batch_size, first.segment.episodes)
-        covered = np.zeros(len(points), np.int64)
-        seen = np.zeros(self.row_stop, np.bool_)
+        covered, is_seen = np.zeros(len(points), np.int64), np.zeros(self.row_stop, np.bool_)
         sizes = np.concatenate([each.astype(np.int32) for _, each in self.table.sizes(self.row_stop)])
-        for part, _, stop in self._spans(0, int(points.max(initial=0))):
-            for rows, firsts in part.first_showings(stop, seen):
-                of_episodes = np.sort(np.repeat(firsts, sizes[rows]))
-                covered += np.searchsorted(of_episodes, points - part.segment.first_step)
+        for part, own in self.spans(0, int(points.max(initial=0))):
+            stop, size = min(own.stop, part.all_shown_at), part.segment.batch_size
+            for start in (starts := range(own.start, stop, max(1, CHUNK // size))):
+                rows = self.rows_between(start, min(start + starts.step, stop)).rows
+                unseen = np.flatnonzero(~is_seen[rows])
+                new, firsts = np.unique(rows[unseen], return_index=True)
+                is_seen[new] = True
+                covered += np.searchsorted(np.sort(start + unseen[firsts].repeat(sizes[new]) // size), points)
         return covered
 
-    @property
-    def rows_are_episodes(self) -> bool:
-        return not (self.table.is_packed or self.table.retired)
+    def _episodes_in(self, slots: RowSlots) -> Slots:
+        sizes, episode_ids = self.table.episodes_of(slots.rows)
+        return Slots(episode_ids, np.repeat(slots.is_padding, sizes))
 
-    def _ids(self, episode_ids: ArrayLike) -> Ints:
+    def _checked_ids(self, episode_ids: ArrayLike) -> Ints:
         ids = np.ravel(episode_ids)
         if not len(ids):
-            return np.empty(0, np.int64)
+            return _NO_INTS
         last = int(self.table.retired_ids.numbers(np.array([self.episodes - 1]))[0])
         for episode_id in (ids.min(), ids.max()):
             if not 0 <= episode_id <= last:
                 raise UsageError(f"The plan has no episode {episode_id}. Its ids run from 0 to {last}.")
-        return ids.astype(np.int64, casting="same_kind", copy=False)
-
-    def _rows_of(self, ids: Ints) -> Ints:
+        ids = ids.astype(np.int64, casting="same_kind", copy=False)
         if len(retired := ids[self.table.retired_ids.holds(ids)]):
             raise UsageError(f"Episode {retired[0]} has been retired, so it has no exposure to look up.")
-        return self.table.rows_of(ids)
+        return ids
 
 
-class DatasetPlan(Plan, frozen=True):
-    """A plan with the rows of its dataset. Only the segments are ever stored."""
+class _DatasetPlan(Plan, frozen=True):
+    """A class apart, since only a plan's segments are ever stored."""
 
     row_table: RowTable
 
     @property
     def table(self) -> RowTable:
         return self.row_table
-
-
-def _known(part: SegmentSteps, rows: Ints) -> Iterator[tuple[Ints | slice, Ints]]:
-    """In chunks, which of the rows the segment has, and their places in it."""
-    for start in range(0, len(rows), CHUNK):
-        some = rows[start : start + CHUNK]
-        known = some < part.row_stop
-        if part.gaps:
-            known &= ~part.gaps.holds(some)
-        if known.all():
-            yield slice(start, start + CHUNK), part.gaps.places(some)
-        elif known.any():
-            yield start + np.flatnonzero(known), part.gaps.places(some[known])

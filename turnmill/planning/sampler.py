@@ -39,7 +39,7 @@ class EpochShuffledSampler:
             raise UsageError(f"The step is {step}. Steps count from 0.")
         segment = Segment(0, len(all_ids), self.batch_size, epochs=1, passes_per_epoch=1, seed=self.seed)
         number, steps = divmod(operator.index(step), segment.steps_per_pass)
-        rows = pass_of(segment, number).episode_ids(steps * self.batch_size, (steps + 1) * self.batch_size)
+        rows = pass_of(segment, number).places(steps * self.batch_size, (steps + 1) * self.batch_size)
         return [all_ids[row] for row in rows.tolist()]
 
     def next_minibatch_ids(self, loader: Loader[Id], state: object) -> list[Id]:

@@ -64,15 +64,9 @@ class Segment(msgspec.Struct, frozen=True, cache_hash=True):
                 raise UsageError(f"{name} is {getattr(self, name)}. It must be at least 1.")
         if self.first_step < 0:
             raise UsageError(f"A plan cannot go on from step {self.first_step}. Steps count from 0.")
-        self._check_shares()
-        self._check_size()
-
-    def _check_shares(self) -> None:
         runs = sorted(run for share in self.shares for run in share.ranges)
         if runs and [0, *(stop for _, stop in runs)] != [*(start for start, _ in runs), self.episodes]:
             raise UsageError(f"The shares must hold each episode id from 0 to {self.episodes - 1} once.")
-
-    def _check_size(self) -> None:
         if self.batch_size > MAX_BATCH_SIZE:
             raise UsageError(f"The batch size is {self.batch_size:,}. It can be at most {MAX_BATCH_SIZE:,}.")
         if max(self.episodes, self.slots) > MAX_SLOTS:
@@ -97,6 +91,19 @@ class Segment(msgspec.Struct, frozen=True, cache_hash=True):
     def steps(self) -> int:
         """The steps of all its epochs. A later segment of a plan may cut it short."""
         return self.steps_per_epoch * self.epochs
+
+    def rank_size(self, rank: int, world_size: int) -> int:
+        """How many slots of a step each rank takes."""
+        if world_size < 1:
+            raise UsageError(f"The world size is {world_size}. It must be at least 1.")
+        if not 0 <= rank < world_size:
+            raise UsageError(f"Rank {rank} is not in a world of {world_size}. Choose 0 to {world_size - 1}.")
+        if self.batch_size % world_size:
+            raise UsageError(
+                f"A world size of {world_size} does not divide the batch size of {self.batch_size}. "
+                "Change the world size, or set batches.size to a multiple of it."
+            )
+        return self.batch_size // world_size
 
 
 def segment_for(
