@@ -8,8 +8,8 @@ import apache_beam as beam
 from turnmill.commit.publish import publish
 from turnmill.config import ExposureSettings
 from turnmill.exposure.measure import (
+    PAIRS,
     PARTIALS,
-    SIGHTINGS,
     STATISTICS,
     TEXTS,
     MeasureTask,
@@ -20,11 +20,11 @@ from turnmill.exposure.measure import (
     measures_of,
     with_measures,
 )
-from turnmill.exposure.pool import SIGHTING
+from turnmill.exposure.pool import PAIR
 from turnmill.exposure.sample import sample_texts
 from turnmill.exposure.statistics import Statistics
 from turnmill.exposure.texts import TEXT
-from turnmill.report import write_report
+from turnmill.report.page import write_report
 from turnmill.store.folder import Draft
 from turnmill.transforms._common import FanOut, flat_map, map_each
 from turnmill.transforms._exchange import Exchange, Group
@@ -40,7 +40,7 @@ class MeasureExposure(beam.PTransform):
     """Counts what the plan shows, and commits that with `exposure/summary.json` and `report.html`.
 
     In and out: the dataset that `PlanBatches` gives. The keywords are the config's `exposure` settings.
-    It loads each block twice, first to find crowded cells and frequent texts, which then make no hot key.
+    It loads each block twice, first to find hot cells and frequent texts, which then make no hot key.
 
     Metrics: pool_cells, pool_pairs, never_shown_pairs.
     """
@@ -73,7 +73,7 @@ class MeasureExposure(beam.PTransform):
 
 
 def _sketch(task: MeasureTask) -> tuple[int, Sketch]:
-    return _ALL, task.sketch_block()
+    return _ALL, task.sketch()
 
 
 def _routing(keyed: tuple[int, Sketch]) -> Routing:
@@ -85,8 +85,8 @@ def _partials(task: MeasureTask, routings: list[Routing]) -> Iterator[Any]:
 
 
 def _count(bucket: Group, routings: list[Routing]) -> tuple[int, Statistics]:
-    sightings, texts = bucket.records(SIGHTING, SIGHTINGS), bucket.records(TEXT, TEXTS)
-    return _ALL, bucket_statistics(sightings, texts, bucket.values[STATISTICS], routings[0])
+    pairs, texts = bucket.records(PAIR, PAIRS), bucket.records(TEXT, TEXTS)
+    return _ALL, bucket_statistics(pairs, texts, bucket.values[STATISTICS], routings[0])
 
 
 def _reported(

@@ -8,7 +8,7 @@ import apache_beam as beam
 from turnmill.arrays import Records
 from turnmill.errors import UsageError
 from turnmill.exposure.pairs import plain_pairs
-from turnmill.exposure.pool import SIGHTING, Pairs, Routes, add_pools, count_bucket, whole_pool
+from turnmill.exposure.pool import PAIR, PairRouter, Pairs, add_pools, count_bucket
 from turnmill.exposure.summary import pool_table, sightings_of
 from turnmill.store.measures import Pool
 from turnmill.transforms._common import flat_map, map_each, record_metrics
@@ -45,17 +45,17 @@ class CountPool(beam.PTransform):
             | f"Hash {name}" >> map_each(plain_pairs, name == "pairs")
             for name, each in named.items()
         ] | beam.Flatten()
-        routes = beam.pvalue.AsSingleton(
+        router = beam.pvalue.AsSingleton(
             batches
-            | "Find crowds" >> map_each(Routes.of)
-            | "Merge crowds" >> beam.CombineGlobally(Routes.merged)
+            | "Find hot cells" >> map_each(PairRouter.of)
+            | "Merge hot cells" >> beam.CombineGlobally(PairRouter.merged)
         )
         return (
-            {"sightings": batches | "Route" >> flat_map(_route, routes)}
+            {"pairs": batches | "Route" >> flat_map(_route, router)}
             | "By bucket" >> Exchange(store=None)
-            | "Count" >> map_each(_count, routes)
+            | "Count" >> map_each(_count, router)
             | "Add up" >> beam.CombineGlobally(add_pools)
-            | "Table" >> map_each(_table, routes, self._passes)
+            | "Table" >> map_each(_table, router, self._passes)
         )
 
 
@@ -65,15 +65,15 @@ def record_pool(pool: Pool) -> None:
     )
 
 
-def _route(pairs: Pairs, routes: Routes) -> Iterator[tuple[int, Records]]:
-    return routes.by_bucket(pairs)
+def _route(pairs: Pairs, router: PairRouter) -> Iterator[tuple[int, Records]]:
+    return router.by_bucket(pairs)
 
 
-def _count(bucket: Group, routes: Routes) -> Pool:
-    return count_bucket(bucket.records(SIGHTING, "sightings"), routes)
+def _count(bucket: Group, router: PairRouter) -> Pool:
+    return count_bucket(bucket.records(PAIR, "pairs"), router)
 
 
-def _table(buckets: Pool, routes: Routes, passes: float) -> dict[str, Any]:
-    pool = whole_pool(buckets, routes)
+def _table(buckets: Pool, router: PairRouter, passes: float) -> dict[str, Any]:
+    pool = router.with_hot_cells(buckets)
     record_pool(pool)
     return pool_table(pool) | {"sightings": sightings_of(pool, [passes])}

@@ -11,10 +11,14 @@ from turnmill.errors import UsageError
 from turnmill.exposure.api import Exposure
 from turnmill.exposure.view import Answer
 from turnmill.pipelines.commands.arguments import Dataset, PlanId
-from turnmill.pipelines.display.evaluation import print_evaluation
-from turnmill.pipelines.display.lookups import print_conversation, print_episode, print_phrase, print_text
-from turnmill.pipelines.display.summary import print_summary
-from turnmill.pipelines.display.totals import print_totals
+from turnmill.pipelines.display.lookups import (
+    print_conversation,
+    print_episode,
+    print_evaluation,
+    print_phrase,
+    print_text,
+)
+from turnmill.pipelines.display.summary import print_summary, print_totals
 
 
 def exposure(

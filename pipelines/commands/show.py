@@ -9,10 +9,11 @@ from rich.text import Text
 from turnmill.config import EpisodeSettings
 from turnmill.episodes.tokens.template import Refused
 from turnmill.errors import UsageError
+from turnmill.exposure.view import block_of_episode
 from turnmill.files import absolute
 from turnmill.pipelines.commands.arguments import Dataset
 from turnmill.pipelines.process import without_torch
-from turnmill.report.examples import checked_id, marked, sampled_ids
+from turnmill.report.examples import marked, sampled_ids
 from turnmill.store.fetch import fetch_episodes
 from turnmill.store.folder import Store
 from turnmill.terminal import console, excerpt, plain, say
@@ -32,11 +33,11 @@ def show(
         raise UsageError("--episode names one episode, and --source draws some. Give only one of them.")
     store = Store(absolute(dataset))
     catalog = store.catalog()
-    ids = (
-        sampled_ids(catalog, count, seed, source)
-        if episode is None
-        else np.array([checked_id(catalog, episode)])
-    )
+    if episode is None:
+        ids = sampled_ids(catalog, count, seed, source)
+    else:
+        block_of_episode(catalog, episode)  # or says why there is none
+        ids = np.array([episode])
     with without_torch():
         for each in fetch_episodes(store, catalog, ids).to_pylist():
             _print_episode(each, catalog.settings)

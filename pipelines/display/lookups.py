@@ -1,14 +1,16 @@
-"""The exposure of one episode, conversation or text, for people."""
+"""The exposure of one episode, conversation, text or evaluation set, for people."""
+
+from collections.abc import Callable
 
 from rich.table import Table
 
-from turnmill.exposure.statuses import REASONS, Status
+from turnmill.exposure.turns import REASONS, Status
 from turnmill.exposure.view import Answer
-from turnmill.pipelines.display.parts import new_table
-from turnmill.report.wording import how_often, share
+from turnmill.pipelines.display.parts import print_table
+from turnmill.report.wording import counted, how_often, share
 from turnmill.terminal import console, excerpt
 
-_STEPS = 12
+_STEPS, _ITEMS, _ITEM_STEPS = 12, 20, 4
 
 
 def print_episode(answer: Answer) -> None:
@@ -33,10 +35,7 @@ def print_text(answer: Answer, is_part: bool = False) -> None:
     _add_statuses(lines, answer)
     console().print(lines)
     if turns := answer["turns"]:
-        table = _table("where", *["text"] * is_part)
-        for turn in turns:
-            table.add_row(_place(turn), *[excerpt(turn["text"], 60)] * is_part, *_outcome(turn))
-        console().print(table)
+        _print_turns(turns, "where", _place, with_text=is_part)
         found = sum(count for status, count in answer["statuses"].items() if status != Status.REJECTED)
         _print_rest(len(turns), found, "turns")
     _print_rejects(answer)
@@ -50,12 +49,28 @@ def print_conversation(answer: Answer) -> None:
     console().print(lines)
     for each in answer["conversations"]:
         console().print(f"\n{_line(each['source'], each['shard'], each['record'])} ({each['split']})")
-        table = _table("turn", "text")
-        for turn in each["turns"]:
-            table.add_row(f"{turn['turn']} {turn['role']}", excerpt(turn["text"], 60), *_outcome(turn))
-        console().print(table)
+        _print_turns(each["turns"], "turn", "{turn} {role}".format_map, with_text=True)
     _print_rest(len(answer["conversations"]), answer["matches"], "conversations")
     _print_rejects(answer)
+
+
+def print_evaluation(answer: Answer) -> None:
+    found, items = answer["found"], answer["items"]
+    console().print(
+        f"By step {answer['step']:,} of {answer['total_steps']:,}, plan {answer['plan']} has trained on "
+        f"{found:,} of {counted(items, 'item')} ({share(found, items)}). Paraphrases are not found."
+    )
+    if waiting := answer["not_shown"]:
+        console().print(f"Another {waiting:,} are in training episodes that it has not shown.")
+    if not found:
+        return
+    rows = []
+    for each in sorted(answer["matches"], key=lambda each: -each["times"])[:_ITEMS]:
+        steps = ", ".join(map(str, each["steps"][:_ITEM_STEPS])) + ", …" * (each["times"] > _ITEM_STEPS)
+        rows.append([str(each["item"]), excerpt(each["text"], 50), steps, f"{each['times']:,}"])
+    print_table(["item", "text", "at steps"], ["showings"], rows)
+    if found > _ITEMS:
+        console().print(f"These are the {_ITEMS} most shown. --json lists all.")
 
 
 def _lines(subject: str, words: str, answer: Answer) -> Table:
@@ -86,18 +101,19 @@ def _add_statuses(lines: Table, answer: Answer) -> None:
         lines.add_row("Its turns", "\n".join(f"{n:,} {REASONS[status]}" for status, n in counts.items()))
 
 
-def _table(*first: str) -> Table:
-    return new_table([*first, "as continuation"], ["in context"])
+def _print_turns(turns: list[Answer], heading: str, name: Callable[[Answer], str], with_text: bool) -> None:
+    rows = []
+    for turn in turns:
+        text = [excerpt(turn["text"], 60)] * with_text
+        rows.append([name(turn), *text, _outcome(turn), f"{turn['times_in_context']:,}"])
+    print_table([heading, *["text"] * with_text, "as continuation"], ["in context"], rows)
 
 
-def _outcome(turn: Answer) -> tuple[str, str]:
-    words = _summary(turn)
+def _outcome(turn: Answer) -> str:
     if kept := turn.get("kept"):
         where = f"{_place(kept)}: " if kept["episode_id"] is None else ""
-        words += f"; see {where}{_summary(kept)}"
-    elif overlap := turn.get("overlap"):
-        words += _overlap(overlap)
-    return words, f"{turn['times_in_context']:,}"
+        return f"{_summary(turn)}; see {where}{_summary(kept)}"
+    return _summary(turn) + (_overlap(turn["overlap"]) if turn.get("overlap") else "")
 
 
 def _overlap(overlap: Answer) -> str:
@@ -120,9 +136,8 @@ def _summary(turn: Answer) -> str:
 
 
 def _place(turn: Answer) -> str:
-    named = (
-        "" if turn["conversation_id"] is None else f" of conversation {excerpt(turn['conversation_id'], 60)}"
-    )
+    own = turn["conversation_id"]
+    named = "" if own is None else f" of conversation {excerpt(own, 60)}"
     return f"turn {turn['turn']}{named} ({_line(turn['source'], turn['shard'], turn['record'])})"
 
 

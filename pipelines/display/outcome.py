@@ -1,23 +1,25 @@
 """What a run says when it ends: the result, then what to act on, then the counts."""
 
-from collections.abc import Iterator
+from collections import Counter
 
 from turnmill.exposure.summary import summarize
 from turnmill.files import absolute
 from turnmill.intake.changes import some_of
+from turnmill.ledger import LEFT_OUT_AS, NO_LOSS_BY, Count
 from turnmill.pipelines.commit import RunResult
-from turnmill.pipelines.display.funnel import print_funnel
-from turnmill.pipelines.display.parts import print_finding
-from turnmill.pipelines.display.summary import print_plan
-from turnmill.pipelines.display.tokens import print_tokens
-from turnmill.report.finding import Finding
-from turnmill.report.findings import unmasked
-from turnmill.report.losses import dropped
-from turnmill.report.tokens import saving
-from turnmill.report.wording import counted
+from turnmill.pipelines.display.parts import new_table, print_findings, print_table
+from turnmill.pipelines.display.summary import print_plan, print_tokens
+from turnmill.report.warnings import private_or_lost, wasted_tokens
+from turnmill.report.wording import counted, share
 from turnmill.store.catalog import Catalog
 from turnmill.store.folder import Store
-from turnmill.terminal import say, warn
+from turnmill.store.funnel import funnel_sums
+from turnmill.terminal import console, excerpt, plain, say, warn
+
+# More columns than this do not fit a terminal, so the sources then get a table of their own.
+_SOURCE_COLUMNS = 3
+# How the counts begin that are listed below a sum, and are no part of it.
+_NOTES: dict[str, str] = {Count.RECORDS: LEFT_OUT_AS, Count.UTTERANCES: NO_LOSS_BY}
 
 
 def print_outcome(outcome: RunResult, output: str, *, overwritten: bool) -> None:
@@ -30,22 +32,50 @@ def print_outcome(outcome: RunResult, output: str, *, overwritten: bool) -> None
     if after is None:
         return
     say(f"{_news(None if overwritten else before, after)} {output}. See report.html there.\n")
-    for finding in _findings(Store(absolute(output)), after):
-        print_finding(finding)
-    print_plan(summarize(after))
-    if (measures := after.plan().measures) and measures.tokens:
+    summary, measures = summarize(after), after.plan().measures
+    assert measures  # or there would be no summary
+    print_findings(private_or_lost(Store(absolute(output)), after, measures))
+    if measures.tokens:
+        print_findings(wasted_tokens(measures.tokens.total, after.settings))
+    print_plan(summary)
+    if measures.tokens:
         print_tokens(measures.tokens, after.settings)
     print_funnel(after)
 
 
-def _findings(store: Store, catalog: Catalog) -> Iterator[Finding]:
-    """Those of the report that call for another run: private data, lost data and wasted tokens."""
-    measures = catalog.plan().measures
-    if measures and measures.private:
-        yield unmasked(measures.private, measures.private_is_estimate)
-    yield from dropped(store, catalog)
-    if measures and measures.tokens and (found := saving(measures.tokens.total, catalog.settings)):
-        yield found
+def print_funnel(catalog: Catalog) -> None:
+    total = catalog.funnel()
+    sources = {excerpt(name, 30): catalog.funnel(name) for name in catalog.sources}
+    columns = [*sources.items()] if len(sources) <= _SOURCE_COLUMNS else []
+    if len(columns) != 1:
+        columns.append(("all", total))
+
+    def cells(name: str) -> list[str]:
+        return [f"{counts[name]:,}" for _, counts in columns]
+
+    table = new_table([""], [name for name, _ in columns])
+    for each in funnel_sums(total):
+        for sign, name, words in each.lines():
+            if total[name] or sign in ("", "=") or name == Count.MERGED:
+                table.add_row(plain(f"{sign} {words}".strip()), *cells(name))
+        prefix = _NOTES.get(each.whole[0])
+        for name in sorted(name for name in total if prefix and name.startswith(prefix)):
+            table.add_row(f"  {excerpt(name, 60)}", *cells(name), style="dim")
+        if Count.MERGED in each.dropped:
+            table.add_row("  merge share", *(_merge_share(counts) for _, counts in columns), style="dim")
+        table.add_section()
+    console().print(table)
+
+    if len(sources) > _SOURCE_COLUMNS:
+        rows = []
+        for name, counts in sources.items():
+            written = (f"{counts[split]:,}" for split in ("train", "validation"))
+            rows.append([name, f"{counts[Count.RECORDS]:,}", _merge_share(counts), *written])
+        print_table(["source"], ["records", "merge share", "train", "validation"], rows)
+
+
+def _merge_share(counts: Counter[str]) -> str:
+    return share(counts[Count.MERGED], counts[Count.UTTERANCES])
 
 
 def _news(before: Catalog | None, after: Catalog) -> str:

@@ -1,11 +1,11 @@
 """The look that all results share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.table import Table
 
-from turnmill.report.finding import Finding
+from turnmill.report.warnings import Finding
 from turnmill.terminal import console, excerpt
 
 
@@ -19,7 +19,14 @@ def new_table(texts: Sequence[str], numbers: Sequence[str] = ()) -> Table:
     return table
 
 
-def print_finding(finding: Finding) -> None:
-    out = console()
-    out.print(f"{finding.headline}. Setting: {finding.setting}", style="bold")
-    out.print(finding.advice + (f" {excerpt(finding.quote, 300)}" if finding.quote else ""), end="\n\n")
+def print_table(texts: Sequence[str], numbers: Sequence[str], rows: Iterable[Iterable[str]]) -> None:
+    table = new_table(texts, numbers)
+    for row in rows:
+        table.add_row(*row)
+    console().print(table)
+
+
+def print_findings(findings: Iterable[Finding]) -> None:
+    for headline, advice, setting, _, quote in findings:
+        console().print(f"{headline}. Setting: {setting}", style="bold")
+        console().print(advice + (f" {excerpt(quote, 300)}" if quote else ""), end="\n\n")

@@ -6,14 +6,14 @@ from itertools import islice
 import numpy as np
 
 from turnmill.exposure.view import View
-from turnmill.pipelines.display.parts import new_table
+from turnmill.pipelines.display.parts import print_table
 from turnmill.removal.selection import Selection, Selector
 from turnmill.report.wording import counted
 from turnmill.store.blocks import load_block
 from turnmill.store.catalog import Catalog
 from turnmill.store.folder import Store
 from turnmill.store.plans import load_plan
-from turnmill.terminal import console, excerpt, say
+from turnmill.terminal import excerpt, say
 
 _EXAMPLES, _STEPS = 10, 12
 
@@ -28,18 +28,11 @@ def print_selection(store: Store, catalog: Catalog, selection: Selection, reject
     ]
     say(f"This matches {'; '.join(parts)}.")
     if selection.conversations:
-        table = new_table(["conversation", "source", "shard", "begins"], ["record"])
-        for example in islice(_examples(store, catalog, selection), _EXAMPLES):
-            table.add_row(*example)
-        console().print(table)
+        examples = islice(_examples(store, catalog, selection), _EXAMPLES)
+        print_table(["conversation", "source", "shard", "begins"], ["record"], examples)
     if len(selection.episode_ids) and catalog.plans:
-        table = new_table(["plan", "at steps"], ["showings"])
-        for record in catalog.plans:
-            table.add_row(
-                record.id + " (current)" * (record is catalog.plans[-1]),
-                *_showings(store, catalog, record.id, selection),
-            )
-        console().print(table)
+        showings = (_showings(store, catalog, record.id, selection) for record in catalog.plans)
+        print_table(["plan", "at steps"], ["showings"], showings)
     for note in _notes(catalog, selection):
         say(note)
 
@@ -68,14 +61,13 @@ def _examples(store: Store, catalog: Catalog, selection: Selection) -> Iterator[
                 yield *(excerpt(each or "", 40) for each in (*names[:3], text)), str(names[3])
 
 
-def _showings(store: Store, catalog: Catalog, plan_id: str, selection: Selection) -> tuple[str, str]:
+def _showings(store: Store, catalog: Catalog, plan_id: str, selection: Selection) -> list[str]:
     plan, ids = load_plan(store, catalog, plan_id), selection.episode_ids
     total = int(plan.row_times(plan.table.rows_of(ids), plan.total_steps).sum())
-    steps = View(store, catalog, plan, plan.total_steps).first_showings([ids], total)["steps"]
-    listed = list(dict.fromkeys(steps))
-    return ", ".join(map(str, listed[:_STEPS])) + ", …" * (
-        len(listed) > _STEPS or total > len(steps)
-    ), f"{total:,}"
+    steps = View(store, catalog, plan, plan.total_steps).first_showings(ids, total)["steps"]
+    distinct = list(dict.fromkeys(steps))
+    listed = ", ".join(map(str, distinct[:_STEPS])) + ", …" * (len(distinct) > _STEPS or total > len(steps))
+    return [plan_id + " (current)" * (plan_id == catalog.plan().id), listed, f"{total:,}"]
 
 
 def _notes(catalog: Catalog, selection: Selection) -> Iterator[str]:

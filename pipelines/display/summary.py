@@ -1,14 +1,20 @@
-"""Exposure at a step, for people."""
+"""Exposure at a step as a whole, for people: the plan, the pool and the totals."""
 
 from typing import Any
 
+import msgspec
 from rich.table import Table
 
-from turnmill.pipelines.display.parts import new_table
-from turnmill.report.wording import counted, how_often, share
-from turnmill.terminal import console
+from turnmill.config import EpisodeSettings
+from turnmill.episodes.token_use import TokenSummary
+from turnmill.pipelines.display.parts import print_findings, print_table
+from turnmill.report.tokens import token_table
+from turnmill.report.warnings import wasted_tokens
+from turnmill.report.wording import counted, how_often, percentile_words, share
+from turnmill.terminal import console, excerpt
 
-_COUNTS = 12
+_COUNTS, _VALUES = 12, 20
+_AMOUNTS = ("episodes", "seen", "showings", "bytes_shown", "tokens_shown")
 
 
 def print_summary(summary: dict[str, Any]) -> None:
@@ -49,6 +55,35 @@ def print_plan(summary: dict[str, Any]) -> None:
     console().print(lines)
 
 
+def print_totals(answer: dict[str, Any], settings: EpisodeSettings) -> None:
+    console().print(f"At step {answer['step']:,} of {answer['total_steps']:,}, in plan {answer['plan']}")
+    for heading, rows in (("source", answer["source"]), ("role", answer["role"]), *answer["fields"].items()):
+        # Packed episodes share their tokens, so the sum of their lengths is not what a model is fed.
+        amounts = [name for name in _AMOUNTS if name in rows[0] and not (settings.pack and "tokens" in name)]
+        lines = []
+        for row in rows[:_VALUES]:
+            value = "(no value)" if row["value"] is None else excerpt(row["value"], 60)
+            lines.append([value, *(f"{row[name]:,}" for name in amounts)])
+        print_table([excerpt(heading, 40)], [name.replace("_", " ") for name in amounts], lines)
+        if len(rows) > _VALUES:
+            console().print(f"These are the {_VALUES} most shown of {len(rows):,}. --json lists them all.")
+    if "tokens" in answer:
+        tokens = msgspec.convert(answer["tokens"], TokenSummary)
+        print_tokens(tokens, settings, with_showings=True)
+        print_findings(wasted_tokens(tokens.total, settings))
+
+
+def print_tokens(summary: TokenSummary, settings: EpisodeSettings, *, with_showings: bool = False) -> None:
+    headings, lines = token_table(summary, settings, with_showings=with_showings)
+    # The two columns of showings get a table of their own, since a terminal is too narrow for all.
+    for some in (slice(-2), slice(-2, None)) if with_showings else (slice(None),):
+        rows = (["all" if name is None else excerpt(name, 30), *cells[some]] for name, cells in lines)
+        if headings:
+            print_table(["training source"], headings[some], rows)
+    if summary.lengths:
+        console().print(f"Tokens in an episode: {percentile_words(summary.lengths)}\n")
+
+
 def _showings(shown: dict[str, int]) -> str:
     counts = [f"{how_often(int(times))}: {episodes:,}" for times, episodes in shown.items()]
     return "; ".join(counts if len(counts) <= _COUNTS else [*counts[: _COUNTS - 1], "…", counts[-1]])
@@ -65,14 +100,9 @@ def _print_pool(pool: dict[str, Any]) -> None:
         f"A pair is carried by c = {pool['mean_count']:.3f} training episodes on average, "
         f"and {share(pool['never_shown_share'])} of pairs are never shown."
     )
-    table = new_table([], ["c", "pairs", "share", "sightings so far", "by the epoch's end"])
-    rows = zip(pool["histogram"], pool["sightings"], pool["sightings_by_epoch_end"], strict=True)
-    for c, (count, so_far, by_end) in enumerate(rows):
-        sightings = (f"{each:.2f}" if count else "-" for each in (so_far, by_end))
-        table.add_row(
-            f"{c}+" if c == len(pool["histogram"]) - 1 else str(c),
-            f"{count:,}",
-            share(count, pairs),
-            *sightings,
-        )
-    out.print(table)
+    rows = []
+    for c, count in enumerate(pool["histogram"]):
+        means = (f"{pool[key][c]:.2f}" if count else "-" for key in ("sightings", "sightings_by_epoch_end"))
+        label = f"{c}+" if c == len(pool["histogram"]) - 1 else str(c)
+        rows.append([label, f"{count:,}", share(count, pairs), *means])
+    print_table([], ["c", "pairs", "share", "sightings so far", "by the epoch's end"], rows)

@@ -19,7 +19,7 @@ from tests.reference import pool_histogram
 from turnmill.config import ExposureSettings
 from turnmill.errors import UsageError
 from turnmill.exposure.pairs import possible_pairs
-from turnmill.exposure.pool import SIGHTING, Pairs, Routes, add_pools, count_bucket, whole_pool
+from turnmill.exposure.pool import PAIR, PairRouter, Pairs, add_pools, count_bucket
 from turnmill.files import Files
 from turnmill.hashes import in_order
 from turnmill.transforms import CountPool
@@ -137,19 +137,19 @@ def test_the_puzzle_example_equals_a_brute_force_count(capsys):
     assert printed == capsys.readouterr().out
 
 
-@pytest.mark.parametrize("candidates", [1_000_000, 2], ids=["a crowded cell", "repeated pairs"])
+@pytest.mark.parametrize("candidates", [1_000_000, 2], ids=["a hot cell", "repeated pairs"])
 def test_no_bucket_is_hot(candidates):
     hashes = np.random.default_rng(0).integers(1, 2**64, candidates, np.uint64)
     blocks = [
         Pairs.of(np.full(len(some), hashes[0]), some, True)
         for some in np.split(np.resize(hashes, 1_000_000), 10)
     ]
-    routes, buckets = Routes.merged(map(Routes.of, blocks)), defaultdict(list)
-    for bucket, sightings in (each for block in blocks for each in routes.by_bucket(block)):
-        buckets[bucket].append(sightings)
-    joined = [np.concatenate(parts, dtype=SIGHTING) for parts in buckets.values()]
+    router, buckets = PairRouter.merged(map(PairRouter.of, blocks)), defaultdict(list)
+    for bucket, pairs in (each for block in blocks for each in router.by_bucket(block)):
+        buckets[bucket].append(pairs)
+    joined = [np.concatenate(parts, dtype=PAIR) for parts in buckets.values()]
     assert max(map(len, joined)) <= min(10 * candidates, 200_000)
-    pool = whole_pool(add_pools(count_bucket(each, routes) for each in joined), routes)
+    pool = router.with_hot_cells(add_pools(count_bucket(each, router) for each in joined))
     assert (pool.cells, sum(pool.histogram), np.sum(pool.carriers)) == (1, candidates, 1_000_000)
 
 

@@ -14,10 +14,12 @@ from tests.training.samples import save_tokenizer
 from turnmill import Exposure
 from turnmill.config import BatchSettings, ExposureSettings
 from turnmill.exposure.sample import sample_texts
-from turnmill.exposure.statistics import FIELD_VALUES, Overlap, Statistics
+from turnmill.exposure.statistics import DuplicateGroup, Statistics
 from turnmill.exposure.texts import HeavyHitters
+from turnmill.exposure.totals import FIELD_VALUES, Totals
 from turnmill.planning import Plan, segment_for
-from turnmill.report import charts, write_report
+from turnmill.report import charts
+from turnmill.report.page import write_report
 from turnmill.store.folder import Draft, Store
 from turnmill.terminal import excerpt
 
@@ -131,10 +133,10 @@ def test_thousands_of_sources_and_fields_leave_it_small(tmp_path):
     catalog, totals = store.catalog(), dict.fromkeys(names, np.ones(5, np.int64))
     source = replace(catalog.sources["logs"], reasons={"not valid JSON": 1})
     catalog = replace(catalog, sources=dict.fromkeys(names, source), kept=tuple(names))
+    columns = dict.fromkeys(("source", *(f"field:{each}" for each in names)), totals)
     statistics = Statistics(
-        totals=dict.fromkeys(("source", *(f"field:{each}" for each in names)), totals)
-        | {"role": {"user": totals[names[0]]}},
-        overlaps={(name, names[0]): Overlap(1, 0, 1) for name in names},
+        totals=Totals(columns | {"role": {"user": totals[names[0]]}}),
+        duplicates={(name, names[0]): DuplicateGroup(1, 0, 1) for name in names},
     )
     measures = replace(catalog.plan().measures, shown=dict.fromkeys(range(3000), 1))
     heavy = HeavyHitters(np.zeros(0, np.bool_), (0, 0))

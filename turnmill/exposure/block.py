@@ -66,13 +66,18 @@ class BlockExposure:
         return Windows(starts, starts, starts, self.rows)
 
     @cached_property
+    def sizes(self) -> Ints:
+        """Each episode's bytes."""
+        return self.block.sizes(self.windows)
+
+    @cached_property
     def owned(self) -> Ints:
         """How many training episodes each conversation has."""
         return np.diff(np.searchsorted(self.rows, self.block.offsets))
 
     @cached_property
     def levels(self) -> tuple[Ints, Ints]:
-        """A few numbers of showings, and which of them each episode has."""
+        """The distinct numbers of showings, and which each episode has. Most plans need no sort."""
         least, most = self.times.min(), self.times.max()
         if most - least < _LEVELS:
             return np.arange(least, most + 1), self.times - least

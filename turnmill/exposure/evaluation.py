@@ -11,7 +11,7 @@ from turnmill.config import Source
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.windows import Windows
-from turnmill.exposure.view import Answer, View
+from turnmill.exposure.view import Answer, View, quoted
 from turnmill.overlap.items import index_of, read_items
 from turnmill.overlap.protected import ItemIndex
 from turnmill.overlap.words import BYTES_AT_ONCE, WORD_COLUMNS, Ragged, Words, conversation_words
@@ -19,9 +19,6 @@ from turnmill.planning.rows import Gaps
 from turnmill.store.blocks import load_block
 from turnmill.store.catalog import BlockRecord
 from turnmill.store.retiring import unerased_ids
-
-_QUOTED = 300  # characters
-
 
 # A training episode, the row that holds it, and the step by which it has had all its `times`.
 _EPISODE = np.dtype([(name, "<i8") for name in ("turn", "id", "row", "stop", "times")])
@@ -45,9 +42,8 @@ def evaluation_exposure(view: View, source: Source) -> Answer:
     showings = cache(lambda numbers: _showings(view, np.concatenate([groups[each] for each in numbers])))
     matches = []
     for item, numbers in sorted(groups_of.items()):
-        text = "\n".join(items.texts[item].as_py())
-        quoted = text[:_QUOTED] + "…" * (len(text) > _QUOTED)
-        matches.append({"item": item + 1, "text": quoted} | showings(tuple(numbers)))
+        text = quoted("\n".join(items.texts[item].as_py()))
+        matches.append({"item": item + 1, "text": text} | showings(tuple(numbers)))
     is_in_training[[*groups_of]] = False
     return {
         "items": len(items.texts),

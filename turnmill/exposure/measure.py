@@ -1,4 +1,8 @@
-"""Measuring a planned dataset: a first look at each block, a second that counts, and the buckets' totals."""
+"""Measuring a planned dataset, in two scans of its blocks.
+
+The first makes a sketch of the whole, which finds its hot cells and frequent texts. The second sends partial
+counts to buckets, of which none then grows too large.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -10,12 +14,11 @@ from turnmill.arrays import Ints, Records
 from turnmill.config import EpisodeSettings, ExposureSettings
 from turnmill.errors import UsageError
 from turnmill.exposure.block import BlockExposure
-from turnmill.exposure.cohorts import Cohorts
 from turnmill.exposure.pairs import episode_pairs, pair_columns, possible_pairs
-from turnmill.exposure.pool import Routes, count_bucket, whole_pool
+from turnmill.exposure.pool import Cohorts, PairRouter, count_bucket
 from turnmill.exposure.sample import TextSample
 from turnmill.exposure.statistics import Statistics
-from turnmill.exposure.texts import USES, HeavyHitters, frequent_texts, leading_texts, sketch_of, total_texts
+from turnmill.exposure.texts import USES, HeavyHitters, frequent_texts, showings_by_slot, top_of_bucket
 from turnmill.exposure.totals import total_columns
 from turnmill.files import Files
 from turnmill.hashes import SLOTS
@@ -25,32 +28,33 @@ from turnmill.store.folder import Draft, Store, signature
 from turnmill.store.measures import Measures
 from turnmill.store.plans import plan_of_rows
 
-# What the second look sends to buckets.
-PARTIALS = SIGHTINGS, TEXTS, STATISTICS = "sightings", "texts", "statistics"
+PARTIALS = PAIRS, TEXTS, STATISTICS = "pairs", "texts", "statistics"
+# One of those names, and a bucket with what goes to it.
+Partial = tuple[str, tuple[int, Any]]
 
 
 class Sketch(NamedTuple):
-    """What the first look finds. Its size is fixed."""
+    """Its size is bounded, and those of parts merge into that of the whole."""
 
-    routes: Routes
-    sketch: Ints | int = 0
+    router: PairRouter
+    showings: Ints | int = 0  # as `showings_by_slot` gives them
 
     @classmethod
     def merged(cls, parts: Iterable["Sketch"]) -> "Sketch":
-        routes, sketch = [], np.zeros((len(USES), SLOTS), np.int64)
-        for sketch_block in parts:
-            routes.append(sketch_block.routes)
-            sketch += sketch_block.sketch
-        return cls(Routes.merged(routes), sketch)
+        routers, showings = [], np.zeros((len(USES), SLOTS), np.int64)
+        for part in parts:
+            routers.append(part.router)
+            showings += part.showings
+        return cls(PairRouter.merged(routers), showings)
 
     def routing(self) -> "Routing":
-        return Routing(self.routes, HeavyHitters.of(np.broadcast_to(self.sketch, (len(USES), SLOTS))))
+        return Routing(self.router, HeavyHitters.of(np.broadcast_to(self.showings, (len(USES), SLOTS))))
 
 
 class Routing(NamedTuple):
-    """What the second look needs to know of the whole dataset."""
+    """What the second scan needs of the whole sketch."""
 
-    routes: Routes
+    router: PairRouter
     heavy: HeavyHitters
 
 
@@ -64,30 +68,23 @@ class BlockTask(NamedTuple):
     kept: tuple[str, ...]
     episodes: EpisodeSettings
 
-    def sketch_block(self) -> Sketch:
+    def sketch(self) -> Sketch:
         shown = self._load()
-        return Sketch(Routes.of(episode_pairs(shown, self.settings, self.cohorts)), sketch_of(shown))
-
-    def partials(self, routing: Routing) -> Iterator[tuple[str, tuple[int, Any]]]:
-        shown = self._load("duplicate_of", "earlier", *total_columns(self.kept, self.episodes))
         pairs = episode_pairs(shown, self.settings, self.cohorts)
-        yield from ((SIGHTINGS, each) for each in routing.routes.by_bucket(pairs))
-        yield from (
-            (TEXTS, each) for each in frequent_texts(shown, self.number, routing.heavy, self.plan.row_stop)
-        )
-        yield (
-            STATISTICS,
-            (
-                self.number % routing.routes.buckets,
-                Statistics.of_block(shown, self.number, self.kept, self.episodes),
-            ),
-        )
+        return Sketch(PairRouter.of(pairs), showings_by_slot(shown))
 
-    def _load(self, *columns: str) -> BlockExposure:
-        step = self.plan.total_steps
-        return BlockExposure.load(
-            self.store, self.record, self.plan, step, *pair_columns(self.settings), *columns
-        )
+    def partials(self, routing: Routing) -> Iterator[Partial]:
+        shown = self._load("duplicate_of", "earlier", *total_columns(self.kept, self.episodes))
+        for each in routing.router.by_bucket(episode_pairs(shown, self.settings, self.cohorts)):
+            yield PAIRS, each
+        for each in frequent_texts(shown, self.number, routing.heavy):
+            yield TEXTS, each
+        statistics = Statistics.of_block(shown, self.number, self.kept, self.episodes)
+        yield STATISTICS, (self.number % routing.router.buckets, statistics)
+
+    def _load(self, *more: str) -> BlockExposure:
+        columns = (*pair_columns(self.settings), *more)
+        return BlockExposure.load(self.store, self.record, self.plan, self.plan.total_steps, *columns)
 
 
 class PossibleTask(NamedTuple):
@@ -96,12 +93,12 @@ class PossibleTask(NamedTuple):
     settings: ExposureSettings
     files: Files
 
-    def sketch_block(self) -> Sketch:
-        return Sketch(Routes.merged(map(Routes.of, possible_pairs(self.settings, self.files))))
+    def sketch(self) -> Sketch:
+        return Sketch(PairRouter.merged(map(PairRouter.of, possible_pairs(self.settings, self.files))))
 
-    def partials(self, routing: Routing) -> Iterator[tuple[str, tuple[int, Any]]]:
+    def partials(self, routing: Routing) -> Iterator[Partial]:
         for pairs in possible_pairs(self.settings, self.files):
-            yield from ((SIGHTINGS, each) for each in routing.routes.by_bucket(pairs))
+            yield from ((PAIRS, each) for each in routing.router.by_bucket(pairs))
 
 
 MeasureTask = BlockTask | PossibleTask
@@ -130,9 +127,9 @@ def measure_tasks(draft: Draft, settings: ExposureSettings) -> Iterator[MeasureT
 
 
 def bucket_statistics(
-    sightings: Records, texts: Records, counted: list[Statistics], routing: Routing
+    pairs: Records, texts: Records, counted: list[Statistics], routing: Routing
 ) -> Statistics:
-    own = Statistics(pool=count_bucket(sightings, routing.routes), texts=leading_texts([total_texts(texts)]))
+    own = Statistics(pool=count_bucket(pairs, routing.router), texts=top_of_bucket(texts))
     return Statistics.merged([own, *counted])
 
 
@@ -148,8 +145,8 @@ def measures_of(
         validation_rows=catalog.next_row("validation"),
         evaluation_batches=settings.evaluation_batches,
         shown=dict(sorted(statistics.shown.items())),
-        pool=whole_pool(statistics.pool, routing.routes),
-        tokens=statistics.tokens() if statistics.use else None,
+        pool=routing.router.with_hot_cells(statistics.pool),
+        tokens=statistics.totals.tokens() if statistics.totals.use else None,
         private=sample.private,
         private_is_estimate=sample.is_estimate,
     )

@@ -15,8 +15,7 @@ from turnmill.config import ExposureSettings
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.exposure.block import BlockExposure
-from turnmill.exposure.cohorts import Cohorts
-from turnmill.exposure.pool import Pairs
+from turnmill.exposure.pool import Cohorts, Pairs
 from turnmill.exposure.possible import possible_columns
 from turnmill.files import Files
 from turnmill.fingerprints import combine, text_digests

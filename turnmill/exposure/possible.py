@@ -8,16 +8,15 @@ import pyarrow as pa
 from turnmill.config import Source
 from turnmill.errors import UsageError
 from turnmill.files import Files
+from turnmill.reading import Shard, Span
+from turnmill.reading.detection.formats import detect_format
+from turnmill.reading.formats.shard_file import ShardFile
+from turnmill.reading.problems import RecordError, blaming
+from turnmill.reading.values import as_text, at, path_to, trimmed
 
 
 def possible_columns(path: str, names: Sequence[str], files: Files) -> Iterator[list[pa.Array]]:
     """The named columns as LABELs, a batch at a time. Any row that lacks one is an error."""
-    # Lookups import this package too, and need not wait for the readers.
-    from turnmill.reading import Shard, Span
-    from turnmill.reading.detection.formats import detect_format
-    from turnmill.reading.formats.shard_file import ShardFile
-    from turnmill.reading.problems import RecordError, blaming
-    from turnmill.reading.values import as_text, at, path_to, trimmed
 
     def row_of(record: Any, number: int) -> list[str]:
         if isinstance(record, RecordError):

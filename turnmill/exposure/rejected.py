@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from itertools import compress
+from itertools import compress, islice
 
 import msgspec
 import pyarrow as pa
@@ -16,6 +16,7 @@ from turnmill.patterns import matching
 
 # The rejects of single turns, which lookups find in their stored conversations.
 _STORED = (TOO_LONG, REFUSED)
+_UNLISTED = ("record", "turn_hashes", "original_id", "marks")
 _WORD = re.compile(r"[A-Za-z0-9]+")
 
 
@@ -45,7 +46,7 @@ def rejects_matching(view: View, pattern: str) -> tuple[int, list[Answer]]:
             records = pa.array([each["record"] or None for each in rejects], pa.large_string())
             yield from compress(rejects, matching(records, pattern))
 
-    return _counted(each for each in found() if each["reason"] not in _STORED)
+    return _counted(found())
 
 
 def _rejects(view: View, *values: str) -> Iterator[Answer]:
@@ -53,11 +54,8 @@ def _rejects(view: View, *values: str) -> Iterator[Answer]:
     words = [max(_WORD.findall(value), key=len, default="").encode() for value in values]
     for stored in view.catalog.all_rejects():
         for line in view.store.get(stored).split(b"\n")[:-1]:
-            if (
-                any(word in line for word in words)
-                and (reject := msgspec.json.decode(line))["reason"] not in _STORED
-            ):
-                yield reject
+            if any(word in line for word in words):
+                yield msgspec.json.decode(line)
 
 
 def _holding(value: str) -> Callable[[str], bool]:
@@ -71,15 +69,6 @@ def _holding(value: str) -> Callable[[str], bool]:
 
 def _counted(rejects: Iterator[Answer]) -> tuple[int, list[Answer]]:
     """How many there are, and the first few."""
-    count, listed = 0, []
-    for reject in rejects:
-        count += 1
-        if count <= LISTED:
-            listed.append(
-                {
-                    name: value
-                    for name, value in reject.items()
-                    if name not in ("record", "turn_hashes", "original_id")
-                }
-            )
-    return count, listed
+    rejects = (each for each in rejects if each["reason"] not in _STORED)
+    listed = [{key: each[key] for key in each if key not in _UNLISTED} for each in islice(rejects, LISTED)]
+    return len(listed) + sum(1 for _ in rejects), listed

@@ -89,10 +89,8 @@ def recurring_sentences(replies: pa.Array, showings: Ints) -> list[Sentence]:
     counts, times = np.bincount(sentence), np.bincount(sentence, showings[reply])
     shared = np.flatnonzero(counts > 1)
     shared = shared[matching(encoded.dictionary.take(shared), _LONG_ENOUGH)]
-    leaders = shared[np.argsort(-counts[shared], kind="stable")[:_LISTED]].tolist()
-    return [
-        Sentence(encoded.dictionary[each].as_py(), int(counts[each]), int(times[each])) for each in leaders
-    ]
+    top = shared[np.argsort(-counts[shared], kind="stable")[:_LISTED]].tolist()
+    return [Sentence(encoded.dictionary[each].as_py(), int(counts[each]), int(times[each])) for each in top]
 
 
 def _chosen_blocks(blocks: list[BlockRecord]) -> Iterator[tuple[BlockRecord, float]]:

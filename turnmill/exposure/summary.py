@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from turnmill.errors import UsageError
-from turnmill.exposure.cohorts import Cohorts
+from turnmill.exposure.pool import Cohorts
 from turnmill.planning import Plan
 from turnmill.store.catalog import Catalog, PlanRecord
 from turnmill.store.measures import Pool
@@ -31,12 +31,15 @@ def summarize(
 
     has_lost = loaded and any(each.commit > plan.segments[-1].as_of for each in plan.table.retired)
     by_end = plan.shown(plan.total_steps) if has_lost else measures.shown
-    episodes = sum(by_end.values())
+    episodes, cohorts = sum(by_end.values()), Cohorts.of(plan)
     validation_rows = measures.validation_rows if catalog.settings.pack else measures.validation
 
     def shown(at: int) -> dict[str, int]:
         counts = by_end if at == plan.total_steps else plan.shown(at)
         return {str(times): count for times, count in counts.items()}
+
+    def sightings(at: int) -> list[float]:
+        return sightings_of(measures.pool, plan.row_sightings(cohorts.examples, at))
 
     return {
         "plan": record.id,
@@ -54,10 +57,7 @@ def summarize(
         "shown": shown(step),
         "shown_by_end": shown(plan.total_steps),
         "pool": pool_table(measures.pool)
-        | {
-            "sightings": _sightings(measures.pool, plan, step),
-            "sightings_by_epoch_end": _sightings(measures.pool, plan, progress.epoch_end),
-        },
+        | {"sightings": sightings(step), "sightings_by_epoch_end": sightings(progress.epoch_end)},
         "validation": {
             "episodes": measures.validation,
             "per_evaluation": min(measures.evaluation_batches * batch_size, validation_rows),
@@ -83,8 +83,3 @@ def sightings_of(pool: Pool, passes: ArrayLike) -> list[float]:
     sightings = (np.array(pool.carriers) * of_cohort).sum(axis=1)
     means: list[float] = (sightings / np.maximum(pool.histogram, 1)).tolist()
     return means
-
-
-def _sightings(pool: Pool, plan: Plan, step: int) -> list[float]:
-    """c times the passes, weighted by `repeat`."""
-    return sightings_of(pool, plan.row_sightings(Cohorts.of(plan).examples, step))

@@ -1,6 +1,6 @@
 """The texts that are shown most, counted exactly without bringing every text together.
 
-A first look at each block adds its showings into a table of hash slots. Only the texts in the fullest
+The first scan adds each block's showings into a table of hash slots. Only the texts in the fullest
 slots are then counted. No other text can have more showings than the fullest slot that was left out.
 """
 
@@ -36,17 +36,15 @@ class HeavyHitters(NamedTuple):
         return cls(slots, tuple(ceilings.tolist()))
 
 
-def sketch_of(shown: BlockExposure) -> Ints:
-    """For each use, the block's showings by slot. Sketches add up."""
+def showings_by_slot(shown: BlockExposure) -> Ints:
+    """For each use, the block's showings by hash slot. Those of blocks add up."""
     slots, sketch = slots_of(shown.block.per_turn("digest")), np.zeros((len(USES), SLOTS), np.int64)
     np.add.at(sketch[0], slots[shown.rows], shown.times)
     np.add.at(sketch[1], slots, shown.as_context())
     return sketch
 
 
-def frequent_texts(
-    shown: BlockExposure, number: int, heavy: HeavyHitters, episodes: int
-) -> Iterator[tuple[int, Records]]:
+def frequent_texts(shown: BlockExposure, number: int, heavy: HeavyHitters) -> Iterator[tuple[int, Records]]:
     """By bucket, the block's counts of each text in a slot of the heavy hitters."""
     digests = shown.block.per_turn("digest")
     turns = np.flatnonzero(heavy.slots.take(slots_of(digests)))
@@ -59,29 +57,31 @@ def frequent_texts(
     amounts = is_end, shown.as_continuation()[turns], shown.texts_as_context(turns, digests)
     for name, amount in zip(_COUNTS, amounts, strict=True):
         texts[name] = np.add.reduceat(amount, starts, dtype=np.int64)
-    return split_by(texts, buckets_of(texts["digest"], bucket_count(episodes * 4 * _FULLEST // SLOTS)))
+    # The heavy hitters hold a few times _FULLEST of the slots, and so that share of the rarer texts.
+    buckets = bucket_count(shown.plan.row_stop * 4 * _FULLEST // SLOTS)
+    return split_by(texts, buckets_of(texts["digest"], buckets))
 
 
-def total_texts(texts: Records) -> Records:
-    """One row for each text, with the first block that has it."""
+def top_of_bucket(texts: Records) -> Records:
+    """`top_texts` of the sums of each text's rows. Its place is that in the first block that has it."""
     texts = texts.take(np.argsort(texts["block"], kind="stable"))
     order, digests = in_order(texts["digest"].copy())
     starts = np.flatnonzero(changes(digests))
     totals = texts.take(order[starts])
     for name in _COUNTS:
         totals[name] = np.add.reduceat(texts[name][order], starts)
-    return totals
+    return top_texts([totals])
 
 
 def most_shown(texts: Records, use: str) -> Records:
-    """The repeated texts that lead in this use, and one more than are listed."""
+    """The repeated texts that are shown most in this use, and one more than are listed."""
     repeated = texts[texts["episodes" if use == "as_continuation" else use] > 1]
-    leaders: Records = repeated[np.lexsort([repeated["digest"], -repeated[use]])[: LISTED + 1]]
-    return leaders
+    top: Records = repeated[np.lexsort([repeated["digest"], -repeated[use]])[: LISTED + 1]]
+    return top
 
 
-def leading_texts(parts: Iterable[Records]) -> Records:
-    """Those that lead in either use, from the totals of different buckets."""
+def top_texts(parts: Iterable[Records]) -> Records:
+    """Those shown most in either use, from the totals of different buckets."""
     texts = np.concatenate([np.zeros(0, TEXT), *parts])
-    leaders: Records = np.unique(np.concatenate([most_shown(texts, use) for use in USES]))
-    return leaders
+    top: Records = np.unique(np.concatenate([most_shown(texts, use) for use in USES]))
+    return top

@@ -1,84 +1,102 @@
 """Episodes, bytes and tokens, in the training set and as shown, by source, role and kept field."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from turnmill.arrays import Ints
 from turnmill.blocks import FIELD_PREFIX, Role, label_codes
 from turnmill.config import EpisodeSettings
-from turnmill.episodes.token_use import USE_COLUMNS, TokenSummary
+from turnmill.episodes.token_use import USE_COLUMNS, TokenSummary, TokenUse, add_use, token_use
 from turnmill.exposure.block import BlockExposure
 from turnmill.store.blocks import WINDOW_COLUMNS
 
 AMOUNTS = ("episodes", "seen", "showings", "bytes", "bytes_shown", "tokens", "tokens_shown")
-SOURCE, ROLE = "source", "role"
+FIELD_VALUES = 10_000
+_FIELD_CHARACTERS = 4_000_000
+_ROLES = [role.name.lower() for role in Role]
 
 # The AMOUNTS of each value, or all but the last two where tokens are not counted. None is no value.
-Totals = dict[str | None, Ints]
-
-_ROLES = [role.name.lower() for role in Role]
+ByValue = dict[str | None, Ints]
 
 
 def total_columns(kept: Sequence[str], settings: EpisodeSettings) -> list[str]:
-    """What `block_totals` and `token_use` read."""
+    """What `Totals.of_block` reads."""
     tokens = USE_COLUMNS if settings.tokenizer else ()
     return [*WINDOW_COLUMNS, "source", *tokens, *(FIELD_PREFIX + name for name in kept)]
 
 
-def block_totals(shown: BlockExposure, sizes: Ints, kept: Sequence[str]) -> Iterator[tuple[str, Totals]]:
-    """The totals by SOURCE, by the ROLE of the continuation's speaker, and by each kept field's column."""
-    block, rows = shown.block, shown.rows
-    if not len(rows):
-        return
-    lengths = [sizes]
-    if "tokens" in block.turns.column_names:
-        lengths.append(block.per_turn("tokens")[rows].astype(np.int64))
+@dataclass
+class Totals:
+    # By "source", by the "role" of the continuation's speaker, and by each kept field's column.
+    columns: dict[str, ByValue] = field(default_factory=dict)
+    uncounted: set[str] = field(default_factory=set)  # columns with too many values
+    use: dict[str, TokenUse] = field(default_factory=dict)  # by source
+    token_lengths: Counter[int] = field(default_factory=Counter)
 
-    by_role = _sums(shown, block.per_turn("role")[rows], _ROLES, lengths)
-    yield ROLE, by_role
-    whole: Ints = np.sum(list(by_role.values()), axis=0)
-    codes, names = label_codes(block.conversations["source"])
-    if codes.min() == codes.max():
-        yield SOURCE, {names[codes[0]]: whole}
-    else:
-        yield SOURCE, _sums(shown, np.repeat(codes, shown.owned), names, lengths)
-    for name in kept:
-        if name in block.fields:
-            codes, names = label_codes(block.turns[FIELD_PREFIX + name])
-            yield FIELD_PREFIX + name, _sums(shown, codes[rows], names, lengths)
+    @classmethod
+    def of_block(cls, shown: BlockExposure, kept: Sequence[str], settings: EpisodeSettings) -> "Totals":
+        block, rows, totals = shown.block, shown.rows, cls()
+        if not len(rows):
+            return totals
+        add_use(totals.use, token_use(block, shown.windows, shown.times, settings))
+        lengths = [shown.sizes]
+        if "tokens" in block.turns.column_names:
+            lengths.append(block.per_turn("tokens")[rows].astype(np.int64))
+            totals.token_lengths.update(lengths[-1].tolist())
+
+        columns = totals.columns
+        columns["role"] = _sums(shown, block.per_turn("role")[rows], _ROLES, lengths)
+        whole: Ints = np.sum(list(columns["role"].values()), axis=0)
+        codes, names = label_codes(block.conversations["source"])
+        if codes.min() == codes.max():
+            columns["source"] = {names[codes[0]]: whole}
         else:
-            yield FIELD_PREFIX + name, {None: whole}
+            columns["source"] = _sums(shown, np.repeat(codes, shown.owned), names, lengths)
+        for name in kept:
+            if name in block.fields:
+                codes, names = label_codes(block.turns[FIELD_PREFIX + name])
+                columns[FIELD_PREFIX + name] = _sums(shown, codes[rows], names, lengths)
+            else:
+                columns[FIELD_PREFIX + name] = {None: whole}
+        return totals
+
+    def add(self, other: "Totals") -> None:
+        self.uncounted |= other.uncounted
+        add_use(self.use, other.use.items())
+        self.token_lengths.update(other.token_lengths)
+        for name, more in other.columns.items():
+            own = self.columns.setdefault(name, {})
+            for value, amounts in more.items():
+                own[value] = own[value] + amounts if value in own else amounts
+
+    def drop_large_fields(self) -> None:
+        """A field may have a value for every conversation, and statistics must not grow with the corpus."""
+        for name, own in self.columns.items():
+            is_large = len(own) > FIELD_VALUES or sum(len(value or "") for value in own) > _FIELD_CHARACTERS
+            if is_large and name.startswith(FIELD_PREFIX):
+                self.uncounted.add(name)
+        self.columns = {name: own for name, own in self.columns.items() if name not in self.uncounted}
+
+    def rows(self, column: str) -> list[dict[str, Any]]:
+        """A row for each value, the most shown first."""
+        rows = (
+            {"value": value, **dict(zip(AMOUNTS, amounts.tolist(), strict=False))}
+            for value, amounts in self.columns.get(column, {}).items()
+        )
+        return sorted(
+            rows, key=lambda row: (-row["showings"], -row["episodes"], row["value"] is None, row["value"])
+        )
+
+    def tokens(self) -> TokenSummary:
+        return TokenSummary.of(self.use, self.token_lengths)
 
 
-def add_totals(totals: Totals, more: Totals) -> None:
-    for value, amounts in more.items():
-        totals[value] = totals[value] + amounts if value in totals else amounts
-
-
-def total_rows(totals: Totals) -> list[dict[str, Any]]:
-    """A row for each value, the most shown first."""
-    rows = (
-        {"value": value, **dict(zip(AMOUNTS, each.tolist(), strict=False))} for value, each in totals.items()
-    )
-    return sorted(
-        rows, key=lambda row: (-row["showings"], -row["episodes"], row["value"] is None, row["value"])
-    )
-
-
-def token_answer(summary: TokenSummary, settings: EpisodeSettings) -> dict[str, Any]:
-    """As plain values. With `pack`, each source also has the `fill` of its rows."""
-    answer: dict[str, Any] = msgspec.to_builtins(summary)
-    if settings.pack:
-        for use in answer["sources"].values():
-            use["fill"] = use["fed"] / (use["rows"] * settings.max_tokens)
-    return answer
-
-
-def _sums(shown: BlockExposure, codes: NDArray[Any], names: Sequence[str], lengths: Sequence[Ints]) -> Totals:
+def _sums(shown: BlockExposure, codes: NDArray[Any], names: Sequence[str], lengths: list[Ints]) -> ByValue:
     """`codes` index the names, with -1 for no value. Sums by value and by level of showings give the rest."""
     (times, levels), labels = shown.levels, [None, *names]
     index, size = (codes.astype(np.int64) + 1) * len(times) + levels, len(labels) * len(times)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from turnmill.arrays import Ints
+from turnmill.errors import UsageError
 from turnmill.exposure.block import BlockExposure
 from turnmill.planning import Plan, Showings
 from turnmill.store.catalog import Catalog
@@ -16,6 +17,7 @@ from turnmill.store.folder import Store
 _LISTED_SHOWINGS = 100
 # The same for turns, conversations and rejects.
 LISTED = 10
+QUOTED = 300  # characters
 
 Answer = dict[str, Any]
 
@@ -37,16 +39,19 @@ class View:
 
     def schedule(self, showings: Showings) -> Answer:
         """Lists with an entry for each showing."""
-        starts = [each.first_step for each in self.plan.segments if each.first_step < max(self.step, 1)]
-        sizes = np.array([len(self.plan.rows(start, 0, self.world_size).rows) for start in starts])
-        ranks = showings.slots // sizes[np.searchsorted(starts, showings.steps, "right") - 1]
-        columns = {"steps": showings.steps, "slots": showings.slots, "ranks": ranks}
-        listed = {name: each.tolist() for name, each in columns.items()}
-        return listed | {"is_padding": showings.is_padding.tolist(), "world_size": self.world_size}
+        parts = [part for part, _ in self.plan.spans(0, max(self.step, 1))]
+        sizes = np.array([part.segment.rank_size(0, self.world_size) for part in parts])
+        own = np.searchsorted([part.stop for part in parts], showings.steps, "right")
+        return {
+            "steps": showings.steps.tolist(),
+            "slots": showings.slots.tolist(),
+            "ranks": (showings.slots // sizes[own]).tolist(),
+            "is_padding": showings.is_padding.tolist(),
+            "world_size": self.world_size,
+        }
 
-    def first_showings(self, parts: Sequence[Ints], total: int) -> Answer:
+    def first_showings(self, ids: Ints, total: int) -> Answer:
         """The earliest of the `total` showings of some episodes, without listing the rest on the way."""
-        ids = np.concatenate([np.zeros(0, np.int64), *parts])
         return self.listing([self.earliest(self.plan.table.rows_of(ids), ids, total, self.step)])
 
     def earliest(self, rows: Ints, ids: Ints, total: int, step: int) -> Showings:
@@ -58,7 +63,21 @@ class View:
         return found
 
     def listing(self, parts: Sequence[Showings]) -> Answer:
-        showings = Showings(*map(np.concatenate, zip(*parts, strict=True)))
-        order = np.lexsort((showings.episode_ids, showings.slots, showings.steps))[:_LISTED_SHOWINGS]
-        first = Showings._make(column[order] for column in showings)
+        first = Showings.merged(parts).take(slice(_LISTED_SHOWINGS))
         return self.schedule(first) | {"episode_ids": first.episode_ids.tolist()}
+
+
+def block_of_episode(catalog: Catalog, episode_id: int) -> int:
+    """The number of the block that holds this live training episode."""
+    for number, record in enumerate(catalog.blocks):
+        is_within = record.split == "train" and record.first_id <= episode_id < record.next_id
+        if is_within and episode_id in record.ids():
+            return number
+    stop = catalog.next_id("train")
+    if 0 <= episode_id < stop:
+        raise UsageError(f"Episode {episode_id} has been retired, and its id is not used again.")
+    raise UsageError(f"There is no training episode {episode_id}. Their ids run from 0 to {stop - 1}.")
+
+
+def quoted(text: str) -> str:
+    return text[:QUOTED] + "…" * (len(text) > QUOTED)

@@ -4,7 +4,7 @@ import hashlib
 import operator
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple, Self
@@ -51,7 +51,7 @@ class Showings(NamedTuple):
     is_padding: Flags
 
     @classmethod
-    def merged(cls, parts: "list[Showings]") -> "Showings":
+    def merged(cls, parts: Iterable["Showings"]) -> "Showings":
         every = cls(*map(np.concatenate, zip((_NO_INTS, _NO_INTS, _NO_INTS, _NO_FLAGS), *parts, strict=True)))
         return every.take(np.lexsort((every.episode_ids, every.slots, every.steps)))
 

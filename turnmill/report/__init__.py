@@ -1,5 +1,1 @@
-"""`report.html`: one offline page about a dataset and its plan."""
-
-from turnmill.report.page import write_report
-
-__all__ = ["write_report"]
+"""`report.html`: one offline page about a dataset and its plan. The terminal shares some of its words."""

@@ -45,7 +45,8 @@ class Coverage(NamedTuple):
 
 
 def histograms(statistics: Statistics) -> list[Histogram]:
-    return [_histogram(name, statistics.lengths[name]) for name in _TITLES if name in statistics.lengths]
+    lengths = statistics.lengths | {"tokens": statistics.totals.token_lengths}
+    return [_histogram(name, lengths[name]) for name in _TITLES if lengths.get(name)]
 
 
 def coverage(plan: Plan) -> Coverage:

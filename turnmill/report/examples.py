@@ -51,15 +51,6 @@ def sampled_ids(catalog: Catalog, count: int, seed: int, source: str | None = No
     return np.array(ids, np.int64)
 
 
-def checked_id(catalog: Catalog, episode_id: int) -> int:
-    records = catalog.blocks_of("train")
-    if not any(each.first_id <= episode_id < each.next_id and episode_id in each.ids() for each in records):
-        stop = records[-1].next_id if records else 0
-        why = "it was retired" if 0 <= episode_id < stop else f"ids run from 0 to {stop - 1:,}"
-        raise UsageError(f"There is no training episode {episode_id}: {why}.")
-    return episode_id
-
-
 def marked(episode: Mapping[str, Any], settings: EpisodeSettings) -> Marked:
     """Decoded from its tokens, where the dataset has a tokenizer. Raises `Refused` as `Encoder` does."""
     if not settings.tokenizer:

@@ -9,15 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from turnmill.arrays import Records
 from turnmill.config import ExposureSettings
 from turnmill.episodes.token_use import TokenSummary
 from turnmill.exposure.block import TEXT_COLUMNS
 from turnmill.exposure.sample import TextSample
-from turnmill.exposure.statistics import Overlap, Statistics
+from turnmill.exposure.statistics import DuplicateGroup, Statistics
 from turnmill.exposure.summary import summarize
-from turnmill.exposure.texts import LISTED, USES, HeavyHitters, most_shown
-from turnmill.exposure.totals import ROLE, SOURCE, total_rows
+from turnmill.exposure.texts import LISTED, TEXT, USES, HeavyHitters, most_shown
 from turnmill.planning import Plan
 from turnmill.store.blocks import load_block
 from turnmill.store.catalog import Catalog
@@ -26,7 +24,7 @@ from turnmill.store.measures import Measures
 from turnmill.store.plans import load_plan
 from turnmill.turns.text import turn_texts
 
-_OVERLAPS = 8
+_DUPLICATE_GROUPS = 8
 _QUOTED = 400  # characters; more than the page shows of any text
 
 
@@ -35,7 +33,7 @@ class Quote(NamedTuple):
     before: str | None  # the turn before it
 
 
-class Leaders(NamedTuple):
+class Ranking(NamedTuple):
     """The most shown texts of one use, and the most showings that any other repeated text can have."""
 
     texts: list[dict[str, Any]]
@@ -68,47 +66,44 @@ class Facts:
 
     @cached_property
     def by_source(self) -> list[dict[str, Any]]:
-        return total_rows(self.statistics.totals[SOURCE] or {})
+        return self.statistics.totals.rows("source")
 
     @cached_property
     def by_role(self) -> list[dict[str, Any]]:
-        return total_rows(self.statistics.totals[ROLE] or {})
+        return self.statistics.totals.rows("role")
 
     @cached_property
     def tokens(self) -> TokenSummary:
-        return self.statistics.tokens()
+        return self.statistics.totals.tokens()
 
     def total(self, name: str) -> int:
         """One of the totals' amounts, over all training episodes."""
         return sum(row.get(name, 0) for row in self.by_role)
 
-    def leaders(self, use: str) -> Leaders:
+    def ranking(self, use: str) -> Ranking:
         ranked = most_shown(self.statistics.texts, use)
-        texts = [self._described(text) for text in ranked[:LISTED]]
-        return Leaders(texts, max([self.heavy.ceilings[USES.index(use)], *ranked[use][LISTED:].tolist()]))
+        texts = [dict(zip(TEXT.names or (), text, strict=True)) for text in ranked[:LISTED].tolist()]
+        texts = [text | {"text": self.quotes[text["block"], text["row"]].text} for text in texts]
+        return Ranking(texts, max([self.heavy.ceilings[USES.index(use)], *ranked[use][LISTED:].tolist()]))
 
     @cached_property
-    def overlaps(self) -> list[tuple[tuple[str, str], Overlap]]:
+    def duplicates(self) -> list[tuple[tuple[str, str], DuplicateGroup]]:
         """The largest, among which those between two sources get at least half of the room."""
-        ranked = sorted(self.statistics.overlaps.items(), key=lambda each: (-each[1].episodes, each[0]))
+        ranked = sorted(self.statistics.duplicates.items(), key=lambda each: (-each[1].episodes, each[0]))
         between = [each for each in ranked if each[0][0] != each[0][1]]
         within = [each for each in ranked if each[0][0] == each[0][1]]
-        within = within[: max(_OVERLAPS // 2, _OVERLAPS - len(between))]
-        return [*between[: _OVERLAPS - len(within)], *within]
+        within = within[: max(_DUPLICATE_GROUPS // 2, _DUPLICATE_GROUPS - len(between))]
+        return [*between[: _DUPLICATE_GROUPS - len(within)], *within]
 
     @property
     def duplicates_between_sources(self) -> int:
-        return sum(
-            each.episodes
-            for (source, duplicate_of), each in self.statistics.overlaps.items()
-            if source != duplicate_of
-        )
+        return sum(each.episodes for (own, other), each in self.statistics.duplicates.items() if own != other)
 
     @cached_property
     def quotes(self) -> dict[tuple[int, int], Quote]:
         """By block and row. Each block's text is loaded once, and not kept."""
         texts = np.concatenate([most_shown(self.statistics.texts, use)[:LISTED] for use in USES])
-        places = {*texts[["block", "row"]].tolist(), *((each.block, each.row) for _, each in self.overlaps)}
+        places = {*texts[["block", "row"]].tolist(), *((each.block, each.row) for _, each in self.duplicates)}
         quotes = {}
         for number, group in groupby(sorted(places), lambda place: place[0]):
             block = load_block(self.store, self.catalog.blocks[number], TEXT_COLUMNS)
@@ -117,7 +112,3 @@ class Facts:
                 *before, text = turn_texts(block.turns[row - (not is_first) : row + 1]).to_pylist()
                 quotes[number, row] = Quote(text[:_QUOTED], before[0][:_QUOTED] if before else None)
         return quotes
-
-    def _described(self, text: Records) -> dict[str, Any]:
-        counts = {name: int(text[name]) for name in ("episodes", *USES)}
-        return counts | {"text": self.quotes[int(text["block"]), int(text["row"])].text}

@@ -4,57 +4,58 @@ The shares in this file only decide what is worth a mention. None of them is a s
 """
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 
 from turnmill.ledger import Count
 from turnmill.report.facts import Facts
-from turnmill.report.finding import Finding
-from turnmill.report.losses import losses
-from turnmill.report.tokens import saving
-from turnmill.report.wording import counted, number, private_data, share
+from turnmill.report.warnings import Finding, private_or_lost, wasted_tokens
+from turnmill.report.wording import counted, number, share
 
 _MOST = 6
 
 
 def findings(facts: Facts) -> list[Finding]:
     """The most pressing first: data that is private or lost, then data that is shown unevenly."""
-    checks = (
-        _private,
-        losses,
-        _unpacked,
-        _repeated,
-        _recurring,
-        _leaked,
-        _mix,
-        _reread,
-        _merged,
-        _targets,
-        _unvalidated,
+    every = chain(
+        private_or_lost(facts.store, facts.catalog, facts.measures),
+        _unshown(facts),
+        wasted_tokens(facts.tokens.total, facts.catalog.settings),
+        _repeated(facts),
+        _uneven(facts),
+        _doubtful_settings(facts),
     )
-    return list(islice((finding for check in checks for finding in check(facts)), _MOST))
+    return list(islice(every, _MOST))
 
 
-def _private(facts: Facts) -> Iterator[Finding]:
-    if facts.sample.private:
-        yield unmasked(facts.sample.private, facts.sample.is_estimate)
-
-
-def unmasked(private: dict[str, int], is_estimate: bool) -> Finding:
-    return Finding(
-        f"The model will train on {private_data(private, is_estimate)}",
-        "A model can repeat what it has read. Mask them, and run again with --rebuild.",
-        "steps: [mask]",
-        "private",
-    )
-
-
-def _unpacked(facts: Facts) -> Iterator[Finding]:
-    if found := saving(facts.tokens.total, facts.catalog.settings):
-        yield found
+def _unshown(facts: Facts) -> Iterator[Finding]:
+    if unreached := facts.measures.shown.get(0):
+        yield Finding(
+            f"The plan never shows {counted(unreached, 'training episode')}",
+            "A source with a repeat below 1 takes several passes to go round once. Add passes, or raise it.",
+            "batches.epochs",
+            "coverage",
+        )
+    pool = facts.summary["pool"]
+    if facts.settings.possible and pool["histogram"][0]:
+        yield Finding(
+            f"{share(pool['never_shown_share'])} of the pool's pairs are never shown",
+            "No training episode carries them. Add data that does.",
+            "sources",
+            "pool",
+        )
+    held_out, trained = facts.counts["validation"], facts.counts["train"]
+    if held_out > trained:
+        yield Finding(
+            f"{share(held_out, held_out + trained)} of the episodes are held out",
+            "Check each source's split. With split.by, a field that has few values can hold out far more "
+            "than split.validation asks for.",
+            "split",
+            "unseen",
+        )
 
 
 def _repeated(facts: Facts) -> Iterator[Finding]:
-    for text in facts.leaders("as_continuation").texts[:1]:
+    for text in facts.ranking("as_continuation").texts[:1]:
         is_capped = facts.catalog.settings.max_per_continuation is not None
         if not is_capped and text["episodes"] >= max(10, 0.001 * facts.plan.episodes):
             yield Finding(
@@ -65,9 +66,6 @@ def _repeated(facts: Facts) -> Iterator[Finding]:
                 "repeated",
                 text["text"],
             )
-
-
-def _recurring(facts: Facts) -> Iterator[Finding]:
     sample = facts.sample
     for sentence in sample.sentences[:1]:
         if sentence.replies >= max(10, 0.01 * sample.replies):
@@ -80,9 +78,6 @@ def _recurring(facts: Facts) -> Iterator[Finding]:
                 "sentences",
                 sentence.text,
             )
-
-
-def _leaked(facts: Facts) -> Iterator[Finding]:
     leaks, held_out = facts.counts["leak"], facts.counts["leak"] + facts.counts["validation"]
     if leaks > 0.1 * held_out:
         yield Finding(
@@ -94,7 +89,7 @@ def _leaked(facts: Facts) -> Iterator[Finding]:
         )
 
 
-def _mix(facts: Facts) -> Iterator[Finding]:
+def _uneven(facts: Facts) -> Iterator[Finding]:
     if (shared := facts.duplicates_between_sources) > 0.01 * facts.counts["items"]:
         yield Finding(
             f"Sources overlap in {counted(shared, 'episode')}",
@@ -111,9 +106,6 @@ def _mix(facts: Facts) -> Iterator[Finding]:
             "sources",
             largest["value"],
         )
-
-
-def _reread(facts: Facts) -> Iterator[Finding]:
     continuations, settings = facts.statistics.continuation_bytes, facts.catalog.settings
     contexts = facts.total("bytes_shown") - continuations
     if contexts > 5 * continuations > 0 and not (settings.max_context_turns or settings.max_tokens):
@@ -125,7 +117,7 @@ def _reread(facts: Facts) -> Iterator[Finding]:
         )
 
 
-def _merged(facts: Facts) -> Iterator[Finding]:
+def _doubtful_settings(facts: Facts) -> Iterator[Finding]:
     for name, record in facts.catalog.sources.items():
         merged, utterances = (record.counts.get(each, 0) for each in (Count.MERGED, Count.UTTERANCES))
         if merged > 0.5 * utterances:
@@ -136,10 +128,7 @@ def _merged(facts: Facts) -> Iterator[Finding]:
                 "sources",
                 name,
             )
-            return
-
-
-def _targets(facts: Facts) -> Iterator[Finding]:
+            break
     showings = {row["value"]: row["showings"] for row in facts.by_role}
     if showings.get("user", 0) > 0.2 * facts.total("showings") and showings.get("assistant"):
         yield Finding(
@@ -148,9 +137,6 @@ def _targets(facts: Facts) -> Iterator[Finding]:
             "episodes.targets: assistant",
             "totals",
         )
-
-
-def _unvalidated(facts: Facts) -> Iterator[Finding]:
     if not facts.measures.validation:
         yield Finding(
             "Nothing is held out",

@@ -1,22 +1,21 @@
 """The report's tables. Each has a bounded number of rows, whatever the dataset's size."""
 
 from collections import Counter
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
 
 from turnmill.blocks import FIELD_PREFIX
 from turnmill.episodes.outcomes import DROP_REASONS, Outcome
-from turnmill.exposure.totals import AMOUNTS, total_rows
+from turnmill.exposure.overlaps import first_dropped, overlaps_of
+from turnmill.exposure.totals import AMOUNTS
 from turnmill.ledger import DROPPED_BY, Count
 from turnmill.report.facts import Facts
 
 _SOURCES = 30
 _FIELDS = 20
 _VALUES = 12
-
-
-class Breakdown(NamedTuple):
-    field: str | None  # None for the speaker's role
-    rows: list[dict[str, Any]] | None  # None where there are too many values to count
+_EXAMPLES = 4
 
 
 def sources(facts: Facts) -> list[dict[str, Any]]:
@@ -32,12 +31,20 @@ def sources(facts: Facts) -> list[dict[str, Any]]:
     return _with_rest(rows, _SOURCES)
 
 
-def breakdowns(facts: Facts) -> list[Breakdown]:
-    tables = [Breakdown(None, facts.by_role)]
+def breakdowns(facts: Facts) -> Iterator[tuple[str, list[dict[str, Any]] | None]]:
+    """Each kept field and its totals, or None where it has too many values to count."""
+    totals = facts.statistics.totals
     for name in facts.catalog.kept[:_FIELDS]:
-        totals = facts.statistics.totals[FIELD_PREFIX + name]
-        tables.append(Breakdown(name, None if totals is None else _with_rest(total_rows(totals), _VALUES)))
-    return tables
+        column = FIELD_PREFIX + name
+        yield name, None if column in totals.uncounted else _with_rest(totals.rows(column), _VALUES)
+
+
+def overlap_examples(facts: Facts) -> list[list[dict[str, Any]]]:
+    """A few conversations that hold a protected item, a few near-duplicates, and a few near leaks."""
+    outcomes = (Outcome.PROTECTED, Outcome.NEAR_DUPLICATE, Outcome.LEAK)
+    examples = [first_dropped(facts.store, facts.catalog, outcome, _EXAMPLES) for outcome in outcomes]
+    described = overlaps_of(facts.store, facts.catalog, chain.from_iterable(examples))
+    return [[described[location] for location in each] for each in examples]
 
 
 def never_shown(facts: Facts) -> list[tuple[str, int, str, str]]:

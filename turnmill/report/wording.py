@@ -28,6 +28,10 @@ def private_data(counts: Mapping[str, int], is_estimate: bool) -> str:
     return "about " * is_estimate + f"{', '.join(others)} and " * bool(others) + last
 
 
+def percentile_words(lengths: dict[str, int]) -> str:
+    return ", ".join(f"{name} {length:,}" for name, length in lengths.items())
+
+
 def share(part: float, whole: float = 1) -> str:
     """A percentage that reads 0% or 100% only where it is exactly that."""
     if part in (0, whole):
