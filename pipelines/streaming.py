@@ -1,6 +1,7 @@
 """The streaming job, which lands a config's Pub/Sub sources as shards for `watch` to commit."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import apache_beam as beam
 import msgspec
@@ -8,9 +9,9 @@ import msgspec
 from turnmill.config import Config, Source
 from turnmill.errors import TurnmillError, UsageError
 from turnmill.files import join
-from turnmill.pipelines.runners import LostContact, Runner, choose_runner
-from turnmill.pipelines.runners.checks import is_dataflow
-from turnmill.pipelines.runners.dataflow import DataflowJob
+from turnmill.pipelines.runners import LostContact, choose_runner
+from turnmill.pipelines.runners.choice import is_dataflow
+from turnmill.pipelines.runners.dataflow import DataflowJob, DataflowLauncher
 from turnmill.pipelines.runners.options import read_options
 from turnmill.store.folder import signature
 from turnmill.streaming.inbox import JOURNAL
@@ -74,11 +75,12 @@ def _start(config: Config, flags: Sequence[str]) -> None:
     sources, files = subscribed(config), BeamFiles()
     marks = [join(source.path[0], _JOB_MARK) for source in sources]
 
-    def runner_for(name: str) -> Runner:
+    def runner_for(name: str) -> DataflowLauncher:
         named = config.model_copy(update={"beam": {"job_name": name} | config.beam})
-        return choose_runner(named, flags, streaming=True)
+        return cast(DataflowLauncher, choose_runner(named, flags, streaming=True))
 
-    runner = runner_for(f"turnmill-{_fingerprint(sources)}")
+    subscriptions = sorted(source.pubsub.subscription for source in sources if source.pubsub)
+    runner = runner_for(f"turnmill-{signature(subscriptions)[:8]}")
     if runner.is_dry_run:
         runner.run(lambda pipeline: pipeline | LandSubscriptions(sources))
         return
@@ -92,7 +94,7 @@ def _start(config: Config, flags: Sequence[str]) -> None:
     for mark, data in before.items():
         if (other := _active_job(mark, data, runner)) is not None:
             runner = runner_for(other.name) if runner.is_update else runner
-            if not runner.is_update or other.name != runner.dataflow_job.name:
+            if not runner.is_update or other.name != runner.job.name:
                 raise UsageError(
                     f"{other} lands messages beside {mark} already, and two jobs would each get a part of "
                     "every conversation. Replace it with --update, or drain it first: "
@@ -103,9 +105,10 @@ def _start(config: Config, flags: Sequence[str]) -> None:
         for mark in marks:
             files.write(mark, msgspec.json.encode(job._asdict()))
 
-    record(runner.dataflow_job)  # first, so that no job runs without one
+    record(runner.job)  # first, so that no job runs without one
+    runner.on_submitted = record
     try:
-        runner.run(lambda pipeline: pipeline | LandSubscriptions(sources), record)
+        runner.run(lambda pipeline: pipeline | LandSubscriptions(sources))
     except LostContact:
         raise
     except TurnmillError:
@@ -117,12 +120,12 @@ def _start(config: Config, flags: Sequence[str]) -> None:
         warn(f"The job lands messages in {source.path[0]}. To commit them, keep `turnmill watch` running.")
 
 
-def _active_job(mark: str, data: bytes, runner: Runner) -> DataflowJob | None:
+def _active_job(mark: str, data: bytes, runner: DataflowLauncher) -> DataflowJob | None:
     try:
         job = DataflowJob(**msgspec.json.decode(data))
         # The service has taken a template's own name only if no other job has it.
-        is_this_launch = runner.is_template and not job.id and job == runner.dataflow_job
-        return job if not is_this_launch and runner.dataflow.is_active(job) else None
+        is_this_launch = runner.is_template and not job.id and job == runner.job
+        return job if not is_this_launch and runner.is_active(job) else None
     except (msgspec.DecodeError, TypeError, OSError) as error:
         if runner.is_update:
             return None  # the service refuses to update a job that does not run
@@ -145,7 +148,3 @@ def sources_to_pull(config: Config, flags: Sequence[str]) -> list[Source]:
             require_pubsub()
             pulled.append(source)
     return pulled
-
-
-def _fingerprint(sources: Sequence[Source]) -> str:
-    return signature(sorted(source.pubsub.subscription for source in sources if source.pubsub))[:8]

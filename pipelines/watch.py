@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 
 from turnmill.config import Config, Source
-from turnmill.intake.restart import wait_for_removal
 from turnmill.pipelines.commit import writing
 from turnmill.pipelines.runners import Runner
 from turnmill.pipelines.watcher import Reporter, Watcher
@@ -42,7 +41,7 @@ def watch(
                     f"{config.output} was removed. Starting again with the shards that are there now."
                 )
                 lock.close()
-                wait_for_removal(config.output, config.watch.settle_seconds)
+                _wait_for_removal(config.output, config.watch.settle_seconds)
                 watcher = watcher.started_again(lock.enter_context(writing(config, runner)))
             pause = watcher.turn(inboxes)
             from_step = watcher.from_step
@@ -50,6 +49,14 @@ def watch(
     # A lost lock also arrives as Ctrl-C. Letting go of it first tells the two apart.
     with writing(config, runner) as writer:
         Watcher(writer, reporter, from_step).finish(pulled)
+
+
+def _wait_for_removal(output: str, quiet_seconds: float) -> None:
+    """Until the folder stops changing, or the new dataset would lose files too."""
+    before = None
+    while (found := BeamFiles().walk(output)) != before:
+        before = found
+        time.sleep(quiet_seconds)
 
 
 def _close(name: str, inbox: Inbox, reporter: Reporter) -> None:

@@ -8,15 +8,15 @@ from typing import Protocol
 
 from turnmill.commit.lock import LOCK
 from turnmill.commit.plans import Resume
+from turnmill.commit.publish import inventory, sweep
 from turnmill.config import Source
 from turnmill.errors import ShardChanged, ShardError, TurnmillError, UsageError, disk_error
 from turnmill.files import is_remote
 from turnmill.intake.changes import Listing, list_shards, require_same_settings
 from turnmill.intake.launch import PendingCommit
 from turnmill.intake.read_offsets import rotated_away
-from turnmill.intake.restart import clear_leftovers
 from turnmill.pipelines.commit import Writer
-from turnmill.store.catalog import Catalog
+from turnmill.store.catalog import FORMAT_VERSION, Catalog
 from turnmill.store.remembered import RememberedTables
 from turnmill.store.shards import all_shards
 from turnmill.streaming.arrivals import Arrivals, Ready, suspects
@@ -76,7 +76,11 @@ class Watcher:
         return found.inode if found else None
 
     def started_again(self, writer: Writer) -> "Watcher":
-        clear_leftovers(writer.store, self._catalog)
+        """Files written after the removal go, or they would pass for a dataset that lost its catalog."""
+        found = inventory(writer.store)
+        survives = self._catalog and any(stored.path in found for stored in self._catalog.files())
+        if not survives and writer.store.last_commit() is None:
+            sweep(writer.store, Catalog(FORMAT_VERSION), found)
         return Watcher(writer, self._reporter, clock=self._clock)
 
     def turn(self, inboxes: Mapping[str, Inbox]) -> float:

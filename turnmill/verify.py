@@ -15,7 +15,7 @@ from turnmill.arrays import Records, buckets_of, split_by, values
 from turnmill.commit.filtering import concerned_blocks
 from turnmill.commit.lock import LOCK
 from turnmill.commit.near_duplicates import task_for_each_block
-from turnmill.commit.publish import CARD, stale_views, strays
+from turnmill.commit.publish import CARD, stale_derived_files, uncommitted_files
 from turnmill.commit.recovery import is_original, remedy_for
 from turnmill.dedupe.duplicates import Duplicates
 from turnmill.dedupe.filter import by_block, rows_of
@@ -174,7 +174,7 @@ def _folder_problems(store: Store, catalog: Catalog) -> list[str]:
     """What lies beside the committed files. It can be judged only while nothing is being written."""
     if is_unfinished(store):
         return []
-    stale = set(stale_views(store, catalog))
+    stale = set(stale_derived_files(store, catalog))
     if store.find(CARD):
         stale.discard(CARD)  # it is its owner's to edit
     if not store.find(CATALOG):
@@ -183,7 +183,7 @@ def _folder_problems(store: Store, catalog: Catalog) -> list[str]:
         *(f"{name} is missing or out of date. `turnmill run` writes it again." for name in sorted(stale)),
         *(
             f"{name} is not part of the dataset, but readers would pick it up."
-            for name in strays(store, catalog)
+            for name in uncommitted_files(store, catalog)
         ),
     ]
     return [] if problems and (is_unfinished(store) or store.catalog() != catalog) else problems

@@ -13,6 +13,9 @@ Dataset = Annotated[str, typer.Argument(metavar="DIR", help="The output folder o
 PlanId = Annotated[
     str | None, typer.Option("--plan", metavar="ID", help="An earlier plan. Default: the current one.")
 ]
+Input = Annotated[str | None, typer.Option(metavar="PATH", help="Replace the path of the only source.")]
+Output = Annotated[str | None, typer.Option(metavar="DIR", help="Where the dataset goes.")]
+Paths = Annotated[list[str], typer.Argument(metavar="CONFIG | FILE...", help="A config, or data files.")]
 
 # Flags that a command does not know are Beam's.
 BEAM_FLAGS = {"ignore_unknown_options": True}

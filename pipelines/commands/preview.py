@@ -1,15 +1,14 @@
 """`turnmill preview`."""
 
-from typing import Annotated, Any
+from typing import Any
 
-import typer
 import yaml
 
 from turnmill.blocks import Role
 from turnmill.config import Source, is_config_path
 from turnmill.files import Files
 from turnmill.ledger import DROPPED_BY, LEFT_OUT_AS, TURNS_DROPPED_BY, Count
-from turnmill.pipelines.commands.arguments import config_and_flags
+from turnmill.pipelines.commands.arguments import Input, Paths, config_and_flags
 from turnmill.preview import Preview, Speaker, preview_source
 from turnmill.reading.presets import PRESETS
 from turnmill.terminal import excerpt, plain
@@ -22,10 +21,8 @@ _SHOWN_REJECTS = 3
 
 
 def preview(
-    paths: Annotated[list[str], typer.Argument(metavar="CONFIG | FILE...", help="A config, or data files.")],
-    input: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Replace the path of the only source.")
-    ] = None,
+    paths: Paths,
+    input: Input = None,
 ) -> None:
     """Show how the data would be read, and a config to save. Nothing is written."""
     config, _ = config_and_flags(paths, input, None if any(map(is_config_path, paths)) else _OUTPUT)

@@ -1,7 +1,7 @@
 """`turnmill remove`."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -41,8 +41,8 @@ def remove(
         from turnmill.pipelines.display.removal import print_removed, print_selection
         from turnmill.removal.selection import Selector
 
-    def confirm(*found: object) -> bool:
-        print_selection(*found)  # type: ignore[arg-type]
+    def confirm(*found: Any) -> bool:
+        print_selection(*found)
         return yes or _asks()
 
     selector = Selector.of(where or [], conversation or [], shard or [], source)

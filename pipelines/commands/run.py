@@ -8,16 +8,14 @@ from turnmill.commit.plans import Resume
 from turnmill.config import Config
 from turnmill.config.code import Function
 from turnmill.files import is_remote
-from turnmill.pipelines.commands.arguments import config_and_flags
+from turnmill.pipelines.commands.arguments import Input, Output, Paths, config_and_flags
 from turnmill.pipelines.process import CLOUD_CLIENTS, importing, without_torch
 
 
 def run(
-    words: Annotated[list[str], typer.Argument(metavar="CONFIG | FILE...", help="A config, or data files.")],
-    input: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Replace the path of the only source.")
-    ] = None,
-    output: Annotated[str | None, typer.Option(metavar="DIR", help="Where the dataset goes.")] = None,
+    words: Paths,
+    input: Input = None,
+    output: Output = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Discard the dataset, and read all the logs again.")
     ] = False,

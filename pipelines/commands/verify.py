@@ -18,7 +18,6 @@ def verify(dataset: Dataset) -> None:
     if problems := find_damage(store, catalog):
         listed = "".join(f"\n  {problem}" for problem in problems)
         raise TurnmillError(f"{store.root} is damaged:{listed}")
-    unfinished = " A run is under way or was stopped; the next one finishes its work." * is_unfinished(store)
     leaks = " and no leak."
     if count := unscreened_leaks(store, catalog):
         leaks = (
@@ -27,5 +26,7 @@ def verify(dataset: Dataset) -> None:
         )
     say(
         f"{store.root} is whole: {catalog.episodes('train'):,} training and "
-        f"{catalog.episodes('validation'):,} validation episodes, with no duplicate{leaks}{unfinished}"
+        f"{catalog.episodes('validation'):,} validation episodes, with no duplicate{leaks}"
     )
+    if is_unfinished(store):
+        say("A run is under way or was stopped; the next one finishes its work.")

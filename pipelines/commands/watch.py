@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from turnmill.ledger import Count
-from turnmill.pipelines.commands.arguments import config_and_flags
+from turnmill.pipelines.commands.arguments import Input, Output, config_and_flags
 from turnmill.report.wording import counted
 from turnmill.store.catalog import Catalog
 from turnmill.terminal import say, warn
@@ -19,10 +19,8 @@ def watch(
     words: Annotated[
         list[str], typer.Argument(metavar="CONFIG | FOLDER... [BEAM FLAGS]", show_default=False)
     ],
-    input: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Replace the path of the only source.")
-    ] = None,
-    output: Annotated[str | None, typer.Option(metavar="DIR", help="Where the dataset goes.")] = None,
+    input: Input = None,
+    output: Output = None,
     from_step: Annotated[
         int | None,
         typer.Option(min=0, metavar="S", help="Give the data so far to a trainer that is at step S."),

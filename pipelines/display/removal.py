@@ -5,6 +5,7 @@ from itertools import islice
 
 import numpy as np
 
+from turnmill.commit.filtering import unfilled_budgets
 from turnmill.exposure.view import View
 from turnmill.pipelines.display.parts import print_table
 from turnmill.removal.selection import Selection, Selector
@@ -41,6 +42,11 @@ def print_removed(catalog: Catalog, output: str, selector: Selector) -> None:
     say(f"Removed. {output} now has {catalog.episodes('train'):,} training episodes.")
     if selector.field:
         say(f"Later runs leave out every conversation with that {selector.field}, new ones too.")
+    for name, room in unfilled_budgets(catalog).items():
+        say(
+            f"Source {name!r} is now {room:,} short of its max_conversations. New logs fill that up, and "
+            "`turnmill run CONFIG --rebuild` does so from the stored ones."
+        )
     if catalog.plans and catalog.plan().stands_in_for:
         say("A trainer that is at step S goes on under the plan of `turnmill run CONFIG --from-step S`.")
     say(

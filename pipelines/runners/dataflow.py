@@ -1,15 +1,18 @@
-"""Following a job on Dataflow. Beam's own wait keeps only one error, and gives up on a slow cancel."""
+"""Submitting a job to Dataflow, and following it."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Set
 from itertools import count
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions
+import apache_beam as beam
+from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions, StandardOptions
+from apache_beam.runners.runner import PipelineRunner
 
 from turnmill import tuning
 from turnmill.errors import TurnmillError, unpack_error
+from turnmill.pipelines.runners.runner import Runner
 from turnmill.terminal import excerpt, warn
 from turnmill.transforms._beam_internals import google_session
 
@@ -43,7 +46,42 @@ class DataflowJob(NamedTuple):
         return f"gcloud dataflow jobs {verb} {self.id or 'JOB_ID'} {place}"
 
 
-class Dataflow:
+class DataflowLauncher(Runner):
+    """It awaits a batch job until it ends, and a streaming one until it runs."""
+
+    def __init__(self, kind: type[PipelineRunner], options: PipelineOptions, extras: Set[str] | None) -> None:
+        super().__init__(kind, options, extras)
+        cloud = options.view_as(GoogleCloudOptions)
+        self.is_update, self.is_template = bool(cloud.update), bool(cloud.template_location)
+        self.is_detached = self.is_template or bool(options.view_as(StandardOptions).no_wait_until_finish)
+        self.job = DataflowJob(cloud.project, cloud.region, cloud.job_name or "")  # that it is to submit
+        self.on_submitted: Callable[[DataflowJob], None] = lambda job: None
+
+    def is_active(self, job: DataflowJob) -> bool:
+        return _Service(self._options).is_active(job)
+
+    def _graph(self, pipeline: beam.Pipeline) -> Any:
+        return pipeline.run().job.proto_pipeline  # this runner knows a dry run
+
+    def _execute(self, pipeline: beam.Pipeline) -> None:
+        try:
+            result = pipeline.run()
+        except Exception as error:
+            if refusal := _refusal(error):
+                raise refusal from error
+            raise
+        if not result.has_job:
+            return
+        self.on_submitted(job := self.job._replace(id=result.job_id()))
+        is_streaming = self._options.view_as(StandardOptions).streaming
+        # Cancelling a streaming job loses the messages that it holds.
+        stop = job.command("drain" if is_streaming else "cancel")
+        warn(f"Submitted {job.address}\nThe job goes on if this command stops. To stop the job: {stop}")
+        if not self.is_detached:
+            _Service(self._options).wait(job, "RUNNING" if is_streaming else "DONE")
+
+
+class _Service:
     """The three questions that a launcher has for the service. A request that fails raises OSError."""
 
     def __init__(self, options: PipelineOptions) -> None:
@@ -56,7 +94,10 @@ class Dataflow:
         return any(each.get("name") == job.name for each in self._listed(job, "", "jobs", filter="ACTIVE"))
 
     def wait(self, job: DataflowJob, until: str) -> None:
-        """Show the job's warnings until it has this state. Raises if it ends in another."""
+        """Show the job's warnings until it has this state. Raises if it ends in another.
+
+        Beam's own wait keeps only one error, and gives up on a slow cancel.
+        """
         seen: dict[str, str] = {}
         for state in self._states(job, seen):
             if state == until:
@@ -85,7 +126,7 @@ class Dataflow:
                     text, importance = message.get("messageText", ""), message.get("messageImportance")
                     if importance == "JOB_MESSAGE_WARNING" and text not in seen:
                         warn(f"Dataflow: {text}")
-                    seen[text] = text * (importance == "JOB_MESSAGE_ERROR")
+                    seen[text] = text if importance == "JOB_MESSAGE_ERROR" else ""
                 if not state:
                     raise FileNotFoundError("the service does not know the job")
             except OSError as error:
@@ -124,6 +165,18 @@ class Dataflow:
             return {}
         response.raise_for_status()
         return dict(response.json())
+
+
+def _refusal(error: Exception) -> TurnmillError | None:
+    if type(error).__name__ == "DataflowJobAlreadyExistsError":
+        # Beam advises another name, under which two streaming jobs would share out the messages.
+        return TurnmillError(f"{str(error).partition('. If you')[0]}. Drain it, or pass --update.")
+    if getattr(error, "code", getattr(error, "status_code", 0)) in (401, 403):
+        return TurnmillError(
+            f"Dataflow refused the job: {str(error)[:1000]}\nThe launcher needs the roles Dataflow "
+            "Developer, and Service Account User on the workers' account."
+        )
+    return None
 
 
 def _failure(job: DataflowJob, state: str, errors: list[str]) -> TurnmillError:

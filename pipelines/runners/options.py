@@ -3,15 +3,15 @@
 import argparse
 import difflib
 import json
+import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any, NoReturn
 
-from apache_beam.options.pipeline_options import (
-    PipelineOptions,
-    StandardOptions,
-    TestOptions,
-)
+from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions, StandardOptions, TestOptions
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.runners.portability.portable_runner import PortableRunner
 from apache_beam.runners.runner import PipelineRunner, create_runner
@@ -64,7 +64,29 @@ def read_options(block: Mapping[str, Any], flags: Sequence[str]) -> tuple[Pipeli
     trial.dry_run = str(trial.dry_run).lower() not in ("none", "false")
     runner = _named_runner(options.view_as(StandardOptions).runner or "DirectRunner")
     _check_unknown(unknown, list(known), has_own_options=isinstance(runner, PortableRunner))
+    _use_threads(options)
     return runner, options
+
+
+def _use_threads(options: PipelineOptions) -> None:
+    direct = options.view_as(DirectOptions)
+    if direct.direct_num_workers < 0:
+        raise UsageError("direct_num_workers is negative. Give 1 or more, or 0 for all cores.")
+    direct.direct_num_workers = direct.direct_num_workers or usable_cores()
+    # The other modes listen on every interface, and hang when a worker is killed.
+    direct.direct_running_mode = "in_memory"
+
+
+def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """The cores that this process may use, within its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        # No limit reads as "max" in version 2, and as -1 in version 1.
+        with suppress(OSError, ValueError):
+            quota, period = (int(word) for name in names for word in (cgroups / name).read_text().split())
+            if quota > 0:
+                return min(cores, math.ceil(quota / period))
+    return cores
 
 
 def _with_dry_run_value(flags: Sequence[str]) -> Iterator[str]:

@@ -6,25 +6,54 @@ import sys
 from contextlib import suppress
 
 import apache_beam as beam
-from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions, S3Options, WorkerOptions
+from apache_beam.options.pipeline_options import (
+    GoogleCloudOptions,
+    PipelineOptions,
+    S3Options,
+    TestOptions,
+    WorkerOptions,
+)
 
 from turnmill.config import Config
 from turnmill.errors import TurnmillError, UsageError
-from turnmill.files import split_url
+from turnmill.files import require_extra, split_url
 from turnmill.terminal import warn
 
 # What the Dockerfile builds by default.
 IMAGE_PYTHON, IMAGE_BEAM = "3.11", "2.79.0"
+_NEEDED = {"project": "my-project", "region": "us-central1", "temp_location": "gs://my-bucket/tmp"}
 
 
-def check_image(options: PipelineOptions) -> None:
+def check_options(options: PipelineOptions) -> None:
+    cloud = options.view_as(GoogleCloudOptions)
+    if missing := [name for name in _NEEDED if not getattr(cloud, name)]:
+        example = " ".join(f"--{name}={_NEEDED[name]}" for name in missing)
+        raise UsageError(
+            f"Dataflow needs {' and '.join(missing)}. Add to the config's beam: block, or pass {example}"
+        )
+    # Beam would answer a wrong one by creating a bucket.
+    if not re.fullmatch(r"gs://[a-z0-9][-_a-z0-9.]+[a-z0-9]/.*", cloud.temp_location):
+        raise UsageError(
+            f"temp_location is {cloud.temp_location!r}, and Dataflow needs a folder in Cloud Storage, "
+            f"such as {_NEEDED['temp_location']}"
+        )
+    require_extra(cloud.temp_location)
+
+
+def check_job(config: Config, options: PipelineOptions) -> None:
+    _check_image(options)
+    _check_s3(config, options)
+    if not options.view_as(TestOptions).dry_run:
+        _check_tokenizer(config)
+        _check_staging(options)
+
+
+def _check_image(options: PipelineOptions) -> None:
     """A worker with another Python or Beam than the launcher fails every bundle."""
     if not (image := options.view_as(WorkerOptions).sdk_container_image):
         return
-    python, version = (
-        re.search(r"py(?:thon)?-?(3\.\d+)", image),
-        re.search(r"(?:beam-?|_sdk:)(2\.\d+\.\d+)", image),
-    )
+    python = re.search(r"py(?:thon)?-?(3\.\d+)", image)
+    version = re.search(r"(?:beam-?|_sdk:)(2\.\d+\.\d+)", image)
     there = python[1] if python else IMAGE_PYTHON, version[1] if version else IMAGE_BEAM
     here = "{}.{}".format(*sys.version_info), beam.__version__
     if here != there:
@@ -36,7 +65,7 @@ def check_image(options: PipelineOptions) -> None:
         )
 
 
-def check_s3(config: Config, options: PipelineOptions) -> None:
+def _check_s3(config: Config, options: PipelineOptions) -> None:
     """The launcher's AWS variables are never passed on, since all who can see a job can read its options."""
     if options.view_as(S3Options).s3_secret_access_key:
         warn("s3_secret_access_key goes into the job's options, where all who can see the job can read it.")
@@ -48,7 +77,7 @@ def check_s3(config: Config, options: PipelineOptions) -> None:
         )
 
 
-def check_tokenizer(config: Config) -> None:
+def _check_tokenizer(config: Config) -> None:
     """The launcher may be signed in to Hugging Face, and the workers are not."""
     name = config.episodes.tokenizer
     if not name or name in config.paths:
@@ -68,7 +97,7 @@ def check_tokenizer(config: Config) -> None:
                 ) from error
 
 
-def check_staging(options: PipelineOptions) -> None:
+def _check_staging(options: PipelineOptions) -> None:
     """Beam asks for the bucket before each upload, and would retry a refusal for minutes."""
     from apache_beam.io.gcp.gcsio import create_storage_client
     from google.api_core import exceptions

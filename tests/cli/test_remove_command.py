@@ -1,6 +1,6 @@
 import io
 
-from tests.building import chat, read_pairs, snapshot, write_messages
+from tests.building import chat, read_pairs, read_rows, snapshot, write_messages
 
 
 def test_it_shows_what_matches_and_asks(turnmill, tmp_path, monkeypatch):
@@ -18,3 +18,15 @@ def test_it_shows_what_matches_and_asks(turnmill, tmp_path, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("y\n"))
     assert "cannot reach the logs" in turnmill("remove", "out", "--conversation", "c0").out
     assert read_pairs(tmp_path / "out") == [("Open?", "Yes")]
+
+
+def test_it_says_how_to_fill_a_budget_again(turnmill, tmp_path):
+    write_messages(tmp_path / "a.jsonl", [chat(f"q{n}", "Yes") for n in range(5)])
+    (tmp_path / "job.yaml").write_text("{sources: [{path: a.jsonl, max_conversations: 3}], output: out}")
+    turnmill("run", "job.yaml")
+    gone = read_rows(tmp_path / "out")[0]
+    said = turnmill("remove", "out", "--conversation", gone["conversation_id"], "--yes").out
+    assert "1 short of its max_conversations" in " ".join(said.split())
+    turnmill("run", "job.yaml", "--rebuild")
+    pairs = read_pairs(tmp_path / "out")
+    assert (len(pairs), (gone["context"], "Yes") in pairs) == (3, False)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.building import configure
-from turnmill.commit.publish import write_views
+from turnmill.commit.publish import write_derived_files
 from turnmill.config import Source
 from turnmill.errors import TurnmillError, UsageError
 from turnmill.files import Files
@@ -50,5 +50,5 @@ def test_sources_that_swap_their_shards_are_refused():
 
 def test_a_commit_without_a_report_leaves_no_older_one(tmp_path):
     (tmp_path / "report.html").write_text("old")
-    write_views(Store(str(tmp_path)), committed(["logs"]))
+    write_derived_files(Store(str(tmp_path)), committed(["logs"]))
     assert [path.name for path in tmp_path.iterdir() if path.is_file()] == ["README.md"]

@@ -5,8 +5,7 @@ from turnmill import files
 from turnmill.config import Config
 from turnmill.errors import UsageError
 from turnmill.pipelines.runners import choose_runner
-from turnmill.pipelines.runners.cores import usable_cores
-from turnmill.pipelines.runners.options import read_options
+from turnmill.pipelines.runners.options import read_options, usable_cores
 
 DATAFLOW = {
     "runner": "DataflowRunner",

@@ -72,7 +72,7 @@ def with_screened(draft: Draft, results: list[Screened]) -> Draft:
     return draft.having(screening=structs.replace(screening, protected=sets or screening.protected))
 
 
-def under_rules(draft: Draft, settings: OverlapSettings) -> Draft:
+def with_stricter_rules(draft: Draft, settings: OverlapSettings) -> Draft:
     """A stricter rule may retire committed episodes, so it makes a commit even where no data is new."""
     require_no_looser(draft.catalog, settings)
     catalog = draft.catalog

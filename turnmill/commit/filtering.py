@@ -122,6 +122,18 @@ def with_buckets(
     ]
 
 
+def unfilled_budgets(catalog: Catalog) -> dict[str, int]:
+    """The room that a removal has left under a `max_conversations` which has turned conversations away.
+
+    It cannot let those in itself. They were never held against the protected sets, which only a config names.
+    """
+    return {
+        name: room - new
+        for name, (room, new) in _dataset_info(catalog).budgets.items()
+        if room > new and catalog.funnel(name)[Outcome.OVER_BUDGET.label]
+    }
+
+
 def _dataset_info(catalog: Catalog) -> DatasetInfo:
     admitted: Counter[tuple[str, bool]] = Counter()
     for block in catalog.blocks:

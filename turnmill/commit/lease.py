@@ -1,6 +1,6 @@
 """The writer's lock in a bucket: an object that its holder keeps rewriting, each write conditional.
 
-No clocks are compared. A rival watches the object, and takes it over only once it has stopped changing.
+No clocks are compared. Another writer watches the object, and takes over only once that stops changing.
 """
 
 import fcntl
@@ -22,7 +22,7 @@ from turnmill.files import Files, VersionChanged, Versioned
 from turnmill.terminal import console, excerpt
 
 
-class _Claim(msgspec.Struct):
+class _Holder(msgspec.Struct):
     writer: str
     token: uuid.UUID
     # S3 names a version by its content, so each renewal must differ.
@@ -43,9 +43,9 @@ def refusal(output: str, writer: str) -> TurnmillError:
 @contextmanager
 def hold_lease(output: str, path: str, files: Files) -> Iterator[None]:
     """If the lease is lost, say to a suspended laptop, the main thread is interrupted as by Ctrl-C."""
-    claim = _Claim(this_writer(), uuid.uuid4())
-    with _sign_of_life(claim):
-        lease = _Lease(output, path, files, claim)
+    holder = _Holder(this_writer(), uuid.uuid4())
+    with _sign_of_life(holder):
+        lease = _Lease(output, path, files, holder)
         lease.acquire()
         heartbeat = threading.Thread(target=lease.keep, name="turnmill-lease", daemon=True)
         heartbeat.start()
@@ -58,8 +58,8 @@ def hold_lease(output: str, path: str, files: Files) -> Iterator[None]:
 
 
 class _Lease:
-    def __init__(self, output: str, path: str, files: Files, claim: _Claim) -> None:
-        self._output, self._path, self._files, self._claim = output, path, files, claim
+    def __init__(self, output: str, path: str, files: Files, holder: _Holder) -> None:
+        self._output, self._path, self._files, self._own = output, path, files, holder
         self._version = ""
         self._is_lost = False
         self.ending = threading.Event()
@@ -68,7 +68,7 @@ class _Lease:
         while not self._write():
             found = self._read()
             if found and not self._is_abandoned(found):
-                raise refusal(self._output, self._holder(found).writer)
+                raise refusal(self._output, self._holder_in(found).writer)
             self._version = found.version if found else ""
 
     def keep(self) -> None:
@@ -92,10 +92,10 @@ class _Lease:
                 self._files.delete([self._path])
 
     def _write(self) -> bool:
-        self._claim.renewals += 1
+        self._own.renewals += 1
         try:
             self._version = self._files.replace_version(
-                self._path, msgspec.json.encode(self._claim), self._version
+                self._path, msgspec.json.encode(self._own), self._version
             )
         except VersionChanged:
             # A write whose answer was lost is sent again, and is then refused because of itself.
@@ -104,7 +104,7 @@ class _Lease:
 
     def _own_version(self) -> str:
         found = self._read()
-        return found.version if found and self._holder(found).token == self._claim.token else ""
+        return found.version if found and self._holder_in(found).token == self._own.token else ""
 
     def _read(self) -> Versioned | None:
         try:
@@ -112,14 +112,14 @@ class _Lease:
         except FileNotFoundError:
             return None
 
-    def _holder(self, found: Versioned) -> _Claim:
+    def _holder_in(self, found: Versioned) -> _Holder:
         try:
-            return msgspec.json.decode(found.data, type=_Claim)
+            return msgspec.json.decode(found.data, type=_Holder)
         except msgspec.DecodeError as error:
             raise TurnmillError(f"{self._path} is not Turnmill's lock. Move it away.") from error
 
     def _is_abandoned(self, found: Versioned) -> bool:
-        holder = self._holder(found)
+        holder = self._holder_in(found)
         with suppress(FileNotFoundError, PermissionError):
             return _has_died_here(holder)
         console(stderr=True).print(
@@ -134,14 +134,14 @@ class _Lease:
         return True
 
 
-def _sign_path(claim: _Claim) -> str:
-    return os.path.join(tempfile.gettempdir(), f"turnmill-writer-{claim.token.hex}")
+def _sign_path(holder: _Holder) -> str:
+    return os.path.join(tempfile.gettempdir(), f"turnmill-writer-{holder.token.hex}")
 
 
 @contextmanager
-def _sign_of_life(claim: _Claim) -> Iterator[None]:
+def _sign_of_life(holder: _Holder) -> Iterator[None]:
     """A locked local file. Unlike a process id, it is never reused, nor confused between containers."""
-    with open(_sign_path(claim), "x") as file:
+    with open(_sign_path(holder), "x") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         try:
             yield
@@ -150,9 +150,9 @@ def _sign_of_life(claim: _Claim) -> Iterator[None]:
                 os.remove(file.name)
 
 
-def _has_died_here(claim: _Claim) -> bool:
+def _has_died_here(holder: _Holder) -> bool:
     """Raises FileNotFoundError for a writer on another machine."""
-    with open(_sign_path(claim)) as file:
+    with open(_sign_path(holder)) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:

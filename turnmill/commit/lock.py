@@ -27,7 +27,7 @@ def _hold_file(output: str, path: str) -> Iterator[None]:
         raise TurnmillError(f"Cannot write to {output}: {error.strerror}.") from error
     try:
         os.ftruncate(descriptor, 0)
-        # The name only serves a rival's message, and a full disk must not stop the run that clears it.
+        # The name only serves another writer's message, and a full disk must not stop the run that clears it.
         with suppress(OSError):
             os.write(descriptor, this_writer().encode())
         yield

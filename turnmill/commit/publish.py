@@ -36,7 +36,7 @@ def publish(draft: Draft) -> Draft:
         if store.find(CATALOG) != data:
             _commit(draft, data)
         else:
-            write_views(store, draft.catalog)  # it may only have made lost files again
+            write_derived_files(store, draft.catalog)  # it may only have made lost files again
     except TurnmillError:
         # Another attempt at this commit may have got there first.
         if store.find(CATALOG) != data:
@@ -56,7 +56,7 @@ def _commit(draft: Draft, data: bytes) -> None:
     """Write `dataset.json`, but not over a newer job or commit."""
     with _replacing_catalog(draft.store, data):
         _require_latest(draft)
-        write_views(draft.store, draft.catalog)
+        write_derived_files(draft.store, draft.catalog)
         _require_latest(draft)  # again, since a report may take a while to reach a bucket
 
 
@@ -88,9 +88,9 @@ def _replacing_catalog(store: Store, data: bytes) -> Iterator[None]:
         store.files.write(path, data)
 
 
-def write_views(store: Store, catalog: Catalog) -> None:
+def write_derived_files(store: Store, catalog: Catalog) -> None:
     """Bring the files with fixed names in line with the catalog, from which they follow."""
-    for name, data in stale_views(store, catalog).items():
+    for name, data in stale_derived_files(store, catalog).items():
         store.files.write(store.path(name), data)
     if catalog.format_version < FORMAT_VERSION:
         store.files.delete([store.path(CATALOG_COPY)])  # that of a commit which was given up
@@ -98,18 +98,18 @@ def write_views(store: Store, catalog: Catalog) -> None:
         store.files.delete(map(store.path, (REPORT, SUMMARY)))  # those of a dataset that this one replaces
 
 
-def stale_views(store: Store, catalog: Catalog) -> dict[str, bytes]:
+def stale_derived_files(store: Store, catalog: Catalog) -> dict[str, bytes]:
     """What those files should hold, where they do not."""
-    views = {CARD: dataset_card(catalog, store.find(CARD) or b"")}
+    derived = {CARD: dataset_card(catalog, store.find(CARD) or b"")}
     if catalog.report:
         with suppress(Damaged):  # the next commit makes it again
-            views[REPORT] = store.get(catalog.report)
+            derived[REPORT] = store.get(catalog.report)
     if catalog.plans and catalog.plan().measures:
-        views[SUMMARY] = msgspec.json.encode(summarize(catalog)) + b"\n"
+        derived[SUMMARY] = msgspec.json.encode(summarize(catalog)) + b"\n"
     # Last, so that a commit which is recovered from it has all its files.
     if catalog.format_version == FORMAT_VERSION:
-        views[CATALOG_COPY] = _encoded(catalog)
-    return {name: data for name, data in views.items() if store.find(name) != data}
+        derived[CATALOG_COPY] = _encoded(catalog)
+    return {name: data for name, data in derived.items() if store.find(name) != data}
 
 
 def inventory(store: Store) -> Inventory:
@@ -129,18 +129,20 @@ def roll_back(store: Store, catalog: Catalog | None, found: Inventory) -> None:
     store.files.delete(map(store.path, published))
     # Last, since the run may have failed on a full disk.
     if catalog:
-        write_views(store, catalog)
+        write_derived_files(store, catalog)
 
 
 def sweep(store: Store, catalog: Catalog, found: Inventory) -> None:
     """Remove every file of Turnmill's that the catalog does not list."""
-    debris = [name for name in _unlisted(catalog, found) if _is_own(name)]
+    debris = [
+        name for name in _unlisted(catalog, found) if _PUBLISHED.fullmatch(name) or _INTERNAL.fullmatch(name)
+    ]
     # Readers' globs come right first. Receipts go before the blocks that they vouch for.
     debris.sort(key=lambda name: (name.startswith("store/"), not name.startswith(f"{STAGING}/receipt")))
     store.files.delete(map(store.path, debris))
 
 
-def strays(store: Store, catalog: Catalog) -> list[str]:
+def uncommitted_files(store: Store, catalog: Catalog) -> list[str]:
     """Files that readers' globs would find, but that are not committed."""
     pattern = re.compile(r"(episodes/(train|validation)|manifests)/[^/]+\.parquet|rejects/[^/]+\.jsonl")
     return [name for name in _unlisted(catalog, inventory(store)) if pattern.fullmatch(name)]
@@ -149,7 +151,3 @@ def strays(store: Store, catalog: Catalog) -> list[str]:
 def _unlisted(catalog: Catalog | None, found: Inventory) -> list[str]:
     listed = {stored.path for stored in catalog.files()} if catalog else set()
     return [name for name in found if name not in listed]
-
-
-def _is_own(name: str) -> bool:
-    return bool(_PUBLISHED.fullmatch(name) or _INTERNAL.fullmatch(name))

@@ -82,8 +82,8 @@ def _step_differences(source: str, steps: Sequence[StepRecord], catalog: Catalog
         edited = (new.name for old, new in zip(before, steps, strict=True) if old.checksum != new.checksum)
         yield f"steps (the settings or code of {', '.join(edited)})"
     else:
-        unseen = any(not step.checksum for step in before)
-        advice = ", and only the pipeline that built it can repeat them" * unseen
+        is_repeatable = all(step.checksum for step in before)
+        advice = "" if is_repeatable else ", and only the pipeline that built it can repeat them"
         yield f"steps (were {_listed(before)}, are {_listed(steps)}{advice})"
 
 

@@ -42,12 +42,15 @@ class Chunk(NamedTuple):
     start: int
 
 
-class Tail(NamedTuple):
-    """The end of a shard that is no whole record yet."""
+class ShardEnd(NamedTuple):
+    """What a shard's last chunk tells of it. Its tail is the bytes that are no whole record yet."""
 
-    size: int = 0
-    newlines: int = 0
-    text: str = ""
+    splitting: str = "whole"
+    tail_size: int = 0
+    tail_newlines: int = 0
+    tail_text: str = ""
+    ends_row: bool = False
+    is_stray: bool = False
 
 
 class ChunkScan(NamedTuple):
@@ -57,11 +60,7 @@ class ChunkScan(NamedTuple):
     opening: str = ""
     cuts: tuple[tuple[int, int], ...] = ()  # a few offsets after a line end, and the newlines so far
     newlines: int = 0
-    is_last: bool = True  # the rest is found with a shard's last chunk
-    splitting: str = "whole"
-    unfinished: Tail = Tail()
-    ends_row: bool = False
-    is_stray: bool = False
+    end: ShardEnd | None = ShardEnd()  # only a shard's last chunk has one
     damage: str = ""  # why it cannot be decompressed
 
 
@@ -105,8 +104,8 @@ def _scan(chunk: Chunk, source: Source, files: Files) -> ChunkScan | None:
             scan, ends = _digest(chunk, content, None if is_whole or stop >= shard.size else stop, followed)
         # Opening a small file costs more than scanning it, and whole lines of JSON need no closer look.
         is_plain_json = ends in (b"", b"{\n") and scan.pin.length <= cut_bytes()
-        if scan.is_last and (chunk.changed.is_open or not is_plain_json):
-            return _with_ending(scan, followed, source, files)
+        if scan.end and (chunk.changed.is_open or not is_plain_json):
+            return scan._replace(end=_end_of(chunk.changed, scan.pin, followed, source, files))
     except FileError as error:
         found = files.stat(shard.path)
         if not found or (found.size, found.modified) != (shard.size, shard.modified):
@@ -136,7 +135,8 @@ def _digest(
         offset += len(data)
     runs = Pin.run(0, page_digests(first_page, 0)), Pin.run(start, digests)
     pin = Pin(content.compression, content.hole, offset, runs)
-    scan = ChunkScan(chunk, pin, heads, opening_of(first_page), tuple(cuts), newlines, is_last=stop is None)
+    end = ShardEnd() if stop is None else None
+    scan = ChunkScan(chunk, pin, heads, opening_of(first_page), tuple(cuts), newlines, end)
     return scan, first_page[:1] + data[-1:]
 
 
@@ -146,18 +146,19 @@ def _starting_with(first_page: bytes, rest: Iterator[bytes]) -> Iterator[bytes]:
         yield from rest
 
 
-def _with_ending(scan: ChunkScan, followed: ShardRecord | None, source: Source, files: Files) -> ChunkScan:
-    changed = scan.chunk.changed
+def _end_of(
+    changed: ChangedShard, pin: Pin, followed: ShardRecord | None, source: Source, files: Files
+) -> ShardEnd:
     try:
-        opened = open_shard(changed.shard.pinned(scan.pin), source, files)
+        opened = open_shard(changed.shard.pinned(pin), source, files)
     except ShardChanged:
         raise
     except ShardError:
-        return scan  # its reader says why, unless it proves to be a copy that is being made
+        return ShardEnd()  # its reader says why, unless it proves to be a copy that is being made
     if opened and isinstance(opened.format, SideFile):
-        return scan._replace(is_stray=True)
-    if not opened or scan.pin.compression:
-        return scan
+        return ShardEnd(is_stray=True)
+    if not opened or pin.compression:
+        return ShardEnd()
     how, tail, ends_row = opened.splitting, b"", False
     if how == "lines" or (how == "appended" and (changed.is_open or followed)):
         with blaming(changed.shard.path):
@@ -167,6 +168,4 @@ def _with_ending(scan: ChunkScan, followed: ShardRecord | None, source: Source, 
     if how == "appended" and not changed.is_open:
         tail = b""
     text = tail[:REJECT_CHARACTERS].decode("utf-8-sig", errors="backslashreplace")
-    return scan._replace(
-        splitting=how, unfinished=Tail(len(tail), tail.count(b"\n"), text), ends_row=ends_row
-    )
+    return ShardEnd(how, len(tail), tail.count(b"\n"), text, ends_row)

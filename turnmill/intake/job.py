@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from turnmill.blocks import Conversations
-from turnmill.commit.decontamination import under_rules
+from turnmill.commit.decontamination import with_stricter_rules
 from turnmill.commit.draft import with_receipts
 from turnmill.commit.recipe import Recipe, require_same_recipes
 from turnmill.commit.staging import Receipt, discard_receipts, stage_episodes
@@ -156,7 +156,7 @@ def draft_commit(job: Job, staged: Sequence[Receipt | Handover]) -> Draft:
     catalog = with_hidden_shards(job.store, configured(base, job.config), shards, job.config, job.is_rebuild)
     catalog = replace(catalog, sources=_reading_only_wanted(catalog, job.config, plan))
     draft = with_receipts(Draft(job.store, catalog, job.parent, job.spec_checksum), receipts)
-    return under_rules(draft, job.config.overlap)
+    return with_stricter_rules(draft, job.config.overlap)
 
 
 def configured(catalog: Catalog, config: Config) -> Catalog:

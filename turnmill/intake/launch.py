@@ -9,14 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from turnmill.commit.lock import writer_lock
-from turnmill.commit.publish import (
-    Inventory,
-    clear_scratch,
-    fence,
-    inventory,
-    roll_back,
-    sweep,
-)
+from turnmill.commit.publish import Inventory, clear_scratch, fence, inventory, roll_back, sweep
 from turnmill.commit.recovery import recover, require_removals, without_lost
 from turnmill.config import Config, Reading, Source
 from turnmill.errors import TurnmillError

@@ -22,6 +22,10 @@ from turnmill.reading.problems import FileError
 from turnmill.reading.rotation import live_name, origins, rotation_number, uncompressed_name
 from turnmill.store.catalog import ShardRecord
 
+Prefix = tuple[int, str]  # the length and the checksum of what has been read of a log
+# Of a prefix that a file starts with: a record in that file's offsets, and those that are free to move there.
+Found = tuple[ShardRecord, deque[ShardRecord]]
+
 
 class Match(NamedTuple):
     scanned: ScannedShard
@@ -43,16 +47,15 @@ class Matching:
         self._recorded = {record.path: record for record in records}
         self._scanned = {each.path: each for each in scanned if self._is_sound(each, scanned)}
         self._copies = set(self._find_copies())
-        self._by_head: dict[str | None, dict[tuple[int, str], deque[ShardRecord]]] = defaultdict(dict)
+        self._by_head: dict[str | None, dict[Prefix, deque[ShardRecord]]] = defaultdict(dict)
         self._copied_from: dict[str, list[ShardRecord]] = defaultdict(list)
         self._index()
-        # Of each changed file, the contents that it starts with, the longest first.
-        self._held = {path: self._contents_in(each) for path, each in self._scanned.items()}
+        self._held = {path: self._prefixes_in(each) for path, each in self._scanned.items()}
         self._earlier: dict[str, ShardRecord] = {}
         self._taken: set[str] = set()
         # A log stays with its path if it can, and a copy takes what is left.
         for path in sorted(self._scanned, key=lambda path: (path in self._copies, not self._stays(path))):
-            self._claim(self._scanned[path])
+            self._assign(self._scanned[path])
 
     @property
     def matches(self) -> list[Match]:
@@ -62,12 +65,12 @@ class Matching:
 
     def unheld(self) -> list[ShardRecord]:
         """The logs that are neither in place nor in any changed file."""
-        held = {content for contents in self._held.values() for content in contents}
+        held = {prefix for prefixes in self._held.values() for prefix in prefixes}
         return [
             record
             for record in self._records
             if record.has_own_records and record.path not in self._in_place
-            if _content(record) not in held
+            if _prefix(record) not in held
         ]
 
     def is_edited(self, unheld: ShardRecord) -> bool:
@@ -132,7 +135,7 @@ class Matching:
         heads = {head for each in self._scanned.values() for head in each.heads}
         for record in sorted((each for each in self._records if each.head in heads), key=lambda r: r.is_copy):
             if record.path not in self._in_place:
-                self._by_head[record.head].setdefault(_content(record), deque()).append(record)
+                self._by_head[record.head].setdefault(_prefix(record), deque()).append(record)
             else:
                 for origin in origins(record.path):
                     self._copied_from[origin].append(record)
@@ -141,13 +144,12 @@ class Matching:
         for record in self._records:
             if record.head is None and record.read_to and record.path not in self._in_place:
                 for key in (f"size {record.size}", _family(record.path)):
-                    self._by_head[key].setdefault(_content(record), deque()).append(record)
-                self._displaced += [record] * (record.path in self._scanned)
+                    self._by_head[key].setdefault(_prefix(record), deque()).append(record)
+                if record.path in self._scanned:
+                    self._displaced.append(record)
 
-    def _contents_in(
-        self, shard: ScannedShard
-    ) -> dict[tuple[int, str], tuple[ShardRecord, deque[ShardRecord]]]:
-        """For each, a record in this file's offsets, and all the records that are free to move here."""
+    def _prefixes_in(self, shard: ScannedShard) -> dict[Prefix, Found]:
+        """Those that the file starts with, the longest first."""
         keys = (
             *shard.heads,
             f"size {shard.changed.shard.size}",
@@ -158,30 +160,28 @@ class Matching:
         kin = (self._recorded[each] for each in origins(shard.path) if each in self._in_place)
         own = self._recorded.get(shard.path)
         single = [*filter(None, [own]), *kin, *self._copied_from[shard.path]]
-        if shard.changed.followed and own and own.read_to and shard.continuing(own):
-            groups, single = (
-                [each for each in groups if each[0].head and each[0].read_to > own.read_to],
-                [own],
-            )
-        elif not (own and own.read_to and shard.continuing(own)):
+        if not (own and own.read_to and shard.continuing(own)):
             single += self._displaced
-        found: dict[tuple[int, str], tuple[ShardRecord, deque[ShardRecord]]] = {}
+        elif shard.changed.followed:  # it has only grown, so no shorter prefix need be read
+            groups = [each for each in groups if each[0].head and each[0].read_to > own.read_to]
+            single = [own]
+        found: dict[Prefix, Found] = {}
         for group in (*groups, *(deque([record]) for record in single)):
-            if _content(group[0]) not in found and (record := shard.continuing(group[0])):
-                found[_content(group[0])] = record, group
+            if _prefix(group[0]) not in found and (record := shard.continuing(group[0])):
+                found[_prefix(group[0])] = record, group
         return dict(sorted(found.items(), key=lambda each: -each[1][0].read_to))
 
     def _stays(self, path: str) -> bool:
         """Whether the most that the file holds is the log that had its path."""
         own = self._recorded.get(path)
-        return own is not None and next(iter(self._held[path]), None) == _content(own)
+        return own is not None and next(iter(self._held[path]), None) == _prefix(own)
 
-    def _claim(self, shard: ScannedShard) -> None:
+    def _assign(self, shard: ScannedShard) -> None:
         own = self._recorded.get(shard.path)
-        for content, (example, group) in self._held[shard.path].items():
+        for prefix, (example, group) in self._held[shard.path].items():
             while group and group[0].name in self._taken:
                 group.popleft()
-            is_own = own and _content(own) == content and own.name not in self._taken
+            is_own = own and _prefix(own) == prefix and own.name not in self._taken
             record = own if is_own else next(iter(group), None)
             if record and not (shard.path in self._copies and record.path in self._in_place):
                 self._taken.add(record.name)
@@ -189,7 +189,7 @@ class Matching:
                 return
 
 
-def _content(record: ShardRecord) -> tuple[int, str]:
+def _prefix(record: ShardRecord) -> Prefix:
     return record.read_to, record.checksum
 
 

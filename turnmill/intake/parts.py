@@ -52,11 +52,11 @@ def plan_parts(
         records, contents = record_shards(list(group), committed.of(name), sources[name], files)
         shards += records
         for new in contents:
-            record, tail = new.record, new.scanned.unfinished
+            record, tail = new.record, new.scanned.end.tail_text
             pieces += [(record, span) for span in _spans(new)]
             if record.read_to < new.scanned.pin.length:
                 line = record.lines + 1
-                unfinished[record] = Reject(record.name, line, "unfinished line", _UNFINISHED, tail.text)
+                unfinished[record] = Reject(record.name, line, "unfinished line", _UNFINISHED, tail)
     return ReadPlan(tuple(shards), tuple(_packed(pieces, salt)), unfinished)
 
 
@@ -87,7 +87,7 @@ def _spans(new: NewContent) -> Iterator[Span]:
     scanned, start, line, end = new.scanned, new.start, new.first_line, new.record.read_to
     shard = scanned.shard._replace(name=new.record.name)
     by_size = ((offset, 0) for offset in range(0, end, cut_bytes()))
-    cuts = {"lines": scanned.cuts, "row_groups": by_size}.get(scanned.splitting, ())
+    cuts = {"lines": scanned.cuts, "row_groups": by_size}.get(scanned.end.splitting, ())
     for stop, newlines in cuts:
         if start < stop < end:
             yield Span(shard, start, stop, line)

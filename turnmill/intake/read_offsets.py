@@ -18,6 +18,8 @@ from turnmill.reading.growth import require_continuation
 from turnmill.reading.problems import blaming
 from turnmill.store.catalog import ShardRecord
 
+# A file that has these as they were has only been touched.
+_POSITION = attrgetter("path", "size", "read_to", "is_stray")
 _UNTIL = " (until commit "
 _EDITED = (
     "it has changed since it was committed. If it is a new log, let the source's path cover the rotated one "
@@ -60,15 +62,19 @@ def record_shards(
     records, contents, touched = [], [], []
     for match in matching.matches:
         earlier, new = match.earlier, _new_content(match, names, source, files)
-        if earlier and _is_only_touched(new.record, earlier):
-            touched += [new] * ((new.record.modified, new.record.etag) != (earlier.modified, earlier.etag))
+        if earlier and _POSITION(new.record) == _POSITION(earlier):
+            if (new.record.modified, new.record.etag) != (earlier.modified, earlier.etag):
+                touched.append(new)
             continue
         records.append(new.record)
-        contents += [] if match.is_copy else [new]
+        if not match.is_copy:
+            contents.append(new)
         if earlier and earlier.path in in_place and earlier.name == new.record.name:
             name = names.new(earlier.name, earlier.path)
             records.append(replace(earlier, name=name, is_copy=True, unfinished=None))
-    if any(is_remote(new.record.path) for new in touched) or _size_of(touched) > tuning.RESCANNED_BYTES:
+    # A new time alone is worth a commit only if scanning the files again at each run would cost more.
+    size = sum(new.record.size for new in touched)
+    if size > tuning.RESCANNED_BYTES or any(is_remote(new.record.path) for new in touched):
         records += [new.record for new in touched]
         contents += [new for new in touched if not new.record.is_copy]
 
@@ -107,7 +113,7 @@ def _new_content(match: Match, names: "_Names", source: Source, files: Files) ->
     record = shard.record
     if earlier and earlier.is_stray:
         # It is counted once however it changes, and read from its start should it come to hold records.
-        return NewContent(shard, replace(record, name=earlier.name), record.read_to if shard.is_stray else 0)
+        return NewContent(shard, replace(record, name=earlier.name), record.read_to if record.is_stray else 0)
     if earlier and not is_copy and earlier.read_to and earlier.read_to != record.read_to:
         try:
             with blaming(shard.path):
@@ -125,15 +131,6 @@ def _new_content(match: Match, names: "_Names", source: Source, files: Files) ->
     else:
         record = replace(record, is_copy=is_copy)
     return NewContent(shard, replace(record, name=earlier.name), earlier.read_to, earlier.lines + 1)
-
-
-def _is_only_touched(record: ShardRecord, earlier: ShardRecord) -> bool:
-    place = attrgetter("path", "size", "read_to", "is_stray")
-    return bool(place(record) == place(earlier))
-
-
-def _size_of(contents: Sequence[NewContent]) -> int:
-    return sum(new.record.size for new in contents)
 
 
 class _Names:

@@ -158,23 +158,20 @@ def _ranges(store: Store, catalog: Catalog, source: str) -> Iterator[StoredRange
         if members and (number < 0 or weight > (tuning.PART_BYTES // 8 if is_gap else 2 * tuning.PART_BYTES)):
             own = {name: rank for member in members for name, rank in names[member].items()}
             yield StoredRange(tuple(catalog.blocks[member] for member in sorted(members)), own, start, first)
-            start, weight, members = (
-                first,
-                0.0,
-                {member: end for member, end in members.items() if end >= first},
-            )
+            members = {member: end for member, end in members.items() if end >= first}
+            start, weight = first, 0.0
         members[number], weight = last, weight + size
 
 
 def _places(block: Episodes, source: str, ranks: dict[str, int]) -> Ints:
     """-1 for another source's conversation, and for one that is erased, a copy, or made of stored rows."""
     heads = block.conversations
-    counts: Flags = has_value(heads, "source", source) & block.is_set("record") & ~block.is_set("identity")
+    is_read: Flags = has_value(heads, "source", source) & block.is_set("record") & ~block.is_set("identity")
     if "is_copy" in heads.column_names:
-        counts &= ~block.per_conversation("is_copy")
+        is_read &= ~block.per_conversation("is_copy")
     codes, names = label_codes(heads["shard"])
     rank = np.array([*(ranks[name] for name in names), 0], np.int64)[codes]
-    return np.where(counts, (rank << _RECORD_BITS) + block.per_conversation("record"), -1)
+    return np.where(is_read, (rank << _RECORD_BITS) + block.per_conversation("record"), -1)
 
 
 def _in_order(blocks: Sequence[Episodes], places: Ints) -> Episodes:

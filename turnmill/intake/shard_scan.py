@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from turnmill.errors import ShardChanged
 from turnmill.files import Files
 from turnmill.intake.checksums import checksum_of, head_among, starts_with, starts_with_format_1
-from turnmill.intake.chunk_scan import ChunkScan
+from turnmill.intake.chunk_scan import ChunkScan, ShardEnd
 from turnmill.reading.content import Content, open_stored, page_digests, page_start
 from turnmill.reading.shards import Pin
 from turnmill.store.catalog import ShardRecord
@@ -22,8 +22,7 @@ class ScannedShard:
         self.changed, self._files = first.chunk.changed, files
         self.source, self.path = self.changed.source, self.changed.shard.path
         self.heads, self.opening, self.damage = first.heads, first.opening, first.damage
-        self.splitting, self.unfinished = last.splitting, last.unfinished
-        self.is_stray, self._ends_row = last.is_stray, last.ends_row
+        self.end = last.end or ShardEnd()
         if not self.damage and not _fit_together(chunks):
             raise ShardChanged(self.path)
         self.cuts: list[tuple[int, int]] = []
@@ -40,15 +39,13 @@ class ScannedShard:
     @cached_property
     def record(self) -> ShardRecord:
         """With all its whole records read."""
-        return self.record_to(
-            self.pin.length - self.unfinished.size, self.newlines - self.unfinished.newlines
-        )
+        return self.record_to(self.pin.length - self.end.tail_size, self.newlines - self.end.tail_newlines)
 
     def record_to(self, read_to: int, lines: int) -> ShardRecord:
         listed = self.changed.shard
         checksum, last_page = self._checksums_to(read_to)
         # Closing a file changes neither its size nor its time, and the next run must look at it again.
-        waits_for_close = self.unfinished.size and self.splitting == "appended"
+        waits_for_close = self.end.tail_size and self.end.splitting == "appended"
         return ShardRecord(
             source=self.source,
             path=self.path,
@@ -62,8 +59,8 @@ class ScannedShard:
             head=head_among(self.heads, read_to or self.pin.length),
             last_page=last_page,
             opening=self.opening,
-            is_stray=self.is_stray,
-            ends_row=self._ends_row and read_to == self.pin.length - self.unfinished.size,
+            is_stray=self.end.is_stray,
+            ends_row=self.end.ends_row and read_to == self.pin.length - self.end.tail_size,
         )
 
     def continuing(self, record: ShardRecord) -> ShardRecord | None:
@@ -117,4 +114,4 @@ def _fit_together(chunks: Sequence[ChunkScan]) -> bool:
     """Each chunk opened the file anew, and may have found another."""
     starts, ends = [each.chunk.start for each in chunks], [each.pin.length for each in chunks]
     has_one_head = len({each.heads for each in chunks}) == 1
-    return has_one_head and starts == [0, *ends[:-1]] and chunks[-1].is_last
+    return has_one_head and starts == [0, *ends[:-1]] and chunks[-1].end is not None

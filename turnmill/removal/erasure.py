@@ -50,7 +50,9 @@ class _Erasure:
         by_place = selector.field is None and (selector.column != "id" or selector.source)
         rows, blocks = (selection.rows, selection.conversations) if by_place else ({}, {})
         self._staying_rows = _equals_that_stay(rows, len(catalog.rows), self._row_digests)
-        self._staying_conversations = _equals_that_stay(blocks, len(catalog.blocks), self._block_outlines)
+        self._staying_conversations = _equals_that_stay(
+            blocks, len(catalog.blocks), self._block_content_hashes
+        )
         self._remainders = dict(self._find_remainders())
 
     def draft(self) -> Draft:
@@ -60,12 +62,14 @@ class _Erasure:
             (number, self._erase_block(catalog.blocks[number], chosen))
             for number, chosen in selection.conversations.items()
         )
-        draft = self._without_rejects(self._with_shards_let_go(draft))
+        draft = self._without_rejects(self._with_removed_shards(draft))
         draft = with_receipts(draft, self._stage_remainders())
         return draft._replace(has_new_data=True).having(commit=self._commit, removals=self._removals())
 
-    def _block_outlines(self, number: int) -> Hashes:
-        return _outlines(load_block(self._store, self._catalog.blocks[number], ("id", ORIGINAL_ID, "digest")))
+    def _block_content_hashes(self, number: int) -> Hashes:
+        return _content_hashes(
+            load_block(self._store, self._catalog.blocks[number], ("id", ORIGINAL_ID, "digest"))
+        )
 
     def _row_digests(self, number: int) -> Hashes:
         rows = load_tables(self._store, self._catalog.rows[number].file, ["row_digest"])["rows"]
@@ -102,7 +106,10 @@ class _Erasure:
         gone = block.select(chosen & ~is_gathered)
         self._note_locations(gone.conversations)
         if self._selection.selector.field is None and len(gone):
-            marks, has_equal = conversation_marks(gone), np.isin(_outlines(gone), self._staying_conversations)
+            marks, has_equal = (
+                conversation_marks(gone),
+                np.isin(_content_hashes(gone), self._staying_conversations),
+            )
             self._marks.append(np.where(has_equal, in_place(marks, gone.conversations), marks))
 
         turns = chosen[block.owner]
@@ -143,7 +150,7 @@ class _Erasure:
         )
         return draft.having(rejects=tuple(map(erase, draft.catalog.rejects)), shards=tuple(shards))
 
-    def _with_shards_let_go(self, draft: Draft) -> Draft:
+    def _with_removed_shards(self, draft: Draft) -> Draft:
         """Nothing depends on a removed shard, so its file may be deleted or replaced."""
         selector = self._selection.selector
         records = [
@@ -179,6 +186,6 @@ def _equals_that_stay(chosen: Mapping[int, Flags], files: int, hashes_in: Callab
     return np.concatenate([each[np.isin(each, gone)] for each in others])
 
 
-def _outlines(block: Episodes) -> Hashes:
+def _content_hashes(block: Episodes) -> Hashes:
     """Equal where conversations are, and known without their text."""
     return combine(value_digests(block.conversations, "id"), contents_of(block))

@@ -101,7 +101,7 @@ def select(store: Store, catalog: Catalog, selector: Selector) -> Selection:
     for number, table in _rows(store, catalog, selector):
         rows[number] = selector.has_value(table)
         identities.append(values(table["identity"])[rows[number]])
-    touched, remade = np.unique(np.concatenate(identities)), [np.zeros(0, np.uint64)]
+    touched, uncut = np.unique(np.concatenate(identities)), [np.zeros(0, np.uint64)]
 
     conversations, ids, validation, counts = {}, [np.zeros(0, np.int64)], 0, Counter[str]()
     for number, record in enumerate(catalog.blocks):
@@ -112,14 +112,16 @@ def select(store: Store, catalog: Catalog, selector: Selector) -> Selection:
         chosen = np.where(is_gathered, np.isin(own, touched), selector.conversations(block))
         if (chosen := chosen & ~_is_erased(block)).any():
             conversations[number] = chosen
-            remade.append(own[chosen & is_gathered & ~_can_be_cut(catalog, block)])
+            uncut.append(own[chosen & is_gathered & ~_can_be_cut(catalog, block)])
             is_first = chosen & (block.per_conversation("earlier") == Earlier.UNSEEN)
             counts.update(block.conversations["source"].filter(is_first).to_pylist())
             goes = chosen[block.owner[block.rows(Outcome.KEPT)]]
-            ids += [record.ids()[goes]] * (record.split == "train")
-            validation += int(goes.sum()) * (record.split == "validation")
+            if record.split == "train":
+                ids.append(record.ids()[goes])
+            else:
+                validation += int(goes.sum())
 
-    whole = np.concatenate(remade) if selector.column == "shard" else touched
+    whole = np.concatenate(uncut) if selector.column == "shard" else touched
     for number, table in _rows(store, catalog, selector) if len(whole) else ():
         rows[number] = rows[number] | np.isin(values(table["identity"]), whole)
     rows = {number: chosen for number, chosen in rows.items() if chosen.any()}

@@ -1,40 +1,67 @@
-"""What must hold before a job is submitted, so that it does not fail minutes later on a worker."""
+"""Choosing the runner, with the checks that spare a job from failing minutes later on a worker."""
 
 import os
 import re
+from collections.abc import Sequence
 
+from apache_beam.io.filesystems import FileSystems
 from apache_beam.options.pipeline_options import (
     FlinkRunnerOptions,
-    GoogleCloudOptions,
     PipelineOptions,
     PortableOptions,
     SetupOptions,
     SparkRunnerOptions,
+    StandardOptions,
 )
+from apache_beam.options.pipeline_options_validator import PipelineOptionsValidator
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.runners.runner import PipelineRunner
 
 from turnmill.config import Config
 from turnmill.errors import UsageError
-from turnmill.files import is_remote, require_extra
+from turnmill.files import BUCKET_EXTRAS, is_remote, require_extra, split_url
+from turnmill.pipelines.runners import preflight
+from turnmill.pipelines.runners.dataflow import DataflowLauncher
+from turnmill.pipelines.runners.options import read_options
+from turnmill.pipelines.runners.runner import Runner
 
 _THIS_MACHINE = re.compile(
     r"(\w+://)?(localhost|127(\.\d+){3}|\[::1\])(:\d+)?/?|\[(auto|local)\]|local(\[.*\])?"
 )
-_DATAFLOW_NEEDS = {
-    "project": "my-project",
-    "region": "us-central1",
-    "temp_location": "gs://my-bucket/tmp",
-}
+
+
+def choose_runner(config: Config, flags: Sequence[str], *, streaming: bool = False) -> Runner:
+    """The runner that the config's `beam:` block and `flags` name. Raises UsageError if it cannot work."""
+    runner, options = read_options(config.beam, flags)
+    # One config may serve a streaming job and the bounded commits beside it.
+    options.view_as(StandardOptions).streaming = streaming
+    extras = {"tokens"} if config.episodes.tokenizer else set()
+    for path in filter(is_remote, config.paths):
+        require_extra(path)
+        extras.add(BUCKET_EXTRAS[split_url(path)[0]][0])
+    if is_dataflow(runner):
+        preflight.check_options(options)
+    if has_own_workers := not _works_in_launcher(runner, options):
+        _check_paths(config, runner, options)
+    if not isinstance(runner, FnApiRunner):
+        _check_setup_file(options)
+    if is_dataflow(runner):
+        preflight.check_job(config, options)
+    if problems := PipelineOptionsValidator(options, runner).validate():
+        raise UsageError(f"A Beam option is wrong: {' '.join(problems)}")
+    FileSystems.set_options(options)
+    kind = DataflowLauncher if is_dataflow(runner) else Runner
+    return kind(type(runner), options, extras if has_own_workers else None)
 
 
 def is_dataflow(runner: PipelineRunner) -> bool:
     return type(runner).__name__.endswith("DataflowRunner")
 
 
-def works_in_launcher(runner: PipelineRunner, options: PipelineOptions) -> bool:
-    """Whether a portable runner calls back into this process for its workers."""
-    if is_dataflow(runner):
-        return False
+def _works_in_launcher(runner: PipelineRunner, options: PipelineOptions) -> bool:
+    """Whether the workers are in this process, as they are for a portable runner that calls back into it."""
+    if isinstance(runner, FnApiRunner) or is_dataflow(runner):
+        return not is_dataflow(runner)
     if environment := options.view_as(PortableOptions).environment_type:
         return bool(environment == "LOOPBACK")
     # These are the runners, and the masters, for which Beam picks LOOPBACK itself.
@@ -45,8 +72,8 @@ def works_in_launcher(runner: PipelineRunner, options: PipelineOptions) -> bool:
     )
 
 
-def check_paths(config: Config, runner: PipelineRunner, options: PipelineOptions) -> None:
-    if works_in_launcher(runner, options) or _works_on_this_machine(runner, options):
+def _check_paths(config: Config, runner: PipelineRunner, options: PipelineOptions) -> None:
+    if _works_on_this_machine(runner, options):
         return
     for path in config.paths:
         if not is_remote(path):
@@ -56,23 +83,7 @@ def check_paths(config: Config, runner: PipelineRunner, options: PipelineOptions
             )
 
 
-def check_dataflow(options: PipelineOptions) -> None:
-    cloud = options.view_as(GoogleCloudOptions)
-    if missing := [name for name in _DATAFLOW_NEEDS if not getattr(cloud, name)]:
-        example = " ".join(f"--{name}={_DATAFLOW_NEEDS[name]}" for name in missing)
-        raise UsageError(
-            f"Dataflow needs {' and '.join(missing)}. Add to the config's beam: block, or pass {example}"
-        )
-    # Beam would answer a wrong one by creating a bucket.
-    if not re.fullmatch(r"gs://[a-z0-9][-_a-z0-9.]+[a-z0-9]/.*", cloud.temp_location):
-        raise UsageError(
-            f"temp_location is {cloud.temp_location!r}, and Dataflow needs a folder in Cloud Storage, "
-            f"such as {_DATAFLOW_NEEDS['temp_location']}"
-        )
-    require_extra(cloud.temp_location)
-
-
-def check_setup_file(options: PipelineOptions) -> None:
+def _check_setup_file(options: PipelineOptions) -> None:
     setup = options.view_as(SetupOptions)
     if setup.setup_file:
         if not os.path.isfile(setup.setup_file):
