@@ -9,6 +9,7 @@ from tests.reading.support import source_of, write
 from turnmill.files import Files
 from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.presets import preset_of_file, preset_of_records
+from turnmill.reading.presets.preset import Object
 from turnmill.reading.problems import RecordError
 from turnmill.reading.shards import find_shards
 
@@ -42,7 +43,7 @@ def test_damaged_record_is_read_or_rejected(name):
     for each in damaged(record):
         preset_of_records([each])
         try:
-            outcomes.add(bool(isinstance(each, dict) and [*preset.read(each)]))
+            outcomes.add(bool(isinstance(each, dict) and [*preset.read(Object(each))]))
         except RecordError:
             outcomes.add("rejected")
     assert {True, "rejected"} <= outcomes

@@ -5,8 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from turnmill.reading.formats.json_document import Arrangement
-from turnmill.reading.formats.shard_file import ShardFile
-from turnmill.reading.presets.preset import FilePreset, Preset, RecordPreset
+from turnmill.reading.presets.preset import FilePreset, Object, RecordPreset, ShardFile
 
 # Each is a module with a PRESET. Where two fit, the earlier one wins.
 _MODULES = (
@@ -15,9 +14,10 @@ _MODULES = (
     *("zendesk", "intercom", "chatwoot", "chatwoot_messages"),
     *("litellm", "langfuse", "langsmith", "opentelemetry", "bedrock", "request_log"),
 )
-PRESETS: dict[str, Preset] = {name: import_module(f"{__name__}.{name}").PRESET for name in _MODULES}
-_OF_FILES = [each for each in PRESETS.values() if isinstance(each, FilePreset)]
-_OF_RECORDS = [each for each in PRESETS.values() if isinstance(each, RecordPreset)]
+_ALL = [import_module(f"{__name__}.{name}").PRESET for name in _MODULES]
+PRESETS: dict[str, RecordPreset | FilePreset] = {each.name: each for each in _ALL}
+_OF_FILES = [each for each in _ALL if isinstance(each, FilePreset)]
+_OF_RECORDS = [each for each in _ALL if isinstance(each, RecordPreset)]
 _ITEMS_JUDGED = 100
 
 
@@ -28,7 +28,7 @@ def preset_of_file(file: ShardFile) -> FilePreset | None:
 
 def preset_of_records(records: Sequence[Any]) -> RecordPreset | None:
     """One record is enough, since a log also holds failed calls and events of other kinds."""
-    objects = [record for record in records if isinstance(record, dict)]
+    objects = [Object(record) for record in records if isinstance(record, dict)]
     return next((each for each in _OF_RECORDS if any(map(each.fits, objects))), None)
 
 

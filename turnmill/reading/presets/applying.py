@@ -1,5 +1,6 @@
 """Where presets meet the general reader: which of them a source may use, and what their results become."""
 
+import re
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -20,7 +21,7 @@ from turnmill.reading.layouts.messages import refuse_attachment, turns_of
 from turnmill.reading.layouts.turns import turns_of_messages
 from turnmill.reading.names import plain_name
 from turnmill.reading.presets import PRESETS, parlai, preset_of_file, preset_of_records
-from turnmill.reading.presets.preset import FilePreset, Found, RecordPreset, Request
+from turnmill.reading.presets.preset import FilePreset, Found, Object, RecordPreset, Request
 from turnmill.reading.presets.resent import history_of, resent_places
 from turnmill.reading.presets.spellings.tool_calls import tools_in
 from turnmill.reading.problems import AmbiguityError, FileError, LeftOut, MismatchError, Reason, RecordError
@@ -76,7 +77,7 @@ def record_preset(records: Sequence[Any], source: Source) -> RecordPreset | None
 def is_side_file(name: str, layouts: Sequence[Layout]) -> bool:
     """Whether a file belongs to an export, but holds none of its conversations."""
     patterns = (PRESETS[each.preset].side_files for each in layouts if each.preset)
-    return is_arrow_side_file(name) or any(each and each.search(name) for each in patterns)
+    return is_arrow_side_file(name) or any(each and re.search(each, name) for each in patterns)
 
 
 def layout_of_preset(name: str, blank: Layout) -> Layout:
@@ -91,11 +92,12 @@ def layout_of_preset(name: str, blank: Layout) -> Layout:
 
 def with_history(layout: Layout, records: Iterable[Any]) -> Layout:
     """With what a source's records, from its first on, show about the history in its requests."""
-    preset, records = PRESETS.get(layout.preset or ""), iter(records)
+    preset = PRESETS.get(layout.preset or "")
     if layout.history or not isinstance(preset, RecordPreset):
         return layout
+    objects = (Object(record) for record in records if isinstance(record, dict))
     batches = (
-        [each for record in islice(records, _RECORDS_AT_ONCE) for each in _requests(record, preset, layout)]
+        [each for record in islice(objects, _RECORDS_AT_ONCE) for each in _requests(record, preset, layout)]
         for _ in range(_BATCHES_JUDGED)
     )
     return replace(layout, history=layout.source.history or history_of(batches))
@@ -108,13 +110,13 @@ def read_by_preset(record: Any, layout: Layout) -> list[Conversation | LeftOut]:
     if not (
         isinstance(preset, RecordPreset)
         and isinstance(record, dict)
-        and (layout.source.preset or _is_event(record) or preset.fits(record))
+        and (layout.source.preset or _is_event(record) or preset.fits(Object(record)))
     ):
         raise MismatchError(Reason.OTHER_FIELDS, f"it is not from {preset.title}")
     if (reason := _flagged(record, layout)) == LeftOut.SKIPPED:
         return [LeftOut.SKIPPED]
     found, resent = list[Conversation | LeftOut](), set[int]()
-    for each in preset.read(record):
+    for each in preset.read(Object(record)):
         if not isinstance(each, Request):
             found.append(_converted(each, record, layout, resent))
             continue
@@ -138,10 +140,10 @@ def _flagged(record: dict[str, Any], layout: Layout) -> LeftOut | None:
     return next((each for each in effects if each in MASKING), None)
 
 
-def _requests(record: Any, preset: RecordPreset, layout: Layout) -> Iterator[Request]:
+def _requests(record: Object, preset: RecordPreset, layout: Layout) -> Iterator[Request]:
     """Here, a reply that its record flags is not whole either."""
     with suppress(RecordError, FileError):
-        for each in preset.read(record) if isinstance(record, dict) and preset.fits(record) else ():
+        for each in preset.read(record) if preset.fits(record) else ():
             if isinstance(each, Request):
                 yield each._replace(is_whole=each.is_whole and not _flagged(record, layout.as_pair))
 

@@ -1,18 +1,17 @@
 """ChatGPT's data export, along the branch that the user was last shown."""
 
 import re
-from typing import Any
 
-from turnmill.reading.presets.preset import Found, LeftOut, Message, RecordPreset
+from turnmill.reading.presets.preset import Found, LeftOut, Message, Object, RecordPreset
 from turnmill.reading.presets.shared.assisted import MEDIA, branch_to, chat_until_media, leaves_of
-from turnmill.reading.presets.shared.fields import Object, filled, list_in, object_in, string_in
+from turnmill.reading.presets.shared.fields import object_in
 from turnmill.reading.problems import Reason, RecordError
-from turnmill.reading.values import as_key, at
+from turnmill.reading.values import as_key, at, unpacked
 
 # Citations and widgets, which the page draws in place of these marks.
 _MARK = re.compile(" ?\ue200(?!entity)[^\ue200\ue201]*\ue201|[\ue203-\ue206]| ?【[^【】†]*†[^【】]*】")
 _ENTITY = re.compile("\ue200entity\ue202([^\ue200\ue201]*)\ue201")
-_SIDE_FILES = re.compile(
+_SIDE_FILES = (
     r"(^|/)(chat\.html|file[-_][A-Za-z0-9]{16}[^/]*|(user|user_settings|message_feedback|model_comparisons|sora|shopping"
     r"|shared_conversations|group_chats|export_manifest|library_files|conversation_asset_file_names)\.json)$"
     r"|(^|/)(dalle-generations|textdocs|user-[A-Za-z0-9]{20,})/"
@@ -20,20 +19,20 @@ _SIDE_FILES = re.compile(
 
 
 def _fits(record: Object) -> bool:
-    node = next(iter(object_in(record.get("mapping")).values()), None)
+    node = next(iter(record.object("mapping").values()), None)
     return isinstance(node, dict) and ("children" in node or "parent" in node)
 
 
 def _read(record: Object) -> Found:
-    nodes = {key: object_in(node) for key, node in object_in(record.get("mapping")).items()}
+    nodes = {key: object_in(node) for key, node in record.object("mapping").items()}
     if not nodes:
         raise RecordError(Reason.MISSING_FIELD, "the record has no 'mapping'")
-    if (leaf := as_key(record.get("current_node"))) not in nodes:
+    if (leaf := record.key("current_node")) not in nodes:
         leaf = max(leaves_of(nodes, "parent"), key=lambda key: _time(nodes[key]), default=None)
     branch = branch_to(leaf, nodes, "parent")
-    messages = [found for node in branch.values() if (found := _message(object_in(node.get("message"))))]
+    messages = [found for node in branch.values() if (found := _message(node.object("message")))]
     discarded = [LeftOut.OTHER_BRANCH for key in nodes if key not in branch and nodes[key].get("message")]
-    return chat_until_media([*_in_steps(messages), *discarded], filled(record, "conversation_id", "id"))
+    return chat_until_media([*_in_steps(messages), *discarded], record.key("conversation_id", "id"))
 
 
 def _in_steps(found: list[Message | LeftOut]) -> list[Message | LeftOut]:
@@ -58,12 +57,12 @@ def _is_call(message: Message) -> bool:
 
 
 def _time(node: Object) -> float:
-    return time if isinstance(time := at(node, ("message", "create_time")), int | float) else 0
+    return time if isinstance(time := node.value("message.create_time"), int | float) else 0
 
 
 def _message(message: Object) -> Message | LeftOut | None:
-    content, metadata = object_in(message.get("content")), object_in(message.get("metadata"))
-    role, kind = as_key(at(message, ("author", "role"))), content.get("content_type")
+    content, metadata = message.object("content"), message.object("metadata")
+    role, kind = message.key("author.role"), content.get("content_type")
     if kind == "user_editable_context":
         return {"role": "system", "content": _custom_instructions(content, metadata)}
     if _has_media(content) or (role == "user" and metadata.get("attachments")):
@@ -71,53 +70,41 @@ def _message(message: Object) -> Message | LeftOut | None:
     if not (text := _text(content)):
         return None
     if role == "tool":
-        return {"role": role, "name": as_key(at(message, ("author", "name"))), "content": text}
+        return {"role": role, "name": message.key("author.name"), "content": text}
     if role == "assistant" and (recipient := message.get("recipient") or "all") != "all":
         call = {"type": "tool_use", "name": recipient, "input": object_in(text) or {"input": text}}
         return {"role": role, "content": [call]}
-    is_aside = message.get("channel") in ("analysis", "commentary") or metadata.get(
-        "is_thinking_preamble_message"
-    )
-    if role == "assistant" and (kind == "thoughts" or is_aside):
+    is_aside = message.get("channel") in ("analysis", "commentary") or kind == "thoughts"
+    if role == "assistant" and (is_aside or metadata.get("is_thinking_preamble_message")):
         return {"role": role, "content": [{"type": "thinking", "thinking": text}]}
     is_hidden = metadata.get("is_visually_hidden_from_conversation") and role != "system"
     if is_hidden or kind not in ("text", "multimodal_text", "code", None):
         return LeftOut.NOTICE
     if role != "assistant":
         return {"role": role, "content": text}
-    is_stopped = at(metadata, ("finish_details", "type")) in ("max_tokens", "interrupted", "content_filter")
+    is_stopped = metadata.value("finish_details.type") in ("max_tokens", "interrupted", "content_filter")
     is_whole = not is_stopped and message.get("status") in (None, "finished_successfully")
-    return {"role": role, "content": [{"type": "text", "text": _unmarked(text)}], "weight": int(is_whole)}
+    text = _MARK.sub("", _ENTITY.sub(lambda found: as_key(at(unpacked(found[1]), ("2",))) or "", text))
+    return {"role": role, "content": [{"type": "text", "text": text}], "weight": int(is_whole)}
 
 
 def _custom_instructions(content: Object, metadata: Object) -> str:
     """The metadata has them as the user typed them, and the content has them inside ChatGPT's own prompt."""
-    typed = object_in(metadata.get("user_context_message_data"))
-    texts = [typed.get(key) for key in ("about_user_message", "about_model_message")]
-    texts = texts if any(texts) else [content.get("user_profile"), content.get("user_instructions")]
-    return "\n".join(string_in(text) for text in texts if text)
+    typed = [metadata.text(f"user_context_message_data.about_{who}_message") for who in ("user", "model")]
+    texts = typed if any(typed) else [content.text("user_profile"), content.text("user_instructions")]
+    return "\n".join(filter(None, texts))
 
 
 def _has_media(content: Object) -> bool:
     """A spoken message comes with its transcription."""
-    kinds = [
-        str(part.get("content_type")) for part in list_in(content.get("parts")) if isinstance(part, dict)
-    ]
+    kinds = [part.get("content_type") for part in content.array("parts") if isinstance(part, dict)]
     return "image_asset_pointer" in kinds or (bool(kinds) and "audio_transcription" not in kinds)
 
 
 def _text(content: Object) -> str:
-    pieces: list[Any] = list_in(filled(content, "parts", "thoughts")) or [
-        filled(content, "text", "result", "content")
-    ]
-    texts = (filled(each, "text", "content") if isinstance(each, dict) else each for each in pieces)
-    return "\n".join(string_in(text) for text in texts if text).strip()
+    pieces = content.array("parts", "thoughts") or [content.value("text", "result", "content")]
+    parts = (Object(each) if isinstance(each, dict) else Object(text=each) for each in pieces)
+    return "\n".join(text for part in parts if (text := part.text("text", "content"))).strip()
 
 
-def _unmarked(text: str) -> str:
-    return _MARK.sub("", _ENTITY.sub(lambda found: as_key(at(list_in(found[1]), ("2",))) or "", text))
-
-
-PRESET = RecordPreset(
-    name="chatgpt", title="a ChatGPT export", fits=_fits, read=_read, side_files=_SIDE_FILES
-)
+PRESET = RecordPreset("chatgpt", "a ChatGPT export", _fits, _read, _SIDE_FILES)

@@ -1,9 +1,7 @@
 """Chatwoot's table of messages, as its database exports it."""
 
 from turnmill.reading.presets.chatwoot import is_message, message_of
-from turnmill.reading.presets.preset import Found, LeftOut, RecordPreset, Row
-from turnmill.reading.presets.shared.fields import Object
-from turnmill.reading.values import as_key
+from turnmill.reading.presets.preset import Found, LeftOut, Object, RecordPreset, Row
 
 
 def _fits(record: Object) -> bool:
@@ -13,11 +11,9 @@ def _fits(record: Object) -> bool:
 def _read(record: Object) -> Found:
     if isinstance(said := message_of(record), LeftOut):
         return [said]
-    speaker = as_key(record.get("sender_type")) or ("Contact" if said["role"] == "user" else "User")
-    chat_id, time = record.get("conversation_id"), record.get("created_at")
-    return [Row(id=chat_id, order=time, speaker=speaker, role=said["role"], content=record.get("content"))]
+    speaker = record.key("sender_type") or ("Contact" if said["role"] == "user" else "User")
+    chat_id, time = record.key("conversation_id"), record.get("created_at")
+    return [Row(id=chat_id, order=time, speaker=speaker, role=said["role"], content=record.text("content"))]
 
 
-PRESET = RecordPreset(
-    name="chatwoot_messages", title="Chatwoot messages", gives="rows", fits=_fits, read=_read
-)
+PRESET = RecordPreset("chatwoot_messages", "Chatwoot messages", _fits, _read, gives="rows")

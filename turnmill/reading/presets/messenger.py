@@ -3,21 +3,11 @@
 import re
 from contextlib import suppress
 
-from turnmill.reading.formats.shard_file import ShardFile
-from turnmill.reading.presets.preset import FilePreset, LeftOut, Numbered
-from turnmill.reading.presets.shared.fields import (
-    Object,
-    filled,
-    first_object,
-    list_in,
-    microseconds,
-    object_in,
-    string_in,
-)
+from turnmill.reading.presets.preset import FilePreset, LeftOut, Numbered, Object, ShardFile
+from turnmill.reading.presets.shared.fields import object_in
 from turnmill.reading.presets.shared.files import json_head, json_items
 from turnmill.reading.presets.shared.group_chats import Post, read_channel
 from turnmill.reading.problems import Reason, RecordError
-from turnmill.reading.values import as_key, at
 
 _EVENTS = ("Call", "Subscribe", "Unsubscribe", "Plan", "Payment", "placeholder")
 # Nothing but their words marks these as Meta's own.
@@ -57,41 +47,40 @@ _EMOJI = r"[^\w\x00-\u2100][^\w ]{0,15}"
 _REACTION = re.compile(rf"(?i)(?=.*({_REACTED}))(?=.*({_MESSAGE}))(\S+ ){{1,6}}{_EMOJI}( \w+){{2,4}}\.? ?")
 _LONGEST_REACTION = 120
 # Every thread's file ends in a number.
-_SIDE_FILES = re.compile(
+_SIDE_FILES = (
     r"(^|/)(photos|videos|audio|gifs|files|media|stickers_used|messages)/(?![^/]*_\d+\.json)[^/]+$"
     r"|(^|/)(autofill_information|secret_\w+|\w+_settings)\.json$"
 )
 
 
 def _fits(file: ShardFile) -> bool:
-    head = object_in(json_head(file, "timestamp_ms") or json_head(file, "threadName"))
-    keys = first_object(head.get("messages")).keys()
+    head = json_head(file, "timestamp_ms") or json_head(file, "threadName")
+    keys = head.first("messages").keys()
     return {"sender_name", "timestamp_ms"} <= keys or ("threadName" in head and "senderName" in keys)
 
 
 def _read(file: ShardFile) -> Numbered:
-    for number, thread in json_items(file, None):
-        if isinstance(thread, RecordError):
-            yield number, thread
-            continue
-        if not isinstance(at(thread, ("messages",)), list):
-            yield number, RecordError(Reason.MISSING_FIELD, "the thread has no list of 'messages'")
-        messages = list(enumerate(list_in(at(thread, ("messages",))), 1))
+    for number, value in json_items(file, None):
+        thread = object_in(value)
+        if not isinstance(thread.get("messages"), list):
+            missing = RecordError(Reason.MISSING_FIELD, "the thread has no list of 'messages'")
+            yield number, value if isinstance(value, RecordError) else missing
+        messages = list(enumerate(thread.array("messages"), 1))
         # A long thread is `message_1.json`, `message_2.json` and so on, each with its newest message first.
         name = re.sub(r"(?<=message)_\d+(?=\.json)", "", file.shard.name) + f"/{number}" * (number > 1)
-        oldest_first = messages if at(thread, ("threadName",)) else messages[::-1]
-        yield from read_channel(oldest_first, as_key(at(thread, ("thread_path",))) or name, _post)
+        oldest_first = messages if thread.get("threadName") else messages[::-1]
+        yield from read_channel(oldest_first, thread.key("thread_path") or name, _post)
 
 
 def _post(message: Object) -> Post:
-    speaker = _mended(string_in(filled(message, "sender_name", "senderName")))
-    text = _mended(string_in(message.get("content"))) or string_in(message.get("text"))
+    speaker = _mended(message.text("sender_name", "senderName"))
+    text = _mended(message.text("content")) or message.text("text")
     is_event = message.get("type") in _EVENTS or "call_duration" in message or "users" in message
-    if filled(message, "is_unsent", "isUnsent"):
+    if message.value("is_unsent", "isUnsent"):
         text = LeftOut.DELETED
     elif is_event or _is_notice(text, speaker, bool(message.get("share"))):
         text = LeftOut.NOTICE
-    time = microseconds(filled(message, "timestamp_ms", "timestamp"), per_unit=1000)
+    time = message.time("timestamp_ms", "timestamp", per_unit=1000)
     return Post(time, speaker or None, text or LeftOut.ATTACHMENT)
 
 
@@ -113,6 +102,4 @@ def _mended(text: str) -> str:
     return text
 
 
-PRESET = FilePreset(
-    name="messenger", title="a Messenger export", gives="rows", fits=_fits, read=_read, side_files=_SIDE_FILES
-)
+PRESET = FilePreset("messenger", "a Messenger export", _fits, _read, _SIDE_FILES, gives="rows")

@@ -6,11 +6,11 @@ as OpenLLMetry and OpenInference write them.
 
 from typing import Any
 
-from turnmill.reading.presets.preset import Found, LeftOut, RecordPreset
+from turnmill.reading.presets.preset import Found, LeftOut, Object, RecordPreset
 from turnmill.reading.presets.shared.api_calls import read_call
 from turnmill.reading.presets.shared.api_replies import is_finished
-from turnmill.reading.presets.shared.fields import Object, filled, list_in, object_in
-from turnmill.reading.values import at, first_of, unpacked
+from turnmill.reading.presets.shared.fields import object_in
+from turnmill.reading.values import first_of, unpacked
 
 _NESTING = (("resourceSpans", "scopeSpans", "spans"), ("resourceLogs", "scopeLogs", "logRecords"))
 _CHATS = ("chat", "generate_content", "text_completion", None)
@@ -29,17 +29,17 @@ def _read(record: Object) -> Found:
     spans = [record]
     for path in _NESTING:
         for key in path if path[0] in record else ():
-            spans = [object_in(inner) for outer in spans for inner in list_in(outer.get(key))]
+            spans = [inner for outer in spans for inner in outer.objects(key)]
     return [found for span in spans for found in _read_span(span)]
 
 
 def _read_span(span: Object) -> Found:
-    events = [object_in(event) for event in list_in(span.get("events"))]
-    fields = {key: value for each in (*events, span) for key, value in _attributes(each).items()}
+    events = span.objects("events")
+    fields = Object(item for each in (*events, span) for item in _attributes(each).items())
     # An agent's span has its question and its answer, without the steps between them.
     if fields.get("gen_ai.operation.name") not in _CHATS:
         return [LeftOut.NO_CHAT]
-    status = first_of(object_in(span.get("status")), ("code", "status_code")) or span.get("status_code")
+    status = span.value("status.code", "status.status_code", "status_code")
     if fields.get("error.type") or status == 2 or "ERROR" in str(status).upper():
         return [LeftOut.FAILED]
     told, chosen = _messages_in_events(events)
@@ -48,42 +48,41 @@ def _read_span(span: Object) -> Found:
         "system": unpacked(fields.get("gen_ai.system_instructions")),
         "tools": _listed(fields, ("gen_ai.tool.definitions", "llm.request.functions", "llm.tools")),
     }
-    finish = {"finish_reason": at(list_in(fields.get("gen_ai.response.finish_reasons")), ("1",))}
-    session = filled(fields, "gen_ai.conversation.id", "session.id")
-    span_id = filled(span | object_in(span.get("context")), "spanId", "span_id")
-    return read_call(request, _listed(fields, _OUTPUTS) or chosen, span_id, session, is_finished(finish))
+    is_whole = is_finished(
+        {"finish_reason": next(iter(fields.array("gen_ai.response.finish_reasons")), None)}
+    )
+    session = fields.value("gen_ai.conversation.id", "session.id")
+    span_id = span.value("context.spanId", "spanId", "context.span_id", "span_id")
+    return read_call(request, _listed(fields, _OUTPUTS) or chosen, span_id, session, is_whole)
 
 
 def _attributes(span: Object) -> Object:
-    given = unpacked(span.get("attributes", span))
-    return _pairs(given) if isinstance(given, list) else object_in(given)
+    """OTLP has them as a list of keys and values."""
+    return _pairs(span.objects("attributes")) or object_in(span.get("attributes", span))
 
 
-def _pairs(pairs: Any) -> Object:
-    return {str(at(pair, ("key",))): _plain(at(pair, ("value",))) for pair in list_in(pairs)}
+def _pairs(pairs: list[Object]) -> Object:
+    return Object((str(pair.get("key")), _plain(pair.get("value"))) for pair in pairs)
 
 
 def _plain(value: Any) -> Any:
-    """OTLP wraps each value in an object that names its type."""
+    """OTLP wraps each value in an object that names its type, and writes an integer as a string."""
     if not isinstance(value, dict):
         return value
     if "kvlistValue" in value:
-        return _pairs(at(value, ("kvlistValue", "values")))
+        return dict(_pairs(Object(value).objects("kvlistValue.values")))
     if "arrayValue" in value:
-        return [_plain(each) for each in list_in(at(value, ("arrayValue", "values")))]
-    if str(value.get("intValue")).removeprefix("-").isdecimal():  # written as a string
-        return int(str(value["intValue"])[:20])
-    return next(iter(value.values()), None)
+        return [_plain(each) for each in Object(value).array("arrayValue.values")]
+    number = str(value.get("intValue"))[:20]
+    return int(number) if number.removeprefix("-").isdecimal() else next(iter(value.values()), None)
 
 
 def _listed(fields: Object, names: tuple[str, ...]) -> Any:
     """An attribute's list, also where it is spread over keys such as `NAME.0.role`."""
-    if (whole := filled(fields, *names)) is not None:
+    if (whole := fields.value(*names)) is not None:
         return whole
     for name in names:
-        spread = [
-            (key[len(name) + 1 :], value) for key, value in fields.items() if key.startswith(name + ".")
-        ]
+        spread = [(key[len(name) + 1 :], fields[key]) for key in fields if key.startswith(name + ".")]
         if isinstance(found := _nested(spread), list):
             return found
     return None
@@ -103,20 +102,18 @@ def _nested(spread: list[tuple[str, Any]], depth: int = 8) -> Any:
     return first_of(found, ("message", "tool_call", "message_content", "tool", "json_schema")) or found
 
 
-def _messages_in_events(events: list[Object]) -> tuple[list[Object], Object]:
+def _messages_in_events(events: list[Object]) -> tuple[list[Any], dict[str, Any]]:
     """The request's messages, and the response."""
     told, choices = [], []
     for event in events:
         body = _attributes(event)
-        body = object_in(body.get("gen_ai.event.content")) or body
+        body = body.object("gen_ai.event.content") or body
         match str(event.get("name")).split("."):
             case ["gen_ai", role, "message"]:
                 told.append({"role": role, "tool_call_id": body.get("id"), **body})
             case ["gen_ai", "choice"]:
-                choices.append(
-                    body | {"message": object_in(body.get("message")) or {"content": body.get("message")}}
-                )
+                choices.append(body | {"message": body.object("message") or {"content": body.get("message")}})
     return told, {"choices": choices}
 
 
-PRESET = RecordPreset(name="opentelemetry", title="OpenTelemetry spans", fits=_fits, read=_read)
+PRESET = RecordPreset("opentelemetry", "OpenTelemetry spans", _fits, _read)

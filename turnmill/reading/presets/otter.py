@@ -2,8 +2,7 @@
 
 import re
 
-from turnmill.reading.formats.shard_file import ShardFile
-from turnmill.reading.presets.preset import Chat, FilePreset, LeftOut, Numbered
+from turnmill.reading.presets.preset import Chat, FilePreset, LeftOut, Numbered, ShardFile
 from turnmill.reading.presets.shared.files import head_lines, text_lines
 from turnmill.reading.problems import FileError
 
@@ -37,4 +36,4 @@ def _read(file: ShardFile) -> Numbered:
     yield 1, [Chat(messages=messages, id=file.shard.name), *left_out]
 
 
-PRESET = FilePreset(name="otter", title="an Otter transcript", fits=_fits, read=_read)
+PRESET = FilePreset("otter", "an Otter transcript", _fits, _read)

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from turnmill.limits import MAX_RECORD_BYTES
 from turnmill.reading.formats.plain_text import TextLines
-from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.names import KNOWN, plain_name
-from turnmill.reading.presets.preset import Chat, FilePreset, Found, Message, Numbered
+from turnmill.reading.presets.preset import Chat, FilePreset, Found, Message, Numbered, ShardFile
 from turnmill.reading.presets.shared.files import head_lines, numbered
 from turnmill.reading.problems import AmbiguityError, Reason, RecordError, refuse_too_many, too_large
 
@@ -100,4 +99,4 @@ def _messages(prompt: str, replies: str) -> list[Message | RecordError]:
     return [{"role": role, "content": "\n".join(parts)} for role, parts in said.items() if any(parts)]
 
 
-PRESET = FilePreset(name="parlai", title="ParlAI text", fits=_fits, read=_read)
+PRESET = FilePreset("parlai", "ParlAI text", _fits, _read)

@@ -1,11 +1,10 @@
 """What a preset is: a signature that knows one producer's data, and a function that reads it."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
-from turnmill.reading.formats.shard_file import ShardFile
+from turnmill.reading.formats.shard_file import ShardFile as ShardFile
+from turnmill.reading.presets.shared.fields import Object as Object
 from turnmill.reading.problems import LeftOut as LeftOut
 from turnmill.reading.problems import RecordError
 
@@ -21,18 +20,17 @@ class Chat(TypedDict):
     id: NotRequired[str | None]
     family: NotRequired[str | None]  # conversations of one family share a split
     tools: NotRequired[Any]
-    record: NotRequired[Any]  # where `keep` and `split.by` find their fields
 
 
 class Row(TypedDict):
     """One utterance. Those of one `id` are gathered from all of a source's files, and sorted by `order`."""
 
-    id: Any
+    id: str | None
     order: Any  # a number or a time
     speaker: str | None
-    content: Any
+    content: str
     role: NotRequired[str]
-    record: NotRequired[Any]
+    record: NotRequired[Any]  # where `keep` and `split.by` find their fields
 
 
 class Request(NamedTuple):
@@ -49,29 +47,23 @@ Found = Iterable[Chat | Row | Request | LeftOut]
 Numbered = Iterator[tuple[int, Found | RecordError]]
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Preset:
-    name: str  # as a config and `dataset.json` spell it
-    title: str  # as `preview` prints it
-    gives: Literal["turns", "rows"] = "turns"  # Chats or Rows
-    # The paths, from the source's folder, of an export's files that hold no conversations.
-    side_files: re.Pattern[str] | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class RecordPreset(_Preset):
+class RecordPreset(NamedTuple):
     """Each record stands alone, so it may come in any format, and a file may be read in parallel."""
 
-    fits: Callable[[dict[str, Any]], bool]
-    read: Callable[[dict[str, Any]], Found]  # raises RecordError for a record that becomes a reject
+    name: str  # as a config and `dataset.json` spell it
+    title: str  # as `preview` prints it
+    fits: Callable[[Object], bool]
+    read: Callable[[Object], Found]  # raises RecordError for a record that becomes a reject
+    side_files: str | None = None  # a pattern for the paths of an export's files that hold no conversations
+    gives: Literal["turns", "rows"] = "turns"  # Chats or Rows
 
 
-@dataclass(frozen=True, kw_only=True)
-class FilePreset(_Preset):
+class FilePreset(NamedTuple):
     """The producer has a format of its own, or its records depend on the rest of their file."""
 
+    name: str
+    title: str
     fits: Callable[[ShardFile], bool]  # looks only at the name and the head
     read: Callable[[ShardFile], Numbered]
-
-
-Preset = RecordPreset | FilePreset
+    side_files: str | None = None
+    gives: Literal["turns", "rows"] = "turns"

@@ -15,7 +15,7 @@ _MISSING_SHARE = 0.1
 
 
 def history_of(batches: Iterable[Sequence[Request]]) -> History | None:
-    """What a log's first requests show, if they resend any reply. It reads on while that is `targets`."""
+    """What a log's first requests show, if they resend any reply. It reads on while that is in doubt."""
     logged, resent, has_bad_replies = set[int](), set[int](), False
     for requests in batches:
         for request in requests:
@@ -27,6 +27,8 @@ def history_of(batches: Iterable[Sequence[Request]]) -> History | None:
         # A busy log opens with the middle of many chats. One reply that comes back shows that bad ones will.
         if len(resent - logged) <= _MISSING_SHARE * len(resent) or (has_bad_replies and resent & logged):
             return "context"
+        if not (has_bad_replies or resent & logged):
+            break
     return "targets" if resent else None
 
 

@@ -9,27 +9,18 @@ from collections.abc import Callable
 from functools import cache, lru_cache, partial
 
 from turnmill.files import FileInfo, Files
-from turnmill.reading.formats.shard_file import ShardFile
-from turnmill.reading.presets.preset import FilePreset, LeftOut, Numbered
-from turnmill.reading.presets.shared.fields import (
-    Object,
-    filled,
-    first_object,
-    microseconds,
-    object_in,
-    string_in,
-)
+from turnmill.reading.presets.preset import FilePreset, LeftOut, Numbered, Object, ShardFile
+from turnmill.reading.presets.shared.fields import object_in
 from turnmill.reading.presets.shared.files import json_head, json_items, json_lines
 from turnmill.reading.presets.shared.group_chats import Post, read_channel
 from turnmill.reading.shards import Shard
-from turnmill.reading.values import as_key
 
 _SAID = (None, "thread_broadcast", "reply_broadcast", "me_message", "file_share", "bot_message")
 _DELETED = ("tombstone", "message_deleted")
 _DAY = re.compile(r"\d{4}-\d\d-\d\d\.json")
 _MARKUP = re.compile(r"<([@#!]|(?=[a-z]+:))([^<>|]*)(?:\|([^<>]*))?>|&(amp|lt|gt);")
 _ESCAPES = {"amp": "&", "lt": "<", "gt": ">"}
-_SIDE_FILES = re.compile(
+_SIDE_FILES = (
     r"(^|/)((users|org_users|channels|groups|dms|mpims|integration_logs|canvases|lists|content_flags"
     r"|file_conversations|huddle_transcripts|canvas_in_the_conversation)\.json$|__uploads/)"
     r"|./attachments/(?!\d{4}-\d\d-\d\d\.json)"
@@ -38,25 +29,22 @@ _SIDE_FILES = re.compile(
 
 def _fits(file: ShardFile) -> bool:
     head = json_head(file, "ts")
-    first = first_object(head.get("messages", [head]) if isinstance(head, dict) else head)
+    first = head.first("messages", "[]") or head
     is_signed = not first.keys().isdisjoint(("user", "bot_id", "subtype"))
     return is_signed and first.get("type") == "message" and "ts" in first
 
 
 def _read(file: ShardFile) -> Numbered:
-    head = json_head(file, "ts")
-    if isinstance(head, dict) and "messages" not in head:
-        messages = json_lines(file)
-    else:
-        messages = json_items(file, ("messages",) if isinstance(head, dict) else ())
-    name = file.shard.name.partition(".json")[0]
+    head, name = json_head(file, "ts"), file.shard.name.partition(".json")[0]
+    path = ("messages",) if "messages" in head else ()
+    messages = json_items(file, path) if path or "[]" in head or not head else json_lines(file)
     return read_channel(messages, name, partial(_post, name, cache(partial(_names, file))))
 
 
 def _post(name: str, names: Callable[[], dict[str, str]], message: Object) -> Post:
-    subtype, thread, channel = (as_key(message.get(key)) for key in ("subtype", "thread_ts", "channel"))
-    thread = thread or (as_key(message.get("ts")) if filled(message, "reply_count", "replies") else None)
-    text: str | LeftOut = _MARKUP.sub(partial(_shown, names), string_in(message.get("text")))
+    subtype, thread, channel = map(message.key, ("subtype", "thread_ts", "channel"))
+    thread = thread or (message.key("ts") if message.value("reply_count", "replies") else None)
+    text: str | LeftOut = _MARKUP.sub(partial(_shown, names), message.text("text"))
     # Outside a thread, an integration's message is an alert and no part of the talk.
     is_alert = (subtype == "bot_message" and not thread) or message.get("user") == "USLACKBOT"
     if subtype in _DELETED:
@@ -64,12 +52,12 @@ def _post(name: str, names: Callable[[], dict[str, str]], message: Object) -> Po
     elif subtype not in _SAID or is_alert:
         text = LeftOut.NOTICE
     return Post(
-        time=microseconds(message.get("ts")),
-        speaker=as_key(filled(message, "user", "username", "bot_id")),
+        time=message.time("ts"),
+        speaker=message.key("user", "username", "bot_id"),
         text=text or LeftOut.ATTACHMENT,
         thread=thread and posixpath.join(posixpath.dirname(name), thread),
         channel=channel and f"{name}/{channel}",
-        has_media=bool(filled(message, "files", "file")),
+        has_media=bool(message.value("files", "file")),
         is_bot=bool(message.get("bot_id")),
     )
 
@@ -100,10 +88,8 @@ def _names(file: ShardFile) -> dict[str, str]:
 def _members(info: FileInfo, files: Files) -> dict[str, str]:
     file = ShardFile(Shard(info.path, "users.json", info.size, info.modified), files, "utf-8")
     users = (object_in(user) for _, user in json_items(file, ()))
-    named = ((user, filled(object_in(user.get("profile")), "display_name", "real_name")) for user in users)
-    return {str(user.get("id")): str(name or filled(user, "real_name", "name", "id")) for user, name in named}
+    names = ("profile.display_name", "profile.real_name", "real_name", "name", "id")
+    return {str(user.get("id")): str(user.value(*names)) for user in users}
 
 
-PRESET = FilePreset(
-    name="slack", title="a Slack export", gives="rows", fits=_fits, read=_read, side_files=_SIDE_FILES
-)
+PRESET = FilePreset("slack", "a Slack export", _fits, _read, _SIDE_FILES, gives="rows")

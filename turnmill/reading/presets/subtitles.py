@@ -8,9 +8,8 @@ from itertools import chain
 from typing import NamedTuple
 
 from turnmill.reading import names
-from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.names import plain_name
-from turnmill.reading.presets.preset import Chat, FilePreset, LeftOut, Numbered
+from turnmill.reading.presets.preset import Chat, FilePreset, LeftOut, Numbered, ShardFile
 from turnmill.reading.presets.shared.files import head_lines, text_lines
 from turnmill.reading.problems import FileError
 
@@ -127,4 +126,4 @@ def _name(label: re.Match[str]) -> str:
     return (label[1] or label[2] or label[3]).strip()
 
 
-PRESET = FilePreset(name="subtitles", title="subtitles", fits=_fits, read=_read)
+PRESET = FilePreset("subtitles", "subtitles", _fits, _read)

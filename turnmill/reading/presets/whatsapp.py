@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from turnmill.reading.formats.shard_file import ShardFile
-from turnmill.reading.presets.preset import Chat, FilePreset, LeftOut, Numbered
+from turnmill.reading.presets.preset import Chat, FilePreset, LeftOut, Numbered, ShardFile
 from turnmill.reading.presets.shared.files import head_lines, text_lines
 from turnmill.reading.presets.shared.group_chats import Post, pieces_of
 from turnmill.reading.problems import FileError
@@ -47,6 +46,9 @@ _NOTICE = re.compile(
     r"Missed (group )?(voice|video) call|Verpasster (Sprach|Video)anruf|(POLL|EVENT|UMFRAGE|ENCUESTA):"
     r"|live location shared|Live-Standort wird geteilt\.|Waiting for this message.*"
     r"|Messages and calls are end-to-end encrypted.*"
+)
+_SIDE_FILES = (
+    r"(?i)\.(opus|vcf|pdf|docx?|xlsx?|pptx?|mov|3gp|aac|heic|was|zip)$|-WA\d{4}|(^|/)\d{8}-(?!.*\.txt$)"
 )
 _MINUTE = 60_000_000
 
@@ -124,13 +126,4 @@ def _said(lines: list[str], stamp: re.Match[str]) -> str | LeftOut:
     return text or LeftOut.ATTACHMENT
 
 
-PRESET = FilePreset(
-    name="whatsapp",
-    title="a WhatsApp export",
-    fits=_fits,
-    read=_read,
-    side_files=re.compile(
-        r"\.(opus|vcf|pdf|docx?|xlsx?|pptx?|mov|3gp|aac|heic|was|zip)$|-WA\d{4}|(^|/)\d{8}-(?!.*\.txt$)",
-        re.IGNORECASE,
-    ),
-)
+PRESET = FilePreset("whatsapp", "a WhatsApp export", _fits, _read, _SIDE_FILES)

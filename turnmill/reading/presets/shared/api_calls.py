@@ -4,33 +4,29 @@ from typing import Any
 
 import xxhash
 
-from turnmill.reading.presets.preset import Chat, Found, LeftOut, Message, Request
+from turnmill.reading.presets.preset import Chat, Found, LeftOut, Message, Object, Request
 from turnmill.reading.presets.shared.api_messages import messages_of, role_of, text_in
 from turnmill.reading.presets.shared.api_replies import Reply, reply_in, text_reply
-from turnmill.reading.presets.shared.fields import Object, filled, list_in, object_in
+from turnmill.reading.presets.shared.fields import object_in
 from turnmill.reading.problems import Reason, RecordError
 from turnmill.reading.values import as_key, as_text, at, is_blank, unpacked
 
-HISTORIES = ("messages", "contents", "input", "prompt", "prompts")
+_HISTORIES = ("messages", "contents", "input", "prompt", "prompts")
 _SYSTEM_PROMPTS = ("system", "instructions", "systemInstruction", "system_instruction", "system_prompt")
-_ECHOED = ("instructions", "previous_response_id")
 _SESSIONS = (
-    "session_id",
-    "sessionId",
-    "conversation_id",
-    "conversationId",
-    "thread_id",
-    "threadId",
+    *(each + end for each in ("session", "conversation", "thread") for end in ("_id", "Id")),
     "chat_id",
 )
 
 
 def read_call(request: Any, response: Any, call_id: Any, session: Any, is_whole: bool = True) -> Found:
     """`is_whole` is False where the log itself says that the reply was cut off."""
-    # A response of OpenAI's Responses repeats these, which a tracer may not log with the request.
-    envelope = object_in(response)
-    echoed = _ECHOED if envelope.get("object") == "response" else ()
-    request = {key: envelope[key] for key in echoed if key in envelope} | request_in(request)
+    request = request_in(request)
+    if (envelope := object_in(response)).get("object") == "response":
+        # A response of OpenAI's Responses repeats these, which a tracer may not log with the request.
+        request = Object(
+            {key: envelope.get(key) for key in ("instructions", "previous_response_id")} | request
+        )
     history = history_in(request)
     if not history:
         return [LeftOut.NO_CHAT]
@@ -44,41 +40,43 @@ def read_call(request: Any, response: Any, call_id: Any, session: Any, is_whole:
     left_out = [LeftOut.OTHER_BRANCH] * reply.other_choices
     messages, said = messages_of(history, left_out), messages_of(reply.items, left_out)
     sent = Request(tuple(messages), said, is_whole and reply.is_whole)
-    family = as_key(session) or family_of([*messages, *said])
+    session = as_key(session)
+    family = session or _family([*messages, *said])
     if not sent.is_whole:
         left_out.insert(0, LeftOut.CUT_OFF)
-        if not any(role_of(message) == "assistant" for message in messages):
+        if not any(message["role"] == "assistant" for message in messages):
             return [sent, *left_out]
     else:
         messages = _with_reply(messages, said, reply.continues)
-    settings = request | object_in(request.get("config"))
-    if (system := filled(settings, *_SYSTEM_PROMPTS)) and messages:
-        text = system_text(system)
-        if role_of(messages[0]) != "system" or text_in(messages[0].get("content")) != text:
+    settings = Object(request | request.object("config")) if "config" in request else request
+    if (system := settings.value(*_SYSTEM_PROMPTS)) and messages:
+        parts = at(system, ("parts",)) or system  # Gemini has a message there
+        texts = (text_in([each]) for each in (parts if isinstance(parts, list) else [parts]))
+        text = "\n".join(filter(None, texts))
+        if messages[0]["role"] != "system" or text_in(messages[0].get("content")) != text:
             messages.insert(0, {"role": "system", "content": text})
-    chat = Chat(messages=messages, id=as_key(session) or as_key(call_id), family=family)
-    chat["tools"] = filled(settings, "tools", "functions") or at(request, ("toolConfig", "tools"))
-    return [sent, chat, *left_out]
+    tools = settings.value("tools", "functions", "toolConfig.tools")
+    return [
+        sent,
+        Chat(messages=messages, id=session or as_key(call_id), family=family, tools=tools),
+        *left_out,
+    ]
 
 
 def request_in(given: Any) -> Object:
     """The arguments of the call. A tracer may log only the messages, and a proxy the whole HTTP request."""
     value = unpacked(given)
-    if not isinstance(value, dict):
-        return {"messages": value}
-    if role_of(value):
-        return {"messages": [value]}
-    inner = (
-        None if filled(value, *HISTORIES) else object_in(filled(value, "body", "json", "kwargs", "params"))
-    )
-    return inner or value
+    if not isinstance(value, dict) or role_of(value):
+        return Object(messages=[value] if isinstance(value, dict) else value)
+    request = Object(value)
+    return (not request.value(*_HISTORIES) and request.object("body", "json", "kwargs", "params")) or request
 
 
 def history_in(request: Object) -> list[Any]:
-    given = filled(request, *HISTORIES)
+    given = request.value(*_HISTORIES)
     history = unpacked(given)
     if isinstance(history, dict) and not role_of(history):
-        return list_in(history.get("messages")) or ([given] if isinstance(given, str) else [])
+        return Object(history).array("messages") or ([given] if isinstance(given, str) else [])
     if not isinstance(history, list):
         return [history] if history else []
     if len(history) == 1 and isinstance(history[0], list) and not isinstance(at(history, ("1", "1")), str):
@@ -86,21 +84,15 @@ def history_in(request: Object) -> list[Any]:
     return [given] if isinstance(given, str) and not any(map(role_of, history)) else history
 
 
-def system_text(given: Any) -> str:
-    """Of a text, a list of parts, or Gemini's object that has one."""
-    parts = given if isinstance(given, list) else list_in(at(given, ("parts",))) or [given]
-    return "\n".join(filter(None, (text_in([each]) for each in parts)))
-
-
 def session_in(*holders: Any) -> Any:
-    return next((found for each in holders if (found := filled(object_in(each), *_SESSIONS))), None)
+    return next(filter(None, (object_in(each).value(*_SESSIONS) for each in holders if each)), None)
 
 
-def family_of(messages: list[Message]) -> str:
+def _family(messages: list[Message]) -> str:
     """A hash of the first exchange, which later requests repeat. They may change the system prompt."""
     opening = []
     for message in messages:
-        if (role := role_of(message)) != "system":
+        if (role := message["role"]) != "system":
             opening.append(text_in(message.get("content")))
         if role == "assistant" and len(opening) > 1:
             break
@@ -109,17 +101,17 @@ def family_of(messages: list[Message]) -> str:
 
 def _lacks_earlier_turns(request: Object, history: list[Any]) -> bool:
     """Whether the request only points to turns that the vendor has kept."""
-    if filled(request, "previous_response_id", "cachedContent", "cached_content"):
-        return True
-    stored = request.get("conversation")
-    if "input" in request and str(at(stored, ("id",)) or stored).startswith("conv_"):
-        return True
-    if isinstance(at(request.get("context"), ("1",)), int):  # Ollama's has the tokens of those turns
-        return True
+    stored = "input" in request and request.key("conversation.id", "conversation")
+    # Ollama's `context` has the tokens of those turns.
+    has_tokens = isinstance(at(request, ("context", "1")), int)
     # A summary that the vendor made stands first, once the program has dropped the turns before it.
-    openers = (history[0], at(history[0], ("content", "1")))
-    return any(at(each, ("type",)) == "compaction" for each in openers) or any(
-        type(each) is dict and each.get("type") == "item_reference" for each in history
+    is_summed_up = "compaction" in (at(history[0], ("type",)), at(history[0], ("content", "1", "type")))
+    return bool(
+        request.value("previous_response_id", "cachedContent", "cached_content")
+        or str(stored).startswith("conv_")
+        or has_tokens
+        or is_summed_up
+        or "item_reference" in [each.get("type") for each in history if type(each) is dict]
     )
 
 
@@ -128,7 +120,7 @@ def _reply(request: Object, response: Any) -> Reply | LeftOut:
         return LeftOut.FAILED
     if reply := reply_in(response):
         return reply
-    asked = (at(request, ("response_format", "type")), at(request, ("text", "format", "type")))
+    asked = (request.value("response_format.type"), request.value("text.format.type"))
     if "json_object" in asked or "json_schema" in asked:
         return Reply([{"role": "assistant", "content": as_text(response)}])
     if reply := text_reply(response):
@@ -137,7 +129,7 @@ def _reply(request: Object, response: Any) -> Reply | LeftOut:
 
 
 def _with_reply(history: list[Message], said: list[Message], continues: bool) -> list[Message]:
-    if not (history and said and role_of(history[-1]) == "assistant") or history[-1].get("tool_calls"):
+    if not (history and said and history[-1]["role"] == "assistant") or history[-1].get("tool_calls"):
         return [*history, *said]
     start, rest = text_in(history[-1].get("content")), text_in(said[0].get("content"))
     if start == rest:  # the program added the reply to its list before it logged the list

@@ -3,7 +3,7 @@
 from typing import Any
 
 from turnmill.reading.presets.preset import LeftOut, Message
-from turnmill.reading.presets.shared.fields import Object, object_in
+from turnmill.reading.presets.shared.fields import object_in
 from turnmill.reading.presets.spellings.content_parts import kind_of
 from turnmill.reading.problems import Reason, RecordError
 from turnmill.reading.values import as_text, at, first_of
@@ -62,10 +62,10 @@ def role_of(item: Any) -> str | None:
     return _ROLES.get(role.lower(), role.lower()) if isinstance(role, str) else None
 
 
-def unwrapped(item: Object) -> Object:
+def unwrapped(item: Message) -> Message:
     """LangChain saves a message's fields under `kwargs` or `data`, and some of them deeper still."""
     inner = item if "content" in item else object_in(first_of(item, ("kwargs", "data"))) or item
-    if extras := object_in(inner.get("additional_kwargs")):
+    if "additional_kwargs" in inner and (extras := object_in(inner["additional_kwargs"])):
         kept = ("tool_calls", "function_call", "refusal", "reasoning_content", "tool_call_id")
         return inner | {key: extras[key] for key in kept if key in extras and not inner.get(key)}
     return inner
@@ -94,7 +94,7 @@ def _message(item: Any) -> Message | None:
     return kept | {"role": role, "content": content or message.get("refusal")}
 
 
-def _bare_item(item: Object) -> Message | None:
+def _bare_item(item: Message) -> Message | None:
     name, kind = str(item.get("type")), kind_of(item)
     if name == "image_generation_call":
         raise RecordError(Reason.MEDIA, "the reply is an image")

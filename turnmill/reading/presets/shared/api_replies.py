@@ -4,10 +4,10 @@ import re
 from typing import Any, NamedTuple
 
 from turnmill.reading.names import plain_name
-from turnmill.reading.presets.preset import LeftOut
+from turnmill.reading.presets.preset import LeftOut, Message, Object
 from turnmill.reading.presets.shared.api_messages import role_of, unwrapped
 from turnmill.reading.presets.shared.api_streams import FINISHES, assembled, chunks_in, is_chunk
-from turnmill.reading.presets.shared.fields import Object, filled, list_in, object_in
+from turnmill.reading.presets.shared.fields import object_in
 from turnmill.reading.values import as_key, at, first_of, is_prose, unpacked
 
 # Vendors keep adding reasons to stop early, so the others are listed. 1 is Gemini's number for `STOP`, and
@@ -36,7 +36,7 @@ def reply_in(response: Any) -> Reply | LeftOut | None:
         response = chunks_in(response) or unpacked(response)
     if isinstance(response, list) and response:
         return _in_list(response)
-    return _in_object(response) if isinstance(response, dict) else None
+    return _in_object(Object(response)) if isinstance(response, dict) else None
 
 
 def text_reply(response: Any) -> Reply | None:
@@ -51,26 +51,27 @@ def text_reply(response: Any) -> Reply | None:
 
 
 def has_failed(call: Object) -> bool:
-    status = first_of(call, ("status_code", "statusCode", "http_status", "status"))
-    status = (status and as_key(status)) or ""
+    status = call.key("status_code", "statusCode", "http_status", "status") or ""
     if status.lower() in _FAILURES or (len(status) == 3 and status.isdecimal() and status >= "400"):
         return True
-    error = filled(call, "error", "error_str", "error_message", "errorMessage", "errorCode")
+    error = call.value("error", "error_str", "error_message", "errorMessage", "errorCode")
     return (bool(error) and error not in ("false", "False", "None")) or call.get("success") is False
 
 
-def is_finished(holder: Object) -> bool:
+def is_finished(holder: dict[str, Any]) -> bool:
     """Of a response, a choice or a message."""
     if holder.get("status") in ("incomplete", "in_progress"):
         return False
-    reason = first_of(holder, FINISHES) or first_of(object_in(holder.get("response_metadata")), FINISHES)
+    reason = first_of(holder, FINISHES)
+    if not reason and "response_metadata" in holder:
+        reason = object_in(holder["response_metadata"]).value(*FINISHES)
     return not reason or bool(_FINISHED.fullmatch(plain_name(as_key(reason) or "")))
 
 
 def _in_list(items: list[Any]) -> Reply | LeftOut | None:
     if is_chunk(items[0]):
         is_stream = len(items) > 1 or "type" in items[0] or "messageStart" in items[0]
-        return _in_object(assembled(items) if is_stream else items[0])
+        return _in_object(assembled(items) if is_stream else Object(items[0]))
     if all(role_of(each) == "assistant" and "type" not in each for each in items):
         return _of_message(items[0], items[0], len(items) - 1)  # tracers list each choice
     if any(role_of(each) == "assistant" or at(each, ("type",)) in _ITEMS for each in items):
@@ -81,13 +82,13 @@ def _in_list(items: list[Any]) -> Reply | LeftOut | None:
 
 
 def _in_object(response: Object) -> Reply | LeftOut | None:
-    if has_failed(response) or at(response, ("promptFeedback", "blockReason")):
+    if has_failed(response) or response.value("promptFeedback.blockReason"):
         return LeftOut.FAILED
-    choices = list_in(first_of(response, ("choices", "candidates", "generations")))
+    choices = response.array("choices", "candidates", "generations")
     if choices and isinstance(choices[0], list):  # LangChain has a list for each prompt
         choices = choices[0]
     if choices and isinstance(choices[0], dict):
-        return _of_choice(choices[0], response, len(choices) - 1)
+        return _of_choice(Object(choices[0]), response, len(choices) - 1)
     if "done" in response and is_chunk(response):
         return _in_object(assembled([response]))
     if role_of(response) == "assistant":
@@ -111,7 +112,7 @@ def _in_object(response: Object) -> Reply | LeftOut | None:
 def _of_choice(choice: Object, response: Object, others: int) -> Reply | LeftOut | None:
     if "delta" in choice and not choice.get("message"):
         return _in_object(assembled([choice]))
-    holder = choice | object_in(choice.get("generation_info"))
+    holder = choice | choice.object("generation_info")
     if isinstance(message := first_of(choice, ("message", "content")), dict):
         return _of_message(message, holder, others)
     if first_of(choice, FINISHES) is None and "generations" not in response:
@@ -119,7 +120,7 @@ def _of_choice(choice: Object, response: Object, others: int) -> Reply | LeftOut
     return _of_message({"content": choice["text"]}, holder, others) if choice.get("text") else LeftOut.FAILED
 
 
-def _of_message(message: Object, holder: Object, others: int = 0) -> Reply:
+def _of_message(message: Message, holder: dict[str, Any], others: int = 0) -> Reply:
     message = unwrapped(message)
     return Reply([message | {"role": "assistant"}], is_finished(holder) and is_finished(message), others)
 

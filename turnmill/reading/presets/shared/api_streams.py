@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from turnmill.reading.presets.shared.fields import Object, list_in, object_in, string_in
-from turnmill.reading.values import as_key, at, first_of
+from turnmill.reading.presets.shared.fields import Object, object_in
 
 FINISHES = ("finish_reason", "stop_reason", "finishReason", "stopReason", "done_reason")
 # Server-sent events, which may start with comments, or Ollama's JSON Lines.
 _OPENS = re.compile(r'(:.*\s+)*+(data: ?\{|event: )|\{(?>.*"done": ?false).*\n\{')
+_Part = dict[str, Any]
 _GROWING = ("text", "thinking", "arguments", "input")
 
 
@@ -32,51 +32,48 @@ def assembled(items: list[Any]) -> Object:
     """The assistant's message with its finish reason. The parts keep their vendor's spelling."""
     chunks = [object_in(item) for item in items]
     if any(chunk.get("error") or any(key.endswith("Exception") for key in chunk) for chunk in chunks):
-        return {"status": "failed"}
+        return Object(status="failed")
     if str(chunks[0].get("type")).startswith("response."):  # the last event of these has it all
-        last = object_in(chunks[-1].get("response"))
-        return last if last.get("output") else {"output": [], "status": "incomplete"}
+        last = chunks[-1].object("response")
+        return last if last.get("output") else Object(output=[], status="incomplete")
     chunks = [_first_choice(chunk) for chunk in chunks]
-    parts: dict[Any, Object] = {}
+    parts: dict[Any, _Part] = {}
     for place, piece in _pieces(chunks):
         parts[place] = _grown(parts.get(place, {}), piece)
-    endings = (chunk | object_in(first_of(chunk, ("delta", "messageStop"))) for chunk in reversed(chunks))
+    endings = (chunk | chunk.object("delta", "messageStop") for chunk in reversed(chunks))
     finishes = ({key: ending[key]} for ending in endings for key in FINISHES if ending.get(key))
     finish = next(finishes, {} if chunks[-1].get("done") else {"finish_reason": "incomplete"})
-    return {"role": "assistant", "content": [part for part in parts.values() if part], **finish}
+    return Object(finish, role="assistant", content=[part for part in parts.values() if part])
 
 
 def _first_choice(chunk: Object) -> Object:
-    choices = map(object_in, list_in(first_of(chunk, ("choices", "candidates"))))
-    return next((each for each in choices if not each.get("index")), chunk)
+    return next((each for each in chunk.objects("choices", "candidates") if not each.get("index")), chunk)
 
 
-def _pieces(chunks: list[Object]) -> Iterator[tuple[Any, Object]]:
+def _pieces(chunks: list[Object]) -> Iterator[tuple[Any, _Part]]:
     """Each piece, after what tells its part from the others. A part that comes whole gets a new number."""
     number = 0
     for chunk in chunks:
-        if block := object_in(first_of(chunk, ("contentBlockStart", "contentBlockDelta"))):  # Bedrock
-            yield as_key(block.get("contentBlockIndex")), object_in(first_of(block, ("start", "delta")))
+        if block := chunk.object("contentBlockStart", "contentBlockDelta"):  # Bedrock
+            yield block.key("contentBlockIndex"), block.object("start", "delta")
         elif str(chunk.get("type")).startswith("content_block"):  # Anthropic
-            delta = object_in(chunk.get("delta"))
-            added = delta | {"type": None, "input": delta.get("partial_json")}
-            yield as_key(chunk.get("index")), object_in(chunk.get("content_block")) or added
+            added = chunk.object("delta") | {"type": None, "input": chunk.text("delta.partial_json")}
+            yield chunk.key("index"), chunk.object("content_block") or added
         elif isinstance(chunk.get("content"), dict):  # Gemini
-            for part in map(object_in, list_in(chunk["content"].get("parts"))):
+            for part in chunk.objects("content.parts"):
                 is_text = part.get("text") is not None
                 yield (number, bool(part.get("thought"))) if is_text else (number := number + 1), part
         elif "type" not in chunk:  # OpenAI and Ollama
-            delta = object_in(first_of(chunk, ("delta", "message"))) or chunk
-            if thought := first_of(delta, ("reasoning_content", "reasoning", "thinking")):
-                yield "thought", {"type": "reasoning", "text": string_in(thought)}
-            text = delta.get("content") or first_of(delta, ("refusal", "text", "response"))
-            yield "text", {"text": string_in(text)}
-            for call in map(object_in, list_in(delta.get("tool_calls"))):
-                number += bool(at(call, ("function", "name")))
-                yield as_key(call.get("index")) or number, call | {"type": "tool_call"}
+            delta = chunk.object("delta", "message") or chunk
+            if thought := delta.text("reasoning_content", "reasoning", "thinking"):
+                yield "thought", {"type": "reasoning", "text": thought}
+            yield "text", {"text": delta.text("content", "refusal", "text", "response")}
+            for call in delta.objects("tool_calls"):
+                number += bool(call.key("function.name"))
+                yield call.key("index") or number, call | {"type": "tool_call"}
 
 
-def _grown(part: Object, piece: Object) -> Object:
+def _grown(part: _Part, piece: _Part) -> _Part:
     grown = dict(part)
     for key, value in piece.items():
         if isinstance(value, dict) and isinstance(part.get(key), dict):

@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from turnmill.reading.presets.preset import Chat, Found, LeftOut, Message
-from turnmill.reading.presets.shared.fields import Object
+from turnmill.reading.presets.preset import Chat, Found, LeftOut, Message, Object
 from turnmill.reading.problems import Reason, RecordError
-from turnmill.reading.values import as_key
 
 # Stands for a message with an image or a file that the assistant saw, and that an episode would lack.
 MEDIA: Message = {"role": "user", "content": [{"type": "file"}]}
 
 
-def chat_until_media(said: Iterable[Message | LeftOut], chat_id: Any, family: str | None = None) -> Found:
+def chat_until_media(
+    said: Iterable[Message | LeftOut], chat_id: str | None, family: str | None = None
+) -> Found:
     """What follows missing media may answer it, so only the replies before it are kept."""
     messages: list[Message] = []
     is_blind = False
@@ -27,7 +27,7 @@ def chat_until_media(said: Iterable[Message | LeftOut], chat_id: Any, family: st
             yield from [LeftOut.CUT_OFF] * (each.get("weight") == 0)
     if is_blind and not any(message["role"] == "assistant" for message in messages):
         raise RecordError(Reason.MEDIA, "an image or a file comes before the first reply")
-    yield Chat(messages=messages, id=as_key(chat_id), family=family)
+    yield Chat(messages=messages, id=chat_id, family=family)
 
 
 def branch_to(leaf: str | None, nodes: Mapping[Any, Object], parent: str) -> dict[Any, Object]:
@@ -35,11 +35,11 @@ def branch_to(leaf: str | None, nodes: Mapping[Any, Object], parent: str) -> dic
     branch = {}
     while leaf in nodes and leaf not in branch:
         branch[leaf] = nodes[leaf]
-        leaf = as_key(nodes[leaf].get(parent))
+        leaf = nodes[leaf].key(parent)
     return dict(reversed(branch.items()))
 
 
 def leaves_of(nodes: Mapping[Any, Object], parent: str) -> list[Any]:
     """The last one first."""
-    parents = {as_key(node.get(parent)) for node in nodes.values()}
+    parents = {node.key(parent) for node in nodes.values()}
     return [key for key in reversed([*nodes]) if key not in parents]

@@ -12,6 +12,7 @@ from turnmill.reading.formats.json_document import Arrangement, JsonDocument
 from turnmill.reading.formats.json_lines import JsonLines
 from turnmill.reading.formats.json_scanner import completed
 from turnmill.reading.formats.shard_file import ShardFile, refuse_other_encoding
+from turnmill.reading.presets.shared.fields import Object
 from turnmill.reading.problems import FileError
 from turnmill.reading.shards import Span
 from turnmill.reading.values import Path
@@ -21,19 +22,20 @@ _OPENS_JSON = re.compile(rb'[\s\[]*\{\s*"')
 _BETWEEN_VALUES = re.compile(rb"\}\r?\n\{")
 
 
-def json_head(file: ShardFile, key: str) -> Any:
-    """The file's first JSON value, as far as its head goes, or None where that lacks the key."""
+def json_head(file: ShardFile, key: str) -> Object:
+    """The file's first JSON value, as far as its head goes. A list is under `[]`. Empty without the key."""
     end = _BETWEEN_VALUES.search(file.head)
     first = file.head[: end.start() + 1] if end else file.head
-    return _first_value(first) if f'"{key}"'.encode() in first else None
+    return _first_value(first) if f'"{key}"'.encode() in first else Object()
 
 
 @lru_cache(maxsize=1)
-def _first_value(head: bytes) -> Any:
+def _first_value(head: bytes) -> Object:
     try:
-        return json.loads(completed(head).decode(errors="replace"))
+        value = json.loads(completed(head).decode(errors="replace"))
     except (ValueError, FileError):
-        return None
+        return Object()
+    return Object(value if isinstance(value, dict) else {"[]": value})
 
 
 def json_items(file: ShardFile, path: Path | None) -> Iterator[tuple[int, Any]]:

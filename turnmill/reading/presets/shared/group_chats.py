@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from turnmill.limits import MAX_CHAT_MESSAGES
-from turnmill.reading.presets.preset import LeftOut, Numbered, Row
-from turnmill.reading.presets.shared.fields import Object
+from turnmill.reading.presets.preset import LeftOut, Numbered, Object, Row
 from turnmill.reading.problems import Reason, RecordError
 
 # So that a pause near the start does not cut off a piece too short to be of use.
@@ -52,7 +51,7 @@ def read_channel(
                     raise message
                 if not isinstance(message, dict):
                     raise RecordError(Reason.WRONG_TYPE, "a message is not an object")
-                yield post_of(message)._replace(number=number, record=message)
+                yield post_of(Object(message))._replace(number=number, record=message)
             except RecordError as error:
                 errors.append((number, error))
 
