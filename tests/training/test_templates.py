@@ -181,7 +181,7 @@ def test_a_template_gets_the_same_date_on_any_day(tmp_path, tokenizer):
 def test_every_template_of_trl(tmp_path, tokenizer, path):
     template = path.read_text()
     settings = {"format": "chat", "tokenizer": tokenizer, "chat_template": template}
-    # Texts that a template may look into, which a skeleton must not serve.
+    # Texts that a template may look into, which a skeleton does not suit.
     tricky = ["<think>T</think>A2", "<tool_response>R</tool_response>", "/no_think", 'a\n\n"b"\r\n<c>']
     chats = CHATS | {
         text: [user(text), assistant(f"{text} A1"), user(text), assistant("A2")] for text in tricky

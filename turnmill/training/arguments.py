@@ -7,7 +7,7 @@ from turnmill.episodes.tokenizer import Encoder
 from turnmill.episodes.tokens.template import Refused
 from turnmill.errors import UsageError
 from turnmill.training.dataset import Dataset
-from turnmill.training.pytorch import Row, sized_steps
+from turnmill.training.pytorch import Row
 
 # The values that each setting may have, and what any other would do. Some exist only in SFTConfig.
 _SETTINGS: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -37,10 +37,10 @@ def check_steps(args: Any, data: Dataset, total_batch_size: int) -> None:
     parts = (args.train_batch_size, args.gradient_accumulation_steps, args.world_size)
     if total_batch_size != parts[0] * parts[1] * parts[2]:
         raise UsageError("Tensor, context and sequence parallelism are not supported. Use data parallelism.")
-    for step in sized_steps(data, data.steps()):
-        if data.batch_size(step) != total_batch_size:
+    for part, steps in data.plan.spans(data.start_step, data.total_steps):
+        if (size := part.segment.batch_size) != total_batch_size:
             raise UsageError(
-                f"The plan has batches of {data.batch_size(step)} at step {step}, but the trainer's are of "
+                f"The plan has batches of {size} at step {steps.start}, but the trainer's are of "
                 f"{total_batch_size}: {parts[0]} a process, times {parts[1]} accumulation steps, times "
                 f"{parts[2]} processes. Change per_device_train_batch_size or gradient_accumulation_steps."
             )

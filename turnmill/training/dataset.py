@@ -45,7 +45,7 @@ def open_dataset(
     return Dataset(latest_snapshot(store, catalog, cache_folder(cache)), plan, state)
 
 
-class _Window(NamedTuple):
+class _StepRun(NamedTuple):
     """One rank's episodes of the steps from `start` to `stop` - 1."""
 
     start: int
@@ -74,17 +74,17 @@ class Dataset:
         size = sum(tally.bytes for block in catalog.blocks_of("train") for tally in block.tallies)
         episodes = min(tuning.READ_ROWS_AT_ONCE, _BYTES_AT_ONCE * self._counts["train"] // max(size, 1))
         self._rows_at_once = episodes // self.plan.table.episodes_per_row
-        self._window: _Window | None = None
+        self._last_read: _StepRun | None = None
 
     def batch(self, step: int, rank: int = 0, world_size: int = 1) -> pa.Table:
         """This rank's episodes at one step, with `is_padding`."""
-        window = self._window
-        is_known = window is not None and window.share == (rank, world_size)
-        if not (window and is_known and window.start <= step < window.stop):
-            in_order = window and is_known and step == window.stop
-            window = self._read(step, self.total_steps if in_order else step + 1, rank, world_size)
-            self._window = window
-        return window.batch(step)
+        read = self._last_read
+        if read and read.share != (rank, world_size):
+            read = None
+        if not (read and read.start <= step < read.stop):
+            stop = self.total_steps if read and step == read.stop else step + 1
+            read = self._last_read = self._read(step, stop, rank, world_size)
+        return read.batch(step)
 
     def token_batch(self, step: int, rank: int = 0, world_size: int = 1) -> pa.Table:
         """This rank's rows of one step, as a model is fed them, with `episode_ids` and `is_padding`."""
@@ -105,7 +105,7 @@ class Dataset:
         """The batches from `start`, or from the saved state, on. A thread reads ahead."""
         steps = self.steps(start, stop)
         if steps:
-            self.plan.rows(steps.start, rank, world_size)  # refuses a wrong rank now
+            self.plan.segment_at(steps.start).rank_size(rank, world_size)  # refuses a wrong rank now
             self.require(steps)
         return Batches(self.plan_id, steps.start, self._prefetched(steps, rank, world_size))
 
@@ -131,7 +131,7 @@ class Dataset:
         The last is padded, so that all ranks get equally many rows.
         """
         sample, table = self.validation_rows(everything=everything), self._snapshot.table(split="validation")
-        own = len(self.plan.rows(self.total_steps - 1, rank, world_size).rows)
+        own = self.plan.segments[-1].rank_size(rank, world_size)
         for start in range(0, len(sample), own * world_size):
             slots = start + rank * own + np.arange(own)
             rows, is_padding = sample[slots % len(sample)], slots >= len(sample)
@@ -193,26 +193,26 @@ class Dataset:
         return Dataset(self._snapshot, self._asked_plan, state)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_window": None}
+        return vars(self) | {"_last_read": None}
 
     def _prefetched(self, steps: range, rank: int, world_size: int) -> Iterator[pa.Table]:
         if not steps:
             return
         with ThreadPoolExecutor(1) as reader:
-            window = self._read(steps.start, steps.start + 1, rank, world_size)
-            while window.stop < steps.stop:
-                following = reader.submit(self._read, window.stop, steps.stop, rank, world_size)
-                yield from map(window.batch, range(window.start, window.stop))
-                window = following.result()
-            yield from map(window.batch, range(window.start, window.stop))
+            read = self._read(steps.start, steps.start + 1, rank, world_size)
+            while read.stop < steps.stop:
+                following = reader.submit(self._read, read.stop, steps.stop, rank, world_size)
+                yield from map(read.batch, range(read.start, read.stop))
+                read = following.result()
+            yield from map(read.batch, range(read.start, read.stop))
 
-    def _read(self, start: int, stop: int, rank: int, world_size: int) -> _Window:
+    def _read(self, start: int, stop: int, rank: int, world_size: int) -> _StepRun:
         """The step `start`, and as many before `stop` as are best read with it."""
         size = len(self.plan.rows(start, rank, world_size).rows)
         most = min(stop - start, max(1, self._rows_at_once // size))
         stop, slots = self._planned.slots(start, most, rank, world_size)
         episodes, sizes = self._episodes_in(self._planned.table_at(start), slots, "train")
-        return _Window(start, stop, (rank, world_size), episodes, offsets_of(sizes)[::size].tolist())
+        return _StepRun(start, stop, (rank, world_size), episodes, offsets_of(sizes)[::size].tolist())
 
     def _episodes_in(self, table: RowTable, slots: RowSlots, split: str) -> tuple[pa.Table, Ints]:
         """The episodes of these slots, and how many each has."""

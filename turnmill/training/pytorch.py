@@ -81,8 +81,8 @@ class PlannedBatchSampler(Sampler):
             raise UsageError("Give both rank and world_size, or neither.")
         self._share = rank, world_size
         data.require(self._steps)
-        for step in sized_steps(data, self._steps):
-            own = len(data.plan.rows(step, rank, world_size).rows)
+        for part, _ in data.plan.spans(self._steps.start, self._steps.stop):
+            own = part.segment.rank_size(rank, world_size)
             if accumulation < 1 or own % accumulation:
                 raise UsageError(
                     f"A rank's {own} rows a step cannot be cut into {accumulation} equal batches. "
@@ -121,13 +121,6 @@ def episode_loader(
     # Otherwise `Accelerator.prepare` would shard it a second time, and each rank would skip steps.
     loader._is_accelerate_prepared = True
     return loader
-
-
-def sized_steps(data: Dataset, steps: range) -> list[int]:
-    """The first of the steps, and each one at which the batch size may change."""
-    return [
-        step for step in (steps.start, *(each.first_step for each in data.plan.segments)) if step in steps
-    ]
 
 
 def _own_place(plan_id: str, start: int) -> tuple[int, int]:

@@ -70,21 +70,11 @@ class _Part:
 class Snapshot:
     def __init__(self, store: Store, catalog: Catalog, cache: str) -> None:
         self.store, self.catalog, self.cache = store, catalog, cache
-        runs = {split: _runs(catalog, split) for split in SPLITS}
-        names = {split: [_name(catalog, run) for run in runs[split]] for split in SPLITS}
-        makers = {
-            name: partial(_encode, store, catalog, run)
-            for split in SPLITS
-            for name, run in zip(names[split], runs[split], strict=True)
-        }
+        runs = [run for split in SPLITS for run in _runs(catalog, split)]
+        makers = {_name(catalog, run): partial(_encode, store, catalog, run) for run in runs}
         buffers = dict(zip(makers, mapped_files(cache, store.root, makers), strict=True))
-        self._parts = {
-            split: [
-                self._decode(run[0], buffers[name])
-                for name, run in zip(names[split], runs[split], strict=True)
-            ]
-            for split in SPLITS
-        }
+        parts = [self._decode(run[0], buffers[_name(catalog, run)]) for run in runs]
+        self._parts = {split: [part for part in parts if part.first.split == split] for split in SPLITS}
 
     def episodes(self, ids: Ints, split: str) -> pa.Table:
         parts = self._parts[split]
@@ -103,11 +93,8 @@ class Snapshot:
         retired = [each for each in known if as_of is None or each.commit <= as_of]
         if not catalog.settings.pack:
             return RowTable(retired)
-        return PackedRows(
-            catalog,
-            retired,
-            [(part.first, partial(self._row_index, split, n)) for n, part in enumerate(parts)],
-        )
+        indexes = [(part.first, partial(self._row_index, split, n)) for n, part in enumerate(parts)]
+        return PackedRows(catalog, retired, indexes)
 
     def first_tool_call(self) -> int | None:
         """The id of the first live training episode whose completion calls a tool."""
@@ -164,15 +151,9 @@ def _runs(catalog: Catalog, split: str) -> list[Sequence[BlockRecord]]:
 
 
 def _name(catalog: Catalog, run: Sequence[BlockRecord]) -> str:
-    first = run[0]
+    first_id, first_row = run[0].first_id, run[0].first_row
     stored = [
-        (
-            each.conversations,
-            each.outcomes,
-            each.erased,
-            each.first_id - first.first_id,
-            each.first_row - first.first_row,
-        )
+        (each.conversations, each.outcomes, each.erased, each.first_id - first_id, each.first_row - first_row)
         for each in run
     ]
     return signature(_LAYOUT, catalog.settings.model_dump(), catalog.kept, stored)

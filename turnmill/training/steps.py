@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from turnmill.arrays import Ints
 from turnmill.errors import TurnmillError
 from turnmill.planning import Plan, RowSlots
 from turnmill.planning.rows import Gaps, RowTable
@@ -30,11 +29,7 @@ class PlannedSteps:
         plan = self._plan
         slots = plan.rows(start, rank, world_size)
         size, lost = len(slots.rows), self._known_at(start)[1]
-        stop = min(
-            start + most,
-            *(each.first_step for each in plan.segments if each.first_step > start),
-            plan.total_steps,
-        )
+        stop = min(start + most, plan.part_at(start).stop)
         if stop == start + 1 and not lost:
             return stop, slots
         of_all_ranks = plan.rows_between(start, stop)
@@ -47,13 +42,10 @@ class PlannedSteps:
 
     def require(self, steps: range) -> None:
         """Refuse now, and not hours into a job, if one of the steps cannot be given."""
-        plan = self._plan
-        ends = [*(segment.first_step for segment in plan.segments[1:]), plan.total_steps]
-        for segment, end in zip(plan.segments, ends, strict=True):
-            own = range(max(steps.start, segment.first_step), min(steps.stop, end))
-            if own and (lost := self._known_at(own.start)[1]):
+        for _, own in self._plan.spans(steps.start, steps.stop):
+            if lost := self._known_at(own.start)[1]:
                 rows = lost.listed()
-                found: Ints = plan.row_showings(rows, rows, own.stop).steps
+                found = self._plan.row_showings(rows, rows, own.stop).steps
                 if len(found := found[found >= own.start]):
                     raise self._cannot_give(int(found[0]), steps.start)
 

@@ -1,4 +1,4 @@
-"""From layouts to what a block stores: an episode's counts, and the tokens that it adds to the last."""
+"""From pieces to what a block stores: an episode's counts, and the tokens that it adds to the last."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +12,7 @@ from turnmill import tuning
 from turnmill.arrays import Ints, offsets_of, ranges, slices_by_weight, string_offsets, values
 from turnmill.blocks import Conversations
 from turnmill.config import EpisodeSettings
-from turnmill.episodes.tokens.layouts import Layouts, TokenLayout, listed_windows
+from turnmill.episodes.tokens.splitting import PieceLists, Splitter, listed_windows
 from turnmill.episodes.windows import Windows
 
 # What a turn adds beyond its text, about. This shapes guesses and slices only: every count is exact.
@@ -33,7 +33,7 @@ class BlockEncoder:
     """Encodes many windows of a block's turns in a call."""
 
     def __init__(self, block: Conversations, texts: pa.Array, settings: EpisodeSettings) -> None:
-        self.layouts, self._settings = Layouts(block, texts, settings), settings
+        self.splitter, self._settings = Splitter(block, texts, settings), settings
         self.bytes_before = offsets_of(np.diff(string_offsets(texts)) + _BYTES_A_TURN)
         self._tool_bytes = pc.binary_length(block.conversations["tools"]).fill_null(0).to_numpy()
         self._owner = block.owner
@@ -47,14 +47,14 @@ class BlockEncoder:
     def count(self, windows: Windows) -> Iterator[tuple[int, int]]:
         """The tokens of each window, or 0 if the template refuses it, and those of its prompt."""
         for some in self._slices(windows):
-            tokens = _Tokens(self.layouts.of(windows.take(some), seeks_omissions=False))
+            tokens = _Tokens(self.splitter.split(windows.take(some), seeks_omissions=False))
             yield from zip(tokens.total.tolist(), tokens.continuation_starts().tolist(), strict=True)
 
     def encode(self, windows: Windows, episodes: Ints) -> pa.Table:
         """A line of ENCODED for each that the template can show of these episodes, in reading order."""
         tables, last = [ENCODED.empty_table()], episodes[:0]
         for some in self._slices(windows.take(episodes)):
-            # The last of one slice is laid out again with the next, whose first may reuse its tokens.
+            # The last of one slice is split again with the next, whose first may reuse its tokens.
             chosen = np.concatenate([last, episodes[some]])
             table = self._encode(windows.take(chosen), chosen)
             tables.append(table[len(last) :])
@@ -65,12 +65,12 @@ class BlockEncoder:
         return slices_by_weight(self.bytes_of(windows), tuning.ENCODED_BYTES_AT_ONCE)
 
     def _encode(self, windows: Windows, episodes: Ints) -> pa.Table:
-        layout = self.layouts.of(windows, seeks_omissions=True)
-        shown = layout.size > 0
-        if omissions := self.layouts.omissions:
-            shown &= [window not in omissions for window in listed_windows(windows)]
-        layout = TokenLayout(layout.pieces, layout.numbers, *(column[shown] for column in layout[2:]))
-        tokens, conversation = _Tokens(layout), windows.start[shown]
+        lists = self.splitter.split(windows, seeks_omissions=True)
+        shown = np.ones(len(episodes), np.bool_)
+        if refusals := self.splitter.refusals:
+            shown[:] = [window not in refusals for window in listed_windows(windows)]
+        lists = PieceLists(lists.pieces, lists.numbers, *(column[shown] for column in lists[2:]))
+        tokens, conversation = _Tokens(lists), windows.start[shown]
         total, start = tokens.total, tokens.continuation_starts()
 
         # An episode folds the one before it if it starts with that one's tokens, and puts no loss on them.
@@ -86,23 +86,23 @@ class BlockEncoder:
 
 
 class _Tokens:
-    """The tokens of a layout's episodes. To compare two, it reads only the pieces that they do not share."""
+    """The tokens of some episodes. To compare two, it reads only the pieces that they do not share."""
 
-    def __init__(self, layout: TokenLayout) -> None:
-        self._layout = layout
-        self._before = offsets_of(np.diff(values(layout.pieces.offsets))[layout.numbers])
-        self.total = self._in_first(layout.size)
+    def __init__(self, lists: PieceLists) -> None:
+        self._lists = lists
+        self._before = offsets_of(np.diff(values(lists.pieces.offsets))[lists.numbers])
+        self.total = self._in_first(lists.size)
 
     def continuation_starts(self) -> Ints:
         """As `Encoder` has them: where the prompt's tokens and the episode's differ, and not before 1."""
-        _, _, start, size, shared, other = self._layout
+        _, _, start, size, shared, other = self._lists
         prompt, text = self._read(start + size, other), self._read(start + shared, size - shared)
         starts: Ints = np.maximum(self._in_first(shared) + _shared_starts(*prompt, *text), 1)
         return starts
 
     def shared_with_previous(self, asked: NDArray[np.bool_]) -> tuple[Ints, Ints]:
         """The pieces and the tokens that each episode shares with the one before, where that is asked."""
-        _, numbers, start, size, _, _ = self._layout
+        _, numbers, start, size, _, _ = self._lists
         earlier, earlier_size = np.roll(start, 1), np.roll(size, 1) * asked
         pieces = _shared_starts(numbers, earlier, earlier_size, numbers, start, size)
         left = earlier_size - pieces
@@ -114,18 +114,18 @@ class _Tokens:
 
     def after(self, pieces: Ints, tokens: Ints) -> pa.Array:
         """The ids of each episode after this many `tokens`, which include its first `pieces`."""
-        ids, starts, sizes = self._read(self._layout.start + pieces, self._layout.size - pieces)
+        ids, starts, sizes = self._read(self._lists.start + pieces, self._lists.size - pieces)
         if (skipped := tokens - self._in_first(pieces)).any():
             ids = ids[ranges(starts + skipped, sizes - skipped)]
         return pa.LargeListArray.from_arrays(offsets_of(sizes - skipped), ids)
 
     def _in_first(self, pieces: Ints) -> Ints:
-        counts: Ints = self._before[self._layout.start + pieces] - self._before[self._layout.start]
+        counts: Ints = self._before[self._lists.start + pieces] - self._before[self._lists.start]
         return counts
 
     def _read(self, start: Ints, pieces: Ints) -> tuple[NDArray[Any], Ints, Ints]:
         """The ids of runs of pieces end to end, where each run starts among them, and its size."""
-        ids = values(self._layout.pieces.take(self._layout.numbers[ranges(start, pieces)]).flatten())
+        ids = values(self._lists.pieces.take(self._lists.numbers[ranges(start, pieces)]).flatten())
         sizes = self._before[start + pieces] - self._before[start]
         return ids, offsets_of(sizes)[:-1], sizes
 

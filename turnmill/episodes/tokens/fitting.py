@@ -1,20 +1,22 @@
 """A block's episodes in tokens: each with a window that fits, or with the reason why it has none."""
 
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from turnmill.arrays import Flags, Ints, values
+from turnmill.arrays import Ints, values
 from turnmill.blocks import Conversations
 from turnmill.config import EpisodeSettings
-from turnmill.episodes.tokens.causes import Causes
 from turnmill.episodes.tokens.encoding import BlockEncoder
-from turnmill.episodes.tokens.layouts import listed_windows
+from turnmill.episodes.tokens.messages import ChatEpisodes, TextEpisodes, Window
 from turnmill.episodes.tokens.search import BYTES_A_TOKEN, Search
-from turnmill.episodes.tokens.template import Refused
+from turnmill.episodes.tokens.splitting import listed_windows
+from turnmill.episodes.tokens.template import SHORTEST, Refused
 from turnmill.episodes.windows import Windows, is_emptied
 from turnmill.errors import TurnmillError
 
@@ -47,8 +49,7 @@ def fit_windows(
     is_searched[whole_owner[values(whole["tokens"]) > limit]] = True
     if settings.max_tokens or settings.max_context_turns:
         # A shorter window may do for an episode that the template cannot show whole.
-        unshown = encoder.layouts.refusals | encoder.layouts.omissions
-        is_searched[block.owner[[target for *_, target in unshown]]] = True
+        is_searched[block.owner[[target for *_, target in encoder.splitter.refusals]]] = True
     encoded, too_long = whole, dict[int, str]()
 
     if len(searched := np.flatnonzero(is_open & is_searched[owner])):
@@ -56,14 +57,17 @@ def fit_windows(
         first, tokens = _search(Search(block, encoder, settings), windows.take(searched), earlier, settings)
         windows = windows._replace(first=windows.first.copy())
         windows.first[searched] = first
-        over, causes = searched[tokens > limit], Causes(encoder.layouts.episodes, texts, settings)
-        too_long = dict(zip(over.tolist(), map(causes.of, listed_windows(windows.take(over))), strict=True))
+        over = searched[tokens > limit]
+        causes = _why_too_long(encoder.splitter.episodes, texts, windows.take(over), limit)
+        too_long = dict(zip(over.tolist(), causes, strict=True))
         shortened = encoder.encode(windows, searched[(tokens > 0) & (tokens <= limit)])
         encoded = pa.concat_tables([whole.filter(~is_searched[whole_owner]), shortened]).sort_by("episode")
 
     is_open[[*too_long]] = is_open[values(encoded["episode"])] = False
     _check_sample(encoder, windows, encoded, settings)
-    return Fitted(windows, encoded, too_long, _refusals(encoder, windows, is_open))
+    refused = np.flatnonzero(is_open)
+    reasons = (encoder.splitter.refusals[window] for window in listed_windows(windows.take(refused)))
+    return Fitted(windows, encoded, too_long, dict(zip(refused.tolist(), reasons, strict=True)))
 
 
 def _search(search: Search, own: Windows, earlier: Windows, settings: EpisodeSettings) -> tuple[Ints, Ints]:
@@ -78,11 +82,30 @@ def _search(search: Search, own: Windows, earlier: Windows, settings: EpisodeSet
     return found[is_own, 0], found[is_own, 1]
 
 
-def _refusals(encoder: BlockEncoder, windows: Windows, is_refused: Flags) -> dict[int, str]:
-    reasons, refused = encoder.layouts.refusals | encoder.layouts.omissions, np.flatnonzero(is_refused)
-    return dict(
-        zip(refused.tolist(), map(reasons.__getitem__, listed_windows(windows.take(refused))), strict=True)
-    )
+def _why_too_long(
+    episodes: ChatEpisodes | TextEpisodes, texts: pa.Array, windows: Windows, limit: float
+) -> Iterator[str]:
+    """Names each one's largest part. The words before the first colon are one of a few fixed phrases."""
+
+    def count(start: int, stop: int) -> int:
+        return len(episodes.encoder.ids(["\n".join(texts[start:stop].to_pylist())], special=False)[0])
+
+    def opening(window: Window) -> tuple[int, str]:
+        start, lead, _, _ = window
+        if isinstance(episodes, ChatEpisodes):
+            messages, tools = episodes.chat(window)
+            given = ["the system prompt"] * (lead > start) + ["the tool definitions"] * bool(tools)
+            with suppress(Refused):
+                tokenized = episodes.encoder.tokenize_chat([*messages[: lead - start], *SHORTEST], tools)
+                return tokenized.start, " and ".join(given) or "the template's own text"
+        return count(start, lead), "the system prompt"
+
+    for _, (*own,) in groupby(listed_windows(windows), lambda window: window[0]):
+        shared = opening(own[0])  # by all the episodes of a conversation
+        for _, _, first, target in own:
+            before = count(first, target), "the turn before the continuation"
+            tokens, part = max(shared, before, (count(target, target + 1), "the continuation"))
+            yield f"{part}: {tokens:,} tokens, where max_tokens is {limit:,} for the whole episode"
 
 
 def _check_sample(
@@ -95,7 +118,7 @@ def _check_sample(
     sample = np.unique([*range(0, len(encoded), len(encoded) // _SAMPLE + 1), tokens.argmax()])
     for line, window in zip(sample, listed_windows(windows.take(episodes[sample])), strict=True):
         try:
-            ids, start, omission = encoder.layouts.episodes.tokenize(window)
+            ids, start, omission = encoder.splitter.episodes.tokenize(window)
         except Refused:
             ids, start, omission = [], 0, None
         counts_agree = (len(ids), len(ids) - start, omission) == (tokens[line], loss[line], None)

@@ -1,6 +1,6 @@
 """Rendering once for all the episodes whose messages have the same roles.
 
-A skeleton is such an episode with a placeholder for each text. It serves the texts that the template only
+A skeleton is such an episode with a placeholder for each text. It suits the texts that the template only
 copies. Those that it may look into, such as one with `</think>` in it, are rendered as they are.
 """
 
@@ -59,7 +59,7 @@ class Skeletons:
             suspects += [f"^[{JOINS_A_NEWLINE}]", *map(_literally, ends)]
         self._suspect = "|".join(suspects)
 
-    def serve(self, texts: pa.Array) -> Flags:
+    def suit(self, texts: pa.Array) -> Flags:
         """The texts that can take the place of a placeholder."""
         return ~values(pc.match_substring_regex(texts, self._suspect))
 

@@ -1,6 +1,6 @@
 """Episodes as lists of pieces, of which each is tokenized once however many episodes it is in."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from itertools import chain, repeat
 from threading import Lock
@@ -22,11 +22,14 @@ from turnmill.episodes.windows import Windows
 
 _preparing = Lock()
 
+# The pieces of an episode's prompt, those of its whole text, and what the template leaves out of it.
+_Split = tuple[list[int], list[int], str | None]
 
-class TokenLayout(NamedTuple):
+
+class PieceLists(NamedTuple):
     """From its `start`, `numbers` has an episode's `size` pieces, and then `other` more.
 
-    Its prompt is its first `shared` pieces and then those others. One that is refused has no pieces.
+    Its prompt is its first `shared` pieces and then those others. One that cannot be rendered has none.
     """
 
     pieces: pa.Array  # the token ids of each
@@ -37,45 +40,44 @@ class TokenLayout(NamedTuple):
     other: Ints
 
 
-class Layouts:
-    """Lays out any windows of a block's turns."""
+class Splitter:
+    """Splits any windows of a block's turns."""
 
     def __init__(self, block: Conversations, texts: pa.Array, settings: EpisodeSettings) -> None:
         is_chat = settings.format == "chat"
         self.episodes = (ChatEpisodes if is_chat else TextEpisodes)(block, texts, settings)
-        # Why a window gives no episode. With an omission it still has its pieces, so that it can be measured.
+        # Why a window gives no episode. One that only leaves something out has pieces, and can be measured.
         self.refusals: dict[Window, str] = {}
-        self.omissions: dict[Window, str] = {}
         tokenizer = self.episodes.encoder.tokenizer
-        self._is_plain = not settings.fast_tokens or bool(
+        self._is_slow = not settings.fast_tokens or bool(
             tokenizer.split_special_tokens or tokenizer.sanitize_control_tokens
         )
-        if not self._is_plain:
+        if not self._is_slow:
             with _preparing:
                 self._pieces, self._skeletons = _prepared(self.episodes.encoder, is_chat)
-            unserved = ~(self.episodes.are_bare() & self._skeletons.serve(self.episodes.texts))
-            self._unserved_before = offsets_of(unserved)
+            unsuited = ~(self.episodes.are_bare() & self._skeletons.suit(self.episodes.texts))
+            self._unsuited_before = offsets_of(unsuited)
 
-    def of(self, windows: Windows, *, seeks_omissions: bool) -> TokenLayout:
-        if self._is_plain:
+    def split(self, windows: Windows, *, seeks_omissions: bool) -> PieceLists:
+        if self._is_slow:
             return self._tokenized(windows)
-        before, (start, lead, first, target) = self._unserved_before, windows
-        served = np.flatnonzero(
+        before, (start, lead, first, target) = self._unsuited_before, windows
+        suited = np.flatnonzero(
             (before[lead] == before[start]) & (before[target + 1] == before[first]) & (target > start)
         )
-        filled, found = self._filled(windows.take(served))
-        others = np.setdiff1d(np.arange(len(target)), served[found], assume_unique=True)
+        filled, found = self._filled(windows.take(suited))
+        others = np.setdiff1d(np.arange(len(target)), suited[found], assume_unique=True)
         rendered = self._rendered(windows.take(others), seeks_omissions)
-        order = np.argsort(np.concatenate([served[found], others]), kind="stable")
+        order = np.argsort(np.concatenate([suited[found], others]), kind="stable")
         rendered = rendered._replace(
             numbers=rendered.numbers + len(filled.pieces), start=rendered.start + len(filled.numbers)
         )
         numbers, *per_episode = map(np.concatenate, zip(filled[1:], rendered[1:], strict=True))
         pieces = pa.concat_arrays([filled.pieces, rendered.pieces])
-        return TokenLayout(pieces, numbers, *(column[order] for column in per_episode))
+        return PieceLists(pieces, numbers, *(column[order] for column in per_episode))
 
-    def _filled(self, windows: Windows) -> tuple[TokenLayout, Ints]:
-        """The layout of the windows whose roles have a skeleton, and which those are."""
+    def _filled(self, windows: Windows) -> tuple[PieceLists, Ints]:
+        """The lists of the windows whose roles have a skeleton, and which those are."""
         start, lead, first, target = windows
         spans = np.column_stack([lead - start, target + 1 - first])
         turns = ranges(np.column_stack([start, first]).ravel(), spans.ravel())
@@ -96,7 +98,7 @@ class Layouts:
         distinct = keys.dictionary_encode()
         pieces, places = self._tokenize_frames(frames, values(distinct.dictionary), span)
         numbers = places[values(distinct.indices)]
-        return TokenLayout(pieces, numbers, offsets_of(count)[:-1], size, shared, count - size), found
+        return PieceLists(pieces, numbers, offsets_of(count)[:-1], size, shared, count - size), found
 
     def _tokenize_frames(self, frames: list[Frame], keys: Ints, span: int) -> tuple[pa.Array, Ints]:
         """The token ids of these pieces, frame by frame, and the place of each piece among them."""
@@ -111,47 +113,55 @@ class Layouts:
             count += len(texts)
         return pa.concat_arrays(tokenized), places
 
-    def _rendered(self, windows: Windows, seeks_omissions: bool) -> TokenLayout:
+    def _rendered(self, windows: Windows, seeks_omissions: bool) -> PieceLists:
+        """Each episode rendered on its own, and cut into pieces."""
         known: dict[tuple[str, bool], int] = {}  # each piece, and whether it gets special tokens
-        listed: list[tuple[list[int], list[int]]] = []
 
         def numbered(text: str, is_special: bool) -> list[int]:
             pieces = zip(self._pieces.cut(text), chain([is_special], repeat(False)), strict=False)
             return [known.setdefault(piece, len(known)) for piece in pieces]
 
-        for window in listed_windows(windows):
-            try:
-                rendered, is_special = self.episodes.render(window)
-                if seeks_omissions and (omission := self.episodes.omission(window, rendered)):
-                    self.omissions[window] = omission
-                listed.append((numbered(rendered.prompt, is_special), numbered(rendered.text, is_special)))
-            except Refused as refusal:
-                self.refusals[window] = str(refusal)
-                listed.append(([], []))
+        def split(window: Window) -> _Split:
+            rendered, is_special = self.episodes.render(window)
+            omission = self.episodes.omission(window, rendered) if seeks_omissions else None
+            return numbered(rendered.prompt, is_special), numbered(rendered.text, is_special), omission
+
+        lists = self._one_by_one(windows, split)
         flags = np.array([flag for _, flag in known], np.bool_)
         tokenized = [
             self._pieces.tokenize([text for text, own in known if own == flag], flag)
             for flag in (False, True)
         ]
         pieces = pa.concat_arrays(tokenized).take(np.argsort(np.argsort(flags, kind="stable")))
-        return _layout_of(pieces, listed)
+        return PieceLists(pieces, *lists)
 
-    def _tokenized(self, windows: Windows) -> TokenLayout:
+    def _tokenized(self, windows: Windows) -> PieceLists:
         """Each episode as the encoder gives it, in two pieces."""
         pieces: list[list[int]] = []
-        listed: list[tuple[list[int], list[int]]] = []
+
+        def split(window: Window) -> _Split:
+            ids, start, omission = self.episodes.tokenize(window)
+            pieces.extend((ids[:start], ids[start:]))
+            return [len(pieces) - 2], [len(pieces) - 2, len(pieces) - 1], omission
+
+        lists = self._one_by_one(windows, split)
+        return PieceLists(pa.array(pieces, TOKEN_IDS), *lists)
+
+    def _one_by_one(self, windows: Windows, split: Callable[[Window], _Split]) -> list[Ints]:
+        """All of PieceLists but the pieces themselves."""
+        numbers: list[int] = []
+        lines = []
         for window in listed_windows(windows):
             try:
-                ids, start, omission = self.episodes.tokenize(window)
-            except Refused as refusal:
-                self.refusals[window] = str(refusal)
-                listed.append(([], []))
-                continue
-            if omission:
-                self.omissions[window] = omission
-            listed.append(([len(pieces)], [len(pieces), len(pieces) + 1]))
-            pieces += ids[:start], ids[start:]
-        return _layout_of(pa.array(pieces, TOKEN_IDS), listed)
+                prompt, text, refusal = split(window)
+            except Refused as error:
+                prompt, text, refusal = [], [], str(error)
+            if refusal is not None:
+                self.refusals[window] = refusal
+            shared = shared_start(prompt, text)
+            lines.append((len(numbers), len(text), shared, len(prompt) - shared))
+            numbers += text + prompt[shared:]
+        return [np.array(numbers, np.int64), *np.array(lines, np.int64).reshape(-1, 4).T]
 
 
 def listed_windows(windows: Windows) -> Iterable[Window]:
@@ -174,14 +184,3 @@ def _stacked(skeletons: list[Skeleton | None]) -> tuple[list[Frame], Ints, Ints]
             lines.append(np.column_stack([renumbered[skeleton.pieces[:, 0]], skeleton.pieces[:, 1:]]))
             sizes[number] = len(skeleton.pieces), skeleton.size, skeleton.shared
     return list(frames), np.concatenate(lines).T.copy(), sizes
-
-
-def _layout_of(pieces: pa.Array, listed: list[tuple[list[int], list[int]]]) -> TokenLayout:
-    """From the pieces of each episode's prompt, and those of its whole text."""
-    numbers: list[int] = []
-    lines = []
-    for prompt, text in listed:
-        shared = shared_start(prompt, text)
-        lines.append((len(numbers), len(text), shared, len(prompt) - shared))
-        numbers += text + prompt[shared:]
-    return TokenLayout(pieces, np.array(numbers, np.int64), *np.array(lines, np.int64).reshape(-1, 4).T)
