@@ -69,10 +69,8 @@ def commit(
                 listed, listing = listing, list_input(config, BeamFiles())
                 if attempt >= (_RETRIES if isinstance(error, ShardChanged) else listing != listed):
                     raise
-        records, changed = (
-            all_shards(writer.store, after),
-            {each.shard.path for each in pending.changes.changed},
-        )
+        records = all_shards(writer.store, after)
+    changed = {each.shard.path for each in pending.changes.changed}
     copies = [record.path for record in records if record.is_copy and record.path in changed]
     return RunResult(pending.before, after, gone_shards(listing, records), copies)
 

@@ -39,8 +39,7 @@ def remove(output: str, selector: Selector, confirm: Confirm, from_step: int | N
     with locked(output, BeamFiles()) as store:
         stored = recover(store)
         assert stored
-        committed = store.decode(stored)
-        catalog = without_lost(store, committed, inventory(store))
+        catalog = without_lost(store, store.decode(stored), inventory(store))
         selector = as_recorded(selector, store, catalog)
         selection, rejects = select(store, catalog, selector), count_rejects(store, catalog, selector)
         if not (selection.conversations or selection.rows or rejects):
@@ -54,10 +53,8 @@ def remove(output: str, selector: Selector, confirm: Confirm, from_step: int | N
         spec = uuid.uuid4().hex.encode()
         store.files.write(store.path(JOB), spec)  # from here on, no earlier job can commit
         try:
-            draft = without_selected(
-                Draft(store, catalog, checksum(stored), checksum(spec), stands_in=from_step is None),
-                selection,
-            )
+            draft = Draft(store, catalog, checksum(stored), checksum(spec), stands_in=from_step is None)
+            draft = without_selected(draft, selection)
             _require_some_left(draft)
             clear_cache(cache_folder(None), output)  # now too, since a kill after the commit would leave it
             runner.run(lambda pipeline: _finish(pipeline, draft, from_step))
@@ -71,15 +68,12 @@ def remove(output: str, selector: Selector, confirm: Confirm, from_step: int | N
 
 
 def _finish(pipeline: beam.Pipeline, draft: Draft, from_step: int | None) -> None:
-    catalog = draft.catalog
-    sources, has_validation = (
-        [each.source for each in catalog.sources.values()],
-        catalog.blocks_of("validation"),
-    )
-    upstream = Upstream(tuple(sources), catalog.settings, catalog.split, draft.store, bool(has_validation))
+    catalog, has_validation = draft.catalog, bool(draft.catalog.blocks_of("validation"))
+    sources = tuple(each.source for each in catalog.sources.values())
+    upstream = Upstream(sources, catalog.settings, catalog.split, draft.store, has_validation)
     overlap = OverlapSettings(near_duplicates=catalog.screening.near_duplicates)
-    judged = pipeline | beam.Create([draft]) | DropAcrossBlocks(upstream, overlap, appends=True)
-    written = Upstream().mark(judged, Draft) | WriteEpisodes(draft.store.root, commit=not catalog.plans)
+    filtered = pipeline | beam.Create([draft]) | DropAcrossBlocks(upstream, overlap, appends=True)
+    written = Upstream().mark(filtered, Draft) | WriteEpisodes(draft.store.root, commit=not catalog.plans)
     if catalog.plans:
         (
             written
@@ -90,13 +84,8 @@ def _finish(pipeline: beam.Pipeline, draft: Draft, from_step: int | None) -> Non
 
 def _require_some_left(draft: Draft) -> None:
     """A duplicate that is left will come back."""
-    left = (
-        name
-        for block in draft.catalog.blocks_of("train")
-        for tally in block.tallies
-        for name in tally.outcomes
-    )
-    if {each.label for each in WANTED}.isdisjoint(left):
+    tallies = (tally for block in draft.catalog.blocks_of("train") for tally in block.tallies)
+    if not any(each.label in tally.outcomes for tally in tallies for each in WANTED):
         raise TurnmillError(
             f"That is every training episode of {draft.store.root}, and a dataset needs one. "
             "Nothing was removed. Delete the folder instead."

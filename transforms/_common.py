@@ -14,7 +14,7 @@ from typing import Any, SupportsInt
 import apache_beam as beam
 from apache_beam.metrics import Metrics
 
-from turnmill.errors import TurnmillError, disk_error, pack_error
+from turnmill.errors import TurnmillError, UsageError, disk_error, pack_error
 from turnmill.transforms._beam_internals import Stateless
 
 METRICS_NAMESPACE = "turnmill"
@@ -71,8 +71,13 @@ def map_each(function: Callable[..., Any], *args: Any, **kwargs: Any) -> beam.Pa
 
 
 def in_one_window(elements: beam.PCollection) -> beam.PCollection:
-    """Bounded elements in the global window, since a dataset is made of all of them."""
-    if not elements.is_bounded or elements.windowing.is_default():
+    """The elements in the global window, since a dataset is made of all of them."""
+    if not elements.is_bounded:
+        raise UsageError(
+            "A dataset cannot be written from a stream, which never ends. Land the messages with "
+            "LandMessages, and let `turnmill watch` commit them."
+        )
+    if elements.windowing.is_default():
         return elements
     return elements | "One window" >> beam.WindowInto(beam.window.GlobalWindows())
 
@@ -85,11 +90,11 @@ class FanOut(beam.PTransform):
         self._activity, self._plan, self._args = activity, plan, args
 
     def expand(self, whole: beam.PCollection) -> beam.PCollection:
+        number = flat_map(partial(numbered, self._plan), *self._args).with_output_types(tuple[int, Any])
         # Reshuffle's random keys would load the workers unevenly, as there are few tasks.
         return (
             whole
-            | "Number"
-            >> flat_map(partial(numbered, self._plan), *self._args).with_output_types(tuple[int, Any])
+            | "Number" >> number
             | "Spread" >> beam.GroupByKey()
             | "Start" >> flat_map(started, self._activity)
         )

@@ -31,7 +31,8 @@ def conversation_blocks(elements: beam.PCollection, transform: beam.PTransform) 
         return elements
     if elements.element_type in (Conversations, Turns):
         return _after_unknown_transform(elements, elements)
-    kinds = in_one_window(elements) | "Tell blocks from records" >> flat_map(_tag_blocks).with_outputs(
+    windowed = in_one_window(elements) if elements.is_bounded else elements
+    kinds = windowed | "Tell blocks from records" >> flat_map(_tag_blocks).with_outputs(
         "blocks", main="records"
     )
     kinds.blocks.element_type, kinds.records.is_bounded = Conversations, elements.is_bounded

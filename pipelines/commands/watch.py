@@ -73,10 +73,8 @@ class _Terminal:
             return
         record = after.plan()
         if not (before and before.plans and before.plan().id == record.id):
-            steps, episodes = (
-                counted(record.plan.total_steps, "step"),
-                counted(record.plan.episodes, "episode"),
-            )
+            steps = counted(record.plan.total_steps, "step")
+            episodes = counted(record.plan.episodes, "episode")
             self._print(f"Plan {record.id}: {steps} over {episodes}.")
         if len(record.plan.segments) > 1 and not self._has_explained_plan:
             self._has_explained_plan = True

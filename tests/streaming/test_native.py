@@ -29,6 +29,7 @@ from turnmill.transforms import (
     LandMessages,
     MergeSpeakerTurns,
     ReadConversations,
+    WriteEpisodes,
 )
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -160,6 +161,13 @@ def test_dedupe_refuses_what_a_stream_cannot_honour_before_it_starts(reader, sou
     blocks = new_pipeline() | stream_of() | reader(**source) | AccumulateEpisodes(**episodes)
     with pytest.raises(UsageError, match=named_setting):
         blocks | "A user's step" >> beam.Map(lambda block: block) | DedupeEpisodes()
+
+
+@pytest.mark.parametrize("reader", [AssembleConversations, ReadConversations, MergeSpeakerTurns])
+def test_a_stream_is_not_written_as_a_dataset(reader, tmp_path):
+    blocks = new_pipeline() | stream_of() | reader() | AccumulateEpisodes() | DedupeEpisodes()
+    with pytest.raises(UsageError, match="LandMessages"):
+        blocks | WriteEpisodes(str(tmp_path))
 
 
 @pytest.mark.slow

@@ -16,11 +16,7 @@ from turnmill.episodes.block import Episodes
 from turnmill.errors import TurnmillError, UsageError
 from turnmill.intake.changes import require_rebuildable
 from turnmill.intake.chunk_scan import ChangedShard, Chunk, ChunkScan, plan_chunks
-from turnmill.intake.masked_paths import (
-    hidden_changes,
-    revealed_changes,
-    with_hidden_shards,
-)
+from turnmill.intake.masked_paths import hidden_changes, revealed_changes, with_hidden_shards
 from turnmill.intake.part_reader import PartReader
 from turnmill.intake.parts import Part, ReadPlan, plan_parts
 from turnmill.intake.read_offsets import Committed, lost_by_overwriting

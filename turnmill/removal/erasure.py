@@ -106,10 +106,8 @@ class _Erasure:
         gone = block.select(chosen & ~is_gathered)
         self._note_locations(gone.conversations)
         if self._selection.selector.field is None and len(gone):
-            marks, has_equal = (
-                conversation_marks(gone),
-                np.isin(_content_hashes(gone), self._staying_conversations),
-            )
+            marks = conversation_marks(gone)
+            has_equal = np.isin(_content_hashes(gone), self._staying_conversations)
             self._marks.append(np.where(has_equal, in_place(marks, gone.conversations), marks))
 
         turns = chosen[block.owner]
