@@ -1,13 +1,13 @@
 """A look at the start of a source: how it is read, and what it gives."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from turnmill.arrays import values
-from turnmill.blocks import Conversations, Role, Rows, with_columns
+from turnmill.blocks import Conversations, Role, Rows
 from turnmill.commit.source_checks import describe_yield
 from turnmill.config import Config, Fields, Reading, Source
 from turnmill.episodes.accumulate import accumulate_episodes
@@ -15,19 +15,18 @@ from turnmill.episodes.columns import episode_table
 from turnmill.errors import TurnmillError
 from turnmill.files import Files
 from turnmill.ledger import Ledger
-from turnmill.reading.batch_reader import BatchReader
-from turnmill.reading.converting import converted
 from turnmill.reading.deciding import decided
 from turnmill.reading.detection.decision import Decision
 from turnmill.reading.formats.batches import Batch
 from turnmill.reading.formats.json_document import JsonDocument
-from turnmill.reading.joining import joined_blocks
 from turnmill.reading.opening import Opened, SideFile, open_with
 from turnmill.reading.problems import blaming
 from turnmill.reading.shards import Shard, find_shards
+from turnmill.reading.spans import read_batches
 from turnmill.reading.values import spelled
 from turnmill.steps import apply_on_read, apply_steps
 from turnmill.turns.gather import gather_alone
+from turnmill.turns.merge import keep_turns
 from turnmill.turns.text import turn_texts
 
 _RECORDS = 2_000
@@ -62,11 +61,7 @@ def preview_source(source: Source, config: Config, files: Files) -> Preview:
     decision = Decision(decided(source, shards, files, wanted), wanted)
     for shard in shards:
         opened = open_with(decision, shard, files)
-        if (
-            opened
-            and not isinstance(opened.format, SideFile)
-            and (block := _start_of(opened, decision)) is not None
-        ):
+        if opened and (block := _start_of(opened, decision)) is not None:
             break
     else:
         problem = "holds only empty files" if shards else "matches no data file"
@@ -75,13 +70,7 @@ def preview_source(source: Source, config: Config, files: Files) -> Preview:
     block = apply_on_read(block, steps)
     merged = apply_steps(block, steps)
     first = _first_conversation(merged)
-    shown = replace(
-        first,
-        conversations=with_columns(
-            first.conversations, size=np.minimum(first.per_conversation("size"), SHOWN_TURNS)
-        ),
-        turns=first.turns[:SHOWN_TURNS],
-    )
+    shown = keep_turns(first, first.position < SHOWN_TURNS)
     return Preview(
         shard=shard,
         files=len(shards),
@@ -100,12 +89,11 @@ def preview_source(source: Source, config: Config, files: Files) -> Preview:
 def _start_of(opened: Opened, decision: Decision) -> Conversations | None:
     shard, batches = opened.file.shard, list[Batch]()
     with blaming(shard.path):
-        for batch in opened.format.first_batches(shard):
-            batches += [converted(batch, decision.source.reader)] if len(batch) or batch.rejects else []
+        for batch in () if isinstance(opened.format, SideFile) else opened.format.first_batches(shard):
+            batches += [batch] if len(batch) or batch.rejects else []
             if len(batches) == _BATCHES or sum(map(len, batches)) >= _RECORDS:
                 break
-        blocks = joined_blocks(BatchReader(decision).blocks(lambda: iter(batches), shard, opened.layout))
-        block = next(blocks, None)
+    block = next(read_batches(batches, decision, opened.layout), None) if batches else None
     return gather_alone(block, decision.source) if isinstance(block, Rows) else block
 
 
@@ -146,12 +134,7 @@ def _spelled_out(source: Source, readings: tuple[Reading, ...], opened: Opened) 
     if len(readings) != 1:
         return source.model_copy(update={"readings": readings})
     (reading,), form = readings, opened.format
-    records = (
-        spelled(form.arrangement.path) if isinstance(form, JsonDocument) and not reading.preset else None
-    )
+    records = spelled(form.arrangement.path) if isinstance(form, JsonDocument) and not reading.preset else ""
     fields = source.fields.model_dump(exclude_none=True) | reading.fields.model_dump(exclude_none=True)
-    given = {
-        "fields": Fields.parse({"records": records or None} | fields),
-        "ignore": (*source.ignore, *reading.ignore),
-    }
-    return source.model_copy(update=dict(reading) | given | {"readings": ()})
+    given = {"fields": Fields.parse({"records": records or None} | fields), "readings": ()}
+    return source.model_copy(update=dict(reading) | given | {"ignore": (*source.ignore, *reading.ignore)})

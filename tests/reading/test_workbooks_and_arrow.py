@@ -7,7 +7,7 @@ import pytest
 
 from tests.reading.support import source_of
 from turnmill.files import Files
-from turnmill.reading.formats.arrow import Arrow, is_arrow
+from turnmill.reading.formats.columnar import Arrow, is_arrow
 from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.formats.spreadsheet import Spreadsheet, is_spreadsheet
 from turnmill.reading.problems import FileError

@@ -144,9 +144,8 @@ class Content(io.RawIOBase):
         while (data := self._unchecked(0, HEAD_BYTES)) and data == bytes(len(data)):
             self.hole += len(data)
         # A rotated log may be a copy that has got no further than this.
-        if not (rest := data.lstrip(b"\0")) and live_name(self._shard.path) == uncompressed_name(
-            self._shard.path
-        ):
+        is_rotated = live_name(self._shard.path) != uncompressed_name(self._shard.path)
+        if not (rest := data.lstrip(b"\0")) and not is_rotated:
             raise FileError("holds nothing but NUL bytes. Replace it with a whole copy, or remove it.")
         self.hole += len(data) - len(rest)
         self._streamed, self._peeked = self.hole, rest + self._peeked

@@ -10,10 +10,8 @@ from typing import Any
 from turnmill.config import Reading, Source
 from turnmill.errors import ShardError
 from turnmill.files import Files
-from turnmill.reading.converting import converted
-from turnmill.reading.detection.decision import SAMPLE_RECORDS, Decision, attempt
+from turnmill.reading.detection.decision import SAMPLE_RECORDS, Decision
 from turnmill.reading.formats.batches import Format
-from turnmill.reading.formats.python_values import batch_of
 from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.names import LANGUAGES
 from turnmill.reading.opening import SideFile, format_of, is_plain_text, open_with, records_of
@@ -21,6 +19,7 @@ from turnmill.reading.presets.applying import PresetFile, layout_of_preset, reco
 from turnmill.reading.problems import FileError, blaming
 from turnmill.reading.settings import refuse_idle_settings
 from turnmill.reading.shards import Shard
+from turnmill.reading.user_records import batch_of, converted
 
 _SURVEYED_FILES = 32
 # How far to look for a day above 12, or for a third class.
@@ -68,7 +67,7 @@ def decided_by_records(source: Source, records: Sequence[Any], name: str) -> Sou
     """Likewise, by the first of a pipeline's own records."""
     decision = Decision(source, source.wanted, in_files=False)
     with blaming(name):
-        records = list(converted(batch_of(records, Shard(name, name, 0, 0.0)), source.reader).values())
+        records = list(converted(batch_of(records, name), source.reader).values())
         decision.attempts(records)
         decision.layouts = [with_history(each, records) for each in decision.layouts]
         refuse_idle_settings(source, decision.layouts)
@@ -93,13 +92,10 @@ def _decide_by(opened: Iterable[tuple[ShardFile, Format]], decision: Decision) -
     later = ((file.shard, each) for file, found in opened for each in _records(file, found, decision.source))
     sample, given = list(islice(later, SAMPLE_RECORDS)), [*decision.layouts]
     try:
-        decision.attempts(
-            [record for _, record in sample], (record for _, record in islice(later, _SEARCHED_RECORDS))
-        )
+        searched = (record for _, record in islice(later, _SEARCHED_RECORDS))
+        decision.attempts([record for _, record in sample], searched)
     except FileError as error:
-        unfit = (
-            shard for shard, each in sample if not attempt(each, decision.layouts, decision.blank).is_fit
-        )
+        unfit = (shard for shard, each in sample if not decision.attempt(each).is_fit)
         raise ShardError(next(unfit, sample[0][0]).path, str(error)) from error
     if not decision.source.decided:
         decision.layouts = [

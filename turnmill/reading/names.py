@@ -138,6 +138,7 @@ _ATTACHMENTS = _names("""
     attachments attachment attachment_url files photo photos picture screenshot screenshots img image_url
     image_urls image_path image_file image_id image_name media media_url uploads experimental_attachments
     file_ids image_base64 image_b64 image_data image_paths has_image has_attachment has_attachments""")
+_REWRITTEN = _joined("corrected edited revised improved preferred", "response reply answer output completion")
 _METADATA = _names("""
     metadata meta config settings feedback user_feedback annotation response_metadata additional_kwargs""")
 
@@ -175,10 +176,7 @@ IN_RECORD = {
     "history": _names("history chat_history conversation_history previous_messages"),
     "reply": (*PLAIN_REPLIES, *CHOSEN, *_names("answer choices candidates")),
     "rejected": REJECTED,
-    "rewrite": _joined(
-        "corrected edited revised improved preferred", "response reply answer output completion"
-    )
-    + _joined("response completion", "2 b"),
+    "rewrite": _REWRITTEN + _joined("response completion", "2 b"),
     "refusal": ("refusal",),
     "turns": _names("messages conversations"),
     "speaker": USUAL_SPEAKERS,

@@ -1,20 +1,19 @@
 """Opening one file: its format, and the layout that its first records have."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
 from turnmill.config import Source
 from turnmill.files import Files
-from turnmill.reading.converting import converted
 from turnmill.reading.detection.decision import SAMPLE_RECORDS, Decision
 from turnmill.reading.detection.formats import DELIMITERS, detect_format, refuse_as_statements
 from turnmill.reading.detection.rows import refuse_contrary_order
 from turnmill.reading.detection.sample import Sample
 from turnmill.reading.formats.batches import Batch, Format, Splitting, ValueBatch
+from turnmill.reading.formats.columnar import Parquet
 from turnmill.reading.formats.delimited import Delimited
-from turnmill.reading.formats.parquet import Parquet
 from turnmill.reading.formats.plain_text import TextLines, WholeText
 from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.layouts.layout import Layout
@@ -22,7 +21,8 @@ from turnmill.reading.names import KNOWN, plain_name
 from turnmill.reading.presets.applying import PresetFile, file_preset, is_side_file, layout_of_preset
 from turnmill.reading.problems import FileError, LeftOut, RecordError, blaming
 from turnmill.reading.shards import Shard, Span
-from turnmill.reading.values import Path, path_of
+from turnmill.reading.user_records import converted
+from turnmill.reading.values import path_of
 
 # About 32 MB, which is as far as one file is searched for what its first records do not show.
 _SEARCHED_BATCHES = 128
@@ -39,21 +39,18 @@ class Opened(NamedTuple):
         """How it may be cut into spans: at any line, between row groups, where it grew, or not at all."""
         return "whole" if self.layout.needs_whole_file else self.format.splitting
 
+    def batches(self, span: Span) -> Iterator[Batch]:
+        layout, form = self.layout, self.format
+        needs_all = layout.name in ("rows", "tree") or layout.preset or layout.source.reader
+        if isinstance(form, Parquet) and not needs_all:
+            return form.batches(span, self._is_needed)
+        return (converted(batch, layout.source.reader) for batch in form.batches(span))
 
-def needed_in(opened: Opened) -> list[Path] | None:
-    """The columns of a Parquet file that could change the result. None stands for all."""
-    layout = opened.layout
-    if (
-        not isinstance(opened.format, Parquet)
-        or layout.name in ("rows", "tree")
-        or layout.preset
-        or layout.source.reader
-    ):
-        return None
-    keys = opened.format.column_names()
-    named = {plain_name(path_of(name)[0]) for name in (*layout.reading.fields.names(), *layout.wanted)}
-    others = {key for group in layout.record_extras(keys).values() for key in group}
-    return [(key,) for key in keys if key in others or "." in key or plain_name(key) in named | KNOWN]
+    def _is_needed(self, column: str) -> bool:
+        """Whether it could change the result."""
+        named = (path_of(name)[0] for name in (*self.layout.reading.fields.names(), *self.layout.wanted))
+        is_known = plain_name(column) in KNOWN.union(map(plain_name, named))
+        return is_known or "." in column or bool(self.layout.record_extras([column]))
 
 
 class SideFile(Format):
@@ -64,7 +61,7 @@ class SideFile(Format):
     def __init__(self, reason: LeftOut) -> None:
         self._reason = reason
 
-    def batches(self, span: Span, needed: Sequence[Path] | None = None) -> Iterator[Batch]:
+    def batches(self, span: Span) -> Iterator[Batch]:
         return iter([] if span.start else [ValueBatch.numbered(span.shard, [(1, self._reason)])])
 
 
@@ -100,12 +97,8 @@ def format_of(file: ShardFile, decision: Decision) -> Format | None:
         if has_records and may_be_output and b"{" not in file.head[:4]:
             return SideFile(LeftOut.STRAY_FILE)
         raise
-    if (
-        not is_plain_text(file, found)
-        or source.reader
-        or source.delimiter
-        or source.layout in ("text", "transcript")
-    ):
+    is_asked = source.reader or source.delimiter or source.layout in ("text", "transcript")
+    if is_asked or not is_plain_text(file, found):
         return found
     # Any text would pass for statements, the output of a program too.
     is_data = file.extension == "txt" and (is_named or isinstance(found, WholeText))
@@ -126,9 +119,8 @@ def is_plain_text(file: ShardFile, found: Format | None) -> bool:
 def records_of(file: ShardFile, found: Format, source: Source) -> Iterator[Any]:
     """The readable records at the start of a file."""
     for batch in islice(found.first_batches(file.shard), _SEARCHED_BATCHES):
-        yield from (
-            each for each in converted(batch, source.reader).values() if not isinstance(each, RecordError)
-        )
+        records = converted(batch, source.reader).values()
+        yield from (each for each in records if not isinstance(each, RecordError))
 
 
 def _layout_of(file: ShardFile, found: Format, decision: Decision) -> Layout:

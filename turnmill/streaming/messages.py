@@ -15,19 +15,18 @@ from turnmill.config import Source
 from turnmill.config.stream import Release
 from turnmill.limits import MAX_RECORD_BYTES
 from turnmill.reading import Shard
-from turnmill.reading.converting import converted
 from turnmill.reading.detection.decision import Decision
 from turnmill.reading.detection.messages import known_texts
 from turnmill.reading.detection.rows import conversation_ids
 from turnmill.reading.detection.sample import Sample
 from turnmill.reading.formats.batches import ValueBatch
 from turnmill.reading.formats.json_batch import JsonBatch, decode_record
-from turnmill.reading.formats.python_values import as_record
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.order import order_text, parse_order
 from turnmill.reading.names import POSITION
 from turnmill.reading.problems import FileError, MismatchError, RecordError
-from turnmill.reading.spans import read_batch
+from turnmill.reading.spans import read_batches
+from turnmill.reading.user_records import as_record, converted
 from turnmill.reading.values import Path, as_json, as_key, at, dotted, path_to
 
 _SHARD = Shard("messages.jsonl", "messages.jsonl", 0, 0.0)
@@ -68,7 +67,7 @@ def as_file(messages: Sequence[Message]) -> bytes:
 
 def read_messages(messages: Sequence[Message], source: Source) -> Iterator[Conversations | Rows]:
     batch, _ = JsonBatch.of_lines(_SHARD, as_file(messages), 1)
-    return read_batch(batch, Decision(source, source.wanted, is_stream=True))
+    return read_batches([batch], Decision(source, source.wanted, is_stream=True))
 
 
 class MessageReader:

@@ -22,7 +22,6 @@ from turnmill.arrays import (
     ranges,
     run_any,
     run_offsets,
-    run_sums,
     runs_of,
     values,
 )
@@ -47,7 +46,7 @@ from turnmill.limits import MAX_UTTERANCES
 from turnmill.originals import ORIGINAL_ID, ORIGINAL_PREFIX
 from turnmill.reading.problems import blaming, refuse_too_many
 from turnmill.terminal import excerpt
-from turnmill.turns.merge import continues_turn, merge_speaker_turns
+from turnmill.turns.merge import continues_turn, keep_turns, merge_speaker_turns
 from turnmill.turns.row_rules import MAY_BE_LATE, RowStatus, SortedRows, account_for, row_statuses
 
 # What earlier commits decided about a conversation. `kept_from` is the turn of its first training episode,
@@ -138,10 +137,9 @@ def reconcile_rows(
     sent = sent[(is_new | (status == RowStatus.ACCEPTED))[sent]]
     owner = ordered.owner[sent]
     known = earlier[owner] != Earlier.UNSEEN
+    carried = rows.drop_columns(["order", "order_fraction", "row_digest", "commit", "arrival"])
     table = with_columns(
-        rows.drop_columns(["order", "order_fraction", "row_digest", "commit", "arrival"]).take(
-            ordered.rows[sent]
-        ),
+        carried.take(ordered.rows[sent]),
         committed=known & is_unchanged[sent],
         is_new=is_new[sent],
         status=status[sent],
@@ -166,9 +164,8 @@ def assemble_conversations(home_block: int, rows: pa.Table, source: Source) -> C
     rows, sizes = rows.take(order[grown[owners(offsets)]]), np.diff(offsets)[grown]
 
     of_heads = {"id", ORIGINAL_ID, "shard", "record", "identity", "validation", "earlier", "kept_from"}
-    heads = rows.select([name for name in rows.column_names if name in of_heads]).take(
-        np.cumsum(sizes) - sizes
-    )
+    firsts = np.cumsum(sizes) - sizes
+    heads = rows.select([name for name in rows.column_names if name in of_heads]).take(firsts)
     columns = {name: heads[name] for name in heads.column_names} | {
         "source": labels(np.zeros(len(sizes)), [source.name]),
         "kind": np.full(len(sizes), Kind.DIALOGUE, np.int8),
@@ -198,17 +195,12 @@ def gather_alone(rows: Rows, source: Source) -> Conversations:
     return replace(block, ledger=rows.ledger + block.ledger)
 
 
-def _only(block: Conversations, chosen: Flags) -> Conversations:
-    sizes = run_sums(chosen, block.offsets).astype(np.int32)
-    return Conversations(with_columns(block.conversations, size=sizes), block.turns.filter(chosen))
-
-
 def _without_split_turns(block: Conversations, is_old: Flags) -> Conversations:
     """A late row may fall within an old turn, whose first part is then no longer as it was committed."""
     committed = block.per_turn("committed").copy()
     if committed[is_old].all():
         return block
-    old_turns = run_offsets(~continues_turn(_only(block, is_old)))
+    old_turns = run_offsets(~continues_turn(keep_turns(block, is_old)))
     committed[is_old] = ~run_any(~committed[is_old], old_turns)[owners(old_turns)]
     return replace(block, turns=with_columns(block.turns, committed=committed))
 
@@ -218,8 +210,8 @@ def _recounts(block: Conversations, rows: pa.Table) -> Ledger:
     is_old = ~values(rows["is_new"])
     if not (is_old & ~block.per_turn("committed")).any():
         return Ledger()
-    earlier = _only(block, is_old)
-    counts = merge_speaker_turns(earlier).ledger.counts
+    earlier = keep_turns(block, is_old)
+    counts = merge_speaker_turns(replace(earlier, ledger=Ledger())).ledger.counts
     was_rejected = (np.diff(earlier.offsets) > 0) & (block.per_conversation("earlier") == Earlier.UNSEEN)
     heads = rows.select(["shard", "record"]).filter(is_old).take(earlier.offsets[:-1][was_rejected])
     taken_back = Ledger(retracted=tuple((head["shard"], head["record"]) for head in heads.to_pylist()))

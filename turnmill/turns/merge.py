@@ -56,8 +56,12 @@ def drop_empty_turns(block: Conversations) -> Conversations:
         reasoning = _null_if_empty(trim(reasoning))
         said |= values(reasoning.is_valid())
     said |= values(block.turns["calls"].is_valid())
-    turns = with_columns(block.turns, text=text, reasoning=reasoning)
-    return replace(block, turns=turns) if said.all() else _with_turns(block, turns.filter(said), said)
+    block = replace(block, turns=with_columns(block.turns, text=text, reasoning=reasoning))
+    return block if said.all() else keep_turns(block, said)
+
+
+def keep_turns(block: Conversations, chosen: Flags) -> Conversations:
+    return _with_turns(block, block.turns.filter(chosen), chosen)
 
 
 def continues_turn(block: Conversations) -> Flags:

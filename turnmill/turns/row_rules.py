@@ -93,7 +93,7 @@ class SortedRows:
 
 
 def row_statuses(rows: SortedRows, with_media: Hashes, source: Source, is_stream: bool) -> NDArray[np.int8]:
-    """A Status for each row. Committed rows get the one that they had, unless media or midnight came since.
+    """Committed rows get the status that they had, unless media or midnight came since.
 
     No one conversation may stop a stream, so there the rows that would fail a run are rejected.
     """
@@ -102,9 +102,8 @@ def row_statuses(rows: SortedRows, with_media: Hashes, source: Source, is_stream
     status[_repeats(rows, source)] = RowStatus.REPEATED
     status[_restated_prompts(rows)] = RowStatus.REPEATED
     if len(with_media):
-        status[np.isin(rows["identity"], with_media) & (status == RowStatus.ACCEPTED)] = (
-            RowStatus.BESIDE_MEDIA
-        )
+        has_media = np.isin(rows["identity"], with_media)
+        status[has_media & (status == RowStatus.ACCEPTED)] = RowStatus.BESIDE_MEDIA
     overnight = _overnight(rows, np.isin(status, (RowStatus.ACCEPTED, RowStatus.LATE)))
     if len(overnight) and not is_stream:
         _refuse_midnight(rows, overnight)
@@ -124,17 +123,10 @@ def account_for(dropped: pa.Table) -> Ledger:
     dropped = dropped.filter(~_of_exchanges(dropped, Role.SYSTEM, Role.USER))
     status = values(dropped["status"])
     listed = dropped.filter(status != RowStatus.REPEATED)
-    rows = listed.select(["shard", "record", "text", "id", "status"]).to_pylist()
+    rows = listed.select(["shard", "record", "status", "text", "id"]).to_pydict().values()
     rejects = [
-        Reject(
-            row["shard"],
-            row["record"],
-            *_REASONS[row["status"]],
-            row["text"][:REJECT_CHARACTERS],
-            row["id"],
-            original_id=original,
-        )
-        for row, original in zip(rows, original_ids(listed), strict=True)
+        Reject(shard, line, *_REASONS[why], text[:REJECT_CHARACTERS], own_id, original_id=original)
+        for shard, line, why, text, own_id, original in zip(*rows, original_ids(listed), strict=True)
     ]
     counts: Counter[Count] = Counter()
     for each, count in _COUNTS.items():

@@ -73,10 +73,13 @@ class Decision:
         if layout not in self.layouts:
             self.layouts = sorted([*self.layouts, layout], key=lambda each: not each.preset)
 
+    def attempt(self, record: Any) -> Attempt:
+        return attempt(record, self.layouts, self.blank)
+
     def likely_layout(self, record: Any) -> Layout | None:
         """That of the first record with these keys, unless it is one of rows. It is what Arrow should try."""
         if (shape := _shape_of(record)) not in self._likely:
-            tried = attempt(record, self.layouts, self.blank)
+            tried = self.attempt(record)
             if not tried.is_fit or tried.layout.name in ("rows", "tree") or isinstance(record, LeftOut):
                 return None
             self._likely[shape] = tried.layout
@@ -86,7 +89,7 @@ class Decision:
         """Raises FileError if the source has no layout yet, and none is found for most of the records."""
         if self.is_stream and len(records) > 1:
             return [self.attempts([record])[0] for record in records]
-        found, is_new = [attempt(record, self.layouts, self.blank) for record in records], not self.layouts
+        found, is_new = [*map(self.attempt, records)], not self.layouts
         refusals: dict[_Shape, tuple[int, FileError]] = {}
         for _ in range(_MOST_ATTEMPTS):
             shapes: dict[_Shape, list[int]] = defaultdict(list)
@@ -104,7 +107,7 @@ class Decision:
                 refusals[keys] = len(shapes[keys]), error
                 continue
             for index in chain.from_iterable(shapes.values()):
-                found[index] = attempt(records[index], self.layouts, self.blank)
+                found[index] = self.attempt(records[index])
         if is_new and not self.is_stream and 2 * sum(count for count, _ in refusals.values()) > len(records):
             raise FileError(f"{max(refusals.values(), key=itemgetter(0))[1]}{_OR_A_READER}")
         for keys, (_, refusal) in refusals.items():

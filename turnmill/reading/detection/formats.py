@@ -9,14 +9,13 @@ from typing import Any
 
 from turnmill.config import Source
 from turnmill.reading.detection.documents import arrangement_of
-from turnmill.reading.formats.arrow import Arrow, is_arrow
 from turnmill.reading.formats.batches import Format
+from turnmill.reading.formats.columnar import Arrow, Parquet, is_arrow
 from turnmill.reading.formats.delimited import Delimited
 from turnmill.reading.formats.dialects import dialect_of
 from turnmill.reading.formats.json_batch import decode_record
 from turnmill.reading.formats.json_document import Arrangement, JsonDocument
 from turnmill.reading.formats.json_lines import JsonLines
-from turnmill.reading.formats.parquet import Parquet
 from turnmill.reading.formats.plain_text import TextLines, WholeText
 from turnmill.reading.formats.shard_file import ShardFile, refuse_other_encoding
 from turnmill.reading.formats.spreadsheet import Spreadsheet, is_spreadsheet

@@ -1,7 +1,7 @@
 """Batches of records, which can be had as Python values and, where they are regular, as Arrow columns."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -15,7 +15,7 @@ from turnmill.limits import REJECT_CHARACTERS
 from turnmill.reading.problems import Reason, RecordError
 from turnmill.reading.shards import Shard, Span
 from turnmill.reading.value_columns import python_values
-from turnmill.reading.values import Path, as_json
+from turnmill.reading.values import as_json
 
 # A file of the kind "appended" is cut only where it has grown since it was last read.
 Splitting = Literal["lines", "row_groups", "appended", "whole"]
@@ -59,9 +59,8 @@ class Batch(ABC):
         return labels(codes, [shard.name for shard in self.shards])
 
     def reject(self, index: int, error: RecordError, conversation_id: str | None = None) -> Reject:
-        return reject_of(
-            self.shard(index), int(self.numbers[index]), error, self.quote(index), conversation_id
-        )
+        line = int(self.numbers[index])
+        return reject_of(self.shard(index), line, error, self.quote(index), conversation_id)
 
 
 @dataclass(kw_only=True)
@@ -69,9 +68,10 @@ class ValueBatch(Batch):
     records: Sequence[Any]
 
     @classmethod
-    def numbered(cls, shard: Shard, records: Sequence[tuple[int, Any]]) -> "ValueBatch":
-        numbers = np.array([number for number, _ in records], np.int64)
-        return cls(shards=[shard], numbers=numbers, records=[record for _, record in records])
+    def numbered(cls, shard: Shard, records: Iterable[tuple[int, Any]]) -> "ValueBatch":
+        listed = list(records)
+        numbers = np.array([number for number, _ in listed], np.int64)
+        return cls(shards=[shard], numbers=numbers, records=[record for _, record in listed])
 
     def values(self) -> Iterator[Any]:
         return iter(self.records)
@@ -105,8 +105,8 @@ class Format(ABC):
     splitting: Splitting = "whole"
 
     @abstractmethod
-    def batches(self, span: Span, needed: Sequence[Path] | None = None) -> Iterator[Batch]:
-        """The span's records. A format may leave out the fields that are not needed."""
+    def batches(self, span: Span) -> Iterator[Batch]:
+        """The span's records."""
 
     def first_batches(self, shard: Shard) -> Iterator[Batch]:
         """The records from the start, in batches that suit a reader who may stop soon."""

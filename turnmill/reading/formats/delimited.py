@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import chain, starmap
 from typing import NamedTuple
 
@@ -17,14 +17,10 @@ from turnmill.ledger import Reject
 from turnmill.limits import BATCH_BYTES, HEAD_BYTES, MAX_COLUMNS, MAX_RECORD_BYTES, MAX_VALUES
 from turnmill.reading.formats.batches import ArrowBatch, Batch, Format, reject_of
 from turnmill.reading.formats.dialects import Dialect, rows_of
-from turnmill.reading.formats.shard_file import (
-    ShardFile,
-    is_utf8,
-    refuse_other_encoding,
-)
+from turnmill.reading.formats.shard_file import ShardFile, is_utf8, refuse_other_encoding
 from turnmill.reading.problems import FileError, Reason, RecordError, too_large
 from turnmill.reading.shards import Shard, Span
-from turnmill.reading.values import Path, trimmed
+from turnmill.reading.values import trimmed
 from turnmill.strings import trim
 
 _NEWLINE, _QUOTE = b'\n"'
@@ -48,7 +44,7 @@ class Delimited(Format):
         self.name = "TSV" if dialect.delimiter == "\t" else "CSV"
         self.splitting = file.growth
 
-    def batches(self, span: Span, needed: Sequence[Path] | None = None) -> Iterator[Batch]:
+    def batches(self, span: Span) -> Iterator[Batch]:
         return self._batches(self._file.lines(span.start, span.stop), span.first_line)
 
     def first_batches(self, shard: Shard) -> Iterator[Batch]:
@@ -131,9 +127,8 @@ class Delimited(Format):
             return None
         if table.num_rows != len(lines):
             return None
-        return _Parsed(
-            [whole(each) for each in table.columns], lines, [], int(last_lines[-1]) + 1, data[ends[-1] + 1 :]
-        )
+        columns = [whole(each) for each in table.columns]
+        return _Parsed(columns, lines, [], int(last_lines[-1]) + 1, data[ends[-1] + 1 :])
 
     def _by_python(self, data: bytes, first_line: int, is_last: bool) -> _Parsed:
         lines = [line + "\n" for line in data.decode(errors="surrogateescape").split("\n")[:-1]]
@@ -148,9 +143,8 @@ class Delimited(Format):
             except RecordError as error:
                 text = "".join(lines[start:used])[:-1]
                 rejects.append(reject_of(self._file.shard, first_line + start, error, text))
-        columns = [
-            pa.array([row[at] for row in rows], pa.string()) for at in range(len(self.dialect.columns))
-        ]
+        width = len(self.dialect.columns)
+        columns = [pa.array([row[at] for row in rows], pa.string()) for at in range(width)]
         rest = "".join(lines[used:]).encode(errors="surrogateescape")
         return _Parsed(columns, np.array(starts, np.int64), rejects, used, rest)
 
@@ -198,6 +192,5 @@ class Delimited(Format):
 def _quotes_whole_cells(array: np.ndarray, quotes: Ints, delimiter: str) -> bool:
     """Whether every quote opens a cell, closes one, or is doubled. The text ends in a line end."""
     edges = [ord(delimiter), _NEWLINE, _QUOTE]
-    return bool(
-        np.isin(array[quotes[0::2] - 1], edges).all() and np.isin(array[quotes[1::2] + 1], edges).all()
-    )
+    outside = np.concatenate([quotes[0::2] - 1, quotes[1::2] + 1])
+    return bool(np.isin(array[outside], edges).all())

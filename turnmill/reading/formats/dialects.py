@@ -44,10 +44,9 @@ def rows_of(lines: Iterable[str], delimiter: str, quoted: bool, strict: bool = F
     )
 
 
-def dialect_of(
-    lines: Sequence[str], delimiter: str | None, preferred: str, named: Collection[str]
-) -> Dialect:
+def dialect_of(lines: Sequence[str], delimiter: str | None, preferred: str, named: Iterable[str]) -> Dialect:
     """The dialect under which the lines make most sense. `named` are the columns that the config names."""
+    named = {*map(plain_name, named)}
     if declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0], re.IGNORECASE):
         dialect = dialect_of(lines[1:] or [""], delimiter or declared[1], preferred, named)
         return dialect._replace(skipped_lines=dialect.skipped_lines + 1)
@@ -72,10 +71,10 @@ def _under(delimiter: str, lines: Sequence[str], named: Collection[str]) -> Dial
     widths = Counter(len(row) for row in rows if any(row))
     width = max(widths, key=lambda each: (widths[each], each), default=0)
     regularity = widths[width] / max(1, widths.total())
-    at = _header_row(rows, width, {plain_name(name) for name in named})
+    at = _header_row(rows, width, named)
     if at is None:
         return Dialect(delimiter, quoted, tuple(map(str, range(1, width + 1))), (), 0, 0, regularity)
-    known = _known_names(rows[at], {plain_name(name) for name in named})
+    known = _known_names(rows[at], named)
     return Dialect(delimiter, quoted, _distinct(rows[at]), tuple(rows[at]), ends[at + 1], known, regularity)
 
 

@@ -58,9 +58,8 @@ class JsonBatch(Batch):
         for index in np.flatnonzero(filled & (array[starts] <= ord(" "))):
             filled[index] = not data[starts[index] : stops[index]].isspace()
         lines = np.flatnonzero(filled)
-        batch = cls(
-            shards=[shard], numbers=lines + first_line, data=data, starts=starts[lines], stops=stops[lines]
-        )
+        numbers, starts, stops = lines + first_line, starts[lines], stops[lines]
+        batch = cls(shards=[shard], numbers=numbers, data=data, starts=starts, stops=stops)
         return batch, first_line + len(ends)
 
     @classmethod
@@ -175,9 +174,7 @@ def _type_of(found: list[Any], depth: int = _DEEPEST_TYPE) -> pa.DataType:
     if kinds == {dict} and depth:
         objects = [each for each in found if each]
         if len(keys := dict.fromkeys(chain.from_iterable(objects))) <= _MOST_FIELDS:
-            return pa.struct(
-                [(key, _type_of([each.get(key) for each in objects], depth - 1)) for key in keys]
-            )
+            return pa.struct({key: _type_of([each.get(key) for each in objects], depth - 1) for key in keys})
     elif kinds == {list} and depth:
         return pa.list_(_type_of([*chain.from_iterable(filter(None, found))], depth - 1))
     for scalars, kind in _SCALARS:

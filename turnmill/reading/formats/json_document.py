@@ -1,12 +1,12 @@
 """A JSON file that is not one record a line: an array, an object keyed by id, or whole values."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 from turnmill.limits import MAX_RECORD_BYTES
-from turnmill.reading.formats.batches import Batch, Format, ValueBatch, numbers_from
+from turnmill.reading.formats.batches import Batch, Format, ValueBatch
 from turnmill.reading.formats.json_batch import JsonBatch, decode_record
 from turnmill.reading.formats.json_scanner import Document, completed, damaged, split_member
 from turnmill.reading.formats.shard_file import ShardFile
@@ -22,36 +22,28 @@ class Arrangement(NamedTuple):
     path: Path = ()
 
 
-Arranger = Callable[[Any], Arrangement]
-
-
 class JsonDocument(Format):
     name = "JSON"
 
-    def __init__(self, file: ShardFile, arrange: Arranger, records_named: bool) -> None:
+    def __init__(self, file: ShardFile, arrange: Callable[[Any], Arrangement], records_named: bool) -> None:
         """`arrange` judges a document from its start."""
         self._file, self._arrange, self._records_named = file, arrange, records_named
         self.arrangement = arrange(_start_of(file.head))
         if self.arrangement.kind != "items" and not file.is_small:
             # One record has to fit in memory, and what lies past the head may show that it is several.
-            self.arrangement = arrange(_start_of(next(chain.from_iterable(self._document().values()))))
+            first = next(chain.from_iterable(Document(file.chunks()).values()))
+            self.arrangement = arrange(_start_of(first))
 
-    def batches(self, span: Span, needed: Sequence[Path] | None = None) -> Iterator[Batch]:
-        document, first = self._document(), 1
+    def batches(self, span: Span) -> Iterator[Batch]:
+        document, first = Document(self._file.chunks()), 1
         if self.arrangement.kind == "columns":
-            yield self._by_column(document)
+            yield ValueBatch.numbered(span.shard, enumerate(_rows_of_columns(document), 1))
             return
-        pieces = self._items(document) if self.arrangement.kind == "items" else self._wholes(document)
-        for keys, items in pieces:
+        wholes = ((None, values) for values in document.values())
+        for keys, items in self._items(document) if self.arrangement.kind == "items" else wholes:
             if items:
                 yield JsonBatch.of_items(span.shard, items, first, keys)
                 first += len(items)
-
-    def _document(self) -> Document:
-        return Document(self._file.chunks())
-
-    def _wholes(self, document: Document) -> Iterator[tuple[None, list[bytes]]]:
-        return ((None, values) for values in document.values())
 
     def _items(self, document: Document) -> Iterator[tuple[list[str] | None, list[bytes]]]:
         path = self.arrangement.path
@@ -87,14 +79,6 @@ class JsonDocument(Format):
                 "`fields.records`, and give each further list a source of its own."
             )
 
-    def _by_column(self, document: Document) -> Batch:
-        first, *others = chain.from_iterable(document.values())
-        columns = decode_record(first)
-        if isinstance(columns, RecordError) or others:
-            raise damaged("its columns cannot be read" if others else columns.detail)
-        records = _transposed(columns)
-        return ValueBatch(shards=[self._file.shard], numbers=numbers_from(1, len(records)), records=records)
-
 
 def is_split_table(document: dict[str, Any]) -> bool:
     """Whether it has the names under `columns` and the rows under `data`."""
@@ -104,8 +88,12 @@ def is_split_table(document: dict[str, Any]) -> bool:
     return isinstance(rows[0], list) and all(isinstance(name, str) for name in names)
 
 
-def _transposed(columns: dict[str, Any]) -> list[Any]:
-    """The rows of a table in one of the ways that pandas writes it."""
+def _rows_of_columns(document: Document) -> list[Any]:
+    """Of a table in one of the ways that pandas writes it."""
+    first, *others = chain.from_iterable(document.values())
+    columns = decode_record(first)
+    if isinstance(columns, RecordError) or others:
+        raise damaged("its columns cannot be read" if others else columns.detail)
     if is_split_table(columns):
         names = columns["columns"]
         return [

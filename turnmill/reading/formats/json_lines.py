@@ -1,6 +1,6 @@
 """JSON Lines: one record a line."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from turnmill.limits import HEAD_BYTES
@@ -8,7 +8,6 @@ from turnmill.reading.formats.batches import Batch, Format
 from turnmill.reading.formats.json_batch import JsonBatch
 from turnmill.reading.formats.shard_file import ShardFile, whole_lines, with_unix_line_ends
 from turnmill.reading.shards import Shard, Span
-from turnmill.reading.values import Path
 
 
 class JsonLines(Format):
@@ -19,7 +18,7 @@ class JsonLines(Format):
         self._ends_in_returns = b"\n" not in file.head and b"\r" in file.head.rstrip()
         self.splitting = "lines" if file.is_plain and not self._ends_in_returns else "whole"
 
-    def batches(self, span: Span, needed: Sequence[Path] | None = None) -> Iterator[Batch]:
+    def batches(self, span: Span) -> Iterator[Batch]:
         if self._file.is_small and (span.start, span.stop) == (0, span.shard.size):
             return iter(self._all_of_small_file)
         return self._batches(self._file.chunks(span.start, span.stop), span.first_line)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -55,9 +56,8 @@ class Scanner:
 
 def beyond_limits(text: bytes) -> RecordError | None:
     """Why the text should not be decoded, if it should not."""
-    if len(text) <= MAX_NESTING or (
-        len(text) <= MAX_VALUES and text.count(b"[") + text.count(b"{") <= MAX_NESTING
-    ):
+    is_short = len(text) <= MAX_VALUES
+    if len(text) <= MAX_NESTING or (is_short and text.count(b"[") + text.count(b"{") <= MAX_NESTING):
         return None
     scanner, count = Scanner(), 0
     for start in range(0, len(text), MB):
@@ -81,20 +81,16 @@ def completed(start: bytes) -> bytes:
         return start
     opens = _STEP[marks.byte] > 0
     last = np.flatnonzero(opens | (marks.byte == _COMMA))[-1]
-    levels = range(marks.depth[last], 0, -1)
-    openers = [
-        marks.byte[np.flatnonzero((opens & (marks.depth == level))[: last + 1])[-1]] for level in levels
-    ]
+    levels = ((opens & (marks.depth == level))[: last + 1] for level in range(marks.depth[last], 0, -1))
+    openers = [marks.byte[np.flatnonzero(level)[-1]] for level in levels]
     return start[: marks.at[last] + opens[last]] + b"".join(_CLOSER[opener] for opener in openers)
 
 
 def split_member(member: bytes) -> tuple[str, bytes]:
     """The key and the value of `"key": value`."""
-    try:
+    with suppress(RecordError):
         if match := _KEY.match(member):
             return decode_json(match[1]), member[match.end() :]
-    except RecordError:
-        pass
     raise damaged("a key of an object cannot be read")
 
 
@@ -130,10 +126,8 @@ class Document:
         for chunk in self.rest():
             marks = scanner.marks(chunk)
             for colon in marks.at[(marks.byte == _COLON) & (marks.depth == 1)].tolist():
-                if (
-                    _last_string(before + chunk[:colon] if colon < 1024 else chunk[colon - 1024 : colon])
-                    == key
-                ):
+                near = before + chunk[:colon] if colon < 1024 else chunk[colon - 1024 : colon]
+                if _last_string(near) == key:
                     self._held = chunk[colon + 1 :]
                     return True
             before = (before + chunk[-1024:])[-1024:]

@@ -1,6 +1,6 @@
 """Text files, whose records are their lines or, for a transcript, the whole."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,16 +9,11 @@ import pyarrow.compute as pc
 
 from turnmill.arrays import string_offsets
 from turnmill.limits import MAX_RECORD_BYTES
-from turnmill.reading.formats.batches import ArrowBatch, Batch, Format, ValueBatch, numbers_from
-from turnmill.reading.formats.shard_file import (
-    ShardFile,
-    is_utf8,
-    refuse_other_encoding,
-    with_unix_line_ends,
-)
+from turnmill.reading.formats.batches import ArrowBatch, Batch, Format, ValueBatch
+from turnmill.reading.formats.shard_file import ShardFile, is_utf8, refuse_other_encoding, with_unix_line_ends
 from turnmill.reading.problems import Reason, RecordError, too_large
 from turnmill.reading.shards import Shard, Span
-from turnmill.reading.values import Path, trimmed
+from turnmill.reading.values import trimmed
 from turnmill.strings import trim
 
 
@@ -28,13 +23,11 @@ class TextLines(Format):
     def __init__(self, file: ShardFile) -> None:
         self._file, self.splitting = file, file.growth
 
-    def batches(self, span: Span, needed: Sequence[Path] | None = None) -> Iterator[Batch]:
+    def batches(self, span: Span) -> Iterator[Batch]:
         first = span.first_line
         for data in self._file.lines(span.start, span.stop):
             refuse_other_encoding(data, first)
-            yield (
-                _lines(span.shard, data, first) if is_utf8(data) else _damaged_lines(span.shard, data, first)
-            )
+            yield (_lines if is_utf8(data) else _damaged_lines)(span.shard, data, first)
             first += data.count(b"\n")
 
 
@@ -44,14 +37,14 @@ class WholeText(Format):
     def __init__(self, file: ShardFile) -> None:
         self._file = file
 
-    def batches(self, span: Span, needed: Sequence[Path] | None = None) -> Iterator[Batch]:
+    def batches(self, span: Span) -> Iterator[Batch]:
         data = bytearray()
         for chunk in with_unix_line_ends(self._file.chunks()):
             data += chunk
             if len(data) > MAX_RECORD_BYTES:
                 raise too_large("the transcript")
         refuse_other_encoding(bytes(data))
-        yield ValueBatch(shards=[span.shard], numbers=numbers_from(1, 1), records=[_decoded(bytes(data))])
+        yield ValueBatch.numbered(span.shard, [(1, _decoded(bytes(data)))])
 
 
 def _lines(shard: Shard, data: bytes, first: int) -> Batch:

@@ -20,7 +20,7 @@ from turnmill.reading.formats.dialects import Dialect, dialect_of
 from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.problems import AmbiguityError, FileError
 from turnmill.reading.shards import Span
-from turnmill.reading.values import Path, as_text, trimmed
+from turnmill.reading.values import as_text, trimmed
 
 _ROWS_JUDGED = 60
 _BATCH_ROWS = 4096
@@ -55,18 +55,15 @@ class Spreadsheet(Format):
                 "give each further sheet a source of its own."
             )
 
-    def batches(self, span: Span, needed: Sequence[Path] | None = None) -> Iterator[Batch]:
+    def batches(self, span: Span) -> Iterator[Batch]:
         before = 0
         for _, dialect, rows in self._tables:
             numbered = islice(enumerate(rows, before + 1), dialect.skipped_lines, None)
             filled = ((at, row) for at, row in numbered if any(row) and tuple(row) != dialect.header)
             while part := dict(islice(filled, _BATCH_ROWS)):
                 columns = [pa.array(cells, pa.string()) for cells in zip(*part.values(), strict=True)]
-                yield ArrowBatch(
-                    shards=[span.shard],
-                    numbers=np.fromiter(part, np.int64),
-                    records=pa.StructArray.from_arrays(columns, dialect.columns),
-                )
+                records = pa.StructArray.from_arrays(columns, dialect.columns)
+                yield ArrowBatch(shards=[span.shard], numbers=np.fromiter(part, np.int64), records=records)
             before += len(rows)
 
 
@@ -79,14 +76,10 @@ def _sheets(file: ShardFile, wanted: str | None) -> list[CalamineSheet]:
         if wanted and wanted not in book.sheet_names:
             titles = ", ".join(map(repr, book.sheet_names))
             raise FileError(f"has no sheet {wanted!r}, only {titles}. Check `fields.records`.")
-        shown = [
-            each.name
-            for each in book.sheets_metadata
-            if each.typ == SheetTypeEnum.WorkSheet and each.visible == SheetVisibleEnum.Visible
-        ]
-        return [
-            book.get_sheet_by_name(title, load_merged_cells=True) for title in ([wanted] if wanted else shown)
-        ]
+        sheets = [each for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
+        shown = [each.name for each in sheets if each.visible == SheetVisibleEnum.Visible]
+        names = [wanted] if wanted else shown
+        return [book.get_sheet_by_name(each, load_merged_cells=True) for each in names]
     except (CalamineError, zipfile.BadZipFile, zlib.error) as error:
         raise FileError(f"is a damaged workbook ({error}). Replace it with a whole copy.") from error
 

@@ -11,8 +11,8 @@ from turnmill.blocks import Role
 from turnmill.config import Source
 from turnmill.errors import UsageError
 from turnmill.reading import names
-from turnmill.reading.formats.arrow import is_arrow_side_file
 from turnmill.reading.formats.batches import Batch, Format, ValueBatch
+from turnmill.reading.formats.columnar import is_arrow_side_file
 from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.layouts.building import Conversation
 from turnmill.reading.layouts.flags import MASKING, effects_in, is_bad
@@ -26,7 +26,7 @@ from turnmill.reading.presets.resent import history_of, resent_places
 from turnmill.reading.presets.spellings.tool_calls import tools_in
 from turnmill.reading.problems import AmbiguityError, FileError, LeftOut, MismatchError, Reason, RecordError
 from turnmill.reading.shards import Span
-from turnmill.reading.values import Path, as_key, at, path_of, path_to
+from turnmill.reading.values import as_key, at, path_of, path_to
 
 _RECORDS_AT_ONCE = 256
 _BATCHES_JUDGED = 8
@@ -40,7 +40,7 @@ class PresetFile(Format):
     def __init__(self, file: ShardFile, preset: FilePreset) -> None:
         self._file, self.preset, self.name = file, preset, preset.title
 
-    def batches(self, span: Span, needed: Sequence[Path] | None = None) -> Iterator[Batch]:
+    def batches(self, span: Span) -> Iterator[Batch]:
         records = ((line, _listed(found)) for line, found in self.preset.read(self._file))
         while some := list(islice(records, _RECORDS_AT_ONCE)):
             yield ValueBatch.numbered(span.shard, some)
