@@ -1,6 +1,6 @@
 """Dropping whole conversations, with a note of what each one overlaps."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -37,40 +37,31 @@ def drops_of_matches(block: Episodes, info: BlockInfo, matches: Records) -> Note
     rows, crosses = rows_of(matches), matches["crosses"]
     is_news = np.where(crosses, block.owns(Outcome.KEPT)[rows], ~block.owns(Outcome.NEAR_DUPLICATE)[rows])
     matches, rows, crosses = matches[is_news], rows[is_news], crosses[is_news]
-    return NotedDrops(
-        _drops(block, info, rows, np.where(crosses, Outcome.LEAK, Outcome.NEAR_DUPLICATE)),
-        _noted(block, rows, like=matches["like"].copy(), similarity=matches["similarity"].copy()),
-    )
+    outcomes = np.where(crosses, Outcome.LEAK, Outcome.NEAR_DUPLICATE)
+    return _noted(block, info, rows, outcomes, **{key: matches[key].copy() for key in ("like", "similarity")})
 
 
 def drops_of_holders(
     block: Episodes, info: BlockInfo, rows: Ints, items: list[tuple[str, int]]
 ) -> NotedDrops:
     """From the conversations that hold a protected item, with the set and number of each one's."""
-    return NotedDrops(_drops(block, info, rows, Outcome.PROTECTED), _noted(block, rows, holds=items))
+    return _noted(block, info, rows, Outcome.PROTECTED, holds=items)
 
 
 def drops_of_stages(block: Episodes, info: BlockInfo, rows: Ints, verdicts: pa.Table) -> NotedDrops:
     """From the notes of later stages of these conversations, which are all of one kind."""
-    is_leak = "like" in verdicts.column_names
     notes = {name: verdicts[name].to_pylist() for name in NOTE_SCHEMA.names if name in verdicts.column_names}
-    outcome = Outcome.LEAK if is_leak else Outcome.PROTECTED
-    return NotedDrops(_drops(block, info, rows, outcome), _noted(block, rows, **notes))
+    return _noted(block, info, rows, Outcome.LEAK if "like" in notes else Outcome.PROTECTED, **notes)
 
 
-def _drops(block: Episodes, info: BlockInfo, conversations: Ints, outcomes: Ints | Outcome) -> Records:
-    verdicts = np.zeros(len(block), np.uint8)
-    verdicts[conversations] = outcomes
-    turns = np.flatnonzero(block.has_outcome(*WANTED) & (verdicts > 0)[block.owner])
-    return records(DROP, place=info.places(turns), outcome=verdicts[block.owner[turns]])
-
-
-def _noted(block: Episodes, rows: Ints, **notes: object) -> dict[str, pa.Array]:
-    latest, columns = np.arange(len(block)), {}
-    latest[rows] = len(block) + np.arange(len(rows))
+def _noted(block: Episodes, info: BlockInfo, rows: Ints, why: Ints | Outcome, **notes: Any) -> NotedDrops:
+    """Drops what is wanted of these conversations, and puts their notes among those of the block."""
+    verdicts, latest, columns = np.zeros(len(block), np.uint8), np.arange(len(block)), {}
+    verdicts[rows], latest[rows] = why, len(block) + np.arange(len(rows))
     for name, given in notes.items():
         kind = NOTE_SCHEMA.field(name).type
         has_some = name in block.conversations.column_names
         before = whole(block.conversations[name]) if has_some else pa.nulls(len(block), kind)
         columns[name] = pa.concat_arrays([before, pa.array(given, kind)]).take(latest)
-    return columns
+    turns = np.flatnonzero(block.has_outcome(*WANTED) & (verdicts > 0)[block.owner])
+    return NotedDrops(records(DROP, place=info.places(turns), outcome=verdicts[block.owner[turns]]), columns)

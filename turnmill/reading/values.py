@@ -61,7 +61,10 @@ def at(value: Any, path: Path | None) -> Any:
 
 def first_of(value: dict[str, Any], keys: Iterable[str]) -> Any:
     """The value of the first key that has one."""
-    return next((found for key in keys if (found := value.get(key)) is not None), None)
+    for key in keys:  # several times as fast as a generator
+        if (found := value.get(key)) is not None:
+            return found
+    return None
 
 
 def has_field(record: Any, path: Path | None) -> bool:

@@ -108,7 +108,9 @@ def test_discord_api_markup_thread_starters_and_deleted_crossposts(said):
 
 def test_messenger_notices_in_another_language(said):
     typed = [
-        ("Ana Ruiz", "Ana ici, merci pour le message.", {}),
+        ("Ana Ruiz", "Ana ici, merci pour le groupe.", {}),
+        ("Studio Desk", "Studio Desk a bien reçu votre message.", {}),
+        ("Studio Desk", "Studio group classes are on Monday.", {}),
         ("Studio Desk", "Studio Desk est fermé le dimanche.", {}),
         ("Bo Li", "Du hast meine Nachricht nicht gelesen.", {}),
         ("Bo Li", "Il a mal réagi à ton message 😂", {}),

@@ -181,5 +181,5 @@ def _converted(
             turn.role = names.ROLES.get(message["role"], turn.role)
         if id(message) in resent and turn.role == Role.ASSISTANT and not turn.left_out:
             turn.masked, turn.left_out = True, LeftOut.RESENT
-    tools, name = tools_in(found["tools"]) if found.get("tools") else None, as_key(found.get("id"))
-    return Conversation(turns, family=found.get("family"), tools=tools, id=name, record=record)
+    tools = tools_in(found["tools"]) if found.get("tools") else None
+    return Conversation(turns, family=found.get("family"), tools=tools, id=found.get("id"), record=record)

@@ -33,15 +33,15 @@ _ACTIONS = (
     r"waved at .+",
 )
 _NOTICE, _ACTION = re.compile(rf"({'|'.join(_NOTICES)})\.? ?"), re.compile(rf" ({'|'.join(_ACTIONS)})\.")
-# Meta writes in the account's language. These stems of German, French, Spanish, Portuguese, Italian, Dutch,
-# Polish and Russian do not depend on its exact wording.
-_MESSAGE = "messag|mensa[jg]e|nachricht|bericht|wiadomo|сообщени"
+# Meta writes in the account's language. These are what its notices are about, in German, French, Spanish,
+# Portuguese, Italian, Dutch, Polish and Russian, so that their exact wording does not matter.
 _TOPIC = re.compile(
-    rf"(?i)\b({_MESSAGE}|gr(ou|u|oe)p|групп|(chat-?)?(th?[eè]m[ae]|design)|motyw|тему|emoji"
-    "|anhang|pièce jointe|(archivo )?adjunto|anexo|allegato|bijlage|załącznik|вложени"
+    r"(?i)\b(groupe|grup|groep|групп|thème|th?ema\b|chat-?design|motyw|тему"
+    "|anhang|pièce jointe|adjunto|anexo|allegato|bijlage|załącznik|вложени"
     "|spitzname|pseudo|apodo|apelido|soprannome|bijnaam|никнейм|umfrage|sondag|encuesta|enquete|ankiet|опрос"
-    "|(video)?(anruf|chat|llamada|chiamata)|appel|chamada|oproep|połączeni|звонок)"
+    r"|(video)?(anruf|llamada|chiamata)|appel\b|chamada|oproep|połączeni|звонок)"
 )
+_MESSAGE = "messag|mensa[jg]e|nachricht|bericht|wiadomo|сообщени"
 _REACTED = "r[eé]a(g|cted|ccion)|реаг"  # noqa: RUF001
 _EMOJI = r"[^\w\x00-\u2100][^\w ]{0,15}"
 _REACTION = re.compile(rf"(?i)(?=.*({_REACTED}))(?=.*({_MESSAGE}))(\S+ ){{1,6}}{_EMOJI}( \w+){{2,4}}\.? ?")

@@ -86,16 +86,12 @@ def _parsed(line: str | RecordError) -> _Line:
 
 def _messages(prompt: str, replies: str) -> list[Message | RecordError]:
     """Bars separate replies that are equally good, of which the first is taken."""
-    prompt, reply = (
-        _ESCAPE.sub(lambda found: _ESCAPES[found[0]], each) for each in (prompt, replies.split("|")[0])
-    )
+    texts = (prompt, replies.split("|")[0])
+    prompt, reply = (_ESCAPE.sub(lambda found: _ESCAPES[found[0]], each) for each in texts)
     lines = prompt.split("\n")
     persona = [line for line in lines if line.startswith(_PERSONAS)]
-    said = {
-        "system": persona,
-        "user": [line for line in lines if not line.startswith(_PERSONAS)],
-        "assistant": [reply],
-    }
+    asked = [line for line in lines if not line.startswith(_PERSONAS)]
+    said = {"system": persona, "user": asked, "assistant": [reply]}
     return [{"role": role, "content": "\n".join(parts)} for role, parts in said.items() if any(parts)]
 
 

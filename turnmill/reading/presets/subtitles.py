@@ -39,7 +39,7 @@ def _fits(file: ShardFile) -> bool:
 def _read(file: ShardFile) -> Numbered:
     if not _fits(file) and file.head.strip():
         raise FileError("starts with neither WEBVTT nor the times of a cue, as subtitles do.")
-    cues = [_lines(text) for _, text in sorted(_cues(file), key=lambda cue: cue[0])]
+    cues = [[*_captions(text)] for _, text in sorted(_cues(file), key=lambda cue: cue[0])]
     speakers = _speakers(cues)
     has_names = bool(speakers) or any(line.voice for lines in cues for line in lines)
     changes = {line.change for lines in cues for line in lines} - {""}
@@ -56,12 +56,8 @@ def _read(file: ShardFile) -> Numbered:
         for at, (voice, change, text) in enumerate(lines):
             if not voice and (label := _LABEL.match(text)) and _name(label) in speakers:
                 voice, text = _name(label), text[label.end() :]
-            if (
-                voice
-                or change
-                or not turns
-                or (is_film and not at and "".join(turns[-1][1][-1:]).endswith(_SENTENCE_END))
-            ):
+            is_new = is_film and not at and turns and "".join(turns[-1][1][-1:]).endswith(_SENTENCE_END)
+            if voice or change or is_new or not turns:
                 turns.append((voice, []))
             if _SOUND.fullmatch(text):
                 left_out.append(LeftOut.NOTICE)
@@ -89,22 +85,17 @@ def _cues(file: ShardFile) -> Iterator[tuple[float, list[str]]]:
             shown = _TAG.sub("", line) if "<c>" in line else shown
 
 
-def _lines(text: list[str]) -> list[_Caption]:
-    lines = []
+def _captions(text: list[str]) -> Iterator[_Caption]:
     for line in text:
         first, *others = _VOICE.split(line)
-        for voice, words in [(None, first), *zip(others[::2], others[1::2], strict=True)]:
-            words = html.unescape(_TAG.sub("", words)).strip()
-            change = None if voice else _CHANGE.match(words)
-            if voice or words:
-                lines.append(
-                    _Caption(
-                        voice and html.unescape(voice),
-                        change[1] if change else "",
-                        words[change.end() :] if change else words,
-                    )
-                )
-    return lines
+        for voice, tagged in [(None, first), *zip(others[::2], others[1::2], strict=True)]:
+            words = html.unescape(_TAG.sub("", tagged)).strip()
+            if voice:
+                yield _Caption(html.unescape(voice), "", words)
+            elif change := _CHANGE.match(words):
+                yield _Caption(None, change[1], words[change.end() :])
+            elif words:
+                yield _Caption(None, "", words)
 
 
 def _speakers(cues: list[list[_Caption]]) -> set[str]:

@@ -62,9 +62,8 @@ def _fits(file: ShardFile) -> bool:
     has_notices = not senders[0] or any(_MARKS[0] in line or line.endswith(">") for line in lines)
     is_iso = re.match(r"\[?\d{4}-\d\d-\d\d ", stamp[0])
     is_named = re.search(r"whatsapp|(^|/)_chat\.", file.shard.name, re.IGNORECASE)
-    return bool(
-        is_named or (4 * sum(map(bool, senders)) >= min(len(senders), 20) and (has_notices or not is_iso))
-    )
+    has_senders = 4 * sum(map(bool, senders)) >= min(len(senders), 20)
+    return bool(is_named or (has_senders and (has_notices or not is_iso)))
 
 
 def _read(file: ShardFile) -> Numbered:
@@ -82,9 +81,8 @@ def _posts(file: ShardFile) -> Iterator[Post]:
     for number, stamp, lines in _entries(file):
         day, date = day + (stamp["date"] != date), stamp["date"]
         hour, words = int(stamp["hour"]), stamp["before"] + stamp["after"]
-        hour = (
-            hour % 12 + 12 if _AFTERNOON.search(words) else hour % 12 if "a" in words.lower()[-5:] else hour
-        )
+        if _AFTERNOON.search(words) or "a" in words.lower()[-5:]:
+            hour = hour % 12 + 12 * bool(_AFTERNOON.search(words))
         time = ((day * 24 + hour) * 60 + int(stamp["minute"])) * _MINUTE
         if sender := _SENDER.match(lines[0]):
             name = _AROUND_NAMES.sub("", sender[1]).strip(_MARKS).removeprefix("~").strip()

@@ -13,10 +13,7 @@ from turnmill.reading.values import as_key, as_text, at, is_blank, unpacked
 
 _HISTORIES = ("messages", "contents", "input", "prompt", "prompts")
 _SYSTEM_PROMPTS = ("system", "instructions", "systemInstruction", "system_instruction", "system_prompt")
-_SESSIONS = (
-    *(each + end for each in ("session", "conversation", "thread") for end in ("_id", "Id")),
-    "chat_id",
-)
+_SESSIONS = ("session_id", "sessionId", "conversation_id", "conversationId", "thread_id", "threadId")
 
 
 def read_call(request: Any, response: Any, call_id: Any, session: Any, is_whole: bool = True) -> Found:
@@ -24,9 +21,8 @@ def read_call(request: Any, response: Any, call_id: Any, session: Any, is_whole:
     request = request_in(request)
     if (envelope := object_in(response)).get("object") == "response":
         # A response of OpenAI's Responses repeats these, which a tracer may not log with the request.
-        request = Object(
-            {key: envelope.get(key) for key in ("instructions", "previous_response_id")} | request
-        )
+        echoed = {key: envelope.get(key) for key in ("instructions", "previous_response_id")}
+        request = Object(echoed | request)
     history = history_in(request)
     if not history:
         return [LeftOut.NO_CHAT]
@@ -42,25 +38,16 @@ def read_call(request: Any, response: Any, call_id: Any, session: Any, is_whole:
     sent = Request(tuple(messages), said, is_whole and reply.is_whole)
     session = as_key(session)
     family = session or _family([*messages, *said])
-    if not sent.is_whole:
+    if sent.is_whole:
+        messages = _with_reply(messages, said, reply.continues)
+    else:
         left_out.insert(0, LeftOut.CUT_OFF)
         if not any(message["role"] == "assistant" for message in messages):
             return [sent, *left_out]
-    else:
-        messages = _with_reply(messages, said, reply.continues)
     settings = Object(request | request.object("config")) if "config" in request else request
-    if (system := settings.value(*_SYSTEM_PROMPTS)) and messages:
-        parts = at(system, ("parts",)) or system  # Gemini has a message there
-        texts = (text_in([each]) for each in (parts if isinstance(parts, list) else [parts]))
-        text = "\n".join(filter(None, texts))
-        if messages[0]["role"] != "system" or text_in(messages[0].get("content")) != text:
-            messages.insert(0, {"role": "system", "content": text})
-    tools = settings.value("tools", "functions", "toolConfig.tools")
-    return [
-        sent,
-        Chat(messages=messages, id=session or as_key(call_id), family=family, tools=tools),
-        *left_out,
-    ]
+    chat = Chat(messages=_with_system(messages, settings), id=session or as_key(call_id), family=family)
+    chat["tools"] = settings.value("tools", "functions", "toolConfig.tools")
+    return [sent, chat, *left_out]
 
 
 def request_in(given: Any) -> Object:
@@ -85,7 +72,8 @@ def history_in(request: Object) -> list[Any]:
 
 
 def session_in(*holders: Any) -> Any:
-    return next(filter(None, (object_in(each).value(*_SESSIONS) for each in holders if each)), None)
+    found = (object_in(each).value(*_SESSIONS, "chat_id") for each in holders if each)
+    return next(filter(None, found), None)
 
 
 def _family(messages: list[Message]) -> str:
@@ -126,6 +114,16 @@ def _reply(request: Object, response: Any) -> Reply | LeftOut:
     if reply := text_reply(response):
         return reply
     raise RecordError(Reason.WRONG_TYPE, "the response is JSON with no reply in a known place. Use `reader`.")
+
+
+def _with_system(messages: list[Message], settings: Object) -> list[Message]:
+    if not (messages and (system := settings.value(*_SYSTEM_PROMPTS))):
+        return messages
+    parts = at(system, ("parts",)) or system  # Gemini has a message there
+    texts = (text_in([each]) for each in (parts if isinstance(parts, list) else [parts]))
+    text = "\n".join(filter(None, texts))
+    is_listed = messages[0]["role"] == "system" and text_in(messages[0].get("content")) == text
+    return messages if is_listed else [{"role": "system", "content": text}, *messages]
 
 
 def _with_reply(history: list[Message], said: list[Message], continues: bool) -> list[Message]:

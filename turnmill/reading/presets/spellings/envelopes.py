@@ -10,14 +10,8 @@ from turnmill.reading.problems import Reason, RecordError, setting
 from turnmill.reading.values import at, first_of, path_of, unpacked
 
 _IN_RESPONSES = (
-    "choices.1.message",
-    "choices.1.finish_reason",
-    "candidates.1.content",
-    "finish_reason",
-    "stop_reason",
-    "error.message",
-    "request_id",
-    "requestId",
+    *("choices.1.message", "choices.1.finish_reason", "candidates.1.content"),
+    *("finish_reason", "stop_reason", "error.message", "request_id", "requestId"),
 )
 _TELLING_KEYS = "role|type|choices|candidates|usage|finish_reason|stop_reason|error|request_id|requestId"
 WRAPPED_STARTS = ("[", "{", "<|")
@@ -47,9 +41,8 @@ def unwrapped(content: Any, name: str, ignored: Sequence[str]) -> Any:
             return (parts if isinstance(parts, list) else [{"text": parts}]) + calls
     if isinstance(value, list) and all(_is_part(each) for each in value):
         return value
-    has_usage = isinstance(usage := at(first, ("usage",)), dict) and any(
-        "token" in key.lower() for key in usage
-    )
+    usage = at(first, ("usage",))
+    has_usage = isinstance(usage, dict) and any("token" in key.lower() for key in usage)
     is_completion = at(first, ("object",)) == "text_completion"
     if has_usage or is_completion or any(at(first, path_of(name)) for name in _IN_RESPONSES):
         raise RecordError(
@@ -63,9 +56,6 @@ def unwrapped(content: Any, name: str, ignored: Sequence[str]) -> Any:
 def _is_part(value: Any) -> bool:
     """Strictly, since a reply may be a list of objects that have a type of their own."""
     kind = at(value, ("type",))
-    is_text = kind in ("text", "input_text", "output_text") and value.keys() <= {
-        "type",
-        "text",
-        "annotations",
-    }
-    return (is_text and "text" in value) or kind in ("image_url", "tool_use", "tool_result", "thinking")
+    if kind in ("text", "input_text", "output_text"):
+        return {"text"} <= {*value} <= {"type", "text", "annotations"}
+    return kind in ("image_url", "tool_use", "tool_result", "thinking")
