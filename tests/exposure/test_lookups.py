@@ -88,6 +88,7 @@ def test_a_duplicate_or_leak_leads_to_the_kept_episode(out, name):
 def test_a_rejected_conversation_names_its_reason(out, name, reason):
     answer = Exposure(out).conversation(name)
     assert (answer["why"], [each["reason"] for each in answer["rejects"]]) == ("rejected", [reason])
+    assert set(answer["rejects"][0]) == {"source", "shard", "line", "reason", "detail", "conversation_id"}
 
 
 @pytest.mark.slow

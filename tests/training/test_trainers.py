@@ -89,7 +89,11 @@ def test_trl_truncates_nothing_at_the_limit(tmp_path, smol, format):
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_coder", "llama3_1", "gptoss", "mistral_nemo"])
 def test_real_templates_render_tool_calls_as_the_input_has_them(tmp_path, service, name):
     template = (Path(trl.__file__).parent / f"chat_templates/{name}.jinja").read_text()
-    model = save_model(tmp_path / "model", service("TOKENIZER"), template)
+    # Their own tokenizers have the tokens that end an answer. Without those, one would be added.
+    borrowed = transformers.AutoTokenizer.from_pretrained(service("TOKENIZER"))
+    borrowed.add_tokens(["<|eot_id|>", "<|return|>"], special_tokens=True)
+    borrowed.save_pretrained(tmp_path / "tokenizer")
+    model = save_model(tmp_path / "model", tmp_path / "tokenizer", template)
     output = build_sample(tmp_path, 7, episodes={"format": "chat", "tokenizer": model, "max_tokens": 2000})
     if name != "mistral_nemo":  # with a system prompt, TRL's tokens leave out the user's last turn
         assert_tokens_match_trl(output, model, 2000)

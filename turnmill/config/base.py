@@ -1,6 +1,7 @@
 """What all settings share: they are checked when made, and a mistake gets a plain message."""
 
 import difflib
+from collections.abc import Collection
 from typing import Annotated, Any, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
@@ -8,6 +9,16 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, mo
 from turnmill.errors import UsageError
 
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str | int) else v)]
+
+# By pydantic's type of error, where its own words are not plain.
+_WORDINGS = {
+    "missing": "is required",
+    "value_error": "{ctx[error]}",
+    "too_short": "should not be empty",
+    "string_too_short": "should not be empty",
+    "model_type": "should be a mapping of settings, not {input!r:.80}",
+    "tuple_type": "should be a list, not {input!r:.80}",
+}
 
 
 class Settings(BaseModel):
@@ -34,36 +45,25 @@ class Settings(BaseModel):
             return given
         fields = {field.alias or name: field for name, field in cls.model_fields.items()}
         for key, value in given.items():
-            field = fields.get(key)
-            if (
-                field
-                and isinstance(value, bool)
-                and bool not in (field.annotation, *get_args(field.annotation))
-            ):
+            if key not in fields:
+                raise ValueError(unknown("key", key, fields, "The keys here are"))
+            annotation = fields[key].annotation
+            if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
                 raise ValueError(
                     f"{key} cannot be true or false. YAML reads yes, no, on and off so: quote text."
                 )
-            if field is None:
-                close = difflib.get_close_matches(str(key).lower(), fields, n=1)
-                known = ", ".join(fields)
-                advice = f"Did you mean {close[0]!r}?" if close else f"The keys here are: {known}."
-                raise ValueError(f"unknown key {key!r}. {advice}")
         # A key with nothing after it reads as null in YAML, and means the default.
         return {key: value for key, value in given.items() if value is not None}
 
 
+def unknown(noun: str, given: Any, known: Collection[str], listing: str) -> str:
+    close = difflib.get_close_matches(str(given).lower(), known, n=1)
+    advice = f"Did you mean {close[0]!r}?" if close else f"{listing}: {', '.join(known)}."
+    return f"unknown {noun} {given!r}. {advice}"
+
+
 def _describe(problem: Any) -> str:
     place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])
-    if problem["type"] == "missing":
-        message = "is required"
-    elif problem["type"] == "value_error":
-        message = str(problem["ctx"]["error"])
-    elif problem["type"] in ("too_short", "string_too_short"):
-        message = "should not be empty"
-    elif problem["type"] == "model_type":
-        message = f"should be a mapping of settings, not {problem['input']!r:.80}"
-    elif problem["type"] == "tuple_type":
-        message = f"should be a list, not {problem['input']!r:.80}"
-    else:
-        message = f"{problem['msg'].removeprefix('Input ')}, not {problem['input']!r:.80}"
+    wording = _WORDINGS.get(problem["type"], "{msg}, not {input!r:.80}")
+    message = wording.format_map(problem | {"msg": problem["msg"].removeprefix("Input ")})
     return f"{place.lstrip('.')}: {message}" if place else message

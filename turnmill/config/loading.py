@@ -108,12 +108,9 @@ def _with_distinct_default_names(sources: list[Any]) -> list[Any]:
 
 def anchored(config: Config, base: str) -> Config:
     """The config with absolute paths, where relative ones start at `base`."""
-    sources = tuple(
-        source.model_copy(update={"path": tuple(absolute(path, base) for path in source.path)})
-        for source in config.sources
-    )
-    update: dict[str, Any] = {"sources": sources, "output": absolute(config.output, base)}
-    update["protect"] = config.overlap.anchored(base).protect
+    update: dict[str, Any] = {"output": absolute(config.output, base)}
+    for name in ("sources", "protect"):
+        update[name] = tuple(source.anchored(base) for source in getattr(config, name))
     if possible := config.exposure.possible:
         update["exposure"] = config.exposure.model_copy(update={"possible": absolute(possible, base)})
     paths = {}

@@ -11,7 +11,6 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from turnmill.arrays import Flags
 from turnmill.config.base import Settings
 from turnmill.config.source import Source
-from turnmill.files import absolute
 
 # The keys of a source that say what becomes of its conversations, and not how they are read.
 _NOT_FOR_SETS = ("keep", "steps", "split", "max_rejected", "max_conversations", "repeat", "pubsub")
@@ -51,12 +50,7 @@ class OverlapSettings(Settings):
     protect: ProtectedSets = ()
 
     def anchored(self, base: str) -> Self:
-        """With absolute paths, where relative ones start at `base`."""
-        paths = (tuple(absolute(path, base) for path in each.path) for each in self.protect)
-        sets = (
-            each.model_copy(update={"path": path}) for each, path in zip(self.protect, paths, strict=True)
-        )
-        return self.model_copy(update={"protect": tuple(sets)})
+        return self.model_copy(update={"protect": tuple(each.anchored(base) for each in self.protect)})
 
 
 class ProtectedRecord(Struct, frozen=True):

@@ -14,6 +14,7 @@ from turnmill.config.private_names import hidden_labels, hidden_paths
 from turnmill.config.reading import Reading
 from turnmill.config.steps import Steps, StepSettings
 from turnmill.config.stream import PubSub, for_messages
+from turnmill.files import absolute
 
 
 class Source(Reading):
@@ -90,6 +91,10 @@ class Source(Reading):
         source = self.model_copy()
         source._decided = tuple(readings)
         return source
+
+    def anchored(self, base: str) -> Self:
+        """With absolute paths, where relative ones start at `base`."""
+        return self.model_copy(update={"path": tuple(absolute(path, base) for path in self.path)})
 
     def under(self, shared_steps: Iterable[StepSettings]) -> Self:
         """The source in a config with these steps. If it is named after its path, they mask its name too."""

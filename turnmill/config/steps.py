@@ -1,6 +1,5 @@
 """The `steps` of a config. What each one does is in `turnmill.steps`."""
 
-import difflib
 from collections.abc import Sequence
 from pkgutil import resolve_name
 from typing import Annotated, Any, ClassVar, NamedTuple
@@ -9,7 +8,7 @@ import msgspec
 import xxhash
 from pydantic import Field, PlainValidator, ValidationInfo
 
-from turnmill.config.base import Settings
+from turnmill.config.base import Settings, unknown
 from turnmill.config.code import Function
 from turnmill.errors import UsageError
 
@@ -74,9 +73,7 @@ def _step(given: Any, info: ValidationInfo) -> StepSettings:
         raise ValueError("should be one step, such as `python: clean.py:tidy`. Start each step with a dash.")
     (kind,) = item.keys() - {"name"}
     if kind not in STEPS:
-        close = difflib.get_close_matches(str(kind), STEPS, n=1)
-        advice = f"Did you mean {close[0]!r}?" if close else f"The steps are: {', '.join(STEPS)}."
-        raise ValueError(f"unknown step {kind!r}. {advice}")
+        raise ValueError(unknown("step", kind, STEPS, "The steps are"))
     step: type[StepSettings] = resolve_name(STEPS[kind])
     settings = {} if item[kind] is None else item[kind]
     if not isinstance(settings, dict) and step.VALUE:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from turnmill.arrays import (
@@ -137,10 +138,7 @@ def count_bucket(records: Records, router: PairRouter) -> Pool:
 def add_pools(parts: Iterable[Pool]) -> Pool:
     """The sum of some buckets' tables, or an empty table."""
     every = [part for part in parts if any(part.histogram)] or [Pool(0, (0,) * ROWS, ((0,),) * ROWS)]
-    histogram = np.sum([part.histogram for part in every], axis=0)
-    return _pool(
-        sum(part.cells for part in every), histogram, np.sum([part.carriers for part in every], axis=0)
-    )
+    return _pool(*(np.sum(each, axis=0) for each in zip(*map(astuple, every), strict=True)))
 
 
 def _pool(cells: int | np.integer, histogram: Ints, carriers: Ints) -> Pool:

@@ -18,14 +18,14 @@ from turnmill.arrays import Flags, Ints, ranges
 from turnmill.errors import UsageError
 from turnmill.planning.rows import RowTable
 from turnmill.planning.segment import Segment
-from turnmill.planning.segment_steps import SegmentSteps
-from turnmill.planning.shuffle import CHUNK
+from turnmill.planning.segment_steps import NEVER, SegmentSteps
 
 MANIFEST_SCHEMA = pa.schema(
     [*((name, pa.int64()) for name in ("epoch", "step", "slot", "episode_id")), ("is_padding", pa.bool_())]
 )
 # Put before other parts, these give a concatenation its types even when there are none.
 _NO_INTS, _NO_FLAGS = np.empty(0, np.int64), np.empty(0, np.bool_)
+_START = operator.attrgetter("start")
 
 
 class RowSlots(NamedTuple):
@@ -159,10 +159,10 @@ class Plan(msgspec.Struct, frozen=True, dict=True):
 
     def part_at(self, step: int) -> SegmentSteps:
         """The part that runs `step`; at the plan's end, the last."""
-        return self.parts[bisect_right(self.parts, self.checked_step(step), key=lambda part: part.start) - 1]
+        return self.parts[bisect_right(self.parts, step, key=_START) - 1]
 
     def segment_at(self, step: int) -> Segment:
-        return self.part_at(step).segment
+        return self.part_at(self.checked_step(step)).segment
 
     def spans(self, start: int, stop: int) -> Iterator[tuple[SegmentSteps, range]]:
         """Each part that runs some of the steps from `start` to `stop` - 1, and which."""
@@ -191,9 +191,7 @@ class Plan(msgspec.Struct, frozen=True, dict=True):
     def rows(self, step: int, rank: int = 0, world_size: int = 1) -> RowSlots:
         """The slots of one step that `rank` takes."""
         step = self.checked_step(step, last=self.total_steps - 1)
-        part = self.part_at(step)
-        size = part.segment.rank_size(rank, world_size)
-        return RowSlots._make(each[rank * size : (rank + 1) * size].copy() for each in part.batch(step))
+        return RowSlots(*self.part_at(step).batch(step, rank, world_size))
 
     def rows_between(self, start: int, stop: int) -> RowSlots:
         """The slots of steps `start` to `stop` - 1, end to end."""
@@ -283,16 +281,14 @@ class Plan(msgspec.Struct, frozen=True, dict=True):
         points, first = np.array([*map(self.checked_step, np.ravel(steps))], np.int64), self.parts[0]
         if self.rows_are_episodes and not first.segment.shares and (points <= first.stop).all():
             return np.minimum(points * first.segment.batch_size, first.segment.episodes)
-        covered, is_seen = np.zeros(len(points), np.int64), np.zeros(self.row_stop, np.bool_)
-        sizes = np.concatenate([each.astype(np.int32) for _, each in self.table.sizes(self.row_stop)])
-        for part, own in self.spans(0, int(points.max(initial=0))):
-            stop, size = min(own.stop, part.all_shown_at), part.segment.batch_size
-            for start in (starts := range(own.start, stop, max(1, CHUNK // size))):
-                rows = self.rows_between(start, min(start + starts.step, stop)).rows
-                unseen = np.flatnonzero(~is_seen[rows])
-                new, firsts = np.unique(rows[unseen], return_index=True)
-                is_seen[new] = True
-                covered += np.searchsorted(np.sort(start + unseen[firsts].repeat(sizes[new]) // size), points)
+        covered = np.zeros(len(points), np.int64)
+        for rows, sizes in self.table.sizes(self.row_stop):
+            firsts = np.full(len(rows), NEVER)
+            for part, own in self.spans(0, int(points.max(initial=0))):
+                unseen = np.flatnonzero(firsts == NEVER)
+                for some, places in part.places_of(rows[unseen]):
+                    firsts[unseen[some]] = part.first_steps(places, own.stop)
+            covered += np.searchsorted(np.sort(firsts.repeat(sizes)), points)
         return covered
 
     def _episodes_in(self, slots: RowSlots) -> Slots:

@@ -17,6 +17,7 @@ from turnmill.planning.shuffle import CHUNK, chunks
 
 # One batch costs about as much as this many slots, so `batch` works out its neighbours too and keeps them.
 _SLOTS_AT_ONCE = 4096
+NEVER = np.iinfo(np.int64).max
 
 
 class SegmentSteps:
@@ -28,22 +29,17 @@ class SegmentSteps:
         self.row_stop = int(gaps.numbers(np.array([segment.episodes - 1]))[0]) + 1
         self._first_epoch, self._mixture = first_epoch, mixture_of(segment)
 
-    @property
-    def all_shown_at(self) -> int:
-        """A step by which every row has had a turn."""
-        passes = max(-(-source.size // source.slots) for source in self._mixture.sources)
-        return self.start + passes * self.steps_per_pass
-
     def epoch_of(self, steps: Any) -> Any:
         return self._first_epoch + (steps - self.start) // self.steps_per_epoch
 
-    def batch(self, step: int) -> list[NDArray[Any]]:
-        """The rows and the padding flags of one step, as views."""
-        size = self.segment.batch_size
+    def batch(self, step: int, rank: int, world_size: int) -> tuple[Ints, Flags]:
+        """The rows and the padding flags that `rank` takes at one step."""
+        size, own = self.segment.batch_size, self.segment.rank_size(rank, world_size)
         steps = max(1, _SLOTS_AT_ONCE // size)
         skipped = (step - self.start) % self.steps_per_pass % steps
-        columns = _first_batches(self, range(step - skipped, step - skipped + steps))
-        return [column[skipped * size : (skipped + 1) * size] for column in columns]
+        rows, is_padding = _first_batches(self, step - skipped, steps)
+        start = skipped * size + rank * own
+        return rows[start : start + own].copy(), is_padding[start : start + own].copy()
 
     def batches(self, steps: range) -> Iterator[tuple[Ints, Flags]]:
         """The rows and the padding flags of these steps, a pass at a time."""
@@ -71,6 +67,16 @@ class SegmentSteps:
             for found, positions in order.find(places, size):
                 steps, slots = np.divmod(positions, self.segment.batch_size)
                 yield found, first + steps, slots, positions >= self._mixture.slots
+
+    def first_steps(self, places: Ints, stop: int) -> Ints:
+        """The step before `stop` that first shows each row, or NEVER."""
+        firsts = np.full(len(places), NEVER)
+        for first, order, size in self._passes(range(self.start, stop)):
+            if not len(unseen := np.flatnonzero(firsts == NEVER)):
+                break
+            for found, positions in order.find(places[unseen], size):
+                np.minimum.at(firsts, unseen[found], first + positions // self.segment.batch_size)
+        return firsts
 
     def times(self, places: Ints, step: int) -> Ints:
         passes, steps = divmod(step - self.start, self.steps_per_pass)
@@ -120,6 +126,6 @@ class SegmentSteps:
 
 
 @lru_cache(maxsize=8)
-def _first_batches(part: SegmentSteps, steps: range) -> tuple[Ints, Flags]:
-    """Those of the steps that are in one pass with the first."""
-    return next(part.batches(steps))
+def _first_batches(part: SegmentSteps, start: int, steps: int) -> tuple[Ints, Flags]:
+    """This many steps from `start`, as far as its pass goes."""
+    return next(part.batches(range(start, start + steps)))
