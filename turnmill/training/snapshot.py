@@ -32,12 +32,12 @@ from turnmill.training.cache import mapped_files
 
 SPLITS = ("train", "validation")
 
-# Goes up when the tables of a `_Part` change, so that older files are not read.
+# Goes up when the tables of a `_CacheFile` change, so that older files are not read.
 _LAYOUT = 3
 _STORED_BYTE_WEIGHT = 24
 
 
-class _Part:
+class _CacheFile:
     """The episodes of one file. It counts ids and rows from 0, since validation's move at each commit."""
 
     def __init__(self, first: BlockRecord, tables: dict[str, pa.Table]) -> None:
@@ -122,9 +122,9 @@ class Snapshot:
     def _row_index(self, split: str, number: int) -> RowIndex:
         return self._parts[split][number].index()
 
-    def _decode(self, first: BlockRecord, buffer: pa.Buffer) -> _Part:
+    def _decode(self, first: BlockRecord, buffer: pa.Buffer) -> _CacheFile:
         try:
-            return _Part(first, decode_tables(buffer))
+            return _CacheFile(first, decode_tables(buffer))
         except (pa.ArrowException, OSError) as error:
             raise TurnmillError(f"The reader's cache is damaged: {error}. Delete {self.cache}.") from error
 
