@@ -5,6 +5,7 @@ and are read in the step that assembles those rows. So blocks leave through one 
 at which some runners would hold every one of them.
 """
 
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -15,7 +16,7 @@ from apache_beam.pvalue import AsList, AsSingleton, TaggedOutput
 from turnmill.blocks import Block, Conversations, Rows
 from turnmill.commit.staging import finished_receipts, stage_rows
 from turnmill.config import Source
-from turnmill.intake.chunk_scan import Chunk, ChunkScan, scan_chunks
+from turnmill.intake.chunk_scan import Chunk, scan_chunks
 from turnmill.intake.earlier_rows import load_earlier_rows, plan_row_loads
 from turnmill.intake.job import Job
 from turnmill.intake.part_reader import AllShards, PartReader
@@ -108,12 +109,13 @@ class _MakeBlocks(beam.PTransform):
         )
 
 
-def _scan(chunks: list[Chunk], reader: PartReader) -> list[ChunkScan]:
-    return scan_chunks(chunks, reader.sources, reader.files)
+def _scan(chunks: list[Chunk], reader: PartReader) -> bytes:
+    """Beam would pickle a list item by item, which is slow for thousands of small files."""
+    return pickle.dumps(scan_chunks(chunks, reader.sources, reader.files))
 
 
-def _plan(start: Job | AllShards, batches: list[list[ChunkScan]]) -> ReadPlan:
-    return start.read_plan([scan for batch in batches for scan in batch])
+def _plan(start: Job | AllShards, batches: list[bytes]) -> ReadPlan:
+    return start.read_plan([scan for batch in batches for scan in pickle.loads(batch)])
 
 
 def _stage_rows(part: Part, reader: PartReader, job: Job) -> Iterator[Any]:

@@ -39,6 +39,28 @@ def test_the_first_near_duplicate_takes_its_originals_place(logs, out):
     assert owners(out) == ["c3", "c2"]
 
 
+def test_a_near_duplicate_that_returns_may_still_hold_a_duplicate(logs, out):
+    write_messages(
+        logs / "a.jsonl", [chat(LONG, "one"), chat("Hi", "Hello", LONG, "two"), chat("Hi", "Hello")]
+    )
+    build([logs], out, near_duplicates=0.8)
+    assert remove(out, conversations=["c0"]).counts["duplicate"] == 1
+    assert owners(out) == ["c2", "c1", "c1"]
+
+
+def test_one_that_came_back_keeps_its_place_in_reading_order(logs, out):
+    other = LONG.replace("word", "other")
+    words = [f"word{n}" for n in range(120)]
+    family = [chat(" ".join(words[at : at + 100]), "Bye") for at in (0, 4, 9, 10)]
+    write_messages(logs / "a.jsonl", [*family, chat(other, "one"), chat(other, "two")])
+    build([logs], out, near_duplicates=0.8)
+    remove(out, conversations=["c0"])
+    remove(out, conversations=["c4"])
+    assert owners(out) == ["c1", "c5"]
+    build([logs], out, near_duplicates=0.7)
+    assert owners(out) == ["c1", "c5"]
+
+
 def test_a_near_duplicate_returns_when_its_retired_twin_is_erased(logs, out):
     words = [f"word{n}" for n in range(130)]
     # The similarity of the first two is 0.70, of the last two 0.89, and of the first and last 0.62.

@@ -17,6 +17,7 @@ from turnmill.arrays import Records, records, split_by
 from turnmill.blocks import stacked
 from turnmill.commit.filtering import KeyTask, Numbered, stored_blocks, with_buckets
 from turnmill.dedupe.filter import by_block, rows_of
+from turnmill.episodes.outcomes import Outcome
 from turnmill.overlap.candidates import (
     CANDIDATE,
     SKETCH,
@@ -41,14 +42,22 @@ class CompareTask(KeyTask):
 
     def keys(self) -> tuple[Records, Records]:
         if self.record.sketches:
-            block = self.load(())
+            block = self.load(["is_copy"])
             sketches = np.frombuffer(self.store.get(self.record.sketches), SKETCH)
         else:
-            block = self.load(SHINGLE_COLUMNS)
+            block = self.load((*SHINGLE_COLUMNS, "is_copy"))
             sketches = sketches_of(block, conversation_words(block))
-        rows = np.flatnonzero(usable(block) & sketches["signature"].any(axis=1))
-        flags = {"validation": self.info.split == "validation", "is_new": self.info.is_new}
-        bands = bands_of(sketches.take(rows), self.info.places(rows), self.thresholds, **flags)
+        is_usable = usable(block)
+        rows = np.flatnonzero((is_usable | block.owns(Outcome.REPLACED)) & sketches["signature"].any(axis=1))
+        bands = bands_of(
+            sketches.take(rows),
+            self.info.places(rows),
+            self.thresholds,
+            validation=self.info.split == "validation",
+            is_new=self.info.is_new,
+            is_copy=block.is_set("is_copy")[rows],
+            is_replaced=~is_usable[rows],
+        )
         return bands, np.zeros(0, CANDIDATE)
 
     def key_count(self) -> int:

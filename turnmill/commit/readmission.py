@@ -10,8 +10,9 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from turnmill.arrays import Flags, Hashes, Ints, Records, changes, records, run_ranks
+from turnmill.arrays import Flags, Hashes, Ints, Records, changes, records, run_ranks, whole
 from turnmill.blocks import Earlier, with_columns
 from turnmill.commit.filtering import StoredBlock, stored_blocks
 from turnmill.dedupe.duplicates import OPENING_COLUMNS, opens_training
@@ -111,10 +112,17 @@ def _reopen(stored: StoredBlock, listed: StoredFile, will_compare: bool) -> Reop
         is_free = np.isin(hashes, lost).any(axis=0) & ~block.is_set("like")[block.owner]
         outcomes[is_free & block.has_outcome(Outcome.LEAK, Outcome.DUPLICATE)] = Outcome.KEPT
     if not np.array_equal(outcomes, block.per_turn("outcome")):
-        block = block.with_outcomes(outcomes, block.turns["duplicate_of"])
+        block = block.with_outcomes(outcomes, _duplicate_of(block, outcomes == Outcome.DUPLICATE))
         record = save_outcomes(stored.store, record, block)
     applicants = np.zeros(0, APPLICANT) if is_validation else _applicants(block, stored.info, lost)
     return stored.info.number, record, applicants
+
+
+def _duplicate_of(block: Episodes, is_duplicate: Flags) -> pa.Array:
+    """Every duplicate names a source. One that was a near-duplicate before names its own."""
+    known = block.turns["duplicate_of"].cast(pa.string())
+    own = block.conversations["source"].cast(pa.string()).take(pa.array(block.owner, mask=~is_duplicate))
+    return whole(pc.coalesce(known, own)).dictionary_encode()
 
 
 def _without_notes(block: Episodes, chosen: Flags) -> Episodes:

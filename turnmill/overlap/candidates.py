@@ -39,6 +39,8 @@ BAND = np.dtype(
         ("abridged", "<u8", PLACES // 32),
         ("validation", "?"),
         ("is_new", "?"),
+        ("is_copy", "?"),  # it was stored again, to bring back episodes under new ids
+        ("is_replaced", "?"),  # it is not compared, and only shows where such a copy was read
     ]
 )
 CANDIDATE = np.dtype([("place", "<u8"), ("earlier", "<u8"), ("agreements", "u1"), ("crosses", "?")])
@@ -61,7 +63,7 @@ class Thresholds(NamedTuple):
         return cls(near_duplicates, min(near_duplicates or 1, LEAK_THRESHOLD))
 
 
-def bands_of(sketches: Records, places: Hashes, thresholds: Thresholds, **flags: bool) -> Records:
+def bands_of(sketches: Records, places: Hashes, thresholds: Thresholds, **flags: bool | Flags) -> Records:
     keys = band_keys(sketches["signature"], thresholds.across)
     each = records(
         BAND,
@@ -85,13 +87,26 @@ def find_candidates(bands: Records, thresholds: Thresholds) -> Iterator[Records]
     for some in slices_by_weight(np.diff(offsets), _ROWS_AT_ONCE):
         rows = order[offsets[some.start] : offsets[some.stop]]
         rows = rows[np.lexsort([bands[name][rows] for name in ("place", "key")])]
-        for found in _candidates(bands.take(rows), thresholds):
+        for found in _candidates(_in_reading_order(bands.take(rows)), thresholds):
             held.append(found)
             if (size := size + len(found)) >= _ROWS_AT_ONCE:
                 yield np.concatenate(held)
                 held, size = [], 0
     if size:
         yield np.concatenate(held)
+
+
+def _in_reading_order(bands: Records) -> Records:
+    """Of whole bands, sorted by place. A copy goes back to where the first with its content stands."""
+    if bands["is_copy"].any():
+        equal = np.lexsort([bands["content"], bands["key"]])
+        opens = changes(bands["key"][equal], bands["content"][equal])
+        first = np.empty(len(bands), np.int64)
+        first[equal] = equal[opens][np.cumsum(opens) - 1]
+        bands = bands.take(
+            np.argsort(np.where(bands["is_copy"], first, np.arange(len(bands))), kind="stable")
+        )
+    return bands.compress(~bands["is_replaced"]) if bands["is_replaced"].any() else bands
 
 
 def _candidates(bands: Records, thresholds: Thresholds) -> Iterator[Records]:
