@@ -1,5 +1,6 @@
-"""Sizes and times that decide how work is cut up, and never what comes of it.
+"""Sizes and times that decide how work is cut up.
 
+Episodes, ids and exact counts never depend on them. Packed rows and the report's sample follow the blocks.
 Read one as `tuning.NAME` where it is used. Tests shrink them with the `tune` fixture, so that small inputs
 take the paths of large ones.
 """
