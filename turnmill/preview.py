@@ -19,7 +19,7 @@ from turnmill.reading.deciding import decided
 from turnmill.reading.detection.decision import Decision
 from turnmill.reading.formats.batches import Batch
 from turnmill.reading.formats.json_document import JsonDocument
-from turnmill.reading.opening import Opened, SideFile, open_with
+from turnmill.reading.opening import OpenShard, SideFile, open_with
 from turnmill.reading.problems import blaming
 from turnmill.reading.shards import Shard, find_shards
 from turnmill.reading.spans import read_batches
@@ -86,7 +86,7 @@ def preview_source(source: Source, config: Config, files: Files) -> Preview:
     )
 
 
-def _start_of(opened: Opened, decision: Decision) -> Conversations | None:
+def _start_of(opened: OpenShard, decision: Decision) -> Conversations | None:
     shard, batches = opened.file.shard, list[Batch]()
     with blaming(shard.path):
         for batch in () if isinstance(opened.format, SideFile) else opened.format.first_batches(shard):
@@ -129,7 +129,7 @@ def _losses(block: Conversations, config: Config) -> list[str]:
         return [f"A run would stop. {error}"]
 
 
-def _spelled_out(source: Source, readings: tuple[Reading, ...], opened: Opened) -> Source:
+def _spelled_out(source: Source, readings: tuple[Reading, ...], opened: OpenShard) -> Source:
     """The source with settings that give the same decision: its own for one shape, and a list for several."""
     if len(readings) != 1:
         return source.model_copy(update={"readings": readings})

@@ -1,5 +1,7 @@
 """Fields that first appear after the records from which a file's layout is judged."""
 
+import json
+
 import pytest
 
 from tests.reading.support import chat, lines, read, refusal, write
@@ -59,3 +61,10 @@ def test_late_order_names_the_setting(late):
     path = late(row, row | {"timestamp": 5})
     assert "fields.order" in refusal(path)
     assert len(read(path, fields={"order": []}).texts[0]) == 151
+
+
+@pytest.mark.parametrize("chats", [1, 5])
+def test_table_of_pairs_and_chats_loses_neither(tmp_path, chats):
+    cell = json.dumps(chat(Q, A)["messages"]).replace('"', '""')
+    text = "question,answer,messages\n" + "a,b,\n" * 3 + f',,"{cell}"\n' * chats
+    assert read(write(tmp_path, "a.csv", text)).texts == [["a", "b"]] * 3 + [[Q, A]] * chats

@@ -290,6 +290,22 @@ def test_arrow_gives_what_python_gives(tmp_path, monkeypatch, layout):
     assert len(by_arrow) > 5
 
 
+def test_arrow_and_python_agree_on_where_results_go(tmp_path, monkeypatch):
+    chance, path = random.Random(4), tmp_path / "a.jsonl"
+    calls = [{"id": each, "function": {"name": "f", "arguments": "{}"}} for each in "ab"]
+    messages = [
+        {"role": "user", "content": "Well?"},
+        *({"role": "assistant", "tool_calls": some} for some in (calls[:1], calls[1:], calls)),
+        *({"role": "tool", "content": each, "tool_call_id": each} for each in "ab"),
+    ]
+    for _ in range(40):
+        path.write_text(lines(*({"messages": [messages[0], *chance.choices(messages, k=3)]} for _ in "12")))
+        with monkeypatch.context() as patch:
+            with_arrow = read(path)
+            patch.setattr(JsonBatch, "columns", lambda *_: None)
+            assert read(path) == with_arrow
+
+
 def noting(function, results):
     return lambda *given: results.append(function(*given)) or results[-1]
 

@@ -17,6 +17,9 @@ def several(record):
 def messages(line):
     return [{"role": role, "content": text} for role, text in zip(("user", "assistant"), line.split(" => "))]
 
+def linked(record):
+    return record if "text" in record else None
+
 def rows(record):
     return [{"chat_id": record["k"], "turn": n, "speaker": n % 2, "text": text} for n, text in record["at"]]
 """
@@ -61,3 +64,9 @@ def test_failure_names_the_function_the_record_and_the_line(tmp_path, reader):
     message = refusal(path, reader=reader("pair"))
     assert "odd.py:pair failed on record 2: KeyError: 'x'" in message
     assert "odd.py, line 5" in message
+
+
+def test_linked_row_that_the_reader_drops_is_no_reject(tmp_path, reader):
+    rows = [{"id": 1, "parent_id": None, "text": "a"}, {"ping": 1}, {"id": 2, "parent_id": 1, "text": "b"}]
+    found = read(write(tmp_path, "a.jsonl", lines(*rows)), reader=reader("linked"))
+    assert (found.texts, found.rejects, found.counts["left_out"]) == ([["a", "b"]], [], 1)

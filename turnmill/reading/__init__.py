@@ -1,7 +1,11 @@
 """Files in, blocks out.
 
-`formats` turns a file's bytes into batches of records, `detection` decides once for each source what their
-fields mean, and `layouts` turns records into conversations or rows. `presets` know single producers.
+`shards` lists a source's files, `deciding` settles once how they are read, and `spans` reads them:
+
+    bytes -> `formats` -> batches of records -> `layouts` -> blocks of conversations, or of rows to gather
+
+A layout says where records keep their turns, speakers and texts. `detection` finds it from the first records,
+unless one of the `presets` knows their producer. `names` has the field names that need no setting.
 """
 
 from turnmill.reading.opening import open_shard

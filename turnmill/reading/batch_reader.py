@@ -65,7 +65,7 @@ class BatchReader:
         layouts = self.decision.layouts
         if not layouts or any(each.preset for each in layouts):
             return None
-        layout = layouts[0] if layout is self.decision.blank else layout
+        layout = layouts[0] if layout is self.decision.placeholder else layout
         if (records := batch.columns(self._last_type)) is not None:
             self._last_type = records.type
             # Python can tell which record a problem is in.

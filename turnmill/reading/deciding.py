@@ -17,11 +17,11 @@ from turnmill.reading.names import LANGUAGES
 from turnmill.reading.opening import SideFile, format_of, is_plain_text, open_with, records_of
 from turnmill.reading.presets.applying import PresetFile, layout_of_preset, record_preset, with_history
 from turnmill.reading.problems import FileError, blaming
-from turnmill.reading.settings import refuse_idle_settings
+from turnmill.reading.settings import refuse_unused_settings
 from turnmill.reading.shards import Shard
 from turnmill.reading.user_records import batch_of, converted
 
-_SURVEYED_FILES = 32
+_SAMPLED_FILES = 32
 # How far to look for a day above 12, or for a third class.
 _SEARCHED_RECORDS = 500_000
 
@@ -42,24 +42,24 @@ def decided(
     if decision.is_stream:
         return decision.source
     by_extension = {posixpath.splitext(shard.name)[1]: shard for shard in reversed(shards)}
-    chosen = {*by_extension.values(), *shards[:8], *shards[:: len(shards) // _SURVEYED_FILES + 1]}
-    surveyed = list(_opened([shard for shard in shards if shard in chosen], decision, files))
+    chosen = {*by_extension.values(), *shards[:8], *shards[:: len(shards) // _SAMPLED_FILES + 1]}
+    sampled = list(_opened([shard for shard in shards if shard in chosen], decision, files))
     # An export's preset comes first, since it says which of the files hold no conversations.
-    for file, found in surveyed:
+    for file, found in sampled:
         preset = record_preset(list(islice(_records(file, found, source), 1)), source)
         if preset and preset.side_files:
-            decision.add(layout_of_preset(preset.name, decision.blank))
-    has_records = not all(is_plain_text(*each) for each in surveyed)
+            decision.add(layout_of_preset(preset.name, decision.placeholder))
+    has_records = not all(is_plain_text(*each) for each in sampled)
     first = _opened(shards[:SAMPLE_RECORDS], decision, files)
     _decide_by((each for each in first if not (has_records and is_plain_text(*each))), decision)
-    for file, _ in sorted(surveyed, key=lambda each: is_plain_text(*each)):
+    for file, _ in sorted(sampled, key=lambda each: is_plain_text(*each)):
         with suppress(ShardError):
             open_with(decision, file.shard, files)
     if source.layout == "auto" and not has_records and [each.name for each in decision.layouts] == ["text"]:
-        _refuse_translations([file for file, _ in surveyed])
-    if stored is None and surveyed:
-        with blaming(surveyed[0][0].shard.path):
-            refuse_idle_settings(source, decision.layouts)
+        _refuse_translations([file for file, _ in sampled])
+    if stored is None and sampled:
+        with blaming(sampled[0][0].shard.path):
+            refuse_unused_settings(source, decision.layouts)
     return source.with_decision(decision.readings)
 
 
@@ -70,7 +70,7 @@ def decided_by_records(source: Source, records: Sequence[Any], name: str) -> Sou
         records = list(converted(batch_of(records, name), source.reader).values())
         decision.attempts(records)
         decision.layouts = [with_history(each, records) for each in decision.layouts]
-        refuse_idle_settings(source, decision.layouts)
+        refuse_unused_settings(source, decision.layouts)
     return source.with_decision(decision.readings)
 
 

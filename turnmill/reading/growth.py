@@ -4,14 +4,14 @@ from turnmill.limits import MAX_RECORD_BYTES
 from turnmill.reading.formats.delimited import Delimited
 from turnmill.reading.formats.json_batch import decode_record
 from turnmill.reading.formats.json_lines import JsonLines
-from turnmill.reading.opening import Opened, open_shard
+from turnmill.reading.opening import OpenShard, open_shard
 from turnmill.reading.problems import FileError, Reason, RecordError
 
 _READ_ON = ("lines", "appended")
 _OVERWRITE = "build the dataset again with --overwrite."
 
 
-def unfinished_tail(opened: Opened, known_row: tuple[int, int] = (0, 1)) -> bytes:
+def unfinished_tail(opened: OpenShard, known_row: tuple[int, int] = (0, 1)) -> bytes:
     """What follows the last record that is sure to be whole, in a file of lines or rows.
 
     `known_row` is the offset and line at which a row is known to begin, so that a table is parsed from there.
@@ -27,11 +27,11 @@ def unfinished_tail(opened: Opened, known_row: tuple[int, int] = (0, 1)) -> byte
     return file.last_lines(count) if (count := _lines_in_open_cell(opened, *known_row)) else tail
 
 
-def can_read_on(opened: Opened) -> bool:
+def can_read_on(opened: OpenShard) -> bool:
     return opened.splitting in _READ_ON
 
 
-def require_continuation(now: Opened | None, read_to: int, ends_row: bool) -> None:
+def require_continuation(now: OpenShard | None, read_to: int, ends_row: bool) -> None:
     """Refuse a grown file unless reading on from `read_to` is the same as reading it whole."""
     if now is None or not can_read_on(now):
         raise FileError(
@@ -54,21 +54,21 @@ def require_continuation(now: Opened | None, read_to: int, ends_row: bool) -> No
         )
 
 
-def _has_records(opened: Opened) -> bool:
+def _has_records(opened: OpenShard) -> bool:
     return any(map(len, opened.format.first_batches(opened.file.shard)))
 
 
-def _lines_in_open_cell(opened: Opened, start: int = 0, line: int = 1) -> int:
+def _lines_in_open_cell(opened: OpenShard, start: int = 0, line: int = 1) -> int:
     return opened.format.lines_in_open_cell(start, line) if isinstance(opened.format, Delimited) else 0
 
 
-def _splits_row(before: Opened, now: Opened) -> bool:
+def _splits_row(before: OpenShard, now: OpenShard) -> bool:
     size = before.file.shard.size
     around = b"".join(now.file.chunks(size - 1, size + 1))
     return not {*around} & {*b"\r\n"} or _lines_in_open_cell(before) > 0
 
 
-def _reading(opened: Opened) -> tuple[object, ...]:
+def _reading(opened: OpenShard) -> tuple[object, ...]:
     """What must stay as it was. Other JSON records each find their own layout."""
     layout, form = opened.layout, opened.format
     table = (form.dialect.delimiter, form.dialect.columns) if isinstance(form, Delimited) else None

@@ -29,7 +29,7 @@ _SEARCHED_BATCHES = 128
 _OUTPUT_EXTENSIONS = ("out", "err", "log")
 
 
-class Opened(NamedTuple):
+class OpenShard(NamedTuple):
     file: ShardFile
     format: Format
     layout: Layout
@@ -65,17 +65,17 @@ class SideFile(Format):
         return iter([] if span.start else [ValueBatch.numbered(span.shard, [(1, self._reason)])])
 
 
-def open_shard(shard: Shard, source: Source, files: Files) -> Opened | None:
+def open_shard(shard: Shard, source: Source, files: Files) -> OpenShard | None:
     """The shard with its format and layout, or None if it is empty."""
     return open_with(Decision(source, source.wanted), shard, files)
 
 
-def open_with(decision: Decision, shard: Shard, files: Files) -> Opened | None:
+def open_with(decision: Decision, shard: Shard, files: Files) -> OpenShard | None:
     """The decision grows if the file starts with a shape that it lacks."""
     with blaming(shard.path):
         file = ShardFile(shard, files, decision.source.encoding)
         found = format_of(file, decision)
-        return Opened(file, found, _layout_of(file, found, decision)) if found else None
+        return OpenShard(file, found, _layout_of(file, found, decision)) if found else None
 
 
 def format_of(file: ShardFile, decision: Decision) -> Format | None:
@@ -84,7 +84,7 @@ def format_of(file: ShardFile, decision: Decision) -> Format | None:
     if not is_named and is_side_file(shard.name, decision.layouts):
         return SideFile(LeftOut.SIDE_FILE)
     if preset := file_preset(file, source):
-        decision.add(layout_of_preset(preset.name, decision.blank))
+        decision.add(layout_of_preset(preset.name, decision.placeholder))
         return PresetFile(file, preset)
     # The columns of a text with tabs go by their numbers.
     named = (name for layout in decision.layouts for name in layout.reading.fields.names())
@@ -125,9 +125,9 @@ def records_of(file: ShardFile, found: Format, source: Source) -> Iterator[Any]:
 
 def _layout_of(file: ShardFile, found: Format, decision: Decision) -> Layout:
     if isinstance(found, PresetFile):
-        return layout_of_preset(found.preset.name, decision.blank)
+        return layout_of_preset(found.preset.name, decision.placeholder)
     if isinstance(found, SideFile) or decision.is_stream:
-        return decision.blank
+        return decision.placeholder
     records = records_of(file, found, decision.source)
     sample = list(islice(records, 1))
     if sample and (layout := decision.likely_layout(sample[0])):
@@ -135,7 +135,7 @@ def _layout_of(file: ShardFile, found: Format, decision: Decision) -> Layout:
     sample += islice(records, SAMPLE_RECORDS - 1)
     tried = decision.attempts(sample, records)
     used = Counter(each.layout for each in tried if not isinstance(each.found, RecordError))
-    layout = max(used, key=used.__getitem__, default=next(iter(decision.layouts), decision.blank))
+    layout = max(used, key=used.__getitem__, default=next(iter(decision.layouts), decision.placeholder))
     if layout.name == "rows":
         rows = [row for row, each in zip(sample, tried, strict=True) if each.layout is layout]
         refuse_contrary_order(Sample(rows, decision.source), layout)

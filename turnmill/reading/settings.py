@@ -8,11 +8,11 @@ from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.problems import FileError
 
 
-def refuse_idle_settings(source: Source, layouts: Sequence[Layout]) -> None:
+def refuse_unused_settings(source: Source, layouts: Sequence[Layout]) -> None:
     """Raises FileError for a setting that none of the layouts would follow."""
-    idle = [_idle(source, layout) for layout in layouts]
-    for name in idle[0] if idle else ():
-        if all(name in each for each in idle):
+    unused = [_unused(source, layout) for layout in layouts]
+    for name in unused[0] if unused else ():
+        if all(name in each for each in unused):
             kind = f"preset {layouts[0].preset!r}" if layouts[0].preset else f"layout {layouts[0].name!r}"
             raise FileError(f"has the {kind}, in which `{name}` would do nothing. Remove it.")
 
@@ -27,7 +27,7 @@ def without_remedies(source: Source, committed: Source) -> Source:
     return source.model_copy(update={"skip": skip, "ignore": ignore})
 
 
-def _idle(source: Source, layout: Layout) -> list[str]:
+def _unused(source: Source, layout: Layout) -> list[str]:
     name, used = layout.name, {part for part, given in layout.reading.fields if given} | {"records"}
     if used & {"turns", "text"}:
         used |= {"turns", "text"}  # either names a transcript, or a list of strings
@@ -45,4 +45,4 @@ def _idle(source: Source, layout: Layout) -> list[str]:
         "branches": source.branches != "best" and name != "tree",
     }
     fields = [f"fields.{part}" for part, given in source.fields if given and part not in used]
-    return fields + [setting for setting, is_idle in others.items() if is_idle]
+    return fields + [setting for setting, is_unused in others.items() if is_unused]

@@ -40,7 +40,7 @@ class _Part(NamedTuple):
 def read_spans(spans: Sequence[Span], source: Source, wanted: Sequence[str], files: Files) -> _Blocks:
     """Blocks in reading order, with small files packed together. `wanted` are the fields to keep."""
     decision = Decision(source, wanted)
-    decision.takes_rows = may_have_rows(source)
+    decision.can_gather = may_have_rows(source)
     return _joined_blocks(_read(_joined_files(_parts(spans, decision, files)), decision))
 
 
@@ -51,8 +51,8 @@ def read_records(records: Sequence[object], source: Source, wanted: Sequence[str
 
 def read_batches(batches: Sequence[Batch], decision: Decision, layout: Layout | None = None) -> _Blocks:
     """The blocks of some batches of one shard."""
-    shard, reader = batches[0].shards[0], decision.source.reader
-    part = _Part(shard, layout or decision.blank, lambda: (converted(batch, reader) for batch in batches))
+    reader, layout = decision.source.reader, layout or decision.placeholder
+    part = _Part(batches[0].shards[0], layout, lambda: (converted(batch, reader) for batch in batches))
     return _joined_blocks(_read([part], decision))
 
 

@@ -47,7 +47,7 @@ from turnmill.originals import ORIGINAL_ID, ORIGINAL_PREFIX
 from turnmill.reading.problems import blaming, refuse_too_many
 from turnmill.terminal import excerpt
 from turnmill.turns.merge import continues_turn, keep_turns, merge_speaker_turns
-from turnmill.turns.row_rules import MAY_BE_LATE, RowStatus, SortedRows, account_for, row_statuses
+from turnmill.turns.row_rules import MAY_BE_LATE, RowStatus, SortedRows, ledger_of_dropped, row_statuses
 
 # What earlier commits decided about a conversation. `kept_from` is the turn of its first training episode,
 # and `is_alike` says that it was dropped as a near-duplicate or a near leak.
@@ -155,7 +155,7 @@ def assemble_conversations(home_block: int, rows: pa.Table, source: Source) -> C
     """The block of the conversations that `reconcile_rows` gave to one home."""
     order = np.argsort(values(rows["home"]), kind="stable")
     accepted = values(rows["status"])[order] == RowStatus.ACCEPTED
-    ledger = account_for(rows.take(order[~accepted]))
+    ledger = ledger_of_dropped(rows.take(order[~accepted]))
 
     # A conversation that got only repeated or late rows has nothing new.
     order = order[accepted]

@@ -117,7 +117,7 @@ def row_statuses(rows: SortedRows, with_media: Hashes, source: Source, is_stream
     return status
 
 
-def account_for(dropped: pa.Table) -> Ledger:
+def ledger_of_dropped(dropped: pa.Table) -> Ledger:
     """The ledger of rows that the reader counted as used, and whose `status` says otherwise."""
     # The record of an exchange gave several rows, and is counted by its reply.
     dropped = dropped.filter(~_of_exchanges(dropped, Role.SYSTEM, Role.USER))
@@ -135,7 +135,7 @@ def account_for(dropped: pa.Table) -> Ledger:
 
 
 def count_of_row_reject(reject: Reject) -> Count | None:
-    """The count that has it, if it is one that `account_for` gives."""
+    """The count that has it, if it is one that `ledger_of_dropped` gives."""
     given = (status for status, why in _REASONS.items() if why == (reject.reason, reject.detail))
     return next((_COUNTS[status] for status in given), None)
 

@@ -1,1 +1,1 @@
-"""Settling a shard's format and layout from its start. Where two readings are plausible, both are named."""
+"""Finding a file's format and its records' layout. Where two are plausible, an error names both."""

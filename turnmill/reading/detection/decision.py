@@ -54,13 +54,13 @@ class Decision:
         self.is_stream = is_stream or source.pubsub is not None
         self._in_files = in_files and not self.is_stream
         self.layouts: list[Layout] = []
-        self.takes_rows = True
+        self.can_gather = True
         self._likely: dict[_Shape, Layout] = {}
-        self.blank = Layout("turns", source, self._wanted)  # stands in until there is a layout
+        self.placeholder = Layout("turns", source, self._wanted)  # until there is a layout
         named = [Reading(preset=source.preset)] if source.preset not in (None, "none") else []
         for reading in (*source.decided, *named, *source.readings):
             if reading.preset:
-                self.add(replace(layout_of_preset(reading.preset, self.blank), history=reading.history))
+                self.add(replace(layout_of_preset(reading.preset, self.placeholder), history=reading.history))
             else:
                 self.add(Layout.of(reading, source, self._wanted))
 
@@ -74,7 +74,7 @@ class Decision:
             self.layouts = sorted([*self.layouts, layout], key=lambda each: not each.preset)
 
     def attempt(self, record: Any) -> Attempt:
-        return attempt(record, self.layouts, self.blank)
+        return attempt(record, self.layouts, self.placeholder)
 
     def likely_layout(self, record: Any) -> Layout | None:
         """That of the first record with these keys, unless it is one of rows. It is what Arrow should try."""
@@ -126,14 +126,14 @@ class Decision:
 
     def _layout_for(self, sample: list[Any], own: list[Any], later: Iterable[Any]) -> Layout:
         if preset := record_preset(sample, self.source):
-            layout = layout_of_preset(preset.name, self.blank)
+            layout = layout_of_preset(preset.name, self.placeholder)
         else:
             layout = detect_layout(Sample(sample, self.source), self._wanted, later)
         if layout.name == "rows" and layout.continuation and not (layout.order or self._in_files):
             layout = replace(layout, name="pairs")
         if layout.needs_whole_file and not self._in_files:
             raise FileError("has utterances with no order. Name a counter or a time in `fields.order`.")
-        if layout.is_gathered and not self.takes_rows:
+        if layout.is_gathered and not self.can_gather:
             raise FileError(
                 "has one utterance a row, unlike the rest of its source. Give it a source of its own."
             )
@@ -156,11 +156,11 @@ def may_have_rows(source: Source) -> bool:
     return is_undecided or any(each.is_gathered for each in Decision(source).layouts)
 
 
-def attempt(record: Any, layouts: Sequence[Layout], blank: Layout) -> Attempt:
+def attempt(record: Any, layouts: Sequence[Layout], placeholder: Layout) -> Attempt:
     """By the first layout that the record fits."""
-    first = layouts[0] if layouts else blank
+    first = layouts[0] if layouts else placeholder
     if isinstance(record, RecordError | LeftOut):
-        return Attempt(first, record) if isinstance(record, RecordError) else Attempt(blank, [record])
+        return Attempt(first, record) if isinstance(record, RecordError) else Attempt(placeholder, [record])
     mismatch = None
     for layout in layouts:
         try:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.arrays import Flags, Ints, offsets_of, owners, run_sums, string_offsets, values
+from turnmill.arrays import Flags, Ints, changes, offsets_of, owners, run_sums, string_offsets, values
 from turnmill.blocks import FIELD_PREFIX, Conversations, Kind, Role, label_codes
 from turnmill.ledger import Count
 from turnmill.limits import MAX_UTTERANCES
@@ -23,7 +23,7 @@ from turnmill.reading.layouts.layout import Extras, Layout
 from turnmill.reading.layouts.messages import PLAIN, is_special, reply_in
 from turnmill.reading.layouts.order import order_column, parse_order
 from turnmill.reading.layouts.transcripts import MAY_BE_LABELLED, is_plainly_transcript
-from turnmill.reading.layouts.turns import early_results, time_path
+from turnmill.reading.layouts.turns import time_path
 from turnmill.reading.names import OPENING, plain_name
 from turnmill.reading.presets.spellings.chat_templates import MAY_BE_RENDERED
 from turnmill.reading.presets.spellings.envelopes import MAY_BE_WRAPPED
@@ -105,7 +105,8 @@ def _turns(records: pa.StructArray, sizes: Ints, items: pa.Array, layout: Layout
         if layout.order is None and (time := time_path(_example(items.type), layout)):
             require(_never_go_back(items, time, sizes, layout.source.dates != "month_first"))
         if "calls" in turns and "call_id" in turns:
-            require(_results_follow_calls(turns, sizes))
+            (key,) = layout.message_extras(_filled_keys(items))["calls"]
+            require(_results_follow_calls(column_at(items, (key,)), turns["call_id"], sizes))
         if "opening" in extras:  # where a user opens the turns, a `prompt` beside them is not the first
             spoken = np.flatnonzero(turns["role"] != Role.SYSTEM)
             firsts = spoken[np.unique(owners(offsets_of(sizes))[spoken], return_index=True)[1]]
@@ -135,11 +136,15 @@ def _never_go_back(messages: pa.StructArray, time: Path, sizes: Ints, day_first:
     return not values(pc.less(times[1:], times[:-1]))[within].any()
 
 
-def _results_follow_calls(turns: Columns, sizes: Ints) -> bool:
-    rows = np.flatnonzero(values(pc.or_(turns["calls"].is_valid(), turns["call_id"].is_valid())))
-    calls, results = (turns[name].take(rows).to_pylist() for name in ("calls", "call_id"))
-    conversations = pairwise(np.searchsorted(rows, offsets_of(sizes)).tolist())
-    return not any(early_results(calls[a:b], results[a:b]) for a, b in conversations if b > a + 1)
+def _results_follow_calls(lists: pa.Array, results: pa.Array, sizes: Ints) -> bool:
+    """Whether each id that a conversation calls stands in a call before it does in any result."""
+    calling = owners(offsets_of(values(pc.list_value_length(lists).fill_null(0))))
+    rows = np.concatenate([calling, np.flatnonzero(values(results.is_valid()))])
+    ids = pa.concat_arrays([key_column(column_at(lists.flatten(), ("id",))), results.drop_null()])
+    keys = owners(offsets_of(sizes))[rows] * len(ids) + values(ids.fill_null("").dictionary_encode().indices)
+    by_key = np.lexsort((rows, keys))
+    firsts = by_key[changes(keys[by_key])]
+    return not np.isin(keys[firsts[firsts >= len(calling)]], keys[: len(calling)]).any()
 
 
 def _pairs(records: pa.StructArray, layout: Layout, extras: Extras) -> tuple[Ints, Columns]:
@@ -151,6 +156,7 @@ def _pairs(records: pa.StructArray, layout: Layout, extras: Extras) -> tuple[Int
         context = trim(pc.binary_join_element_wise(trim(context), part, "\n"))
     require(len((layout.context or [()])[0]) == 1)
     require(not pc.match_substring_regex(context, rf"{_MAY_HOLD_TURNS}|(?s)^\s*\w+:.*:\s*$").true_count)
+    require("turns" not in extras or np.diff(string_offsets(trim(reply))).all())
     system = text_column(next(iter(prompts), pa.nulls(len(records)))).fill_null("")
     present = np.ones((len(records), 3), np.bool_)
     present[:, 0] = np.diff(string_offsets(trim(system))) > 0

@@ -117,7 +117,7 @@ def flag_text(value: Any) -> str:
 
 def is_bad(value: Any) -> bool:
     """Of the field that `fields.label` names."""
-    return bool(re.fullmatch(rf"{_BAD}|no|negative", flag_text(value)))
+    return value is not None and bool(re.fullmatch(rf"{_BAD}|no|negative", flag_text(value)))
 
 
 def is_unclear(key: str, value: Any) -> bool:

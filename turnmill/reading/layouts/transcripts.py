@@ -1,8 +1,7 @@
 """Conversations in one string, whose turns start with a label or a token, or end in a separator."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import Counter
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
@@ -19,18 +18,18 @@ from turnmill.reading.presets.spellings.ubuntu import is_separated, pieces_of, s
 from turnmill.reading.problems import LeftOut, MismatchError, Reason, refuse_too_many
 from turnmill.reading.values import NO_FIELD, at, dotted, is_prose, trimmed, unpacked
 
-TIME = (
+_TIME = (
     r"[\[(]?(?:[\d/.-]{6,10},?[\ T])?\d\d?:\d\d(?::\d\d)?(?:[.,]\d+)?(?:\s?[AaPp][Mm]|Z|[+-]\d\d:\d\d)?[\])]?"
 )
 _LABEL = re.compile(
     rf"""
-    (?: ^[ \t\ufeff\u200e]*+ (?P<stamp> {TIME}[ \t]+(?:-\ )?)? | (?=\#\#\#\ (?:Human|Assistant):) )
+    (?: ^[ \t\ufeff\u200e]*+ (?P<stamp> {_TIME}[ \t]+(?:-\ )?)? | (?=\#\#\#\ (?:Human|Assistant):) )
     (?: \[ (?P<square> [^\W\d][^\[\]\n]{{0,39}} ) \] (?!\() :?
       | < (?P<angle> [^\W\d][^<>\s]{{0,39}} ) > :?
       | (?:\#{{1,3}}\ ?|\*\*)?
         (?P<colon> [^\W\d][\w.'\u2019\#\ -]{{0,39}}? (?:\ \([^\W\d][^()\n]{{0,29}}\))?
           | (?(stamp) [^\s:][^:\n]{{0,39}}? | (?!)) )  # after a time stamp, anything is a name
-        \#? (?:\ {TIME})? (?:\*\*)? \ ? [:\uff1a] (?!//|(?<=\d:)\d) (?:\*\*)?
+        \#? (?:\ {_TIME})? (?:\*\*)? \ ? [:\uff1a] (?!//|(?<=\d:)\d) (?:\*\*)?
     )""",
     re.VERBOSE | re.MULTILINE,
 )
@@ -39,10 +38,10 @@ _IN_ONE_LINE = re.compile(
 )
 # For Arrow, which need show Python only the texts that start like this or hold a separator.
 MAY_BE_LABELLED = r"^\s*[^\n]{1,80}[:\]>\x{ff1a}]"
-_STAMPED = re.compile(rf"[ \t\u200e]*{TIME}[ \t]")
+_STAMPED = re.compile(rf"[ \t\u200e]*{_TIME}[ \t]")
 # A line that is only a time, or a subtitle's number and times. A bare `10:30` may be an answer.
-_STAMP_LINES = re.compile(rf"(?m)^(?:(?:\d+\n)?{TIME} --> .*|(?=[\[(]|\S+:\d\d:){TIME} *)$\n?")
-_EDGE_STAMP = re.compile(rf"\A\s*(?=[\[(]){TIME}|(?=[\[(]){TIME}\s*\Z")
+_STAMP_LINES = re.compile(rf"(?m)^(?:(?:\d+\n)?{_TIME} --> .*|(?=[\[(]|\S+:\d\d:){_TIME} *)$\n?")
+_EDGE_STAMP = re.compile(rf"\A\s*(?=[\[(]){_TIME}|(?=[\[(]){_TIME}\s*\Z")
 _NOTICE = re.compile(
     r"""(?ix) \W* (?:
         (?:[^\s.,!?]+\ ){1,4}? (?:has\ )? (?:joined|left|entered|quit) (?:\ the)?
@@ -62,6 +61,8 @@ class _Label(NamedTuple):
     """What starts a turn, such as `Ana:` or `[10:02] <bo>`."""
 
     speaker: str
+    name: str  # as `plain_name` has it
+    style: str | None
     start: int
     stop: int
 
@@ -115,9 +116,8 @@ def _without_notices(turns: list[Turn], is_stamped: bool) -> list[Turn]:
 def labelled_pair(prompt: str, reply: str, source: Source) -> list[tuple[str, str]]:
     """The turns of a prompt that is a transcript, and ends with the label of the reply's speaker."""
     found = _labels_in(prompt, source) if prompt.rstrip().endswith(":") else []
-    if len(found) < 2 or trimmed(prompt[: found[0].start] + prompt[found[-1].stop :]):
-        return []
-    if not all(names.is_role(label.speaker) for label in found):
+    is_chat = len(found) == _with_roles(found) > 1
+    if not is_chat or trimmed(prompt[: found[0].start] + prompt[found[-1].stop :]):
         return []
     said = [prompt[one.stop : other.start] for one, other in pairwise(found)]
     return [*zip((label.speaker for label in found), [*said, reply.removeprefix(prompt)], strict=True)]
@@ -147,11 +147,10 @@ def is_transcript(text: Any, source: Source, is_named: bool = False) -> bool:
     if source.separator in text if source.separator else separator_in(text) or len(rendered_turns(text)) > 1:
         return True
     found = _labels_in(text[:_CHARACTERS_JUDGED], source)
-    speakers = [plain_name(label.speaker) for label in found]
-    if len(set(speakers)) < 2 or text.count("\n", 0, found[0].start) > _TITLE_LINES:
+    if len({label.name for label in found}) < 2 or text.count("\n", 0, found[0].start) > _TITLE_LINES:
         return False
     # The headings of a form look like labels too, but they are not roles and never come back.
-    if is_named or len(set(speakers)) < len(speakers) or sum(name in names.ROLES for name in speakers) > 1:
+    if is_named or _recur(found) or _with_roles(found) > 1:
         return True
     lines = [line for line in text.split("\n") if line.strip()]
     return len(lines) == len(found) and all(is_prose(line.partition(":")[2]) for line in lines)
@@ -163,10 +162,8 @@ def is_transcript_file(text: str, source: Source) -> bool:
         return True
     text = text[:_CHARACTERS_JUDGED]
     found, lines = _labels_in(text, source), sum(bool(line.strip()) for line in text.split("\n"))
-    if 1 < len(found) == lines:
-        return True
-    has_roles = any(names.is_role(label.speaker) for label in found)
-    return is_transcript(text, source) and (has_roles or 4 * len(found) >= lines)
+    is_dense = _with_roles(found) > 0 or 4 * len(found) >= lines
+    return 1 < len(found) == lines or (is_dense and is_transcript(text, source))
 
 
 def is_plainly_transcript(text: str, source: Source) -> bool:
@@ -178,56 +175,59 @@ def is_plainly_transcript(text: str, source: Source) -> bool:
 
 def _opening_label(text: str, source: Source) -> _Label | None:
     space = len(text) - len(text.lstrip())
-    label = next(_candidates(text[space : space + 100], source), None)
-    return label[1]._replace(stop=space + label[1].stop) if label and label[1].start == 0 else None
+    found = _candidates(text[space : space + 100], source)
+    return found[0]._replace(stop=space + found[0].stop) if found and found[0].start == 0 else None
 
 
 def _labels_in(text: str, source: Source) -> list[_Label]:
     """The labels that start turns."""
     if text.startswith(hh_rlhf.OPENING) and not source.speakers:
-        return _labels_by(hh_rlhf.LABEL, text)
-    candidates = list(islice(_candidates(text, source), MAX_UTTERANCES + 1))
-    refuse_too_many(len(candidates), "a transcript")
+        return _matches(hh_rlhf.LABEL, text)
+    candidates = _candidates(text, source)
     if len(candidates) == 1 and _IN_ONE_LINE.match(text) and not source.speakers:
-        return _labels_by(_IN_ONE_LINE, text)
-    styles: dict[str | None, list[_Label]] = defaultdict(list)
-    for style, label in candidates:
-        styles[style].append(label)
-    # A heading above the conversation may be written in another way.
-    found = next(filter(_is_conversation, styles.values()), next(iter(styles.values()), []))
-    with_roles = {plain_name(name) for name in source.roles}.union(names.ROLES, names.THIRD_PARTIES)
+        return _matches(_IN_ONE_LINE, text)
+    # A heading above the conversation may be written in another style.
+    styles = dict.fromkeys(label.style for label in candidates)
+    groups = [[label for label in candidates if label.style == style] for style in styles] or [[]]
+    found = next((each for each in groups if _recur(each) or _with_roles(each)), groups[0])
+    known = {*map(plain_name, source.roles), *names.ROLES, *names.THIRD_PARTIES}
     if _is_with_a_model(found) and not source.speakers:
-        return [label for label in found if plain_name(label.speaker) in with_roles]
-    known = with_roles.union(plain_name(label.speaker) for label in found)
-    return [label for _, label in candidates if plain_name(label.speaker) in known]
+        return [label for label in found if label.name in known]
+    known.update(label.name for label in found)
+    return [label for label in candidates if label.name in known]
 
 
-def _labels_by(pattern: re.Pattern[str], text: str) -> list[_Label]:
-    return [_Label(m["colon"], *m.span()) for m in islice(pattern.finditer(text), MAX_UTTERANCES + 1)]
+def _matches(pattern: re.Pattern[str], text: str) -> list[_Label]:
+    found = list(islice(pattern.finditer(text), 2 * MAX_UTTERANCES))
+    refuse_too_many(len(found) // 2 + 1, "a transcript")
+    named = ((match[match.lastgroup or 0].strip(), match) for match in found)
+    return [_Label(name, plain_name(name), match.lastgroup, *match.span()) for name, match in named]
+
+
+def _candidates(text: str, source: Source) -> list[_Label]:
+    found = _matches(_LABEL, text)
+    if listed := {*map(plain_name, source.speakers)}:
+        return [label for label in found if label.name in listed]
+    given, uses = {*map(plain_name, source.roles)}, Counter(label.speaker for label in found)
+    return [
+        label
+        for label in found
+        if label.name in given
+        or _could_be_name(label.speaker, uses[label.speaker] > 1 or bool(_STAMPED.match(text, label.start)))
+    ]
 
 
 def _is_with_a_model(found: list[_Label]) -> bool:
-    spoken = {plain_name(label.speaker) for label in found}
+    spoken = {label.name for label in found}
     return not spoken.isdisjoint(names.MODEL_LABELS) and not spoken.isdisjoint(names.PROMPTER_LABELS)
 
 
-def _is_conversation(found: list[_Label]) -> bool:
-    """Whether a speaker comes back, or has a role."""
-    speakers = {plain_name(label.speaker) for label in found}
-    return len(speakers) < len(found) or not speakers.isdisjoint(names.ROLES)
+def _recur(found: list[_Label]) -> bool:
+    return len({label.name for label in found}) < len(found)
 
 
-def _candidates(text: str, source: Source) -> Iterator[tuple[str | None, _Label]]:
-    listed = {plain_name(name) for name in source.speakers}
-    given = {plain_name(name) for name in source.roles}
-    matches = list(islice(_LABEL.finditer(text), 2 * MAX_UTTERANCES))
-    refuse_too_many(len(matches) // 2 + 1, "a transcript")
-    uses = Counter(match[match.lastgroup or 0] for match in matches)
-    for match in matches:
-        speaker = match[match.lastgroup or 0].strip()
-        name, is_likely = plain_name(speaker), bool(match["stamp"]) or uses[speaker] > 1
-        if name in listed if listed else name in given or _could_be_name(speaker, is_likely):
-            yield match.lastgroup, _Label(speaker, *match.span())
+def _with_roles(found: list[_Label]) -> int:
+    return sum(label.name in names.ROLES for label in found)
 
 
 def _could_be_name(label: str, is_likely: bool) -> bool:

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from turnmill.ledger import Count
+from turnmill.ledger import LEFT_OUT_AS, Count
 from turnmill.reading.formats.batches import Batch, reject_of
 from turnmill.reading.layouts.building import Conversation, Item, Turn
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.messages import has_content, turns_of
 from turnmill.reading.presets.spellings.oasst import rank_of
-from turnmill.reading.problems import MismatchError, Reason, RecordError
+from turnmill.reading.problems import LeftOut, MismatchError, Reason, RecordError
 from turnmill.reading.shards import Shard
 from turnmill.reading.values import as_json, as_key, at, dotted, trimmed
 
@@ -53,7 +53,9 @@ def read_linked_rows(batches: Iterable[Batch], shard: Shard, layout: Layout) -> 
         yield from batch.rejects
         for index, row in enumerate(batch.values()):
             try:
-                if not _add_row(nodes, row, int(batch.numbers[index]), layout):
+                if isinstance(row, LeftOut):
+                    yield from (Count.LEFT_OUT, LEFT_OUT_AS + row)
+                elif not _add_row(nodes, row, int(batch.numbers[index]), layout):
                     yield Count.REPEATED_ROWS
             except RecordError as error:
                 yield batch.reject(index, error)

@@ -65,9 +65,7 @@ def turns_of_messages(items: list[Any], layout: Layout) -> list[Turn]:
     turns = messages.turns_of_all(_in_order(items, layout), layout)
     if not any(turn.call_id or turn.reasoning for turn in turns):
         return turns
-    early = early_results([turn.calls for turn in turns], [turn.call_id for turn in turns])
-    places = sorted(range(len(turns)), key=lambda place: early[place] + 0.5 if place in early else place)
-    return _with_reasoning_attached([turns[place] for place in places])
+    return _with_reasoning_attached(_results_after_calls(turns))
 
 
 def turns_of_reply(reply: Any, layout: Layout, message: Any = None) -> list[Turn]:
@@ -220,14 +218,15 @@ def _on_last_branch(items: list[Any], parent: Path, layout: Layout) -> list[Any]
     return [item if place in kept else item | {"discarded": True} for place, item in enumerate(items)]
 
 
-def early_results(calls: list[str | None], call_ids: list[str | None]) -> dict[int, int]:
-    """The place of each result that stands before its call, and of that call. Calls may share an id."""
-    places: dict[str | None, list[int]] = defaultdict(list)
-    for place, listed in enumerate(calls):
-        for call_id in _CALL_ID.findall(listed) if listed else ():
-            places[call_id].append(place)
-    results = enumerate(map(places.get, call_ids))
-    return {place: called.pop(0) for place, called in results if called and called[0] > place}
+def _results_after_calls(turns: list[Turn]) -> list[Turn]:
+    """A result that stands before its call goes right after it. Some logs give every call the same id."""
+    calls: dict[str | None, list[int]] = defaultdict(list)
+    for place, turn in enumerate(turns):
+        for call_id in _CALL_ID.findall(turn.calls) if turn.calls else ():
+            calls[call_id].append(place)
+    due = enumerate([calls.get(turn.call_id) for turn in turns])
+    ranks = [called.pop(0) + 0.5 if called and called[0] > place else place for place, called in due]
+    return [turns[place] for place in sorted(range(len(turns)), key=ranks.__getitem__)]
 
 
 def _with_reasoning_attached(turns: list[Turn]) -> list[Turn]:
