@@ -44,7 +44,7 @@ def costs(shards: int, commits: int) -> dict[str, dict[str, float]]:
             bucket.counts.clear()
             bucket.downloads.clear()
             start = time.process_time()
-            watcher.turn({})
+            watcher.poll({})
             spent = round(1000 * (time.process_time() - start))
             return bucket.counts + Counter(
                 {"dataset.json downloads": bucket.downloads[CATALOG], "CPU ms": spent}

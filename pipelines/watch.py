@@ -43,7 +43,7 @@ def watch(
                 lock.close()
                 _wait_for_removal(config.output, config.watch.settle_seconds)
                 watcher = watcher.started_again(lock.enter_context(writing(config, runner)))
-            pause = watcher.turn(inboxes)
+            pause = watcher.poll(inboxes)
             from_step = watcher.from_step
             time.sleep(pause)
     # A lost lock also arrives as Ctrl-C. Letting go of it first tells the two apart.

@@ -1,4 +1,4 @@
-"""One turn of `turnmill watch`: listing, committing what is ready, and planning when that is due."""
+"""One poll of `turnmill watch`: listing, committing what is ready, and planning when that is due."""
 
 import math
 import time
@@ -83,8 +83,8 @@ class Watcher:
             sweep(writer.store, Catalog(FORMAT_VERSION), found)
         return Watcher(writer, self._reporter, clock=self._clock)
 
-    def turn(self, inboxes: Mapping[str, Inbox]) -> float:
-        """Commit what is ready, and return the seconds until the next turn."""
+    def poll(self, inboxes: Mapping[str, Inbox]) -> float:
+        """Commit what is ready, and return the seconds until the next poll."""
         config, listing_took = self._writer.config, 0.0
         try:
             for name, inbox in inboxes.items():
@@ -143,7 +143,7 @@ class Watcher:
                 return self._commit(ready, plan)
             except ShardChanged:
                 self._polled.forget()
-                return None  # the next turn lists it as it is then
+                return None  # the next poll lists it as it is then
             except (ShardError, UsageError) as error:
                 self._polled.forget()
                 blamed = suspects(error, ready, self._records)
@@ -155,7 +155,7 @@ class Watcher:
                 ):
                     problem = error.problem if isinstance(error, ShardError) else error
                     self._reporter.warn(f"Set aside until it changes: {blamed[0][1]}: {problem}")
-                # Of several suspects, these have their own try at the next turn.
+                # Of several suspects, these have their own try at the next poll.
                 for key in blamed[len(blamed) // 2 :]:
                     del ready[key]
         return None
@@ -171,8 +171,8 @@ class Watcher:
         for record in rotated_away(self._records, records):
             self._reporter.warn(f"The old {record.path} was rotated away. Its rows are kept.")
         self._catalog, self._records = after, records
-        self._arrivals.follow(records)
-        self._arrivals.settle(ready, self._clock())
+        self._arrivals.set_committed(records)
+        self._arrivals.mark_offered(ready, self._clock())
         if plan:
             self._planned, self.from_step = (self._clock(), after), None
         self._reporter.committed(before, after)

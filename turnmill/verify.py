@@ -46,7 +46,7 @@ def find_damage(store: Store, catalog: Catalog) -> list[str]:
     return [*problems, *_folder_problems(store, catalog), *_count_problems(catalog)]
 
 
-def is_unfinished(store: Store) -> bool:
+def has_pending_run(store: Store) -> bool:
     """Whether a run is under way or was killed. Its files are then no damage to the last commit."""
     return any(store.files.stat(store.path(name)) for name in (JOB, LOCK))
 
@@ -172,7 +172,7 @@ def _manifest_problems(store: Store, catalog: Catalog) -> Iterator[str]:
 
 def _folder_problems(store: Store, catalog: Catalog) -> list[str]:
     """What lies beside the committed files. It can be judged only while nothing is being written."""
-    if is_unfinished(store):
+    if has_pending_run(store):
         return []
     stale = set(stale_derived_files(store, catalog))
     if store.find(CARD):
@@ -186,7 +186,7 @@ def _folder_problems(store: Store, catalog: Catalog) -> list[str]:
             for name in uncommitted_files(store, catalog)
         ),
     ]
-    return [] if problems and (is_unfinished(store) or store.catalog() != catalog) else problems
+    return [] if problems and (has_pending_run(store) or store.catalog() != catalog) else problems
 
 
 def _count_problems(catalog: Catalog) -> Iterator[str]:

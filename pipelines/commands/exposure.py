@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -49,29 +49,24 @@ def exposure(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Say how often the model has seen the data at a step."""
-    if (
-        sum(each is not None for each in (episode, conversation, text, contains, regex, evaluation)) + totals
-        > 1
-    ):
+    lookups: list[tuple[Any, Callable[..., Answer], Callable[[Answer], None]]] = [
+        (episode, Exposure.episode, print_episode),
+        (conversation, Exposure.conversation, print_conversation),
+        (text, Exposure.text, print_text),
+        (contains, Exposure.contains, print_phrase),
+        (regex, Exposure.regex, print_phrase),
+        (evaluation, partial(Exposure.evaluation, field=field), print_evaluation),
+    ]
+    if len(asked := [each for each in lookups if each[0] is not None]) + totals > 1:
         raise UsageError(
             "Give only one of --episode, --conversation, --text, --contains, --regex, --eval and --totals."
         )
     if field is not None and evaluation is None:
         raise UsageError("--field names the field of an evaluation set. Give the set with --eval.")
     seen = Exposure(dataset, plan)
-    show: Callable[[Answer], None]
-    if episode is not None:
-        answer, show = seen.episode(episode, step, world_size=world_size), print_episode
-    elif conversation is not None:
-        answer, show = seen.conversation(conversation, step, world_size=world_size), print_conversation
-    elif text is not None:
-        answer, show = seen.text(text, step, world_size=world_size), print_text
-    elif contains is not None:
-        answer, show = seen.contains(contains, step, world_size=world_size), print_phrase
-    elif regex is not None:
-        answer, show = seen.regex(regex, step, world_size=world_size), print_phrase
-    elif evaluation is not None:
-        answer, show = seen.evaluation(evaluation, step, field=field, world_size=world_size), print_evaluation
+    if asked:
+        [(sought, look_up, show)] = asked
+        answer = look_up(seen, sought, step, world_size=world_size)
     elif totals:
         answer, show = seen.totals(step), partial(print_totals, settings=seen.settings)
     else:

@@ -5,7 +5,7 @@ from turnmill.files import absolute
 from turnmill.pipelines.commands.arguments import Dataset
 from turnmill.store.folder import Store
 from turnmill.terminal import say
-from turnmill.verify import find_damage, is_unfinished, unscreened_leaks
+from turnmill.verify import find_damage, has_pending_run, unscreened_leaks
 
 
 def verify(dataset: Dataset) -> None:
@@ -28,5 +28,5 @@ def verify(dataset: Dataset) -> None:
         f"{store.root} is whole: {catalog.episodes('train'):,} training and "
         f"{catalog.episodes('validation'):,} validation episodes, with no duplicate{leaks}"
     )
-    if is_unfinished(store):
+    if has_pending_run(store):
         say("A run is under way or was stopped; the next one finishes its work.")

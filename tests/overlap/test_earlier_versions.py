@@ -17,7 +17,7 @@ def rows(name, first, *texts):
     return [(name, n, ("user", "assistant")[n % 2], text) for n, text in enumerate(texts, first)]
 
 
-def test_a_near_leak_takes_its_early_stages_out_of_validation(logs, out):
+def test_a_near_leak_takes_its_earlier_versions_out_of_validation(logs, out):
     train = write_messages(logs / "train.jsonl", [chat("Hi", "Hello", LONG, "one"), chat("Open?", "Yes")])
     sources = [train, {"path": logs / "held", "split": "validation"}]
     write_rows(logs / "held/1.csv", [*rows("r", 0, "Hey", "Howdy"), *rows("s", 0, "Shut?", "No")])
@@ -30,7 +30,7 @@ def test_a_near_leak_takes_its_early_stages_out_of_validation(logs, out):
     assert len(read_pairs(out, "validation")) == 4
 
 
-def test_a_protected_item_retires_the_early_stages(tmp_path, logs, out):
+def test_a_protected_item_retires_the_earlier_versions(tmp_path, logs, out):
     (tmp_path / "eval.jsonl").write_text(json.dumps({"question": LONG, "answer": "4"}) + "\n")
     protect = [{"path": str(tmp_path / "eval.jsonl")}]
     write_rows(logs / "1.csv", [*rows("r", 0, "Hi", "Hello"), *rows("s", 0, "Hi", "Hello")])
@@ -62,7 +62,7 @@ def test_a_survivor_that_grows_does_not_give_way_to_its_own_twin(logs, out):
     assert [continuation for _, continuation in read_pairs(out)] == ["one", "Thanks"]
 
 
-def test_a_record_that_extends_a_survivor_is_no_stage_of_it(tmp_path, logs, out):
+def test_a_record_that_extends_a_survivor_is_no_version_of_it(tmp_path, logs, out):
     write_messages(logs / "1.jsonl", [chat(LONG, "one"), chat(LONG, "two")])
     build([logs], out, near_duplicates=0.8)
     write_messages(logs / "2.jsonl", [chat(LONG, "one", "Thanks", "Bye")])

@@ -53,7 +53,7 @@ def watch(config, workers):
         watcher = Watcher(writer, reporter, clock=lambda: reporter.now)
         for seconds in _TURN_SECONDS:
             reporter.now += seconds
-            watcher.turn({})
+            watcher.poll({})
     if problems:
         raise TurnmillError(problems[0])
 

@@ -16,7 +16,7 @@ os.environ["PUBSUB_EMULATOR_HOST"] = os.environ.get("TURNMILL_TEST_PUBSUB", "127
 
 
 class Driven:
-    """A `Watcher` that takes a turn only when told, at the time that it is told."""
+    """A `Watcher` that polls only when told, at the time that it is told."""
 
     def __init__(self, writer, from_step, stop):
         self.stop = stop
@@ -30,10 +30,10 @@ class Driven:
         self.commits.append(after)
 
     def wait(self, seconds=3):
-        """A turn now, and one after that time."""
-        self.watcher.turn(self.inboxes)
+        """A poll now, and one after that time."""
+        self.watcher.poll(self.inboxes)
         self.now += seconds
-        self.watcher.turn(self.inboxes)
+        self.watcher.poll(self.inboxes)
 
 
 @pytest.fixture

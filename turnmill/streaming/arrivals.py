@@ -46,14 +46,14 @@ class Arrivals:
         self._arrivals: dict[Key, _Arrival] = {}
         self._unchanged: dict[Key, Shard] = {}
         self._inodes: dict[Key, int] = {}  # of the files as they were committed
-        self.follow(committed)
+        self.set_committed(committed)
 
     @property
     def settling_seconds(self) -> float:
         """After this long, a finished file of any format is ready."""
         return self._settings.settle_seconds * _TEXT_SETTLES
 
-    def follow(self, committed: Iterable[ShardRecord]) -> None:
+    def set_committed(self, committed: Iterable[ShardRecord]) -> None:
         self._committed = {(each.source, each.path): each for each in committed}
 
     def ready(self, found: Listing, now: float) -> Ready:
@@ -97,7 +97,7 @@ class Arrivals:
             key[1] for key, shard in ready.items() if shard.inode and self._inodes.get(key) == shard.inode
         }
 
-    def settle(self, offered: Ready, now: float) -> None:
+    def mark_offered(self, offered: Ready, now: float) -> None:
         """These were committed or set aside, and are not offered again until there is more of them."""
         for key, shard in offered.items():
             if arrival := self._arrivals.get(key):
@@ -115,7 +115,7 @@ class Arrivals:
         if others and arrival.waits_for is None:
             arrival.waits_for, arrival.waiting_since = others, now
             return False
-        self.settle({key: offered[key]}, now)
+        self.mark_offered({key: offered[key]}, now)
         return True
 
     def _waiting(self) -> dict[Key, _Arrival]:
@@ -172,7 +172,7 @@ def _continued(last: _Arrival | None, shard: Shard, now: float) -> _Arrival:
         return _Arrival(shard, now, now)
     if last.shard == shard:
         return last
-    # A log that never pauses still gets its turn.
+    # A log that never pauses is still committed in time.
     since = last.waiting_since if last.offered < last.shard.size else now
     is_reopened = last.is_reopened or last.was_closed
     return _Arrival(

@@ -62,7 +62,7 @@ class Inbox:
                 self._write(bodies)
             published = published or [self._watermark.now + seconds] * len(bodies)
             self._watermark.observe(published, seconds)
-            self._sort(bodies, published)
+            self._route(bodies, published)
             self._release()
 
     def land(self) -> list[Message]:
@@ -96,7 +96,7 @@ class Inbox:
                     "name another folder in TMPDIR."
                 ) from error
 
-    def _sort(self, bodies: Iterable[bytes], published: Iterable[float]) -> None:
+    def _route(self, bodies: Iterable[bytes], published: Iterable[float]) -> None:
         for message, at in zip(map(self._reader.read, bodies), published, strict=False):
             if message.conversation:
                 self._holding.add(message, at)
@@ -142,4 +142,4 @@ class Inbox:
                         "or delete it to go on without them."
                     ) from error
                 self._watermark.observe([written], 0)  # no message in it was published later
-                self._sort(bodies, repeat(written))
+                self._route(bodies, repeat(written))

@@ -29,18 +29,18 @@ class HeldState(NamedTuple):
     size: int = 0
 
     def after(self, message: Message) -> "HeldState":
-        progress = self._replace(
+        state = self._replace(
             has_ended=self.has_ended or message.ends, size=self.size + encoded_size(message)
         )
         if message.order is None:
-            return progress
+            return state
         place, fraction = message.order
         is_count = not fraction and 0 <= place <= MAX_UTTERANCES
         if message.kind == "marker":
-            return progress._replace(reaches=place) if is_count else progress
+            return state._replace(reaches=place) if is_count else state
         if not is_count:
-            return progress._replace(is_counted=False)
-        return progress._replace(places=self.places | 1 << place, knows_last=self.knows_last or message.ends)
+            return state._replace(is_counted=False)
+        return state._replace(places=self.places | 1 << place, knows_last=self.knows_last or message.ends)
 
     def wait(self, settings: Release) -> float:
         """The seconds of silence after which the messages are released."""

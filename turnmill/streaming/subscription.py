@@ -82,7 +82,7 @@ class Subscription:
             except Exception as error:
                 if self._closing.is_set():
                     return
-                if (problem := self._passing_problem(error)) is None:
+                if (problem := self._transient_problem(error)) is None:
                     return
                 if not pause:
                     self._warn(f"{problem} Trying again. The messages wait in the subscription.")
@@ -115,7 +115,7 @@ class Subscription:
                     timeout=_ACKNOWLEDGE_SECONDS,
                 )
 
-    def _passing_problem(self, error: Exception) -> str | None:
+    def _transient_problem(self, error: Exception) -> str | None:
         """What to say of a failure that may pass. Any other is kept for `check`."""
         from google.api_core import exceptions
 
