@@ -147,3 +147,10 @@ def test_conversation_with_an_image_goes_as_a_whole(tmp_path):
     text = lines(*({"chat_id": key, "role": "user", "content": content} for key, content in contents))
     found = read(write(tmp_path, "a.jsonl", text))
     assert (found.texts, found.counts["media"]) == ([["Hello"]], 3)
+
+
+def test_file_that_is_one_conversation_goes_whole_for_an_image(tmp_path):
+    write(tmp_path, "a.csv", "role,text,image\nuser,What is this?,a.jpg\nassistant,A kiln.,\nuser,Thanks.,\n")
+    write(tmp_path, "b.csv", "role,text,image\nuser,Hello,\nassistant,Hi,\n")
+    found = read(tmp_path, fields={"id": []})
+    assert (found.texts, found.counts["media"]) == ([["Hello", "Hi"]], 3)

@@ -95,7 +95,7 @@ class BatchReader:
             found = RecordError(Reason.UNUSABLE, f"it {found}")
         if isinstance(found, RecordError):
             yield batch.reject(index, found, layout.id_of(record, key))
-            if found.reason == Reason.MEDIA and layout.is_gathered:
+            if found.reason == Reason.MEDIA and layout.name == "rows":
                 yield Conversation([], record=record, index=index, is_media=True)
             return
         outcome = Count.EMPTY_ROWS

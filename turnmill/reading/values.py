@@ -79,7 +79,7 @@ def is_name(value: Any) -> bool:
 
 
 def is_blank(value: Any) -> bool:
-    return value is None or value != value or (isinstance(value, str | list | dict) and not value)
+    return not value if isinstance(value, (str, list, dict)) else value is None or value != value
 
 
 def is_prose(value: Any) -> bool:

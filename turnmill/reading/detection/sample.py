@@ -13,6 +13,7 @@ from turnmill.terminal import excerpt
 Test = Callable[[Any], bool]
 _DEPTH = 3
 _LISTED = 30
+_CHOSEN = frozenset(CHOSEN)
 
 
 class Sample:
@@ -92,7 +93,7 @@ class Sample:
         if path or not isinstance(value, dict):
             self.fields[path] += () if is_blank(value) else (value,)
         if isinstance(value, dict) and len(path) < _DEPTH:
-            is_preference = any(plain_name(key) in CHOSEN for key in value)
+            is_preference = not _CHOSEN.isdisjoint(map(plain_name, value))
             for key, inner in value.items():
                 if not (is_preference and plain_name(key) in REJECTED):
                     self._add(inner, (*path, key))

@@ -99,9 +99,7 @@ _OF_PAIRS: tuple[_Rule, ...] = (
     *_OF_CALLS,
 )
 _OF_TRL: tuple[_Rule, ...] = (("label", "false", LeftOut.BAD), ("weight", r"false|0", Flag.NO_LOSS))
-_ANY_NAME = re.compile(
-    "|".join(rule[0] for rule in _OF_CHAT_MESSAGES + _OF_RECORDS + _OF_REPLIES + _OF_PAIRS)
-)
+_ANY_NAME = re.compile("|".join(key for key, *_ in _OF_CHAT_MESSAGES + _OF_RECORDS + _OF_REPLIES + _OF_PAIRS))
 
 
 def is_flag(key: str) -> bool:

@@ -27,12 +27,12 @@ def group_rows(read: Callable[[], Iterator[Rows]], layout: Layout) -> Iterator[C
     """Conversations in the order of their first rows. `read` gives the file's rows from the start."""
     seen: list[pa.StructArray] = []
     remembered: list[Rows] = []
-    with_media: set[str | None] = set()
+    with_media: list[int] = []
     size = 0
     for rows in read():
         seen.append(rows.table["identity"].value_counts())
         refuse_too_many(pc.max(seen[-1].field("counts")).as_py() or 0, "an id")
-        with_media.update(each.conversation_id for each in rows.ledger.rejects if each.reason == Reason.MEDIA)
+        with_media += rows.table["identity"].filter(rows.table["order"].is_null()).to_pylist()
         size += rows.table.nbytes + REJECT_CHARACTERS * len(rows.ledger.rejects)
         remembered = [*remembered, rows] if size <= tuning.REMEMBERED_ROW_BYTES else []
     if not seen:
@@ -69,15 +69,15 @@ def _schedule(seen: list[pa.StructArray]) -> tuple[Hashes, Ints, Ints]:
     return identities, ranks, np.maximum.accumulate(last_step)
 
 
-def _without_media(rows: Rows, ids: set[str | None]) -> tuple[pa.Table, Ledger]:
-    """A conversation that needs an image goes as a whole."""
-    if not ids:
+def _without_media(rows: Rows, identities: list[int]) -> tuple[pa.Table, Ledger]:
+    """A conversation that needs an image goes as a whole. Its row without an order is rejected already."""
+    if not identities:
         return rows.table, rows.ledger
-    lost = np.array([each in ids for each in rows.table["id"].to_pylist()], np.bool_)
+    lost = np.isin(values(rows.table["identity"]), np.array(identities, np.uint64))
     why = Reason.MEDIA.value, "another row of its conversation has media"
     rejects = [
         Reject(row["shard"], row["record"], *why, row["text"][:REJECT_CHARACTERS], row["id"])
-        for row in rows.table.filter(lost).to_pylist()
+        for row in rows.table.filter(lost & values(rows.table["order"].is_valid())).to_pylist()
     ]
     counts = {Count.MEDIA: len(rejects), Count.RECORDS_USED: -len(rejects)}
     return rows.table.filter(~lost), rows.ledger.plus(counts, rejects)

@@ -94,7 +94,7 @@ class Layout:
 
     @property
     def groups_rows(self) -> bool:
-        """Whether utterances have no order but that of their file."""
+        """Whether utterances have no order but that of their file, and so are grouped within it."""
         return self.name == "rows" and not (self.order or self.continuation)
 
     @property

@@ -27,6 +27,7 @@ from turnmill.strings import trim
 
 _SCHEMA = pa.unify_schemas([ROW_SCHEMA, TURN_SCHEMA])
 _BETWEEN_IDS = "\x1f"
+_SCATTER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def require_id_and_order(row: Any, layout: Layout) -> None:
@@ -102,27 +103,30 @@ def rows_of_items(items: Iterable[Item], batch: Batch, layout: Layout) -> Rows:
 def _rows(cells: dict[str, Any], ids: list[pa.Array], found: Collected, batch: Batch, layout: Layout) -> Rows:
     """`cells` has the turns, with each one's index in the batch, its order as text, and its digest."""
     index, texts, digest = np.asarray(cells.pop("index")), cells.pop("order"), np.asarray(cells.pop("digest"))
-    shards, is_by_line = batch.shard_labels().take(index), not layout.order and not layout.groups_rows
+    shards, lines = batch.shard_labels().take(index), batch.numbers[index]
     ids = ids or [shards.dictionary_decode()]  # with `id: []`, the file is the conversation
-    identity = pc.binary_join_element_wise(*ids, *[shards.dictionary_decode()] * is_by_line, _BETWEEN_IDS)
+    # The lines of two files cannot be put in one order.
+    scope = [shards.dictionary_decode()] if layout.is_gathered and not layout.order else []
+    order, fraction, has_order = lines, np.zeros(len(index)), np.ones(len(index), np.bool_)
+    if layout.order:
+        order, fraction, has_order = parse_order(texts, layout.dates != "month_first")
+    is_media = np.isin(index, [each.index for each in found.conversations if each.is_media])
+    if layout.dates == "time_of_day" and layout.is_gathered:
+        cells = {DAY_LENGTH: day_lengths(texts)} | cells
+    seed = xxh3_64_intdigest(layout.source.name.encode())
     cells |= {
         "id": pc.binary_join_element_wise(*ids, "/"),
-        "identity": _hashes(identity, xxh3_64_intdigest(layout.source.name.encode())),
+        "identity": _hashes(pc.binary_join_element_wise(*ids, *scope, _BETWEEN_IDS), seed),
+        "order": pa.array(order, mask=is_media),
+        "order_fraction": fraction,
+        # The order counts as a number, so that two spellings of one time are equal.
+        "row_digest": digest + order.view(np.uint64) * _SCATTER + fraction.view(np.uint64),
         "shard": shards,
-        "record": batch.numbers[index],
+        "record": lines,
     }
-    has_id = has_order = values(cells["id"].is_valid())
-    is_media = np.isin(index, [each.index for each in found.conversations if each.is_media])
-    if not layout.groups_rows:
-        given = pa.array(cells["record"]).cast(pa.string()) if is_by_line else texts
-        order, fraction, has_order = parse_order(given, layout.dates != "month_first")
-        # As a number, so that two spellings of one time are equal.
-        digest = digest + order.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + fraction.view(np.uint64)
-        cells |= {"order": pa.array(order, mask=is_media), "order_fraction": fraction, "row_digest": digest}
-    if layout.dates == "time_of_day" and not layout.groups_rows:
-        cells = {DAY_LENGTH: day_lengths(texts)} | cells
-    is_used, is_first = has_id & has_order & ~is_media, changes(index)
-    for row in np.flatnonzero(is_first & ~is_used & ~is_media):
+    has_id = values(cells["id"].is_valid())
+    is_used = has_id & has_order & ~is_media
+    for row in np.flatnonzero(changes(index) & ~is_used & ~is_media):
         own_id = cells["id"][row].as_py()
         found.rejects.append(batch.reject(index[row], _problem(own_id, texts[row].as_py(), layout), own_id))
     found.counts[Count.RECORDS_USED] = int(np.count_nonzero(changes(index[is_used])))
