@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 
 
 def is_debugging() -> bool:
@@ -14,3 +15,10 @@ def set_up_logging() -> None:
         logging.basicConfig(level=logging.INFO)
     else:
         logging.basicConfig(handlers=[logging.NullHandler()])
+        threading.excepthook = _print_own_failures
+
+
+def _print_own_failures(failure: threading.ExceptHookArgs) -> None:
+    """Beam's threads fail too when their job does, and may outlive it. The job's error gives the cause."""
+    if failure.thread and failure.thread.name.startswith("turnmill-"):
+        threading.__excepthook__(failure)

@@ -36,7 +36,7 @@ def require_pubsub() -> Any:
 @contextmanager
 def pulling(name: str, inbox: Inbox, warn: Callable[[str], None]) -> Iterator["Subscription"]:
     subscription = Subscription(name, inbox, warn)
-    thread = threading.Thread(target=subscription.pull, daemon=True)
+    thread = threading.Thread(target=subscription.pull, name="turnmill-pull", daemon=True)
     try:
         thread.start()
         yield subscription
