@@ -17,11 +17,9 @@ from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOpt
 from apache_beam.pipeline import PipelineVisitor
 from apache_beam.portability.api import beam_fn_api_pb2
 from apache_beam.runners.portability.fn_api_runner.fn_runner import BundleManager, FnApiRunner
-from apache_beam.runners.worker.statesampler import StateSampler
+from apache_beam.runners.worker import statesampler
 from apache_beam.transforms.core import get_function_args_defaults
 from apache_beam.typehints.typecheck import AbstractDoFnWrapper
-
-_SAMPLING_MS = 5
 
 _worker = threading.local()
 
@@ -69,7 +67,7 @@ class EmbeddedRunner(FnApiRunner):
 
     def run_pipeline(self, pipeline: beam.Pipeline, options: Any) -> Any:
         pipeline.visit(_AddStops())
-        with _brisk_sampling(), ThreadPoolExecutor(self._workers, "turnmill-worker") as self._threads:
+        with _without_sampling(), ThreadPoolExecutor(self._workers, "turnmill-worker") as self._threads:
             return super().run_pipeline(pipeline, options)
 
     def _get_bundle_manager(self, stage: Any) -> Any:
@@ -79,17 +77,26 @@ class EmbeddedRunner(FnApiRunner):
         return _ParallelBundles(stage, self._threads)
 
 
-@contextmanager
-def _brisk_sampling() -> Iterator[None]:
-    """A bundle ends only when Beam's sampler next wakes, up to 200 ms later, and no option sets that.
+class _Unsampled(statesampler.StateSampler):
+    """Collects metrics, but does not time the steps.
 
-    Over all its stages, a job of ten seconds would stand still for most of one.
+    A bundle would end only when the timing thread next woke, up to 200 ms later, and no option sets that.
     """
-    defaults, StateSampler.__init__.__defaults__ = StateSampler.__init__.__defaults__, (_SAMPLING_MS,)
+
+    def start(self) -> None:
+        statesampler.set_current_tracker(self)
+
+    def stop_if_still_running(self) -> None:
+        statesampler.set_current_tracker(None)
+
+
+@contextmanager
+def _without_sampling() -> Iterator[None]:
+    sampled, statesampler.StateSampler = statesampler.StateSampler, _Unsampled
     try:
         yield
     finally:
-        StateSampler.__init__.__defaults__ = defaults
+        statesampler.StateSampler = sampled
 
 
 class _ParallelBundles:

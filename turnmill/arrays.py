@@ -25,7 +25,11 @@ def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def values(column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
-    result: NDArray[Any] = whole(column).to_numpy(zero_copy_only=False)
+    array = whole(column)
+    if array.type == pa.bool_() and len(array) and not array.null_count:  # Arrow unpacks a bit at a time
+        bits = np.unpackbits(np.frombuffer(array.buffers()[1], np.uint8), bitorder="little")
+        return bits[array.offset :][: len(array)].view(np.bool_)
+    result: NDArray[Any] = array.to_numpy(zero_copy_only=False)
     return result
 
 

@@ -236,4 +236,6 @@ def _as_array(column: Any, kind: pa.DataType) -> pa.Array:
 
 def _filled(column: pa.ChunkedArray) -> NDArray[Any]:
     """A column of numbers or flags, in which null reads as zero."""
+    if column.null_count == len(column):
+        return np.zeros(len(column), column.type.to_pandas_dtype())
     return values(column.fill_null(pa.scalar(0).cast(column.type)) if column.null_count else column)
