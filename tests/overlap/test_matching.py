@@ -16,8 +16,8 @@ from turnmill.fingerprints import contents_of
 from turnmill.overlap.candidates import Thresholds, bands_of, find_candidates, likeliest
 from turnmill.overlap.protected import ItemIndex
 from turnmill.overlap.similarity import confirm, shingle_sets, sketches_of
-from turnmill.overlap.words import conversation_words, words_of
 from turnmill.turns.merge import merge_speaker_turns
+from turnmill.turns.words import conversation_words, words_of
 
 LANGUAGES = pytest.mark.parametrize("language", brute.ALPHABETS)
 

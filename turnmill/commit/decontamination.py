@@ -23,9 +23,9 @@ from turnmill.overlap.drops import drops_of_holders, usable
 from turnmill.overlap.items import Items, index_of, read_items
 from turnmill.overlap.protected import RUN, ItemIndex
 from turnmill.overlap.similarity import SHINGLE_COLUMNS, sketches_of
-from turnmill.overlap.words import Words, conversation_words
 from turnmill.store.catalog import BlockRecord, Catalog, StoredFile
 from turnmill.store.folder import STAGING, Draft, Store, checksum
+from turnmill.turns.words import Words, conversation_words
 
 
 class Protection(NamedTuple):

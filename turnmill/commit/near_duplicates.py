@@ -27,10 +27,10 @@ from turnmill.overlap.candidates import (
 from turnmill.overlap.drops import drops_of_matches, usable
 from turnmill.overlap.minhash import band_count
 from turnmill.overlap.similarity import SHINGLE_COLUMNS, confirm, shingle_sets, sketches_of
-from turnmill.overlap.words import conversation_words
 from turnmill.store.catalog import BlockRecord
 from turnmill.store.folder import Draft
 from turnmill.store.tables import decode_tables, encode_tables
+from turnmill.turns.words import conversation_words
 
 # The conversation at `place` is wanted by the block with the number `asker`.
 REQUEST = np.dtype([("place", "<u8"), ("asker", "<i8")])

@@ -14,11 +14,11 @@ from turnmill.episodes.windows import Windows
 from turnmill.exposure.view import Answer, View, quoted
 from turnmill.overlap.items import index_of, read_items
 from turnmill.overlap.protected import ItemIndex
-from turnmill.overlap.words import BYTES_AT_ONCE, WORD_COLUMNS, Ragged, Words, conversation_words
 from turnmill.planning.rows import Gaps
 from turnmill.store.blocks import load_block
 from turnmill.store.catalog import BlockRecord
 from turnmill.store.retiring import unerased_ids
+from turnmill.turns.words import BYTES_AT_ONCE, WORD_COLUMNS, Ragged, Words, conversation_words
 
 # A training episode, the row that holds it, and the step by which it has had all its `times`.
 _EPISODE = np.dtype([(name, "<i8") for name in ("turn", "id", "row", "stop", "times")])

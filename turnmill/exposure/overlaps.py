@@ -15,11 +15,11 @@ from turnmill.exposure.view import QUOTED, Answer, quoted
 from turnmill.fingerprints import contents_of
 from turnmill.overlap.drops import NOTE_SCHEMA, usable
 from turnmill.overlap.similarity import CONTENT_COLUMNS
-from turnmill.overlap.words import WORD_COLUMNS
 from turnmill.store.blocks import load_block
 from turnmill.store.catalog import Catalog
 from turnmill.store.folder import Store
 from turnmill.turns.text import turn_texts
+from turnmill.turns.words import WORD_COLUMNS
 
 _PLACE = {"source": "source", "id": "conversation_id", "shard": "shard", "record": "record"}
 _COLUMNS = (*_PLACE, *NOTE_SCHEMA.names, *WORD_COLUMNS)

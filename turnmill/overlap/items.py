@@ -12,13 +12,13 @@ from turnmill.config import Source
 from turnmill.errors import ShardError, UsageError
 from turnmill.files import Files
 from turnmill.overlap.protected import ItemIndex
-from turnmill.overlap.words import BYTES_AT_ONCE, Ragged, words_of
 from turnmill.reading import Span, find_shards, read_spans
 from turnmill.reading.deciding import decided
 from turnmill.terminal import excerpt
 from turnmill.turns.gather import gather_alone
 from turnmill.turns.merge import merge_speaker_turns
 from turnmill.turns.text import turn_texts
+from turnmill.turns.words import BYTES_AT_ONCE, Ragged, words_of
 
 
 class Items(NamedTuple):

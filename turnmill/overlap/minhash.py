@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from turnmill.arrays import Hashes
 from turnmill.fingerprints import combine, scramble
-from turnmill.overlap.words import Ragged, Words, word_runs
+from turnmill.turns.words import Ragged, Words, word_runs
 
 SHINGLE_WORDS = 5
 # Datasets store signatures, so neither their length nor the multipliers may change.

@@ -27,7 +27,7 @@ from turnmill.arrays import (
     slices_by_weight,
 )
 from turnmill.fingerprints import scramble
-from turnmill.overlap.words import Ragged, Words, short_texts, word_runs
+from turnmill.turns.words import Ragged, Words, short_texts, word_runs
 
 RUN_WORDS = 8
 

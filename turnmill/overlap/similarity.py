@@ -24,7 +24,7 @@ from turnmill.blocks import Conversations, Earlier
 from turnmill.fingerprints import combine, contents_of, openings, text_digests
 from turnmill.overlap.candidates import SKETCH, Thresholds, ranks_of
 from turnmill.overlap.minhash import shingles_of, signatures_of
-from turnmill.overlap.words import WORD_COLUMNS, Ragged, Words, conversation_words
+from turnmill.turns.words import WORD_COLUMNS, Ragged, Words, conversation_words
 
 # What the functions here read of a block.
 CONTENT_COLUMNS = ("digest",)

@@ -10,10 +10,10 @@ from turnmill.arrays import Flags, values, whole
 from turnmill.blocks import FIELD_PREFIX, Role, Turns
 from turnmill.errors import UsageError
 from turnmill.originals import has_value
-from turnmill.overlap.words import words_of
 from turnmill.patterns import checked_pattern, matching
 from turnmill.steps.step import Step
 from turnmill.turns.text import turn_texts
+from turnmill.turns.words import words_of
 
 Pattern = Annotated[str, AfterValidator(checked_pattern)]
 RoleName = Literal["user", "assistant", "system", "tool"]

@@ -1,1 +1,1 @@
-"""From utterances to turns: gathering rows into conversations, and merging each speaker's run."""
+"""From utterances to turns: gathering rows, merging each speaker's run, and a turn's text and words."""
