@@ -1,4 +1,4 @@
-"""Turnmill's Beam transforms. Each connects the plain function of the same name, and holds no logic."""
+"""Turnmill's Beam transforms. They only connect plain functions, which hold the logic."""
 
 from turnmill.transforms._coders import BlockCoder
 from turnmill.transforms.accumulate import AccumulateEpisodes

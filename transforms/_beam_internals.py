@@ -1,6 +1,7 @@
 """All that relies on Beam's private names. pyproject.toml allows only the versions that CI tests.
 
-A user's own pipeline meets only `file_system_options` and `Stateless`. The rest is for the commands.
+A user's own pipeline meets only `file_system_options`, `RootTransform` and `Stateless`. The rest is for the
+commands.
 """
 
 import threading
@@ -34,6 +35,12 @@ def google_session(options: PipelineOptions) -> Any:
     from apache_beam.io.gcp.gcsio import create_storage_client
 
     return create_storage_client(options, not options.view_as(GoogleCloudOptions).no_auth)._http
+
+
+class RootTransform(beam.PTransform):
+    """One that Beam YAML lets a pipeline start with."""
+
+    _yaml_requires_inputs = False
 
 
 class Stateless:

@@ -11,4 +11,4 @@ class MergeSpeakerTurns(ApplySteps):
     """
 
     def __init__(self) -> None:
-        super().__init__([])  # merging is all that happens around no step
+        super().__init__([])  # ApplySteps merges turns even when it has no step

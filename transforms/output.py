@@ -13,6 +13,7 @@ from turnmill.files import absolute
 from turnmill.intake.job import Job
 from turnmill.intake.launch import PendingCommit, abandon, list_input, locked
 from turnmill.store.folder import CATALOG, Draft, Store, checksum
+from turnmill.transforms._beam_internals import RootTransform
 from turnmill.transforms._common import map_each
 from turnmill.transforms._files import BeamFiles
 from turnmill.transforms._upstream import Upstream
@@ -48,10 +49,8 @@ def append_config(config: Config | str | os.PathLike[str], *, overwrite: bool = 
             raise
 
 
-class OpenDataset(beam.PTransform):
+class OpenDataset(RootTransform):
     """A dataset that exists, as the one element that `PlanBatches` and `MeasureExposure` take."""
-
-    _yaml_requires_inputs = False
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__()

@@ -11,13 +11,14 @@ from turnmill.config.job import require_distinct_columns
 from turnmill.errors import UsageError
 from turnmill.files import absolute
 from turnmill.intake.job import Job
+from turnmill.transforms._beam_internals import RootTransform
 from turnmill.transforms._records import RECORDS, ReadRecords
 from turnmill.transforms._shards import ReadAllShards, ReadNewShards
 from turnmill.transforms._upstream import Upstream, appended_configs
 from turnmill.transforms.steps import with_own_steps
 
 
-class ReadConversations(beam.PTransform):
+class ReadConversations(RootTransform):
     """Reads shards, or your own records, into `Conversations` blocks, and applies each source's own `steps`.
 
     From files: `pipeline | ReadConversations("logs/*.jsonl", keep=["topic"])`, or with several `Source`s.
@@ -26,8 +27,6 @@ class ReadConversations(beam.PTransform):
     The keywords are a source's settings. Bad records travel in each block's `ledger`.
     Metrics: records, records_used, malformed, media, empty_rows, repeated_rows.
     """
-
-    _yaml_requires_inputs = False
 
     def __init__(self, *sources: str | Source | Job, **settings: Any) -> None:
         super().__init__()

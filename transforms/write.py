@@ -57,7 +57,7 @@ class WriteEpisodes(beam.PTransform):
         return Upstream(store=self._store).mark(written, Draft)
 
     def _staged(self, blocks: beam.PCollection) -> beam.PCollection:
-        # These change nothing where DedupeEpisodes has applied them.
+        # Budgets and caps hold even without DedupeEpisodes. After it, they find nothing more to drop.
         if self._job:
             return blocks | DraftCommit(self._job, dedupes=False)
         limits = DropAcrossBlocks(Upstream.of(blocks), OverlapSettings(), dedupes=False)
