@@ -44,7 +44,7 @@ def test_sources_that_swap_their_shards_are_refused():
     sources = [{"path": "/1/a.jsonl", "name": "a"}, {"path": "/2/a.jsonl", "name": "a-2"}]
     catalog = committed(sources, record("/2/a.jsonl", "a"), record("/1/a.jsonl", "a-2"))
     listing = {each["name"]: [Shard(each["path"], "a.jsonl", 5, 0)] for each in sources}
-    with pytest.raises(UsageError, match=r"the name of source 'a' \(is 'a-2'\)"):
+    with pytest.raises(UsageError, match=r"a source's `name` \(was a, is a-2\)"):
         require_same_settings(configure(sources, "out"), catalog, listing, catalog.shards)
 
 

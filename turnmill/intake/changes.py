@@ -130,4 +130,4 @@ def _renamed_sources(records: Sequence[ShardRecord], listing: Listing) -> list[s
     committed = {(record.source, record.path) for record in records}
     orphans = {path: name for name, path in sorted(committed - listed)}
     renamed = {(orphans[path], name) for name, path in listed - committed if path in orphans}
-    return [f"the name of source {before!r} (is {now!r})" for before, now in sorted(renamed)]
+    return [f"a source's `name` (was {before}, is {now})" for before, now in sorted(renamed)]
