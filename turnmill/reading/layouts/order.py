@@ -18,6 +18,7 @@ from turnmill.reading.problems import AmbiguityError
 from turnmill.reading.value_columns import column_at, key_column
 from turnmill.reading.values import Path, as_key, at
 
+_INTEGER = r"^-?\d{1,19}$"
 _ISO = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?)?"
 YEAR_LAST = r"^(?P<first>\d\d?)(?P<mark>[/.-])(?P<second>\d\d?)[/.-](?P<year>\d{4}|\d\d)(?P<time>$|[ ,T].*)"
 _NANOSECONDS = r":\d\d[.,]\d{6}(?P<digits>\d{1,3})"
@@ -117,7 +118,7 @@ def _cast(texts: pa.Array) -> Order:
     """The forms that Arrow converts, each at once where all the texts have it."""
     order = Order(np.zeros(len(texts), np.int64), np.zeros(len(texts)), np.zeros(len(texts), np.bool_))
     for pattern, kind in (
-        (r"^-?\d{1,19}$", pa.int64()),
+        (_INTEGER, pa.int64()),
         (_ISO + "$", pa.timestamp("us")),
         (_ISO + r"(Z|[+-]\d\d(:?\d\d)?)$", pa.timestamp("us", "UTC")),
         (r"^[+-]?(\d{1,15}\.\d*|\.\d+|\d(\.\d+)?[eE][+-]?(0?\d|1[0-7]))$", pa.float64()),
@@ -166,7 +167,8 @@ def refuse_ambiguous_dates(texts: pa.Array) -> None:
 
 
 def _parse(text: str) -> tuple[int, float]:
-    if re.fullmatch(r"\d{1,18}", text, re.ASCII):
+    """Also the forms of `_cast`, where one text that is out of range fails all of its form."""
+    if re.fullmatch(_INTEGER, text, re.ASCII):
         return int(text), 0.0
     if clock := re.fullmatch(r"(?:(\d{1,6}):)?(\d{1,6}):(\d\d)(\.\d+)?", text):
         return int(clock[1] or 0) * _HOUR + int(clock[2]) * 60 + int(clock[3]), float(clock[4] or 0)
