@@ -154,3 +154,14 @@ def test_file_that_is_one_conversation_goes_whole_for_an_image(tmp_path):
     write(tmp_path, "b.csv", "role,text,image\nuser,Hello,\nassistant,Hi,\n")
     found = read(tmp_path, fields={"id": []})
     assert (found.texts, found.counts["media"]) == ([["Hello", "Hi"]], 3)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+@pytest.mark.parametrize("huge", [2**63, -(2**63) - 1, 10**30, 1e30])
+def test_order_beyond_64_bits_costs_only_its_row(tmp_path, name, huge):
+    orders = [2**63 - 1, 2**63 - 2, huge, -1, -(2**63)]
+    text = lines(*({"chat_id": 1, "turn": each, "text": str(at)} for at, each in enumerate(orders)))
+    if name == "a.csv":
+        text = "chat_id,turn,text\n" + "".join(f"1,{each},{at}\n" for at, each in enumerate(orders))
+    found = read(write(tmp_path, name, text))
+    assert (found.texts, [each.reason for each in found.rejects]) == ([[*"4310"]], [Reason.BAD_ORDER])

@@ -56,3 +56,12 @@ def test_every_linked_row_is_accounted_for(tmp_path):
 def test_message_ids_may_repeat_between_conversations(tmp_path):
     text = "thread_id,id,parent,role,text\nx,1,,user,a\ny,1,,user,b\ny,2,1,bot,c\nx,2,1,bot,d\n"
     assert read(write(tmp_path, "a.csv", text)).texts == [["a", "d"], ["b", "c"]]
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_rows_below_one_with_media_count_as_media(tmp_path, step):
+    parents = {"a": None, "B": "a", "c": "B", "d": "c", "e": "a", "F": None, "g": "F", "H": "gone"}
+    rows = [{"id": key, "parent_id": parent, "role": "user", "text": key} for key, parent in parents.items()]
+    rows = [row | {"image": "a.png"} if row["id"].isupper() else row for row in rows]
+    found = read(write(tmp_path, "a.jsonl", lines(*rows[::step])))
+    assert (found.texts, found.counts["media"], found.counts["malformed"]) == ([["a", "e"]], 6, 0)

@@ -88,10 +88,10 @@ class ArrowBatch(Batch):
     def values(self) -> Iterator[Any]:
         # In slices, so that taking a sample converts little.
         for start in range(0, len(self), 64):
-            yield from _decoded(self.records[start : start + 64])
+            yield from decoded(self.records[start : start + 64])
 
     def quote(self, index: int) -> str:
-        (record,) = _decoded(self.records[index : index + 1])
+        (record,) = decoded(self.records[index : index + 1])
         return "" if isinstance(record, RecordError) else as_json(record)
 
     def columns(self, likely: pa.DataType | None = None) -> pa.StructArray | None:
@@ -132,7 +132,7 @@ def is_valid(array: pa.Array) -> bool:
     return True
 
 
-def _decoded(records: pa.StructArray) -> list[Any]:
+def decoded(records: pa.StructArray) -> list[Any]:
     try:
         if not pa.types.is_struct(records.type):
             return python_values(records)
@@ -141,6 +141,6 @@ def _decoded(records: pa.StructArray) -> list[Any]:
         return [blank | record for record in python_values(records)]
     except (ValueError, OverflowError) as error:
         if len(records) > 1:
-            return [value for at in range(len(records)) for value in _decoded(records[at : at + 1])]
+            return [value for at in range(len(records)) for value in decoded(records[at : at + 1])]
         reason = Reason.NOT_UTF8 if isinstance(error, UnicodeError) else Reason.WRONG_TYPE
         return [RecordError(reason, str(error))]

@@ -156,7 +156,7 @@ def _pairs(records: pa.StructArray, layout: Layout, extras: Extras) -> tuple[Int
         context = trim(pc.binary_join_element_wise(trim(context), part, "\n"))
     require(len((layout.context or [()])[0]) == 1)
     require(not pc.match_substring_regex(context, rf"{_MAY_HOLD_TURNS}|(?s)^\s*\w+:.*:\s*$").true_count)
-    require("turns" not in extras or np.diff(string_offsets(trim(reply))).all())
+    require(extras.keys().isdisjoint(("turns", "speaker")) or np.diff(string_offsets(trim(reply))).all())
     system = text_column(next(iter(prompts), pa.nulls(len(records)))).fill_null("")
     present = np.ones((len(records), 3), np.bool_)
     present[:, 0] = np.diff(string_offsets(trim(system))) > 0

@@ -147,6 +147,10 @@ class Layout:
     def record_extras(self, keys: Iterable[str]) -> Extras:
         return _extras(tuple(keys), False, *self._configured_keys)
 
+    def unread(self, keys: Iterable[str]) -> list[str]:
+        named, ignored, _ = self._configured_keys
+        return [key for key in keys if key not in named and plain_name(key) not in ignored]
+
     def id_of(self, record: Any, key: str | None = None) -> str | None:
         """`key` is what a document files the record under."""
         named = "/".join(part for path in self.id or () if (part := as_key(at(record, path))))

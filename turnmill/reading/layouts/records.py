@@ -65,12 +65,13 @@ def _refuse_other_shape(turns: list[Turn], record: dict[str, Any], layout: Layou
     name, is_auto, is_pair = layout.name, layout.source.layout == "auto", len(turns) == 2
     is_statement = is_auto and name == "text"
     is_unanswered = name == "turns" and turns and turns[-1].role in (Role.USER, Role.TOOL)
-    # In a table of mixed shapes, each conversation has one beside it.
-    is_blank_pair = is_auto and name == "pairs" and all(map(Turn.is_empty, turns))
+    # In a table of mixed shapes, each conversation or utterance has a blank pair beside it.
+    is_detected = is_auto and not (layout.given.context or layout.given.continuation)
+    is_blank_pair = is_detected and name in ("pairs", "rows") and all(map(Turn.is_empty, turns))
     telling = {
         "reply": is_statement or (is_auto and is_unanswered and not layout.given.turns),
-        "turns": is_statement or (is_blank_pair and not (layout.given.context or layout.given.continuation)),
-        "speaker": is_statement,
+        "turns": is_statement or is_blank_pair,
+        "speaker": is_statement or is_blank_pair,
         "context": is_pair and name in ("pairs", "rows") and not layout.given.context,
         "session": is_pair and is_auto and name == "pairs" and not layout.id,
     }

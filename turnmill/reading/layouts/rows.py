@@ -13,16 +13,18 @@ from xxhash import xxh3_64_intdigest
 from turnmill.arrays import Hashes, changes, string_offsets, values
 from turnmill.blocks import DAY_LENGTH, ROW_SCHEMA, TURN_SCHEMA, Rows, table_of
 from turnmill.ledger import Count
-from turnmill.reading.formats.batches import Batch
+from turnmill.reading.formats.batches import Batch, decoded
 from turnmill.reading.layouts.building import Collected, Conversation, Item, Turn, ledger_of, turn_columns
 from turnmill.reading.layouts.columns import message_columns, require, wanted_columns
+from turnmill.reading.layouts.flags import effects_in
 from turnmill.reading.layouts.layout import Layout
-from turnmill.reading.layouts.messages import PLAIN, has_content, turns_of
+from turnmill.reading.layouts.messages import PLAIN, dropped_for, has_content, turns_of
 from turnmill.reading.layouts.order import YEAR_LAST, day_lengths, order_column, order_text, parse_order
-from turnmill.reading.names import METADATA, plain_name
+from turnmill.reading.layouts.pairs import are_messages
+from turnmill.reading.names import METADATA, TURNS, is_reply, plain_name
 from turnmill.reading.problems import LeftOut, MismatchError, Reason, RecordError
 from turnmill.reading.value_columns import column_at, key_column
-from turnmill.reading.values import Path, as_key, at, dotted, has_field, is_blank, is_prose
+from turnmill.reading.values import Path, as_key, at, dotted, has_field, is_blank, is_prose, unpacked
 from turnmill.strings import trim
 
 _SCHEMA = pa.unify_schemas([ROW_SCHEMA, TURN_SCHEMA])
@@ -45,7 +47,24 @@ def require_id_and_order(row: Any, layout: Layout) -> None:
         raise MismatchError(Reason.BAD_ORDER, "its date is written in another way than those before it")
 
 
+def require_utterance(row: Any, layout: Layout) -> None:
+    """In a table of mixed shapes, a whole conversation looks like a row with no speaker and no text."""
+    if as_key(at(row, layout.text)) or as_key(at(row, layout.speaker)):
+        return
+    for key in layout.unread(row):
+        parts = value if isinstance(value := unpacked(row[key]), dict) else {key: value}
+        if any(map(_are_turns, parts, parts.values())) and not dropped_for([*effects_in(row, layout, True)]):
+            detail = f"the row is no utterance, but has turns in {key!r}. Give such rows a file of their own"
+            raise MismatchError(Reason.MISSING_FIELD, detail)
+
+
+def _are_turns(key: str, value: Any) -> bool:
+    has_words = bool(value) if isinstance(value, list) else is_prose(value)
+    return has_words and (plain_name(key) in TURNS or is_reply(key) or are_messages(value))
+
+
 def read_row(row: dict[str, Any], layout: Layout) -> list[Conversation | LeftOut]:
+    require_utterance(row, layout)
     if not has_field(row, layout.text):
         has_words = any(is_prose(value) and plain_name(key) not in METADATA for key, value in row.items())
         if layout.message_extras(row).filled("text", row) or (has_words and not has_content(row, layout)):
@@ -59,7 +78,10 @@ def rows_of_columns(records: pa.StructArray, batch: Batch, layout: Layout) -> Ro
     """The fast path, as in `columns`."""
     ids, paths = layout.id or (), layout.order or ()
     require(not (layout.continuation or layout.label))
-    require(not any(column_at(records, path).null_count for path in (*ids, *paths)))
+    for column in (column_at(records, path) for path in (*ids, *paths)):
+        # One float among JSON's integers rounds the long ones.
+        is_mixed = batch.mixes_numbers and pa.types.is_floating(column.type)
+        require(not (column.null_count or (is_mixed and np.abs(values(column)).max() >= 2**53)))
     require(layout.order is not None or "order" not in layout.message_extras(records.type.names))
     turns = message_columns(records, layout, PLAIN) | wanted_columns(records, batch, layout)
     order, digest = order_column(records, paths), np.zeros(len(records), np.uint64)
@@ -71,6 +93,9 @@ def rows_of_columns(records: pa.StructArray, batch: Batch, layout: Layout) -> Ro
     keys = [key_column(column_at(records, path)) for path in ids]
     cells = turns | {"index": np.arange(len(records)), "order": order, "digest": digest}
     if not (said := np.diff(string_offsets(trim(turns["text"]))) > 0).all():
+        for row in decoded(records.filter(~said & values(turns["speaker"].is_null()))):
+            require(isinstance(row, dict))
+            require_utterance(row, layout)
         cells = {name: pa.array(column).filter(said) for name, column in cells.items()}
         keys = [each.filter(said) for each in keys]
     found = Collected()

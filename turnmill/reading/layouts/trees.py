@@ -9,6 +9,7 @@ from turnmill.reading.formats.batches import Batch, reject_of
 from turnmill.reading.layouts.building import Conversation, Item, Turn
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.messages import has_content, turns_of
+from turnmill.reading.layouts.rows import require_utterance
 from turnmill.reading.presets.spellings.oasst import rank_of
 from turnmill.reading.problems import LeftOut, MismatchError, Reason, RecordError
 from turnmill.reading.shards import Shard
@@ -16,6 +17,7 @@ from turnmill.reading.values import as_json, as_key, at, dotted, trimmed
 
 # How tables spell "no parent".
 _NO_PARENT = ("0", "-1", "null", "none", "nan", "na")
+_BELOW_MEDIA = RecordError(Reason.MEDIA, "an earlier row of its branch has media")
 
 
 @dataclass(eq=False, slots=True)
@@ -25,6 +27,7 @@ class _Node:
     number: int = 0
     replies: list["_Node"] = field(default_factory=list)
     is_followed: bool = False
+    media: RecordError | None = None  # why it is rejected
 
     def is_usable(self) -> bool:
         return not all(turn.is_empty() for turn in self.turns)
@@ -59,20 +62,24 @@ def read_linked_rows(batches: Iterable[Batch], shard: Shard, layout: Layout) -> 
                     yield Count.REPEATED_ROWS
             except RecordError as error:
                 yield batch.reject(index, error)
-    unreached = set(nodes.values())
+    unused = set(nodes.values())
     for root in _linked(nodes, layout):
-        for each in _branches(root, layout):
+        for each in () if root.media else _branches(root, layout):
             each.id = layout.id_of(root.message) or as_key(at(root.message, layout.message_id))
             each.record, each.shard, each.number = root.message, shard.name, root.number
             yield each
         tree = [root]
         for node in tree:
             tree += node.replies
-            yield Count.RECORDS_USED if node.is_followed else Count.OTHER_BRANCHES
-        unreached.difference_update(tree)
+            if node.media:
+                for reply in node.replies:
+                    reply.media = reply.media or _BELOW_MEDIA
+            else:
+                yield Count.RECORDS_USED if node.is_followed else Count.OTHER_BRANCHES
+                unused.remove(node)
     orphaned = RecordError(Reason.BAD_LINK, "its parents do not lead to a first message in this file")
-    for node in sorted(unreached, key=lambda node: node.number):
-        yield reject_of(shard, node.number, orphaned, as_json(node.message))
+    for node in sorted(unused, key=lambda node: node.number):
+        yield reject_of(shard, node.number, node.media or orphaned, as_json(node.message))
 
 
 def _add_row(nodes: dict[tuple[str, str], _Node], row: Any, number: int, layout: Layout) -> bool:
@@ -82,7 +89,13 @@ def _add_row(nodes: dict[tuple[str, str], _Node], row: Any, number: int, layout:
     key = as_key(at(row, layout.message_id))
     if key is None or not isinstance(row, dict):
         raise RecordError(Reason.MISSING_FIELD, f"the row has no {dotted(layout.message_id or ())!r}")
-    node = _Node(row, turns_of(row, layout), number)
+    require_utterance(row, layout)
+    try:
+        node = _Node(row, turns_of(row, layout), number)
+    except RecordError as error:
+        if error.reason != Reason.MEDIA:
+            raise
+        node = _Node(row, [], number, media=error)  # it stays, so that its replies are still linked
     # Message ids need only differ within a conversation.
     scope = "/".join(as_key(at(row, path)) or "" for path in layout.id or ())
     first = nodes.setdefault((scope, key), node)
