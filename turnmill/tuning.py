@@ -16,6 +16,10 @@ PART_BYTES = 16 << 20
 # A shard's checksum is the sum of its pages' digests, so this size is part of the format.
 SHARD_PAGE_BYTES = 256 << 10
 SCANNED_BYTES = 32 << 20
+# Arrow reads JSON Lines in batches of the first size. One that it refuses is tried again in pieces of the
+# second, so that an irregular record sends few others down the slower path.
+JSON_LINES_BYTES = 4 << 20
+RETRIED_JSON_BYTES = 512 << 10
 # Looking at this much of touched local files again costs less than a commit that records their new times.
 RESCANNED_BYTES = 4 << 20
 # A watch keeps this much of the committed fingerprints in memory: those of about ten million turns.

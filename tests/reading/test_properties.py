@@ -290,6 +290,26 @@ def test_arrow_gives_what_python_gives(tmp_path, monkeypatch, layout):
     assert len(by_arrow) > 5
 
 
+@pytest.mark.parametrize("layout", ["messages", "rows"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+def test_an_irregular_record_sends_only_its_piece_to_python(tmp_path, monkeypatch, tune, layout, name):
+    chance, by_arrow = random.Random(layout), []
+    for read_by_arrow in (batch_reader.read_columns, batch_reader.rows_of_columns):
+        monkeypatch.setattr(batch_reader, read_by_arrow.__name__, noting(read_by_arrow, by_arrow))
+    for _ in range(10):
+        records = [regular_record(layout, chance) for _ in range(40)]
+        disturb(chance.choice(records), chance)
+        records.insert(chance.randrange(40), 7)
+        path = write(tmp_path, name, lines(*records) if name == "a.jsonl" else json.dumps(records, indent=1))
+        tune(RETRIED_JSON_BYTES=1 << 20)
+        by_arrow.clear()
+        whole = outcome(path, {})
+        assert not by_arrow
+        tune(RETRIED_JSON_BYTES=400)
+        assert outcome(path, {}) == whole
+        assert len(by_arrow) > 2
+
+
 def test_arrow_and_python_agree_on_where_results_go(tmp_path, monkeypatch):
     chance, path = random.Random(4), tmp_path / "a.jsonl"
     calls = [{"id": each, "function": {"name": "f", "arguments": "{}"}} for each in "ab"]

@@ -30,6 +30,7 @@ class BatchReader:
     def __init__(self, decision: Decision) -> None:
         self.decision = decision
         self._last_type: pa.DataType | None = None
+        self._is_worth_cutting = True  # until Arrow has refused every piece of a batch
 
     def blocks(
         self, batches: Callable[[], Iterator[Batch]], shard: Shard, layout: Layout
@@ -46,8 +47,18 @@ class BatchReader:
 
     def _blocks_of(self, batch: Batch, layout: Layout) -> Iterator[Conversations | Rows]:
         if (block := self._by_arrow(batch, layout)) is not None:
+            self._is_worth_cutting = True
             yield block
-            return
+        elif self._is_worth_cutting and (pieces := batch.pieces()):
+            self._is_worth_cutting = False
+            for piece in pieces:
+                block = self._by_arrow(piece, layout)
+                self._is_worth_cutting |= block is not None
+                yield from self._by_python(piece, layout) if block is None else [block]
+        else:
+            yield from self._by_python(batch, layout)
+
+    def _by_python(self, batch: Batch, layout: Layout) -> Iterator[Conversations | Rows]:
         numbered, rejects = enumerate(batch.values()), batch.rejects
         while (some := dict(islice(numbered, _RECORDS_AT_ONCE))) or rejects:
             # Each layout of rows gives a block of its own. All other records keep their order in one.

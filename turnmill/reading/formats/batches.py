@@ -47,6 +47,10 @@ class Batch(ABC):
         """The records, or None where they take Python. `likely` is the type of the batch before."""
         return None
 
+    def pieces(self) -> Sequence["Batch"]:
+        """The same records as smaller batches, if that is worth it."""
+        return ()
+
     def texts_of(self, key: str) -> list[bytes] | None:
         """The JSON of one field of each record as it was written, where the records are JSON."""
         return None

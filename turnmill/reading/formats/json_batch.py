@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from types import NoneType
 from typing import Any, Self
@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from turnmill.arrays import Ints, offsets_of, whole
+from turnmill import tuning
+from turnmill.arrays import Ints, offsets_of, slices_by_weight, whole
 from turnmill.errors import ShardError
 from turnmill.limits import MAX_VALUES, REJECT_CHARACTERS
 from turnmill.reading.formats.batches import Batch, numbers_from
@@ -119,6 +120,22 @@ class JsonBatch(Batch):
             if kind != likely and (found := self._parsed(likely := kind)) is not None:
                 return found
         return None
+
+    def pieces(self) -> Sequence[Batch]:
+        cuts = list(slices_by_weight(self.stops - self.starts, tuning.RETRIED_JSON_BYTES))
+        return [self._piece(some) for some in cuts] if len(cuts) > 1 else ()
+
+    def _piece(self, some: slice) -> Self:
+        first = self.starts[some.start]
+        return replace(
+            self,
+            numbers=self.numbers[some],
+            shard_codes=None if self.shard_codes is None else self.shard_codes[some],
+            keys=self.keys and self.keys[some],
+            data=self.data[first : self.stops[some.stop - 1]] + b"\n",
+            starts=self.starts[some] - first,
+            stops=self.stops[some] - first,
+        )
 
     def texts_of(self, key: str) -> list[bytes] | None:
         try:

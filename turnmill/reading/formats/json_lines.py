@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
+from turnmill import tuning
 from turnmill.limits import HEAD_BYTES
 from turnmill.reading.formats.batches import Batch, Format
 from turnmill.reading.formats.json_batch import JsonBatch
@@ -21,7 +22,8 @@ class JsonLines(Format):
     def batches(self, span: Span) -> Iterator[Batch]:
         if self._file.is_small and (span.start, span.stop) == (0, span.shard.size):
             return iter(self._all_of_small_file)
-        return self._batches(self._file.chunks(span.start, span.stop), span.first_line)
+        chunks = self._file.chunks(span.start, span.stop, tuning.JSON_LINES_BYTES)
+        return self._batches(chunks, span.first_line)
 
     def first_batches(self, shard: Shard) -> Iterator[Batch]:
         if self._file.is_small:
