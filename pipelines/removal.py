@@ -84,8 +84,7 @@ def _finish(pipeline: beam.Pipeline, draft: Draft, from_step: int | None) -> Non
 
 def _require_some_left(draft: Draft) -> None:
     """A duplicate that is left will come back."""
-    tallies = (tally for block in draft.catalog.blocks_of("train") for tally in block.tallies)
-    if not any(each.label in tally.outcomes for tally in tallies for each in WANTED):
+    if not any(block.has_outcome(*WANTED) for block in draft.catalog.blocks_of("train")):
         raise TurnmillError(
             f"That is every training episode of {draft.store.root}, and a dataset needs one. "
             "Nothing was removed. Delete the folder instead."

@@ -27,8 +27,9 @@ def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 def values(column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
     array = whole(column)
     if array.type == pa.bool_() and len(array) and not array.null_count:  # Arrow unpacks a bit at a time
-        bits = np.unpackbits(np.frombuffer(array.buffers()[1], np.uint8), bitorder="little")
-        return bits[array.offset :][: len(array)].view(np.bool_)
+        first, skipped = divmod(array.offset, 8)
+        packed = np.frombuffer(array.buffers()[1], np.uint8, offset=first)
+        return np.unpackbits(packed, count=skipped + len(array), bitorder="little")[skipped:].view(np.bool_)
     result: NDArray[Any] = array.to_numpy(zero_copy_only=False)
     return result
 

@@ -11,7 +11,7 @@ GATHER_BUCKET_BYTES = 8 << 20
 # No bucket is meant to be this large, so its rows may all have one id.
 LARGE_GROUP_BYTES = 96 << 20
 # Threads hand over the GIL at each call to Arrow or NumPy, so fewer and larger blocks are quicker. At this
-# size a thread needs about 150 MB.
+# size a second thread adds about 110 MB.
 PART_BYTES = 16 << 20
 # A shard's checksum is the sum of its pages' digests, so this size is part of the format.
 SHARD_PAGE_BYTES = 256 << 10

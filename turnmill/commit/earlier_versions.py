@@ -94,7 +94,7 @@ def plan_dropping_earlier(draft: Draft, reason: Outcome) -> Iterator[Callable[[]
 
 def _dropped_versions(stored: StoredBlock, reason: Outcome) -> Iterator[pa.Table]:
     notes, outcomes = _REASONS[reason]
-    if any(each.label in tally.outcomes for tally in stored.record.tallies for each in outcomes):
+    if stored.record.has_outcome(*outcomes):
         block = stored.load(("identity", *notes))
         if (chosen := block.is_set(notes[0]) & block.is_set("identity") & block.owns(*outcomes)).any():
             table = with_columns(block.conversations.select(["identity", *notes]), turns=_valid_turns(block))

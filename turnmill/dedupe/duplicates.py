@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from turnmill.arrays import Flags, Ints, Records, changes, has_twin, records, values
+from turnmill.arrays import Flags, Ints, Records, changes, has_twin, records
 from turnmill.dedupe.filter import DROP, BlockInfo, CrossBlockFilter, DatasetInfo
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
@@ -92,8 +92,7 @@ def opens_training(block: Episodes) -> Flags:
     """The turns of a training block up to which no validation conversation may be the same."""
     is_left_out = block.owns(Outcome.OVER_BUDGET, Outcome.NEAR_DUPLICATE, Outcome.PROTECTED)
     # One that was dropped after its commit has retired episodes, and only its note says why.
-    for note in {"like", "holds"} & set(block.conversations.column_names):
-        is_left_out |= values(block.conversations[note].is_valid())
+    is_left_out |= block.is_set("like", "holds")
     turns: Flags = block.is_valid() & ~is_left_out[block.owner]
     return turns
 

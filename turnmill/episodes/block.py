@@ -64,11 +64,12 @@ class Episodes(Conversations):
         """The conversations in which some turn ends an episode, whatever its outcome."""
         return run_any(~self.has_outcome(Outcome.CONTEXT), self.offsets)
 
-    def is_set(self, column: str) -> Flags:
-        """The conversations that have a value in this column, which the block may lack."""
-        if column not in self.conversations.column_names:
-            return np.zeros(len(self), np.bool_)
-        return values(self.conversations[column].is_valid())
+    def is_set(self, *columns: str) -> Flags:
+        """The conversations that have a value in one of these columns, which the block may lack."""
+        flags = np.zeros(len(self), np.bool_)
+        for name in set(columns) & set(self.conversations.column_names):
+            flags |= values(self.conversations[name].is_valid())
+        return flags
 
     def is_valid(self) -> Flags:
         """The turns that still stand: no later row has changed them, and they are not erased."""

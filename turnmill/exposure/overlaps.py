@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from turnmill.arrays import Flags, values
+from turnmill.arrays import values
 from turnmill.blocks import Role
-from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.exposure.view import QUOTED, Answer, quoted
 from turnmill.fingerprints import contents_of
@@ -70,19 +69,11 @@ def first_dropped(store: Store, catalog: Catalog, outcome: Outcome, count: int) 
     note = "holds" if outcome == Outcome.PROTECTED else "like"
     outcomes = (outcome,) if outcome == Outcome.LEAK else (outcome, Outcome.RETIRED)
     for number, record in enumerate(catalog.blocks):
-        has_some = any(each.label in tally.outcomes for tally in record.tallies for each in outcomes)
-        if has_some and len(locations) < count:
+        if record.has_outcome(*outcomes) and len(locations) < count:
             block = load_block(store, record, [note])
-            rows = np.flatnonzero(block.owns(*outcomes) & is_noted(block, [note]))
+            rows = np.flatnonzero(block.owns(*outcomes) & block.is_set(note))
             locations += [(number, row) for row in rows[:count].tolist()]
     return locations[:count]
-
-
-def is_noted(block: Episodes, notes: Iterable[str] = tuple(NOTE_SCHEMA.names)) -> Flags:
-    noted, table = np.zeros(len(block), np.bool_), block.conversations
-    for name in set(notes) & set(table.column_names):
-        noted |= values(table[name].is_valid())
-    return noted
 
 
 def _first_with(store: Store, catalog: Catalog, contents: set[int]) -> dict[int, Location]:

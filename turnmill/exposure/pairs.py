@@ -32,7 +32,7 @@ def episode_pairs(shown: BlockExposure, settings: ExposureSettings, cohorts: Coh
     block, rows = shown.block, shown.rows
     if shown.record.split != "train":
         rows = block.rows(Outcome.KEPT)
-    elif any(Outcome.CAPPED.label in tally.outcomes for tally in shown.record.tallies):
+    elif shown.record.has_outcome(Outcome.CAPPED):
         rows = np.concatenate([rows, block.rows(Outcome.CAPPED)])
     cells = _field_hashes(block, settings.cell, rows) if settings.cell else _last_turns(block)[rows]
     digests = block.per_turn("digest")

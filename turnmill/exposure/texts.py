@@ -65,7 +65,7 @@ def frequent_texts(shown: BlockExposure, number: int, heavy: HeavyHitters) -> It
 def top_of_bucket(texts: Records) -> Records:
     """`top_texts` of the sums of each text's rows. Its place is that in the first block that has it."""
     texts = texts.take(np.argsort(texts["block"], kind="stable"))
-    order, digests = in_order(texts["digest"].copy())
+    order, digests = in_order(texts["digest"])
     starts = np.flatnonzero(changes(digests))
     totals = texts.take(order[starts])
     for name in _COUNTS:

@@ -11,7 +11,7 @@ from turnmill.arrays import Ints
 from turnmill.blocks import Role
 from turnmill.episodes.outcomes import DROP_REASONS, Outcome
 from turnmill.exposure.block import TEXT_COLUMNS, BlockExposure
-from turnmill.exposure.overlaps import Location, is_noted, overlaps_of
+from turnmill.exposure.overlaps import Location, overlaps_of
 from turnmill.exposure.view import Answer, View, quoted
 from turnmill.hashes import is_among
 from turnmill.ledger import NO_LOSS_BY
@@ -91,7 +91,7 @@ class Describer:
             shown.as_context()[rows].tolist(),
             strict=True,
         )
-        turns, roles, has_note = [], block.per_turn("role"), is_noted(block)
+        turns, roles, has_note = [], block.per_turn("role"), block.is_set(*NOTE_SCHEMA.names)
         keys, checks, has_no_loss = map(block.per_turn, ("key", "check", "masked"))
         for row, about, text, status, as_context in columns:
             turn = dict(zip(PLACE, (*about.values(), shown.record.split), strict=True)) | {

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from turnmill import tuning
-from turnmill.arrays import Flags, Ints, changes, ranges, run_offsets, values
+from turnmill.arrays import Ints, changes, ranges, run_offsets, values
 from turnmill.blocks import (
     CONVERSATION_SCHEMA,
     FIELD_PREFIX,
@@ -166,9 +166,8 @@ def _ranges(store: Store, catalog: Catalog, source: str) -> Iterator[StoredRange
 def _places(block: Episodes, source: str, ranks: dict[str, int]) -> Ints:
     """-1 for another source's conversation, and for one that is erased, a copy, or made of stored rows."""
     heads = block.conversations
-    is_read: Flags = has_value(heads, "source", source) & block.is_set("record") & ~block.is_set("identity")
-    if "is_copy" in heads.column_names:
-        is_read &= ~block.per_conversation("is_copy")
+    is_read = has_value(heads, "source", source) & block.is_set("record")
+    is_read &= ~block.is_set("identity", "is_copy")
     codes, names = label_codes(heads["shard"])
     rank = np.array([*(ranks[name] for name in names), 0], np.int64)[codes]
     return np.where(is_read, (rank << _RECORD_BITS) + block.per_conversation("record"), -1)

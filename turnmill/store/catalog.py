@@ -12,6 +12,7 @@ from turnmill.arrays import Ints
 from turnmill.config import BatchSettings, EpisodeSettings, Source, SplitSettings
 from turnmill.config.overlap import Screening
 from turnmill.config.steps import StepRecord
+from turnmill.episodes.outcomes import Outcome
 from turnmill.errors import UsageError
 from turnmill.ledger import Count
 from turnmill.planning import Plan
@@ -110,6 +111,10 @@ class BlockRecord(Struct, frozen=True):
     @property
     def next_row(self) -> int:
         return max([self.first_row + self.rows, *(stop for each in self.retired for _, stop in each.rows)])
+
+    def has_outcome(self, *outcomes: Outcome) -> bool:
+        """Whether some episode of the block has one of these."""
+        return any(each.label in tally.outcomes for tally in self.tallies for each in outcomes)
 
     def ids(self) -> Ints:
         """The ids of its kept episodes, in the order of their turns."""

@@ -19,8 +19,9 @@ def history_of(batches: Iterable[Sequence[Request]]) -> History | None:
     logged, resent, has_bad_replies = set[int](), set[int](), False
     for requests in batches:
         for request in requests:
-            logged.update(_keys([*request.messages, *request.replies])[len(request.messages) :])
-            resent.update(map(_keys(request.messages).__getitem__, resent_places(request)))
+            keys = _keys([*request.messages, *request.replies])
+            logged.update(keys[len(request.messages) :])
+            resent.update(keys[place] for place in resent_places(request))
             has_bad_replies |= not request.is_whole
         if not resent:
             return None
