@@ -6,12 +6,12 @@ import time
 from collections import Counter
 
 from benchmarks.bucket import CountingBucket
-from turnmill import tuning
 from turnmill.config import Config
+from turnmill.core import tuning
+from turnmill.dataset.catalog import Catalog
 from turnmill.pipelines.commit import writing
 from turnmill.pipelines.runners import choose_runner
 from turnmill.pipelines.watcher import Watcher
-from turnmill.store.catalog import Catalog
 
 CATALOG = "gs://bucket/out/dataset.json"
 WRITERS = 4

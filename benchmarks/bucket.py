@@ -10,8 +10,8 @@ from unittest import mock
 
 import xxhash
 
-from turnmill import tuning
-from turnmill.files import FileInfo, Versioned
+from turnmill.core import tuning
+from turnmill.storage.files import FileInfo, Versioned
 
 
 class StatusError(Exception):

@@ -2,8 +2,8 @@
 
 import apache_beam as beam
 
+from turnmill.commit.job import Job
 from turnmill.commit.plans import Resume
-from turnmill.intake.job import Job
 from turnmill.transforms import (
     AccumulateEpisodes,
     ApplySteps,

@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from turnmill.errors import TurnmillError, disk_error
+from turnmill.core.errors import TurnmillError, disk_error
+from turnmill.core.terminal import plain, say
 from turnmill.pipelines.commands.arguments import BEAM_FLAGS
 from turnmill.pipelines.commands.batch import batch
 from turnmill.pipelines.commands.export import export
@@ -19,7 +20,6 @@ from turnmill.pipelines.commands.show import show
 from turnmill.pipelines.commands.verify import verify
 from turnmill.pipelines.commands.watch import watch
 from turnmill.pipelines.logs import is_debugging, set_up_logging
-from turnmill.terminal import plain, say
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -6,22 +6,22 @@ from itertools import count
 from typing import NamedTuple
 
 from turnmill.commit.decontamination import is_screened, require_no_looser
+from turnmill.commit.job import Job, configured
+from turnmill.commit.launch import PendingCommit, abandon, list_input, locked
 from turnmill.commit.plans import NO_RESUME, Resume, require_resumable, with_plan
-from turnmill.commit.recipe import Recipe, require_same_recipes
 from turnmill.config import Config
+from turnmill.core.errors import ShardChanged, ShardError, TurnmillError, UsageError
+from turnmill.dataset.catalog import Catalog, ShardRecord
+from turnmill.dataset.folder import Draft, Store
+from turnmill.dataset.recipe import Recipe, require_same_recipes
+from turnmill.dataset.shards import all_shards
+from turnmill.dedupe.overlap.items import read_items
 from turnmill.episodes.tokenizer import with_tokenizer_checked
-from turnmill.errors import ShardChanged, ShardError, TurnmillError, UsageError
 from turnmill.exposure.measure import is_measured
 from turnmill.exposure.pairs import possible_pairs
-from turnmill.intake.changes import gone_shards
-from turnmill.intake.job import Job, configured
-from turnmill.intake.launch import PendingCommit, abandon, list_input, locked
-from turnmill.overlap.items import read_items
 from turnmill.pipelines.batch import add_to_dataset
 from turnmill.pipelines.runners import LostContact, Runner
-from turnmill.store.catalog import Catalog, ShardRecord
-from turnmill.store.folder import Draft, Store
-from turnmill.store.shards import all_shards
+from turnmill.sources.changes import gone_shards
 from turnmill.transforms._files import BeamFiles
 
 # Of a commit whose shards change under it. Each reuses the blocks that the last one stored.

@@ -6,21 +6,21 @@ from contextlib import suppress
 
 import apache_beam as beam
 
+from turnmill.commit.launch import locked
 from turnmill.commit.plans import Resume, require_resumable
 from turnmill.commit.publish import fence, inventory, roll_back, sweep
 from turnmill.commit.recovery import recover, without_lost
+from turnmill.commit.removal.erasure import without_selected
+from turnmill.commit.removal.rejects import count_rejects
+from turnmill.commit.removal.selection import Selection, Selector, as_recorded, select
 from turnmill.config import Config
 from turnmill.config.overlap import OverlapSettings
+from turnmill.core.errors import TurnmillError
+from turnmill.dataset.catalog import Catalog
+from turnmill.dataset.folder import JOB, Draft, Store, checksum
 from turnmill.episodes.outcomes import WANTED
-from turnmill.errors import TurnmillError
-from turnmill.files import Files
-from turnmill.intake.launch import locked
 from turnmill.pipelines.runners import choose_runner
-from turnmill.removal.erasure import without_selected
-from turnmill.removal.rejects import count_rejects
-from turnmill.removal.selection import Selection, Selector, as_recorded, select
-from turnmill.store.catalog import Catalog
-from turnmill.store.folder import JOB, Draft, Store, checksum
+from turnmill.storage.files import Files
 from turnmill.training.cache import cache_folder, clear_cache
 from turnmill.transforms import MeasureExposure, PlanBatches, WriteEpisodes
 from turnmill.transforms._dropping import DropAcrossBlocks

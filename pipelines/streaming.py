@@ -7,16 +7,16 @@ import apache_beam as beam
 import msgspec
 
 from turnmill.config import Config, Source
-from turnmill.errors import TurnmillError, UsageError
-from turnmill.files import join
+from turnmill.core.errors import TurnmillError, UsageError
+from turnmill.core.terminal import excerpt, warn
+from turnmill.dataset.folder import signature
 from turnmill.pipelines.runners import LostContact, choose_runner
 from turnmill.pipelines.runners.choice import is_dataflow
 from turnmill.pipelines.runners.dataflow import DataflowJob, DataflowLauncher
 from turnmill.pipelines.runners.options import read_options
-from turnmill.store.folder import signature
-from turnmill.streaming.inbox import JOURNAL
-from turnmill.streaming.subscription import require_pubsub
-from turnmill.terminal import excerpt, warn
+from turnmill.sources.streaming.inbox import JOURNAL
+from turnmill.sources.streaming.subscription import require_pubsub
+from turnmill.storage.files import join
 from turnmill.transforms import LandMessages
 from turnmill.transforms._files import BeamFiles
 

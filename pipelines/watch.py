@@ -8,8 +8,8 @@ from turnmill.config import Config, Source
 from turnmill.pipelines.commit import writing
 from turnmill.pipelines.runners import Runner
 from turnmill.pipelines.watcher import Reporter, Watcher
-from turnmill.streaming.inbox import Inbox
-from turnmill.streaming.subscription import pulling
+from turnmill.sources.streaming.inbox import Inbox
+from turnmill.sources.streaming.subscription import pulling
 from turnmill.transforms._files import BeamFiles
 
 

@@ -6,22 +6,22 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
-from turnmill.commit.lock import LOCK
+from turnmill.commit.launch import PendingCommit
 from turnmill.commit.plans import Resume
 from turnmill.commit.publish import inventory, sweep
 from turnmill.config import Source
-from turnmill.errors import ShardChanged, ShardError, TurnmillError, UsageError, disk_error
-from turnmill.files import is_remote
-from turnmill.intake.changes import Listing, list_shards, require_same_settings
-from turnmill.intake.launch import PendingCommit
-from turnmill.intake.read_offsets import rotated_away
+from turnmill.core.errors import ShardChanged, ShardError, TurnmillError, UsageError, disk_error
+from turnmill.dataset.catalog import FORMAT_VERSION, Catalog
+from turnmill.dataset.remembered import RememberedTables
+from turnmill.dataset.shards import all_shards
 from turnmill.pipelines.commit import Writer
-from turnmill.store.catalog import FORMAT_VERSION, Catalog
-from turnmill.store.remembered import RememberedTables
-from turnmill.store.shards import all_shards
-from turnmill.streaming.arrivals import Arrivals, Ready, suspects
-from turnmill.streaming.inbox import Inbox
-from turnmill.streaming.polling import PolledFiles
+from turnmill.sources.changes import Listing, list_shards, require_same_settings
+from turnmill.sources.read_offsets import rotated_away
+from turnmill.sources.streaming.arrivals import Arrivals, Ready, suspects
+from turnmill.sources.streaming.inbox import Inbox
+from turnmill.sources.streaming.polling import PolledFiles
+from turnmill.storage.files import is_remote
+from turnmill.storage.lock import LOCK
 
 _POLL_SECONDS = 0.5
 # Each listing of a bucket is billed.

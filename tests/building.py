@@ -8,12 +8,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from turnmill.commit.plans import Resume
+from turnmill.commit.removal.selection import Selector
 from turnmill.config import Config, Source
 from turnmill.pipelines import removal
 from turnmill.pipelines.commit import commit
 from turnmill.pipelines.runners import choose_runner
 from turnmill.reading import read_records
-from turnmill.removal.selection import Selector
 
 # Few texts, so that they repeat; and some that differ only in where a turn ends.
 TEXTS = [

@@ -13,7 +13,7 @@ from urllib.request import Request, urlopen
 
 import pytest
 
-from turnmill import tuning
+from turnmill.core import tuning
 
 NOWHERE = "127.0.0.1:9"
 
@@ -125,7 +125,7 @@ def bucket(request, new_bucket):
 
 @pytest.fixture
 def tune(monkeypatch):
-    """Sets values of `turnmill.tuning` for one test, as in tune(PART_BYTES=900)."""
+    """Sets values of `turnmill.core.tuning` for one test, as in tune(PART_BYTES=900)."""
 
     def set_values(**values):
         for name, value in values.items():

@@ -15,8 +15,8 @@ from typing import Any, Protocol
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.utils import retry
 
-from turnmill.errors import TurnmillError
-from turnmill.files import FileInfo, VersionChanged, Versioned, require_extra, split_url
+from turnmill.core.errors import TurnmillError
+from turnmill.storage.files import FileInfo, VersionChanged, Versioned, require_extra, split_url
 from turnmill.transforms._beam_internals import file_system_options
 
 _GRANT_ACCESS = {

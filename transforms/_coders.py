@@ -6,7 +6,7 @@ from typing import Any
 import apache_beam as beam
 import pyarrow as pa
 
-from turnmill.blocks import Block, Conversations, Turns
+from turnmill.core.blocks import Block, Conversations, Turns
 from turnmill.episodes.block import Episodes
 
 

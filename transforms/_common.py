@@ -14,7 +14,7 @@ from typing import Any, SupportsInt
 import apache_beam as beam
 from apache_beam.metrics import Metrics
 
-from turnmill.errors import TurnmillError, UsageError, disk_error, pack_error
+from turnmill.core.errors import TurnmillError, UsageError, disk_error, pack_error
 from turnmill.transforms._beam_internals import Stateless
 
 METRICS_NAMESPACE = "turnmill"

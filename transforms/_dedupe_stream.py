@@ -9,7 +9,7 @@ from apache_beam.coders import PickleCoder, VarIntCoder
 from apache_beam.transforms.userstate import BagStateSpec, ReadModifyWriteStateSpec
 
 from turnmill.episodes.block import Episodes
-from turnmill.streaming.dedupe import fingerprints, require_streamable, without_duplicates
+from turnmill.sources.streaming.dedupe import fingerprints, require_streamable, without_duplicates
 from turnmill.transforms._common import flat_map, record_metrics
 from turnmill.transforms._upstream import Upstream, in_streams
 

@@ -8,19 +8,19 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.pvalue import AsList, TaggedOutput
 
-from turnmill.arrays import Records
 from turnmill.commit.decontamination import plan_screening, with_screened
 from turnmill.commit.earlier_versions import plan_dropping_earlier
 from turnmill.commit.filtering import KeyTask, Numbered, filter_tasks
 from turnmill.commit.near_duplicates import REQUEST, compare_tasks, with_compared
 from turnmill.commit.readmission import plan_copies, plan_reopening, with_copies, with_reopened
 from turnmill.config.overlap import OverlapSettings
+from turnmill.core.arrays import Records
+from turnmill.dataset.folder import Draft, Store
 from turnmill.dedupe.duplicates import Duplicates
 from turnmill.dedupe.filter import DROP, CrossBlockFilter, by_block
+from turnmill.dedupe.overlap.candidates import BAND, CANDIDATE, Thresholds, find_candidates, likeliest
 from turnmill.dedupe.quotas import ContinuationCap, SourceBudget
 from turnmill.episodes.outcomes import Outcome
-from turnmill.overlap.candidates import BAND, CANDIDATE, Thresholds, find_candidates, likeliest
-from turnmill.store.folder import Draft, Store
 from turnmill.transforms._common import FanOut, ForEach, RunTasks, flat_map, map_each, record_metrics
 from turnmill.transforms._exchange import Exchange, Group
 from turnmill.transforms._upstream import Upstream

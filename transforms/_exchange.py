@@ -12,12 +12,12 @@ from apache_beam.options.pipeline_options import DirectOptions
 from apache_beam.runners.direct.direct_runner import BundleBasedDirectRunner
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
-from turnmill import tuning
-from turnmill.arrays import Records
-from turnmill.blocks import Block
-from turnmill.errors import disk_error, pack_error
-from turnmill.files import is_remote, join
-from turnmill.store.folder import STAGING, Store
+from turnmill.core import tuning
+from turnmill.core.arrays import Records
+from turnmill.core.blocks import Block
+from turnmill.core.errors import disk_error, pack_error
+from turnmill.dataset.folder import STAGING, Store
+from turnmill.storage.files import is_remote, join
 from turnmill.transforms._beam_internals import Stateless
 from turnmill.transforms._common import map_each
 

@@ -9,10 +9,10 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from turnmill import tuning
-from turnmill.errors import ShardChanged, TurnmillError
-from turnmill.files import FileInfo, Files, VersionChanged, Versioned, is_remote, split_url
-from turnmill.store.folder import CATALOG
+from turnmill.core import tuning
+from turnmill.core.errors import ShardChanged, TurnmillError
+from turnmill.dataset.folder import CATALOG
+from turnmill.storage.files import FileInfo, Files, VersionChanged, Versioned, is_remote, split_url
 from turnmill.transforms._buckets import request
 
 # A request costs about as much as a megabyte, so a seek fetches little and a scan fetches more each time.

@@ -8,14 +8,7 @@ import apache_beam as beam
 import numpy as np
 import pyarrow as pa
 
-from turnmill.arrays import buckets_of, split_by
-from turnmill.blocks import Conversations, Rows, stacked
-from turnmill.config import Source
-from turnmill.store.folder import Store
-from turnmill.store.tables import decode_tables, encode_tables
-from turnmill.transforms._common import flat_map, record_metrics
-from turnmill.transforms._exchange import Exchange, Group
-from turnmill.turns.gather import (
+from turnmill.cleaning.gather import (
     HISTORY,
     RowShare,
     assemble_conversations,
@@ -24,6 +17,13 @@ from turnmill.turns.gather import (
     refuse_overlong,
     stamp_rows,
 )
+from turnmill.config import Source
+from turnmill.core.arrays import buckets_of, split_by
+from turnmill.core.blocks import Conversations, Rows, stacked
+from turnmill.dataset.folder import Store
+from turnmill.dataset.tables import decode_tables, encode_tables
+from turnmill.transforms._common import flat_map, record_metrics
+from turnmill.transforms._exchange import Exchange, Group
 
 
 class OrderRows(beam.PTransform):

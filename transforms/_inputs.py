@@ -7,16 +7,16 @@ from typing import Any, TypeVar
 import apache_beam as beam
 from apache_beam.typehints.typehints import is_consistent_with
 
-from turnmill.blocks import Conversations, Turns
+from turnmill.cleaning.merge import merge_again
 from turnmill.config import Source
 from turnmill.config.steps import StepRecord
+from turnmill.core.blocks import Conversations, Turns
+from turnmill.core.errors import UsageError
+from turnmill.dataset.folder import Draft
 from turnmill.episodes.block import Episodes
-from turnmill.errors import UsageError
-from turnmill.store.folder import Draft
 from turnmill.transforms._common import flat_map, in_one_window, map_each
 from turnmill.transforms._records import RECORDS, ReadRecords
 from turnmill.transforms._upstream import Upstream, is_marked
-from turnmill.turns.merge import merge_again
 
 AnyBlock = TypeVar("AnyBlock", bound=Conversations)
 

@@ -10,16 +10,16 @@ import apache_beam as beam
 import xxhash
 from apache_beam.utils.windowed_value import WindowedValue
 
-from turnmill import tuning
-from turnmill.blocks import Block, Conversations, Rows
+from turnmill.cleaning.steps import apply_on_read
 from turnmill.config import Source
 from turnmill.config.steps import StepRecord
-from turnmill.errors import UsageError
-from turnmill.intake.parts import placed
+from turnmill.core import tuning
+from turnmill.core.blocks import Block, Conversations, Rows
+from turnmill.core.errors import UsageError
 from turnmill.reading import read_records
 from turnmill.reading.deciding import decided_by_records
 from turnmill.reading.detection.decision import SAMPLE_RECORDS
-from turnmill.steps import apply_on_read
+from turnmill.sources.parts import placed
 from turnmill.transforms._common import flat_map, in_one_window, map_each, record_metrics
 from turnmill.transforms._exchange import Exchange
 from turnmill.transforms._gather import OrderRows, assemble, rows_apart

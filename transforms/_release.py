@@ -13,8 +13,8 @@ from apache_beam.utils.timestamp import Timestamp
 
 from turnmill.config import Source
 from turnmill.config.stream import Release
-from turnmill.streaming.messages import MessageReader, body_of
-from turnmill.streaming.release import HeldState, released
+from turnmill.sources.streaming.messages import MessageReader, body_of
+from turnmill.sources.streaming.release import HeldState, released
 from turnmill.transforms._common import record_metrics
 
 

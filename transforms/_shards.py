@@ -13,15 +13,15 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.pvalue import AsList, AsSingleton, TaggedOutput
 
-from turnmill.blocks import Block, Conversations, Rows
+from turnmill.commit.earlier_rows import load_earlier_rows, plan_row_loads
+from turnmill.commit.job import Job
 from turnmill.commit.staging import finished_receipts, stage_rows
 from turnmill.config import Source
-from turnmill.intake.chunk_scan import Chunk, scan_chunks
-from turnmill.intake.earlier_rows import load_earlier_rows, plan_row_loads
-from turnmill.intake.job import Job
-from turnmill.intake.part_reader import AllShards, PartReader
-from turnmill.intake.parts import Part, ReadPlan
-from turnmill.store.folder import Store
+from turnmill.core.blocks import Block, Conversations, Rows
+from turnmill.dataset.folder import Store
+from turnmill.sources.chunk_scan import Chunk, scan_chunks
+from turnmill.sources.part_reader import AllShards, PartReader
+from turnmill.sources.parts import Part, ReadPlan
 from turnmill.transforms._common import FanOut, flat_map, map_each, numbered, record_metrics, started
 from turnmill.transforms._exchange import Exchange, Group
 from turnmill.transforms._files import BeamFiles

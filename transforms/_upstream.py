@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import apache_beam as beam
 
 from turnmill.config import Config, EpisodeSettings, Source, SplitSettings
-from turnmill.store.folder import Store
+from turnmill.dataset.folder import Store
 
 
 class Upstream(NamedTuple):

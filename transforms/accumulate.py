@@ -4,8 +4,8 @@ from typing import Any
 
 import apache_beam as beam
 
-from turnmill.blocks import Conversations
 from turnmill.config import EpisodeSettings, SplitSettings
+from turnmill.core.blocks import Conversations
 from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome

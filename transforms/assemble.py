@@ -7,11 +7,11 @@ import apache_beam as beam
 from apache_beam.coders import PickleCoder
 from apache_beam.transforms.userstate import BagStateSpec
 
-from turnmill.blocks import Conversations
 from turnmill.config import Source
 from turnmill.config.stream import Release
-from turnmill.streaming.assembly import assemble_release, new_in, read_whole_messages, refused
-from turnmill.streaming.messages import Message
+from turnmill.core.blocks import Conversations
+from turnmill.sources.streaming.assembly import assemble_release, new_in, read_whole_messages, refused
+from turnmill.sources.streaming.messages import Message
 from turnmill.transforms._common import flat_map, record_metrics
 from turnmill.transforms._records import BatchInWindows
 from turnmill.transforms._release import ReleaseMessages

@@ -11,19 +11,19 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.options.pipeline_options import GoogleCloudOptions
 
-from turnmill.blocks import Place
 from turnmill.commit.compaction import plan_compactions, with_compacted
 from turnmill.commit.draft import with_receipts
 from turnmill.commit.earlier_versions import plan_retiring_changed
+from turnmill.commit.job import Job, draft_commit, stage_for_job
 from turnmill.commit.staging import stage_episodes
 from turnmill.config.overlap import OverlapSettings
+from turnmill.core.blocks import Place
+from turnmill.core.errors import UsageError
+from turnmill.dataset.blocks import load_block
+from turnmill.dataset.catalog import FORMAT_VERSION, Catalog
+from turnmill.dataset.folder import Draft, Store
 from turnmill.episodes.block import Episodes
-from turnmill.errors import UsageError
-from turnmill.files import absolute, join
-from turnmill.intake.job import Job, draft_commit, stage_for_job
-from turnmill.store.blocks import load_block
-from turnmill.store.catalog import FORMAT_VERSION, Catalog
-from turnmill.store.folder import Draft, Store
+from turnmill.storage.files import absolute, join
 from turnmill.transforms._common import FanOut, ForEach, in_one_window, map_each
 from turnmill.transforms._dedupe_stream import DedupeStream
 from turnmill.transforms._dropping import DropAcrossBlocks

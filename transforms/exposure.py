@@ -7,6 +7,7 @@ import apache_beam as beam
 
 from turnmill.commit.publish import publish
 from turnmill.config import ExposureSettings
+from turnmill.dataset.folder import Draft
 from turnmill.exposure.measure import (
     PAIRS,
     PARTIALS,
@@ -21,11 +22,10 @@ from turnmill.exposure.measure import (
     with_measures,
 )
 from turnmill.exposure.pool import PAIR
+from turnmill.exposure.report.page import write_report
 from turnmill.exposure.sample import sample_texts
 from turnmill.exposure.statistics import Statistics
 from turnmill.exposure.texts import TEXT
-from turnmill.report.page import write_report
-from turnmill.store.folder import Draft
 from turnmill.transforms._common import FanOut, flat_map, map_each
 from turnmill.transforms._exchange import Exchange, Group
 from turnmill.transforms._inputs import require_dataset

@@ -5,11 +5,11 @@ from typing import Any
 
 import apache_beam as beam
 
+from turnmill.cleaning.steps.python import FilterStep
 from turnmill.config.code import Function
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.filters import filter_episodes, final_episode_dicts
 from turnmill.episodes.outcomes import Outcome
-from turnmill.steps.python import FilterStep
 from turnmill.transforms._common import flat_map, map_each, record_metrics
 from turnmill.transforms._inputs import episode_blocks
 from turnmill.transforms._upstream import Upstream

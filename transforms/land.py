@@ -11,12 +11,12 @@ from apache_beam.transforms.timeutil import TimeDomain
 from apache_beam.transforms.userstate import BagStateSpec, ReadModifyWriteStateSpec, TimerSpec, on_timer
 from apache_beam.transforms.util import ReshufflePerKey
 
-from turnmill import tuning
 from turnmill.config import Source
-from turnmill.errors import UsageError
-from turnmill.streaming.landing import Landed, land, named
-from turnmill.streaming.messages import Message
-from turnmill.streaming.release import encoded_size
+from turnmill.core import tuning
+from turnmill.core.errors import UsageError
+from turnmill.sources.streaming.landing import Landed, land, named
+from turnmill.sources.streaming.messages import Message
+from turnmill.sources.streaming.release import encoded_size
 from turnmill.transforms._common import flat_map, record_metrics
 from turnmill.transforms._files import BeamFiles
 from turnmill.transforms._release import ReleaseMessages, deadline_after

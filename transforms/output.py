@@ -7,12 +7,12 @@ from typing import Any
 
 import apache_beam as beam
 
+from turnmill.commit.job import Job
+from turnmill.commit.launch import PendingCommit, abandon, list_input, locked
 from turnmill.config import Config, load_config
 from turnmill.config.loading import anchored
-from turnmill.files import absolute
-from turnmill.intake.job import Job
-from turnmill.intake.launch import PendingCommit, abandon, list_input, locked
-from turnmill.store.folder import CATALOG, Draft, Store, checksum
+from turnmill.dataset.folder import CATALOG, Draft, Store, checksum
+from turnmill.storage.files import absolute
 from turnmill.transforms._beam_internals import RootTransform
 from turnmill.transforms._common import map_each
 from turnmill.transforms._files import BeamFiles

@@ -8,14 +8,14 @@ from typing import Any
 
 import apache_beam as beam
 
-from turnmill import tuning
 from turnmill.commit.plans import Resume, with_plan
 from turnmill.commit.publish import publish
 from turnmill.config import BatchSettings
-from turnmill.store.catalog import StoredFile
-from turnmill.store.folder import Draft
-from turnmill.store.parquet import manifest_ranges, write_manifest
-from turnmill.store.plans import load_plan, load_whole_plan
+from turnmill.core import tuning
+from turnmill.dataset.catalog import StoredFile
+from turnmill.dataset.folder import Draft
+from turnmill.dataset.parquet import manifest_ranges, write_manifest
+from turnmill.dataset.plans import load_plan, load_whole_plan
 from turnmill.transforms._common import ForEach, map_each, record_metrics
 from turnmill.transforms._inputs import require_dataset
 from turnmill.transforms._upstream import Upstream

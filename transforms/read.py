@@ -5,12 +5,12 @@ from typing import Any
 
 import apache_beam as beam
 
-from turnmill.blocks import Conversations
+from turnmill.commit.job import Job
 from turnmill.config import Source
 from turnmill.config.job import require_distinct_columns
-from turnmill.errors import UsageError
-from turnmill.files import absolute
-from turnmill.intake.job import Job
+from turnmill.core.blocks import Conversations
+from turnmill.core.errors import UsageError
+from turnmill.storage.files import absolute
 from turnmill.transforms._beam_internals import RootTransform
 from turnmill.transforms._records import RECORDS, ReadRecords
 from turnmill.transforms._shards import ReadAllShards, ReadNewShards

@@ -6,11 +6,11 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.utils.python_callable import PythonCallableWithSource
 
-from turnmill.blocks import Conversations, Turns
+from turnmill.cleaning.steps.step import apply_steps, require_applied_on_read
 from turnmill.config import Source
 from turnmill.config.base import Settings
 from turnmill.config.steps import Steps, StepSettings
-from turnmill.steps.step import apply_steps, require_applied_on_read
+from turnmill.core.blocks import Conversations, Turns
 from turnmill.transforms._common import map_each, record_metrics
 from turnmill.transforms._inputs import conversation_blocks
 from turnmill.transforms._upstream import Upstream, appended_configs

@@ -8,16 +8,16 @@ import apache_beam as beam
 from apache_beam.pvalue import AsList, AsSingleton
 
 from turnmill.commit.draft import as_first_commit, new_dataset, require_episodes
+from turnmill.commit.job import Job
 from turnmill.commit.publish import publish
 from turnmill.commit.staging import Receipt, stage_episodes
 from turnmill.config.overlap import OverlapSettings, Screening
+from turnmill.core.errors import UsageError
+from turnmill.dataset.catalog import BlockRecord, StoredFile
+from turnmill.dataset.folder import STAGING, Draft, Store
+from turnmill.dataset.parquet import numbered_blocks, write_episodes
 from turnmill.episodes.block import Episodes
-from turnmill.errors import UsageError
-from turnmill.files import absolute
-from turnmill.intake.job import Job
-from turnmill.store.catalog import BlockRecord, StoredFile
-from turnmill.store.folder import STAGING, Draft, Store
-from turnmill.store.parquet import numbered_blocks, write_episodes
+from turnmill.storage.files import absolute
 from turnmill.transforms._common import ForEach, flat_map, in_one_window, map_each, record_metrics
 from turnmill.transforms._dropping import DropAcrossBlocks
 from turnmill.transforms._files import BeamFiles

@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from turnmill.core.errors import TurnmillError
     from turnmill.episodes.columns import episode_table
-    from turnmill.errors import TurnmillError
     from turnmill.exposure.api import Exposure
     from turnmill.planning import EpochShuffledSampler
     from turnmill.training import Dataset, open_dataset
@@ -17,7 +17,7 @@ _HOMES = {
     "Dataset": "training",
     "EpochShuffledSampler": "planning",
     "Exposure": "exposure.api",
-    "TurnmillError": "errors",
+    "TurnmillError": "core.errors",
     "episode_table": "episodes.columns",
     "open_dataset": "training",
 }

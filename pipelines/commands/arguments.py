@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from turnmill.config import Config, config_for_paths, is_config_path, load_config
-from turnmill.errors import UsageError
+from turnmill.core.errors import UsageError
 
 Dataset = Annotated[str, typer.Argument(metavar="DIR", help="The output folder of a run.")]
 PlanId = Annotated[

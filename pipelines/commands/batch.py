@@ -6,14 +6,14 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from turnmill.errors import UsageError
-from turnmill.files import absolute
+from turnmill.core.errors import UsageError
+from turnmill.core.terminal import warn
+from turnmill.dataset.fetch import fetch_episodes
+from turnmill.dataset.folder import Store
+from turnmill.dataset.plans import load_plan
 from turnmill.pipelines.commands.arguments import Dataset, PlanId
 from turnmill.pipelines.display.batch import print_batch
-from turnmill.store.fetch import fetch_episodes
-from turnmill.store.folder import Store
-from turnmill.store.plans import load_plan
-from turnmill.terminal import warn
+from turnmill.storage.files import absolute
 
 
 def batch(

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from turnmill.export import Exported, ExportFormat, export_dataset
+from turnmill.core.terminal import console, plain
+from turnmill.exposure.report.wording import counted
 from turnmill.pipelines.commands.arguments import Dataset
 from turnmill.pipelines.display.parts import new_table
-from turnmill.report.wording import counted
-from turnmill.terminal import console, plain
+from turnmill.training.export import Exported, ExportFormat, export_dataset
 
 
 def export(

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from turnmill.errors import UsageError
+from turnmill.core.errors import UsageError
 from turnmill.exposure.api import Exposure
 from turnmill.exposure.view import Answer
 from turnmill.pipelines.commands.arguments import Dataset, PlanId

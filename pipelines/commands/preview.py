@@ -4,14 +4,14 @@ from typing import Any
 
 import yaml
 
-from turnmill.blocks import Role
+from turnmill.commit.preview import Preview, Speaker, preview_source
 from turnmill.config import Source, is_config_path
-from turnmill.files import Files
-from turnmill.ledger import DROPPED_BY, LEFT_OUT_AS, TURNS_DROPPED_BY, Count
+from turnmill.core.blocks import Role
+from turnmill.core.ledger import DROPPED_BY, LEFT_OUT_AS, TURNS_DROPPED_BY, Count
+from turnmill.core.terminal import excerpt, plain
 from turnmill.pipelines.commands.arguments import Input, Paths, config_and_flags
-from turnmill.preview import Preview, Speaker, preview_source
 from turnmill.reading.presets import PRESETS
-from turnmill.terminal import excerpt, plain
+from turnmill.storage.files import Files
 
 _OUTPUT = "turnmill-out"
 _WIDTH = 100

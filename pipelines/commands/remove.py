@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
-from turnmill.errors import UsageError
-from turnmill.files import absolute, is_remote
+from turnmill.core.errors import UsageError
+from turnmill.core.terminal import warn
 from turnmill.pipelines.commands.arguments import Dataset
 from turnmill.pipelines.process import CLOUD_CLIENTS, importing
-from turnmill.terminal import warn
+from turnmill.storage.files import absolute, is_remote
 
 
 def remove(
@@ -37,9 +37,9 @@ def remove(
     """
     output = absolute(dataset)
     with importing(without=() if is_remote(output) else CLOUD_CLIENTS):
+        from turnmill.commit.removal.selection import Selector
         from turnmill.pipelines import removal
         from turnmill.pipelines.display.removal import print_removed, print_selection
-        from turnmill.removal.selection import Selector
 
     def confirm(*found: Any) -> bool:
         print_selection(*found)

@@ -7,9 +7,9 @@ import typer
 from turnmill.commit.plans import Resume
 from turnmill.config import Config
 from turnmill.config.code import Function
-from turnmill.files import is_remote
 from turnmill.pipelines.commands.arguments import Input, Output, Paths, config_and_flags
 from turnmill.pipelines.process import CLOUD_CLIENTS, importing, without_torch
+from turnmill.storage.files import is_remote
 
 
 def run(

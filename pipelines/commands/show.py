@@ -7,16 +7,16 @@ import typer
 from rich.text import Text
 
 from turnmill.config import EpisodeSettings
+from turnmill.core.errors import UsageError
+from turnmill.core.terminal import console, excerpt, plain, say
+from turnmill.dataset.fetch import fetch_episodes
+from turnmill.dataset.folder import Store
 from turnmill.episodes.tokens.template import Refused
-from turnmill.errors import UsageError
+from turnmill.exposure.report.examples import marked, sampled_ids
 from turnmill.exposure.view import block_of_episode
-from turnmill.files import absolute
 from turnmill.pipelines.commands.arguments import Dataset
 from turnmill.pipelines.process import without_torch
-from turnmill.report.examples import marked, sampled_ids
-from turnmill.store.fetch import fetch_episodes
-from turnmill.store.folder import Store
-from turnmill.terminal import console, excerpt, plain, say
+from turnmill.storage.files import absolute
 
 _OPENS, _CLOSES = "⟦⟧"
 

@@ -1,11 +1,11 @@
 """`turnmill verify`."""
 
-from turnmill.errors import TurnmillError
-from turnmill.files import absolute
+from turnmill.commit.verify import find_damage, has_pending_run, unscreened_leaks
+from turnmill.core.errors import TurnmillError
+from turnmill.core.terminal import say
+from turnmill.dataset.folder import Store
 from turnmill.pipelines.commands.arguments import Dataset
-from turnmill.store.folder import Store
-from turnmill.terminal import say
-from turnmill.verify import find_damage, has_pending_run, unscreened_leaks
+from turnmill.storage.files import absolute
 
 
 def verify(dataset: Dataset) -> None:

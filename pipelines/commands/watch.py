@@ -8,11 +8,11 @@ from typing import Annotated
 
 import typer
 
-from turnmill.ledger import Count
+from turnmill.core.ledger import Count
+from turnmill.core.terminal import say, warn
+from turnmill.dataset.catalog import Catalog
+from turnmill.exposure.report.wording import counted
 from turnmill.pipelines.commands.arguments import Input, Output, config_and_flags
-from turnmill.report.wording import counted
-from turnmill.store.catalog import Catalog
-from turnmill.terminal import say, warn
 
 
 def watch(

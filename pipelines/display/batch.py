@@ -6,8 +6,8 @@ from typing import Any
 
 from rich.table import Column, Table
 
-from turnmill.report.wording import counted
-from turnmill.terminal import console, excerpt, say
+from turnmill.core.terminal import console, excerpt, say
+from turnmill.exposure.report.wording import counted
 
 _SHOWN = 120
 

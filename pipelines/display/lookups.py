@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from rich.table import Table
 
+from turnmill.core.terminal import console, excerpt
+from turnmill.exposure.report.wording import counted, how_often, share
 from turnmill.exposure.turns import REASONS, Status
 from turnmill.exposure.view import Answer
 from turnmill.pipelines.display.parts import print_table
-from turnmill.report.wording import counted, how_often, share
-from turnmill.terminal import console, excerpt
 
 _STEPS, _ITEMS, _ITEM_STEPS = 12, 20, 4
 

@@ -2,19 +2,19 @@
 
 from collections import Counter
 
+from turnmill.core.ledger import LEFT_OUT_AS, NO_LOSS_BY, Count
+from turnmill.core.terminal import console, excerpt, plain, say, warn
+from turnmill.dataset.catalog import Catalog
+from turnmill.dataset.folder import Store
+from turnmill.dataset.funnel import funnel_sums
+from turnmill.exposure.report.warnings import private_or_lost, wasted_tokens
+from turnmill.exposure.report.wording import counted, share
 from turnmill.exposure.summary import summarize
-from turnmill.files import absolute
-from turnmill.intake.changes import some_of
-from turnmill.ledger import LEFT_OUT_AS, NO_LOSS_BY, Count
 from turnmill.pipelines.commit import RunResult
 from turnmill.pipelines.display.parts import new_table, print_findings, print_table
 from turnmill.pipelines.display.summary import print_plan, print_tokens
-from turnmill.report.warnings import private_or_lost, wasted_tokens
-from turnmill.report.wording import counted, share
-from turnmill.store.catalog import Catalog
-from turnmill.store.folder import Store
-from turnmill.store.funnel import funnel_sums
-from turnmill.terminal import console, excerpt, plain, say, warn
+from turnmill.sources.changes import some_of
+from turnmill.storage.files import absolute
 
 # More columns than this do not fit a terminal, so the sources then get a table of their own.
 _SOURCE_COLUMNS = 3

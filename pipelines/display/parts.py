@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from rich import box
 from rich.table import Table
 
-from turnmill.report.warnings import Finding
-from turnmill.terminal import console, excerpt
+from turnmill.core.terminal import console, excerpt
+from turnmill.exposure.report.warnings import Finding
 
 
 def new_table(texts: Sequence[str], numbers: Sequence[str] = ()) -> Table:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
-from turnmill.terminal import console
+from turnmill.core.terminal import console
 from turnmill.transforms._common import listening
 
 

@@ -6,15 +6,15 @@ from itertools import islice
 import numpy as np
 
 from turnmill.commit.filtering import unfilled_budgets
+from turnmill.commit.removal.selection import Selection, Selector
+from turnmill.core.terminal import excerpt, say
+from turnmill.dataset.blocks import load_block
+from turnmill.dataset.catalog import Catalog
+from turnmill.dataset.folder import Store
+from turnmill.dataset.plans import load_plan
+from turnmill.exposure.report.wording import counted
 from turnmill.exposure.view import View
 from turnmill.pipelines.display.parts import print_table
-from turnmill.removal.selection import Selection, Selector
-from turnmill.report.wording import counted
-from turnmill.store.blocks import load_block
-from turnmill.store.catalog import Catalog
-from turnmill.store.folder import Store
-from turnmill.store.plans import load_plan
-from turnmill.terminal import excerpt, say
 
 _EXAMPLES, _STEPS = 10, 12
 

@@ -6,12 +6,12 @@ import msgspec
 from rich.table import Table
 
 from turnmill.config import EpisodeSettings
+from turnmill.core.terminal import console, excerpt
 from turnmill.episodes.token_use import TokenSummary
+from turnmill.exposure.report.tokens import token_table
+from turnmill.exposure.report.warnings import wasted_tokens
+from turnmill.exposure.report.wording import counted, how_often, percentile_words, share
 from turnmill.pipelines.display.parts import print_findings, print_table
-from turnmill.report.tokens import token_table
-from turnmill.report.warnings import wasted_tokens
-from turnmill.report.wording import counted, how_often, percentile_words, share
-from turnmill.terminal import console, excerpt
 
 _COUNTS, _VALUES = 12, 20
 _AMOUNTS = ("episodes", "seen", "showings", "bytes_shown", "tokens_shown")

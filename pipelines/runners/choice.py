@@ -18,12 +18,12 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.runners.runner import PipelineRunner
 
 from turnmill.config import Config
-from turnmill.errors import UsageError
-from turnmill.files import BUCKET_EXTRAS, is_remote, require_extra, split_url
+from turnmill.core.errors import UsageError
 from turnmill.pipelines.runners import preflight
 from turnmill.pipelines.runners.dataflow import DataflowLauncher
 from turnmill.pipelines.runners.options import read_options
 from turnmill.pipelines.runners.runner import Runner
+from turnmill.storage.files import BUCKET_EXTRAS, is_remote, require_extra, split_url
 
 _THIS_MACHINE = re.compile(
     r"(\w+://)?(localhost|127(\.\d+){3}|\[::1\])(:\d+)?/?|\[(auto|local)\]|local(\[.*\])?"

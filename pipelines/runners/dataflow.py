@@ -10,10 +10,10 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions, StandardOptions
 from apache_beam.runners.runner import PipelineRunner
 
-from turnmill import tuning
-from turnmill.errors import TurnmillError, unpack_error
+from turnmill.core import tuning
+from turnmill.core.errors import TurnmillError, unpack_error
+from turnmill.core.terminal import excerpt, warn
 from turnmill.pipelines.runners.runner import Runner
-from turnmill.terminal import excerpt, warn
 from turnmill.transforms._beam_internals import google_session
 
 _ENDED = ("DONE", "FAILED", "CANCELLED", "UPDATED", "DRAINED")

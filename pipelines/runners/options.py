@@ -16,8 +16,8 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.runners.portability.portable_runner import PortableRunner
 from apache_beam.runners.runner import PipelineRunner, create_runner
 
-from turnmill.errors import UsageError
-from turnmill.terminal import console, plain
+from turnmill.core.errors import UsageError
+from turnmill.core.terminal import console, plain
 
 # Beam's own DirectRunner would download Prism first.
 _EMBEDDED_NAMES = ("direct", "switchingdirect", "bundlebaseddirect", "testdirect", "fnapi")

@@ -15,9 +15,9 @@ from apache_beam.options.pipeline_options import (
 )
 
 from turnmill.config import Config
-from turnmill.errors import TurnmillError, UsageError
-from turnmill.files import require_extra, split_url
-from turnmill.terminal import warn
+from turnmill.core.errors import TurnmillError, UsageError
+from turnmill.core.terminal import warn
+from turnmill.storage.files import require_extra, split_url
 
 # What the Dockerfile builds by default.
 IMAGE_PYTHON, IMAGE_BEAM = "3.11", "2.79.0"

@@ -18,10 +18,10 @@ from apache_beam.options.pipeline_options import (
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.runners.runner import PipelineRunner
 
-from turnmill.errors import TurnmillError, unpack_error
+from turnmill.core.errors import TurnmillError, unpack_error
+from turnmill.core.terminal import say
 from turnmill.pipelines.logs import is_debugging
 from turnmill.pipelines.runners.wheel import build_wheel
-from turnmill.terminal import say
 from turnmill.transforms._beam_internals import EmbeddedRunner
 
 _EXCEPTION_LINE = re.compile(r"^(?:Caused by: )?[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)

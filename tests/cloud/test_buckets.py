@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from turnmill.commit.lock import writer_lock
-from turnmill.errors import ShardError, TurnmillError
-from turnmill.files import Files, VersionChanged
+from turnmill.core.errors import ShardError, TurnmillError
+from turnmill.storage.files import Files, VersionChanged
+from turnmill.storage.lock import writer_lock
 from turnmill.transforms import _buckets
 from turnmill.transforms._files import BeamFiles
 
@@ -122,7 +122,7 @@ def test_a_conditional_write_replaces_only_the_version_that_it_names(bucket):
 
 HOLD = """
 import sys, time
-from turnmill.commit.lock import writer_lock
+from turnmill.storage.lock import writer_lock
 from turnmill.transforms._files import BeamFiles
 
 with writer_lock(sys.argv[1], BeamFiles()):

@@ -5,7 +5,7 @@ import pytest
 from apache_beam.io.filesystems import FileSystems
 from apache_beam.options.pipeline_options import PipelineOptions
 
-from turnmill.errors import TurnmillError
+from turnmill.core.errors import TurnmillError
 from turnmill.transforms._files import BeamFiles
 
 

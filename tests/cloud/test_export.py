@@ -3,9 +3,9 @@
 import pytest
 
 from tests.training.samples import build_sample, save_tokenizer
-from turnmill.errors import UsageError
-from turnmill.export import ExportFormat, export_dataset
-from turnmill.files import Files
+from turnmill.core.errors import UsageError
+from turnmill.storage.files import Files
+from turnmill.training.export import ExportFormat, export_dataset
 
 pytestmark = pytest.mark.services
 

@@ -13,10 +13,10 @@ import yaml
 from typer.testing import CliRunner
 
 from tests.building import chat, message_lines
-from turnmill.errors import ShardError, TurnmillError, UsageError, pack_error
-from turnmill.files import Files
+from turnmill.core.errors import ShardError, TurnmillError, UsageError, pack_error
+from turnmill.dataset.folder import JOB
 from turnmill.pipelines import cli
-from turnmill.store.folder import JOB
+from turnmill.storage.files import Files
 
 ROOT = Path(__file__).parents[2]
 QUOTA = "Startup of the worker pool in zone us-central1-a failed. QUOTA_EXCEEDED: Quota 'CPUS' exceeded."

@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import pytest
 
-from turnmill.commit import lease
-from turnmill.commit.lock import writer_lock
-from turnmill.errors import TurnmillError
-from turnmill.files import Files, VersionChanged, Versioned
+from turnmill.core.errors import TurnmillError
+from turnmill.storage import lease
+from turnmill.storage.files import Files, VersionChanged, Versioned
+from turnmill.storage.lock import writer_lock
 
 OUTPUT = "gs://bucket/out"
 LOCK = "gs://bucket/out/store/lock"
@@ -89,7 +89,8 @@ def test_racing_writers_never_overlap(place):
 
 def test_a_killed_writer_does_not_hold_a_folder(tmp_path):
     die = (
-        "import os, sys; from turnmill.files import Files; from turnmill.commit.lock import writer_lock\n"
+        "import os, sys; from turnmill.storage.files import Files\n"
+        "from turnmill.storage.lock import writer_lock\n"
         "with writer_lock(sys.argv[1], Files()): os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", die, tmp_path]).returncode == -9

@@ -5,11 +5,11 @@ from contextlib import suppress
 import pytest
 
 from tests.building import build, chat, write_messages
-from turnmill.errors import TurnmillError
-from turnmill.intake.job import Job
-from turnmill.store.folder import CATALOG, CATALOG_COPY, Store
+from turnmill.commit.job import Job
+from turnmill.commit.verify import find_damage
+from turnmill.core.errors import TurnmillError
+from turnmill.dataset.folder import CATALOG, CATALOG_COPY, Store
 from turnmill.transforms import _files
-from turnmill.verify import find_damage
 
 pytestmark = pytest.mark.services
 

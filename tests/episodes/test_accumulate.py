@@ -3,10 +3,10 @@ import pytest
 from tests import reference
 from tests.building import block_of, chat, message_records, random_conversations
 from turnmill import episode_table
+from turnmill.cleaning.merge import merge_speaker_turns
 from turnmill.config import EpisodeSettings, SplitSettings
 from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.outcomes import Outcome
-from turnmill.turns.merge import merge_speaker_turns
 
 
 def accumulated(records, validation=0.0, **settings):

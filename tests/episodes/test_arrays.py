@@ -1,7 +1,7 @@
 import numpy as np
 import pyarrow as pa
 
-from turnmill.arrays import values
+from turnmill.core.arrays import values
 
 
 def test_any_slice_of_flags_reads_as_it_does_in_arrow():

@@ -1,13 +1,13 @@
 import pytest
 
 from tests.building import block_of, chat, message_records
+from turnmill.cleaning.merge import merge_speaker_turns
+from turnmill.cleaning.steps.python import FilterStep
 from turnmill.config import EpisodeSettings, SplitSettings
+from turnmill.dataset.tables import encode_tables
 from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.columns import episode_table
 from turnmill.episodes.filters import filter_episodes
-from turnmill.steps.python import FilterStep
-from turnmill.store.tables import encode_tables
-from turnmill.turns.merge import merge_speaker_turns
 
 
 def is_good(episode):

@@ -2,9 +2,9 @@ import pytest
 
 from tests import reference
 from tests.building import SPEAKERS, block_of, random_conversations
-from turnmill.steps.dicts import conversation_dicts
-from turnmill.turns.merge import merge_speaker_turns
-from turnmill.turns.text import turn_texts
+from turnmill.cleaning.merge import merge_speaker_turns
+from turnmill.cleaning.steps.dicts import conversation_dicts
+from turnmill.cleaning.text import turn_texts
 
 
 def texts(*messages):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from turnmill.blocks import LABEL, with_columns
+from turnmill.core.blocks import LABEL, with_columns
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.packing import TokenRows, best_fit, episode_rows, join_blocks, row_count, with_rows

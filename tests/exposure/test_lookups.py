@@ -11,11 +11,11 @@ import pytest
 from tests.building import build, chat, message_lines, read_rows, write_messages
 from tests.cli.conftest import turnmill  # noqa: F401
 from turnmill import Exposure
-from turnmill.blocks import with_columns
-from turnmill.errors import UsageError
+from turnmill.core.blocks import with_columns
+from turnmill.core.errors import UsageError
+from turnmill.core.hashes import in_order
+from turnmill.dataset.folder import Store
 from turnmill.exposure.block import BlockExposure
-from turnmill.hashes import in_order
-from turnmill.store.folder import Store
 
 HOSTILE = "\x1b[2J[red]\u202eabc"
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.building import build, chat, message_lines, read_rows
 from turnmill import Exposure
-from turnmill.errors import UsageError
+from turnmill.core.errors import UsageError
 
 SIGN_OFF = "Your satisfaction is our top priority."
 

@@ -17,11 +17,11 @@ from apache_beam.testing.util import assert_that, equal_to
 from tests.building import build, chat, message_lines, read_summary
 from tests.reference import pool_histogram
 from turnmill.config import ExposureSettings
-from turnmill.errors import UsageError
+from turnmill.core.errors import UsageError
+from turnmill.core.hashes import in_order
 from turnmill.exposure.pairs import possible_pairs
 from turnmill.exposure.pool import PAIR, PairRouter, Pairs, add_pools, count_bucket
-from turnmill.files import Files
-from turnmill.hashes import in_order
+from turnmill.storage.files import Files
 from turnmill.transforms import CountPool
 
 FIELDS = {"cell": ["domain"], "candidate": ["intent"]}

@@ -12,13 +12,13 @@ from tests.training.test_token_batches import assert_rows_hold_their_episodes
 from turnmill import Exposure, TurnmillError, open_dataset
 from turnmill.commit.plans import with_plan
 from turnmill.commit.publish import publish
+from turnmill.commit.verify import find_damage
 from turnmill.config import BatchSettings
+from turnmill.dataset.blocks import load_block, save_outcomes
+from turnmill.dataset.folder import CATALOG, Draft, Store, checksum
+from turnmill.dataset.parquet import numbered_blocks, write_episodes
+from turnmill.dataset.retiring import retire
 from turnmill.episodes.outcomes import Outcome
-from turnmill.store.blocks import load_block, save_outcomes
-from turnmill.store.folder import CATALOG, Draft, Store, checksum
-from turnmill.store.parquet import numbered_blocks, write_episodes
-from turnmill.store.retiring import retire
-from turnmill.verify import find_damage
 
 BATCHES = {"size": 4, "epochs": 2}
 

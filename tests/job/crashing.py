@@ -7,9 +7,9 @@ import os
 import signal
 
 from tests.building import build
-from turnmill import tuning
-from turnmill.errors import TurnmillError
-from turnmill.files import Files
+from turnmill.core import tuning
+from turnmill.core.errors import TurnmillError
+from turnmill.storage.files import Files
 
 # Forking from a server that has imported Beam saves a second for each child.
 _CONTEXT = multiprocessing.get_context("forkserver")

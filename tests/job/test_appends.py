@@ -23,8 +23,8 @@ from tests.building import (
     write_messages,
     write_rows,
 )
-from turnmill.errors import ShardError, TurnmillError, UsageError
-from turnmill.store.folder import Store
+from turnmill.core.errors import ShardError, TurnmillError, UsageError
+from turnmill.dataset.folder import Store
 
 
 @pytest.fixture
@@ -185,7 +185,7 @@ def test_a_commit_that_lost_a_file_is_not_built_on(logs, out):
 
 
 def test_gathered_rows_have_the_limit_on_utterances(tmp_path, out, monkeypatch):
-    monkeypatch.setattr("turnmill.turns.row_rules.MAX_UTTERANCES", 5)
+    monkeypatch.setattr("turnmill.cleaning.row_rules.MAX_UTTERANCES", 5)
     write_rows(tmp_path / "a.csv", [*alternating_rows([0], range(5)), *alternating_rows([1], range(6))])
     with pytest.raises(ShardError, match="conversation 'c1' has more than"):
         build([tmp_path / "a.csv"], out)

@@ -3,20 +3,20 @@
 import pytest
 
 from tests.building import configure
+from turnmill.commit.job import configured
 from turnmill.commit.publish import write_derived_files
 from turnmill.config import Source
-from turnmill.errors import TurnmillError, UsageError
-from turnmill.files import Files
-from turnmill.intake.changes import (
+from turnmill.core.errors import TurnmillError, UsageError
+from turnmill.dataset.catalog import FORMAT_VERSION, Catalog, ShardRecord
+from turnmill.dataset.folder import Store
+from turnmill.reading import Shard
+from turnmill.sources.changes import (
     list_shards,
     require_matches,
     require_same_settings,
     unmatched_paths,
 )
-from turnmill.intake.job import configured
-from turnmill.reading import Shard
-from turnmill.store.catalog import FORMAT_VERSION, Catalog, ShardRecord
-from turnmill.store.folder import Store
+from turnmill.storage.files import Files
 
 
 def record(path, source="logs", name="a.jsonl"):

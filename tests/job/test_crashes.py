@@ -16,9 +16,9 @@ from tests.building import (
     write_rows,
 )
 from tests.job import crashing
-from turnmill.intake import parts
-from turnmill.store.folder import Store
-from turnmill.verify import find_damage
+from turnmill.commit.verify import find_damage
+from turnmill.dataset.folder import Store
+from turnmill.sources import parts
 
 STAGES = ["build", "append", "overwrite"]
 _rng = random.Random(0)

@@ -5,12 +5,12 @@ import pytest
 from benchmarks.aging import costs, land
 from benchmarks.bucket import CountingBucket
 from tests.building import alternating_rows, build, read_pairs, write_rows
-from turnmill.errors import ShardError
-from turnmill.intake.parts import plan_parts
-from turnmill.limits import MAX_UTTERANCES
-from turnmill.store.catalog import Catalog, ShardRecord
-from turnmill.store.folder import Store
-from turnmill.store.shards import all_shards, with_shards
+from turnmill.core.errors import ShardError
+from turnmill.core.limits import MAX_UTTERANCES
+from turnmill.dataset.catalog import Catalog, ShardRecord
+from turnmill.dataset.folder import Store
+from turnmill.dataset.shards import all_shards, with_shards
+from turnmill.sources.parts import plan_parts
 
 
 def test_rows_that_all_have_one_id_are_refused_before_all_are_loaded(logs, out, tune, monkeypatch):
@@ -52,7 +52,7 @@ def test_an_object_that_is_replaced_after_its_scan_is_scanned_again_unasked(coun
             counting.put(path, counting.get(path).data.replace(b" 0", b" 7"))
         return scans[-1]
 
-    monkeypatch.setattr("turnmill.intake.job.plan_parts", replacing)
+    monkeypatch.setattr("turnmill.commit.job.plan_parts", replacing)
     first = build(["gs://bucket/landed"], out)
     assert (read_pairs(out), len(scans)) == ([("user 7", "assistant 7")], 2)
     assert build(["gs://bucket/landed"], out) == first

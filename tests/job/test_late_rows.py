@@ -6,8 +6,8 @@ import pytest
 
 import turnmill
 from tests.building import build, read_pairs, read_rejects, read_rows, read_summary, write_rows
-from turnmill.store.folder import Store
-from turnmill.verify import find_damage
+from turnmill.commit.verify import find_damage
+from turnmill.dataset.folder import Store
 
 
 def ids_of(out):

@@ -15,19 +15,19 @@ import xxhash
 from tests.soak.logs import POLICIES, Log, chats
 from tests.streaming.helpers import whole
 from turnmill.config import Source
-from turnmill.errors import ShardChanged, ShardError
-from turnmill.files import Files
-from turnmill.intake.changes import find_changes, gone_shards, list_shards
-from turnmill.intake.chunk_scan import ChangedShard, plan_chunks, scan_chunks
-from turnmill.intake.parts import plan_parts, read_part
-from turnmill.intake.read_offsets import Committed, lost_by_overwriting
-from turnmill.intake.shard_scan import scanned_shards
+from turnmill.core.errors import ShardChanged, ShardError
+from turnmill.dataset.catalog import ShardRecord
 from turnmill.reading import Shard
 from turnmill.reading.content import Content
 from turnmill.reading.deciding import decided
 from turnmill.reading.problems import FileError
 from turnmill.reading.rotation import live_name
-from turnmill.store.catalog import ShardRecord
+from turnmill.sources.changes import find_changes, gone_shards, list_shards
+from turnmill.sources.chunk_scan import ChangedShard, plan_chunks, scan_chunks
+from turnmill.sources.parts import plan_parts, read_part
+from turnmill.sources.read_offsets import Committed, lost_by_overwriting
+from turnmill.sources.shard_scan import scanned_shards
+from turnmill.storage.files import Files
 
 
 class CountingFiles(Files):

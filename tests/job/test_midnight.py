@@ -8,9 +8,9 @@ from tests.building import build, read_pairs, read_rejects
 from tests.streaming.helpers import message_source, pairs_of
 from turnmill.config import Source
 from turnmill.config.stream import Release
-from turnmill.errors import ShardError
-from turnmill.streaming.assembly import assemble_release
-from turnmill.streaming.messages import MessageReader
+from turnmill.core.errors import ShardError
+from turnmill.sources.streaming.assembly import assemble_release
+from turnmill.sources.streaming.messages import MessageReader
 
 REFUSAL = r"conversation 'x', at record \d+, .* past midnight.*`date`.*fields\.order"
 

@@ -6,9 +6,9 @@ import pytest
 
 from tests.building import build, read_pairs, read_rows
 from tests.reading.support import chat, lines, write
-from turnmill.errors import ShardError, UsageError
-from turnmill.store.folder import Store
-from turnmill.verify import find_damage
+from turnmill.commit.verify import find_damage
+from turnmill.core.errors import ShardError, UsageError
+from turnmill.dataset.folder import Store
 
 
 def stored(out):

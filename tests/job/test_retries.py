@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 from tests.building import alternating_rows, build, random_conversations, snapshot, write_messages, write_rows
-from turnmill.files import Files
+from turnmill.storage.files import Files
 from turnmill.transforms import _common
 
 

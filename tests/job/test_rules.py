@@ -15,8 +15,8 @@ from tests.building import (
     read_summary,
     write_messages,
 )
-from turnmill.errors import TurnmillError, UsageError
-from turnmill.store.funnel import funnel_sums
+from turnmill.core.errors import TurnmillError, UsageError
+from turnmill.dataset.funnel import funnel_sums
 
 
 @pytest.fixture

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from tests.building import build, chat, read_pairs, read_rows, snapshot, write_messages, write_rows
 from tests.overlap import brute
 from turnmill import Exposure, transforms
+from turnmill.commit.verify import find_damage, unscreened_leaks
 from turnmill.config.overlap import OverlapSettings, Screening
-from turnmill.errors import UsageError
-from turnmill.files import Files
-from turnmill.overlap.items import read_items
+from turnmill.core.errors import UsageError
+from turnmill.dataset.folder import Store
+from turnmill.dedupe.overlap.items import read_items
 from turnmill.pipelines.commands.exposure import exposure
-from turnmill.store.folder import Store
-from turnmill.verify import find_damage, unscreened_leaks
+from turnmill.storage.files import Files
 
 WRITER = brute.Writer("en", seed=4)
 QUESTION, OTHER, LONG = (WRITER.text(WRITER.pieces(count)) for count in (20, 20, 80))

@@ -9,15 +9,15 @@ import pytest
 
 from tests.building import block_of, chat, message_records
 from tests.overlap import brute
-from turnmill.arrays import offsets_of
+from turnmill.cleaning.merge import merge_speaker_turns
+from turnmill.cleaning.words import conversation_words, words_of
 from turnmill.config import EpisodeSettings, SplitSettings
+from turnmill.core.arrays import offsets_of
+from turnmill.core.fingerprints import contents_of
+from turnmill.dedupe.overlap.candidates import Thresholds, bands_of, find_candidates, likeliest
+from turnmill.dedupe.overlap.protected import ItemIndex
+from turnmill.dedupe.overlap.similarity import confirm, shingle_sets, sketches_of
 from turnmill.episodes.accumulate import accumulate_episodes
-from turnmill.fingerprints import contents_of
-from turnmill.overlap.candidates import Thresholds, bands_of, find_candidates, likeliest
-from turnmill.overlap.protected import ItemIndex
-from turnmill.overlap.similarity import confirm, shingle_sets, sketches_of
-from turnmill.turns.merge import merge_speaker_turns
-from turnmill.turns.words import conversation_words, words_of
 
 LANGUAGES = pytest.mark.parametrize("language", brute.ALPHABETS)
 

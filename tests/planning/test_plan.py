@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from turnmill.config import BatchSettings
-from turnmill.errors import UsageError
+from turnmill.core.errors import UsageError
 from turnmill.planning import MANIFEST_SCHEMA, Plan, Progress, Segment, Share, segment_for
 
 

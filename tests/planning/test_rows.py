@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from turnmill.errors import UsageError
+from turnmill.core.errors import UsageError
 from turnmill.planning import Plan, Segment, Share
 from turnmill.planning.rows import Gaps, Retirement, RowTable, as_runs
 

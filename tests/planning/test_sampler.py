@@ -4,7 +4,7 @@ import gepa
 import pytest
 from gepa.strategies.proposal_sampling import SameParentSampling
 
-from turnmill.errors import UsageError
+from turnmill.core.errors import UsageError
 from turnmill.planning import EpochShuffledSampler, Plan, Segment
 
 

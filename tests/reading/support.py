@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import pytest
 import yaml
 
-from turnmill.blocks import FIELD_PREFIX, Role, Rows
 from turnmill.config import Source
-from turnmill.errors import ShardError
-from turnmill.files import Files
+from turnmill.core.blocks import FIELD_PREFIX, Role, Rows
+from turnmill.core.errors import ShardError
 from turnmill.reading import Span, find_shards, read_spans
 from turnmill.reading.deciding import decided
+from turnmill.storage.files import Files
 
 _FATES = ("malformed", "media", "empty_rows", "repeated_rows", "other_branches", "left_out", "records_used")
 

@@ -2,7 +2,7 @@ import pytest
 
 from tests.reading.support import write
 from turnmill.config import load_config
-from turnmill.errors import UsageError
+from turnmill.core.errors import UsageError
 
 
 def load(folder, text):

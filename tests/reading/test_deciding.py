@@ -7,11 +7,11 @@ from itertools import pairwise
 import pytest
 
 from tests.reading.support import Read, chat, lines, read, refusal, source_of, write
+from turnmill.commit.preview import preview_source
 from turnmill.config import Config, Reading, Source
-from turnmill.files import Files
-from turnmill.preview import preview_source
 from turnmill.reading import Span, find_shards, read_records, read_spans
 from turnmill.reading.deciding import decided, decided_by_records
+from turnmill.storage.files import Files
 
 SHAPES = [
     lambda q, a: chat(q, a),

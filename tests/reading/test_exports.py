@@ -8,7 +8,7 @@ import pytest
 
 from tests.building import build, read_pairs, read_rows
 from tests.reading.support import lines, read, write
-from turnmill.blocks import Role
+from turnmill.core.blocks import Role
 
 EXPORTS = Path(__file__).parent / "exports"
 CASES = json.loads((EXPORTS / "cases.json").read_text())

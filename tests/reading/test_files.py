@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.reading.support import Read, blocks_of, chat, lines, read, refusal, source_of, write
-from turnmill.files import Files
 from turnmill.reading import Span, find_shards, open_shard, read_records, read_spans
 from turnmill.reading.problems import Reason
+from turnmill.storage.files import Files
 
 RECORDS = [chat(f"Café {n}?", f"Reply {n}", id=f"c{n}") for n in range(40)]
 TEXTS = [[f"Café {n}?", f"Reply {n}"] for n in range(40)]

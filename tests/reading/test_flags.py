@@ -3,7 +3,7 @@
 import pytest
 
 from tests.reading.support import chat, lines, read, refusal, write
-from turnmill.errors import ShardError
+from turnmill.core.errors import ShardError
 
 TRL = {"prompt": "a", "completion": "b"}
 QA = {"question": "a", "answer": "b"}

@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.reading.support import blocks_of, chat, lines, read, refusal, source_of, write
-from turnmill import limits
+from turnmill.core import limits
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.reading.support import chat, lines, read, write
-from turnmill.blocks import Kind, Role
+from turnmill.core.blocks import Kind, Role
 from turnmill.reading.problems import Reason
 
 ASK = {"role": "user", "content": "Weather in Zürich?"}

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tests.reading.support import chat, lines, read, refusal, suggested, write
-from turnmill.ledger import LEFT_OUT_AS
+from turnmill.core.ledger import LEFT_OUT_AS
 
 Q, A, Q2, A2, NOTE = (
     "Is the kiln free?",

@@ -7,7 +7,7 @@ import yaml
 
 from tests.reading.support import Read, blocks_of, chat, lines, write
 from turnmill.config import load_config
-from turnmill.errors import TurnmillError
+from turnmill.core.errors import TurnmillError
 from turnmill.pipelines.commands.preview import preview
 
 CONFIGS = Path(__file__).parents[2] / "configs"

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.reading.support import chat, lines, read, write
-from turnmill.errors import ShardError
+from turnmill.core.errors import ShardError
 from turnmill.reading import batch_reader
 from turnmill.reading.formats.batches import ArrowBatch
 from turnmill.reading.formats.json_batch import JsonBatch

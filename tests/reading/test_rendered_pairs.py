@@ -3,7 +3,7 @@
 import pytest
 
 from tests.reading.support import lines, read, refusal, write
-from turnmill.blocks import Kind, Role
+from turnmill.core.blocks import Kind, Role
 
 USER = "<|im_start|>user\nHi<|im_end|>\n"
 OPEN = "<|im_start|>assistant\n"

@@ -2,9 +2,9 @@ import pytest
 
 from tests.reading.shapes import SHAPES, UNCLEAR
 from tests.reading.support import Read, blocks_of, read, refusal, source_of, suggested, write
+from turnmill.commit.preview import preview_source
 from turnmill.config import Config, Source
-from turnmill.files import Files
-from turnmill.preview import preview_source
+from turnmill.storage.files import Files
 
 
 @pytest.mark.parametrize("name", SHAPES)

@@ -2,8 +2,8 @@ import pytest
 
 from tests.reading.support import source_of, write
 from turnmill.config import Source
-from turnmill.files import Files
 from turnmill.reading import find_shards
+from turnmill.storage.files import Files
 
 
 def make(folder, *names):

@@ -6,12 +6,12 @@ import pyarrow as pa
 import pytest
 
 from tests.reading.support import source_of
-from turnmill.files import Files
 from turnmill.reading.formats.columnar import Arrow, is_arrow
 from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.formats.spreadsheet import Spreadsheet, is_spreadsheet
 from turnmill.reading.problems import FileError
 from turnmill.reading.shards import find_shards
+from turnmill.storage.files import Files
 
 OFFICE = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
 FAQ = [["question", "answer"], ["How many shelves?", 12]]

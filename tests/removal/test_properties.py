@@ -8,8 +8,8 @@ import pytest
 
 from tests.building import build, read_pairs, read_rows, remove
 from tests.removal.searching import files_with
-from turnmill.store.folder import Store
-from turnmill.verify import find_damage
+from turnmill.commit.verify import find_damage
+from turnmill.dataset.folder import Store
 
 # A split by customer is the same however a conversation's rows arrive.
 SETTINGS = [

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tests.building import build, chat, read_pairs, read_rows, remove, write_messages
-from turnmill.store.folder import Store
-from turnmill.verify import find_damage
+from turnmill.commit.verify import find_damage
+from turnmill.dataset.folder import Store
 
 pytestmark = pytest.mark.slow
 

@@ -19,9 +19,9 @@ from tests.building import (
     write_rows,
 )
 from tests.removal.searching import files_with
-from turnmill.errors import UsageError
-from turnmill.store.folder import Store
-from turnmill.verify import find_damage
+from turnmill.commit.verify import find_damage
+from turnmill.core.errors import UsageError
+from turnmill.dataset.folder import Store
 
 FIRST = {"split": {"validation": 0.3}, "episodes": {"max_per_continuation": 3}}
 

@@ -22,9 +22,9 @@ from tests.building import (
 from tests.job import crashing
 from tests.removal.searching import files_with
 from tests.training.samples import save_tokenizer
-from turnmill.errors import TurnmillError, UsageError
-from turnmill.store.folder import Store
-from turnmill.verify import find_damage
+from turnmill.commit.verify import find_damage
+from turnmill.core.errors import TurnmillError, UsageError
+from turnmill.dataset.folder import Store
 
 
 def line(name, customer, *texts):

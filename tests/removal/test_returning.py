@@ -4,7 +4,7 @@ import pytest
 
 from tests.building import build, chat, read_pairs, remove, write_messages
 from tests.removal.searching import files_with
-from turnmill.errors import TurnmillError
+from turnmill.core.errors import TurnmillError
 
 pytestmark = pytest.mark.slow
 

@@ -13,15 +13,15 @@ from tests.report.samples import HOSTILE, build_hostile
 from tests.training.samples import save_tokenizer
 from turnmill import Exposure
 from turnmill.config import BatchSettings, ExposureSettings
+from turnmill.core.terminal import excerpt
+from turnmill.dataset.folder import Draft, Store
+from turnmill.exposure.report import charts
+from turnmill.exposure.report.page import write_report
 from turnmill.exposure.sample import sample_texts
 from turnmill.exposure.statistics import DuplicateGroup, Statistics
 from turnmill.exposure.texts import HeavyHitters
 from turnmill.exposure.totals import FIELD_VALUES, Totals
 from turnmill.planning import Plan, segment_for
-from turnmill.report import charts
-from turnmill.report.page import write_report
-from turnmill.store.folder import Draft, Store
-from turnmill.terminal import excerpt
 
 
 def report_of(out):

@@ -5,10 +5,10 @@ import pyarrow as pa
 import pytest
 
 from tests.building import build, chat, write_messages
+from turnmill.dataset.folder import Store
 from turnmill.exposure.sample import Sentence, recurring_sentences, sample_texts
 from turnmill.pipelines.commit import RunResult
 from turnmill.pipelines.display.outcome import print_outcome
-from turnmill.store.folder import Store
 
 SIGN_OFF = "Your satisfaction is our top priority."
 

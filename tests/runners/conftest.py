@@ -10,7 +10,7 @@ import yaml
 from tests.building import chat, write_messages
 from tests.training.samples import save_tokenizer
 from turnmill.config import load_config
-from turnmill.files import Files
+from turnmill.storage.files import Files
 
 ROOT = Path(__file__).parents[2]
 

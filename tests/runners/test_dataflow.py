@@ -15,14 +15,14 @@ from apache_beam.options.pipeline_options import StandardOptions
 from apache_beam.runners.dataflow.internal import apiclient
 from typer.testing import CliRunner
 
-from turnmill.commit.lock import writer_lock
+from turnmill.commit import launch
 from turnmill.config import load_config
-from turnmill.files import FileInfo, Files
-from turnmill.intake import launch
+from turnmill.dataset.folder import JOB
 from turnmill.pipelines import cli, commit
 from turnmill.pipelines.runners import choose_runner
 from turnmill.pipelines.runners.preflight import IMAGE_BEAM, IMAGE_PYTHON
-from turnmill.store.folder import JOB
+from turnmill.storage.files import FileInfo, Files
+from turnmill.storage.lock import writer_lock
 
 ROOT = Path(__file__).parents[2]
 CONFIG = str(ROOT / "configs/dataflow-batch.yaml")
@@ -167,7 +167,7 @@ def test_the_image_has_the_pinned_beam_and_copies_what_exists():
 
 def test_cloud_build_is_sent_what_the_image_needs_and_no_data(tmp_path):
     (tmp_path / ".gitignore").write_text((ROOT / ".gcloudignore").read_text())  # they have one syntax
-    sent = ["Dockerfile", "constraints.txt", "flex/launcher.py", "turnmill/store/folder.py"]
+    sent = ["Dockerfile", "constraints.txt", "flex/launcher.py", "turnmill/dataset/folder.py"]
     for name in (*sent, "chats.jsonl", "logs/a.jsonl", "out/README.md", "turnmill/__pycache__/a.pyc"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()

@@ -13,7 +13,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.testing.util import assert_that, equal_to
 
 from turnmill.config import config_for_paths
-from turnmill.errors import ShardError, TurnmillError, pack_error
+from turnmill.core.errors import ShardError, TurnmillError, pack_error
 from turnmill.pipelines.runners import choose_runner
 from turnmill.pipelines.runners.options import usable_cores
 from turnmill.transforms._exchange import runs_in_one_process

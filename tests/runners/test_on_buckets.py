@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from turnmill import open_dataset
-from turnmill.commit.lock import writer_lock
+from turnmill.storage.lock import writer_lock
 from turnmill.transforms._files import BeamFiles
 
 pytestmark = pytest.mark.services

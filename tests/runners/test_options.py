@@ -1,11 +1,11 @@
 import pytest
 from apache_beam.options.pipeline_options import DebugOptions, GoogleCloudOptions, WorkerOptions
 
-from turnmill import files
 from turnmill.config import Config
-from turnmill.errors import UsageError
+from turnmill.core.errors import UsageError
 from turnmill.pipelines.runners import choose_runner
 from turnmill.pipelines.runners.options import read_options, usable_cores
+from turnmill.storage import files
 
 DATAFLOW = {
     "runner": "DataflowRunner",

@@ -19,9 +19,9 @@ from pathlib import Path
 from tests.building import configure, read_pairs
 from tests.soak.children import in_child, run, watch
 from tests.soak.logs import POLICIES, Log, chats, table_rows, utterances
-from turnmill import tuning
-from turnmill.store.folder import Store
-from turnmill.verify import find_damage
+from turnmill.commit.verify import find_damage
+from turnmill.core import tuning
+from turnmill.dataset.folder import Store
 
 _KILLS_IN_A_ROUND = 25
 _LOGS = {

@@ -12,7 +12,7 @@ import traceback
 from contextlib import suppress
 from typing import NamedTuple
 
-from turnmill.errors import TurnmillError
+from turnmill.core.errors import TurnmillError
 from turnmill.pipelines.commit import commit, writing
 from turnmill.pipelines.runners import choose_runner
 from turnmill.pipelines.watcher import Watcher

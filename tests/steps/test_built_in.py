@@ -15,11 +15,11 @@ from tests.building import (
     write_rows,
 )
 from turnmill import transforms
+from turnmill.cleaning.steps import apply_steps
+from turnmill.cleaning.steps.dicts import conversation_dicts
 from turnmill.config import Source
-from turnmill.errors import TurnmillError, UsageError
+from turnmill.core.errors import TurnmillError, UsageError
 from turnmill.reading import read_records
-from turnmill.steps import apply_steps
-from turnmill.steps.dicts import conversation_dicts
 
 CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"q": "colour"}'}}]}
 

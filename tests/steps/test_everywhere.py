@@ -13,8 +13,8 @@ from tests.streaming.conftest import watching  # noqa: F401
 from tests.streaming.helpers import utterance, whole
 from tests.streaming.test_native import new_pipeline, stream_of
 from turnmill import Exposure
-from turnmill.files import Files
-from turnmill.preview import preview_source
+from turnmill.commit.preview import preview_source
+from turnmill.storage.files import Files
 from turnmill.transforms import ApplySteps, AssembleConversations
 
 # ruff: noqa: F811  (the fixtures are imported)

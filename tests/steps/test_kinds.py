@@ -4,8 +4,8 @@
 import pyarrow as pa
 import pytest
 
-from turnmill.masking.kinds import passes_luhn
-from turnmill.masking.masker import Masker
+from turnmill.cleaning.masking.kinds import passes_luhn
+from turnmill.cleaning.masking.masker import Masker
 
 # Made of pieces, so that no scanner takes this file for a leak.
 BODY = "aB3dE6gH9jK2mN5pQ8sT1vW4yZ7cF0hJ3kL6"

@@ -14,16 +14,16 @@ from tests.job.crashing import run_until
 from tests.steps.test_built_in import after, said
 from tests.streaming.helpers import utterance, whole
 from tests.streaming.test_native import new_pipeline, stream_of
+from turnmill.cleaning.masking.documents import mask_documents, mask_texts
+from turnmill.cleaning.masking.masker import Masker
+from turnmill.cleaning.masking.rejects import mask_rejects
 from turnmill.config import EpisodeSettings, SplitSettings
+from turnmill.core.errors import ShardError, UsageError
+from turnmill.core.ledger import Reject
+from turnmill.core.limits import REJECT_CHARACTERS
+from turnmill.core.originals import has_value
+from turnmill.dataset.tables import decode_tables
 from turnmill.episodes.accumulate import accumulate_episodes
-from turnmill.errors import ShardError, UsageError
-from turnmill.ledger import Reject
-from turnmill.limits import REJECT_CHARACTERS
-from turnmill.masking.documents import mask_documents, mask_texts
-from turnmill.masking.masker import Masker
-from turnmill.masking.rejects import mask_rejects
-from turnmill.originals import has_value
-from turnmill.store.tables import decode_tables
 from turnmill.transforms import AssembleConversations, Mask, ReadConversations, append_to
 
 CARD = "4111 1111 1111 1111"

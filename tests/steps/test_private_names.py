@@ -14,8 +14,8 @@ from tests.building import (
 )
 from tests.steps.test_mask import traces_in
 from turnmill.config.private_names import is_recorded_as, revealer
-from turnmill.errors import UsageError
-from turnmill.files import Files
+from turnmill.core.errors import UsageError
+from turnmill.storage.files import Files
 from turnmill.transforms import append_to
 
 MASK = {"mask": {"patterns": {"ORDER": r"A-\d+"}}}

@@ -20,14 +20,14 @@ from tests.building import (
     write_rows,
 )
 from turnmill import Exposure
+from turnmill.cleaning.merge import merge_speaker_turns
+from turnmill.cleaning.steps import apply_steps
+from turnmill.cleaning.steps.dicts import conversation_dicts
 from turnmill.config import Config, load_config
-from turnmill.errors import ShardError, UsageError
-from turnmill.steps import apply_steps
-from turnmill.steps.dicts import conversation_dicts
-from turnmill.store.blocks import load_block
-from turnmill.store.folder import Store
-from turnmill.store.funnel import funnel_sums
-from turnmill.turns.merge import merge_speaker_turns
+from turnmill.core.errors import ShardError, UsageError
+from turnmill.dataset.blocks import load_block
+from turnmill.dataset.folder import Store
+from turnmill.dataset.funnel import funnel_sums
 
 CLEAN = """
 from words import SECRET

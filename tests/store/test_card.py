@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from turnmill.commit.card import dataset_card
-from turnmill.store.catalog import BlockRecord, Catalog, SourceCounts, StoredFile
+from turnmill.dataset.catalog import BlockRecord, Catalog, SourceCounts, StoredFile
 
 END = b"<!-- turnmill: end. Text outside these marks is kept. -->"
 

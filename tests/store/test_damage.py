@@ -10,10 +10,10 @@ import pytest
 import turnmill
 from tests.building import build as build_once
 from tests.building import chat, snapshot, write_messages
-from turnmill.errors import Damaged, TurnmillError
-from turnmill.store.blocks import load_block
-from turnmill.store.checksums import PAGE_BYTES
-from turnmill.store.folder import Store
+from turnmill.core.errors import Damaged, TurnmillError
+from turnmill.dataset.blocks import load_block
+from turnmill.dataset.checksums import PAGE_BYTES
+from turnmill.dataset.folder import Store
 
 
 def build(folder, **settings):

@@ -3,10 +3,10 @@ import pytest
 
 from tests.building import chat, message_records, random_conversations
 from tests.episodes.test_accumulate import accumulated
+from turnmill.dataset.blocks import load_block, save_block
+from turnmill.dataset.distinct import reduced
+from turnmill.dataset.folder import Store
 from turnmill.episodes.erasing import erased
-from turnmill.store.blocks import load_block, save_block
-from turnmill.store.distinct import reduced
-from turnmill.store.folder import Store
 
 ONE_LINE = [chat("Hi", f"Hello {number}", "Bye", f"Bye {number % 3}") for number in range(20)]
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}

@@ -7,8 +7,8 @@ import pytest
 
 import turnmill
 from tests.building import build, chat, read_pairs, read_rows, write_messages, write_rows
-from turnmill.store.folder import Store
-from turnmill.verify import find_damage
+from turnmill.commit.verify import find_damage
+from turnmill.dataset.folder import Store
 
 
 @pytest.fixture

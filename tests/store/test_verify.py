@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from tests.building import build, random_conversations, write_messages
-from turnmill.store.folder import Store
-from turnmill.verify import find_damage
+from turnmill.commit.verify import find_damage
+from turnmill.dataset.folder import Store
 
 
 @pytest.fixture(scope="module")

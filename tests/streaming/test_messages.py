@@ -5,12 +5,12 @@ import pytest
 
 from tests.building import build, read_pairs, read_rejects
 from tests.streaming.helpers import config_of, marker, message_source, pairs_of, traffic, utterance, whole
-from turnmill.errors import TurnmillError, UsageError
-from turnmill.files import Files
+from turnmill.core.errors import TurnmillError, UsageError
 from turnmill.reading import find_shards
-from turnmill.streaming.inbox import Inbox
-from turnmill.streaming.messages import MessageReader
-from turnmill.streaming.release import HeldState
+from turnmill.sources.streaming.inbox import Inbox
+from turnmill.sources.streaming.messages import MessageReader
+from turnmill.sources.streaming.release import HeldState
+from turnmill.storage.files import Files
 
 IDLE, GRACE = 600, 15
 BAD = [

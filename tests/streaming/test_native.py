@@ -16,12 +16,12 @@ from typer.testing import CliRunner
 from tests.building import build, read_pairs, read_rejects
 from tests.streaming.helpers import config_of, marker, message_source, pairs_of, traffic, utterance, whole
 from turnmill.config import load_config
+from turnmill.core.errors import UsageError
 from turnmill.episodes.columns import episode_table
-from turnmill.errors import UsageError
-from turnmill.files import Files
 from turnmill.pipelines import cli, streaming
-from turnmill.streaming.landing import land, named
-from turnmill.streaming.messages import MessageReader
+from turnmill.sources.streaming.landing import land, named
+from turnmill.sources.streaming.messages import MessageReader
+from turnmill.storage.files import Files
 from turnmill.transforms import (
     AccumulateEpisodes,
     AssembleConversations,

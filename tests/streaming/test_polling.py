@@ -1,7 +1,7 @@
 import random
 
 from benchmarks.bucket import CountingBucket
-from turnmill.streaming.polling import PolledFiles
+from turnmill.sources.streaming.polling import PolledFiles
 from turnmill.transforms._files import BeamFiles
 
 FOLDER = "gs://bucket/logs"

@@ -23,10 +23,10 @@ from tests.streaming.helpers import (
     utterance,
     whole,
 )
-from turnmill.files import Files
+from turnmill.dataset.folder import Store
 from turnmill.pipelines.streaming import LandSubscriptions
-from turnmill.store.folder import Store
-from turnmill.streaming.inbox import Inbox
+from turnmill.sources.streaming.inbox import Inbox
+from turnmill.storage.files import Files
 
 pytestmark = pytest.mark.services
 
@@ -35,8 +35,8 @@ KILL_ON_CALL = """
 import os, signal
 from google.cloud.pubsub_v1 import SubscriberClient
 from turnmill.pipelines.commit import Writer
-from turnmill.streaming.inbox import Inbox
-from turnmill.streaming.landing import GrowingShard
+from turnmill.sources.streaming.inbox import Inbox
+from turnmill.sources.streaming.landing import GrowingShard
 {} = lambda *args, **kwargs: os.kill(os.getpid(), signal.SIGKILL)
 """
 

@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from tests.building import build, chat, configure, read_pairs, write_messages
+from turnmill.dataset.folder import Store
 from turnmill.pipelines.runners import choose_runner
 from turnmill.pipelines.watch import watch
-from turnmill.store.folder import Store
 
 
 @pytest.mark.parametrize("during_a_commit", [False, pytest.param(True, marks=pytest.mark.slow)])

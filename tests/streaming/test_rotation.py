@@ -6,7 +6,7 @@ import pytest
 
 from tests.building import build, configure, read_pairs, read_rows
 from tests.streaming.helpers import pairs_of, utterance, whole
-from turnmill.errors import ShardError
+from turnmill.core.errors import ShardError
 
 
 def rows(**turns):

@@ -11,7 +11,7 @@ import pytest
 
 from tests.building import build, chat, configure, message_lines, read_pairs, read_rejects, read_summary
 from tests.streaming.helpers import pairs_of, utterance
-from turnmill.errors import TurnmillError, UsageError
+from turnmill.core.errors import TurnmillError, UsageError
 
 CSV = b'question,answer\nq1,a1\nq2,"two\nlines"\nq3,a3\n'
 CSV_PAIRS = [("q1", "a1"), ("q2", "two\nlines"), ("q3", "a3")]

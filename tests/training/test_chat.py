@@ -9,8 +9,8 @@ import pytest
 
 from tests.building import build, chat, read_rows, write_messages
 from tests.training.samples import TOOLS, build_sample, read_table, write_records
+from turnmill.core.errors import UsageError
 from turnmill.episodes.chat import for_template
-from turnmill.errors import UsageError
 
 CHAT = {"format": "chat"}
 CALL = {

@@ -21,12 +21,12 @@ from tests.training.samples import (
     write_records,
 )
 from turnmill import episode_table, open_dataset
-from turnmill.blocks import with_columns
+from turnmill.cleaning.merge import merge_speaker_turns
 from turnmill.config import EpisodeSettings, Source, SplitSettings
+from turnmill.core.blocks import with_columns
+from turnmill.core.errors import TurnmillError, UsageError
 from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.tokenizer import load_encoder
-from turnmill.errors import TurnmillError, UsageError
-from turnmill.turns.merge import merge_speaker_turns
 
 MARKS_THE_LAST = TEMPLATE.replace(
     "{{ m.content }}", "{{ m.content }}{{ '!' if loop.last and m.role != 'user' }}"

@@ -15,7 +15,7 @@ from tests.training.samples import (
 )
 from turnmill import TurnmillError, open_dataset
 from turnmill.episodes.tokenizer import load_encoder
-from turnmill.export import ExportFormat, export_dataset
+from turnmill.training.export import ExportFormat, export_dataset
 
 pytestmark = pytest.mark.torch
 torch = pytest.importorskip("torch")

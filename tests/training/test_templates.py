@@ -17,9 +17,9 @@ from tests.training.samples import (
 )
 from turnmill import episode_table
 from turnmill.config import EpisodeSettings
+from turnmill.core.errors import UsageError
 from turnmill.episodes.tokenizer import chat_of, load_encoder
 from turnmill.episodes.tokens.template import ChatTemplate, Refused
-from turnmill.errors import UsageError
 
 TRL = find_spec("trl")
 SHIPPED = sorted(Path(TRL.origin).with_name("chat_templates").glob("*.jinja")) if TRL else []

@@ -8,10 +8,10 @@ import pytest
 from tests.building import read_rows, read_summary
 from tests.training.samples import build_sample, manifest_steps, predictions, records, write_records
 from turnmill import TurnmillError, open_dataset
+from turnmill.commit.verify import find_damage
+from turnmill.dataset.folder import Store
+from turnmill.dataset.plans import load_whole_plan
 from turnmill.episodes.tokenizer import load_encoder
-from turnmill.store.folder import Store
-from turnmill.store.plans import load_whole_plan
-from turnmill.verify import find_damage
 
 
 def assert_same_loss(data, row, split="train"):

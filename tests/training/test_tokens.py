@@ -9,9 +9,9 @@ from tests.building import build, chat, read_rejects, read_rows, write_messages
 from tests.training.samples import TEMPLATE, accumulated, build_sample, records, save_tokenizer, write_records
 from turnmill import open_dataset
 from turnmill.config import EpisodeSettings
+from turnmill.core.errors import UsageError
 from turnmill.episodes import tokenizer as loading
 from turnmill.episodes.chat import for_template
-from turnmill.errors import UsageError
 from turnmill.transforms._files import BeamFiles
 
 USER_FIRST = "{% if messages[0].role != 'user' %}{{ raise_exception('The user speaks first.') }}{% endif %}"

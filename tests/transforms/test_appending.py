@@ -21,9 +21,9 @@ from tests.building import (
     write_messages,
     write_rows,
 )
-from turnmill.blocks import with_columns
-from turnmill.errors import UsageError
-from turnmill.store.folder import Store
+from turnmill.core.blocks import with_columns
+from turnmill.core.errors import UsageError
+from turnmill.dataset.folder import Store
 from turnmill.transforms import (
     AccumulateEpisodes,
     DedupeEpisodes,

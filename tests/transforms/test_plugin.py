@@ -23,8 +23,9 @@ from tests.building import (
     read_summary,
     write_messages,
 )
-from turnmill.errors import UsageError
-from turnmill.store.folder import Store
+from turnmill.commit.verify import find_damage
+from turnmill.core.errors import UsageError
+from turnmill.dataset.folder import Store
 from turnmill.transforms import (
     AccumulateEpisodes,
     DedupeEpisodes,
@@ -36,7 +37,6 @@ from turnmill.transforms import (
     ReadConversations,
     WriteEpisodes,
 )
-from turnmill.verify import find_damage
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

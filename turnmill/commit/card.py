@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from turnmill.store.catalog import Catalog
+from turnmill.dataset.catalog import Catalog
 
 _OWN_START, _OWN_END = "<!-- turnmill: start -->", "<!-- turnmill: end. Text outside these marks is kept. -->"
 _FRONT_MATTER = re.compile(r"\ufeff?\s*---[ \t]*\r?\n(.*?)^---[ \t]*(\r?\n|\Z)", re.DOTALL | re.MULTILINE)

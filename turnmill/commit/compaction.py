@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from turnmill import tuning
-from turnmill.arrays import slices_by_weight
-from turnmill.blocks import stacked
-from turnmill.commit.rejects import load_rejects, save_rejects
 from turnmill.commit.staging import save_rows
+from turnmill.core import tuning
+from turnmill.core.arrays import slices_by_weight
+from turnmill.core.blocks import stacked
+from turnmill.dataset.blocks import load_block, load_tables, save_block
+from turnmill.dataset.catalog import BlockRecord, RowsRecord, StoredFile
+from turnmill.dataset.folder import STAGING, Draft, Store
+from turnmill.dataset.rejects import load_rejects, save_rejects
 from turnmill.episodes.packing import join_blocks
-from turnmill.store.blocks import load_block, load_tables, save_block
-from turnmill.store.catalog import BlockRecord, RowsRecord, StoredFile
-from turnmill.store.folder import STAGING, Draft, Store
 
 _SMALL_BYTES = 2 << 20
 

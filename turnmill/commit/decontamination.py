@@ -12,20 +12,20 @@ import numpy as np
 import pyarrow as pa
 from msgspec import structs
 
-from turnmill.arrays import Flags, offsets_of, values
+from turnmill.cleaning.words import Words, conversation_words
 from turnmill.commit.filtering import StoredBlock, stored_blocks
 from turnmill.config.overlap import OverlapSettings, ProtectedRecord
+from turnmill.core.arrays import Flags, offsets_of, values
+from turnmill.core.errors import UsageError
+from turnmill.dataset.catalog import BlockRecord, Catalog, StoredFile
+from turnmill.dataset.folder import STAGING, Draft, Store, checksum
+from turnmill.dedupe.overlap.drops import drops_of_holders, usable
+from turnmill.dedupe.overlap.items import Items, index_of, read_items
+from turnmill.dedupe.overlap.protected import RUN, ItemIndex
+from turnmill.dedupe.overlap.similarity import SHINGLE_COLUMNS, sketches_of
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
-from turnmill.errors import UsageError
-from turnmill.files import Files
-from turnmill.overlap.drops import drops_of_holders, usable
-from turnmill.overlap.items import Items, index_of, read_items
-from turnmill.overlap.protected import RUN, ItemIndex
-from turnmill.overlap.similarity import SHINGLE_COLUMNS, sketches_of
-from turnmill.store.catalog import BlockRecord, Catalog, StoredFile
-from turnmill.store.folder import STAGING, Draft, Store, checksum
-from turnmill.turns.words import Words, conversation_words
+from turnmill.storage.files import Files
 
 
 class Protection(NamedTuple):

@@ -5,15 +5,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec.structs import replace
 
 from turnmill.commit.recovery import recover
-from turnmill.commit.rejects import without_retracted
 from turnmill.commit.source_checks import check_sources
 from turnmill.commit.staging import Receipt
 from turnmill.config import Config
-from turnmill.errors import TurnmillError, UsageError
-from turnmill.ledger import Count, count_of_reason
-from turnmill.store.catalog import FORMAT_VERSION, Catalog, SourceRecord
-from turnmill.store.folder import Draft, Store, checksum
-from turnmill.store.funnel import funnel_sums
+from turnmill.core.errors import TurnmillError, UsageError
+from turnmill.core.ledger import Count, count_of_reason
+from turnmill.dataset.catalog import FORMAT_VERSION, Catalog, SourceRecord
+from turnmill.dataset.folder import Draft, Store, checksum
+from turnmill.dataset.funnel import funnel_sums
+from turnmill.dataset.rejects import without_retracted
 
 
 def new_dataset(store: Store, overwrite: bool) -> Draft:

@@ -12,17 +12,17 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from turnmill.arrays import Ints, Records, records, run_sums, values
-from turnmill.blocks import Earlier, stacked, with_columns
 from turnmill.commit.filtering import Numbered, StoredBlock, stored_blocks
+from turnmill.core.arrays import Ints, Records, records, run_sums, values
+from turnmill.core.blocks import Earlier, stacked, with_columns
+from turnmill.dataset.blocks import COUNT_COLUMNS, load_tables, save_outcomes
+from turnmill.dataset.catalog import StoredFile
+from turnmill.dataset.folder import STAGING, Draft
+from turnmill.dataset.retiring import retire
+from turnmill.dataset.tables import encode_tables
+from turnmill.dedupe.overlap.drops import drops_of_stages, usable
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
-from turnmill.overlap.drops import drops_of_stages, usable
-from turnmill.store.blocks import COUNT_COLUMNS, load_tables, save_outcomes
-from turnmill.store.catalog import StoredFile
-from turnmill.store.folder import STAGING, Draft
-from turnmill.store.retiring import retire
-from turnmill.store.tables import encode_tables
 
 # A conversation that was stored again, and how many of its first turns are as they were.
 EXTENSION = np.dtype([("identity", "<u8"), ("unchanged", "<i8")])

@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from turnmill.arrays import Records, bucket_count, buckets_of, split_by
-from turnmill.blocks import with_columns
+from turnmill.core.arrays import Records, bucket_count, buckets_of, split_by
+from turnmill.core.blocks import with_columns
+from turnmill.dataset.bitmap import BITMAP_BITS, BITMAP_KEYS, may_hold, save_bitmap
+from turnmill.dataset.blocks import COUNT_COLUMNS, load_block, save_outcomes
+from turnmill.dataset.catalog import BlockRecord, Catalog, StoredFile
+from turnmill.dataset.folder import Draft, Store
+from turnmill.dataset.retiring import retire
 from turnmill.dedupe.filter import BlockInfo, Budget, CrossBlockFilter, DatasetInfo, with_drops
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
-from turnmill.store.bitmap import BITMAP_BITS, BITMAP_KEYS, may_hold, save_bitmap
-from turnmill.store.blocks import COUNT_COLUMNS, load_block, save_outcomes
-from turnmill.store.catalog import BlockRecord, Catalog, StoredFile
-from turnmill.store.folder import Draft, Store
-from turnmill.store.retiring import retire
 
 Numbered = tuple[int, BlockRecord]  # a block's place in the catalog, and its new record
 

@@ -13,24 +13,24 @@ import numpy as np
 import pyarrow as pa
 from msgspec import structs
 
-from turnmill.arrays import Records, records, split_by
-from turnmill.blocks import stacked
+from turnmill.cleaning.words import conversation_words
 from turnmill.commit.filtering import KeyTask, Numbered, stored_blocks, with_buckets
+from turnmill.core.arrays import Records, records, split_by
+from turnmill.core.blocks import stacked
+from turnmill.dataset.catalog import BlockRecord
+from turnmill.dataset.folder import Draft
+from turnmill.dataset.tables import decode_tables, encode_tables
 from turnmill.dedupe.filter import by_block, rows_of
-from turnmill.episodes.outcomes import Outcome
-from turnmill.overlap.candidates import (
+from turnmill.dedupe.overlap.candidates import (
     CANDIDATE,
     SKETCH,
     Thresholds,
     bands_of,
 )
-from turnmill.overlap.drops import drops_of_matches, usable
-from turnmill.overlap.minhash import band_count
-from turnmill.overlap.similarity import SHINGLE_COLUMNS, confirm, shingle_sets, sketches_of
-from turnmill.store.catalog import BlockRecord
-from turnmill.store.folder import Draft
-from turnmill.store.tables import decode_tables, encode_tables
-from turnmill.turns.words import conversation_words
+from turnmill.dedupe.overlap.drops import drops_of_matches, usable
+from turnmill.dedupe.overlap.minhash import band_count
+from turnmill.dedupe.overlap.similarity import SHINGLE_COLUMNS, confirm, shingle_sets, sketches_of
+from turnmill.episodes.outcomes import Outcome
 
 # The conversation at `place` is wanted by the block with the number `asker`.
 REQUEST = np.dtype([("place", "<u8"), ("asker", "<i8")])

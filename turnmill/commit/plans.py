@@ -5,11 +5,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from turnmill.config import BatchSettings
-from turnmill.errors import UsageError
+from turnmill.core.errors import UsageError
+from turnmill.dataset.catalog import Catalog, PlanRecord
+from turnmill.dataset.folder import signature
+from turnmill.dataset.plans import live_rows, retirements
 from turnmill.planning import Plan, segment_for
-from turnmill.store.catalog import Catalog, PlanRecord
-from turnmill.store.folder import signature
-from turnmill.store.plans import live_rows, retirements
 
 _NO_PLAN = "--from-step continues a plan, and {} has none yet. Leave it out."
 

@@ -7,12 +7,12 @@ from contextlib import contextmanager, nullcontext, suppress
 import msgspec
 
 from turnmill.commit.card import dataset_card
-from turnmill.errors import Damaged, TurnmillError
+from turnmill.core.errors import Damaged, TurnmillError
+from turnmill.dataset.catalog import FORMAT_VERSION, Catalog
+from turnmill.dataset.checksums import sealed
+from turnmill.dataset.folder import CATALOG, CATALOG_COPY, JOB, STAGING, Draft, Store, checksum
 from turnmill.exposure.summary import summarize
-from turnmill.files import TEMPORARY_PREFIX, is_remote
-from turnmill.store.catalog import FORMAT_VERSION, Catalog
-from turnmill.store.checksums import sealed
-from turnmill.store.folder import CATALOG, CATALOG_COPY, JOB, STAGING, Draft, Store, checksum
+from turnmill.storage.files import TEMPORARY_PREFIX, is_remote
 
 CARD, REPORT, SUMMARY = "README.md", "report.html", "exposure/summary.json"
 

@@ -12,18 +12,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.arrays import Flags, Hashes, Ints, Records, changes, records, run_ranks, whole
-from turnmill.blocks import Earlier, with_columns
 from turnmill.commit.filtering import StoredBlock, stored_blocks
+from turnmill.core.arrays import Flags, Hashes, Ints, Records, changes, records, run_ranks, whole
+from turnmill.core.blocks import Earlier, with_columns
+from turnmill.core.fingerprints import openings
+from turnmill.dataset.blocks import COUNT_COLUMNS, load_block, save_block, save_outcomes
+from turnmill.dataset.catalog import BlockRecord, StoredFile
+from turnmill.dataset.folder import STAGING, Draft
 from turnmill.dedupe.duplicates import OPENING_COLUMNS, opens_training
 from turnmill.dedupe.filter import BlockInfo, by_block, rows_of
+from turnmill.dedupe.overlap.drops import usable
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
-from turnmill.fingerprints import openings
-from turnmill.overlap.drops import usable
-from turnmill.store.blocks import COUNT_COLUMNS, load_block, save_block, save_outcomes
-from turnmill.store.catalog import BlockRecord, StoredFile
-from turnmill.store.folder import STAGING, Draft
 
 # An episode that could take a place which has come free, or that `has_it` still. `room` is how many can.
 APPLICANT = np.dtype([("key", "<u8"), ("place", "<u8"), ("room", "<i8"), ("has_it", "?")])

@@ -3,10 +3,10 @@
 from msgspec.structs import replace
 
 from turnmill.commit.publish import Inventory, inventory
-from turnmill.errors import Damaged, TurnmillError
-from turnmill.store.catalog import Catalog, StoredFile
-from turnmill.store.folder import CATALOG, CATALOG_COPY, STAGING, Store
-from turnmill.terminal import warn
+from turnmill.core.errors import Damaged, TurnmillError
+from turnmill.core.terminal import warn
+from turnmill.dataset.catalog import Catalog, StoredFile
+from turnmill.dataset.folder import CATALOG, CATALOG_COPY, STAGING, Store
 
 # Until the first commit sweeps it away, this file says that the blocks in the store are only staged.
 _NO_COMMIT_YET = f"{STAGING}/first"

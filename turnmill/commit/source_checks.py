@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 
 from turnmill.commit.staging import EXAMPLES, Receipt
+from turnmill.core.errors import ShardError, TurnmillError, UsageError
+from turnmill.core.ledger import REFUSED, TOO_LONG, Count
+from turnmill.core.terminal import excerpt
+from turnmill.dataset.catalog import SourceRecord
+from turnmill.dataset.causes import commonest_cause, stored_details
+from turnmill.dataset.folder import Draft, Store
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import DROP_REASONS, Outcome
-from turnmill.errors import ShardError, TurnmillError, UsageError
-from turnmill.ledger import REFUSED, TOO_LONG, Count
 from turnmill.reading.roles import refuse_misspelt_roles
-from turnmill.store.catalog import SourceRecord
-from turnmill.store.causes import commonest_cause, stored_details
-from turnmill.store.folder import Draft, Store
-from turnmill.terminal import excerpt
 
 # Fewer malformed records say little about an append, which may be a single line.
 _FEWEST_TO_FAIL = 10

@@ -8,21 +8,21 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from turnmill.blocks import FIELD_PREFIX, Conversations, Place, Rows
+from turnmill.cleaning.gather import stamp_rows
 from turnmill.commit.earlier_versions import extensions_in
-from turnmill.commit.recipe import Recipe
 from turnmill.config import Source
+from turnmill.core.blocks import FIELD_PREFIX, Conversations, Place, Rows
+from turnmill.core.errors import Damaged
+from turnmill.core.ledger import Reject, encode_rejects
+from turnmill.dataset.blocks import save_block
+from turnmill.dataset.catalog import BlockRecord, RowsRecord, SourceRecord, StoredFile
+from turnmill.dataset.checksums import is_seal_broken, sealed
+from turnmill.dataset.folder import STAGING, Store
+from turnmill.dataset.recipe import Recipe
+from turnmill.dataset.tables import encode_tables
 from turnmill.episodes.block import Episodes
-from turnmill.errors import Damaged
-from turnmill.ledger import Reject, encode_rejects
 from turnmill.reading.problems import Reason
 from turnmill.reading.roles import Speakers, speakers_in
-from turnmill.store.blocks import save_block
-from turnmill.store.catalog import BlockRecord, RowsRecord, SourceRecord, StoredFile
-from turnmill.store.checksums import is_seal_broken, sealed
-from turnmill.store.folder import STAGING, Store
-from turnmill.store.tables import encode_tables
-from turnmill.turns.gather import stamp_rows
 
 EXAMPLES = 3
 _MALFORMED = {reason.value for reason in Reason} - {Reason.MEDIA.value}

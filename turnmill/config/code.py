@@ -17,8 +17,8 @@ from pydantic_core import core_schema
 
 from turnmill.config.neighbours import CodeFile, PrivatePackage, with_neighbours
 from turnmill.config.reachable import imported_names, reachable_code
-from turnmill.errors import UsageError
-from turnmill.files import Files, absolute
+from turnmill.core.errors import UsageError
+from turnmill.storage.files import Files, absolute
 
 _loading = threading.Lock()
 

@@ -12,8 +12,8 @@ from turnmill.config.overlap import OverlapSettings, ProtectedSets, Similarity
 from turnmill.config.source import Source
 from turnmill.config.steps import Steps
 from turnmill.config.stream import Watch
-from turnmill.errors import UsageError
-from turnmill.files import is_remote
+from turnmill.core.errors import UsageError
+from turnmill.storage.files import is_remote
 
 # The episode columns that Turnmill writes itself, in either format.
 OWN_COLUMNS = (

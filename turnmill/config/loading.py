@@ -10,8 +10,8 @@ import yaml
 
 from turnmill.config.job import Config
 from turnmill.config.source import name_after
-from turnmill.errors import UsageError
-from turnmill.files import Files, absolute, is_remote
+from turnmill.core.errors import UsageError
+from turnmill.storage.files import Files, absolute, is_remote
 
 _TAG = "tag:yaml.org,2002:"
 

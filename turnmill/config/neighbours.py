@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from turnmill.config.reachable import imported_names
-from turnmill.files import Files
+from turnmill.storage.files import Files
 
 
 class CodeFile(NamedTuple):

@@ -8,9 +8,9 @@ import numpy as np
 from msgspec import Struct
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from turnmill.arrays import Flags
 from turnmill.config.base import Settings
 from turnmill.config.source import Source
+from turnmill.core.arrays import Flags
 
 # The keys of a source that say what becomes of its conversations, and not how they are read.
 _NOT_FOR_SETS = ("keep", "steps", "split", "max_rejected", "max_conversations", "repeat", "pubsub")

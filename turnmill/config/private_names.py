@@ -12,7 +12,7 @@ from functools import cache
 
 import xxhash
 
-from turnmill.files import Files, is_remote
+from turnmill.storage.files import Files, is_remote
 
 Mask = Callable[[Sequence[str]], Sequence[str]]
 

@@ -14,7 +14,7 @@ from turnmill.config.private_names import hidden_labels, hidden_paths
 from turnmill.config.reading import Reading
 from turnmill.config.steps import Steps, StepSettings
 from turnmill.config.stream import PubSub, for_messages
-from turnmill.files import absolute
+from turnmill.storage.files import absolute
 
 
 class Source(Reading):

@@ -1,4 +1,4 @@
-"""The `steps` of a config. What each one does is in `turnmill.steps`."""
+"""The `steps` of a config. What each one does is in `turnmill.cleaning.steps`."""
 
 from collections.abc import Sequence
 from pkgutil import resolve_name
@@ -10,16 +10,16 @@ from pydantic import Field, PlainValidator, ValidationInfo
 
 from turnmill.config.base import Settings, unknown
 from turnmill.config.code import Function
-from turnmill.errors import UsageError
+from turnmill.core.errors import UsageError
 
 # A step's module is imported when a config names it.
 STEPS = {
-    "mask": "turnmill.steps.mask:MaskStep",
-    "replace": "turnmill.steps.replace:ReplaceStep",
-    "drop": "turnmill.steps.drop:DropStep",
-    "no_loss": "turnmill.steps.no_loss:NoLossStep",
-    "system_prompt": "turnmill.steps.system_prompt:SystemPromptStep",
-    "python": "turnmill.steps.python:PythonStep",
+    "mask": "turnmill.cleaning.steps.mask:MaskStep",
+    "replace": "turnmill.cleaning.steps.replace:ReplaceStep",
+    "drop": "turnmill.cleaning.steps.drop:DropStep",
+    "no_loss": "turnmill.cleaning.steps.no_loss:NoLossStep",
+    "system_prompt": "turnmill.cleaning.steps.system_prompt:SystemPromptStep",
+    "python": "turnmill.cleaning.steps.python:PythonStep",
 }
 
 

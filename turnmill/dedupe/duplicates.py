@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from turnmill.arrays import Flags, Ints, Records, changes, has_twin, records
+from turnmill.core.arrays import Flags, Ints, Records, changes, has_twin, records
+from turnmill.core.fingerprints import openings
+from turnmill.core.hashes import in_order
 from turnmill.dedupe.filter import DROP, BlockInfo, CrossBlockFilter, DatasetInfo
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
-from turnmill.fingerprints import openings
-from turnmill.hashes import in_order
 
 OPENING_COLUMNS = ("digest", "like", "holds")
 

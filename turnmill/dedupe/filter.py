@@ -12,9 +12,9 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from turnmill.arrays import Hashes, Ints, Records, split_by
-from turnmill.blocks import label_codes
 from turnmill.config import EpisodeSettings
+from turnmill.core.arrays import Hashes, Ints, Records, split_by
+from turnmill.core.blocks import label_codes
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 

@@ -5,12 +5,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from turnmill.arrays import Records, changes, records, run_ranks
-from turnmill.blocks import Earlier
+from turnmill.core.arrays import Records, changes, records, run_ranks
+from turnmill.core.blocks import Earlier
+from turnmill.core.fingerprints import combine, contents_of, scramble, text_digests
 from turnmill.dedupe.filter import DROP, BlockInfo, CrossBlockFilter, DatasetInfo
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
-from turnmill.fingerprints import combine, contents_of, scramble, text_digests
 
 
 class _Quota(CrossBlockFilter):

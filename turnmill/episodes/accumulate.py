@@ -7,19 +7,19 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from turnmill.arrays import Hashes, Ints, string_offsets, values, whole
-from turnmill.blocks import Conversations, Earlier, Turns, table_of, with_columns
+from turnmill.cleaning.merge import drop_empty_turns
+from turnmill.cleaning.text import turn_texts
 from turnmill.config import EpisodeSettings, SplitSettings
+from turnmill.core.arrays import Hashes, Ints, string_offsets, values, whole
+from turnmill.core.blocks import Conversations, Earlier, Turns, table_of, with_columns
+from turnmill.core.fingerprints import Sequences, combine, text_digests
+from turnmill.core.ledger import REFUSED, TOO_LONG, Reject
 from turnmill.episodes.block import EPISODE_SCHEMA, Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.split import choose_split
 from turnmill.episodes.targets import count_outcomes, find_targets, rejects_of, without_unusable
 from turnmill.episodes.tokens.fitting import fit_windows
 from turnmill.episodes.windows import Windows, is_emptied, starting_from, whole_windows
-from turnmill.fingerprints import Sequences, combine, text_digests
-from turnmill.ledger import REFUSED, TOO_LONG, Reject
-from turnmill.turns.merge import drop_empty_turns
-from turnmill.turns.text import turn_texts
 
 _NO_CONTEXT_LEFT = "max_context_turns: it leaves only tool results, without their calls"
 

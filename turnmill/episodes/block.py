@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from turnmill.arrays import Flags, Ints, run_any, run_sums, values
-from turnmill.blocks import LABEL, TURN_SCHEMA, Conversations, with_columns
 from turnmill.config import EpisodeSettings, SplitSettings
 from turnmill.config.overlap import Screening
+from turnmill.core.arrays import Flags, Ints, run_any, run_sums, values
+from turnmill.core.blocks import LABEL, TURN_SCHEMA, Conversations, with_columns
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.windows import Windows, whole_windows
 

@@ -7,8 +7,8 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from turnmill.arrays import Ints, offsets_of, ranges, values, whole
-from turnmill.blocks import Conversations, Kind, Role, labels
+from turnmill.core.arrays import Ints, offsets_of, ranges, values, whole
+from turnmill.core.blocks import Conversations, Kind, Role, labels
 from turnmill.episodes.views import VIEW, take_views
 from turnmill.episodes.windows import Windows
 

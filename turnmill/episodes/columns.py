@@ -7,16 +7,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.arrays import Ints, offsets_of, slices_by_weight, values, whole
-from turnmill.blocks import FIELD_PREFIX, LABEL, Kind, labels, with_columns, without_unused_labels
+from turnmill.cleaning.text import turn_texts
+from turnmill.core.arrays import Ints, offsets_of, slices_by_weight, values, whole
+from turnmill.core.blocks import FIELD_PREFIX, LABEL, Kind, labels, with_columns, without_unused_labels
+from turnmill.core.errors import UsageError
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.chat import message_lists, message_table, prompt_rows
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.transcript import Transcript
 from turnmill.episodes.views import plain_table
 from turnmill.episodes.windows import Windows
-from turnmill.errors import UsageError
-from turnmill.turns.text import turn_texts
 
 # The stored columns, beside the fields, that `EpisodeColumns.of` reads.
 READ_COLUMNS = (

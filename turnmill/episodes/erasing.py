@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from turnmill.arrays import Flags, run_any, whole
-from turnmill.blocks import with_columns, without_unused_labels
+from turnmill.core.arrays import Flags, run_any, whole
+from turnmill.core.blocks import with_columns, without_unused_labels
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import WANTED, Outcome
 from turnmill.episodes.sequences import Chains

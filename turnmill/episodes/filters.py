@@ -8,11 +8,11 @@ import numpy as np
 
 from turnmill.config.code import Function
 from turnmill.config.steps import StepRecord
+from turnmill.core.errors import UsageError
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.columns import episode_tables
 from turnmill.episodes.erasing import without_filtered_text
 from turnmill.episodes.outcomes import WANTED, Outcome
-from turnmill.errors import UsageError
 
 
 def episode_dicts(block: Episodes) -> Iterator[dict[str, Any]]:

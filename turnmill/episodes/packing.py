@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from turnmill.arrays import (
+from turnmill.core.arrays import (
     Flags,
     Ints,
     changes,
@@ -26,7 +26,7 @@ from turnmill.arrays import (
     values,
     whole,
 )
-from turnmill.blocks import label_codes, stacked, with_columns
+from turnmill.core.blocks import label_codes, stacked, with_columns
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.sequences import Chains

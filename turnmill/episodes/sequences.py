@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from turnmill.arrays import Flags, Ints, changes, run_offsets
+from turnmill.core.arrays import Flags, Ints, changes, run_offsets
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 

@@ -4,12 +4,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.arrays import Hashes, values, whole
-from turnmill.blocks import FIELD_PREFIX, TURN_SCHEMA, Conversations
 from turnmill.config import SplitSettings
-from turnmill.errors import UsageError
-from turnmill.fingerprints import combine, contents_of, scramble
-from turnmill.originals import value_digest, value_digests
+from turnmill.core.arrays import Hashes, values, whole
+from turnmill.core.blocks import FIELD_PREFIX, TURN_SCHEMA, Conversations
+from turnmill.core.errors import UsageError
+from turnmill.core.fingerprints import combine, contents_of, scramble
+from turnmill.core.originals import value_digest, value_digests
 
 
 def choose_split(block: Conversations, digests: Hashes, settings: SplitSettings) -> pa.Array:

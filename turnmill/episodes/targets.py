@@ -7,16 +7,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.arrays import Flags, Ints, run_any, run_sums, whole
-from turnmill.blocks import Conversations, Earlier, Kind, Role
 from turnmill.config import EpisodeSettings
+from turnmill.core.arrays import Flags, Ints, run_any, run_sums, whole
+from turnmill.core.blocks import Conversations, Earlier, Kind, Role
+from turnmill.core.errors import UsageError
+from turnmill.core.ledger import TOO_SHORT, Count, Reject
+from turnmill.core.limits import REJECT_CHARACTERS
+from turnmill.core.marks import marks_for_rejects
+from turnmill.core.originals import original_ids
+from turnmill.core.terminal import excerpt
 from turnmill.episodes.windows import next_turn_where
-from turnmill.errors import UsageError
-from turnmill.ledger import TOO_SHORT, Count, Reject
-from turnmill.limits import REJECT_CHARACTERS
-from turnmill.marks import marks_for_rejects
-from turnmill.originals import original_ids
-from turnmill.terminal import excerpt
 
 _SPEAKERS_LISTED = 20
 

@@ -7,9 +7,9 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from turnmill.arrays import Flags, Ints, changes, run_offsets
-from turnmill.blocks import label_codes
 from turnmill.config import EpisodeSettings
+from turnmill.core.arrays import Flags, Ints, changes, run_offsets
+from turnmill.core.blocks import label_codes
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.windows import Windows
 

@@ -11,10 +11,10 @@ import xxhash
 from jinja2 import TemplateSyntaxError
 
 from turnmill.config import Config, EpisodeSettings
+from turnmill.core.errors import UsageError
 from turnmill.episodes.chat import Message, for_template
 from turnmill.episodes.tokens.loading import load_tokenizer, read_template
 from turnmill.episodes.tokens.template import ChatTemplate, Refused, Rendered, shared_start
-from turnmill.errors import UsageError
 
 IGNORED = -100  # the label that takes a token out of the loss
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.arrays import Ints, string_offsets
+from turnmill.core.arrays import Ints, string_offsets
 from turnmill.episodes.windows import Windows
 
 # Arrow keeps a string of up to this many bytes inside its view.

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.arrays import Hashes, Ints, values, whole
+from turnmill.core.arrays import Hashes, Ints, values, whole
+from turnmill.core.fingerprints import combine
 from turnmill.episodes.columns import EpisodeColumns
-from turnmill.fingerprints import combine
 
 
 def varied_episodes(columns: EpisodeColumns, places: Ints) -> Ints:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from turnmill.arrays import Ints, offsets_of, ranges, values, whole
+from turnmill.core.arrays import Ints, offsets_of, ranges, values, whole
 
 VIEW = pa.string_view()
 

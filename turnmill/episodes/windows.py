@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from turnmill.arrays import Flags, Ints, offsets_of
-from turnmill.blocks import Conversations, Role
+from turnmill.core.arrays import Flags, Ints, offsets_of
+from turnmill.core.blocks import Conversations, Role
 
 
 class Windows(NamedTuple):

@@ -7,16 +7,16 @@ from typing import Any
 
 import msgspec
 
-from turnmill.blocks import FIELD_PREFIX
 from turnmill.config import Source
+from turnmill.core.blocks import FIELD_PREFIX
+from turnmill.dataset.folder import Store
+from turnmill.dataset.plans import load_plan
 from turnmill.exposure.evaluation import evaluation_exposure
 from turnmill.exposure.lookups import conversation_exposure, episode_exposure, phrase_exposure, text_exposure
 from turnmill.exposure.summary import summarize
 from turnmill.exposure.totals import Totals, total_columns
 from turnmill.exposure.view import Answer, View
-from turnmill.files import absolute
-from turnmill.store.folder import Store
-from turnmill.store.plans import load_plan
+from turnmill.storage.files import absolute
 
 
 class Exposure:

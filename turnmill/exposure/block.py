@@ -7,15 +7,15 @@ from typing import Self
 
 import numpy as np
 
-from turnmill.arrays import Flags, Hashes, Ints, changes, offsets_of
+from turnmill.core.arrays import Flags, Hashes, Ints, changes, offsets_of
+from turnmill.dataset.blocks import load_block
+from turnmill.dataset.catalog import BlockRecord
+from turnmill.dataset.folder import Store
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.packing import episode_rows
 from turnmill.episodes.windows import Windows
 from turnmill.planning import Plan
-from turnmill.store.blocks import load_block
-from turnmill.store.catalog import BlockRecord
-from turnmill.store.folder import Store
 
 # What `turn_texts` reads.
 TEXT_COLUMNS = ("text", "reasoning", "calls")

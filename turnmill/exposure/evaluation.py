@@ -6,19 +6,19 @@ from functools import cache
 
 import numpy as np
 
-from turnmill.arrays import Ints, Records, offsets_of, ranges, records, slices_by_weight, split_by
+from turnmill.cleaning.words import BYTES_AT_ONCE, WORD_COLUMNS, Ragged, Words, conversation_words
 from turnmill.config import Source
+from turnmill.core.arrays import Ints, Records, offsets_of, ranges, records, slices_by_weight, split_by
+from turnmill.dataset.blocks import load_block
+from turnmill.dataset.catalog import BlockRecord
+from turnmill.dataset.retiring import unerased_ids
+from turnmill.dedupe.overlap.items import index_of, read_items
+from turnmill.dedupe.overlap.protected import ItemIndex
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.windows import Windows
 from turnmill.exposure.view import Answer, View, quoted
-from turnmill.overlap.items import index_of, read_items
-from turnmill.overlap.protected import ItemIndex
 from turnmill.planning.rows import Gaps
-from turnmill.store.blocks import load_block
-from turnmill.store.catalog import BlockRecord
-from turnmill.store.retiring import unerased_ids
-from turnmill.turns.words import BYTES_AT_ONCE, WORD_COLUMNS, Ragged, Words, conversation_words
 
 # A training episode, the row that holds it, and the step by which it has had all its `times`.
 _EPISODE = np.dtype([(name, "<i8") for name in ("turn", "id", "row", "stop", "times")])

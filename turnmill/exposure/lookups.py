@@ -8,19 +8,19 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pyarrow.compute as pc
 
-from turnmill.arrays import Flags, Ints, ranges, values
-from turnmill.blocks import Earlier
-from turnmill.errors import UsageError
+from turnmill.cleaning.text import turn_texts
+from turnmill.core.arrays import Flags, Ints, ranges, values
+from turnmill.core.blocks import Earlier
+from turnmill.core.errors import UsageError
+from turnmill.core.fingerprints import text_digests
+from turnmill.core.originals import ORIGINAL_ID, has_value
+from turnmill.core.patterns import checked_pattern, matching
+from turnmill.core.strings import WHITE_SPACE
+from turnmill.dataset.blocks import load_block
 from turnmill.exposure.block import TEXT_COLUMNS, BlockExposure
 from turnmill.exposure.rejected import rejects_matching, rejects_of_conversation, rejects_with_text
 from turnmill.exposure.turns import PLACE, REASONS, STATUSES, Describer, Status, statuses
 from turnmill.exposure.view import LISTED, Answer, View, block_of_episode
-from turnmill.fingerprints import text_digests
-from turnmill.originals import ORIGINAL_ID, has_value
-from turnmill.patterns import checked_pattern, matching
-from turnmill.store.blocks import load_block
-from turnmill.strings import WHITE_SPACE
-from turnmill.turns.text import turn_texts
 
 # A block's number, the block, and which of its turns or conversations were asked for.
 _Matches = tuple[int, BlockExposure, Flags]

@@ -10,9 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from turnmill.arrays import Ints, Records
 from turnmill.config import EpisodeSettings, ExposureSettings
-from turnmill.errors import UsageError
+from turnmill.core.arrays import Ints, Records
+from turnmill.core.errors import UsageError
+from turnmill.core.hashes import SLOTS
+from turnmill.dataset.catalog import BlockRecord, Catalog, StoredFile
+from turnmill.dataset.folder import Draft, Store, signature
+from turnmill.dataset.measures import Measures
+from turnmill.dataset.plans import plan_of_rows
 from turnmill.exposure.block import BlockExposure
 from turnmill.exposure.pairs import episode_pairs, pair_columns, possible_pairs
 from turnmill.exposure.pool import Cohorts, PairRouter, count_bucket
@@ -20,13 +25,8 @@ from turnmill.exposure.sample import TextSample
 from turnmill.exposure.statistics import Statistics
 from turnmill.exposure.texts import USES, HeavyHitters, frequent_texts, showings_by_slot, top_of_bucket
 from turnmill.exposure.totals import total_columns
-from turnmill.files import Files
-from turnmill.hashes import SLOTS
 from turnmill.planning import Plan
-from turnmill.store.catalog import BlockRecord, Catalog, StoredFile
-from turnmill.store.folder import Draft, Store, signature
-from turnmill.store.measures import Measures
-from turnmill.store.plans import plan_of_rows
+from turnmill.storage.files import Files
 
 PARTIALS = PAIRS, TEXTS, STATISTICS = "pairs", "texts", "statistics"
 # One of those names, and a bucket with what goes to it.

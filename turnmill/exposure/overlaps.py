@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from turnmill.arrays import values
-from turnmill.blocks import Role
+from turnmill.cleaning.text import turn_texts
+from turnmill.cleaning.words import WORD_COLUMNS
+from turnmill.core.arrays import values
+from turnmill.core.blocks import Role
+from turnmill.core.fingerprints import contents_of
+from turnmill.dataset.blocks import load_block
+from turnmill.dataset.catalog import Catalog
+from turnmill.dataset.folder import Store
+from turnmill.dedupe.overlap.drops import NOTE_SCHEMA, usable
+from turnmill.dedupe.overlap.similarity import CONTENT_COLUMNS
 from turnmill.episodes.outcomes import Outcome
 from turnmill.exposure.view import QUOTED, Answer, quoted
-from turnmill.fingerprints import contents_of
-from turnmill.overlap.drops import NOTE_SCHEMA, usable
-from turnmill.overlap.similarity import CONTENT_COLUMNS
-from turnmill.store.blocks import load_block
-from turnmill.store.catalog import Catalog
-from turnmill.store.folder import Store
-from turnmill.turns.text import turn_texts
-from turnmill.turns.words import WORD_COLUMNS
 
 _PLACE = {"source": "source", "id": "conversation_id", "shard": "shard", "record": "record"}
 _COLUMNS = (*_PLACE, *NOTE_SCHEMA.names, *WORD_COLUMNS)

@@ -9,17 +9,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from xxhash import xxh3_64_intdigest
 
-from turnmill.arrays import Hashes, Ints, string_offsets, values, whole
-from turnmill.blocks import FIELD_PREFIX, Kind
 from turnmill.config import ExposureSettings
+from turnmill.core.arrays import Hashes, Ints, string_offsets, values, whole
+from turnmill.core.blocks import FIELD_PREFIX, Kind
+from turnmill.core.fingerprints import combine, text_digests
+from turnmill.core.strings import trim
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.exposure.block import BlockExposure
 from turnmill.exposure.pool import Cohorts, Pairs
 from turnmill.exposure.possible import possible_columns
-from turnmill.files import Files
-from turnmill.fingerprints import combine, text_digests
-from turnmill.strings import trim
+from turnmill.storage.files import Files
 
 
 def pair_columns(settings: ExposureSettings) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import astuple
 from numpy.typing import NDArray
 
-from turnmill.arrays import (
+from turnmill.core.arrays import (
     Flags,
     Hashes,
     Ints,
@@ -19,9 +19,9 @@ from turnmill.arrays import (
     run_sums,
     runs_of,
 )
-from turnmill.hashes import frequent_rows, in_order, is_among
+from turnmill.core.hashes import frequent_rows, in_order, is_among
+from turnmill.dataset.measures import Pool
 from turnmill.planning import Plan
-from turnmill.store.measures import Pool
 
 ROWS = 8  # c = 0 to 6, and 7 or more
 

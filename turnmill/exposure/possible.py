@@ -6,13 +6,13 @@ from typing import Any
 import pyarrow as pa
 
 from turnmill.config import Source
-from turnmill.errors import UsageError
-from turnmill.files import Files
+from turnmill.core.errors import UsageError
 from turnmill.reading import Shard, Span
 from turnmill.reading.detection.formats import detect_format
 from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.problems import RecordError, blaming
 from turnmill.reading.values import as_text, at, path_to, trimmed
+from turnmill.storage.files import Files
 
 
 def possible_columns(path: str, names: Sequence[str], files: Files) -> Iterator[list[pa.Array]]:

@@ -8,11 +8,11 @@ from itertools import compress, islice
 import msgspec
 import pyarrow as pa
 
+from turnmill.core.fingerprints import text_digests
+from turnmill.core.ledger import REFUSED, TOO_LONG
+from turnmill.core.originals import original_id
+from turnmill.core.patterns import matching
 from turnmill.exposure.view import LISTED, Answer, View
-from turnmill.fingerprints import text_digests
-from turnmill.ledger import REFUSED, TOO_LONG
-from turnmill.originals import original_id
-from turnmill.patterns import matching
 
 # The rejects of single turns, which lookups find in their stored conversations.
 _STORED = (TOO_LONG, REFUSED)

@@ -12,18 +12,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill import tuning
-from turnmill.arrays import Ints, values, whole
-from turnmill.blocks import Role
+from turnmill.cleaning.masking.kinds import KindName
+from turnmill.cleaning.masking.masker import Masker, placeholder
+from turnmill.cleaning.text import turn_texts
+from turnmill.core import tuning
+from turnmill.core.arrays import Ints, values, whole
+from turnmill.core.blocks import Role
+from turnmill.core.patterns import matching
+from turnmill.core.strings import trim
+from turnmill.dataset.catalog import BlockRecord, Catalog
+from turnmill.dataset.folder import Store
+from turnmill.dataset.plans import plan_of_rows
 from turnmill.exposure.block import TEXT_COLUMNS, BlockExposure
-from turnmill.masking.kinds import KindName
-from turnmill.masking.masker import Masker, placeholder
-from turnmill.patterns import matching
-from turnmill.store.catalog import BlockRecord, Catalog
-from turnmill.store.folder import Store
-from turnmill.store.plans import plan_of_rows
-from turnmill.strings import trim
-from turnmill.turns.text import turn_texts
 
 # Phone numbers and IP addresses are too often a shop's or a server's to be worth a warning.
 _COUNTED: tuple[KindName, ...] = ("email", "card", "secret")

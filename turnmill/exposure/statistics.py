@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from turnmill.arrays import Records
-from turnmill.blocks import Earlier, label_codes
 from turnmill.config import EpisodeSettings
+from turnmill.core.arrays import Records
+from turnmill.core.blocks import Earlier, label_codes
+from turnmill.dataset.measures import Pool
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.exposure.block import BlockExposure
 from turnmill.exposure.pool import add_pools
 from turnmill.exposure.texts import top_texts
 from turnmill.exposure.totals import Totals
-from turnmill.store.measures import Pool
 
 MOST_TURNS = 4096  # longer conversations count as this long
 

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from turnmill.errors import UsageError
+from turnmill.core.errors import UsageError
+from turnmill.dataset.catalog import Catalog, PlanRecord
+from turnmill.dataset.measures import Pool
+from turnmill.dataset.plans import plan_of_rows
 from turnmill.exposure.pool import Cohorts
 from turnmill.planning import Plan
-from turnmill.store.catalog import Catalog, PlanRecord
-from turnmill.store.measures import Pool
-from turnmill.store.plans import plan_of_rows
 
 
 def summarize(

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from turnmill.arrays import Ints
-from turnmill.blocks import FIELD_PREFIX, Role, label_codes
 from turnmill.config import EpisodeSettings
+from turnmill.core.arrays import Ints
+from turnmill.core.blocks import FIELD_PREFIX, Role, label_codes
+from turnmill.dataset.blocks import WINDOW_COLUMNS
 from turnmill.episodes.token_use import USE_COLUMNS, TokenSummary, TokenUse, add_use, token_use
 from turnmill.exposure.block import BlockExposure
-from turnmill.store.blocks import WINDOW_COLUMNS
 
 AMOUNTS = ("episodes", "seen", "showings", "bytes", "bytes_shown", "tokens", "tokens_shown")
 FIELD_VALUES = 10_000

@@ -7,17 +7,17 @@ from enum import StrEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from turnmill.arrays import Ints
-from turnmill.blocks import Role
+from turnmill.cleaning.text import turn_texts
+from turnmill.core.arrays import Ints
+from turnmill.core.blocks import Role
+from turnmill.core.hashes import is_among
+from turnmill.core.ledger import NO_LOSS_BY
+from turnmill.dataset.blocks import load_block
+from turnmill.dedupe.overlap.drops import NOTE_SCHEMA
 from turnmill.episodes.outcomes import DROP_REASONS, Outcome
 from turnmill.exposure.block import TEXT_COLUMNS, BlockExposure
 from turnmill.exposure.overlaps import Location, overlaps_of
 from turnmill.exposure.view import Answer, View, quoted
-from turnmill.hashes import is_among
-from turnmill.ledger import NO_LOSS_BY
-from turnmill.overlap.drops import NOTE_SCHEMA
-from turnmill.store.blocks import load_block
-from turnmill.turns.text import turn_texts
 
 PLACE = ("source", "conversation_id", "shard", "record", "split")
 _COLUMNS = ("id", "source", "shard", "record", "key", "check", "masked", *TEXT_COLUMNS, *NOTE_SCHEMA.names)

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from turnmill.arrays import Ints
-from turnmill.errors import UsageError
+from turnmill.core.arrays import Ints
+from turnmill.core.errors import UsageError
+from turnmill.dataset.catalog import Catalog
+from turnmill.dataset.folder import Store
 from turnmill.exposure.block import BlockExposure
 from turnmill.planning import Plan, Showings
-from turnmill.store.catalog import Catalog
-from turnmill.store.folder import Store
 
 # Of the showings of several episodes, an answer lists this many. It counts them all.
 _LISTED_SHOWINGS = 100

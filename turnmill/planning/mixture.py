@@ -12,7 +12,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from turnmill.arrays import Flags, Ints, offsets_of, runs_of
+from turnmill.core.arrays import Flags, Ints, offsets_of, runs_of
 from turnmill.planning.segment import Segment, Share
 from turnmill.planning.shuffle import CHUNK, Shuffle, chunks, shuffle
 

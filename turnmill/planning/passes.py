@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from turnmill.arrays import Ints, ranges
+from turnmill.core.arrays import Ints, ranges
 from turnmill.planning.mixture import mixture_of
 from turnmill.planning.segment import Segment
 from turnmill.planning.shuffle import Shuffle, chunks, shuffle

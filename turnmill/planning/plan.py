@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
-from turnmill.arrays import Flags, Ints, ranges
-from turnmill.errors import UsageError
+from turnmill.core.arrays import Flags, Ints, ranges
+from turnmill.core.errors import UsageError
 from turnmill.planning.rows import RowTable
 from turnmill.planning.segment import Segment
 from turnmill.planning.segment_steps import NEVER, SegmentSteps

@@ -10,7 +10,7 @@ from itertools import chain
 import msgspec
 import numpy as np
 
-from turnmill.arrays import Flags, Ints, changes, offsets_of, ranges, run_offsets
+from turnmill.core.arrays import Flags, Ints, changes, offsets_of, ranges, run_offsets
 from turnmill.planning.shuffle import chunks
 
 Runs = tuple[tuple[int, int], ...]  # each is (start, stop)

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
-from turnmill.errors import UsageError
+from turnmill.core.errors import UsageError
 from turnmill.planning.passes import pass_of
 from turnmill.planning.segment import Segment
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from turnmill.errors import UsageError
+from turnmill.core.errors import UsageError
 
 if TYPE_CHECKING:  # a trainer needs plans, but not the config's dependencies
     from turnmill.config import BatchSettings

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from turnmill.arrays import Flags, Ints
+from turnmill.core.arrays import Flags, Ints
 from turnmill.planning.mixture import mixture_of
 from turnmill.planning.passes import Pass, pass_of
 from turnmill.planning.rows import Gaps

@@ -11,7 +11,7 @@ from math import isqrt
 import numpy as np
 from numpy.typing import NDArray
 
-from turnmill.arrays import Ints
+from turnmill.core.arrays import Ints
 
 # A Feistel network mixes badly when its halves are small, so up to this size a shuffle is a sorted list.
 LISTED = 4096

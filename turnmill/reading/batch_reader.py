@@ -8,9 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from turnmill.blocks import Conversations, Rows
-from turnmill.errors import ShardError
-from turnmill.ledger import LEFT_OUT_AS, Count
+from turnmill.core.blocks import Conversations, Rows
+from turnmill.core.errors import ShardError
+from turnmill.core.ledger import LEFT_OUT_AS, Count
 from turnmill.reading.detection.decision import Attempt, Decision, attempt
 from turnmill.reading.formats.batches import Batch, ValueBatch
 from turnmill.reading.layouts.building import Conversation, Item, blocks_of

@@ -14,13 +14,13 @@ from typing import Any, BinaryIO, cast
 import pyarrow as pa
 import xxhash
 
-from turnmill import tuning
-from turnmill.errors import ShardChanged
-from turnmill.files import Files
-from turnmill.limits import BATCH_BYTES, EXPANSION_ALLOWANCE, HEAD_BYTES, MAX_EXPANSION
+from turnmill.core import tuning
+from turnmill.core.errors import ShardChanged
+from turnmill.core.limits import BATCH_BYTES, EXPANSION_ALLOWANCE, HEAD_BYTES, MAX_EXPANSION
 from turnmill.reading.problems import FileError, is_storage_failure
 from turnmill.reading.rotation import live_name, uncompressed_name
 from turnmill.reading.shards import Shard
+from turnmill.storage.files import Files
 
 _COMPRESSIONS = {
     b"\x1f\x8b": "gzip",

@@ -8,8 +8,7 @@ from itertools import chain, combinations, islice
 from typing import Any
 
 from turnmill.config import Reading, Source
-from turnmill.errors import ShardError
-from turnmill.files import Files
+from turnmill.core.errors import ShardError
 from turnmill.reading.detection.decision import SAMPLE_RECORDS, Decision
 from turnmill.reading.formats.batches import Format
 from turnmill.reading.formats.shard_file import ShardFile
@@ -20,6 +19,7 @@ from turnmill.reading.problems import FileError, blaming
 from turnmill.reading.settings import refuse_unused_settings
 from turnmill.reading.shards import Shard
 from turnmill.reading.user_records import batch_of, converted
+from turnmill.storage.files import Files
 
 _SAMPLED_FILES = 32
 # How far to look for a day above 12, or for a third class.

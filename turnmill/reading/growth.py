@@ -1,6 +1,6 @@
 """Files that are still being written: where their whole records end, and whether they can be read on."""
 
-from turnmill.limits import MAX_RECORD_BYTES
+from turnmill.core.limits import MAX_RECORD_BYTES
 from turnmill.reading.formats.delimited import Delimited
 from turnmill.reading.formats.json_batch import decode_record
 from turnmill.reading.formats.json_lines import JsonLines

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from functools import lru_cache
 
-from turnmill.blocks import Role
+from turnmill.core.blocks import Role
 
 
 @lru_cache(maxsize=4096)

@@ -6,7 +6,6 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from turnmill.config import Source
-from turnmill.files import Files
 from turnmill.reading.detection.decision import SAMPLE_RECORDS, Decision
 from turnmill.reading.detection.formats import DELIMITERS, detect_format, refuse_as_statements
 from turnmill.reading.detection.rows import refuse_contrary_order
@@ -23,6 +22,7 @@ from turnmill.reading.problems import FileError, LeftOut, RecordError, blaming
 from turnmill.reading.shards import Shard, Span
 from turnmill.reading.user_records import converted
 from turnmill.reading.values import path_of
+from turnmill.storage.files import Files
 
 # About 32 MB, which is as far as one file is searched for what its first records do not show.
 _SEARCHED_BATCHES = 128

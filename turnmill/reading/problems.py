@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import StrEnum
 
-from turnmill.errors import ShardError
-from turnmill.limits import MAX_RECORD_BYTES, MAX_UTTERANCES, MB
+from turnmill.core.errors import ShardError
+from turnmill.core.limits import MAX_RECORD_BYTES, MAX_UTTERANCES, MB
 
 _PLAIN_YAML = re.compile(r"(?!(yes|no|on|off|true|false|null)$)\w[\w. ]{0,79}(?<! )", re.IGNORECASE)
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from turnmill.arrays import values
-from turnmill.blocks import Role, label_codes
 from turnmill.config import Source
-from turnmill.errors import UsageError
+from turnmill.core.arrays import values
+from turnmill.core.blocks import Role, label_codes
+from turnmill.core.errors import UsageError
+from turnmill.core.terminal import excerpt
 from turnmill.reading.layouts.layout import role_key
-from turnmill.terminal import excerpt
 
 _SPEAKERS_LISTED = 20
 # Shorter words, like numbers, tell speakers apart: `Speaker A` is no misspelling of `Speaker B`.

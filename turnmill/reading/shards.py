@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from turnmill import tuning
 from turnmill.config import Source
-from turnmill.files import FileInfo, Files, is_remote, join
+from turnmill.core import tuning
 from turnmill.reading.rotation import live_name
+from turnmill.storage.files import FileInfo, Files, is_remote, join
 
 _OUTPUT_MARKER = "/store/turnmill"
 _DIGEST_BYTES = 8

@@ -7,11 +7,10 @@ from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
-from turnmill.blocks import Conversations, Rows, stacked
 from turnmill.config import Source
-from turnmill.files import Files
-from turnmill.ledger import Count, Ledger
-from turnmill.limits import BATCH_BYTES, BLOCK_BYTES, MAX_HOPELESS_REJECTS
+from turnmill.core.blocks import Conversations, Rows, stacked
+from turnmill.core.ledger import Count, Ledger
+from turnmill.core.limits import BATCH_BYTES, BLOCK_BYTES, MAX_HOPELESS_REJECTS
 from turnmill.reading.batch_reader import BatchReader
 from turnmill.reading.detection.decision import Decision, may_have_rows
 from turnmill.reading.formats.batches import Batch
@@ -23,6 +22,7 @@ from turnmill.reading.opening import open_with
 from turnmill.reading.problems import FileError, blaming
 from turnmill.reading.shards import Shard, Span
 from turnmill.reading.user_records import batch_of, converted
+from turnmill.storage.files import Files
 
 _Blocks = Iterator[Conversations | Rows]
 _T = TypeVar("_T")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from turnmill.config.code import Function, describe_failure
-from turnmill.limits import MAX_NESTING
+from turnmill.core.limits import MAX_NESTING
 from turnmill.reading.detection.documents import is_bare_chat
 from turnmill.reading.formats.batches import Batch, ValueBatch
 from turnmill.reading.formats.json_batch import decode_record

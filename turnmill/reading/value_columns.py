@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.arrays import offsets_of, values, whole
+from turnmill.core.arrays import offsets_of, values, whole
+from turnmill.core.strings import WHITE_SPACE
 from turnmill.reading.values import Path, as_key, as_text
-from turnmill.strings import WHITE_SPACE
 
 
 def column_at(records: pa.StructArray, path: Path | None) -> pa.Array:

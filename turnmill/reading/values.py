@@ -12,10 +12,10 @@ from typing import Any
 
 import msgspec
 
-from turnmill.limits import MAX_VALUES
+from turnmill.core.limits import MAX_VALUES
+from turnmill.core.strings import WHITE_SPACE
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import Reason, RecordError
-from turnmill.strings import WHITE_SPACE
 
 # The keys that lead to a value, spelled as the file spells them. The empty path is the record itself.
 Path = tuple[str, ...]

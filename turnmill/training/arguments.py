@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from turnmill.core.errors import UsageError
 from turnmill.episodes.tokenizer import Encoder
 from turnmill.episodes.tokens.template import Refused
-from turnmill.errors import UsageError
 from turnmill.training.dataset import Dataset
 from turnmill.training.pytorch import Row
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import pyarrow as pa
 import xxhash
 
-from turnmill import tuning
-from turnmill.errors import TurnmillError
-from turnmill.files import TEMPORARY_PREFIX, Files, absolute
-from turnmill.store.checksums import checksum, signature
+from turnmill.core import tuning
+from turnmill.core.errors import TurnmillError
+from turnmill.dataset.checksums import checksum, signature
+from turnmill.storage.files import TEMPORARY_PREFIX, Files, absolute
 
 _NAME = "[0-9a-f]" * 32
 _CHECKSUM = ".xxh128"

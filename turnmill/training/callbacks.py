@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 
-from turnmill.errors import UsageError
+from turnmill.core.errors import UsageError
 from turnmill.training.dataset import Dataset
 from turnmill.training.state import State
 

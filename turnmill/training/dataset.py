@@ -10,14 +10,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from turnmill import tuning
-from turnmill.arrays import Ints, offsets_of
 from turnmill.config import EpisodeSettings, ExposureSettings
-from turnmill.errors import UsageError
-from turnmill.files import absolute
+from turnmill.core import tuning
+from turnmill.core.arrays import Ints, offsets_of
+from turnmill.core.errors import UsageError
+from turnmill.dataset.folder import Store
 from turnmill.planning import RowSlots
 from turnmill.planning.rows import Gaps, RowTable
-from turnmill.store.folder import Store
+from turnmill.storage.files import absolute
 from turnmill.training.cache import cache_folder
 from turnmill.training.snapshot import SPLITS, Snapshot, latest_snapshot
 from turnmill.training.state import State, pinned_plan

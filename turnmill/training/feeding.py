@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
+from turnmill.core.errors import UsageError
 from turnmill.episodes.tokenizer import IGNORED
-from turnmill.errors import UsageError
 
 Row = Mapping[str, Any]
 

@@ -10,7 +10,7 @@ from torch import distributed
 from torch.utils.data import DataLoader, Sampler
 from torch.utils.data import Dataset as TorchDataset
 
-from turnmill.errors import TurnmillError, UsageError
+from turnmill.core.errors import TurnmillError, UsageError
 from turnmill.training.dataset import Dataset
 
 Row = dict[str, Any]

@@ -5,7 +5,7 @@ from typing import Any
 import datasets
 from trl import SFTConfig, SFTTrainer
 
-from turnmill.errors import UsageError
+from turnmill.core.errors import UsageError
 from turnmill.training.trainer import FollowsPlan
 
 

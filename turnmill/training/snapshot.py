@@ -10,24 +10,24 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from turnmill import tuning
-from turnmill.arrays import Ints, slices_by_weight, values, whole
-from turnmill.blocks import FIELD_PREFIX, with_columns
+from turnmill.core import tuning
+from turnmill.core.arrays import Ints, slices_by_weight, values, whole
+from turnmill.core.blocks import FIELD_PREFIX, with_columns
+from turnmill.core.errors import TurnmillError
+from turnmill.dataset.blocks import load_block
+from turnmill.dataset.catalog import BlockRecord, Catalog
+from turnmill.dataset.fetch import gather
+from turnmill.dataset.folder import Store, signature
+from turnmill.dataset.plans import PackedRows, RowIndex, retirements
+from turnmill.dataset.retiring import unerased_ids
+from turnmill.dataset.tables import decode_tables, encode_tables
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.columns import READ_COLUMNS, EpisodeColumns
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.packing import TOKEN_COLUMNS, TokenRows, episode_rows, join_blocks
 from turnmill.episodes.variety import varied_episodes
 from turnmill.episodes.views import VIEW
-from turnmill.errors import TurnmillError
 from turnmill.planning.rows import Gaps, RowTable
-from turnmill.store.blocks import load_block
-from turnmill.store.catalog import BlockRecord, Catalog
-from turnmill.store.fetch import gather
-from turnmill.store.folder import Store, signature
-from turnmill.store.plans import PackedRows, RowIndex, retirements
-from turnmill.store.retiring import unerased_ids
-from turnmill.store.tables import decode_tables, encode_tables
 from turnmill.training.cache import mapped_files
 
 SPLITS = ("train", "validation")

@@ -4,10 +4,10 @@ from typing import TypedDict
 
 import msgspec
 
-from turnmill.errors import TurnmillError, UsageError
+from turnmill.core.errors import TurnmillError, UsageError
+from turnmill.dataset.catalog import Catalog, PlanRecord
 from turnmill.planning import Plan
 from turnmill.planning.segment import Segment
-from turnmill.store.catalog import Catalog, PlanRecord
 
 
 class State(TypedDict):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from turnmill.errors import TurnmillError
+from turnmill.core.errors import TurnmillError
 from turnmill.planning import Plan, RowSlots
 from turnmill.planning.rows import Gaps, RowTable
 from turnmill.training.snapshot import Snapshot

@@ -3,8 +3,8 @@
 import pyarrow as pa
 
 from turnmill.config import EpisodeSettings
+from turnmill.core.errors import UsageError
 from turnmill.episodes.tokenizer import load_encoder
-from turnmill.errors import UsageError
 
 TOKEN_SCHEMA = pa.schema(
     [

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, Sampler
 from transformers import DataCollatorForSeq2Seq, Trainer
 from transformers.trainer import TRAINER_STATE_NAME
 
+from turnmill.core.errors import UsageError
 from turnmill.episodes.tokenizer import Encoder
-from turnmill.errors import UsageError
 from turnmill.training.arguments import (
     check_arguments,
     check_steps,

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import pytest
 
 from tests.reading.support import lines, read, source_of, write
-from turnmill.blocks import Role
-from turnmill.files import Files
-from turnmill.ledger import LEFT_OUT_AS
+from turnmill.core.blocks import Role
+from turnmill.core.ledger import LEFT_OUT_AS
 from turnmill.reading import find_shards
 from turnmill.reading.deciding import decided
+from turnmill.storage.files import Files
 
 
 class Said(NamedTuple):

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from tests.reading.support import source_of, write
-from turnmill.files import Files
 from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.presets import preset_of_file, preset_of_records
 from turnmill.reading.presets.preset import Object
 from turnmill.reading.problems import RecordError
 from turnmill.reading.shards import find_shards
+from turnmill.storage.files import Files
 
 EXPORTS = Path(__file__).parents[1] / "exports"
 WRONG = (None, 7, "x", [], [None], [["x"]], {"x": {}})

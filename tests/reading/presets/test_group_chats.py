@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from turnmill.limits import MAX_CHAT_MESSAGES
+from turnmill.core.limits import MAX_CHAT_MESSAGES
 from turnmill.reading.problems import Reason
 
 SIDE = "file without conversations"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from turnmill.errors import ShardError
+from turnmill.core.errors import ShardError
 from turnmill.reading.problems import FileError
 
 

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from turnmill import tuning
-from turnmill.arrays import Ints, offsets_of, ranges, slices_by_weight, string_offsets, values
-from turnmill.blocks import Conversations
 from turnmill.config import EpisodeSettings
+from turnmill.core import tuning
+from turnmill.core.arrays import Ints, offsets_of, ranges, slices_by_weight, string_offsets, values
+from turnmill.core.blocks import Conversations
 from turnmill.episodes.tokens.splitting import PieceLists, Splitter, listed_windows
 from turnmill.episodes.windows import Windows
 

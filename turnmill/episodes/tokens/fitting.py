@@ -9,16 +9,16 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from turnmill.arrays import Ints, values
-from turnmill.blocks import Conversations
 from turnmill.config import EpisodeSettings
+from turnmill.core.arrays import Ints, values
+from turnmill.core.blocks import Conversations
+from turnmill.core.errors import TurnmillError
 from turnmill.episodes.tokens.encoding import BlockEncoder
 from turnmill.episodes.tokens.messages import ChatEpisodes, TextEpisodes, Window
 from turnmill.episodes.tokens.search import BYTES_A_TOKEN, Search
 from turnmill.episodes.tokens.splitting import listed_windows
 from turnmill.episodes.tokens.template import SHORTEST, Refused
 from turnmill.episodes.windows import Windows, is_emptied
-from turnmill.errors import TurnmillError
 
 # Each block holds this many of its episodes to the encoder, and its longest.
 _SAMPLE = 24

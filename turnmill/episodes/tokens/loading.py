@@ -4,9 +4,9 @@ import os
 import tempfile
 from typing import Any
 
-from turnmill.errors import UsageError
-from turnmill.files import Files, is_remote
-from turnmill.terminal import excerpt
+from turnmill.core.errors import UsageError
+from turnmill.core.terminal import excerpt
+from turnmill.storage.files import Files, is_remote
 
 _TOKENIZER_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 

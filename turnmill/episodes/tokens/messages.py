@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from turnmill.arrays import Flags, values, whole
-from turnmill.blocks import Conversations
 from turnmill.config import EpisodeSettings
+from turnmill.core.arrays import Flags, values, whole
+from turnmill.core.blocks import Conversations
 from turnmill.episodes.chat import Message, for_template, message_lists, message_table
 from turnmill.episodes.tokenizer import Tokenized, load_encoder
 from turnmill.episodes.tokens.template import Rendered

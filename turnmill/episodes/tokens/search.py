@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from turnmill.blocks import Conversations, Role
 from turnmill.config import EpisodeSettings
+from turnmill.core.blocks import Conversations, Role
 from turnmill.episodes.tokens.encoding import BlockEncoder
 from turnmill.episodes.tokens.messages import Window
 from turnmill.episodes.windows import Windows

@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jinja2 import Environment
 
-from turnmill.arrays import Flags, Ints, values
-from turnmill.blocks import Role
+from turnmill.core.arrays import Flags, Ints, values
+from turnmill.core.blocks import Role
 from turnmill.episodes.chat import Message
 from turnmill.episodes.tokenizer import Encoder
 from turnmill.episodes.tokens.pieces import JOINS_A_NEWLINE, Pieces

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.arrays import Ints, offsets_of, ranges, split_by, values
-from turnmill.blocks import Conversations
 from turnmill.config import EpisodeSettings
+from turnmill.core.arrays import Ints, offsets_of, ranges, split_by, values
+from turnmill.core.blocks import Conversations
 from turnmill.episodes.tokenizer import Encoder
 from turnmill.episodes.tokens.messages import ChatEpisodes, TextEpisodes, Window
 from turnmill.episodes.tokens.pieces import TOKEN_IDS, Pieces

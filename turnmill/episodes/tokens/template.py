@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
+from turnmill.core.errors import UsageError
 from turnmill.episodes.chat import Message
-from turnmill.errors import UsageError
 
 _OTHER_TEMPLATE = "Name another template as episodes.chat_template"
 _FOR_TOOLS = f"{_OTHER_TEMPLATE}, one that supports tools, or set episodes.format: text."

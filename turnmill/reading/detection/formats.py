@@ -20,10 +20,10 @@ from turnmill.reading.formats.plain_text import TextLines, WholeText
 from turnmill.reading.formats.shard_file import ShardFile, refuse_other_encoding
 from turnmill.reading.formats.spreadsheet import Spreadsheet, is_spreadsheet
 from turnmill.reading.layouts.transcripts import is_transcript_file
+from turnmill.reading.messages.chat_templates import is_rendered
+from turnmill.reading.messages.ubuntu import separator_in
 from turnmill.reading.presets import PRESETS, arrangement_of_document
 from turnmill.reading.presets.applying import is_open_to_presets
-from turnmill.reading.presets.spellings.chat_templates import is_rendered
-from turnmill.reading.presets.spellings.ubuntu import separator_in
 from turnmill.reading.problems import AmbiguityError, FileError, Reason, RecordError
 
 _LINE_EXTENSIONS = ("jsonl", "ndjson", "jsonlines", "jl")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from turnmill.blocks import Role
+from turnmill.core.blocks import Role
 from turnmill.reading import names
 from turnmill.reading.detection import rows
 from turnmill.reading.detection.messages import has_speaker, known_texts, usual_speakers
@@ -15,9 +15,9 @@ from turnmill.reading.detection.turns import TurnList, are_speaker_pairs, turn_l
 from turnmill.reading.layouts.flags import ERROR, flag_text, is_bad
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.transcripts import is_transcript, is_transcript_file
+from turnmill.reading.messages.chat_templates import is_rendered
+from turnmill.reading.messages.trl import is_trl
 from turnmill.reading.names import plain_name
-from turnmill.reading.presets.spellings.chat_templates import is_rendered
-from turnmill.reading.presets.spellings.trl import is_trl
 from turnmill.reading.problems import AmbiguityError, FileError, setting
 from turnmill.reading.values import NO_FIELD, Path, at, dotted, is_prose, path_of, unpacked
 

@@ -9,9 +9,9 @@ from turnmill.reading.detection.sample import Sample, choices, is_string, only, 
 from turnmill.reading.detection.turns import are_speaker_pairs, turn_list
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.pairs import are_messages
+from turnmill.reading.messages.chat_templates import looks_rendered, rendered_pair
+from turnmill.reading.messages.ubuntu import NEXT_UTTERANCE, is_separated
 from turnmill.reading.names import plain_name
-from turnmill.reading.presets.spellings.chat_templates import looks_rendered, rendered_pair
-from turnmill.reading.presets.spellings.ubuntu import NEXT_UTTERANCE, is_separated
 from turnmill.reading.problems import AmbiguityError, setting
 from turnmill.reading.values import Path, at, dotted, is_prose, spelled
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from turnmill.arrays import Ints
 from turnmill.config.reading import Dates
+from turnmill.core.arrays import Ints
 from turnmill.reading import names
 from turnmill.reading.detection.messages import has_speaker, known_texts, usual_texts, with_message_fields
 from turnmill.reading.detection.sample import Sample, choices, is_scalar

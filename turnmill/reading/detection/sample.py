@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from turnmill.config import Source
+from turnmill.core.terminal import excerpt
 from turnmill.reading.names import CHOSEN, REJECTED, plain_name
 from turnmill.reading.problems import AmbiguityError, FileError, setting
 from turnmill.reading.values import Path, as_key, at, dotted, is_blank, is_prose, path_to, spelled
-from turnmill.terminal import excerpt
 
 Test = Callable[[Any], bool]
 _DEPTH = 3

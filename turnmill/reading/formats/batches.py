@@ -8,10 +8,10 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 import pyarrow as pa
 
-from turnmill.arrays import Ints
-from turnmill.blocks import labels
-from turnmill.ledger import Reject
-from turnmill.limits import REJECT_CHARACTERS
+from turnmill.core.arrays import Ints
+from turnmill.core.blocks import labels
+from turnmill.core.ledger import Reject
+from turnmill.core.limits import REJECT_CHARACTERS
 from turnmill.reading.problems import Reason, RecordError
 from turnmill.reading.shards import Shard, Span
 from turnmill.reading.value_columns import python_values

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from turnmill.limits import BATCH_BYTES, MAX_RECORD_BYTES, MB
+from turnmill.core.limits import BATCH_BYTES, MAX_RECORD_BYTES, MB
 from turnmill.reading.formats.batches import ArrowBatch, Batch, Format, numbers_from
 from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.problems import FileError, is_storage_failure, too_large

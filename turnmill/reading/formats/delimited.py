@@ -12,16 +12,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from turnmill.arrays import Ints, string_offsets, values, whole
-from turnmill.ledger import Reject
-from turnmill.limits import BATCH_BYTES, HEAD_BYTES, MAX_COLUMNS, MAX_RECORD_BYTES, MAX_VALUES
+from turnmill.core.arrays import Ints, string_offsets, values, whole
+from turnmill.core.ledger import Reject
+from turnmill.core.limits import BATCH_BYTES, HEAD_BYTES, MAX_COLUMNS, MAX_RECORD_BYTES, MAX_VALUES
+from turnmill.core.strings import trim
 from turnmill.reading.formats.batches import ArrowBatch, Batch, Format, reject_of
 from turnmill.reading.formats.dialects import Dialect, rows_of
 from turnmill.reading.formats.shard_file import ShardFile, is_utf8, refuse_other_encoding
 from turnmill.reading.problems import FileError, Reason, RecordError, too_large
 from turnmill.reading.shards import Shard, Span
 from turnmill.reading.values import trimmed
-from turnmill.strings import trim
 
 _NEWLINE, _QUOTE = b'\n"'
 # What closes a table that was copied from a chat or a README.

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
-from turnmill.limits import MAX_RECORD_BYTES
+from turnmill.core.limits import MAX_RECORD_BYTES
 from turnmill.reading.names import KNOWN, plain_name
 from turnmill.reading.problems import AmbiguityError
 from turnmill.reading.values import is_prose, trimmed

@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from turnmill import tuning
-from turnmill.arrays import Ints, offsets_of, slices_by_weight, whole
-from turnmill.errors import ShardError
-from turnmill.limits import MAX_VALUES, REJECT_CHARACTERS
+from turnmill.core import tuning
+from turnmill.core.arrays import Ints, offsets_of, slices_by_weight, whole
+from turnmill.core.errors import ShardError
+from turnmill.core.limits import MAX_VALUES, REJECT_CHARACTERS
 from turnmill.reading.formats.batches import Batch, numbers_from
 from turnmill.reading.formats.json_scanner import beyond_limits, damaged
 from turnmill.reading.formats.shard_file import is_utf8

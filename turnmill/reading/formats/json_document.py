@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
-from turnmill.limits import MAX_RECORD_BYTES
+from turnmill.core.limits import MAX_RECORD_BYTES
 from turnmill.reading.formats.batches import Batch, Format, ValueBatch
 from turnmill.reading.formats.json_batch import JsonBatch, decode_record
 from turnmill.reading.formats.json_scanner import Document, completed, damaged, split_member

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
-from turnmill import tuning
-from turnmill.limits import HEAD_BYTES
+from turnmill.core import tuning
+from turnmill.core.limits import HEAD_BYTES
 from turnmill.reading.formats.batches import Batch, Format
 from turnmill.reading.formats.json_batch import JsonBatch
 from turnmill.reading.formats.shard_file import ShardFile, whole_lines, with_unix_line_ends

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from turnmill.arrays import Ints
-from turnmill.limits import MAX_NESTING, MAX_RECORD_BYTES, MAX_VALUES, MB
+from turnmill.core.arrays import Ints
+from turnmill.core.limits import MAX_NESTING, MAX_RECORD_BYTES, MAX_VALUES, MB
 from turnmill.reading.problems import FileError, Reason, RecordError, too_large
 from turnmill.reading.values import decode_json
 

@@ -7,14 +7,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.arrays import string_offsets
-from turnmill.limits import MAX_RECORD_BYTES
+from turnmill.core.arrays import string_offsets
+from turnmill.core.limits import MAX_RECORD_BYTES
+from turnmill.core.strings import trim
 from turnmill.reading.formats.batches import ArrowBatch, Batch, Format, ValueBatch
 from turnmill.reading.formats.shard_file import ShardFile, is_utf8, refuse_other_encoding, with_unix_line_ends
 from turnmill.reading.problems import Reason, RecordError, too_large
 from turnmill.reading.shards import Shard, Span
 from turnmill.reading.values import trimmed
-from turnmill.strings import trim
 
 
 class TextLines(Format):

@@ -11,13 +11,13 @@ from typing import BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from turnmill.files import Files
-from turnmill.limits import BATCH_BYTES, EXPANSION_ALLOWANCE, HEAD_BYTES, MAX_RECORD_BYTES
+from turnmill.core.limits import BATCH_BYTES, EXPANSION_ALLOWANCE, HEAD_BYTES, MAX_RECORD_BYTES
 from turnmill.reading.content import Content
 from turnmill.reading.formats.batches import Splitting, is_valid
 from turnmill.reading.problems import FileError, too_large
 from turnmill.reading.rotation import live_name
 from turnmill.reading.shards import Shard
+from turnmill.storage.files import Files
 
 _PARQUET = b"PAR1"
 _TYPICAL_LINE_BYTES = 4096

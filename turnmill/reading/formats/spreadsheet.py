@@ -14,7 +14,7 @@ import pyarrow as pa
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from turnmill.config import Source
-from turnmill.limits import MAX_SHEET_CELLS, MAX_WORKBOOK_BYTES, MB
+from turnmill.core.limits import MAX_SHEET_CELLS, MAX_WORKBOOK_BYTES, MB
 from turnmill.reading.formats.batches import ArrowBatch, Batch, Format
 from turnmill.reading.formats.dialects import Dialect, dialect_of
 from turnmill.reading.formats.shard_file import ShardFile

@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from turnmill.arrays import offsets_of, owners, values
-from turnmill.blocks import (
+from turnmill.core.arrays import offsets_of, owners, values
+from turnmill.core.blocks import (
     CONVERSATION_SCHEMA,
     FIELD_PREFIX,
     TURN_SCHEMA,
@@ -20,8 +20,8 @@ from turnmill.blocks import (
     labels,
     table_of,
 )
-from turnmill.ledger import LEFT_OUT_AS, Count, Ledger, Reject
-from turnmill.limits import BATCH_BYTES
+from turnmill.core.ledger import LEFT_OUT_AS, Count, Ledger, Reject
+from turnmill.core.limits import BATCH_BYTES
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.problems import LeftOut, Reason, refuse_too_many
 from turnmill.reading.values import as_text, at, path_to, trimmed

@@ -12,10 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.arrays import Flags, Ints, changes, offsets_of, owners, run_sums, string_offsets, values
-from turnmill.blocks import FIELD_PREFIX, Conversations, Kind, Role, label_codes
-from turnmill.ledger import Count
-from turnmill.limits import MAX_UTTERANCES
+from turnmill.core.arrays import Flags, Ints, changes, offsets_of, owners, run_sums, string_offsets, values
+from turnmill.core.blocks import FIELD_PREFIX, Conversations, Kind, Role, label_codes
+from turnmill.core.ledger import Count
+from turnmill.core.limits import MAX_UTTERANCES
+from turnmill.core.strings import trim
 from turnmill.reading.formats.batches import Batch
 from turnmill.reading.layouts.building import Columns, conversations_block, ledger_of, speaker_labels
 from turnmill.reading.layouts.flags import Flag, effect_of
@@ -24,14 +25,13 @@ from turnmill.reading.layouts.messages import PLAIN, is_special, reply_in
 from turnmill.reading.layouts.order import order_column, parse_order
 from turnmill.reading.layouts.transcripts import MAY_BE_LABELLED, is_plainly_transcript
 from turnmill.reading.layouts.turns import time_path
+from turnmill.reading.messages.chat_templates import MAY_BE_RENDERED
+from turnmill.reading.messages.envelopes import MAY_BE_WRAPPED
+from turnmill.reading.messages.tool_calls import call_of, tools_in
+from turnmill.reading.messages.ubuntu import MAY_BE_SEPARATED
 from turnmill.reading.names import OPENING, plain_name
-from turnmill.reading.presets.spellings.chat_templates import MAY_BE_RENDERED
-from turnmill.reading.presets.spellings.envelopes import MAY_BE_WRAPPED
-from turnmill.reading.presets.spellings.tool_calls import call_of, tools_in
-from turnmill.reading.presets.spellings.ubuntu import MAY_BE_SEPARATED
 from turnmill.reading.value_columns import column_at, is_blank_column, is_text, key_column, text_column
 from turnmill.reading.values import Path, as_json, decode_json, is_name, path_of, path_to
-from turnmill.strings import trim
 
 _MAY_HOLD_TURNS = rf"{MAY_BE_RENDERED}|{MAY_BE_SEPARATED}"
 # The extra fields that each layout reads here, or that do not matter to it.

@@ -8,8 +8,8 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from turnmill.reading import names
+from turnmill.reading.messages.trl import is_trl
 from turnmill.reading.names import plain_name
-from turnmill.reading.presets.spellings.trl import is_trl
 from turnmill.reading.problems import AmbiguityError, LeftOut, setting
 from turnmill.reading.values import as_key
 

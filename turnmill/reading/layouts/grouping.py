@@ -12,11 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill import tuning
-from turnmill.arrays import Hashes, Ints, changes, run_offsets, run_sums, slices_by_weight, values
-from turnmill.blocks import ROW_SCHEMA, Conversations, Kind, Rows, stacked, with_columns
-from turnmill.ledger import Count, Ledger, Reject
-from turnmill.limits import BLOCK_BYTES, REJECT_CHARACTERS
+from turnmill.core import tuning
+from turnmill.core.arrays import Hashes, Ints, changes, run_offsets, run_sums, slices_by_weight, values
+from turnmill.core.blocks import ROW_SCHEMA, Conversations, Kind, Rows, stacked, with_columns
+from turnmill.core.ledger import Count, Ledger, Reject
+from turnmill.core.limits import BLOCK_BYTES, REJECT_CHARACTERS
 from turnmill.reading.layouts.building import conversations_block
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.problems import Reason, refuse_too_many

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, Self
 
-from turnmill.blocks import Role
 from turnmill.config import Fields, Reading, Source
 from turnmill.config.reading import Dates, History, LayoutName
+from turnmill.core.blocks import Role
 from turnmill.reading import names
 from turnmill.reading.layouts.flags import is_flag
 from turnmill.reading.names import plain_name

@@ -6,15 +6,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from turnmill.blocks import Role
+from turnmill.core.blocks import Role
 from turnmill.reading import names
 from turnmill.reading.layouts.building import Turn
 from turnmill.reading.layouts.flags import MASKING, Effect, Flag, effect_of_role, effects_in, is_bad
 from turnmill.reading.layouts.layout import Extras, Layout
-from turnmill.reading.presets.spellings import harmony, sharegpt
-from turnmill.reading.presets.spellings.content_parts import Parts, joined, result_text
-from turnmill.reading.presets.spellings.envelopes import WRAPPED_STARTS, is_wrapped, unwrapped
-from turnmill.reading.presets.spellings.tool_calls import calls_in
+from turnmill.reading.messages import harmony, sharegpt
+from turnmill.reading.messages.content_parts import Parts, joined, result_text
+from turnmill.reading.messages.envelopes import WRAPPED_STARTS, is_wrapped, unwrapped
+from turnmill.reading.messages.tool_calls import calls_in
 from turnmill.reading.problems import AmbiguityError, LeftOut, Reason, RecordError, setting
 from turnmill.reading.values import as_json, as_key, at, first_of, is_blank, is_name, is_prose, unpacked
 

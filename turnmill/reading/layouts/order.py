@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from dateutil import parser
 from numpy.typing import NDArray
 
-from turnmill.arrays import Flags, Ints, changes, values
+from turnmill.core.arrays import Flags, Ints, changes, values
 from turnmill.reading.problems import AmbiguityError
 from turnmill.reading.value_columns import column_at, key_column
 from turnmill.reading.values import Path, as_key, at

@@ -5,16 +5,16 @@ from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
-from turnmill.blocks import Kind, Role
+from turnmill.core.blocks import Kind, Role
 from turnmill.reading import names
 from turnmill.reading.layouts import transcripts
 from turnmill.reading.layouts.building import Conversation, Turn
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.turns import turns_of_history, turns_of_reply
+from turnmill.reading.messages.chat_templates import looks_rendered, rendered_pair
+from turnmill.reading.messages.content_parts import text_of
+from turnmill.reading.messages.ubuntu import is_separated, pieces_of, separator_in
 from turnmill.reading.names import plain_name
-from turnmill.reading.presets.spellings.chat_templates import looks_rendered, rendered_pair
-from turnmill.reading.presets.spellings.content_parts import text_of
-from turnmill.reading.presets.spellings.ubuntu import is_separated, pieces_of, separator_in
 from turnmill.reading.problems import AmbiguityError, MismatchError, Reason, setting
 from turnmill.reading.values import at, dotted, has_field, is_prose, spelled, trimmed, unpacked
 

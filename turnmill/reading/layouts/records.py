@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from turnmill.blocks import Kind, Role
+from turnmill.core.blocks import Kind, Role
 from turnmill.reading import names
 from turnmill.reading.layouts.building import Conversation, Turn
 from turnmill.reading.layouts.flags import MASKING, effects_in, is_bad
@@ -15,9 +15,9 @@ from turnmill.reading.layouts.rows import read_row, require_id_and_order
 from turnmill.reading.layouts.transcripts import read_transcript
 from turnmill.reading.layouts.trees import read_nested_tree
 from turnmill.reading.layouts.turns import read_turns
+from turnmill.reading.messages.content_parts import text_of
+from turnmill.reading.messages.tool_calls import tools_in
 from turnmill.reading.names import plain_name
-from turnmill.reading.presets.spellings.content_parts import text_of
-from turnmill.reading.presets.spellings.tool_calls import tools_in
 from turnmill.reading.problems import AmbiguityError, LeftOut, MismatchError, Reason, RecordError, setting
 from turnmill.reading.values import at, dotted, first_of, is_prose, path_to, trimmed
 

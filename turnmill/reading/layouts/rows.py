@@ -10,9 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from xxhash import xxh3_64_intdigest
 
-from turnmill.arrays import Hashes, changes, string_offsets, values
-from turnmill.blocks import DAY_LENGTH, ROW_SCHEMA, TURN_SCHEMA, Rows, table_of
-from turnmill.ledger import Count
+from turnmill.core.arrays import Hashes, changes, string_offsets, values
+from turnmill.core.blocks import DAY_LENGTH, ROW_SCHEMA, TURN_SCHEMA, Rows, table_of
+from turnmill.core.ledger import Count
+from turnmill.core.strings import trim
 from turnmill.reading.formats.batches import Batch, decoded
 from turnmill.reading.layouts.building import Collected, Conversation, Item, Turn, ledger_of, turn_columns
 from turnmill.reading.layouts.columns import message_columns, require, wanted_columns
@@ -25,7 +26,6 @@ from turnmill.reading.names import METADATA, TURNS, is_reply, plain_name
 from turnmill.reading.problems import LeftOut, MismatchError, Reason, RecordError
 from turnmill.reading.value_columns import column_at, key_column
 from turnmill.reading.values import Path, as_key, at, dotted, has_field, is_blank, is_prose, unpacked
-from turnmill.strings import trim
 
 _SCHEMA = pa.unify_schemas([ROW_SCHEMA, TURN_SCHEMA])
 _BETWEEN_IDS = "\x1f"

@@ -6,15 +6,15 @@ from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 from turnmill.config import Source
-from turnmill.limits import MAX_UTTERANCES
+from turnmill.core.limits import MAX_UTTERANCES
 from turnmill.reading import names
 from turnmill.reading.layouts.building import Conversation, Turn
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.order import has_newest_first, sort_keys
+from turnmill.reading.messages import hh_rlhf
+from turnmill.reading.messages.chat_templates import looks_rendered, rendered_turns
+from turnmill.reading.messages.ubuntu import is_separated, pieces_of, separator_in
 from turnmill.reading.names import plain_name
-from turnmill.reading.presets.spellings import hh_rlhf
-from turnmill.reading.presets.spellings.chat_templates import looks_rendered, rendered_turns
-from turnmill.reading.presets.spellings.ubuntu import is_separated, pieces_of, separator_in
 from turnmill.reading.problems import LeftOut, MismatchError, Reason, refuse_too_many
 from turnmill.reading.values import NO_FIELD, at, dotted, is_prose, trimmed, unpacked
 

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from turnmill.ledger import LEFT_OUT_AS, Count
+from turnmill.core.ledger import LEFT_OUT_AS, Count
 from turnmill.reading.formats.batches import Batch, reject_of
 from turnmill.reading.layouts.building import Conversation, Item, Turn
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.messages import has_content, turns_of
 from turnmill.reading.layouts.rows import require_utterance
-from turnmill.reading.presets.spellings.oasst import rank_of
+from turnmill.reading.messages.oasst import rank_of
 from turnmill.reading.problems import LeftOut, MismatchError, Reason, RecordError
 from turnmill.reading.shards import Shard
 from turnmill.reading.values import as_json, as_key, at, dotted, trimmed

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from turnmill.blocks import Role
+from turnmill.core.blocks import Role
 from turnmill.reading import names
 from turnmill.reading.layouts import messages
 from turnmill.reading.layouts.building import Conversation, Turn
@@ -16,8 +16,8 @@ from turnmill.reading.layouts.flags import effects_in
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.order import descend, has_newest_first, hours_of, order_text, sort_keys
 from turnmill.reading.layouts.transcripts import turns_of_strings
+from turnmill.reading.messages.content_parts import Parts, text_of
 from turnmill.reading.names import plain_name
-from turnmill.reading.presets.spellings.content_parts import Parts, text_of
 from turnmill.reading.problems import (
     AmbiguityError,
     MismatchError,

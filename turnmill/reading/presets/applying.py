@@ -7,9 +7,9 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from turnmill.blocks import Role
 from turnmill.config import Source
-from turnmill.errors import UsageError
+from turnmill.core.blocks import Role
+from turnmill.core.errors import UsageError
 from turnmill.reading import names
 from turnmill.reading.formats.batches import Batch, Format, ValueBatch
 from turnmill.reading.formats.columnar import is_arrow_side_file
@@ -19,11 +19,11 @@ from turnmill.reading.layouts.flags import MASKING, effects_in, is_bad
 from turnmill.reading.layouts.layout import Layout, role_key
 from turnmill.reading.layouts.messages import refuse_attachment, turns_of
 from turnmill.reading.layouts.turns import turns_of_messages
+from turnmill.reading.messages.tool_calls import tools_in
 from turnmill.reading.names import plain_name
 from turnmill.reading.presets import PRESETS, parlai, preset_of_file, preset_of_records
 from turnmill.reading.presets.preset import FilePreset, Found, Object, RecordPreset, Request
 from turnmill.reading.presets.resent import history_of, resent_places
-from turnmill.reading.presets.spellings.tool_calls import tools_in
 from turnmill.reading.problems import AmbiguityError, FileError, LeftOut, MismatchError, Reason, RecordError
 from turnmill.reading.shards import Span
 from turnmill.reading.values import as_key, at, path_of, path_to

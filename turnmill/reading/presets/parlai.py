@@ -4,7 +4,7 @@ import re
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from turnmill.limits import MAX_RECORD_BYTES
+from turnmill.core.limits import MAX_RECORD_BYTES
 from turnmill.reading.formats.plain_text import TextLines
 from turnmill.reading.names import KNOWN, plain_name
 from turnmill.reading.presets.preset import Chat, FilePreset, Found, Message, Numbered, ShardFile

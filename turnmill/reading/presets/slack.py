@@ -8,12 +8,12 @@ import re
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 
-from turnmill.files import FileInfo, Files
 from turnmill.reading.presets.preset import FilePreset, LeftOut, Numbered, Object, ShardFile
 from turnmill.reading.presets.shared.fields import object_in
 from turnmill.reading.presets.shared.files import json_head, json_items, json_lines
 from turnmill.reading.presets.shared.group_chats import Post, read_channel
 from turnmill.reading.shards import Shard
+from turnmill.storage.files import FileInfo, Files
 
 _SAID = (None, "thread_broadcast", "reply_broadcast", "me_message", "file_share", "bot_message")
 _DELETED = ("tombstone", "message_deleted")

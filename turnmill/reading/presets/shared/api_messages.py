@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from turnmill.reading.messages.content_parts import kind_of
 from turnmill.reading.presets.preset import LeftOut, Message
 from turnmill.reading.presets.shared.fields import object_in
-from turnmill.reading.presets.spellings.content_parts import kind_of
 from turnmill.reading.problems import Reason, RecordError
 from turnmill.reading.values import as_text, at, first_of
 

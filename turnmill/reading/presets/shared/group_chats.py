@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from turnmill.limits import MAX_CHAT_MESSAGES
+from turnmill.core.limits import MAX_CHAT_MESSAGES
 from turnmill.reading.presets.preset import LeftOut, Numbered, Object, Row
 from turnmill.reading.problems import Reason, RecordError
 

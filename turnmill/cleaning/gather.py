@@ -1,0 +1,227 @@
+"""Gathering ordered rows into conversations, across shards and across commits.
+
+Rows travel twice. They meet the other rows of their conversation, where `reconcile_rows` puts them in
+order. Then they go to the block that held its first new row, so that conversations keep reading order.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from operator import itemgetter
+
+import numpy as np
+import pyarrow as pa
+
+from turnmill.cleaning.merge import continues_turn, keep_turns, merge_speaker_turns
+from turnmill.cleaning.row_rules import MAY_BE_LATE, RowStatus, SortedRows, ledger_of_dropped, row_statuses
+from turnmill.config import Source
+from turnmill.core import tuning
+from turnmill.core.arrays import (
+    Flags,
+    Hashes,
+    Records,
+    changes,
+    offsets_of,
+    owners,
+    ranges,
+    run_any,
+    run_offsets,
+    runs_of,
+    values,
+)
+from turnmill.core.blocks import (
+    CONVERSATION_SCHEMA,
+    FIELD_PREFIX,
+    TURN_SCHEMA,
+    Block,
+    Conversations,
+    Earlier,
+    Kind,
+    Place,
+    Rows,
+    labels,
+    table_of,
+    with_columns,
+)
+from turnmill.core.fingerprints import combine, text_digests
+from turnmill.core.ledger import Ledger
+from turnmill.core.limits import MAX_UTTERANCES
+from turnmill.core.originals import ORIGINAL_ID, ORIGINAL_PREFIX
+from turnmill.core.terminal import excerpt
+from turnmill.reading.problems import blaming, refuse_too_many
+
+# What earlier commits decided about a conversation. `kept_from` is the turn of its first training episode,
+# and `is_alike` says that it was dropped as a near-duplicate or a near leak.
+HISTORY = np.dtype(
+    [("identity", "<u8"), ("validation", "?"), ("earlier", "i1"), ("kept_from", "<i4"), ("is_alike", "?")]
+)
+
+# A row's `arrival` packs its part, its block and its row, which orders the rows of one commit.
+_ROW_BITS, _BLOCK_BITS = 24, 16
+
+
+@dataclass(frozen=True)
+class RowShare(Block):
+    """Stamped rows of one source, or HISTORY rows, on their way to their conversations' buckets."""
+
+    source: str
+    buckets: int
+    rows: pa.Table | Records
+
+
+def gather_buckets(row_bytes: int) -> int:
+    return max(min(row_bytes // tuning.GATHER_BUCKET_BYTES, 32), row_bytes // (64 << 20)) + 1
+
+
+def identities_of(rows: pa.Table, source: Source) -> Hashes:
+    """The conversation of each row. Rows that were stamped before have that as their identity already."""
+    identity: Hashes = values(rows["identity"])
+    if source.on_clash == "separate" and "commit" not in rows.column_names:
+        return combine(identity, text_digests(rows["shard"]))
+    return identity
+
+
+def stamp_rows(rows: Rows, source: Source, commit: int) -> pa.Table:
+    """The rows, with when each arrived."""
+    table = rows.table
+    first = ((rows.place.part << _BLOCK_BITS) + rows.place.block) << _ROW_BITS
+    identity = identities_of(table, source)
+    stamps = {"commit": np.full(len(table), commit), "arrival": first + np.arange(len(table))}
+    return with_columns(table, identity=identity, **stamps, **{MAY_BE_LATE: np.ones(len(table), np.bool_)})
+
+
+def refuse_overlong(pieces: Sequence[pa.Table]) -> None:
+    """Refuse a conversation of which these stamped rows alone are too many, before the rest is loaded."""
+    distinct = ["identity", "order", "order_fraction", "row_digest"]
+    keys = pa.concat_tables(piece.select(distinct) for piece in pieces).drop_null()
+    identities = values(keys.group_by(distinct, use_threads=False).aggregate([])["identity"])
+    found, counts = np.unique(identities, return_counts=True)
+    if counts.max(initial=0) <= MAX_UTTERANCES:
+        return
+    own = (
+        piece.select(["id", "shard", "commit"]).filter(values(piece["identity"]) == found[counts.argmax()])
+        for piece in pieces
+    )
+    # The shard that is named must be one that is not committed yet.
+    row = max((rows[-1:].to_pylist()[0] for rows in own if len(rows)), key=itemgetter("commit", "shard"))
+    with blaming(row["shard"]):
+        refuse_too_many(int(counts.max()), f"conversation {excerpt(row['id'], 60)!r}")
+
+
+def reconcile_rows(
+    rows: pa.Table, history: Records, source: Source, commit: int, is_stream: bool = False
+) -> Iterator[tuple[int, pa.Table]]:
+    """Order the conversations that have new rows, and give each to the block where it first appears.
+
+    `rows` holds every stamped row of its conversations, from this commit and from earlier ones.
+    """
+    identity, has_order = values(rows["identity"]), values(rows["order"].is_valid())
+    arrived = (values(rows["commit"]) == commit) & has_order
+    chosen = np.flatnonzero(arrived if arrived.all() else has_order & np.isin(identity, identity[arrived]))
+    if not len(chosen):
+        return
+    ordered = SortedRows(rows, chosen)
+    status = row_statuses(ordered, identity[~has_order], source, is_stream or bool(source.pubsub))
+    is_new, heads = arrived[ordered.rows], ordered.offsets[:-1]
+    homes = np.minimum.reduceat(np.where(is_new, ordered["arrival"], np.iinfo(np.int64).max), heads)
+    states = earlier_states(history, identity[ordered.rows[heads]])
+    validation, earlier = states["validation"], states["earlier"]
+    # A committed row that follows a new one has another context now.
+    added = offsets_of(is_new & (status == RowStatus.ACCEPTED))
+    is_unchanged = ~is_new & (added[1:] == added[heads][ordered.owner])
+    # One that was dropped for being like another may differ now, so all its episodes are made again.
+    was_alike = np.isin(identity[ordered.rows[heads]], history["identity"][history["is_alike"]])
+    is_unchanged &= ~(was_alike & (earlier != Earlier.TRAINED_ON))[ordered.owner]
+
+    by_home = np.argsort(homes)
+    sent = ranges(heads[by_home], np.diff(ordered.offsets)[by_home])
+    sent = sent[(is_new | (status == RowStatus.ACCEPTED))[sent]]
+    owner = ordered.owner[sent]
+    known = earlier[owner] != Earlier.UNSEEN
+    carried = rows.drop_columns(["order", "order_fraction", "row_digest", "commit", "arrival"])
+    table = with_columns(
+        carried.take(ordered.rows[sent]),
+        committed=known & is_unchanged[sent],
+        is_new=is_new[sent],
+        status=status[sent],
+        home=homes[owner],
+        validation=pa.array(validation[owner], mask=~known),
+        earlier=earlier[owner],
+        kept_from=states["kept_from"][owner],
+    )
+    yield from runs_of(table, homes[owner] >> _ROW_BITS)
+
+
+def assemble_conversations(home_block: int, rows: pa.Table, source: Source) -> Conversations:
+    """The block of the conversations that `reconcile_rows` gave to one home."""
+    order = np.argsort(values(rows["home"]), kind="stable")
+    accepted = values(rows["status"])[order] == RowStatus.ACCEPTED
+    ledger = ledger_of_dropped(rows.take(order[~accepted]))
+
+    # A conversation that got only repeated or late rows has nothing new.
+    order = order[accepted]
+    offsets = run_offsets(changes(values(rows["home"])[order]))
+    grown = run_any(values(rows["is_new"])[order], offsets)
+    rows, sizes = rows.take(order[grown[owners(offsets)]]), np.diff(offsets)[grown]
+
+    of_heads = {"id", ORIGINAL_ID, "shard", "record", "identity", "validation", "earlier", "kept_from"}
+    firsts = np.cumsum(sizes) - sizes
+    heads = rows.select([name for name in rows.column_names if name in of_heads]).take(firsts)
+    columns = {name: heads[name] for name in heads.column_names} | {
+        "source": labels(np.zeros(len(sizes)), [source.name]),
+        "kind": np.full(len(sizes), Kind.DIALOGUE, np.int8),
+        "size": sizes.astype(np.int32),
+    }
+    fields = [
+        name for name in rows.column_names if name.removeprefix(ORIGINAL_PREFIX).startswith(FIELD_PREFIX)
+    ]
+    block = Conversations(
+        table_of(CONVERSATION_SCHEMA, columns, len(sizes)),
+        rows.select([*TURN_SCHEMA.names, *fields]),
+        source.name,
+        ledger,
+        Place(*divmod(home_block, 1 << _BLOCK_BITS)),
+        source,
+    )
+    block = _without_split_turns(block, ~values(rows["is_new"]))
+    extended = block.per_conversation("identity")[block.per_conversation("earlier") != Earlier.UNSEEN]
+    return replace(block, ledger=ledger + Ledger(extended=tuple(extended.tolist())) + _recounts(block, rows))
+
+
+def gather_alone(rows: Rows, source: Source) -> Conversations:
+    """The conversations of rows that have no others to meet."""
+    homes = reconcile_rows(stamp_rows(rows, source, 1), np.zeros(0, HISTORY), source, 1)
+    blocks = (assemble_conversations(*home, source) for home in homes)
+    block = next(blocks, Conversations.empty(source=source.name, origin=source))
+    return replace(block, ledger=rows.ledger + block.ledger)
+
+
+def _without_split_turns(block: Conversations, is_old: Flags) -> Conversations:
+    """A late row may fall within an old turn, whose first part is then no longer as it was committed."""
+    committed = block.per_turn("committed").copy()
+    if committed[is_old].all():
+        return block
+    old_turns = run_offsets(~continues_turn(keep_turns(block, is_old)))
+    committed[is_old] = ~run_any(~committed[is_old], old_turns)[owners(old_turns)]
+    return replace(block, turns=with_columns(block.turns, committed=committed))
+
+
+def _recounts(block: Conversations, rows: pa.Table) -> Ledger:
+    """Takes back the counts of old rows that are judged again, and the reject of a conversation of them."""
+    is_old = ~values(rows["is_new"])
+    if not (is_old & ~block.per_turn("committed")).any():
+        return Ledger()
+    earlier = keep_turns(block, is_old)
+    counts = merge_speaker_turns(replace(earlier, ledger=Ledger())).ledger.counts
+    was_rejected = (np.diff(earlier.offsets) > 0) & (block.per_conversation("earlier") == Earlier.UNSEEN)
+    heads = rows.select(["shard", "record"]).filter(is_old).take(earlier.offsets[:-1][was_rejected])
+    taken_back = Ledger(retracted=tuple((head["shard"], head["record"]) for head in heads.to_pylist()))
+    return taken_back.plus({name: -count for name, count in counts.items()})
+
+
+def earlier_states(history: Records, identities: Hashes) -> Records:
+    """For each conversation, the HISTORY row of the version that earlier commits made the most of."""
+    history = np.append(history, np.zeros(1, HISTORY))
+    history = history[np.lexsort((-history["kept_from"], history["earlier"], history["identity"]))]
+    found: Records = history[np.searchsorted(history["identity"], identities, "right") - 1]
+    found["earlier"] *= found["identity"] == identities
+    return found

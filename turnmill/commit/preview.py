@@ -1,0 +1,140 @@
+"""A look at the start of a source: how it is read, and what it gives."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from turnmill.cleaning.gather import gather_alone
+from turnmill.cleaning.merge import keep_turns
+from turnmill.cleaning.steps import apply_on_read, apply_steps
+from turnmill.cleaning.text import turn_texts
+from turnmill.commit.source_checks import describe_yield
+from turnmill.config import Config, Fields, Reading, Source
+from turnmill.core.arrays import values
+from turnmill.core.blocks import Conversations, Role, Rows
+from turnmill.core.errors import TurnmillError
+from turnmill.core.ledger import Ledger
+from turnmill.episodes.accumulate import accumulate_episodes
+from turnmill.episodes.columns import episode_table
+from turnmill.reading.deciding import decided
+from turnmill.reading.detection.decision import Decision
+from turnmill.reading.formats.batches import Batch
+from turnmill.reading.formats.json_document import JsonDocument
+from turnmill.reading.opening import OpenShard, SideFile, open_with
+from turnmill.reading.problems import blaming
+from turnmill.reading.shards import Shard, find_shards
+from turnmill.reading.spans import read_batches
+from turnmill.reading.values import spelled
+from turnmill.storage.files import Files
+
+_RECORDS = 2_000
+_BATCHES = 4
+_TOKENIZED = 200  # conversations
+SHOWN_TURNS = 12
+
+
+class Speaker(NamedTuple):
+    name: str | None
+    role: Role
+
+
+@dataclass(frozen=True)
+class Preview:
+    shard: Shard
+    files: int
+    format: str
+    source: Source  # with what was decided written out
+    readings: tuple[Reading, ...]
+    ledger: Ledger  # of the records that were looked at
+    speakers: Counter[Speaker]  # their utterances
+    length: int  # of the first conversation, in merged turns
+    turns: list[tuple[Speaker, str]]  # the first of them
+    episodes: list[tuple[str | None, str]]  # the contexts and continuations that those give
+    losses: list[str]  # among the episodes of the first conversations, under the config's own settings
+
+
+def preview_source(source: Source, config: Config, files: Files) -> Preview:
+    """Decides as a run would, and then reads the start of the first file that has records."""
+    shards, wanted = find_shards(source, files, config.output), config.wanted(source)
+    decision = Decision(decided(source, shards, files, wanted), wanted)
+    for shard in shards:
+        opened = open_with(decision, shard, files)
+        if opened and (block := _start_of(opened, decision)) is not None:
+            break
+    else:
+        problem = "holds only empty files" if shards else "matches no data file"
+        raise TurnmillError(f"{', '.join(source.path)} {problem}. Check the path.")
+    steps = (*source.steps, *config.steps)
+    block = apply_on_read(block, steps)
+    merged = apply_steps(block, steps)
+    first = _first_conversation(merged)
+    shown = keep_turns(first, first.position < SHOWN_TURNS)
+    return Preview(
+        shard=shard,
+        files=len(shards),
+        format=opened.format.name,
+        source=_spelled_out(source, decision.readings, opened),
+        readings=decision.readings,
+        ledger=merged.ledger,
+        speakers=Counter(_speakers(block)),
+        length=first.turns.num_rows,
+        turns=list(zip(_speakers(shown), turn_texts(shown.turns).to_pylist(), strict=True)),
+        episodes=_episodes(shown, config),
+        losses=_losses(merged, config),
+    )
+
+
+def _start_of(opened: OpenShard, decision: Decision) -> Conversations | None:
+    shard, batches = opened.file.shard, list[Batch]()
+    with blaming(shard.path):
+        for batch in () if isinstance(opened.format, SideFile) else opened.format.first_batches(shard):
+            batches += [batch] if len(batch) or batch.rejects else []
+            if len(batches) == _BATCHES or sum(map(len, batches)) >= _RECORDS:
+                break
+    block = next(read_batches(batches, decision, opened.layout), None) if batches else None
+    return gather_alone(block, decision.source) if isinstance(block, Rows) else block
+
+
+def _first_conversation(block: Conversations) -> Conversations:
+    """The first of those that are long enough to show something."""
+    sizes = block.per_conversation("size")
+    long_enough = sizes >= min(2, sizes.max(initial=0))
+    return block.select(long_enough & (np.cumsum(long_enough) == 1))
+
+
+def _speakers(block: Conversations) -> list[Speaker]:
+    roles = list(Role)
+    named = zip(block.turns["speaker"].to_pylist(), values(block.turns["role"]).tolist(), strict=True)
+    return [Speaker(name, roles[role]) for name, role in named]
+
+
+def _episodes(block: Conversations, config: Config) -> list[tuple[str | None, str]]:
+    """In text format, which a terminal can show. It applies no token limit, and no dedupe."""
+    targets = "assistant" if config.episodes.assistant_only else "all"
+    settings = config.episodes.model_copy(
+        update={"format": "text", "targets": targets, "min_turns": 1, "tokenizer": None}
+    )
+    table = episode_table(accumulate_episodes(block, settings, config.split))
+    return list(zip(table["context"].to_pylist(), table["continuation"].to_pylist(), strict=True))
+
+
+def _losses(block: Conversations, config: Config) -> list[str]:
+    if config.episodes.tokenizer:
+        block = block.select(np.arange(len(block)) < _TOKENIZED)
+    try:
+        return describe_yield(accumulate_episodes(block, config.episodes, config.split))
+    except TurnmillError as error:
+        return [f"A run would stop. {error}"]
+
+
+def _spelled_out(source: Source, readings: tuple[Reading, ...], opened: OpenShard) -> Source:
+    """The source with settings that give the same decision: its own for one shape, and a list for several."""
+    if len(readings) != 1:
+        return source.model_copy(update={"readings": readings})
+    (reading,), form = readings, opened.format
+    records = spelled(form.arrangement.path) if isinstance(form, JsonDocument) and not reading.preset else ""
+    fields = source.fields.model_dump(exclude_none=True) | reading.fields.model_dump(exclude_none=True)
+    given = {"fields": Fields.parse({"records": records or None} | fields), "readings": ()}
+    return source.model_copy(update=dict(reading) | given | {"ignore": (*source.ignore, *reading.ignore)})

@@ -1,0 +1,144 @@
+"""Small moves between Arrow and NumPy, and arithmetic on runs of rows."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from turnmill.core import tuning
+
+Ints = NDArray[np.int64]
+Hashes = NDArray[np.uint64]
+Flags = NDArray[np.bool_]
+Records = NDArray[np.void]
+
+
+def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """The column as one array, without a copy where it is one already."""
+    if isinstance(column, pa.Array):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def values(column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
+    array = whole(column)
+    if array.type == pa.bool_() and len(array) and not array.null_count:  # Arrow unpacks a bit at a time
+        first, skipped = divmod(array.offset, 8)
+        packed = np.frombuffer(array.buffers()[1], np.uint8, offset=first)
+        return np.unpackbits(packed, count=skipped + len(array), bitorder="little")[skipped:].view(np.bool_)
+    result: NDArray[Any] = array.to_numpy(zero_copy_only=False)
+    return result
+
+
+def changed_where(
+    column: pa.Array, chosen: Flags, change: Callable[..., pa.Array], *args: object
+) -> pa.Array:
+    """The column, with `change` applied to an array of its chosen values."""
+    if not chosen.any():
+        return column
+    return pc.replace_with_mask(column, pa.array(chosen), change(column.filter(chosen), *args))
+
+
+def offsets_of(sizes: NDArray[Any]) -> Ints:
+    """Where each run starts, and then where the last one ends."""
+    offsets = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=offsets[1:])
+    return offsets
+
+
+def owners(offsets: NDArray[Any]) -> Ints:
+    """The run that each row belongs to."""
+    return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+
+
+def ranges(starts: NDArray[Any], sizes: NDArray[Any]) -> Ints:
+    """The ranges from each start, of the given sizes, end to end."""
+    offsets = offsets_of(sizes)
+    rows: Ints = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], sizes)
+    return rows
+
+
+def run_sums(amounts: NDArray[Any], offsets: NDArray[Any]) -> Ints:
+    """The sum of each run. Runs may be empty."""
+    sums: Ints = np.diff(offsets_of(amounts)[offsets])
+    return sums
+
+
+def run_any(flags: Flags, offsets: NDArray[Any]) -> Flags:
+    """Whether each run has a flagged row. Runs may be empty."""
+    found: Flags = np.logical_or.reduceat(np.append(flags, False), offsets[:-1]) & (np.diff(offsets) > 0)
+    return found
+
+
+def changes(*keys: NDArray[Any]) -> Flags:
+    """True at the first row, and wherever any key differs from the row before."""
+    changed = np.zeros(len(keys[0]), np.bool_)
+    changed[:1] = True
+    for key in keys:
+        changed[1:] |= key[1:] != key[:-1]
+    return changed
+
+
+def run_offsets(opens: Flags) -> Ints:
+    """The offsets of the runs that begin where `opens` is true."""
+    return np.append(np.flatnonzero(opens), len(opens))
+
+
+def run_ranks(opens: Flags) -> Ints:
+    """Each row's place in its run, from 0."""
+    offsets = run_offsets(opens)
+    return np.arange(len(opens)) - offsets[owners(offsets)]
+
+
+def has_twin(opens: Flags) -> Flags:
+    """The rows whose run has more than one row."""
+    twinned: Flags = ~(opens & np.append(opens[1:], True))
+    return twinned
+
+
+def records(dtype: np.dtype[np.void], **fields: Any) -> Records:
+    """A structured array, as long as its first field. A field that is left out is zero."""
+    made = np.zeros(len(next(iter(fields.values()))), dtype)
+    for name, column in fields.items():
+        made[name] = column
+    return made
+
+
+def split_by(rows: Records | pa.Table, labels: NDArray[Any]) -> Iterator[tuple[int, Any]]:
+    """The rows of each label, in their order."""
+    order = np.argsort(labels, kind="stable")
+    return runs_of(rows.take(order), labels[order])
+
+
+def runs_of(rows: Records | pa.Table, labels: NDArray[Any]) -> Iterator[tuple[int, Any]]:
+    """The rows of each run of equal labels."""
+    for start, stop in pairwise(run_offsets(changes(labels)).tolist()):
+        yield int(labels[start]), rows[start:stop]
+
+
+def buckets_of(hashes: Hashes, buckets: int) -> NDArray[np.uint16]:
+    """An even spread over up to 65,536 buckets. NumPy sorts 16-bit labels in linear time."""
+    return (((hashes >> 32) * np.uint64(buckets)) >> 32).astype(np.uint16)
+
+
+def bucket_count(rows: int) -> int:
+    """Buckets that fit a processor's cache while there are few, and a worker's memory when there are many."""
+    return min(max(min(rows // tuning.BUCKET_ROWS, 32), rows // 2_000_000) + 1, 1 << 16)
+
+
+def slices_by_weight(weights: NDArray[Any], limit: int) -> Iterator[slice]:
+    """Consecutive slices that weigh at most `limit`, or hold a single heavier row."""
+    offsets, start = offsets_of(weights), 0
+    while start < len(weights):
+        stop = max(start + 1, int(np.searchsorted(offsets, offsets[start] + limit, "right")) - 1)
+        yield slice(start, stop)
+        start = stop
+
+
+def string_offsets(strings: pa.Array) -> NDArray[np.int32]:
+    """Where each string starts in the array's data buffer, and then where the last one ends."""
+    return np.frombuffer(strings.buffers()[1], np.int32, len(strings) + 1, strings.offset * 4)

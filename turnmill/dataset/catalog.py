@@ -1,0 +1,246 @@
+"""`dataset.json`: everything that one commit consists of. docs/format.md describes it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from msgspec import Struct, field
+
+from turnmill.config import BatchSettings, EpisodeSettings, Source, SplitSettings
+from turnmill.config.overlap import Screening
+from turnmill.config.steps import StepRecord
+from turnmill.core.arrays import Ints
+from turnmill.core.errors import UsageError
+from turnmill.core.ledger import Count
+from turnmill.dataset.measures import Measures
+from turnmill.episodes.outcomes import Outcome
+from turnmill.planning import Plan
+from turnmill.planning.rows import Gaps, Retirement
+
+FORMAT_VERSION = 2
+
+
+class StoredFile(Struct, frozen=True, omit_defaults=True):
+    path: str  # from the output folder
+    size: int
+    checksum: str
+    pages: bytes = b""  # a checksum for each page of a large table, which is read a few columns at a time
+
+
+class ShardRecord(Struct, frozen=True, omit_defaults=True):
+    """A log: the file in which it was last seen, and how much of its content has been read."""
+
+    source: str
+    path: str
+    name: str
+    size: int
+    modified: float
+    checksum: str  # of its content up to `read_to`
+    read_to: int  # the end of its last whole record
+    lines: int  # newlines before `read_to`
+    unfinished: StoredFile | None = None  # the reject for the bytes after `read_to`, until the shard grows
+    head: str | None = None  # a digest of its first bytes, which format 1 lacks
+    last_page: str = ""  # the digest of the page in which `read_to` lies
+    opening: str = ""  # a digest of its first two lines
+    etag: str = ""
+    is_copy: bool = False  # rotation made it of another shard, which was read in its place
+    is_stray: bool = False  # it lies among the data and holds none, as nohup.out does
+    ends_row: bool = False  # `read_to` is known to be between two rows of its table
+    is_removed: bool = False  # by `turnmill remove`, so its file may go or change
+
+    @property
+    def has_own_records(self) -> bool:
+        return self.read_to > 0 and not (self.is_copy or self.is_removed or self.is_stray)
+
+
+class SourceCounts(Struct, frozen=True):
+    """What became of a run of one source's conversations in a block."""
+
+    source: str
+    outcomes: dict[str, int] = field(name="fates")
+    admitted: int  # conversations that count towards the source's budget
+    conversations: int  # those that own their first kept episode here
+    bytes: int  # of the kept episodes
+    rows: int = 0  # packed ones, with any that were left empty
+
+    @property
+    def kept(self) -> int:
+        return self.outcomes.get("kept", 0)
+
+
+class BlockRecord(Struct, frozen=True):
+    """A stored block, all of one split, and the Parquet file that is made from it."""
+
+    split: str
+    commit: int
+    turns: int
+    is_gathered: bool  # some of its conversations may be extended
+    conversations: StoredFile
+    tallies: tuple[SourceCounts, ...]
+    outcomes: StoredFile | None = field(default=None, name="fates")  # in place of those first stored
+    sketches: StoredFile | None = None  # of its conversations; made once some rule compares them
+    episodes: StoredFile | None = None
+    first_id: int = 0
+    digest: int = 0  # of its episodes and their ids; digests add up across blocks
+    first_row: int = 0  # with packing
+    retired: tuple[Retirement, ...] = ()  # with the rows that they left empty
+    erased: tuple[Retirement, ...] = ()  # those of them whose text is gone, with the rows that held them
+    text_bytes: int = 0  # of its turns; format 1 did not count them
+
+    @property
+    def weight(self) -> int:
+        """What it costs to load. The file's size would hide a text that is stored once for many turns."""
+        return self.conversations.size + self.text_bytes // 2
+
+    @property
+    def kept(self) -> int:
+        return sum(tally.kept for tally in self.tallies)
+
+    @property
+    def rows(self) -> int:
+        return sum(tally.rows for tally in self.tallies)
+
+    @property
+    def next_id(self) -> int:
+        return (
+            self.first_id + self.kept + sum(stop - start for each in self.retired for start, stop in each.ids)
+        )
+
+    @property
+    def next_row(self) -> int:
+        return max([self.first_row + self.rows, *(stop for each in self.retired for _, stop in each.rows)])
+
+    def has_outcome(self, *outcomes: Outcome) -> bool:
+        """Whether some episode of the block has one of these."""
+        return any(each.label in tally.outcomes for tally in self.tallies for each in outcomes)
+
+    def ids(self) -> Ints:
+        """The ids of its kept episodes, in the order of their turns."""
+        ids = np.arange(self.first_id, self.next_id)
+        return ids[~Gaps(each.ids for each in self.retired).holds(ids)] if self.retired else ids
+
+
+class RowsRecord(Struct, frozen=True):
+    """Ordered rows as they were read, kept so that later shards can extend their conversations."""
+
+    source: str
+    commit: int
+    bytes: int  # in memory
+    file: StoredFile
+
+
+class SourceRecord(Struct, frozen=True):
+    settings: dict[str, Any]
+    fields: dict[str, bool] = field(default_factory=dict)  # read beside its turns; true if ever found
+    counts: dict[str, int] = field(default_factory=dict)
+    reasons: dict[str, int] = field(default_factory=dict)  # of its rejects
+    steps: tuple[StepRecord, ...] = ()  # that its conversations went through
+    readings: tuple[dict[str, Any], ...] = ()  # how its records are read, as a config would say it
+
+    @property
+    def source(self) -> Source:
+        return Source.parse(self.settings, is_stored=True)
+
+
+class PlanRecord(Struct, frozen=True):
+    id: str  # follows from the plan and from the training episodes that it orders
+    plan: Plan  # of rows alone: `load_plan` adds the episodes that they hold
+    measures: Measures | None = None
+    stands_in_for: str | None = None  # the plan that it replaced unasked, which `--from-step` continues
+
+
+class Removals(Struct, frozen=True):
+    """What `turnmill remove` has taken out, and no later run may add."""
+
+    hashes: StoredFile
+    fields: tuple[str, ...]  # those that it has selected by
+
+
+class Catalog(Struct, frozen=True, dict=True):
+    format_version: int
+    commit: int = 0  # goes up whenever data is added
+    config: dict[str, Any] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+    kept: tuple[str, ...] = ()
+    sources: dict[str, SourceRecord] = field(default_factory=dict)
+    shards: tuple[ShardRecord, ...] = ()  # only the latest: `all_shards` gives them all
+    earlier_shards: tuple[StoredFile, ...] = ()
+    blocks: tuple[BlockRecord, ...] = ()  # training first, each split in reading order
+    screening: Screening = Screening()
+    rows: tuple[RowsRecord, ...] = ()
+    rejects: tuple[StoredFile, ...] = ()
+    manifests: tuple[StoredFile, ...] = ()
+    report: StoredFile | None = None
+    removals: Removals | None = None
+    plans: tuple[PlanRecord, ...] = ()  # the current one is last
+
+    @cached_property
+    def settings(self) -> EpisodeSettings:
+        return EpisodeSettings.parse(self.config.get("episodes", {}))
+
+    @property
+    def split(self) -> SplitSettings:
+        return SplitSettings.parse(self.config.get("split", {}))
+
+    @property
+    def batches(self) -> BatchSettings:
+        return BatchSettings.parse(self.config.get("batches", {}))
+
+    def blocks_of(self, split: str) -> list[BlockRecord]:
+        return [block for block in self.blocks if block.split == split]
+
+    def episodes(self, split: str) -> int:
+        return sum(block.kept for block in self.blocks_of(split))
+
+    def next_id(self, split: str) -> int:
+        return max((block.next_id for block in self.blocks_of(split)), default=0)
+
+    def next_row(self, split: str) -> int:
+        if not self.settings.pack:
+            return self.next_id(split)
+        return max((block.next_row for block in self.blocks_of(split)), default=0)
+
+    def plan(self, plan_id: str | None = None) -> PlanRecord:
+        """The plan with this id, or the current one."""
+        if not self.plans:
+            raise UsageError("The dataset has no batch plan yet. Run `turnmill run`, or apply PlanBatches.")
+        for record in reversed(self.plans):
+            if plan_id in (None, record.id):
+                return record
+        known = ", ".join(record.id for record in self.plans[-10:])
+        raise UsageError(f"The dataset has no plan {plan_id!r}. Its latest plans are: {known}.")
+
+    def files(self) -> Iterator[StoredFile]:
+        for block in self.blocks:
+            yield from filter(None, (block.conversations, block.outcomes, block.sketches, block.episodes))
+        yield from (record.file for record in self.rows)
+        yield from self.earlier_shards
+        yield from filter(None, (*self.all_rejects(), *self.manifests, self.report))
+        if self.removals:
+            yield self.removals.hashes
+
+    def all_rejects(self) -> list[StoredFile]:
+        return [*self.rejects, *(shard.unfinished for shard in self.shards if shard.unfinished)]
+
+    def funnel(self, source: str | None = None) -> Counter[str]:
+        """The counts from records in to rows out, of one source or of all."""
+        counts: Counter[str] = Counter()
+        for name, record in self.sources.items():
+            if source in (None, name):
+                counts.update(record.counts)
+        for shard in self.shards:
+            if shard.unfinished and source in (None, shard.source):
+                counts.update([Count.RECORDS.value, Count.UNFINISHED.value])
+        for block in self.blocks:
+            for tally in block.tallies:
+                if source in (None, tally.source):
+                    counts["items"] += sum(tally.outcomes.values())
+                    counts.update(
+                        {
+                            block.split if outcome == "kept" else outcome: n
+                            for outcome, n in tally.outcomes.items()
+                        }
+                    )
+        return counts

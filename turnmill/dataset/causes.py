@@ -1,0 +1,27 @@
+"""Why episodes were rejected, as their rejects say."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+import msgspec
+
+from turnmill.dataset.catalog import StoredFile
+from turnmill.dataset.folder import Store
+
+_LOOKED_AT = 2000
+
+
+def stored_details(store: Store, rejects: Iterable[StoredFile], reason: str) -> Iterator[str]:
+    """The details of the rejects that have this reason. It reads no more files than are asked for."""
+    quoted = msgspec.json.encode(reason)
+    for stored in rejects:
+        lines = (msgspec.json.decode(line) for line in store.get(stored).splitlines() if quoted in line)
+        yield from (line["detail"] for line in lines if line["reason"] == reason)
+
+
+def commonest_cause(details: Iterable[str]) -> str:
+    """A detail of the kind that the first few have most often. What comes before a colon is the kind."""
+    listed = list(islice(details, _LOOKED_AT))
+    kinds = [detail.partition(": ")[0] for detail in listed]
+    return listed[kinds.index(Counter(kinds).most_common(1)[0][0])] if listed else ""

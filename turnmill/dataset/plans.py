@@ -1,0 +1,150 @@
+"""A dataset's plans, together with the episodes that their rows hold."""
+
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from turnmill.core.arrays import Ints, offsets_of, ranges, split_by, values
+from turnmill.dataset.blocks import load_tables
+from turnmill.dataset.catalog import BlockRecord, Catalog
+from turnmill.dataset.folder import Store
+from turnmill.episodes.outcomes import Outcome
+from turnmill.planning import Plan
+from turnmill.planning.rows import Gaps, Retirement, RowTable
+
+
+class RowIndex(NamedTuple):
+    """The episodes of some blocks and their rows, both counted from the first."""
+
+    first_id: int
+    first_row: int
+    ids: Ints  # ascending
+    rows: Ints  # of each id
+    ids_by_row: Ints
+    sorted_rows: Ints
+
+    @staticmethod
+    def columns(ids: Ints, rows: Ints) -> dict[str, Ints]:
+        order = np.argsort(rows, kind="stable")
+        return {"ids": ids, "rows": rows, "ids_by_row": ids[order], "sorted_rows": rows[order]}
+
+    def rows_of(self, ids: Ints) -> Ints:
+        return self.first_row + self.rows[np.searchsorted(self.ids, ids - self.first_id)]
+
+    def episodes_of(self, rows: Ints) -> tuple[Ints, Ints]:
+        first, stop = (
+            np.searchsorted(self.sorted_rows, rows - self.first_row, side) for side in ("left", "right")
+        )
+        return stop - first, self.first_id + self.ids_by_row[ranges(first, stop - first)]
+
+
+class PackedRows(RowTable):
+    """The table of a packed dataset, in parts that are loaded one at a time."""
+
+    is_packed = True
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        retired: Iterable[Retirement],
+        parts: Sequence[tuple[BlockRecord, Callable[[], RowIndex]]],
+    ) -> None:
+        """A part is given as its first block, and its index. That may list retired episodes too."""
+        super().__init__(retired)
+        self._loaders = [load for _, load in parts]
+        self._first_ids = [record.first_id for record, _ in parts]
+        self._first_rows = [record.first_row for record, _ in parts]
+        self._episodes, self._rows = catalog.episodes("train"), catalog.next_row("train")
+        self.episodes_per_row = max(1, self._episodes // max(self._rows, 1))
+
+    def rows_of(self, episode_ids: Ints) -> Ints:
+        rows = np.empty(len(episode_ids), np.int64)
+        for index, own in self._by_part(self._first_ids, episode_ids):
+            rows[own] = index.rows_of(episode_ids[own])
+        return rows
+
+    def episodes_of(self, rows: Ints) -> tuple[Ints, Ints]:
+        owners, ids = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        for index, own in self._by_part(self._first_rows, rows):
+            sizes, held = index.episodes_of(rows[own])
+            is_live = ~self.retired_ids.holds(held)
+            owners.append(np.repeat(own, sizes)[is_live])
+            ids.append(held[is_live])
+        owner = np.concatenate(owners)
+        return np.bincount(owner, minlength=len(rows)), np.concatenate(ids)[np.argsort(owner, kind="stable")]
+
+    def sizes(self, stop: int) -> Iterator[tuple[Ints, Ints]]:
+        for first, after in pairwise([0, *(first for first in self._first_rows[1:] if first < stop), stop]):
+            rows = np.arange(first, after)
+            yield rows, self.episodes_of(rows)[0]
+
+    def episodes(self, stop: int) -> int:
+        return self._episodes if stop >= self._rows else sum(int(each.sum()) for _, each in self.sizes(stop))
+
+    def _by_part(self, firsts: Sequence[int], numbers: Ints) -> Iterator[tuple[RowIndex, Ints]]:
+        parts = np.searchsorted(firsts[1:], numbers, "right")
+        return ((self._loaders[part](), own) for part, own in split_by(np.arange(len(numbers)), parts))
+
+
+def retirements(catalog: Catalog) -> list[Retirement]:
+    return [each for record in catalog.blocks for each in record.retired]
+
+
+def load_plan(store: Store, catalog: Catalog, plan_id: str | None = None) -> Plan:
+    """The plan with this id, or the current one. With packing, it reads the blocks that a question needs."""
+    if not catalog.settings.pack:
+        return plan_of_rows(catalog, plan_id)
+    parts = [(each, partial(_load_index, store, each)) for each in catalog.blocks_of("train") if each.kept]
+    return catalog.plan(plan_id).plan.over(PackedRows(catalog, retirements(catalog), parts))
+
+
+def load_whole_plan(store: Store, catalog: Catalog) -> Plan:
+    """The current plan, for going through all its steps, of which any few thousand touch every block.
+
+    It reads each block once, into a temporary file that is mapped, so memory does not grow with the dataset.
+    """
+    records = [record for record in catalog.blocks_of("train") if record.kept]
+    if not (catalog.settings.pack and records):
+        return plan_of_rows(catalog)
+    with tempfile.TemporaryFile(prefix="turnmill-") as file:
+        for record in records:
+            _, _, *columns = _load_index(store, record)
+            file.write(np.array(columns, np.int64).tobytes())
+        file.flush()
+        mapped = np.memmap(file, np.int64, "r")
+    bounds = len(columns) * offsets_of(np.array([record.kept for record in records]))
+    parts = [
+        (record, partial(RowIndex, record.first_id, record.first_row, *own.reshape(-1, record.kept)))
+        for record, own in zip(records, np.split(mapped, bounds[1:-1]), strict=True)
+    ]
+    return catalog.plan().plan.over(PackedRows(catalog, retirements(catalog), parts))
+
+
+def plan_of_rows(catalog: Catalog, plan_id: str | None = None) -> Plan:
+    """The plan for whoever knows the rows already. It reads nothing, and is small enough to send about."""
+    return catalog.plan(plan_id).plan.over(RowTable(retirements(catalog)))
+
+
+def live_rows(catalog: Catalog) -> list[tuple[str, int]]:
+    """The training rows that hold an episode, as runs of one source in order."""
+    records = catalog.blocks_of("train")
+    if not catalog.settings.pack:
+        return [(tally.source, tally.kept) for record in records for tally in record.tallies]
+    gaps, runs = Gaps(each.rows for each in retirements(catalog)), list[tuple[str, int]]()
+    for record in records:
+        bounds = record.first_row + offsets_of(np.array([tally.rows for tally in record.tallies], np.int64))
+        runs += zip(
+            (tally.source for tally in record.tallies), np.diff(gaps.places(bounds)).tolist(), strict=True
+        )
+    return runs
+
+
+def _load_index(store: Store, record: BlockRecord) -> RowIndex:
+    turns = load_tables(store, record.outcomes or record.conversations, ("outcome", "row"))["turns"]
+    rows = values(turns["row"].filter(values(turns["outcome"]) == Outcome.KEPT.value))
+    columns = RowIndex.columns(record.ids() - record.first_id, rows.astype(np.int64))
+    return RowIndex(record.first_id, record.first_row, **columns)

@@ -1,0 +1,95 @@
+"""What shapes a source's episodes after reading. It is the same in every commit of a dataset."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+from turnmill.cleaning.steps import step_records
+from turnmill.config import Config, Source
+from turnmill.config.steps import StepRecord
+from turnmill.core.errors import UsageError
+from turnmill.core.terminal import excerpt
+from turnmill.dataset.catalog import Catalog
+from turnmill.episodes.block import Episodes
+
+
+class Recipe(NamedTuple):
+    steps: tuple[StepRecord, ...]
+    episodes: dict[str, Any]
+    split: dict[str, Any]
+
+    @classmethod
+    def of_block(cls, block: Episodes) -> Self:
+        return cls(block.steps, block.settings.model_dump(mode="json"), block.split.model_dump(mode="json"))
+
+    @classmethod
+    def of_config(cls, config: Config, source: Source) -> Self:
+        own = step_records(source.steps, is_own=True)
+        steps = (*own, *step_records(config.steps, earlier=own))
+        return cls(steps, config.episodes.model_dump(mode="json"), config.split.model_dump(mode="json"))
+
+
+def require_same_recipes(recipes: Mapping[str, Recipe], catalog: Catalog, output: str) -> None:
+    """Refuse to add episodes that were made in another way than the committed ones."""
+    if not catalog.commit:
+        return
+    if "sources" not in catalog.config:
+        raise UsageError(
+            f"{output} was built by a pipeline that did not record its steps, so what they hid or dropped "
+            "could come back. Build it again, with that pipeline or in a new output folder."
+        )
+    episodes, split = catalog.settings.model_dump(mode="json"), catalog.split.model_dump(mode="json")
+    changed = []
+    for name, recipe in recipes.items():
+        changed += differences("episodes.", episodes, recipe.episodes)
+        changed += differences("split.", split, recipe.split)
+        changed += _step_differences(name, recipe.steps, catalog)
+    refuse_changes(list(dict.fromkeys(changed)), output)
+
+
+def refuse_changes(changed: Sequence[str], output: str) -> None:
+    if changed:
+        raise UsageError(
+            f"{output} was built with other settings. Changed: {'; '.join(changed)}. "
+            "Change them back, apply them to the stored conversations with --rebuild, read the logs again "
+            "with --overwrite, or name a new output folder."
+        )
+
+
+def differences(prefix: str, before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [
+        f"{prefix}{key} (was {_shown(before, key)}, is {_shown(now, key)})"
+        for key in before | now
+        if before.get(key) != now.get(key) and key != "fast_tokens"
+    ]
+
+
+def _shown(settings: dict[str, Any], key: str) -> str:
+    return excerpt(str(settings.get(key, "not set")), 200)  # a chat template is pages long
+
+
+def _step_differences(source: str, steps: Sequence[StepRecord], catalog: Catalog) -> Iterator[str]:
+    """A new source may bring steps of its own, but must go through those that the others did."""
+    read = {name: record.steps for name, record in catalog.sources.items() if record.counts}
+    if source in read:
+        allowed = [list(read[source])]
+    else:
+        steps = [step for step in steps if not step.is_own]
+        allowed = [[step for step in each if not step.is_own] for each in read.values()]
+    if not allowed or any(_checksums(each) == _checksums(steps) for each in allowed):
+        return
+    before = allowed[0]
+    if [step.name for step in before] == [step.name for step in steps]:
+        edited = (new.name for old, new in zip(before, steps, strict=True) if old.checksum != new.checksum)
+        yield f"steps (the settings or code of {', '.join(edited)})"
+    else:
+        is_repeatable = all(step.checksum for step in before)
+        advice = "" if is_repeatable else ", and only the pipeline that built it can repeat them"
+        yield f"steps (were {_listed(before)}, are {_listed(steps)}{advice})"
+
+
+def _checksums(steps: Sequence[StepRecord]) -> list[str]:
+    return [step.checksum for step in steps]
+
+
+def _listed(steps: Sequence[StepRecord]) -> str:
+    return f"[{', '.join(step.name for step in steps)}]" if steps else "none"

@@ -1,0 +1,55 @@
+"""Rewriting committed files of rejects."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from turnmill.core.ledger import TOO_SHORT, count_of_reason
+from turnmill.dataset.catalog import StoredFile
+from turnmill.dataset.folder import Draft, Store
+
+Line = dict[str, Any]
+Location = tuple[str, str, int]  # a record's source, shard and line
+
+
+def load_rejects(store: Store, stored: StoredFile) -> list[Line]:
+    return msgspec.json.Decoder().decode_lines(store.get(stored))
+
+
+def save_rejects(store: Store, replaced: StoredFile, lines: list[Line]) -> StoredFile:
+    """Under a name that sorts where the replaced file's does."""
+    prefix = replaced.path.rpartition("-")[0] + "-"
+    return store.put(prefix, msgspec.json.Encoder().encode_lines(lines), ".jsonl")
+
+
+def location_of(reject: Line) -> Location:
+    return reject["source"], reject["shard"], reject["line"]
+
+
+def without_retracted(
+    draft: Draft, retracted: Iterable[Location]
+) -> tuple[tuple[StoredFile, ...], Counter[tuple[str, str]]]:
+    """Take back the rejects of whole conversations that later rows have extended, by their first rows.
+
+    It gives the files that are left, and how many went by source and reason. The latest files are searched
+    first, and mostly suffice.
+    """
+    sought, files, taken = set(retracted), [], Counter[tuple[str, str]]()
+    for stored in reversed(draft.catalog.rejects):
+        kept, found = [], set()
+        for reject in load_rejects(draft.store, stored) if sought else ():
+            if location_of(reject) in sought and count_of_reason(reject["reason"]):
+                found.add(location_of(reject))
+                taken[reject["source"], reject["reason"]] += 1
+            else:
+                kept.append(reject)
+        if not found:
+            files.append(stored)
+        elif kept:
+            files.append(save_rejects(draft.store, stored, kept))
+        sought -= found
+    # A reject that has been lost since was most likely one of these.
+    taken.update((source, TOO_SHORT) for source, _, _ in sought)
+    return tuple(reversed(files)), taken

@@ -1,0 +1,170 @@
+"""Which conversations are worth comparing exactly: those that share a band of their signatures.
+
+Boilerplate can put a million conversations in one band. So each is held only against the band's first few,
+and keeps only its likeliest candidates. Those do not depend on what comes later, so appends equal one run.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from turnmill.core.arrays import (
+    Flags,
+    Hashes,
+    Ints,
+    Records,
+    changes,
+    has_twin,
+    records,
+    run_offsets,
+    run_ranks,
+    slices_by_weight,
+)
+from turnmill.core.hashes import in_order
+from turnmill.dedupe.overlap.minhash import PLACES, abridged, agreements, band_keys, fewest_agreements
+
+LEAK_THRESHOLD = 0.8
+
+# What a dataset stores of each conversation. `content` is a hash of its turns. `kin` is shared by the
+# branches of a tree and by the stages of a conversation that commits have extended, and is otherwise zero.
+SKETCH = np.dtype([("content", "<u8"), ("kin", "<u8"), ("signature", "<u2", PLACES)])
+# Here a place is a block's number and a conversation's row.
+BAND = np.dtype(
+    [
+        ("key", "<u8"),
+        ("place", "<u8"),
+        ("content", "<u8"),
+        ("kin", "<u8"),
+        ("abridged", "<u8", PLACES // 32),
+        ("validation", "?"),
+        ("is_new", "?"),
+        ("is_copy", "?"),  # it was stored again, to bring back episodes under new ids
+        ("is_replaced", "?"),  # it is not compared, and only shows where such a copy was read
+    ]
+)
+CANDIDATE = np.dtype([("place", "<u8"), ("earlier", "<u8"), ("agreements", "u1"), ("crosses", "?")])
+
+_FIRST_OF_BAND = 64
+_BEST_OF_BAND = 4
+_BEST_OF_ALL = 12
+_PAIRS_AT_ONCE = 1 << 14
+_ROWS_AT_ONCE = 1 << 18
+
+
+class Thresholds(NamedTuple):
+    """The similarity from which a conversation is dropped."""
+
+    within: float | None  # for an earlier one of its own split
+    across: float  # for a training one, if it is in validation
+
+    @classmethod
+    def of(cls, near_duplicates: float | None) -> "Thresholds":
+        return cls(near_duplicates, min(near_duplicates or 1, LEAK_THRESHOLD))
+
+
+def bands_of(sketches: Records, places: Hashes, thresholds: Thresholds, **flags: bool | Flags) -> Records:
+    keys = band_keys(sketches["signature"], thresholds.across)
+    each = records(
+        BAND,
+        place=places,
+        content=sketches["content"],
+        kin=sketches["kin"],
+        abridged=abridged(sketches["signature"]),
+        **flags,
+    )
+    bands = each.repeat(keys.shape[1])
+    bands["key"] = keys.ravel()
+    return bands
+
+
+def find_candidates(bands: Records, thresholds: Thresholds) -> Iterator[Records]:
+    """The CANDIDATEs among the bands of one bucket, in parts of a bounded size. One of each pair is new."""
+    order, keys = in_order(bands["key"])
+    is_shared = has_twin(changes(keys))
+    order, offsets = order[is_shared], run_offsets(changes(keys[is_shared]))
+    held, size = [], 0
+    for some in slices_by_weight(np.diff(offsets), _ROWS_AT_ONCE):
+        rows = order[offsets[some.start] : offsets[some.stop]]
+        rows = rows[np.lexsort([bands[name][rows] for name in ("place", "key")])]
+        for found in _candidates(_in_reading_order(bands.take(rows)), thresholds):
+            held.append(found)
+            if (size := size + len(found)) >= _ROWS_AT_ONCE:
+                yield np.concatenate(held)
+                held, size = [], 0
+    if size:
+        yield np.concatenate(held)
+
+
+def _in_reading_order(bands: Records) -> Records:
+    """Of whole bands, sorted by place. A copy goes back to where the first with its content stands."""
+    if bands["is_copy"].any():
+        equal = np.lexsort([bands["content"], bands["key"]])
+        opens = changes(bands["key"][equal], bands["content"][equal])
+        first = np.empty(len(bands), np.int64)
+        first[equal] = equal[opens][np.cumsum(opens) - 1]
+        bands = bands.take(
+            np.argsort(np.where(bands["is_copy"], first, np.arange(len(bands))), kind="stable")
+        )
+    return bands.compress(~bands["is_replaced"]) if bands["is_replaced"].any() else bands
+
+
+def _candidates(bands: Records, thresholds: Thresholds) -> Iterator[Records]:
+    """Of whole bands, each in reading order."""
+    band, validation = np.cumsum(changes(bands["key"])) - 1, bands["validation"]
+
+    # Training is numbered first, so each band has a side of training and then one of validation.
+    side = 2 * band + validation
+    by_content = np.lexsort([bands["content"], side])
+    firsts = np.sort(by_content[changes(side[by_content], bands["content"][by_content])])
+    starts = np.searchsorted(side[firsts], side)
+
+    held_out = np.flatnonzero(validation)
+    training = np.searchsorted(side[firsts], side[held_out] - 1)
+    yield from _best(bands, held_out, firsts, training, starts[held_out], thresholds.across, crosses=True)
+    if thresholds.within:
+        everyone = np.arange(len(bands))
+        stops = np.searchsorted(firsts, everyone)
+        yield from _best(bands, everyone, firsts, starts, stops, thresholds.within, crosses=False)
+
+
+def likeliest(candidates: Records) -> Records:
+    """Each conversation's best candidates in its own split and across, once each and the best first."""
+    columns = [candidates[name] for name in ("earlier", "agreements", "crosses", "place")]
+    ranked = candidates.take(np.lexsort([columns[0], ~columns[1], *columns[2:]]))
+    ranked = ranked[changes(ranked["place"], ranked["earlier"])]
+    best: Records = ranked[ranks_of(ranked) < _BEST_OF_ALL]
+    return best
+
+
+def ranks_of(candidates: Records) -> Ints:
+    """From 0, in each list that `likeliest` gives."""
+    return run_ranks(changes(candidates["place"], candidates["crosses"]))
+
+
+def _best(
+    bands: Records, later: Ints, firsts: Ints, starts: Ints, stops: Ints, threshold: float, *, crosses: bool
+) -> Iterator[Records]:
+    """For each of the `later` rows, its best candidates among its range of the `firsts`."""
+    counts = np.minimum(stops - starts, _FIRST_OF_BAND)
+    packed = np.ascontiguousarray(bands["abridged"].T)
+    place, content, kin, is_new = (bands[name].copy() for name in ("place", "content", "kin", "is_new"))
+    for count in np.unique(counts[counts > 0]).tolist():
+        chosen = np.flatnonzero(counts == count)
+        for some in np.array_split(chosen, len(chosen) * count // _PAIRS_AT_ONCE + 1):
+            own, others = later[some, None], firsts[starts[some, None] + np.arange(count)]
+            scores = agreements(packed.take(own, axis=1), packed.take(others, axis=1))
+            is_open: Flags = (is_new[own] | is_new[others]) & (scores >= fewest_agreements(threshold))
+            if not crosses:
+                is_open &= (content[own] != content[others]) & ((kin[own] != kin[others]) | (kin[own] == 0))
+            scores *= is_open
+            best = np.argsort(~scores, axis=1, kind="stable")[:, :_BEST_OF_BAND]
+            rows, columns = np.nonzero(np.take_along_axis(scores, best, axis=1))
+            columns = best[rows, columns]
+            yield records(
+                CANDIDATE,
+                place=place[own[rows, 0]],
+                earlier=place[others[rows, columns]],
+                agreements=scores[rows, columns],
+                crosses=crosses,
+            )

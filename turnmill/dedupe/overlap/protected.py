@@ -1,0 +1,180 @@
+"""Finding the items of an evaluation set in conversations.
+
+A conversation holds an item if more than half of the item's words lie in 8-word runs that it also has.
+A turn of the item that is shorter than a run counts where it equals a turn, and an item that is shorter
+than a run must be there whole. The rule is that of Tülu 3 (Lambert et al., 2024).
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from turnmill.cleaning.words import Ragged, Words, short_texts, word_runs
+from turnmill.core.arrays import (
+    Flags,
+    Hashes,
+    Ints,
+    Records,
+    changes,
+    offsets_of,
+    owners,
+    ranges,
+    records,
+    run_offsets,
+    run_sums,
+    slices_by_weight,
+)
+from turnmill.core.fingerprints import scramble
+
+RUN_WORDS = 8
+
+# `start` and `stop` count the words of all the items end to end. A run that many items have, such as an
+# instruction, is `common`: it is looked for only in conversations that have enough of the rest of an item.
+RUN = np.dtype([("hash", "<u8"), ("item", "<i4"), ("start", "<i4"), ("stop", "<i4"), ("common", "?")])
+_COMMON_FROM = 16
+_PAIRS_AT_ONCE = 1 << 20
+
+
+class Holding(NamedTuple):
+    """Each of these conversations holds each of these items."""
+
+    conversations: Ints
+    items: Ints
+
+
+@dataclass(frozen=True)
+class ItemIndex:
+    """The hashed runs of some items, in the items' order. It has none of their text."""
+
+    runs: Records
+    needed: Ints  # for each item, how many of its words a conversation must have
+
+    @classmethod
+    def of(cls, turns: Ragged, offsets: Ints) -> Self:
+        """From the words of some turns, and where the turns of each item begin."""
+        items = turns.joined(offsets)
+        long = np.flatnonzero(items.sizes >= RUN_WORDS)
+        whole_runs, (short, short_hashes) = (
+            word_runs(items.take(long), RUN_WORDS),
+            short_texts(turns, RUN_WORDS),
+        )
+        starts = ranges(items.offsets[long], whole_runs.sizes)
+        runs = records(
+            RUN,
+            hash=np.concatenate([whole_runs.hashes, short_hashes]),
+            item=np.concatenate([np.repeat(long, whole_runs.sizes), owners(offsets)[short]]),
+            start=np.concatenate([starts, turns.offsets[short]]),
+            stop=np.concatenate([starts + RUN_WORDS, turns.offsets[short + 1]]),
+        )
+        runs = runs.take(np.argsort(runs["start"], kind="stable"))
+        needed = np.where(items.sizes < RUN_WORDS, items.sizes, items.sizes // 2 + 1)
+        _, which, uses = np.unique(runs["hash"], return_inverse=True, return_counts=True)
+        # Where an item's common runs would be enough by themselves, only the most common stay so.
+        least = np.full(len(needed), _COMMON_FROM)
+        while True:
+            runs["common"] = uses[which] >= least[runs["item"]]
+            if not (too_many := cls(runs, needed).common_words >= np.maximum(needed, 1)).any():
+                return cls(runs, needed)
+            least[too_many] *= 2
+
+    def holdings(self, words: Iterable[Words]) -> Iterator[Holding]:
+        """Conversations are numbered through all of `words`."""
+        found = Ragged.chained(map(self._found, words))
+        # Those that have the same runs are judged once, so shared boilerplate costs nothing.
+        sums = np.diff(np.append(np.uint64(0), np.cumsum(scramble(found.hashes + 1)))[found.offsets])
+        _, firsts, group = np.unique(sums, return_index=True, return_inverse=True)
+        members, bounds = np.argsort(group, kind="stable"), offsets_of(np.bincount(group))
+        found = found.take(firsts)
+        postings = np.diff(self._postings.offsets)[found.hashes]
+        for some in slices_by_weight(run_sums(postings, found.offsets), _PAIRS_AT_ONCE):
+            groups, items = self._held(found.take(np.arange(some.start, some.stop)))
+            edges = run_offsets(changes(groups))
+            for number, start, stop in zip(groups[edges[:-1]] + some.start, edges, edges[1:], strict=False):
+                yield Holding(members[bounds[number] : bounds[number + 1]], items[start:stop])
+
+    @cached_property
+    def common_words(self) -> Ints:
+        """For each item, how many of its words lie in common runs."""
+        common = self.runs[self.runs["common"]]
+        _, items, words = _covered(np.zeros(len(common), np.int64), common)
+        return np.bincount(items, words, len(self.needed)).astype(np.int64)
+
+    @cached_property
+    def _distinct(self) -> tuple[Hashes, Ints]:
+        """The distinct hashes in order, and the number of each run's among them."""
+        return np.unique(self.runs["hash"], return_inverse=True)
+
+    @cached_property
+    def _slots(self) -> Flags:
+        """True at the first bits of each hash. It rules out nearly all other runs without a search."""
+        slots = np.zeros(1 << min((32 * len(self.runs)).bit_length() + 1, 26), np.bool_)
+        slots[_first_bits(self.runs["hash"], len(slots))] = True
+        return slots
+
+    @cached_property
+    def _postings(self) -> Ragged:
+        """For each distinct hash, the rows of its runs that are not common."""
+        (hashes, numbers), rare = self._distinct, np.flatnonzero(~self.runs["common"])
+        rows = rare[np.argsort(numbers[rare], kind="stable")]
+        return Ragged(rows.view(np.uint64), offsets_of(np.bincount(numbers[rare], minlength=len(hashes))))
+
+    def _found(self, words: Words) -> Ragged:
+        """For each conversation, the numbers of the hashes that it has, in order."""
+        runs = word_runs(words.turns.joined(words.offsets), RUN_WORDS)
+        short, short_hashes = short_texts(words.turns, RUN_WORDS)
+        (in_runs, of_runs), (in_turns, of_turns) = self._search(runs.hashes), self._search(short_hashes)
+        # A conversation of a few words is one run, which must not pass for a turn.
+        holders = np.searchsorted(runs.offsets, in_runs, "right") - 1
+        is_long = words.turns.joined(words.offsets).sizes[holders] >= RUN_WORDS
+        speakers = np.searchsorted(words.offsets, short[in_turns], "right") - 1
+        pairs = _sorted_set(np.concatenate([(holders << 32 | of_runs)[is_long], speakers << 32 | of_turns]))
+        offsets = np.searchsorted(pairs >> 32, np.arange(len(words.offsets)))
+        return Ragged((pairs & 0xFFFFFFFF).view(np.uint64), offsets)
+
+    def _search(self, sought: Hashes) -> tuple[Ints, Ints]:
+        """Those of the hashes that the items have, and their numbers."""
+        hashes = self._distinct[0]
+        maybe = np.flatnonzero(self._slots.take(_first_bits(sought, len(self._slots))))
+        numbers = np.searchsorted(hashes, sought[maybe])
+        is_there = hashes.take(numbers, mode="clip") == sought[maybe]
+        return maybe[is_there], numbers[is_there]
+
+    def _held(self, found: Ragged) -> tuple[Ints, Ints]:
+        """The pairs of a conversation and an item that it holds, in order."""
+        holders, numbers = owners(found.offsets), found.hashes.view(np.int64)
+        rows = self._postings.take(numbers)
+        pairs = np.sort(np.repeat(holders, rows.sizes) << 32 | rows.hashes.view(np.int64))
+        near, items, words = _covered(pairs >> 32, self.runs.take(pairs & 0xFFFFFFFF))
+        is_held = words >= self.needed[items]
+        unsure = np.flatnonzero(~is_held & (words + self.common_words[items] >= self.needed[items]))
+
+        has, firsts = holders << 32 | numbers, np.searchsorted(self.runs["item"], items[unsure])
+        sizes = np.searchsorted(self.runs["item"], items[unsure], "right") - firsts
+        for some in slices_by_weight(sizes, _PAIRS_AT_ONCE):
+            pair, every = np.repeat(unsure[some], sizes[some]), ranges(firsts[some], sizes[some])
+            sought = near[pair] << 32 | self._distinct[1][every]
+            is_there = has.take(np.searchsorted(has, sought), mode="clip") == sought
+            judged, item, total = _covered(pair[is_there], self.runs.take(every[is_there]))
+            is_held[judged] = total >= self.needed[item]
+        return near[is_held], items[is_held]
+
+
+def _covered(holders: Ints, runs: Records) -> tuple[Ints, Ints, Ints]:
+    """Each holder and item, and how many words its runs cover. They come in order of holder and start."""
+    starts, stops = holders << 32 | runs["start"], holders << 32 | runs["stop"]
+    reached = np.append(0, np.maximum.accumulate(stops))
+    added = np.maximum(stops - np.maximum(starts, reached[:-1]), 0)
+    offsets = run_offsets(changes(holders, runs["item"]))
+    return holders[offsets[:-1]], runs["item"][offsets[:-1]].astype(np.int64), run_sums(added, offsets)
+
+
+def _first_bits(hashes: Hashes, slots: int) -> Ints:
+    return (hashes >> (65 - slots.bit_length())).view(np.int64)
+
+
+def _sorted_set(numbers: Ints) -> Ints:
+    numbers.sort()
+    return numbers[changes(numbers)]

@@ -1,0 +1,135 @@
+"""The findings that call for another run, which a run also prints: private data, lost data, wasted tokens.
+
+The shares in this file only decide what is worth a mention.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from turnmill.config import EpisodeSettings
+from turnmill.core.ledger import REFUSED, TOO_LONG, Count
+from turnmill.dataset.catalog import Catalog
+from turnmill.dataset.causes import commonest_cause, stored_details
+from turnmill.dataset.folder import Store
+from turnmill.dataset.measures import Measures
+from turnmill.episodes.token_use import TokenUse
+from turnmill.exposure.report.wording import counted, number, private_data, share
+
+
+class Finding(NamedTuple):
+    """One thing in a dataset that deserves a decision."""
+
+    headline: str
+    advice: str
+    setting: str
+    section: str  # the id of the part of the page that has the counts
+    quote: str | None = None  # users' text, which the page sets apart
+
+
+def private_or_lost(store: Store, catalog: Catalog, measures: Measures) -> Iterator[Finding]:
+    if measures.private:
+        yield Finding(
+            f"The model will train on {private_data(measures.private, measures.private_is_estimate)}",
+            "A model can repeat what it has read. Mask them, and run again with --rebuild.",
+            "steps: [mask]",
+            "private",
+        )
+    counts = catalog.funnel()
+    yield from _lost_records(counts)
+    yield from _lost_episodes(counts, store, catalog)
+    yield from _lost_conversations(counts, catalog.settings)
+
+
+def wasted_tokens(use: TokenUse, settings: EpisodeSettings) -> Iterator[Finding]:
+    """What other settings would save, if that is more than a tenth of the tokens that a pass feeds."""
+    is_chat, section = settings.format == "chat", "tokens" if settings.tokenizer else "lengths"
+    if use.folded > 1.1 * use.unbroken and (is_chat or settings.pack):
+        cost = f"{use.folded / use.unbroken:,.1f} times the tokens"
+        if is_chat:
+            verb = "costs" if settings.pack else "with pack would cost"
+            yield Finding(
+                f"The chat template rewrites history, which {verb} {cost}",
+                "An episode folds into the next only where that one starts with its tokens. Name a template "
+                "that leaves earlier turns as they were, such as one of TRL's for training.",
+                "episodes.chat_template",
+                section,
+            )
+        else:
+            advice = "This tokenizer joins the end of a turn to its newline, so few episodes fold. Chats do."
+            yield Finding(f"Text format costs {cost}", advice, "episodes.format: chat", section)
+    elif is_chat and not settings.pack and use.fed > 1.1 * use.folded:
+        needs = [name for name in ("tokenizer", "max_tokens") if not getattr(settings, name)]
+        # Shortened windows slide here, and `pack` would make them jump.
+        about = "at least " if use.shortened else "about " if use.loss_unknown else ""
+        yield Finding(
+            f"Packing would save {about}{1 - use.folded / use.fed:.0%} of the tokens fed",
+            "Each episode is fed with its whole history again. Packed rows feed a conversation once, and "
+            "teach the same." + f" They need {' and '.join(needs)}." * bool(needs),
+            "episodes.pack: true",
+            section,
+        )
+
+
+def _lost_records(counts: Counter[str]) -> Iterator[Finding]:
+    if malformed := counts[Count.MALFORMED]:
+        yield Finding(
+            f"{number(malformed)} of {counted(counts[Count.RECORDS], 'record')} could not be read",
+            "Each is in rejects/ with its line and the reason. Mend the files, or name the fields to read.",
+            "sources[].fields",
+            "rejects",
+        )
+    if media := counts[Count.MEDIA]:
+        yield Finding(
+            f"{counted(media, 'record')} needed an image or audio",
+            "Each is in rejects/, since its text alone would teach the model to answer about what is not "
+            "there. To use one, put a description in the place of its media.",
+            "sources",
+            "rejects",
+        )
+    if late := counts[Count.LATE]:
+        yield Finding(
+            f"{counted(late, 'row')} came too late",
+            "Each sorts before a turn that was committed already, and is in rejects/. Building the dataset "
+            "again puts them in their places.",
+            "--rebuild",
+            "rejects",
+        )
+
+
+def _lost_episodes(counts: Counter[str], store: Store, catalog: Catalog) -> Iterator[Finding]:
+    if too_long := counts["too_long"]:
+        yield Finding(
+            f"{counted(too_long, 'episode')} did not fit the length limit",
+            "Each is in rejects/ with its largest part, most often this one. Raise the limit, or shorten it.",
+            "episodes.max_tokens" if catalog.settings.max_tokens else "episodes.max_context_turns",
+            "unseen",
+            commonest_cause(stored_details(store, catalog.rejects, TOO_LONG)) or None,
+        )
+    if refused := counts["refused"]:
+        yield Finding(
+            f"The chat template refused {counted(refused, 'episode')}",
+            "Each is in rejects/ with its cause, most often this one. Mend the roles, or the template.",
+            "episodes.chat_template",
+            "rejects",
+            commonest_cause(stored_details(store, catalog.rejects, REFUSED)) or None,
+        )
+
+
+def _lost_conversations(counts: Counter[str], settings: EpisodeSettings) -> Iterator[Finding]:
+    if (short := counts[Count.SHORT]) > 0.05 * counts[Count.CONVERSATIONS]:
+        yield Finding(
+            f"{share(short, counts[Count.CONVERSATIONS])} of conversations are too short to use",
+            f"They have fewer than {counted(settings.min_turns, 'turn')} after merging. "
+            "If that is a surprise, check the speakers with turnmill preview.",
+            "episodes.min_turns",
+            "funnel",
+        )
+    if (unused := counts[Count.NO_TARGET]) > 0.05 * counts[Count.CONVERSATIONS]:
+        yield Finding(
+            f"{share(unused, counts[Count.CONVERSATIONS])} of conversations have no turn to train on",
+            "Every turn of theirs is context only. If that is a surprise, check the roles and labels with "
+            "turnmill preview.",
+            "sources[].roles",
+            "funnel",
+        )

@@ -1,6 +1,0 @@
-"""Finding out what is new in the shards, and cutting it into work items.
-
-The launcher compares a listing with the last commit (`changes`), and starts a `job` (`launch`). Workers hash
-the changed files (`chunk_scan`, `shard_scan`), which tells the log that each one goes on with (`matching`)
-and how far that was read (`read_offsets`). The rest is cut into `parts`, which `part_reader` reads.
-"""

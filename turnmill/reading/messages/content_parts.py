@@ -1,0 +1,170 @@
+"""The parts of a message, as each vendor spells text, reasoning, tool calls and their results."""
+
+import re
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from turnmill.reading.messages.tool_calls import calls_in
+from turnmill.reading.names import plain_name
+from turnmill.reading.problems import Reason, RecordError
+from turnmill.reading.values import SpelledNumber, as_json, as_key, as_text, at, first_of
+
+# What a part is, by the plain name of its type. The first that fits counts.
+_KINDS = {
+    "call": "(server|custom|mcp)?tool(call|use)|functioncall|executablecode",
+    "result": r"\w*toolresult|(server|custom)?(tool|function)(call)?(response|output)|codeexecutionresult",
+    "thought": "reasoning(text|content)?|(redacted)?thinking|summarytext",
+    "wrapper": "guardcontent|citationscontent",
+    "mark": "stepstart|cachepoint|thoughtsignature|compaction",  # for the API, and no part of what is said
+    "media": r"\w*(image|audio|video|file|document|inlinedata|assetpointer)\w*|blob|uri",
+}
+_RESULT_KEYS = ("content", "output", "response", "result", "value", "text")
+_TEXT_KEYS = ("text", "value", "content", "thinking", "reasoning", "refusal", "summary", "reasoningText")
+_CALL_IDS = ("tool_use_id", "toolUseId", "tool_call_id", "toolCallId", "call_id", "id")
+
+
+class Result(NamedTuple):
+    text: str
+    name: str | None
+    call_id: str | None
+
+
+@dataclass(slots=True)
+class Parts:
+    texts: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    earlier: "list[Parts | Result]" = field(default_factory=list)  # results, each after its calls
+
+    def add(self, content: Any) -> None:
+        if isinstance(content, dict):
+            if "parts" not in content and "type" not in content:
+                raise RecordError(Reason.WRONG_TYPE, "the text is an object")
+            content = content.get("parts", [content])
+        if not isinstance(content, list):
+            self.texts.append(_scalar(content))
+            return
+        for part in content:
+            if isinstance(part, dict):
+                self._add_part(part)
+            elif isinstance(part, str):
+                self.texts.append(part)
+            elif part is not None:
+                raise RecordError(Reason.WRONG_TYPE, "a part of the content is neither text nor an object")
+        # A sentence is cut into parts where a citation starts or ends, and so is one with inline formatting.
+        if len(content) > 1 and (len(set(map(type, content))) > 1 or any(map(_is_cited, content))):
+            for each in (self, *self.earlier):
+                if isinstance(each, Parts):
+                    each.texts[:] = ["".join(each.texts)]
+
+    def add_item(self, item: dict[str, Any]) -> bool:
+        """Whether it is a call, a result or reasoning that stands beside the messages and not in one."""
+        # Taskmaster has each function's arguments under its name.
+        if isinstance(api := item.get("api"), dict):
+            self.calls += calls_in([{"name": name, "arguments": given} for name, given in api.items()])
+        elif "type" in item and kind_of(item) in ("call", "result", "thought"):
+            self._add_part(item)
+        else:
+            return False
+        return True
+
+    def _add_part(self, part: dict[str, Any]) -> None:
+        name = _type_of(part)
+        kind = "thought" if part.get("thought") is True and not _kind(name) else _kind(name)
+        if isinstance(inner := kind and first_of(part, (name, "tool_call", "function_call")), dict):
+            is_code = plain_name(name) == "executablecode"
+            part = {"name": "code_execution", "arguments": inner} if is_code else part | inner
+        if kind == "call":
+            self.calls += calls_in(part if part.get("value") is None else part["value"])
+        elif kind == "result":
+            if self.calls:
+                self.earlier.append(Parts(self.texts, self.thoughts, self.calls))
+                self.texts, self.thoughts, self.calls = [], [], []
+            call_id = as_key(first_of(part, _CALL_IDS))
+            self.earlier.append(Result(result_text(part), as_key(part.get("name")), call_id))
+        elif kind == "thought":
+            pieces = words if isinstance(words := _words(part), list) else [words]
+            self.thoughts += [_scalar(_words(each) if isinstance(each, dict) else each) for each in pieces]
+        elif kind == "wrapper":
+            self.add(part.get("content") or [inner])
+        elif kind == "media":
+            raise RecordError(Reason.MEDIA, f"a part of a message is of type {name!r:.40}")
+        elif kind is None and name != "text" and part.keys().isdisjoint(_TEXT_KEYS):
+            raise RecordError(Reason.WRONG_TYPE, f"a part of a message, of type {name!r:.40}, has no text")
+        elif kind is None:
+            self.texts.append(_scalar(_words(part)))
+
+
+def kind_of(part: Any) -> str | None:
+    """One of _KINDS, or None for text."""
+    return _kind(_type_of(part)) if isinstance(part, dict) else None
+
+
+def text_of(content: Any) -> str:
+    """The text of a value that should hold nothing else."""
+    if isinstance(content, str):
+        return content
+    found = Parts()
+    found.add(content)
+    if found.calls or found.earlier:
+        raise RecordError(Reason.WRONG_TYPE, "a tool call or result stands where text should")
+    return joined(found.texts)
+
+
+def result_text(result: dict[str, Any]) -> str:
+    """A tool may answer in parts, like a person, or with any JSON. Bedrock's always answer in parts."""
+    content = first_of(result, _RESULT_KEYS)
+    parts = content if isinstance(content, list) else []
+    if parts and "toolUseId" in result:
+        texts = (text_of([each]) if at(each, ("json",)) is None else as_json(each["json"]) for each in parts)
+        return joined([*texts])
+    kinds = [plain_name(str(at(part, ("type",)))) for part in parts]
+    if parts and all(re.fullmatch("(in|out)?(put)?(text|image|imageurl|audio)", kind) for kind in kinds):
+        return text_of(content)
+    return as_json(content) if isinstance(content, dict | list) else _scalar(content)
+
+
+def joined(texts: list[str]) -> str:
+    """Parts go on separate lines, unless they bring their own spacing."""
+    if len(texts) < 2:
+        return texts[0] if texts else ""
+    pieces: list[str] = []
+    for text in filter(None, texts):
+        pieces += ["\n", text] if pieces and not (pieces[-1][-1].isspace() or text[0].isspace()) else [text]
+    return "".join(pieces)
+
+
+def _type_of(part: dict[str, Any]) -> str:
+    """Gemini's and Bedrock's parts have no type, but a key that tells. A mark may stand beside that key."""
+    if isinstance(name := part.get("type") or part.get("content_type"), str):
+        return name
+    keys = [key for key in part if part[key] is not None and _kind(key)] if part.get("text") is None else []
+    return min(keys, key=lambda key: _kind(key) == "mark", default="")
+
+
+@lru_cache(maxsize=1024)
+def _kind(name: str) -> str | None:
+    return next((kind for kind, names in _KINDS.items() if re.fullmatch(names, plain_name(name)[:80])), None)
+
+
+def _is_cited(part: Any) -> bool:
+    return isinstance(part, dict) and bool(first_of(part, ("citations", "citation", "citationsContent")))
+
+
+def _words(part: dict[str, Any]) -> Any:
+    words = next((part[key] for key in _TEXT_KEYS if part.get(key) not in (None, [])), None)
+    return words.get("value", words.get("text", words)) if isinstance(words, dict) else words
+
+
+def _scalar(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, dict | list):
+        raise RecordError(Reason.WRONG_TYPE, "the text is an object")
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise RecordError(Reason.NOT_UTF8, "the text is bytes that are not UTF-8") from None
+    return value.spelling if isinstance(value, SpelledNumber) else as_text(value) or ""

@@ -1,0 +1,78 @@
+"""Shards as the output records them, where `mask` hides part of a path. Their names stay hidden for good."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from turnmill.cleaning.steps.step import Read
+from turnmill.config import Config, Source
+from turnmill.config.private_names import revealer
+from turnmill.core.blocks import Rows, label_codes, labels, with_columns
+from turnmill.dataset.catalog import Catalog, ShardRecord
+from turnmill.dataset.folder import Store
+from turnmill.dataset.shards import stored_shards, with_shards
+from turnmill.sources.chunk_scan import ChangedShard
+from turnmill.storage.files import Files
+
+
+def hidden_changes(changed: Sequence[ChangedShard], config: Config) -> list[ChangedShard]:
+    hidden = _hidden(((each.source, text) for each in changed for text in each.shard[:2]), config)
+    return [
+        _moved(each, hidden[each.source, each.shard.path], hidden[each.source, each.shard.name])
+        for each in changed
+    ]
+
+
+def revealed_changes(changed: Sequence[ChangedShard], files: Files) -> list[ChangedShard]:
+    reveal = revealer(files)
+    return [_moved(each, reveal(each.shard.path), each.shard.name) for each in changed]
+
+
+def with_hidden_shards(
+    store: Store, catalog: Catalog, records: Iterable[ShardRecord], config: Config, is_rebuild: bool
+) -> Catalog:
+    """`with_shards` under the config's masks. A rebuild may add one, which all records must meet."""
+    records = [*(stored_shards(store, catalog) if is_rebuild else ()), *records]
+    hidden = _hidden(((each.source, text) for each in records for text in (each.path, each.name)), config)
+    return with_shards(
+        store,
+        replace(catalog, shards=(), earlier_shards=()) if is_rebuild else catalog,
+        (
+            replace(each, path=hidden[each.source, each.path], name=hidden[each.source, each.name])
+            for each in records
+        ),
+    )
+
+
+def with_hidden_names(block: Read, source: Source) -> Read:
+    """For what a rebuild reads, under names that were given before there was a mask."""
+    if not source.masks:
+        return block
+    key = "table" if isinstance(block, Rows) else "conversations"
+    codes, names = label_codes(getattr(block, key)["shard"])
+    known = [*names, *(each.shard for each in block.ledger.rejects)]
+    hidden = dict(zip(known, source.hidden_paths(known), strict=True))
+    if all(name == each for name, each in hidden.items()):
+        return block
+    rejects = tuple(each._replace(shard=hidden[each.shard]) for each in block.ledger.rejects)
+    changes: dict[str, Any] = {
+        key: with_columns(getattr(block, key), shard=labels(codes, [hidden[name] for name in names])),
+        "ledger": dataclasses.replace(block.ledger, rejects=rejects),
+    }
+    return dataclasses.replace(block, **changes)
+
+
+def _hidden(paths: Iterable[tuple[str, str]], config: Config) -> dict[tuple[str, str], str]:
+    """By source and path. Those of a source that the config no longer lists stay as they are."""
+    hidden = {each: each[1] for each in paths}
+    for source in config.sources:
+        own = [each for each in hidden if each[0] == source.name]
+        hidden.update(zip(own, source.hidden_paths([path for _, path in own]), strict=True))
+    return hidden
+
+
+def _moved(changed: ChangedShard, path: str, name: str) -> ChangedShard:
+    followed = changed.followed and replace(changed.followed, path=path)
+    return replace(changed, shard=changed.shard._replace(path=path, name=name), followed=followed)

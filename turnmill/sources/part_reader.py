@@ -1,0 +1,93 @@
+"""Reading the parts of some sources, with the fields and the masks that their settings ask for."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+from turnmill.cleaning.steps.step import Read, apply_on_read, as_gathered
+from turnmill.config import Source
+from turnmill.config.steps import StepSettings
+from turnmill.core.blocks import Conversations, Place, Rows
+from turnmill.core.ledger import Count, Ledger
+from turnmill.reading.deciding import decided
+from turnmill.reading.detection.decision import may_have_rows
+from turnmill.sources.changes import find_changes, list_shards, require_matches, unmatched_paths
+from turnmill.sources.chunk_scan import ChangedShard, Chunk, ChunkScan, plan_chunks
+from turnmill.sources.masked_paths import with_hidden_names
+from turnmill.sources.parts import Part, ReadPlan, plan_parts, read_part
+from turnmill.sources.read_offsets import Committed
+from turnmill.sources.shard_scan import scanned_shards
+from turnmill.sources.tombstones import Tombstones
+from turnmill.storage.files import Files
+
+
+class PartReader(NamedTuple):
+    sources: Mapping[str, Source]
+    wanted: Mapping[str, Sequence[str]]
+    shared_steps: Sequence[StepSettings]
+    files: Files
+    tombstones: Tombstones | None = None
+
+    def rows_first(self, part: Part) -> Iterator[Rows | Part]:
+        """The part's ordered rows, and then the part itself if it has `conversations` too."""
+        has_others = not (part.stored.is_rows if part.stored else may_have_rows(self.sources[part.source]))
+        for block in () if has_others else self._blocks(part):
+            if isinstance(block, Rows):
+                yield self.as_read(block, part.stored.steps_done if part.stored else 0)
+            else:
+                has_others = True
+        if has_others:
+            yield part
+
+    def conversations(self, part: Part) -> Iterator[Conversations]:
+        return (self.as_read(block) for block in self._blocks(part) if isinstance(block, Conversations))
+
+    def as_read(self, block: Read, steps_done: int = 0) -> Read:
+        block = with_hidden_names(block, self.sources[block.source])
+        return apply_on_read(block, self._steps(block.source)[steps_done:])
+
+    def as_gathered(self, block: Conversations) -> Conversations:
+        """For a block that was made of its rows."""
+        return as_gathered(block, self._steps(block.source))
+
+    def _steps(self, source: str) -> tuple[StepSettings, ...]:
+        return (*self.sources[source].steps, *self.shared_steps)
+
+    def _blocks(self, part: Part) -> Iterator[Conversations | Rows]:
+        source, wanted = self.sources[part.source], self.wanted[part.source]
+        if part.stored or not (tombstones := self.tombstones):
+            return read_part(part, source, wanted, self.files)
+        fields = tuple(dict.fromkeys((*wanted, *tombstones.record.fields)))
+        return (
+            tombstones.apply(each, source, wanted) for each in read_part(part, source, fields, self.files)
+        )
+
+
+class AllShards(NamedTuple):
+    """The input of a pipeline that reads for no dataset. One that does has a `Job` in its place."""
+
+    reader: PartReader
+    shards: list[ChangedShard]
+
+    @classmethod
+    def of(cls, sources: Sequence[Source], files: Files) -> Self:
+        listing = list_shards(sources, files)
+        require_matches(unmatched_paths(sources, listing, files))
+        by_name = {each.name: decided(each, listing[each.name], files, each.wanted) for each in sources}
+        wanted = {each.name: each.wanted for each in sources}
+        return cls(PartReader(by_name, wanted, (), files), find_changes(listing).changed)
+
+    def chunks(self) -> Iterator[list[Chunk]]:
+        return plan_chunks(self.shards)
+
+    def read_plan(self, scans: list[ChunkScan]) -> ReadPlan:
+        files = self.reader.files
+        return plan_parts(scanned_shards(scans, files), self.reader.sources, files, Committed())
+
+    def left_to_read(self, plan: ReadPlan, rest: list[Part | Conversations]) -> list[Any]:
+        """What is left once the rows are read, and a block for the reject of each unfinished line."""
+        tasks = [*rest]
+        for number, (shard, tail) in enumerate(plan.unfinished.items(), len(plan.parts)):
+            ledger = Ledger().plus({Count.RECORDS: 1, Count.UNFINISHED: 1}, [tail])
+            about = {"place": Place(number), "origin": self.reader.sources[shard.source], "ledger": ledger}
+            tasks.append(self.reader.as_read(Conversations.empty(source=shard.source, **about)))
+        return tasks

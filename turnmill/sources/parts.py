@@ -1,0 +1,129 @@
+"""From a scan to work items: which bytes are new, and who reads which."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import NamedTuple
+
+from turnmill.config import Source
+from turnmill.core import tuning
+from turnmill.core.blocks import Conversations, Place, Rows
+from turnmill.core.ledger import Reject
+from turnmill.dataset.catalog import ShardRecord
+from turnmill.dataset.folder import signature
+from turnmill.reading import Span, read_spans
+from turnmill.sources.chunk_scan import TYPICAL_COMPRESSION, cut_bytes
+from turnmill.sources.read_offsets import Committed, NewContent, record_shards
+from turnmill.sources.rebuild_input import StoredPart
+from turnmill.sources.shard_scan import ScannedShard
+from turnmill.storage.files import Files
+
+_UNFINISHED = "the file ends inside this record, which a later run reads once it is whole"
+
+
+class Part(NamedTuple):
+    number: int
+    name: str  # changes with anything that would change its blocks; empty where no run resumes
+    source: str
+    spans: tuple[Span, ...]
+    stored: StoredPart | None = None  # what a rebuild reads in place of spans
+
+
+class ReadPlan(NamedTuple):
+    shards: tuple[ShardRecord, ...]  # each new, or in place of the committed one with its source and name
+    parts: tuple[Part, ...]
+    unfinished: dict[ShardRecord, Reject]  # last lines that wait for their end
+
+    @property
+    def weight(self) -> int:
+        return sum(_weight(span) for part in self.parts for span in part.spans)
+
+
+def plan_parts(
+    scanned: Sequence[ScannedShard],
+    sources: Mapping[str, Source],
+    files: Files,
+    committed: Committed,
+    salt: str = "",
+) -> ReadPlan:
+    """Work items for all that is new."""
+    shards, pieces, unfinished = [], [], {}
+    for name, group in groupby(scanned, lambda shard: shard.source):
+        records, contents = record_shards(list(group), committed.of(name), sources[name], files)
+        shards += records
+        for new in contents:
+            record, tail = new.record, new.scanned.end.tail_text
+            pieces += [(record, span) for span in _spans(new)]
+            if record.read_to < new.scanned.pin.length:
+                line = record.lines + 1
+                unfinished[record] = Reject(record.name, line, "unfinished line", _UNFINISHED, tail)
+    return ReadPlan(tuple(shards), tuple(_packed(pieces, salt)), unfinished)
+
+
+def read_part(
+    part: Part, source: Source, wanted: Sequence[str], files: Files
+) -> Iterator[Conversations | Rows]:
+    blocks = (
+        part.stored.read(source, wanted) if part.stored else read_spans(part.spans, source, wanted, files)
+    )
+    return placed(blocks, source, part.number, part.name)
+
+
+def placed(
+    blocks: Iterator[Conversations | Rows], source: Source, part: int, part_name: str = ""
+) -> Iterator[Conversations | Rows]:
+    """The blocks of one part, at least one, each with its place in reading order."""
+    number, block = 0, next(blocks, None)
+    if block is None:
+        block = Conversations.empty(source=source.name)
+    while block is not None:
+        following = next(blocks, None)
+        block = replace(block, place=Place(part, number, following is None, part_name))
+        yield replace(block, origin=source) if isinstance(block, Conversations) else block
+        number, block = number + 1, following
+
+
+def _spans(new: NewContent) -> Iterator[Span]:
+    scanned, start, line, end = new.scanned, new.start, new.first_line, new.record.read_to
+    shard = scanned.shard._replace(name=new.record.name)
+    by_size = ((offset, 0) for offset in range(0, end, cut_bytes()))
+    cuts = {"lines": scanned.cuts, "row_groups": by_size}.get(scanned.end.splitting, ())
+    for stop, newlines in cuts:
+        if start < stop < end:
+            yield Span(shard, start, stop, line)
+            start, line = stop, newlines + 1
+    if start < end:
+        yield Span(shard, start, end, line)
+
+
+def _packed(pieces: Sequence[tuple[ShardRecord, Span]], salt: str) -> Iterator[Part]:
+    """Consecutive spans of one source, in parts of about tuning.PART_BYTES."""
+    groups: list[list[tuple[ShardRecord, Span]]] = []
+    weight = 0
+    for record, span in pieces:
+        if (
+            not groups
+            or groups[-1][0][0].source != record.source
+            or weight + _weight(span) / 2 > tuning.PART_BYTES
+        ):
+            groups.append([])
+            weight = 0
+        groups[-1].append((record, span))
+        weight += _weight(span)
+    for number, group in enumerate(groups):
+        name = salt and signature(
+            salt, number, [(record.source, record.name, record.checksum, span[1:]) for record, span in group]
+        )
+        yield Part(number, name, group[0][0].source, tuple(_joined(span for _, span in group)))
+
+
+def _joined(spans: Iterable[Span]) -> Iterator[Span]:
+    for _, group in groupby(spans, lambda span: span.shard.path):
+        neighbours = list(group)
+        (shard, start, _, line), stop = neighbours[0], neighbours[-1].stop
+        yield Span(shard._replace(pin=shard.pin and shard.pin.narrowed(start, stop)), start, stop, line)
+
+
+def _weight(span: Span) -> int:
+    is_parquet = span.shard.path.lower().endswith(".parquet")
+    return (span.stop - span.start) * (TYPICAL_COMPRESSION if is_parquet else 1)

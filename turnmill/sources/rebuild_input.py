@@ -1,0 +1,193 @@
+"""A dataset's own store as the input of a rebuild: cut into parts, and read in the order of a fresh build."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from turnmill.cleaning.row_rules import count_of_row_reject
+from turnmill.config import Source
+from turnmill.core import tuning
+from turnmill.core.arrays import Ints, changes, ranges, run_offsets, values
+from turnmill.core.blocks import (
+    CONVERSATION_SCHEMA,
+    FIELD_PREFIX,
+    TURN_SCHEMA,
+    Conversations,
+    Role,
+    Rows,
+    Turns,
+    label_codes,
+    stacked,
+    with_columns,
+)
+from turnmill.core.ledger import REFUSED, TOO_LONG, Count, Ledger, Reject, count_of_reason
+from turnmill.core.marks import MARK
+from turnmill.core.originals import ORIGINAL_ID, ORIGINAL_PREFIX, has_value
+from turnmill.dataset.blocks import load_block, load_tables
+from turnmill.dataset.catalog import BlockRecord, Catalog, RowsRecord, StoredFile
+from turnmill.dataset.folder import Store
+from turnmill.dataset.rejects import load_rejects
+from turnmill.dataset.shards import all_shards
+from turnmill.episodes.block import Episodes
+from turnmill.episodes.outcomes import Outcome
+from turnmill.episodes.targets import count_outcomes
+from turnmill.reading.layouts.layout import role_key
+
+# A conversation's place in reading order packs the rank of its shard and its record.
+_RECORD_BITS = 40
+_PLACE_COLUMNS = ("source", "shard", "record", "identity", "is_copy")
+
+
+class StoredRange(NamedTuple):
+    """A source's whole conversations from one place in reading order up to another."""
+
+    blocks: tuple[BlockRecord, ...]
+    ranks: dict[str, int]  # of the shards that those blocks have
+    start: int
+    stop: int
+
+
+class StoredPart(NamedTuple):
+    store: Store
+    content: StoredRange | RowsRecord | tuple[StoredFile, ...]  # the last are files of rejects
+    steps_done: int  # of the source's, which its stored conversations have been through
+    has_rows: bool  # then all its turns and conversations are counted again
+    has_new_steps: bool
+    new_roles: dict[str, str]
+
+    @property
+    def is_rows(self) -> bool:
+        return isinstance(self.content, RowsRecord)
+
+    def read(self, source: Source, wanted: Sequence[str]) -> Iterator[Conversations | Rows]:
+        if isinstance(self.content, StoredRange):
+            yield self._conversations(self.content, source, wanted)
+        elif isinstance(self.content, RowsRecord):
+            rows = load_tables(self.store, self.content.file)["rows"]
+            yield Rows(self._with_roles(rows.select(_without_fields(rows.column_names, wanted))), source.name)
+        else:
+            for stored in self.content:
+                yield Conversations.empty(source=source.name, ledger=self._rejects(stored, source.name))
+
+    def _conversations(
+        self, wanted_range: StoredRange, source: Source, wanted: Sequence[str]
+    ) -> Conversations:
+        blocks, places = [], []
+        for record in wanted_range.blocks:
+            block = load_block(self.store, record)
+            own = _places(block, source.name, wanted_range.ranks)
+            chosen = (own >= wanted_range.start) & (own < wanted_range.stop)
+            blocks.append(block.select(chosen))
+            places.append(own[chosen])
+        block = _in_order(blocks, np.concatenate(places))
+
+        known = {*CONVERSATION_SCHEMA.names, ORIGINAL_ID, MARK}
+        heads = block.conversations.select(
+            [name for name in block.conversations.column_names if name in known]
+        )
+        heads = with_columns(heads, validation=pa.nulls(len(heads), pa.bool_()))
+        fields = [name for name in block.turns.column_names if _field_of(name) in wanted]
+        turns = self._with_roles(block.turns.select([*TURN_SCHEMA.names, *fields]))
+        if self.has_rows:
+            return Conversations(heads, turns, source.name, steps_done=self.steps_done)
+        counts = count_outcomes(block, ~block.has_outcome(Outcome.CONTEXT)) | {
+            Count.CONVERSATIONS: len(block)
+        }
+        taken_back = Ledger().plus({name: -count for name, count in counts.items()})
+        return Turns(heads, turns, source.name, taken_back, steps_done=self.steps_done)
+
+    def _rejects(self, stored: StoredFile, source: str) -> Ledger:
+        """Those that the rebuild will not come upon again."""
+        rejects, counts = [], Counter[str]()
+        for line in load_rejects(self.store, stored):
+            if line.pop("source") != source or (reject := Reject(**line)).reason in (TOO_LONG, REFUSED):
+                continue
+            if count := count_of_row_reject(reject):
+                counts.update({count: -1, Count.RECORDS_USED: 1} if count != Count.LATE else {})
+            elif not count_of_reason(reject.reason):
+                rejects.append(reject)
+            elif not self.has_rows:
+                # The new steps cannot be applied to what it quotes.
+                rejects.append(reject._replace(record="") if self.has_new_steps else reject)
+        return Ledger().plus(counts, rejects)
+
+    def _with_roles(self, turns: pa.Table) -> pa.Table:
+        if not self.new_roles:
+            return turns
+        roles = {role_key(speaker): Role[role.upper()] for speaker, role in self.new_roles.items()}
+        codes, names = label_codes(turns["speaker"])
+        mapped = np.array([*(roles.get(role_key(name), -1) for name in names), -1], np.int8)[codes]
+        return with_columns(turns, role=np.where(mapped < 0, values(turns["role"].fill_null(0)), mapped))
+
+
+def stored_contents(
+    store: Store, catalog: Catalog, source: str
+) -> Iterator[StoredRange | RowsRecord | tuple[StoredFile, ...]]:
+    """All that the store has of a source."""
+    yield tuple(each for each in catalog.rejects if store.files.stat(store.path(each.path)))  # unless lost
+    yield from (record for record in catalog.rows if record.source == source)
+    yield from _ranges(store, catalog, source)
+
+
+def _ranges(store: Store, catalog: Catalog, source: str) -> Iterator[StoredRange]:
+    """Blocks that were made together, as training and validation are, come together again."""
+    shards = sorted((each.path, each.name) for each in all_shards(store, catalog) if each.source == source)
+    ranks = {name: rank for rank, (_, name) in enumerate(shards)}
+    runs, names = [], defaultdict[int, dict[str, int]](dict)
+    for number, record in enumerate(catalog.blocks):
+        if any(tally.source == source for tally in record.tallies):
+            block = load_block(store, record, _PLACE_COLUMNS)
+            names[number] = {
+                name: ranks.setdefault(name, len(ranks))
+                for name in label_codes(block.conversations["shard"])[1]
+            }
+            places = np.sort(_places(block, source, ranks))
+            places = places[places >= 0]
+            for first, stop in pairwise(run_offsets(changes(places >> _RECORD_BITS))):
+                weight = record.weight * (stop - first) / len(block)
+                runs.append((int(places[first]), int(places[stop - 1]), number, weight))
+
+    start, weight, members = 0, 0.0, dict[int, int]()  # of each block in the range, its last place so far
+    for first, last, number, size in [*sorted(runs), (np.iinfo(np.int64).max, 0, -1, 0)]:
+        is_gap = number not in members and all(end < first for end in members.values())
+        if members and (number < 0 or weight > (tuning.PART_BYTES // 8 if is_gap else 2 * tuning.PART_BYTES)):
+            own = {name: rank for member in members for name, rank in names[member].items()}
+            yield StoredRange(tuple(catalog.blocks[member] for member in sorted(members)), own, start, first)
+            members = {member: end for member, end in members.items() if end >= first}
+            start, weight = first, 0.0
+        members[number], weight = last, weight + size
+
+
+def _places(block: Episodes, source: str, ranks: dict[str, int]) -> Ints:
+    """-1 for another source's conversation, and for one that is erased, a copy, or made of stored rows."""
+    heads = block.conversations
+    is_read = has_value(heads, "source", source) & block.is_set("record")
+    is_read &= ~block.is_set("identity", "is_copy")
+    codes, names = label_codes(heads["shard"])
+    rank = np.array([*(ranks[name] for name in names), 0], np.int64)[codes]
+    return np.where(is_read, (rank << _RECORD_BITS) + block.per_conversation("record"), -1)
+
+
+def _in_order(blocks: Sequence[Episodes], places: Ints) -> Episodes:
+    joined = Episodes(
+        stacked([each.conversations for each in blocks]), stacked([each.turns for each in blocks])
+    )
+    if len(blocks) == 1 or not len(places):
+        return joined
+    order = np.argsort(places, kind="stable")
+    turns = ranges(joined.offsets[order], np.diff(joined.offsets)[order])
+    return replace(joined, conversations=joined.conversations.take(order), turns=joined.turns.take(turns))
+
+
+def _field_of(column: str) -> str | None:
+    name = column.removeprefix(ORIGINAL_PREFIX)
+    return name.removeprefix(FIELD_PREFIX) if name.startswith(FIELD_PREFIX) else None
+
+
+def _without_fields(columns: Sequence[str], wanted: Sequence[str]) -> list[str]:
+    return [name for name in columns if _field_of(name) in (None, *wanted)]

@@ -1,0 +1,124 @@
+"""Episodes as conversations with loss flags, which is how other trainers take them."""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import msgspec
+
+from turnmill.core.arrays import changes, run_offsets
+from turnmill.core.blocks import Kind, Role
+from turnmill.episodes.block import Episodes
+from turnmill.episodes.outcomes import Outcome
+
+_TURN_COLUMNS = ("role", "name", "text", "reasoning", "calls", "call_id")
+LINE_COLUMNS = ("kind", "tools", "skipped", *_TURN_COLUMNS)
+
+
+@dataclass
+class ExportedTurn:
+    role: Role
+    name: str | None
+    text: str
+    reasoning: str | None
+    call_id: str | None
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    ends_episode: bool = False  # in this line
+    is_repeat: bool = False  # it ends an episode in another line, or a duplicate of one
+    weight: int | None = None  # where the role alone would not say whether to train on it
+
+
+class Line(NamedTuple):
+    """The episodes of one conversation whose contexts start at the same turn. It ends with the last."""
+
+    turns: list[ExportedTurn]
+    tools: str | None  # a JSON list
+
+    @property
+    def is_statement(self) -> bool:
+        return len(self.turns) == 1
+
+    def counts(self) -> Counter[str]:
+        answers = [turn for turn in self.turns if turn.role == Role.ASSISTANT]
+        episodes = sum(turn.ends_episode for turn in self.turns)
+        return Counter(
+            lines=1,
+            episodes=episodes,
+            not_answers=episodes - sum(turn.ends_episode for turn in answers),
+            flagged=sum(not turn.ends_episode for turn in answers),
+            repeats=sum(turn.is_repeat for turn in answers),
+        )
+
+
+def block_lines(block: Episodes) -> Iterator[Line]:
+    """Each kept episode is in exactly one of them."""
+    windows = block.windows(block.rows(Outcome.KEPT))
+    stored = [*zip(*(block.turns[name].to_pylist() for name in _TURN_COLUMNS), strict=True)]
+    is_trained = block.has_outcome(Outcome.KEPT, Outcome.DUPLICATE).tolist()
+    tools, kinds = block.conversations["tools"].to_pylist(), block.per_conversation("kind")
+    for first, stop in pairwise(run_offsets(changes(windows.first, windows.start)).tolist()):
+        targets = set(windows.target[first:stop].tolist())
+        start, lead, opening, last = (int(each[stop - 1]) for each in windows)
+        turns = []
+        for row in (*range(start, lead), *range(opening, last + 1)):
+            role, name, text, reasoning, calls, call_id = stored[row]
+            turn = ExportedTurn(
+                Role(role), name, text, reasoning, call_id, msgspec.json.decode(calls or "[]")
+            )
+            turn.ends_episode, turn.is_repeat = row in targets, is_trained[row] and row not in targets
+            turns.append(turn)
+        owner = block.owner[last]
+        _give_roles(turns, kinds[owner] == Kind.DIALOGUE)
+        _give_weights(turns, block.settings.assistant_only)
+        _keep_apart(turns)
+        _give_call_ids(turns)
+        yield Line(turns, tools[owner])
+
+
+def _give_roles(turns: list[ExportedTurn], is_dialogue: bool) -> None:
+    """Speakers without a role take turns as the user and the assistant. The last turn of a pair answers."""
+    before = Role.SYSTEM
+    for turn in turns:
+        if turn.role == Role.UNKNOWN:
+            # A user turn that only system prompts precede would end no episode.
+            opens_with_target = before == Role.SYSTEM and turn.ends_episode
+            answers = (before == Role.USER or opens_with_target) if is_dialogue else turn is turns[-1]
+            turn.role = Role.ASSISTANT if answers else Role.USER
+        before = turn.role
+
+
+def _give_weights(turns: list[ExportedTurn], assistant_only: bool) -> None:
+    """Hosted services take weights on the assistant's turns alone, so others have one only if they must."""
+    has_spoken = False
+    for turn in turns:
+        if turn.role == Role.ASSISTANT:
+            turn.weight = int(turn.ends_episode)
+        elif turn.role == Role.USER and has_spoken and not (assistant_only or turn.ends_episode):
+            turn.weight = 0
+        has_spoken |= turn.role != Role.SYSTEM
+
+
+def _keep_apart(turns: list[ExportedTurn]) -> None:
+    """Two speakers of one role need names, or their turns would be read back as one."""
+    for before, turn in pairwise(turns):
+        is_speech = turn.role != Role.TOOL and not (before.calls or turn.calls)
+        if is_speech and (before.role, before.name, before.weight) == (turn.role, turn.name, turn.weight):
+            turn.name = f"{turn.name or turn.role.name.lower()}_2"
+
+
+def _give_call_ids(turns: list[ExportedTurn]) -> None:
+    """An id for each call that has none. A result that names no call answers the first one that is open."""
+    unanswered: deque[str] = deque()
+    made = (f"call{number:05}" for number in range(1, 10**9))  # Mistral takes nine letters or digits
+    for turn in turns:
+        if turn.calls:
+            for call in turn.calls:
+                call["id"] = call["id"] or next(made)
+            unanswered = deque(call["id"] for call in turn.calls)
+        elif turn.role == Role.TOOL:
+            if turn.call_id and turn.call_id in unanswered:
+                unanswered.remove(turn.call_id)
+            elif not turn.call_id:
+                turn.call_id = unanswered.popleft() if unanswered else next(made)

@@ -1,0 +1,131 @@
+"""Writing an export, a block at a time."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from enum import StrEnum
+from typing import BinaryIO, NamedTuple
+
+import msgspec
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from turnmill.core.errors import UsageError
+from turnmill.dataset.blocks import load_block
+from turnmill.dataset.catalog import BlockRecord, Catalog
+from turnmill.dataset.folder import Store
+from turnmill.episodes.block import Episodes
+from turnmill.episodes.columns import READ_COLUMNS
+from turnmill.episodes.packing import TOKEN_COLUMNS
+from turnmill.storage.files import absolute, is_remote, join
+from turnmill.training.export.lines import LINE_COLUMNS, block_lines
+from turnmill.training.export.messages import hosted_obstacles, messages_record
+from turnmill.training.export.sharegpt import alternates, sharegpt_record
+from turnmill.training.export.tokens import SCHEMA, block_sequences
+from turnmill.training.tokens import require_tokenizer
+
+_SPLITS = ("train", "validation")
+_NAMES = [split + ending for split in _SPLITS for ending in (".jsonl", "-statements.jsonl", ".parquet")]
+
+
+class ExportFormat(StrEnum):
+    MESSAGES = "messages"
+    SHAREGPT = "sharegpt"
+    TOKENS = "tokens"
+
+
+class Exported(NamedTuple):
+    catalog: Catalog
+    folder: str
+    files: dict[str, Counter[str]]  # by name, what each holds
+    obstacles: Counter[str]  # the lines of `messages` that have each of `hosted_obstacles`
+
+
+def export_dataset(path: str, format: ExportFormat, output: str, *, overwrite: bool = False) -> Exported:
+    """Write the live episodes of the last commit. A file appears only once all of them are whole."""
+    store, folder = Store(absolute(path)), absolute(output)
+    catalog = store.catalog()
+    if format is ExportFormat.TOKENS:
+        require_tokenizer(catalog.settings)
+    existing = _checked_output(store, folder, overwrite)
+    with ExitStack() as stack:
+        files = _Files(store, folder, stack)
+        for split in _SPLITS:
+            if format is ExportFormat.TOKENS:
+                _write_tokens(store, catalog, split, files)
+            else:
+                _write_lines(store, catalog, split, files, format)
+    store.files.delete(join(folder, name) for name in existing if name not in files.counts)
+    return Exported(catalog, folder, files.counts, files.obstacles)
+
+
+class _Files:
+    """Each is made when it gets its first line, since loaders refuse an empty file."""
+
+    def __init__(self, store: Store, folder: str, stack: ExitStack) -> None:
+        self._store, self._folder, self._stack = store, folder, stack
+        self._open: dict[str, BinaryIO] = {}
+        self.counts: dict[str, Counter[str]] = {}
+        self.obstacles: Counter[str] = Counter()
+
+    def __getitem__(self, name: str) -> BinaryIO:
+        if name not in self._open:
+            self._open[name] = self._stack.enter_context(self._store.files.writing(join(self._folder, name)))
+            self.counts[name] = Counter()
+        return self._open[name]
+
+
+def _checked_output(store: Store, folder: str, overwrite: bool) -> list[str]:
+    """The files of an earlier export, which this one replaces."""
+    root, own = (each if is_remote(each) else os.path.realpath(each) for each in (store.root, folder))
+    if join(own, "").startswith(join(root, "")):
+        raise UsageError(
+            f"{folder} is in the dataset, where `turnmill remove` would miss it. Name another folder."
+        )
+    if store.files.stat(folder):
+        raise UsageError(f"The output {folder} is a file. Name a folder.")
+    existing = [name for name in _NAMES if store.files.stat(join(folder, name))]
+    if existing and not overwrite:
+        raise UsageError(
+            f"{folder} holds {', '.join(existing)} already. Pass --overwrite, or name a new folder."
+        )
+    return existing
+
+
+def _blocks(
+    store: Store, catalog: Catalog, split: str, *columns: str
+) -> Iterator[tuple[BlockRecord, Episodes]]:
+    records = (record for record in catalog.blocks_of(split) if record.kept)
+    return ((record, load_block(store, record, columns, catalog.settings)) for record in records)
+
+
+def _write_lines(store: Store, catalog: Catalog, split: str, files: _Files, format: ExportFormat) -> None:
+    for _, block in _blocks(store, catalog, split, *LINE_COLUMNS):
+        for line in block_lines(block):
+            name, counts = f"{split}.jsonl", line.counts()
+            if line.is_statement:
+                name, counts = f"{split}-statements.jsonl", Counter(lines=1, episodes=1)
+                record = {"text": line.turns[0].text}
+            elif format is ExportFormat.MESSAGES:
+                record = messages_record(line)
+                files.obstacles.update(hosted_obstacles(line))
+            elif not alternates(record := sharegpt_record(line)):
+                counts.update(out_of_turn=1, flagged=-counts["flagged"], repeats=-counts["repeats"])
+            files[name].write(msgspec.json.encode(record) + b"\n")
+            files.counts[name].update(counts)
+
+
+def _write_tokens(store: Store, catalog: Catalog, split: str, files: _Files) -> None:
+    if not catalog.episodes(split):
+        return
+    name = f"{split}.parquet"
+    with pq.ParquetWriter(files[name], SCHEMA, compression="zstd") as writer:
+        counts = files.counts[name]
+        for record, block in _blocks(store, catalog, split, *READ_COLUMNS, *TOKEN_COLUMNS):
+            counts["episodes"] += record.kept
+            for table in filter(len, block_sequences(block, record.ids())):
+                writer.write_table(table)
+                sizes = pc.list_value_length(table["input_ids"])
+                counts.update(lines=len(table), tokens=pc.sum(sizes).as_py())
+                counts["longest"] = max(counts["longest"], pc.max(sizes).as_py())
