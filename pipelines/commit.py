@@ -15,7 +15,7 @@ from turnmill.dataset.catalog import Catalog, ShardRecord
 from turnmill.dataset.folder import Draft, Store
 from turnmill.dataset.recipe import Recipe, require_same_recipes
 from turnmill.dataset.shards import all_shards
-from turnmill.dedupe.overlap.items import read_items
+from turnmill.dedupe.items import read_items
 from turnmill.episodes.tokenizer import with_tokenizer_checked
 from turnmill.exposure.measure import is_measured
 from turnmill.exposure.pairs import possible_pairs

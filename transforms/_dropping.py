@@ -16,9 +16,9 @@ from turnmill.commit.readmission import plan_copies, plan_reopening, with_copies
 from turnmill.config.overlap import OverlapSettings
 from turnmill.core.arrays import Records
 from turnmill.dataset.folder import Draft, Store
+from turnmill.dedupe.candidates import BAND, CANDIDATE, Thresholds, find_candidates, likeliest
 from turnmill.dedupe.duplicates import Duplicates
 from turnmill.dedupe.filter import DROP, CrossBlockFilter, by_block
-from turnmill.dedupe.overlap.candidates import BAND, CANDIDATE, Thresholds, find_candidates, likeliest
 from turnmill.dedupe.quotas import ContinuationCap, SourceBudget
 from turnmill.episodes.outcomes import Outcome
 from turnmill.transforms._common import FanOut, ForEach, RunTasks, flat_map, map_each, record_metrics

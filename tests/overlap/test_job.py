@@ -14,7 +14,7 @@ from turnmill.commit.verify import find_damage, unscreened_leaks
 from turnmill.config.overlap import OverlapSettings, Screening
 from turnmill.core.errors import UsageError
 from turnmill.dataset.folder import Store
-from turnmill.dedupe.overlap.items import read_items
+from turnmill.dedupe.items import read_items
 from turnmill.pipelines.commands.exposure import exposure
 from turnmill.storage.files import Files
 

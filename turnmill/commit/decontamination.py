@@ -19,10 +19,10 @@ from turnmill.core.arrays import Flags, offsets_of, values
 from turnmill.core.errors import UsageError
 from turnmill.dataset.catalog import BlockRecord, Catalog, StoredFile
 from turnmill.dataset.folder import STAGING, Draft, Store, checksum
-from turnmill.dedupe.overlap.drops import drops_of_holders, usable
-from turnmill.dedupe.overlap.items import Items, index_of, read_items
-from turnmill.dedupe.overlap.protected import RUN, ItemIndex
-from turnmill.dedupe.overlap.similarity import SHINGLE_COLUMNS, sketches_of
+from turnmill.dedupe.filter import drops_of_holders, usable
+from turnmill.dedupe.items import Items, index_of, read_items
+from turnmill.dedupe.protected import RUN, ItemIndex
+from turnmill.dedupe.similarity import SHINGLE_COLUMNS, sketches_of
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.storage.files import Files

@@ -20,7 +20,7 @@ from turnmill.dataset.catalog import StoredFile
 from turnmill.dataset.folder import STAGING, Draft
 from turnmill.dataset.retiring import retire
 from turnmill.dataset.tables import encode_tables
-from turnmill.dedupe.overlap.drops import drops_of_stages, usable
+from turnmill.dedupe.filter import drops_of_stages, usable
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 

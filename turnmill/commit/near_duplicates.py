@@ -20,16 +20,15 @@ from turnmill.core.blocks import stacked
 from turnmill.dataset.catalog import BlockRecord
 from turnmill.dataset.folder import Draft
 from turnmill.dataset.tables import decode_tables, encode_tables
-from turnmill.dedupe.filter import by_block, rows_of
-from turnmill.dedupe.overlap.candidates import (
+from turnmill.dedupe.candidates import (
     CANDIDATE,
     SKETCH,
     Thresholds,
+    band_count,
     bands_of,
 )
-from turnmill.dedupe.overlap.drops import drops_of_matches, usable
-from turnmill.dedupe.overlap.minhash import band_count
-from turnmill.dedupe.overlap.similarity import SHINGLE_COLUMNS, confirm, shingle_sets, sketches_of
+from turnmill.dedupe.filter import by_block, drops_of_matches, rows_of, usable
+from turnmill.dedupe.similarity import SHINGLE_COLUMNS, confirm, shingle_sets, sketches_of
 from turnmill.episodes.outcomes import Outcome
 
 # The conversation at `place` is wanted by the block with the number `asker`.

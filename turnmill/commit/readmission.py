@@ -20,8 +20,7 @@ from turnmill.dataset.blocks import COUNT_COLUMNS, load_block, save_block, save_
 from turnmill.dataset.catalog import BlockRecord, StoredFile
 from turnmill.dataset.folder import STAGING, Draft
 from turnmill.dedupe.duplicates import OPENING_COLUMNS, opens_training
-from turnmill.dedupe.filter import BlockInfo, by_block, rows_of
-from turnmill.dedupe.overlap.drops import usable
+from turnmill.dedupe.filter import BlockInfo, by_block, rows_of, usable
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 

@@ -23,9 +23,9 @@ from turnmill.dataset.folder import CATALOG, JOB, Draft, Store
 from turnmill.dataset.funnel import funnel_sums
 from turnmill.dataset.parquet import episodes_digest, manifest_steps, numbered_blocks
 from turnmill.dataset.plans import load_whole_plan
+from turnmill.dedupe.candidates import BAND, CANDIDATE, Thresholds, find_candidates, likeliest
 from turnmill.dedupe.duplicates import Duplicates
 from turnmill.dedupe.filter import by_block, rows_of
-from turnmill.dedupe.overlap.candidates import BAND, CANDIDATE, Thresholds, find_candidates, likeliest
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.planning.rows import Gaps

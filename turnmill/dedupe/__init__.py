@@ -1,1 +1,1 @@
-"""Choosing which episodes stay, by comparing their fingerprints across all blocks."""
+"""Choosing which episodes stay: duplicates, quotas, near-duplicates and protected items."""

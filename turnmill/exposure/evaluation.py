@@ -12,8 +12,8 @@ from turnmill.core.arrays import Ints, Records, offsets_of, ranges, records, sli
 from turnmill.dataset.blocks import load_block
 from turnmill.dataset.catalog import BlockRecord
 from turnmill.dataset.retiring import unerased_ids
-from turnmill.dedupe.overlap.items import index_of, read_items
-from turnmill.dedupe.overlap.protected import ItemIndex
+from turnmill.dedupe.items import index_of, read_items
+from turnmill.dedupe.protected import ItemIndex
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.windows import Windows

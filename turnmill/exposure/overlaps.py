@@ -15,8 +15,8 @@ from turnmill.core.fingerprints import contents_of
 from turnmill.dataset.blocks import load_block
 from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.folder import Store
-from turnmill.dedupe.overlap.drops import NOTE_SCHEMA, usable
-from turnmill.dedupe.overlap.similarity import CONTENT_COLUMNS
+from turnmill.dedupe.filter import NOTE_SCHEMA, usable
+from turnmill.dedupe.similarity import CONTENT_COLUMNS
 from turnmill.episodes.outcomes import Outcome
 from turnmill.exposure.view import QUOTED, Answer, quoted
 

@@ -13,7 +13,7 @@ from turnmill.core.blocks import Role
 from turnmill.core.hashes import is_among
 from turnmill.core.ledger import NO_LOSS_BY
 from turnmill.dataset.blocks import load_block
-from turnmill.dedupe.overlap.drops import NOTE_SCHEMA
+from turnmill.dedupe.filter import NOTE_SCHEMA
 from turnmill.episodes.outcomes import DROP_REASONS, Outcome
 from turnmill.exposure.block import TEXT_COLUMNS, BlockExposure
 from turnmill.exposure.overlaps import Location, overlaps_of

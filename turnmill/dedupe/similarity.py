@@ -23,8 +23,7 @@ from turnmill.core.arrays import (
 )
 from turnmill.core.blocks import Conversations, Earlier
 from turnmill.core.fingerprints import combine, contents_of, openings, text_digests
-from turnmill.dedupe.overlap.candidates import SKETCH, Thresholds, ranks_of
-from turnmill.dedupe.overlap.minhash import shingles_of, signatures_of
+from turnmill.dedupe.candidates import SKETCH, Thresholds, ranks_of, shingles_of, signatures_of
 
 # What the functions here read of a block.
 CONTENT_COLUMNS = ("digest",)

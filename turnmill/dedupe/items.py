@@ -15,7 +15,7 @@ from turnmill.core.arrays import offsets_of, run_sums, slices_by_weight, string_
 from turnmill.core.blocks import Conversations, Kind, Role, Rows, stacked
 from turnmill.core.errors import ShardError, UsageError
 from turnmill.core.terminal import excerpt
-from turnmill.dedupe.overlap.protected import ItemIndex
+from turnmill.dedupe.protected import ItemIndex
 from turnmill.reading import Span, find_shards, read_spans
 from turnmill.reading.deciding import decided
 from turnmill.storage.files import Files
