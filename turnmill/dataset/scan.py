@@ -1,0 +1,103 @@
+"""The one loop over a commit's stored files: several at a time, in order, and in bounded memory.
+
+Stored files never change, so a catalog is a snapshot. Threads suffice, because reading, decompressing and
+Arrow's kernels all release the interpreter's lock.
+"""
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from turnmill.core.arrays import Ints
+from turnmill.dataset.blocks import load_block
+from turnmill.dataset.catalog import BlockRecord, Catalog
+from turnmill.dataset.folder import Store
+from turnmill.dataset.retiring import unerased_ids
+from turnmill.episodes.block import Episodes
+from turnmill.episodes.outcomes import Outcome
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Beyond this many threads, the Python between the kernels is the limit.
+_MOST_THREADS = 8
+# The weight of the files that are being read, or whose results wait for the caller.
+_WEIGHT_IN_FLIGHT = 64 << 20
+
+
+@dataclass(frozen=True)
+class ScannedBlock:
+    """A stored block, with the columns that a scan asked for."""
+
+    number: int  # its index among the catalog's blocks
+    record: BlockRecord
+    block: Episodes
+
+    @cached_property
+    def ends(self) -> Ints:
+        """The turns in which the episodes with an id end: the kept ones, and retired ones that have text."""
+        return self.block.rows(Outcome.KEPT, Outcome.RETIRED)
+
+    @cached_property
+    def ids(self) -> Ints:
+        """The id of the episode at each of the `ends`."""
+        return unerased_ids(self.record)
+
+    @cached_property
+    def rows(self) -> Ints:
+        """The row that holds each of those episodes. With packing, this needs the column `row`."""
+        if not self.record.rows:
+            return self.ids
+        return self.record.first_row + self.block.per_turn("row")[self.ends].astype(np.int64)
+
+
+def scan(
+    store: Store,
+    catalog: Catalog,
+    work: Callable[[ScannedBlock], Result],
+    columns: Collection[str] | None = None,
+    *,
+    only: Callable[[BlockRecord], object] | Iterable[int] | None = None,
+) -> Iterator[Result]:
+    """What `work` makes of each block, in the catalog's order. It is called from several threads at once.
+
+    A block has the named columns, or all of them. `only` chooses blocks, by a test of their records or by
+    their numbers, and no other block is read. A caller that has found what it sought may just stop.
+    """
+    records, settings = catalog.blocks, catalog.settings
+    if callable(only):
+        only = [number for number, record in enumerate(records) if only(record)]
+
+    def visit(number: int) -> Result:
+        record = records[number]
+        return work(ScannedBlock(number, record, load_block(store, record, columns, settings)))
+
+    numbers = range(len(records)) if only is None else sorted(set(only))
+    return in_parallel(visit, numbers, lambda number: records[number].weight)
+
+
+def in_parallel(
+    work: Callable[[Item], Result], items: Iterable[Item], weight: Callable[[Item], int]
+) -> Iterator[Result]:
+    """`map` in threads, for stored files of any kind. An item's `weight` is about the bytes that it loads."""
+    threads = min(pa.cpu_count(), _MOST_THREADS)
+    pool = ThreadPoolExecutor(threads, "turnmill-scan")
+    pending: deque[tuple[Future[Result], int]] = deque()
+    try:
+        for item in items:
+            own = weight(item)
+            while pending and (
+                len(pending) > threads or own + sum(each for _, each in pending) > _WEIGHT_IN_FLIGHT
+            ):
+                yield pending.popleft()[0].result()
+            pending.append((pool.submit(work, item), own))
+        while pending:
+            yield pending.popleft()[0].result()
+    finally:
+        pool.shutdown(cancel_futures=True)
