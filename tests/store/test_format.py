@@ -1,5 +1,10 @@
-"""A dataset that was stored in format 1 opens, whole, and keeps its batch order. Never rebuild it."""
+"""Datasets that releases stored open, whole, and keep their batch order. Never rebuild them.
 
+`format_2` is in chat format, of model-written text. It got a late row, and then lost a customer and a
+conversation to `remove`.
+"""
+
+import json
 import shutil
 from pathlib import Path
 
@@ -12,13 +17,15 @@ from turnmill.dataset.folder import Store
 
 
 @pytest.fixture
-def out(tmp_path):
-    return shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "out")
+def out(tmp_path, request):
+    return shutil.copytree(Path(__file__).parent / getattr(request, "param", "format_1"), tmp_path / "out")
 
 
+@pytest.mark.parametrize("out", ["format_1", "format_2"], indirect=True)
 def test_it_is_whole_and_its_plan_gives_its_manifests(out, tmp_path):
     assert find_damage(Store(str(out)), Store(str(out)).catalog()) == []
-    data, episodes = turnmill.open_dataset(str(out), cache=str(tmp_path / "cache")), read_rows(out)
+    data = turnmill.open_dataset(str(out), cache=str(tmp_path / "cache"))
+    episodes = {row["episode_id"]: row for row in read_rows(out)}
     assert [row for batch in data.batches() for row in batch.to_pylist()] == [
         episodes[slot["episode_id"]] | {"is_padding": slot["is_padding"]}
         for slot in read_rows(out, "manifests")
@@ -48,3 +55,33 @@ def test_its_conversations_are_sketched_for_a_new_rule(out, tmp_path):
     assert (read_pairs(out), catalog.counts["near_duplicate"]) == (before, 3)
     assert all(block.sketches for block in catalog.blocks)
     assert find_damage(Store(str(out)), catalog) == []
+
+
+@pytest.mark.parametrize("out", ["format_2"], indirect=True)
+def test_format_2_takes_an_append_and_keeps_out_what_was_removed(out, tmp_path):
+    before, plans = read_rows(out), Store(str(out)).catalog().plans
+    maps = chat("Do you sell maps", "On the first floor", "And globes", "No")
+    known, new = chat("Is the shop open", "Until six"), chat("Any rope", "Ten metres")
+    write_messages(tmp_path / "chats/bob.jsonl", [known, new, maps], customer="bob")
+    write_messages(tmp_path / "chats/mia.jsonl", [chat("It is me again", "Hello")], customer="mia")
+    rows = [("r1", 2, "user", "Still refused"), ("r1", 3, "assistant", "Sorry"), ("r2", 2, "user", "Thanks")]
+    (tmp_path / "rows").mkdir()
+    (tmp_path / "rows/new.jsonl").write_text(
+        "".join(
+            json.dumps({"conversation_id": name, "turn": turn, "role": role, "text": text, "customer": ""})
+            + "\n"
+            for name, turn, role, text in [*rows, ("r2", 3, "assistant", "You are welcome")]
+        )
+    )
+    sources = [
+        {"path": tmp_path / name, "keep": ["customer"], "split": "train"} for name in ("chats", "rows")
+    ]
+    catalog = build(sources, out, episodes={"format": "chat"})
+    after = read_rows(out)
+    assert after[: len(before)] == before
+    assert [row["completion"][0]["content"] for row in after[len(before) :]] == [
+        "Ten metres",
+        "You are welcome",
+    ]
+    assert [each.id for each in catalog.plans[:-1]] == [each.id for each in plans]
+    assert (catalog.format_version, find_damage(Store(str(out)), catalog)) == (3, [])

@@ -3,8 +3,10 @@ import shutil
 
 import pytest
 
+import turnmill
 from tests.building import build, random_conversations, write_messages
 from turnmill.commit.verify import find_damage
+from turnmill.dataset import reader_files
 from turnmill.dataset.folder import Store
 
 
@@ -77,6 +79,13 @@ def test_broken_rules_are_named(out, edit, words, tune):
     tune(VERIFIED_TURNS_AT_ONCE=100)
     edit_catalog(out, edit)
     assert words in damage(out)
+
+
+def test_it_fails_where_the_reader_does(out, tmp_path, monkeypatch):
+    monkeypatch.setattr(reader_files, "READ_COLUMNS", ("source",))
+    with pytest.raises(KeyError):
+        turnmill.open_dataset(out, cache=tmp_path / "cache")
+    assert "open_dataset cannot read the train episodes from id 0 on" in damage(out)
 
 
 def test_a_commit_made_meanwhile_is_no_damage(logs, tmp_path):

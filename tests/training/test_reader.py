@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 from tests.training.samples import build_sample, manifest_steps, read_table, records, write_records
 from turnmill import TurnmillError, open_dataset
+from turnmill.dataset import reader_files
 from turnmill.pipelines.cli import app
-from turnmill.training import snapshot
 
 
 def ids(table):
@@ -159,14 +159,14 @@ def test_an_open_reader_outlasts_appends_compaction_and_overwriting(tmp_path, tu
 
 @pytest.mark.slow
 def test_a_commit_while_the_cache_is_filled_does_no_harm(tmp_path, monkeypatch):
-    output, load = build_sample(tmp_path), snapshot.load_block
+    output, load = build_sample(tmp_path), reader_files.load_block
 
     def overwritten_first(*arguments):
-        monkeypatch.setattr(snapshot, "load_block", load)
+        monkeypatch.setattr(reader_files, "load_block", load)
         build_sample(tmp_path, overwrite=True, episodes={"max_context_turns": 1})
         return load(*arguments)
 
-    monkeypatch.setattr(snapshot, "load_block", overwritten_first)
+    monkeypatch.setattr(reader_files, "load_block", overwritten_first)
     data = open_dataset(output)
     assert data.episodes(range(data.count())) == read_table(output)
 

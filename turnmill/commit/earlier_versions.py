@@ -79,7 +79,7 @@ def _retire_changed(stored: StoredBlock, listed: StoredFile) -> Numbered:
         return stored.info.number, stored.record
     record, block = retire(stored.record, stored.load(COUNT_COLUMNS), changed, stored.commit)
     outcomes = np.where(changed & ~block.has_outcome(*_LASTING), Outcome.REPLACED, block.per_turn("outcome"))
-    block = block.with_outcomes(outcomes.astype(np.uint8), block.turns["duplicate_of"]).valid_only(~changed)
+    block = block.with_outcomes(outcomes.astype(np.uint8)).valid_only(~changed)
     return stored.info.number, save_outcomes(stored.store, record, block)
 
 

@@ -92,8 +92,9 @@ def write_derived_files(store: Store, catalog: Catalog) -> None:
     """Bring the files with fixed names in line with the catalog, from which they follow."""
     for name, data in stale_derived_files(store, catalog).items():
         store.files.write(store.path(name), data)
-    if catalog.format_version < FORMAT_VERSION:
-        store.files.delete([store.path(CATALOG_COPY)])  # that of a commit which was given up
+    if catalog.format_version < FORMAT_VERSION and (committed := store.find(CATALOG)):
+        # A commit that was given up may have left its own copy, and an older format is not encoded again.
+        store.files.write(store.path(CATALOG_COPY), committed)
     if not catalog.report:
         store.files.delete(map(store.path, (REPORT, SUMMARY)))  # those of a dataset that this one replaces
 

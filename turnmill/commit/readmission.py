@@ -164,6 +164,6 @@ def _copy(stored: StoredBlock, turns: Ints) -> Copied:
     )
     return (
         stored.info.number,
-        save_outcomes(stored.store, stored.record, block.with_outcomes(left, block.turns["duplicate_of"])),
+        save_outcomes(stored.store, stored.record, block.with_outcomes(left)),
         save_block(stored.store, copy.select(copy.owns(Outcome.KEPT)), "train", stored.commit),
     )

@@ -23,6 +23,8 @@ from turnmill.dataset.folder import CATALOG, JOB, Draft, Store
 from turnmill.dataset.funnel import funnel_sums
 from turnmill.dataset.parquet import episodes_digest, manifest_steps, numbered_blocks
 from turnmill.dataset.plans import load_whole_plan
+from turnmill.dataset.reader_files import ReaderFile, blocks_by_file, encode_file
+from turnmill.dataset.tables import decode_tables
 from turnmill.dedupe.candidates import BAND, CANDIDATE, Thresholds, find_candidates, likeliest
 from turnmill.dedupe.duplicates import Duplicates
 from turnmill.dedupe.filter import by_block, rows_of
@@ -40,7 +42,8 @@ def find_damage(store: Store, catalog: Catalog) -> list[str]:
     for stored in dict.fromkeys(catalog.files()):
         with _noting_damage(store, catalog, problems):
             store.get(stored)
-    for check in () if problems else (_block_problems, _near_leak_problems, _manifest_problems):
+    checks = _block_problems, _near_leak_problems, _manifest_problems, _reader_problems
+    for check in () if problems else checks:
         with _noting_damage(store, catalog, problems):
             problems += check(store, catalog)
     return [*problems, *_folder_problems(store, catalog), *_count_problems(catalog)]
@@ -168,6 +171,21 @@ def _manifest_problems(store: Store, catalog: Catalog) -> Iterator[str]:
         lines = pq.read_table(pa.BufferReader(store.get(stored)))
         if not lines.filter(~later.holds(values(lines["episode_id"]))).equals(plan.manifest(*steps)):
             yield f"{stored.path} does not match the plan."
+
+
+def _reader_problems(store: Store, catalog: Catalog) -> Iterator[str]:
+    """Build each file of the reader's cache in memory, and read its first and last episode and row."""
+    for run in (*blocks_by_file(catalog, "train"), *blocks_by_file(catalog, "validation")):
+        try:
+            file = ReaderFile(run[0], decode_tables(encode_file(store, catalog, run)))
+            file.episodes(file.ids_at(np.array([0, -1])))
+            if catalog.settings.pack:
+                file.token_rows(run[0].first_row + file.index().sorted_rows[[0, -1]], Gaps())
+        except Damaged:
+            raise
+        except Exception as error:
+            split, first = run[0].split, run[0].first_id
+            yield f"open_dataset cannot read the {split} episodes from id {first:,} on: {error!r}."
 
 
 def _folder_problems(store: Store, catalog: Catalog) -> list[str]:

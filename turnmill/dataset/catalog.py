@@ -19,7 +19,7 @@ from turnmill.episodes.outcomes import Outcome
 from turnmill.planning import Plan
 from turnmill.planning.rows import Gaps, Retirement
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class StoredFile(Struct, frozen=True, omit_defaults=True):

@@ -27,7 +27,7 @@ def retire(
         outcomes[turns & is_kept] = Outcome.RETIRED if record.split == "train" else Outcome.REPLACED
     if record.split == "train":
         record = _noted(record, block, turns, commit, erase)
-    return record, block.with_outcomes(outcomes, block.turns["duplicate_of"])
+    return record, block.with_outcomes(outcomes)
 
 
 def unerased_ids(record: BlockRecord) -> Ints:

@@ -96,5 +96,7 @@ class Episodes(Conversations):
         sizes: Ints = np.maximum(windows.total(lengths + 1) - 1, 0) + lengths[windows.target]
         return sizes
 
-    def with_outcomes(self, outcomes: NDArray[Any], duplicate_of: pa.Array | pa.ChunkedArray) -> Self:
-        return replace(self, turns=with_columns(self.turns, outcome=outcomes, duplicate_of=duplicate_of))
+    def with_outcomes(self, outcomes: NDArray[Any], duplicate_of: pa.Array | None = None) -> Self:
+        """The block with these outcomes. Without `duplicate_of`, that column stays as it is."""
+        named = {} if duplicate_of is None else {"duplicate_of": duplicate_of}
+        return replace(self, turns=with_columns(self.turns, outcome=outcomes, **named))
