@@ -93,9 +93,9 @@ def build(
     ).after
 
 
-def remove(output, where=(), conversations=(), shards=(), source=None):
+def remove(output, where=(), conversations=(), shards=(), source=None, from_step=None):
     selector = Selector.of(list(where), list(conversations), list(shards), source)
-    return removal.remove(str(output), selector, lambda *_: True)
+    return removal.remove(str(output), selector, lambda *_: True, from_step)
 
 
 def read_rows(output, folder="episodes/train"):
