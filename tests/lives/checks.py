@@ -83,7 +83,9 @@ class Replay:
         steps, seen = self.plans[plan], Exposure(self.output, plan)
         step = self.rng.choice([len(steps), self.rng.randint(0, len(steps))])
         times = Counter(each for batch in steps[:step] for each in batch)
-        findable = [each for each, (_, owner) in self.episodes.items() if owner not in erased_conversations]
+        findable = [
+            each for each, (_, owner) in self.episodes.items() if owner.lower() not in erased_conversations
+        ]
         retired = [each for each in findable if each not in self.live]
         for number in {self.rng.choice(each) for each in (findable, retired) if each}:
             (_, text), conversation = self.episodes[number]

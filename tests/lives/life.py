@@ -109,7 +109,7 @@ class Life:
 
     def remove_conversation(self):
         _, conversation = self.replay.episodes[self.rng.choice(sorted(self.replay.live))]
-        self.model.remove_conversation(conversation)
+        self.model.remove_conversation(conversation.lower())
         self._remove(conversations=[conversation])
 
     def remove_shard(self):
@@ -122,6 +122,8 @@ class Life:
         self._start_again(rebuild=True)
 
     def overwrite(self):
+        """Chats may now go by their ticket, which is their id in capitals."""
+        self.sources["chats"]["fields"] = self.rng.choice([{}, {"id": "ticket"}])
         self._start_again(overwrite=True)
 
     def _episode_settings(self):
