@@ -19,7 +19,7 @@ from turnmill.pipelines.commands.run import run
 from turnmill.pipelines.commands.show import show
 from turnmill.pipelines.commands.verify import verify
 from turnmill.pipelines.commands.watch import watch
-from turnmill.pipelines.logs import is_debugging, set_up_logging
+from turnmill.pipelines.process import is_debugging, set_up_logging
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -18,7 +18,7 @@ from turnmill.dataset.shards import all_shards
 from turnmill.dedupe.items import read_items
 from turnmill.episodes.tokenizer import with_tokenizer_checked
 from turnmill.exposure.measure import is_measured
-from turnmill.exposure.pairs import possible_pairs
+from turnmill.exposure.pool import possible_pairs
 from turnmill.pipelines.batch import add_to_dataset
 from turnmill.pipelines.runners import LostContact, Runner
 from turnmill.sources.changes import gone_shards

@@ -1,9 +1,11 @@
 """The command's entry point. It owns its process, so it sets what a library must leave alone."""
 
 import gc
+import logging
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -95,3 +97,22 @@ def _reuse_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def is_debugging() -> bool:
+    return bool(os.environ.get("TURNMILL_DEBUG"))
+
+
+def set_up_logging() -> None:
+    """Keep Beam's log off the terminal. Call it before importing Beam, which would set up its own."""
+    if is_debugging():
+        logging.basicConfig(level=logging.INFO)
+    else:
+        logging.basicConfig(handlers=[logging.NullHandler()])
+        threading.excepthook = _print_own_failures
+
+
+def _print_own_failures(failure: threading.ExceptHookArgs) -> None:
+    """Beam's threads fail too when their job does, and may outlive it. The job's error gives the cause."""
+    if failure.thread and failure.thread.name.startswith("turnmill-"):
+        threading.__excepthook__(failure)

@@ -8,8 +8,7 @@ import apache_beam as beam
 from turnmill.core.arrays import Records
 from turnmill.core.errors import UsageError
 from turnmill.dataset.measures import Pool
-from turnmill.exposure.pairs import plain_pairs
-from turnmill.exposure.pool import PAIR, PairRouter, Pairs, add_pools, count_bucket
+from turnmill.exposure.pool import PAIR, PairRouter, Pairs, add_pools, count_bucket, plain_pairs
 from turnmill.exposure.summary import pool_table, sightings_of
 from turnmill.transforms._common import flat_map, map_each, record_metrics
 from turnmill.transforms._exchange import Exchange, Group

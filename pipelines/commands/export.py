@@ -8,7 +8,7 @@ import typer
 from turnmill.core.terminal import console, plain
 from turnmill.exposure.report.wording import counted
 from turnmill.pipelines.commands.arguments import Dataset
-from turnmill.pipelines.display.parts import new_table
+from turnmill.pipelines.commands.display import new_table
 from turnmill.training.export import Exported, ExportFormat, export_dataset
 
 

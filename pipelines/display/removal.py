@@ -14,7 +14,7 @@ from turnmill.dataset.folder import Store
 from turnmill.dataset.plans import load_plan
 from turnmill.exposure.report.wording import counted
 from turnmill.exposure.view import View
-from turnmill.pipelines.display.parts import print_table
+from turnmill.pipelines.commands.display import print_table
 
 _EXAMPLES, _STEPS = 10, 12
 

@@ -20,7 +20,7 @@ from apache_beam.runners.runner import PipelineRunner
 
 from turnmill.core.errors import TurnmillError, unpack_error
 from turnmill.core.terminal import say
-from turnmill.pipelines.logs import is_debugging
+from turnmill.pipelines.process import is_debugging
 from turnmill.pipelines.runners.wheel import build_wheel
 from turnmill.transforms._beam_internals import EmbeddedRunner
 

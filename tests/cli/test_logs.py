@@ -3,7 +3,7 @@ import sys
 
 FAILING_THREADS = """
 import threading
-from turnmill.pipelines.logs import set_up_logging
+from turnmill.pipelines.process import set_up_logging
 
 set_up_logging()
 for name in ("read_grpc_client_inputs", "turnmill-lease"):

@@ -15,7 +15,7 @@ from turnmill.core.blocks import with_columns
 from turnmill.core.errors import UsageError
 from turnmill.core.hashes import in_order
 from turnmill.dataset.folder import Store
-from turnmill.exposure.block import BlockExposure
+from turnmill.exposure.view import BlockExposure
 
 HOSTILE = "\x1b[2J[red]\u202eabc"
 

@@ -19,8 +19,7 @@ from tests.reference import pool_histogram
 from turnmill.config import ExposureSettings
 from turnmill.core.errors import UsageError
 from turnmill.core.hashes import in_order
-from turnmill.exposure.pairs import possible_pairs
-from turnmill.exposure.pool import PAIR, PairRouter, Pairs, add_pools, count_bucket
+from turnmill.exposure.pool import PAIR, PairRouter, Pairs, add_pools, count_bucket, possible_pairs
 from turnmill.storage.files import Files
 from turnmill.transforms import CountPool
 

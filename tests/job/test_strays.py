@@ -1,7 +1,7 @@
 """A program's own output, lying among its logs, is no training data."""
 
 from tests.building import build, chat, read_pairs, write_messages
-from turnmill.pipelines.display.outcome import print_funnel
+from turnmill.pipelines.commands.run import print_funnel
 
 OUTPUT = (
     b"nohup: ignoring input\nServing on port 8000\nWARNING: the cache is cold, and this is slow\nEpoch 1: 4"

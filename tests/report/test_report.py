@@ -15,12 +15,10 @@ from turnmill import Exposure
 from turnmill.config import BatchSettings, ExposureSettings
 from turnmill.core.terminal import excerpt
 from turnmill.dataset.folder import Draft, Store
-from turnmill.exposure.report import charts
-from turnmill.exposure.report.page import write_report
+from turnmill.exposure.report.page import coverage, write_report
 from turnmill.exposure.sample import sample_texts
-from turnmill.exposure.statistics import DuplicateGroup, Statistics
+from turnmill.exposure.statistics import FIELD_VALUES, DuplicateGroup, Statistics, Totals
 from turnmill.exposure.texts import HeavyHitters
-from turnmill.exposure.totals import FIELD_VALUES, Totals
 from turnmill.planning import Plan, segment_for
 
 
@@ -148,9 +146,9 @@ def test_thousands_of_sources_and_fields_leave_it_small(tmp_path):
 def test_the_coverage_of_a_large_mixture_is_drawn_closely(tune):
     runs = [("often", 30_000), ("seldom", 90_000)]
     plan = Plan((segment_for(BatchSettings(epochs=3), runs, {"often": 2.5, "seldom": 0.25}),))
-    exact = charts.coverage(plan)
+    exact = coverage(plan)
     tune(EXACTLY_CHARTED_EPISODES=1000)
-    sampled = charts.coverage(plan)
+    sampled = coverage(plan)
     assert (exact.is_estimate, sampled.is_estimate) == (False, True)
     exact_points, points = ([*map(float, re.split("[ ,]", each.points))] for each in (exact, sampled))
     assert points == pytest.approx(exact_points, abs=1.5)

@@ -7,8 +7,8 @@ import pytest
 from tests.building import build, chat, write_messages
 from turnmill.dataset.folder import Store
 from turnmill.exposure.sample import Sentence, recurring_sentences, sample_texts
+from turnmill.pipelines.commands.run import print_outcome
 from turnmill.pipelines.commit import RunResult
-from turnmill.pipelines.display.outcome import print_outcome
 
 SIGN_OFF = "Your satisfaction is our top priority."
 

@@ -100,7 +100,7 @@ def test_repeated_runs_leave_no_threads_or_files(tmp_path, monkeypatch):
 
 
 ENDLESS = """
-from turnmill.pipelines.logs import set_up_logging
+from turnmill.pipelines.process import set_up_logging
 
 set_up_logging()
 

@@ -13,8 +13,8 @@ from turnmill.dataset.folder import Store
 from turnmill.dataset.plans import load_plan
 from turnmill.exposure.evaluation import evaluation_exposure
 from turnmill.exposure.lookups import conversation_exposure, episode_exposure, phrase_exposure, text_exposure
+from turnmill.exposure.statistics import Totals, total_columns
 from turnmill.exposure.summary import summarize
-from turnmill.exposure.totals import Totals, total_columns
 from turnmill.exposure.view import Answer, View
 from turnmill.storage.files import absolute
 

@@ -17,10 +17,9 @@ from turnmill.core.originals import ORIGINAL_ID, has_value
 from turnmill.core.patterns import checked_pattern, matching
 from turnmill.core.strings import WHITE_SPACE
 from turnmill.dataset.blocks import load_block
-from turnmill.exposure.block import TEXT_COLUMNS, BlockExposure
 from turnmill.exposure.rejected import rejects_matching, rejects_of_conversation, rejects_with_text
 from turnmill.exposure.turns import PLACE, REASONS, STATUSES, Describer, Status, statuses
-from turnmill.exposure.view import LISTED, Answer, View, block_of_episode
+from turnmill.exposure.view import LISTED, TEXT_COLUMNS, Answer, BlockExposure, View, block_of_episode
 
 # A block's number, the block, and which of its turns or conversations were asked for.
 _Matches = tuple[int, BlockExposure, Flags]

@@ -18,13 +18,18 @@ from turnmill.dataset.catalog import BlockRecord, Catalog, StoredFile
 from turnmill.dataset.folder import Draft, Store, signature
 from turnmill.dataset.measures import Measures
 from turnmill.dataset.plans import plan_of_rows
-from turnmill.exposure.block import BlockExposure
-from turnmill.exposure.pairs import episode_pairs, pair_columns, possible_pairs
-from turnmill.exposure.pool import Cohorts, PairRouter, count_bucket
+from turnmill.exposure.pool import (
+    Cohorts,
+    PairRouter,
+    count_bucket,
+    episode_pairs,
+    pair_columns,
+    possible_pairs,
+)
 from turnmill.exposure.sample import TextSample
-from turnmill.exposure.statistics import Statistics
+from turnmill.exposure.statistics import Statistics, total_columns
 from turnmill.exposure.texts import USES, HeavyHitters, frequent_texts, showings_by_slot, top_of_bucket
-from turnmill.exposure.totals import total_columns
+from turnmill.exposure.view import BlockExposure
 from turnmill.planning import Plan
 from turnmill.storage.files import Files
 

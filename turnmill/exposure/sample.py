@@ -23,7 +23,7 @@ from turnmill.core.strings import trim
 from turnmill.dataset.catalog import BlockRecord, Catalog
 from turnmill.dataset.folder import Store
 from turnmill.dataset.plans import plan_of_rows
-from turnmill.exposure.block import TEXT_COLUMNS, BlockExposure
+from turnmill.exposure.view import TEXT_COLUMNS, BlockExposure
 
 # Phone numbers and IP addresses are too often a shop's or a server's to be worth a warning.
 _COUNTED: tuple[KindName, ...] = ("email", "card", "secret")

@@ -12,7 +12,7 @@ import numpy as np
 from turnmill.core.arrays import Flags, Ints, Records, bucket_count, buckets_of, changes, records, split_by
 from turnmill.core.hashes import SLOTS, in_order, slots_of
 from turnmill.episodes.outcomes import Outcome
-from turnmill.exposure.block import BlockExposure
+from turnmill.exposure.view import BlockExposure
 
 USES = ("as_continuation", "as_context")
 _COUNTS = ("episodes", *USES)

@@ -15,9 +15,8 @@ from turnmill.core.ledger import NO_LOSS_BY
 from turnmill.dataset.blocks import load_block
 from turnmill.dedupe.filter import NOTE_SCHEMA
 from turnmill.episodes.outcomes import DROP_REASONS, Outcome
-from turnmill.exposure.block import TEXT_COLUMNS, BlockExposure
 from turnmill.exposure.overlaps import Location, overlaps_of
-from turnmill.exposure.view import Answer, View, quoted
+from turnmill.exposure.view import TEXT_COLUMNS, Answer, BlockExposure, View, quoted
 
 PLACE = ("source", "conversation_id", "shard", "record", "split")
 _COLUMNS = ("id", "source", "shard", "record", "key", "check", "masked", *TEXT_COLUMNS, *NOTE_SCHEMA.names)

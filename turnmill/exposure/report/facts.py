@@ -17,11 +17,11 @@ from turnmill.dataset.folder import Store
 from turnmill.dataset.measures import Measures
 from turnmill.dataset.plans import load_plan
 from turnmill.episodes.token_use import TokenSummary
-from turnmill.exposure.block import TEXT_COLUMNS
 from turnmill.exposure.sample import TextSample
 from turnmill.exposure.statistics import DuplicateGroup, Statistics
 from turnmill.exposure.summary import summarize
 from turnmill.exposure.texts import LISTED, TEXT, USES, HeavyHitters, most_shown
+from turnmill.exposure.view import TEXT_COLUMNS
 from turnmill.planning import Plan
 
 _DUPLICATE_GROUPS = 8

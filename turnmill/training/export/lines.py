@@ -1,5 +1,6 @@
 """Episodes as conversations with loss flags, which is how other trainers take them."""
 
+import re
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,6 +16,13 @@ from turnmill.episodes.outcomes import Outcome
 
 _TURN_COLUMNS = ("role", "name", "text", "reasoning", "calls", "call_id")
 LINE_COLUMNS = ("kind", "tools", "skipped", *_TURN_COLUMNS)
+
+_HOSTED_NAME = re.compile(r"[A-Za-z0-9_-]+")
+
+_SPEAKERS = {Role.SYSTEM: "system", Role.USER: "human", Role.ASSISTANT: "gpt", Role.TOOL: "observation"}
+_ASKING, _ANSWERING = ("human", "observation"), ("gpt", "function_call")
+# LLaMA-Factory puts this between the results of parallel calls.
+_BETWEEN_RESULTS = "\n</tool_response>\n<tool_response>\n"
 
 
 @dataclass
@@ -122,3 +130,91 @@ def _give_call_ids(turns: list[ExportedTurn]) -> None:
                 unanswered.remove(turn.call_id)
             elif not turn.call_id:
                 turn.call_id = unanswered.popleft() if unanswered else next(made)
+
+
+def messages_record(line: Line) -> dict[str, Any]:
+    """The line in OpenAI's chat format, which axolotl and hosted fine-tuning take."""
+    tools = {"tools": msgspec.Raw(line.tools)} if line.tools else {}
+    return {"messages": [*map(_openai_message, line.turns)], **tools}
+
+
+def hosted_obstacles(line: Line) -> list[str]:
+    """What the line needs, and OpenAI's or Together's format has no place for."""
+    spoken = [turn for turn in line.turns if turn.role != Role.SYSTEM]
+    found = {
+        "reasoning": any(turn.reasoning for turn in spoken),
+        "an assistant that speaks first": spoken[0].role == Role.ASSISTANT,
+        "a weight on a user's turn": any(turn.role == Role.USER and turn.weight == 0 for turn in spoken),
+        "a name that is not ASCII letters, digits, _ and -": any(
+            turn.name and not _HOSTED_NAME.fullmatch(turn.name) for turn in line.turns
+        ),
+    }
+    return [obstacle for obstacle, is_found in found.items() if is_found]
+
+
+def _openai_message(turn: ExportedTurn) -> dict[str, Any]:
+    message = {
+        "role": turn.role.name.lower(),
+        "name": turn.name,
+        "reasoning_content": turn.reasoning,
+        "content": turn.text,
+        "tool_calls": [*map(_openai_call, turn.calls)] or None,
+        "tool_call_id": turn.call_id if turn.role == Role.TOOL else None,
+        "weight": turn.weight,
+    }
+    return {key: value for key, value in message.items() if value is not None}
+
+
+def _openai_call(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = call["arguments"]
+    # Arguments that were not an object are stored as they were written.
+    text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+    return {"id": call["id"], "type": "function", "function": {"name": call["name"], "arguments": text}}
+
+
+def sharegpt_record(line: Line) -> dict[str, Any]:
+    """The line in ShareGPT, as LLaMA-Factory defines it. That has no ids: a result follows its call."""
+    messages: list[dict[str, Any]] = []
+    for message in map(_sharegpt_message, _results_in_order(line.turns)):
+        before = messages[-1]["from"] if messages else "system"
+        if message["from"] == before == "observation":
+            messages[-1]["value"] += _BETWEEN_RESULTS + message["value"]
+            continue
+        if message["from"] in _ANSWERING and before == "system":
+            # The format has no place for an assistant that speaks first.
+            messages.append({"from": "human", "value": ""})
+        messages.append(message)
+    # A column that a config names must be in every line.
+    return {"conversations": messages, "tools": line.tools or ""}
+
+
+def alternates(record: dict[str, Any]) -> bool:
+    """Whether it asks and answers in turn, to the end. LLaMA-Factory skips any other conversation."""
+    speakers = [message["from"] for message in record["conversations"]]
+    speakers = speakers[speakers[0] == "system" :]
+    is_paired = len(speakers) % 2 == 0
+    return is_paired and all(each in (_ASKING, _ANSWERING)[n % 2] for n, each in enumerate(speakers))
+
+
+def _results_in_order(turns: list[ExportedTurn]) -> list[ExportedTurn]:
+    """Without ids, the results of parallel calls must come in the order of the calls."""
+    keys, places, run = [], dict[str | None, int](), 0
+    for number, turn in enumerate(turns):
+        if turn.role != Role.TOOL:
+            places, run = {call["id"]: place for place, call in enumerate(turn.calls)}, number
+        keys.append((run, places.get(turn.call_id, len(places)) if turn.role == Role.TOOL else -1))
+    return [turns[number] for number in sorted(range(len(turns)), key=keys.__getitem__)]
+
+
+def _sharegpt_message(turn: ExportedTurn) -> dict[str, Any]:
+    speaker, value = _SPEAKERS[turn.role], turn.text
+    if turn.calls:
+        calls = [{"name": call["name"], "arguments": call["arguments"]} for call in turn.calls]
+        called = msgspec.json.encode(calls if len(calls) > 1 else calls[0]).decode()
+        speaker, value = "function_call", f"{value}<tool_call>{called}</tool_call>" if value else called
+    if turn.reasoning:
+        value = f"<think>\n{turn.reasoning}\n</think>\n\n{value}"
+    optional = {"name": turn.name, "reasoning": turn.reasoning, "weight": turn.weight}
+    return {"from": speaker, "value": value} | {
+        key: each for key, each in optional.items() if each is not None
+    }

@@ -19,9 +19,14 @@ from turnmill.episodes.block import Episodes
 from turnmill.episodes.columns import READ_COLUMNS
 from turnmill.episodes.packing import TOKEN_COLUMNS
 from turnmill.storage.files import absolute, is_remote, join
-from turnmill.training.export.lines import LINE_COLUMNS, block_lines
-from turnmill.training.export.messages import hosted_obstacles, messages_record
-from turnmill.training.export.sharegpt import alternates, sharegpt_record
+from turnmill.training.export.lines import (
+    LINE_COLUMNS,
+    alternates,
+    block_lines,
+    hosted_obstacles,
+    messages_record,
+    sharegpt_record,
+)
 from turnmill.training.export.tokens import SCHEMA, block_sequences
 from turnmill.training.tokens import require_tokenizer
 

@@ -1,26 +1,42 @@
-"""Exposure at a step as a whole, for people: the plan, the pool and the totals."""
+"""What several commands print: tables, findings, the plan and its tokens."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import msgspec
+from rich import box
 from rich.table import Table
 
 from turnmill.config import EpisodeSettings
 from turnmill.core.terminal import console, excerpt
 from turnmill.episodes.token_use import TokenSummary
 from turnmill.exposure.report.tokens import token_table
-from turnmill.exposure.report.warnings import wasted_tokens
+from turnmill.exposure.report.warnings import Finding
 from turnmill.exposure.report.wording import counted, how_often, percentile_words, share
-from turnmill.pipelines.display.parts import print_findings, print_table
 
-_COUNTS, _VALUES = 12, 20
-_AMOUNTS = ("episodes", "seen", "showings", "bytes_shown", "tokens_shown")
+_COUNTS = 12
 
 
-def print_summary(summary: dict[str, Any]) -> None:
-    """Print what `turnmill.exposure.summary.summarize` gives."""
-    print_plan(summary)
-    _print_pool(summary["pool"])
+def new_table(texts: Sequence[str], numbers: Sequence[str] = ()) -> Table:
+    """Columns of text, and then of numbers. A cell that is too wide folds, and is never cut short."""
+    table = Table(box=box.SIMPLE)
+    for name in texts:
+        table.add_column(name, overflow="fold")
+    for name in numbers:
+        table.add_column(name, justify="right", overflow="fold")
+    return table
+
+
+def print_table(texts: Sequence[str], numbers: Sequence[str], rows: Iterable[Iterable[str]]) -> None:
+    table = new_table(texts, numbers)
+    for row in rows:
+        table.add_row(*row)
+    console().print(table)
+
+
+def print_findings(findings: Iterable[Finding]) -> None:
+    for headline, advice, setting, _, quote in findings:
+        console().print(f"{headline}. Setting: {setting}", style="bold")
+        console().print(advice + (f" {excerpt(quote, 300)}" if quote else ""), end="\n\n")
 
 
 def print_plan(summary: dict[str, Any]) -> None:
@@ -55,24 +71,6 @@ def print_plan(summary: dict[str, Any]) -> None:
     console().print(lines)
 
 
-def print_totals(answer: dict[str, Any], settings: EpisodeSettings) -> None:
-    console().print(f"At step {answer['step']:,} of {answer['total_steps']:,}, in plan {answer['plan']}")
-    for heading, rows in (("source", answer["source"]), ("role", answer["role"]), *answer["fields"].items()):
-        # Packed episodes share their tokens, so the sum of their lengths is not what a model is fed.
-        amounts = [name for name in _AMOUNTS if name in rows[0] and not (settings.pack and "tokens" in name)]
-        lines = []
-        for row in rows[:_VALUES]:
-            value = "(no value)" if row["value"] is None else excerpt(row["value"], 60)
-            lines.append([value, *(f"{row[name]:,}" for name in amounts)])
-        print_table([excerpt(heading, 40)], [name.replace("_", " ") for name in amounts], lines)
-        if len(rows) > _VALUES:
-            console().print(f"These are the {_VALUES} most shown of {len(rows):,}. --json lists them all.")
-    if "tokens" in answer:
-        tokens = msgspec.convert(answer["tokens"], TokenSummary)
-        print_tokens(tokens, settings, with_showings=True)
-        print_findings(wasted_tokens(tokens.total, settings))
-
-
 def print_tokens(summary: TokenSummary, settings: EpisodeSettings, *, with_showings: bool = False) -> None:
     headings, lines = token_table(summary, settings, with_showings=with_showings)
     # The two columns of showings get a table of their own, since a terminal is too narrow for all.
@@ -87,22 +85,3 @@ def print_tokens(summary: TokenSummary, settings: EpisodeSettings, *, with_showi
 def _showings(shown: dict[str, int]) -> str:
     counts = [f"{how_often(int(times))}: {episodes:,}" for times, episodes in shown.items()]
     return "; ".join(counts if len(counts) <= _COUNTS else [*counts[: _COUNTS - 1], "…", counts[-1]])
-
-
-def _print_pool(pool: dict[str, Any]) -> None:
-    out, pairs = console(), sum(pool["histogram"])
-    if not pairs:
-        out.print("\nPool: no cell has two or more candidates.\n")
-        return
-    out.print(
-        f"\nPool: {pool['cells']:,} cells have two or more candidates, "
-        f"{pool['mean_candidates']:.2f} on average. "
-        f"A pair is carried by c = {pool['mean_count']:.3f} training episodes on average, "
-        f"and {share(pool['never_shown_share'])} of pairs are never shown."
-    )
-    rows = []
-    for c, count in enumerate(pool["histogram"]):
-        means = (f"{pool[key][c]:.2f}" if count else "-" for key in ("sightings", "sightings_by_epoch_end"))
-        label = f"{c}+" if c == len(pool["histogram"]) - 1 else str(c)
-        rows.append([label, f"{count:,}", share(count, pairs), *means])
-    print_table([], ["c", "pairs", "share", "sightings so far", "by the epoch's end"], rows)
