@@ -3,7 +3,7 @@
 from turnmill.transforms._coders import BlockCoder
 from turnmill.transforms.accumulate import AccumulateEpisodes
 from turnmill.transforms.assemble import AssembleConversations
-from turnmill.transforms.cleaning import Drop, Mask, NoLoss, Replace, SystemPrompt
+from turnmill.transforms.cleaning import Drop, Mask, NoLoss, Only, Replace, SystemPrompt
 from turnmill.transforms.dedupe import DedupeEpisodes
 from turnmill.transforms.exposure import MeasureExposure
 from turnmill.transforms.filters import EpisodeRows, FilterConversations, FilterEpisodes
@@ -33,6 +33,7 @@ __all__ = [
     "MeasureExposure",
     "MergeSpeakerTurns",
     "NoLoss",
+    "Only",
     "OpenDataset",
     "PlanBatches",
     "ReadConversations",

@@ -33,6 +33,16 @@ class Drop(ApplySteps):
         super().__init__([{"drop": conditions}])
 
 
+class Only(ApplySteps):
+    """Drops each conversation that lacks a certain turn: `Only(where={"reward": 1})`.
+
+    Metrics: "dropped by NAME".
+    """
+
+    def __init__(self, **conditions: Any) -> None:
+        super().__init__([{"only": conditions}])
+
+
 class NoLoss(ApplySteps):
     """Keeps certain turns as context only: `NoLoss(role="assistant", shorter_than=3)`."""
 

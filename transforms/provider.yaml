@@ -7,6 +7,7 @@
     Mask: turnmill.transforms.Mask
     Replace: turnmill.transforms.Replace
     Drop: turnmill.transforms.Drop
+    Only: turnmill.transforms.Only
     NoLoss: turnmill.transforms.NoLoss
     SystemPrompt: turnmill.transforms.SystemPrompt
     MapConversations: turnmill.transforms.MapConversations

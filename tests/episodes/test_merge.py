@@ -5,6 +5,7 @@ from tests.building import SPEAKERS, block_of, random_conversations
 from turnmill.cleaning.merge import merge_speaker_turns
 from turnmill.cleaning.steps.dicts import conversation_dicts
 from turnmill.cleaning.text import turn_texts
+from turnmill.episodes.formats import in_format
 
 
 def texts(*messages):
@@ -16,11 +17,12 @@ def says(role, content, **more):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_merging_equals_the_reference(seed):
+def test_merging_in_text_format_equals_the_reference(seed):
     conversations = random_conversations(seed, 200, speakers=[*SPEAKERS, None])
     block = merge_speaker_turns(
         block_of({"messages": [says(*each) for each in turns]} for turns in conversations)
     )
+    block = in_format(block, "text")
     expected = [[text for _, text in reference.merged(turns)] for turns in conversations]
     assert [[turn["text"] for turn in each["turns"]] for each in conversation_dicts(block)] == expected
     counts = block.ledger.counts

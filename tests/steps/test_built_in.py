@@ -42,6 +42,20 @@ def test_replace_rewrites_a_role_and_the_turns_are_merged_again():
     assert said(after(steps, records)) == [[("user", "Hi"), ("assistant", "ok\n--\nShop #1 and #22")]]
 
 
+@pytest.mark.parametrize(
+    ("step", "kept"),
+    [
+        ({"only": {"where": {"reward": 1}}}, ["1", "1.0"]),
+        ({"drop": {"where": {"reward": 0}}}, ["1", "1.0", "None"]),
+        ({"drop": {"where": {"reward": [0, None]}}}, ["1", "1.0"]),
+        ({"only": {"where": {"reward": None}}}, ["None"]),
+    ],
+)
+def test_only_null_matches_a_missing_value(step, kept):
+    records = [message_records([chat(str(each), "ok")], reward=each)[0] for each in (0, 1, 1.0, None)]
+    assert [turns[0][1] for turns in said(after([step], records, ["reward"]))] == kept
+
+
 def test_replace_reaches_reasoning_and_leaves_tool_calls():
     messages = [{"role": "user", "content": "colour"}, CALL | {"reasoning_content": "a colour"}]
     block = after([{"replace": {"pattern": "colour", "with": "color"}}], [{"messages": messages}])
@@ -153,6 +167,7 @@ transforms:
   - {type: Mask, config: {kinds: [email]}}
   - {type: Replace, config: {pattern: colour, with: color}}
   - {type: Drop, config: {matches: spam}}
+  - {type: Only, config: {matches: color}}
   - {type: NoLoss, config: {shorter_than: 2}}
   - {type: SystemPrompt, config: {text: Be kind.}}
 """
@@ -160,19 +175,26 @@ transforms:
 
 @pytest.mark.parametrize("in_yaml", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_each_step_is_a_transform(in_yaml):
-    records = message_records([chat("I am a@example.com", "ok", "colour?", "Any colour"), chat("spam", "no")])
+    records = message_records(
+        [
+            chat("I am a@example.com", "ok", "colour?", "Any colour"),
+            chat("spam", "color"),
+            chat("so", "no way"),
+        ]
+    )
     with beam.Pipeline("FnApiRunner") as pipeline:
         blocks = pipeline | beam.Create(records) | transforms.ReadConversations()
         if in_yaml:
             from apache_beam.yaml.yaml_transform import YamlTransform  # which takes a second
 
-            names = ("Mask", "Replace", "Drop", "NoLoss", "SystemPrompt")
+            names = ("Mask", "Replace", "Drop", "Only", "NoLoss", "SystemPrompt")
             blocks |= YamlTransform(CHAIN, providers={name: getattr(transforms, name) for name in names})
         else:
             blocks |= (
                 transforms.Mask(kinds=["email"])
                 | transforms.Replace("colour", "color")
                 | transforms.Drop(matches="spam")
+                | transforms.Only(matches="color")
                 | transforms.NoLoss(shorter_than=2)
                 | transforms.SystemPrompt("Be kind.")
             )

@@ -10,8 +10,9 @@ from operator import itemgetter
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from turnmill.cleaning.merge import continues_turn, keep_turns, merge_speaker_turns
+from turnmill.cleaning.merge import continues_reply, continues_turn, keep_turns, merge_speaker_turns
 from turnmill.cleaning.row_rules import MAY_BE_LATE, RowStatus, SortedRows, ledger_of_dropped, row_statuses
 from turnmill.config import Source
 from turnmill.core import tuning
@@ -27,6 +28,7 @@ from turnmill.core.arrays import (
     run_offsets,
     runs_of,
     values,
+    whole,
 )
 from turnmill.core.blocks import (
     CONVERSATION_SCHEMA,
@@ -37,6 +39,7 @@ from turnmill.core.blocks import (
     Earlier,
     Kind,
     Place,
+    Role,
     Rows,
     labels,
     table_of,
@@ -46,6 +49,7 @@ from turnmill.core.fingerprints import combine, text_digests
 from turnmill.core.ledger import Ledger
 from turnmill.core.limits import MAX_UTTERANCES
 from turnmill.core.originals import ORIGINAL_ID, ORIGINAL_PREFIX
+from turnmill.core.strings import trim
 from turnmill.core.terminal import excerpt
 from turnmill.reading.problems import blaming, refuse_too_many
 
@@ -54,6 +58,11 @@ from turnmill.reading.problems import blaming, refuse_too_many
 HISTORY = np.dtype(
     [("identity", "<u8"), ("validation", "?"), ("earlier", "i1"), ("kept_from", "<i4"), ("is_alike", "?")]
 )
+
+# A column that the rows of formats 1 and 2 lack. Their chat format kept a reply's text and calls apart.
+_JOINS_REPLIES = "joins_replies"
+# A column of the conversations: true where the stored version that one extends was made in that way.
+HAS_PARTED_REPLIES = "has_parted_replies"
 
 # A row's `arrival` packs its part, its block and its row, which orders the rows of one commit.
 _ROW_BITS, _BLOCK_BITS = 24, 16
@@ -86,7 +95,8 @@ def stamp_rows(rows: Rows, source: Source, commit: int) -> pa.Table:
     first = ((rows.place.part << _BLOCK_BITS) + rows.place.block) << _ROW_BITS
     identity = identities_of(table, source)
     stamps = {"commit": np.full(len(table), commit), "arrival": first + np.arange(len(table))}
-    return with_columns(table, identity=identity, **stamps, **{MAY_BE_LATE: np.ones(len(table), np.bool_)})
+    flags = dict.fromkeys((MAY_BE_LATE, _JOINS_REPLIES), np.ones(len(table), np.bool_))
+    return with_columns(table, identity=identity, **stamps, **flags)
 
 
 def refuse_overlong(pieces: Sequence[pa.Table]) -> None:
@@ -171,6 +181,9 @@ def assemble_conversations(home_block: int, rows: pa.Table, source: Source) -> C
         "kind": np.full(len(sizes), Kind.DIALOGUE, np.int8),
         "size": sizes.astype(np.int32),
     }
+    is_old = ~values(rows["is_new"])
+    if (is_parted := is_old & values(rows[_JOINS_REPLIES].is_null())).any():
+        columns[HAS_PARTED_REPLIES] = ~run_any(is_old & ~is_parted, offsets_of(sizes))
     fields = [
         name for name in rows.column_names if name.removeprefix(ORIGINAL_PREFIX).startswith(FIELD_PREFIX)
     ]
@@ -182,7 +195,7 @@ def assemble_conversations(home_block: int, rows: pa.Table, source: Source) -> C
         Place(*divmod(home_block, 1 << _BLOCK_BITS)),
         source,
     )
-    block = _without_split_turns(block, ~values(rows["is_new"]))
+    block = _without_split_turns(block, is_old)
     extended = block.per_conversation("identity")[block.per_conversation("earlier") != Earlier.UNSEEN]
     return replace(block, ledger=ledger + Ledger(extended=tuple(extended.tolist())) + _recounts(block, rows))
 
@@ -200,9 +213,19 @@ def _without_split_turns(block: Conversations, is_old: Flags) -> Conversations:
     committed = block.per_turn("committed").copy()
     if committed[is_old].all():
         return block
-    old_turns = run_offsets(~continues_turn(keep_turns(block, is_old)))
+    old_turns = run_offsets(~_may_continue(keep_turns(block, is_old)))
     committed[is_old] = ~run_any(~committed[is_old], old_turns)[owners(old_turns)]
     return replace(block, turns=with_columns(block.turns, committed=committed))
+
+
+def _may_continue(block: Conversations) -> Flags:
+    """The rows that either format may have joined to the one before, or put in its place."""
+    is_result = block.per_turn("role") == Role.TOOL
+    is_empty = is_result & values(pc.equal(trim(whole(block.turns["text"])), ""))
+    continues = continues_reply(block) | is_empty | (is_result & ~changes(is_result))
+    continues[~is_empty] |= continues_turn(keep_turns(block, ~is_empty))
+    within: Flags = continues & (block.position > 0)
+    return within
 
 
 def _recounts(block: Conversations, rows: pa.Table) -> Ledger:

@@ -1,7 +1,11 @@
-"""Trimming utterances, and merging those that one speaker says in a row."""
+"""Trimming utterances, and merging those that one speaker says in a row.
+
+Tool calls stay apart and results stay as they were logged, since the formats differ on them.
+"""
 
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -9,6 +13,7 @@ import pyarrow.compute as pc
 from turnmill.core.arrays import (
     Flags,
     Ints,
+    changed_where,
     changes,
     offsets_of,
     run_offsets,
@@ -19,7 +24,10 @@ from turnmill.core.arrays import (
 )
 from turnmill.core.blocks import Conversations, Kind, Role, Turns, label_codes, with_columns
 from turnmill.core.ledger import Count
+from turnmill.core.marks import with_marks
 from turnmill.core.strings import WHITE_SPACE, trim
+from turnmill.reading.messages.tool_calls import decoded_arguments
+from turnmill.reading.values import as_json
 
 
 def merge_speaker_turns(block: Conversations) -> Turns:
@@ -33,7 +41,7 @@ def merge_again(block: Turns) -> Turns:
 
 
 def _merge(block: Conversations, is_counted: bool) -> Turns:
-    spoken = drop_empty_turns(block)
+    spoken = trim_turns(block)
     opens = ~continues_turn(spoken)
     # What an earlier commit read was counted then.
     new = ~spoken.per_turn("committed")
@@ -45,19 +53,46 @@ def _merge(block: Conversations, is_counted: bool) -> Turns:
         Count.MERGED: np.count_nonzero(new & ~opens),
         Count.TURNS: np.count_nonzero(new & opens) - (utterances if is_counted else 0),
     }
-    merged = spoken if opens.all() else _with_turns(spoken, _joined(spoken.turns, opens), opens)
+    merged = join_turns(spoken, opens)
     return Turns(merged.conversations, merged.turns, **block.about(ledger=block.ledger.plus(counts)))
 
 
-def drop_empty_turns(block: Conversations) -> Conversations:
-    text, reasoning = trim(whole(block.turns["text"])), whole(block.turns["reasoning"])
-    said = np.diff(string_offsets(text)) > 0
+def trim_turns(block: Conversations) -> Conversations:
+    """Trim the turns and drop the empty ones, except for tool results. Decode the arguments of calls."""
+    given, reasoning = whole(block.turns["text"]), whole(block.turns["reasoning"])
+    is_result = block.per_turn("role") == Role.TOOL
+    text = pc.if_else(is_result, given, trim(given)) if is_result.any() else trim(given)
     if reasoning.null_count < len(reasoning):
         reasoning = _null_if_empty(trim(reasoning))
-        said |= values(reasoning.is_valid())
-    said |= values(block.turns["calls"].is_valid())
+    block = with_decoded_arguments(block)
     block = replace(block, turns=with_columns(block.turns, text=text, reasoning=reasoning))
-    return block if said.all() else keep_turns(block, said)
+    stays = is_result | is_said(block.turns)
+    return block if stays.all() else keep_turns(block, stays)
+
+
+def is_said(turns: pa.Table) -> Flags:
+    """The trimmed turns that have text, reasoning or a call."""
+    said: Flags = np.diff(string_offsets(whole(turns["text"]))) > 0
+    return said | values(turns["reasoning"].is_valid()) | values(turns["calls"].is_valid())
+
+
+def with_decoded_arguments(block: Conversations) -> Conversations:
+    """Readers do not decode them, since `remove` knows a conversation by its calls as they were read."""
+    calls = whole(block.turns["calls"])
+    if calls.null_count == len(calls):
+        return block
+    has_text = values(pc.match_substring(calls, '"arguments":"').fill_null(False))
+    if (decoded := changed_where(calls, has_text, _decoded_calls)).equals(calls):
+        return block
+    return replace(with_marks(block), turns=with_columns(block.turns, calls=decoded))
+
+
+def _decoded_calls(calls: pa.Array) -> pa.Array:
+    lists = map(msgspec.json.decode, calls.to_pylist())
+    decoded = (
+        [call | {"arguments": decoded_arguments(call["arguments"])} for call in each] for each in lists
+    )
+    return pa.array(map(as_json, decoded), pa.string())
 
 
 def keep_turns(block: Conversations, chosen: Flags) -> Conversations:
@@ -77,6 +112,19 @@ def continues_turn(block: Conversations) -> Flags:
     return continues
 
 
+def continues_reply(block: Conversations) -> Flags:
+    """The turns that chat format joins to the one before: the assistant's, of one name and one flag."""
+    is_reply = block.per_turn("role") == Role.ASSISTANT
+    keys = (block.owner, is_reply, _folded(block.turns["name"]), block.per_turn("masked"))
+    continues: Flags = is_reply & ~changes(*keys)
+    return continues
+
+
+def join_turns(block: Conversations, opens: Flags) -> Conversations:
+    """The block with one turn for each run that begins where `opens` is true."""
+    return block if opens.all() else _with_turns(block, _joined(block.turns, opens), opens)
+
+
 def _folded(column: pa.ChunkedArray) -> Ints:
     """A number for each label, equal where they are equal trimmed and without case; -1 for none."""
     codes, names = label_codes(column)
@@ -88,11 +136,12 @@ def _folded(column: pa.ChunkedArray) -> Ints:
 def _joined(turns: pa.Table, opens: Flags) -> pa.Table:
     """One row for each run, which takes what it does not join from its first utterance."""
     offsets = run_offsets(opens)
-    rest = turns.drop_columns(["text", "reasoning", "committed"])
+    rest = turns.drop_columns(["text", "reasoning", "calls", "committed"])
     return with_columns(
         pa.table({name: _filtered(whole(rest[name]), opens) for name in rest.column_names}),
         text=_join_runs(whole(turns["text"]), offsets),
         reasoning=_null_if_empty(_join_runs(whole(turns["reasoning"]), offsets)),
+        calls=_join_calls(whole(turns["calls"]), opens),
         # A turn that has grown since the last commit is a new turn.
         committed=whole(turns["committed"]).take(offsets[1:] - 1),
     ).select(turns.column_names)
@@ -103,13 +152,20 @@ def _filtered(column: pa.Array, chosen: Flags) -> pa.Array:
     return column[: np.count_nonzero(chosen)] if column.null_count == len(column) else column.filter(chosen)
 
 
-def _join_runs(strings: pa.Array, offsets: Ints) -> pa.Array:
+def _join_calls(calls: pa.Array, opens: Flags) -> pa.Array:
+    if calls.null_count == len(calls):
+        return _filtered(calls, opens)
+    listed = _null_if_empty(_join_runs(pc.utf8_slice_codeunits(calls, 1, -1), run_offsets(opens), ","))
+    return pc.binary_join_element_wise("[", listed, "]", "")
+
+
+def _join_runs(strings: pa.Array, offsets: Ints, separator: str = " ") -> pa.Array:
     if strings.null_count == len(strings):
         return strings[: len(offsets) - 1]
     present = np.diff(string_offsets(strings)) > 0
     if not present.all():
         strings, offsets = strings.filter(present), offsets_of(present)[offsets]
-    return pc.binary_join(pa.ListArray.from_arrays(offsets.astype(np.int32), strings), " ")
+    return pc.binary_join(pa.ListArray.from_arrays(offsets.astype(np.int32), strings), separator)
 
 
 def _null_if_empty(strings: pa.Array) -> pa.Array:

@@ -16,7 +16,7 @@ from turnmill.sources.parts import Part, ReadPlan
 from turnmill.sources.rebuild_input import StoredPart, stored_contents
 
 # The settings of a source that apply after it is read.
-_APPLIED_LATER = ("keep", "split", "max_conversations", "roles")
+_APPLIED_LATER = ("keep", "split", "max_conversations", "roles", "tools")
 
 
 def rebuild_start(config: Config, catalog: Catalog | None) -> Catalog:
@@ -126,6 +126,7 @@ def _has_rows(catalog: Catalog, source: str) -> bool:
 def _counts_that_stay(catalog: Catalog, source: str) -> dict[str, int]:
     """Stored rows are put in order again, so all that was counted from there on goes."""
     counts = Counter(catalog.sources[source].counts)
+    del counts[Count.CALLS_WITHOUT_TOOLS]
     if _has_rows(catalog, source):
         counts[Count.RECORDS_USED.value] += counts.pop(Count.LATE, 0) + counts.pop(Count.REPEATED_ROWS, 0)
         _, utterances, conversations, *_ = funnel_sums(counts)

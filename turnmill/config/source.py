@@ -1,12 +1,14 @@
 """One source: where its shards are, and how to read them."""
 
+import json
+import os
 import re
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import PurePosixPath
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PrivateAttr, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from turnmill.config.base import Names
 from turnmill.config.code import Function
@@ -14,7 +16,30 @@ from turnmill.config.private_names import hidden_labels, hidden_paths
 from turnmill.config.reading import Reading
 from turnmill.config.steps import Steps, StepSettings
 from turnmill.config.stream import PubSub, for_messages
-from turnmill.storage.files import absolute
+from turnmill.storage.files import Files, absolute
+
+
+def _definitions(given: Any, info: ValidationInfo) -> str:
+    """The JSON of a list of tools, which is given as a file, as a list, or as that JSON."""
+    name = "it"
+    try:
+        if isinstance(given, str) and given.lstrip().startswith("[{"):
+            given = json.loads(given)
+        elif isinstance(given, str | os.PathLike):
+            name = absolute(os.fspath(given), (info.context or {}).get("folder", ""))
+            given = json.loads(Files().read(name))
+    except OSError as error:
+        raise ValueError(f"cannot read {name}: {error.strerror or error}.") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{name} is not valid JSON: {error}.") from None
+    listed = given.get("tools") if isinstance(given, dict) else given
+    if not (listed and isinstance(listed, list) and all(each and isinstance(each, dict) for each in listed)):
+        raise ValueError(f"{name} should hold a list of tool definitions, like the `tools` of a request.")
+    return json.dumps(listed, ensure_ascii=False, separators=(",", ":"))
+
+
+# The definitions themselves, so that they reach every worker, and a dataset can tell when they change.
+Tools = Annotated[str, BeforeValidator(_definitions)]
 
 
 class Source(Reading):
@@ -27,6 +52,7 @@ class Source(Reading):
     skip: dict[str, bool | str] = Field(default_factory=dict)  # messages and records with one of these values
     roles: dict[str, Literal["user", "assistant", "system", "tool"]] = Field(default_factory=dict)
     keep: Names = ()
+    tools: Tools | None = None
     steps: Steps = ()
     split: Literal["train", "validation"] | None = None
     encoding: str = "utf-8"

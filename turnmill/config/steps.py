@@ -17,6 +17,7 @@ STEPS = {
     "mask": "turnmill.cleaning.steps.mask:MaskStep",
     "replace": "turnmill.cleaning.steps.replace:ReplaceStep",
     "drop": "turnmill.cleaning.steps.drop:DropStep",
+    "only": "turnmill.cleaning.steps.drop:OnlyStep",
     "no_loss": "turnmill.cleaning.steps.no_loss:NoLossStep",
     "system_prompt": "turnmill.cleaning.steps.system_prompt:SystemPromptStep",
     "python": "turnmill.cleaning.steps.python:PythonStep",

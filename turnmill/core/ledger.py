@@ -41,6 +41,8 @@ class Count(StrEnum):
     # Not part of a sum. Together they show a source whose assistant is called "system".
     SYSTEM_REPLIES = "system_replies"
     ASSISTANT_TURNS = "assistant_turns"
+    # Nor is this: in chat format, the replies that call a tool in a conversation that defines none.
+    CALLS_WITHOUT_TOOLS = "calls_without_tools"
 
 
 # The reasons for rejecting a single episode, whose conversation is still stored.

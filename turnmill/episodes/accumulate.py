@@ -7,15 +7,17 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from turnmill.cleaning.merge import drop_empty_turns
+from turnmill.cleaning.merge import trim_turns
 from turnmill.cleaning.text import turn_texts
 from turnmill.config import EpisodeSettings, SplitSettings
 from turnmill.core.arrays import Hashes, Ints, string_offsets, values, whole
 from turnmill.core.blocks import Conversations, Earlier, Turns, table_of, with_columns
 from turnmill.core.fingerprints import Sequences, combine, text_digests
-from turnmill.core.ledger import REFUSED, TOO_LONG, Reject
+from turnmill.core.ledger import REFUSED, TOO_LONG, Count, Reject
 from turnmill.episodes.block import EPISODE_SCHEMA, Episodes
+from turnmill.episodes.formats import in_format
 from turnmill.episodes.outcomes import Outcome
+from turnmill.episodes.results import has_unpaired
 from turnmill.episodes.split import choose_split
 from turnmill.episodes.targets import count_outcomes, find_targets, rejects_of, without_unusable
 from turnmill.episodes.tokens.fitting import fit_windows
@@ -27,8 +29,8 @@ _NO_CONTEXT_LEFT = "max_context_turns: it leaves only tool results, without thei
 def accumulate_episodes(block: Conversations, settings: EpisodeSettings, split: SplitSettings) -> Episodes:
     """Give each turn that ends an episode its window, fingerprint and first outcome."""
     if not isinstance(block, Turns):
-        block = drop_empty_turns(block)  # merging was left out, so nothing has trimmed them
-    block = without_unusable(block, settings)
+        block = trim_turns(block)  # merging was left out, so nothing has trimmed them
+    block = without_unusable(in_format(block, settings.format), settings)
     is_target = find_targets(block, settings)
     targets = np.flatnonzero(is_target)
     texts = turn_texts(block.turns)
@@ -50,11 +52,17 @@ def accumulate_episodes(block: Conversations, settings: EpisodeSettings, split: 
 
     outcomes = np.full(len(targets), Outcome.KEPT, np.uint8)
     outcomes[(contexts == continuations).all(axis=0)] = Outcome.ECHO
+    if settings.format == "chat":
+        outcomes[has_unpaired(block, windows)] = Outcome.UNPAIRED
     outcomes[list(too_long)] = Outcome.TOO_LONG
     outcomes[list(refusals)] = Outcome.REFUSED
     outcomes[(block.per_conversation("earlier") == Earlier.OVER_BUDGET)[block.owner[targets]]] = (
         Outcome.OVER_BUDGET
     )
+
+    counts = count_outcomes(block, is_target)
+    if settings.format == "chat":
+        counts[Count.CALLS_WITHOUT_TOOLS] = _calls_without_tools(block, targets[outcomes == Outcome.KEPT])
 
     per_episode = {
         "outcome": outcomes,
@@ -74,7 +82,7 @@ def accumulate_episodes(block: Conversations, settings: EpisodeSettings, split: 
         turns=with_columns(block.turns, **{name: added[name] for name in added.column_names}),
         settings=settings,
         split=split,
-        **block.about(ledger=block.ledger.plus(count_outcomes(block, is_target), rejects)),
+        **block.about(ledger=block.ledger.plus(counts, rejects)),
     )
 
 
@@ -91,6 +99,11 @@ def _committed_targets(block: Conversations, settings: EpisodeSettings) -> Ints:
         return np.flatnonzero(committed)
     flipped = replace(block, turns=with_columns(block.turns, committed=~committed))
     return np.flatnonzero(find_targets(flipped, settings))
+
+
+def _calls_without_tools(block: Conversations, targets: Ints) -> int:
+    lacks_tools = values(block.conversations["tools"].is_null())[block.owner]
+    return np.count_nonzero((lacks_tools & values(block.turns["calls"].is_valid()))[targets])
 
 
 def _per_turn(encoded: pa.Table, targets: Ints, turns: int) -> dict[str, Any]:

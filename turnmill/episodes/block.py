@@ -32,6 +32,9 @@ EPISODE_SCHEMA = pa.schema(
     ]
 )
 
+# A column of the turns, where a format has changed some: as JSON, the merged turns that each stands for.
+LOGGED = "logged"
+
 
 @dataclass(frozen=True)
 class Episodes(Conversations):

@@ -19,6 +19,7 @@ class Outcome(IntEnum):
     REMOVED = 9
     NEAR_DUPLICATE = 10
     PROTECTED = 11
+    UNPAIRED = 12  # its context has a call without a result, or a result after no reply
     RETIRED = 13  # it has a training id, and earlier plans still show it
     ERASED = 14
     REPLACED = 15  # it has no training id, and a later version or copy of its conversation stands for it
@@ -41,6 +42,9 @@ class DropReason(NamedTuple):
 # In the order in which they apply.
 DROP_REASONS = {
     Outcome.ECHO: DropReason("equal to their context", "equal to its context"),
+    Outcome.UNPAIRED: DropReason(
+        "after an unpaired call or result", "its context has a tool call or result without its other half"
+    ),
     Outcome.REMOVED: DropReason("filtered out", "filtered out"),
     Outcome.TOO_LONG: DropReason("too long", "too long", "episodes.max_tokens"),
     Outcome.REFUSED: DropReason(

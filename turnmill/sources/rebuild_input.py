@@ -34,6 +34,7 @@ from turnmill.dataset.folder import Store
 from turnmill.dataset.rejects import load_rejects
 from turnmill.dataset.shards import all_shards
 from turnmill.episodes.block import Episodes
+from turnmill.episodes.formats import as_merged
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.targets import count_outcomes
 from turnmill.reading.layouts.layout import role_key
@@ -87,18 +88,19 @@ class StoredPart(NamedTuple):
         block = _in_order(blocks, np.concatenate(places))
 
         known = {*CONVERSATION_SCHEMA.names, ORIGINAL_ID, MARK}
-        heads = block.conversations.select(
-            [name for name in block.conversations.column_names if name in known]
+        merged = as_merged(block)
+        heads = merged.conversations.select(
+            [name for name in merged.conversations.column_names if name in known]
         )
         heads = with_columns(heads, validation=pa.nulls(len(heads), pa.bool_()))
         fields = [name for name in block.turns.column_names if _field_of(name) in wanted]
-        turns = self._with_roles(block.turns.select([*TURN_SCHEMA.names, *fields]))
+        turns = self._with_roles(merged.turns.select([*TURN_SCHEMA.names, *fields]))
         if self.has_rows:
             return Conversations(heads, turns, source.name, steps_done=self.steps_done)
         counts = count_outcomes(block, ~block.has_outcome(Outcome.CONTEXT)) | {
             Count.CONVERSATIONS: len(block)
         }
-        taken_back = Ledger().plus({name: -count for name, count in counts.items()})
+        taken_back = merged.ledger.plus({name: -count for name, count in counts.items()})
         return Turns(heads, turns, source.name, taken_back, steps_done=self.steps_done)
 
     def _rejects(self, stored: StoredFile, source: str) -> Ledger:

@@ -1,9 +1,10 @@
-"""The settings by which `drop` and `no_loss` choose turns."""
+"""The settings by which `drop`, `only` and `no_loss` choose turns."""
 
 import datetime
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
+import pyarrow.compute as pc
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from turnmill.cleaning.steps.step import Step
@@ -14,6 +15,7 @@ from turnmill.core.blocks import FIELD_PREFIX, Role, Turns
 from turnmill.core.errors import UsageError
 from turnmill.core.originals import has_value
 from turnmill.core.patterns import checked_pattern, matching
+from turnmill.core.strings import trim
 
 Pattern = Annotated[str, AfterValidator(checked_pattern)]
 RoleName = Literal["user", "assistant", "system", "tool"]
@@ -36,7 +38,7 @@ Values = Annotated[tuple[str, ...], BeforeValidator(_spellings), Field(min_lengt
 
 
 class ConditionalStep(Step):
-    """A turn is chosen if it meets every condition that is given."""
+    """A turn is chosen if it meets every condition that is given. In `where`, only null matches no value."""
 
     role: RoleName | None = None
     matches: Pattern | None = None
@@ -65,7 +67,9 @@ class ConditionalStep(Step):
         if self.matches:
             chosen &= _matching_turns(block, self.matches)
         if self.shorter_than:
-            chosen &= values(block.turns["calls"].is_null())  # a tool call needs no words
+            # A tool call needs no words, and a tool may have nothing to say.
+            is_blank = values(pc.equal(trim(whole(block.turns["text"])), ""))
+            chosen &= values(block.turns["calls"].is_null()) & ~(is_blank & has_role(block, "tool"))
             chosen[chosen] = words_of(whole(block.turns["text"]).filter(chosen)).sizes < self.shorter_than
         return chosen
 

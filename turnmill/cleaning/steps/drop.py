@@ -13,3 +13,12 @@ class DropStep(ConditionalStep):
 
     def apply(self, block: Turns) -> StepOutput:
         return StepOutput(block, run_any(self.chosen_turns(block), block.offsets))
+
+
+class OnlyStep(ConditionalStep):
+    """Keeps the conversations that `drop` would drop, so one that lacks the field of a `where` goes."""
+
+    KIND, WRITES_TEXT = "only", False
+
+    def apply(self, block: Turns) -> StepOutput:
+        return StepOutput(block, ~run_any(self.chosen_turns(block), block.offsets))

@@ -84,7 +84,7 @@ class _Erasure:
         for name, tables in remaining.items():
             rows = stacked(tables)
             self._note_locations(rows, name)  # the reject of a short conversation quotes all its rows
-            yield name, Remainders(rows, self._catalog.sources[name].source, self._catalog.settings.min_turns)
+            yield name, Remainders(rows, self._catalog.sources[name].source, self._catalog.settings)
 
     def _erase_rows(self, number: int, record: RowsRecord) -> RowsRecord | None:
         if (chosen := self._selection.rows.get(number)) is None:

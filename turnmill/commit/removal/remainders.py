@@ -9,27 +9,27 @@ import pyarrow as pa
 from turnmill.cleaning.gather import earlier_states, gather_alone
 from turnmill.cleaning.merge import merge_speaker_turns
 from turnmill.cleaning.text import turn_texts
-from turnmill.config import Source
+from turnmill.config import EpisodeSettings, Source
 from turnmill.core.arrays import Flags, Hashes, Ints, Records, offsets_of, run_sums, values
 from turnmill.core.blocks import Earlier, Rows, Turns, with_columns
 from turnmill.core.fingerprints import text_digests
 from turnmill.core.ledger import Ledger
 from turnmill.episodes.block import Episodes
+from turnmill.episodes.formats import in_format
 
 
 class Remainders:
     """One source's conversations as their remaining rows give them, and how much of each is stored."""
 
-    def __init__(self, rows: pa.Table, source: Source, min_turns: int) -> None:
+    def __init__(self, rows: pa.Table, source: Source, settings: EpisodeSettings) -> None:
         rows = rows.sort_by([("commit", "ascending"), ("arrival", "ascending")])
         # These rows were counted when they were read.
-        self._block = replace(
-            merge_speaker_turns(gather_alone(Rows(rows, source.name), source)), ledger=Ledger()
-        )
+        merged = merge_speaker_turns(gather_alone(Rows(rows, source.name), source))
+        self._block = replace(in_format(merged, settings.format), ledger=Ledger())
         self._digests = text_digests(turn_texts(self._block.turns))
         self._identities = self._block.per_conversation("identity")
         sizes = np.diff(self._block.offsets)
-        self._usable = np.where(sizes >= min_turns, sizes, 0)
+        self._usable = np.where(sizes >= settings.min_turns, sizes, 0)
         self._stored = np.zeros(len(sizes), np.int64)
 
     def unchanged(self, old: Episodes) -> Flags:

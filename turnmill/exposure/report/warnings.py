@@ -36,6 +36,14 @@ def private_or_lost(store: Store, catalog: Catalog, measures: Measures) -> Itera
             "private",
         )
     counts = catalog.funnel()
+    if calls := counts[Count.CALLS_WITHOUT_TOOLS]:
+        yield Finding(
+            f"The model will train on {counted(calls, 'tool call')} with no tool definitions",
+            "It learns to call tools that its prompt never offered. Name a JSON file of the definitions, "
+            "and run again with --rebuild.",
+            "sources[].tools",
+            "funnel",
+        )
     yield from _lost_records(counts)
     yield from _lost_episodes(counts, store, catalog)
     yield from _lost_conversations(counts, catalog.settings)
@@ -105,6 +113,15 @@ def _lost_episodes(counts: Counter[str], store: Store, catalog: Catalog) -> Iter
             "episodes.max_tokens" if catalog.settings.max_tokens else "episodes.max_context_turns",
             "unseen",
             commonest_cause(stored_details(store, catalog.rejects, TOO_LONG)) or None,
+        )
+    if unpaired := counts["unpaired"]:
+        yield Finding(
+            f"{counted(unpaired, 'episode')} got no loss, since a tool call or result in the context lacks "
+            "its other half",
+            "A model would learn to answer from what it never saw. Check that the logs have each call and "
+            "result under one id, and that no step removes either.",
+            "sources",
+            "funnel",
         )
     if refused := counts["refused"]:
         yield Finding(

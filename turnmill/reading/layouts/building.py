@@ -45,8 +45,12 @@ class Turn(msgspec.Struct, gc=False):
     masked: bool = False
     left_out: LeftOut | None = None  # why it has no words, or is masked
 
-    def is_empty(self) -> bool:
+    def is_blank(self) -> bool:
         return not (trimmed(self.text) or self.calls or trimmed(self.reasoning or ""))
+
+    def is_empty(self) -> bool:
+        """A blank tool result still answers its call."""
+        return self.role != Role.TOOL and self.is_blank()
 
 
 class Conversation(msgspec.Struct):

@@ -172,7 +172,7 @@ def turns_of_parts(parts: Parts, turn: Turn) -> list[Turn]:
             earlier.append(Turn(each.text, "tool", Role.TOOL, turn.message, each.name, call_id=each.call_id))
     turn.text, turn.reasoning = joined(parts.texts), joined(parts.thoughts) or None
     turn.calls = as_json(parts.calls) if parts.calls else None
-    return earlier if earlier and turn.is_empty() else [*earlier, turn]
+    return earlier if earlier and turn.is_blank() else [*earlier, turn]
 
 
 def reply_in(content: Any, layout: Layout) -> Any:

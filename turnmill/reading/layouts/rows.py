@@ -1,8 +1,8 @@
 """Records that are each one utterance."""
 
 import re
-from collections.abc import Iterable
-from itertools import repeat
+from collections.abc import Iterable, Iterator
+from itertools import count, repeat
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from xxhash import xxh3_64_intdigest
 
 from turnmill.core.arrays import Hashes, changes, string_offsets, values
-from turnmill.core.blocks import DAY_LENGTH, ROW_SCHEMA, TURN_SCHEMA, Rows, table_of
+from turnmill.core.blocks import DAY_LENGTH, ROW_SCHEMA, TURN_SCHEMA, Role, Rows, table_of
 from turnmill.core.ledger import Count
 from turnmill.core.strings import trim
 from turnmill.reading.formats.batches import Batch, decoded
@@ -92,7 +92,8 @@ def rows_of_columns(records: pa.StructArray, batch: Batch, layout: Layout) -> Ro
         digest += _hashes(key_column(column), _seed(path))
     keys = [key_column(column_at(records, path)) for path in ids]
     cells = turns | {"index": np.arange(len(records)), "order": order, "digest": digest}
-    if not (said := np.diff(string_offsets(trim(turns["text"]))) > 0).all():
+    said = (np.diff(string_offsets(trim(turns["text"]))) > 0) | (turns["role"] == Role.TOOL)
+    if not said.all():
         for row in decoded(records.filter(~said & values(turns["speaker"].is_null()))):
             require(isinstance(row, dict))
             require_utterance(row, layout)
@@ -115,7 +116,7 @@ def rows_of_items(items: Iterable[Item], batch: Batch, layout: Layout) -> Rows:
         found.counts[Count.EMPTY_ROWS] += not each.turns
         digest = _digest_of(row, (), layout) if layout.order else 0
         rows += [row] * len(each.turns)
-        digests += ((digest + nth) % 2**64 for nth in range(len(each.turns)))
+        digests += ((digest + nth) % 2**64 for nth in _numbers(each.turns))
     cells = turn_columns(found.conversations, layout) | {
         "index": np.array([each.index for each in found.conversations for _ in each.turns], np.int64),
         "order": pa.array([order_text(row, layout.order or ()) for row in rows], pa.string()),
@@ -123,6 +124,13 @@ def rows_of_items(items: Iterable[Item], batch: Batch, layout: Layout) -> Rows:
     }
     keys = [pa.array([as_key(at(row, path)) for row in rows], pa.string()) for path in layout.id or ()]
     return _rows(cells, keys, found, batch, layout)
+
+
+def _numbers(turns: list[Turn]) -> Iterator[int]:
+    """A number for each of a row's turns. Blank results come last, since format 2 stored none."""
+    is_blank = [len(turns) > 1 and turn.is_blank() for turn in turns]
+    said, blank = count(), count(is_blank.count(False))
+    return (next(blank if each else said) for each in is_blank)
 
 
 def _rows(cells: dict[str, Any], ids: list[pa.Array], found: Collected, batch: Batch, layout: Layout) -> Rows:

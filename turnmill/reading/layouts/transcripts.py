@@ -124,7 +124,8 @@ def labelled_pair(prompt: str, reply: str, source: Source) -> list[tuple[str, st
 
 
 def spoken_turns(rendered: list[tuple[str, str]], layout: Layout) -> list[Turn]:
-    return [Turn(said, speaker, layout.roles[speaker]) for speaker, said in rendered if trimmed(said)]
+    turns = (Turn(said, speaker, layout.roles[speaker]) for speaker, said in rendered)
+    return [turn for turn in turns if not turn.is_empty()]
 
 
 def turns_of_strings(texts: list[str], layout: Layout) -> list[Turn]:

@@ -1,9 +1,10 @@
 """Tool calls and definitions, from each vendor's shape to one."""
 
+from contextlib import suppress
 from typing import Any
 
 from turnmill.reading.problems import Reason, RecordError
-from turnmill.reading.values import as_json, as_key, at, first_of, unpacked
+from turnmill.reading.values import as_json, as_key, at, decode_json, first_of, unpacked
 
 _DECLARATIONS = ("function_declarations", "functionDeclarations")
 
@@ -28,6 +29,16 @@ def _call(given: Any) -> dict[str, Any]:
 def call_of(call_id: str | None, name: str, arguments: Any) -> dict[str, Any]:
     parsed = {} if arguments in (None, "") else unpacked(arguments)
     return {"id": call_id, "name": name, "arguments": parsed if isinstance(parsed, dict) else arguments}
+
+
+def decoded_arguments(arguments: Any) -> Any:
+    """The object that the arguments spell, however often it was encoded as JSON. Any others as they are."""
+    decoded = arguments
+    with suppress(RecordError):
+        while isinstance(decoded, str) and decoded.lstrip().startswith('"'):
+            decoded = decode_json(decoded)
+    decoded = unpacked(decoded)
+    return decoded if isinstance(decoded, dict) else arguments
 
 
 def tools_in(given: Any) -> str | None:

@@ -80,7 +80,7 @@ def block_lines(block: Episodes) -> Iterator[Line]:
         owner = block.owner[last]
         _give_roles(turns, kinds[owner] == Kind.DIALOGUE)
         _give_weights(turns, block.settings.assistant_only)
-        _keep_apart(turns)
+        _keep_apart(turns, block.settings.format)
         _give_call_ids(turns)
         yield Line(turns, tools[owner])
 
@@ -108,11 +108,13 @@ def _give_weights(turns: list[ExportedTurn], assistant_only: bool) -> None:
         has_spoken |= turn.role != Role.SYSTEM
 
 
-def _keep_apart(turns: list[ExportedTurn]) -> None:
+def _keep_apart(turns: list[ExportedTurn], format: str) -> None:
     """Two speakers of one role need names, or their turns would be read back as one."""
     for before, turn in pairwise(turns):
-        is_speech = turn.role != Role.TOOL and not (before.calls or turn.calls)
-        if is_speech and (before.role, before.name, before.weight) == (turn.role, turn.name, turn.weight):
+        # Chat format joins calls too. Two turns that their flags kept apart may both be without loss here.
+        joins_calls = format == "chat" and turn.weight == 0
+        may_merge = turn.role != Role.TOOL and (joins_calls or not (before.calls or turn.calls))
+        if may_merge and (before.role, before.name, before.weight) == (turn.role, turn.name, turn.weight):
             turn.name = f"{turn.name or turn.role.name.lower()}_2"
 
 
