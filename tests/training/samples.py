@@ -67,7 +67,9 @@ def save_tokenizer(folder, template=TEMPLATE, size=300, by_words=False):
         show_progress=False,
     )
     rng = random.Random(0)
-    inner.train_from_iterator([f"{sentence(rng)}\n{sentence(rng)}" for _ in range(200)], trainer)
+    # As in real tokenizers, no merge makes a special token of plain text.
+    texts = [f"{sentence(rng)}\n{sentence(rng)}".replace("<|start|>", "<|start") for _ in range(200)]
+    inner.train_from_iterator(texts, trainer)
     inner.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>", eos_token="<|end|>")
     tokenizer.chat_template = template

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -25,11 +26,19 @@ def load(folder):
 
 
 def count(tokenizer, row):
+    """From `transformers` alone, with the control token that users typed read as text."""
+    row = json.loads(json.dumps(row).replace("<|start|>", "<typed>"))
     if "context" in row:
         text = "\n".join(filter(None, [row["context"], row["continuation"]]))
-        return len(tokenizer(text + tokenizer.eos_token)["input_ids"])
-    messages = [*map(for_template, row["prompt"] + row["completion"])]
-    return len(tokenizer.apply_chat_template(messages, tools=json.loads(row["tools"] or "null"))["input_ids"])
+        text = tokenizer.bos_token + text + tokenizer.eos_token
+    else:
+        messages = [*map(for_template, row["prompt"] + row["completion"])]
+        text = tokenizer.apply_chat_template(
+            messages, tools=json.loads(row["tools"] or "null"), tokenize=False
+        )
+    between = [each.replace("<typed>", "<|start|>") for each in re.split(r"<s>|<\|start\|>|<\|end\|>", text)]
+    plain = tokenizer(between, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+    return sum(map(len, plain)) + len(between) - 1
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from jinja2 import TemplateSyntaxError
 from turnmill.config import Config, EpisodeSettings
 from turnmill.core.errors import UsageError
 from turnmill.episodes.chat import Message, for_template
+from turnmill.episodes.tokens.escaping import BREAK, Escaper
 from turnmill.episodes.tokens.loading import load_tokenizer, read_template
 from turnmill.episodes.tokens.template import ChatTemplate, Refused, Rendered, shared_start
 
@@ -37,60 +38,51 @@ class Encoder:
     """Tokenizes a prompt and its continuation together, as TRL's SFTTrainer does.
 
     `tokenizer` is one from `transformers`, and `chat_template` the text of a template in place of its own.
+    `example` takes an episode as users see it. The other methods take text that `escaper` has escaped.
     """
 
     def __init__(
         self, tokenizer: Any, chat_template: str | None = None, today: datetime | None = None
     ) -> None:
         self.tokenizer, self.template = tokenizer, ChatTemplate(tokenizer, chat_template, today)
-        self._bos, self._eos = tokenizer.bos_token, tokenizer.eos_token or ""
+        self.escaper = Escaper(tokenizer, self.template.control_tokens())
 
     def example(self, row: Mapping[str, Any]) -> dict[str, list[int]]:
         """The `input_ids` of an episode in either format, and `labels` that train on its continuation.
 
         Raises `Refused` where the chat template cannot show the episode as it is.
         """
+        escape = self.escaper.escape
         if "context" in row:
-            ids, start, omission = self.tokenize_text(row["context"], row["continuation"])
+            ids, start, omission = self.tokenize_text(escape(row["context"]), escape(row["continuation"]))
         else:
-            ids, start, omission = self.tokenize_chat(*chat_of(row))
+            ids, start, omission = self.tokenize_chat(*map(escape, chat_of(row)))
         if omission:
             raise Refused(omission)
         return {"input_ids": ids, "labels": [IGNORED] * start + ids[start:]}
 
     def render_text(self, context: str | None, continuation: str) -> Rendered:
         prompt = "" if context is None else context + "\n"
-        return Rendered(
-            prompt, prompt + continuation + ("" if continuation.endswith(self._eos) else self._eos)
-        )
+        return Rendered(prompt, prompt + continuation + (self.tokenizer.eos_token or ""))
 
     def tokenize_text(self, context: str | None, continuation: str) -> Tokenized:
-        prompt, text = self.render_text(context, continuation)
-        prompt_ids, ids = self.ids([prompt, text], special=self.adds_special_tokens(text))
-        return _tokenized(prompt_ids, ids)
+        return self._tokenized(self.render_text(context, continuation), special=True)
 
     def tokenize_chat(self, messages: list[Message], tools: Any) -> Tokenized:
-        template = self.template
-        rendered = template.render(messages, tools)
-        if not self.tokenizer.sanitize_control_tokens:
-            prompt, ids = self.ids([*rendered], special=False)
-        elif rendered.text == template.apply(messages, tools) + (end := template.missing_end(messages[-1])):
-            # Only the template knows which special tokens are its own, and which a message spells out.
-            prompt = template.apply(messages[:-1], tools, prompts=True, ids=True)
-            ids = template.apply(messages, tools, ids=True) + self.ids([end], special=False)[0]
-        else:
-            raise Refused("the template rewrites the prompt once it is answered")
-        return _tokenized(prompt, ids, template.omission(messages, tools, rendered))
-
-    def adds_special_tokens(self, text: str) -> bool:
-        """In text format the tokenizer adds its own, unless the text has them."""
-        return not (self._bos and text.startswith(self._bos))
+        rendered = self.template.render(messages, tools)
+        omission = self.template.omission(messages, tools, rendered)
+        return self._tokenized(rendered, special=False)._replace(omission=omission)
 
     def ids(self, texts: list[str], special: bool) -> list[list[int]]:
+        """The tokens of each text. With `special`, the tokenizer adds its own around them."""
+        unbroken = ["" if BREAK in text else text for text in texts]
         encoded = self.tokenizer(
-            texts, add_special_tokens=special, return_attention_mask=False, verbose=False
+            unbroken, add_special_tokens=special, return_attention_mask=False, verbose=False
         )
-        return list(encoded["input_ids"])
+        return [
+            self.escaper.ids(text, special) if BREAK in text else ids
+            for text, ids in zip(texts, encoded["input_ids"], strict=True)
+        ]
 
     def checksum(self, settings: EpisodeSettings) -> str:
         """Of what decides the tokens, wherever the tokenizer was loaded from."""
@@ -98,6 +90,12 @@ class Encoder:
         probe = self.tokenize_text(*(message["content"] for message in PROBE)).ids
         parts = [self.tokenizer.get_vocab(), template, probe]
         return xxhash.xxh3_64_hexdigest(json.dumps(parts, sort_keys=True).encode())
+
+    def _tokenized(self, rendered: Rendered, special: bool) -> Tokenized:
+        prompt, ids = self.ids([*rendered], special)
+        # A token may span the join, so the continuation starts where the two differ. A first token has no
+        # loss: nothing comes before it to predict it, and in a row another sequence would.
+        return Tokenized(ids, max(shared_start(prompt, ids), 1))
 
 
 def chat_of(row: Mapping[str, Any]) -> tuple[list[Message], Any]:
@@ -122,12 +120,6 @@ def with_tokenizer_pinned(settings: EpisodeSettings) -> EpisodeSettings:
 
 def with_tokenizer_checked(config: Config) -> Config:
     return config.model_copy(update={"episodes": with_tokenizer_pinned(config.episodes)})
-
-
-def _tokenized(prompt: list[int], ids: list[int], omission: str | None = None) -> Tokenized:
-    # A token may span the join, so the continuation starts where the two differ. A first token has no
-    # loss: nothing comes before it to predict it, and in a row another sequence would.
-    return Tokenized(ids, max(shared_start(prompt, ids), 1), omission)
 
 
 def _loaded(settings: EpisodeSettings) -> tuple[Encoder, str]:

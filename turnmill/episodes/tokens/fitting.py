@@ -88,7 +88,8 @@ def _why_too_long(
     """Names each one's largest part. The words before the first colon are one of a few fixed phrases."""
 
     def count(start: int, stop: int) -> int:
-        return len(episodes.encoder.ids(["\n".join(texts[start:stop].to_pylist())], special=False)[0])
+        text = episodes.encoder.escaper.escape("\n".join(texts[start:stop].to_pylist()))
+        return len(episodes.encoder.ids([text], special=False)[0])
 
     def opening(window: Window) -> tuple[int, str]:
         start, lead, _, _ = window

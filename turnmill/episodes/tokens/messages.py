@@ -1,6 +1,7 @@
-"""A block's episodes one at a time, as the encoder takes them."""
+"""A block's episodes one at a time, and escaped, as the encoder takes them."""
 
 import json
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,21 +19,21 @@ Window = tuple[int, int, int, int]
 
 _TURNS_AT_ONCE = 64  # become Python objects together
 _CHUNKS_KEPT = 256
+_TOOLS_KEPT = 64
 
 
 class TextEpisodes:
     def __init__(self, block: Conversations, texts: pa.Array, settings: EpisodeSettings) -> None:
-        self.encoder, self.texts = load_encoder(settings), texts
+        self.encoder = load_encoder(settings)
+        self.texts = self.encoder.escaper.escape_all(texts)
         self.roles = np.zeros(len(texts), np.int8)
 
     def are_bare(self) -> Flags:
         """The turns that are a role and a text, and no more."""
         return np.ones(len(self.texts), np.bool_)
 
-    def render(self, window: Window) -> tuple[Rendered, bool]:
-        """The episode's text, and whether the tokenizer adds its special tokens to it."""
-        rendered = self.encoder.render_text(*self._sides(window))
-        return rendered, self.encoder.adds_special_tokens(rendered.text)
+    def render(self, window: Window) -> Rendered:
+        return self.encoder.render_text(*self._sides(window))
 
     def omission(self, window: Window, rendered: Rendered) -> str | None:
         return None
@@ -53,7 +54,9 @@ class ChatEpisodes:
 
     def __init__(self, block: Conversations, texts: pa.Array, settings: EpisodeSettings) -> None:
         self.encoder, self._block, self._table = load_encoder(settings), block, message_table(block)
-        self.texts, self.roles = whole(self._table["content"]), values(self._table["role"])
+        self.texts = self.encoder.escaper.escape_all(whole(self._table["content"]))
+        self.roles = values(self._table["role"])
+        self._tools = lru_cache(_TOOLS_KEPT)(self._escaped_tools)
         self._chunks: dict[int, list[Message]] = {}
 
     def are_bare(self) -> Flags:
@@ -64,8 +67,8 @@ class ChatEpisodes:
             bare &= values(self._table[name].is_null())
         return bare
 
-    def render(self, window: Window) -> tuple[Rendered, bool]:
-        return self.encoder.template.render(*self.chat(window)), False
+    def render(self, window: Window) -> Rendered:
+        return self.encoder.template.render(*self.chat(window))
 
     def omission(self, window: Window, rendered: Rendered) -> str | None:
         return self.encoder.template.omission(*self.chat(window), rendered)
@@ -77,7 +80,10 @@ class ChatEpisodes:
         start, lead, first, target = window
         prompt = [*range(start, lead), *range(first, target)] or [len(self._table) - 1]  # the blank message
         tools = self._block.conversations["tools"][self._block.owner[target]].as_py()
-        return [*map(self._message, (*prompt, target))], tools and json.loads(tools)
+        return [*map(self._message, (*prompt, target))], tools and self._tools(tools)
+
+    def _escaped_tools(self, tools: str) -> Any:
+        return self.encoder.escaper.escape(json.loads(tools))
 
     def _message(self, turn: int) -> Message:
         chunk, place = divmod(turn, _TURNS_AT_ONCE)
@@ -86,5 +92,5 @@ class ChatEpisodes:
                 self._chunks.clear()
             rows = np.arange(turn - place, min(turn - place + _TURNS_AT_ONCE, len(self._table)))
             listed = message_lists(self._table, rows, np.array([0, len(rows)]), shared=False)
-            self._chunks[chunk] = [*map(for_template, listed.values.to_pylist())]
+            self._chunks[chunk] = self.encoder.escaper.escape([*map(for_template, listed.values.to_pylist())])
         return self._chunks[chunk][place]

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import product
+from itertools import compress, product
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from turnmill.episodes.tokenizer import PROBE, Encoder
+from turnmill.episodes.tokens.escaping import BREAK
 from turnmill.episodes.tokens.template import Refused
 
 TOKEN_IDS = pa.large_list(pa.int32())
@@ -38,7 +39,12 @@ class Pieces:
 
     def tokenize(self, texts: list[str], special: bool = False) -> pa.Array:
         """The token ids of each text."""
-        if self._fast:
+        is_broken = np.array([BREAK in text for text in texts], np.bool_)
+        if is_broken.any() and not is_broken.all():
+            # `fastokens` cannot take the breaks out, and should still get all the other texts.
+            parts = [self.tokenize([*compress(texts, is_broken == each)], special) for each in (False, True)]
+            return pa.concat_arrays(parts).take(np.argsort(np.argsort(is_broken, kind="stable")))
+        if self._fast and not is_broken.any():
             try:
                 return _flat_lists(*self._fast.encode_batch_flat(texts, special))
             except ValueError:

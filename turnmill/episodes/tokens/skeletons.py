@@ -18,6 +18,7 @@ from turnmill.core.arrays import Flags, Ints, values
 from turnmill.core.blocks import Role
 from turnmill.episodes.chat import Message
 from turnmill.episodes.tokenizer import Encoder
+from turnmill.episodes.tokens.escaping import arrow_literal
 from turnmill.episodes.tokens.pieces import JOINS_A_NEWLINE, Pieces
 from turnmill.episodes.tokens.template import Refused, Rendered, shared_start
 
@@ -55,8 +56,7 @@ class Skeletons:
         if is_chat:
             suspects += self._looked_for()
         else:
-            ends = filter(None, (encoder.tokenizer.bos_token, encoder.tokenizer.eos_token))
-            suspects += [f"^[{JOINS_A_NEWLINE}]", *map(_literally, ends)]
+            suspects.append(f"^[{JOINS_A_NEWLINE}]")
         self._suspect = "|".join(suspects)
 
     def suit(self, texts: pa.Array) -> Flags:
@@ -109,9 +109,9 @@ class Skeletons:
         }
         for string in sorted(strings - {""}):
             if _MARKUP.search(string) or not self._copies(f"{string} a {string} b {string}"):
-                yield _literally(string)
+                yield arrow_literal(string)
             elif not self._copies(string):
-                yield f"^{_literally(string)}$"
+                yield f"^{arrow_literal(string)}$"
 
     def _copies(self, text: str) -> bool:
         """Whether short chats in which everyone says this come out as their skeletons do."""
@@ -132,8 +132,3 @@ class Skeletons:
 
 def _placeholder(message: int) -> str:
     return f"Zq9a{message}{_FILLING}Zq9b"
-
-
-def _literally(text: str) -> str:
-    """A pattern for Arrow, whose escapes are not Python's."""
-    return "".join(each if each.isalnum() else f"\\x{{{ord(each):x}}}" for each in text)

@@ -48,10 +48,8 @@ class Splitter:
         self.episodes = (ChatEpisodes if is_chat else TextEpisodes)(block, texts, settings)
         # Why a window gives no episode. One that only leaves something out has pieces, and can be measured.
         self.refusals: dict[Window, str] = {}
-        tokenizer = self.episodes.encoder.tokenizer
-        self._is_slow = not settings.fast_tokens or bool(
-            tokenizer.split_special_tokens or tokenizer.sanitize_control_tokens
-        )
+        self._is_chat = is_chat
+        self._is_slow = not settings.fast_tokens or self.episodes.encoder.tokenizer.split_special_tokens
         if not self._is_slow:
             with _preparing:
                 self._pieces, self._skeletons = _prepared(self.episodes.encoder, is_chat)
@@ -117,14 +115,14 @@ class Splitter:
         """Each episode rendered on its own, and cut into pieces."""
         known: dict[tuple[str, bool], int] = {}  # each piece, and whether it gets special tokens
 
-        def numbered(text: str, is_special: bool) -> list[int]:
-            pieces = zip(self._pieces.cut(text), chain([is_special], repeat(False)), strict=False)
+        def numbered(text: str) -> list[int]:
+            pieces = zip(self._pieces.cut(text), chain([not self._is_chat], repeat(False)), strict=False)
             return [known.setdefault(piece, len(known)) for piece in pieces]
 
         def split(window: Window) -> _Split:
-            rendered, is_special = self.episodes.render(window)
+            rendered = self.episodes.render(window)
             omission = self.episodes.omission(window, rendered) if seeks_omissions else None
-            return numbered(rendered.prompt, is_special), numbered(rendered.text, is_special), omission
+            return numbered(rendered.prompt), numbered(rendered.text), omission
 
         lists = self._one_by_one(windows, split)
         flags = np.array([flag for _, flag in known], np.bool_)

@@ -1,5 +1,6 @@
 """What a chat template makes of an episode, and whether a model can be trained on that."""
 
+import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -38,6 +39,15 @@ _EMPTY_REASONING = re.compile(r"(<\W*(\w+)\W*>)\w*\s*<\W*\2\W*>\s*\Z")
 
 SHORTEST: list[Message] = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]
 
+_ARGUMENTS = {"key": _MARK}
+_TOOL = {
+    "name": "probe",
+    "description": "?",
+    "parameters": {"type": "object", "properties": {"key": {"type": "string", "description": "?"}}},
+}
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": _ARGUMENTS}}
+_CALLING: list[Message] = [SHORTEST[0], {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
+
 
 class Refused(UsageError):
     """The chat template cannot show an episode as it is."""
@@ -55,22 +65,33 @@ class ChatTemplate:
         self._tokenizer, self._given, self._today = tokenizer, source, today
         # A tokenizer may have several, by name.
         self.source: str | dict[str, str] | None = source or tokenizer.chat_template
+        self._wants_text: dict[bool, bool] = {}  # with tools and without, which may choose between those
 
-    def apply(self, messages: list[Message], tools: Any, *, prompts: bool = False, ids: bool = False) -> Any:
-        """The template's own text or ids. With `prompts`, they end by prompting for an answer."""
-        source = self._tokenizer.get_chat_template(self._given, tools)
-        try:
-            return self._tokenizer.apply_chat_template(
-                messages,
-                tools=tools,
-                add_generation_prompt=prompts,
-                tokenize=ids,
-                return_dict=False,
-                tokenizer_kwargs={"verbose": False},
-                chat_template=_dated(source, self._today) if self._today else source,
-            )
-        except (TemplateError, TypeError) as error:
-            raise Refused(str(error)) from error
+    def apply(self, messages: list[Message], tools: Any, *, prompts: bool = False) -> str:
+        """The template's own text. With `prompts`, it ends by prompting for an answer."""
+        if any("tool_calls" in each for each in messages) and self._wants_arguments_as_text(bool(tools)):
+            messages = [*map(_with_text_arguments, messages)]
+        return self._apply(messages, tools, prompts)
+
+    def control_tokens(self) -> set[str]:
+        """The tokens that users' text must not become: the special ones, and those that frame a turn.
+
+        Other added tokens, such as <think>, stand in logs where the model wrote them.
+        """
+        tokenizer = self._tokenizer
+        added = {each.content: each.special for each in tokenizer.added_tokens_decoder.values()}
+        tokens = {each for each, is_special in added.items() if is_special} | {*tokenizer.all_special_tokens}
+        if not self.source:
+            return tokens
+        if tokenizer.sanitize_control_tokens:
+            named = tokenizer.chat_control_tokens
+            tokens.update([each for each in added if each in str(self.source)] if named is None else named)
+        # DeepSeek's tokenizers do not call the markers of their turns special.
+        with suppress(Refused):
+            prompt = self.apply([{"role": "user", "content": _MARK}], None, prompts=True)
+            before, _, after = map(str.strip, prompt.partition(_MARK))
+            tokens.update(each for each in added if before.endswith(each) or after.startswith(each))
+        return tokens
 
     def render(self, messages: list[Message], tools: Any) -> Rendered:
         """Some templates write a history in one way as a prompt, and in another once it is answered.
@@ -127,8 +148,35 @@ class ChatTemplate:
         text = self.apply([*(with_marks(each, _CONTEXT_LEFT_OUT) for each in context), answer], tools)
         return next((absence for mark, absence in needed.items() if mark not in text), None)
 
+    def _apply(self, messages: list[Message], tools: Any, prompts: bool = False) -> str:
+        source = self._tokenizer.get_chat_template(self._given, tools)
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                messages,
+                tools=tools,
+                add_generation_prompt=prompts,
+                tokenize=False,
+                chat_template=_dated(source, self._today) if self._today else source,
+            )
+        except (TemplateError, TypeError) as error:
+            raise Refused(str(error)) from error
+        return text
+
+    def _wants_arguments_as_text(self, has_tools: bool) -> bool:
+        """Whether it copies arguments that are JSON text, and fails on an object or prints Python's repr."""
+        if has_tools not in self._wants_text:
+            tools = [{"type": "function", "function": _TOOL}] if has_tools else None
+            of_object = of_text = ""
+            with suppress(Refused):
+                of_object = self._apply(_CALLING, tools)
+            with suppress(Refused):
+                of_text = self._apply([*map(_with_text_arguments, _CALLING)], tools)
+            takes_objects = _MARK in of_object and repr(_ARGUMENTS) not in of_object
+            self._wants_text[has_tools] = not takes_objects and json.dumps(_ARGUMENTS) in of_text
+        return self._wants_text[has_tools]
+
     def _answered(self, messages: list[Message], tools: Any) -> str:
-        return str(self.apply(messages, tools)).removesuffix(self._unasked_prompt)
+        return self.apply(messages, tools).removesuffix(self._unasked_prompt)
 
     @cached_property
     def _missing_ends(self) -> dict[str, str | None]:
@@ -158,6 +206,18 @@ class ChatTemplate:
         # What both end with is then the tag that closes a turn, and that prompt.
         found = _AFTER_A_TAG.fullmatch(text[len(text) - shared_start(prompt[::-1], text[::-1]) :])
         return found[1] if found else ""
+
+
+def _with_text_arguments(message: Message) -> Message:
+    """Arguments become what the `tojson` of templates writes. Those that were never JSON are text already."""
+
+    def as_text(function: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(arguments := function["arguments"], str):
+            return function
+        return function | {"arguments": json.dumps(arguments, ensure_ascii=False)}
+
+    calls = [call | {"function": as_text(call["function"])} for call in message.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _continuation(opening: str, answered: str) -> str | None:
