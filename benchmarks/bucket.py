@@ -29,7 +29,7 @@ class CountingBucket:
 
     @contextmanager
     def connected(self) -> Iterator["CountingBucket"]:
-        with mock.patch("turnmill.transforms._buckets._connect", return_value=self):
+        with mock.patch("turnmill.storage.buckets._connect", return_value=self):
             yield self
 
     def touch(self, path: str) -> None:

@@ -22,7 +22,7 @@ from turnmill.exposure.pool import possible_pairs
 from turnmill.pipelines.batch import add_to_dataset
 from turnmill.pipelines.runners import LostContact, Runner
 from turnmill.sources.changes import gone_shards
-from turnmill.transforms._files import BeamFiles
+from turnmill.storage.files import Files
 
 # Of a commit whose shards change under it. Each reuses the blocks that the last one stored.
 _RETRIES = 10
@@ -52,10 +52,10 @@ def commit(
     if resume.from_plan and resume.from_step is None:
         raise UsageError("--plan names the plan that --from-step continues. Give the step too.")
     if runner.is_dry_run:
-        job = Job(Store(config.output, BeamFiles()), config)
+        job = Job(Store(config.output, Files()), config)
         runner.run(lambda pipeline: add_to_dataset(pipeline, job, resume))
         return RunResult(None, None, [])
-    listing = list_input(config, BeamFiles())
+    listing = list_input(config, Files())
     with writing(config, runner) as writer:
         for attempt in count():
             try:
@@ -66,7 +66,7 @@ def commit(
                 break
             except ShardError as error:
                 # A listing that was made during a rotation can make a log look edited, or cut short.
-                listed, listing = listing, list_input(config, BeamFiles())
+                listed, listing = listing, list_input(config, Files())
                 if attempt >= (_RETRIES if isinstance(error, ShardChanged) else listing != listed):
                     raise
         records = all_shards(writer.store, after)
@@ -80,10 +80,10 @@ def writing(config: Config, runner: Runner) -> Iterator["Writer"]:
     """The output's one writer, for as many commits as the block makes."""
     config = with_tokenizer_checked(config)
     if config.exposure.possible:
-        next(possible_pairs(config.exposure, BeamFiles()), None)  # its first rows show a wrong path or column
+        next(possible_pairs(config.exposure, Files()), None)  # its first rows show a wrong path or column
     for each in config.overlap.protect:
-        read_items(each, BeamFiles())  # fails now, and not once all the input has been read
-    with locked(config.output, BeamFiles()) as store:
+        read_items(each, Files())  # fails now, and not once all the input has been read
+    with locked(config.output, Files()) as store:
         yield Writer(store, config, runner)
 
 

@@ -24,7 +24,6 @@ from turnmill.storage.files import Files
 from turnmill.training.cache import cache_folder, clear_cache
 from turnmill.transforms import MeasureExposure, PlanBatches, WriteEpisodes
 from turnmill.transforms._dropping import DropAcrossBlocks
-from turnmill.transforms._files import BeamFiles
 from turnmill.transforms._upstream import Upstream
 
 # Is shown what is selected, and the number of rejects that are, and says whether to go on.
@@ -35,8 +34,8 @@ def remove(output: str, selector: Selector, confirm: Confirm, from_step: int | N
     """The dataset without what is selected, or None if that was not confirmed."""
     # It reads no source, and runs on this machine.
     runner = choose_runner(Config.parse({"sources": [{"path": output}], "output": output}), [])
-    Store(output, BeamFiles()).catalog()  # before the folder is claimed
-    with locked(output, BeamFiles()) as store:
+    Store(output, Files()).catalog()  # before the folder is claimed
+    with locked(output, Files()) as store:
         stored = recover(store)
         assert stored
         catalog = without_lost(store, store.decode(stored), inventory(store))

@@ -16,9 +16,8 @@ from turnmill.pipelines.runners.dataflow import DataflowJob, DataflowLauncher
 from turnmill.pipelines.runners.options import read_options
 from turnmill.sources.streaming.inbox import JOURNAL
 from turnmill.sources.streaming.subscription import require_pubsub
-from turnmill.storage.files import join
+from turnmill.storage.files import Files, join
 from turnmill.transforms import LandMessages
-from turnmill.transforms._files import BeamFiles
 
 # Two readers of a subscription would each get a part of every conversation. This file names the job,
 # and keeps `watch` and other jobs off.
@@ -72,7 +71,7 @@ def run_streams(config: Config, flags: Sequence[str], *, may_start: bool) -> boo
 
 def _start(config: Config, flags: Sequence[str]) -> None:
     """Submit the job, unless another reads one of its subscriptions, and wait until it runs."""
-    sources, files = subscribed(config), BeamFiles()
+    sources, files = subscribed(config), Files()
     marks = [join(source.path[0], _JOB_MARK) for source in sources]
 
     def runner_for(name: str) -> DataflowLauncher:
@@ -140,7 +139,7 @@ def sources_to_pull(config: Config, flags: Sequence[str]) -> list[Source]:
     pulled, has_job = [], streams_on_dataflow(config, flags)
     for source in subscribed(config):
         mark = join(source.path[0], _JOB_MARK)
-        if BeamFiles().stat(mark):
+        if Files().stat(mark):
             warn(f"A Dataflow job lands {source.name!r}. To pull here instead, drain it and delete {mark}.")
         elif has_job:
             warn(f"{source.name!r} is left to a Dataflow job. Start that with `turnmill run`.")

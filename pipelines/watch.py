@@ -10,7 +10,7 @@ from turnmill.pipelines.runners import Runner
 from turnmill.pipelines.watcher import Reporter, Watcher
 from turnmill.sources.streaming.inbox import Inbox
 from turnmill.sources.streaming.subscription import pulling
-from turnmill.transforms._files import BeamFiles
+from turnmill.storage.files import Files
 
 
 def watch(
@@ -28,7 +28,7 @@ def watch(
         inboxes, subscriptions = {}, []
         for source in pulled:
             assert source.pubsub
-            inbox = inboxes[source.name] = Inbox(source, source.pubsub, BeamFiles())
+            inbox = inboxes[source.name] = Inbox(source, source.pubsub, Files())
             stack.callback(_close, source.name, inbox, reporter)
             subscriptions.append(
                 stack.enter_context(pulling(source.pubsub.subscription, inbox, reporter.warn))
@@ -54,7 +54,7 @@ def watch(
 def _wait_for_removal(output: str, quiet_seconds: float) -> None:
     """Until the folder stops changing, or the new dataset would lose files too."""
     before = None
-    while (found := BeamFiles().walk(output)) != before:
+    while (found := Files().walk(output)) != before:
         before = found
         time.sleep(quiet_seconds)
 

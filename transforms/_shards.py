@@ -22,9 +22,9 @@ from turnmill.dataset.folder import Store
 from turnmill.sources.chunk_scan import Chunk, scan_chunks
 from turnmill.sources.part_reader import AllShards, PartReader
 from turnmill.sources.parts import Part, ReadPlan
+from turnmill.storage.files import Files
 from turnmill.transforms._common import FanOut, flat_map, map_each, numbered, record_metrics, started
 from turnmill.transforms._exchange import Exchange, Group
-from turnmill.transforms._files import BeamFiles
 from turnmill.transforms._gather import OrderRows, assemble, rows_apart
 
 
@@ -63,7 +63,7 @@ class ReadAllShards(beam.PTransform):
         self._sources = sources
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        start = begin | beam.Create([self._sources]) | "List" >> map_each(AllShards.of, BeamFiles())
+        start = begin | beam.Create([self._sources]) | "List" >> map_each(AllShards.of, Files())
         reader = AsSingleton(start | "Reader" >> map_each(attrgetter("reader")))
         plan = start | _PlanParts(reader)
         weight = AsSingleton(plan | "Weigh" >> map_each(attrgetter("weight")))

@@ -23,11 +23,10 @@ from turnmill.dataset.blocks import load_block
 from turnmill.dataset.catalog import FORMAT_VERSION, Catalog
 from turnmill.dataset.folder import Draft, Store
 from turnmill.episodes.block import Episodes
-from turnmill.storage.files import absolute, join
+from turnmill.storage.files import Files, absolute, join
 from turnmill.transforms._common import FanOut, ForEach, in_one_window, map_each
 from turnmill.transforms._dedupe_stream import DedupeStream
 from turnmill.transforms._dropping import DropAcrossBlocks
-from turnmill.transforms._files import BeamFiles
 from turnmill.transforms._inputs import episode_blocks
 from turnmill.transforms._upstream import Upstream
 
@@ -73,7 +72,7 @@ class DedupeEpisodes(beam.PTransform):
                     "LandMessages, and set them in the config of `turnmill watch`."
                 )
             return upstream.mark(blocks | DedupeStream(), Episodes)
-        blocks, store = in_one_window(blocks), Store(_staging_folder(pipeline, job), BeamFiles())
+        blocks, store = in_one_window(blocks), Store(_staging_folder(pipeline, job), Files())
         receipts = blocks | "Stage" >> map_each(stage_episodes, store, 1)
         empty = pipeline | beam.Create([Draft(store, Catalog(FORMAT_VERSION))])
         deduped = (

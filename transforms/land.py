@@ -17,8 +17,8 @@ from turnmill.core.errors import UsageError
 from turnmill.sources.streaming.landing import Landed, land, named
 from turnmill.sources.streaming.messages import Message
 from turnmill.sources.streaming.release import encoded_size
+from turnmill.storage.files import Files
 from turnmill.transforms._common import flat_map, record_metrics
-from turnmill.transforms._files import BeamFiles
 from turnmill.transforms._release import ReleaseMessages, deadline_after
 
 # With the largest release on top, this is still below Dataflow's 80 MB for a value.
@@ -104,4 +104,4 @@ class _Fill(beam.DoFn):
 
 def _write(filled: tuple[int, Landed], source: Source) -> Iterator[str]:
     record_metrics({"shards": 1})
-    yield land(filled[1], source, BeamFiles())
+    yield land(filled[1], source, Files())

@@ -12,10 +12,9 @@ from turnmill.commit.launch import PendingCommit, abandon, list_input, locked
 from turnmill.config import Config, load_config
 from turnmill.config.loading import anchored
 from turnmill.dataset.folder import CATALOG, Draft, Store, checksum
-from turnmill.storage.files import absolute
+from turnmill.storage.files import Files, absolute
 from turnmill.transforms._beam_internals import RootTransform
 from turnmill.transforms._common import map_each
-from turnmill.transforms._files import BeamFiles
 from turnmill.transforms._upstream import Upstream
 
 
@@ -39,8 +38,8 @@ def append_to(
 def append_config(config: Config | str | os.PathLike[str], *, overwrite: bool = False) -> Iterator[Job]:
     """`append_to` with the sources and output of a config, or of its file. What it yields has `.config`."""
     config = config if isinstance(config, Config) else load_config(os.fspath(config))
-    listing = list_input(config, BeamFiles())
-    with locked(config.output, BeamFiles()) as store:
+    listing = list_input(config, Files())
+    with locked(config.output, Files()) as store:
         job = PendingCommit.of(store, config, listing, overwrite=overwrite).start()
         try:
             yield job
@@ -54,7 +53,7 @@ class OpenDataset(RootTransform):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__()
-        self._store = Store(absolute(os.fspath(path)), BeamFiles())
+        self._store = Store(absolute(os.fspath(path)), Files())
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
         opened = begin | beam.Create([self._store]) | "Open" >> map_each(_opened)

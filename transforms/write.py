@@ -17,10 +17,9 @@ from turnmill.dataset.catalog import BlockRecord, StoredFile
 from turnmill.dataset.folder import STAGING, Draft, Store
 from turnmill.dataset.parquet import numbered_blocks, write_episodes
 from turnmill.episodes.block import Episodes
-from turnmill.storage.files import absolute
+from turnmill.storage.files import Files, absolute
 from turnmill.transforms._common import ForEach, flat_map, in_one_window, map_each, record_metrics
 from turnmill.transforms._dropping import DropAcrossBlocks
-from turnmill.transforms._files import BeamFiles
 from turnmill.transforms._inputs import episode_blocks
 from turnmill.transforms._upstream import Upstream
 from turnmill.transforms.dedupe import DraftCommit
@@ -42,7 +41,7 @@ class WriteEpisodes(beam.PTransform):
         super().__init__()
         self._job = output if isinstance(output, Job) else None
         self._overwrite, self._commit = overwrite, commit
-        self._store = self._job.store if self._job else Store(absolute(str(output)), BeamFiles())
+        self._store = self._job.store if self._job else Store(absolute(str(output)), Files())
         if self._job and overwrite:
             raise UsageError("With a dataset, give overwrite=True to append_to, and not to WriteEpisodes.")
 

@@ -23,7 +23,8 @@ from turnmill.pipelines.runners import preflight
 from turnmill.pipelines.runners.dataflow import DataflowLauncher
 from turnmill.pipelines.runners.options import read_options
 from turnmill.pipelines.runners.runner import Runner
-from turnmill.storage.files import BUCKET_EXTRAS, is_remote, require_extra, split_url
+from turnmill.storage.clients import BUCKET_EXTRAS, require_extra
+from turnmill.storage.files import is_remote, split_url
 
 _THIS_MACHINE = re.compile(
     r"(\w+://)?(localhost|127(\.\d+){3}|\[::1\])(:\d+)?/?|\[(auto|local)\]|local(\[.*\])?"

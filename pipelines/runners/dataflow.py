@@ -1,5 +1,6 @@
 """Submitting a job to Dataflow, and following it."""
 
+import os
 import time
 from collections.abc import Callable, Iterator, Set
 from itertools import count
@@ -85,7 +86,9 @@ class _Service:
     """The three questions that a launcher has for the service. A request that fails raises OSError."""
 
     def __init__(self, options: PipelineOptions) -> None:
-        self._endpoint = options.view_as(GoogleCloudOptions).dataflow_endpoint.rstrip("/")
+        # The option is empty by default. Google's client, with which Beam submits, then finds this address.
+        default = f"https://dataflow.{os.environ.get('GOOGLE_CLOUD_UNIVERSE_DOMAIN', 'googleapis.com')}"
+        self._endpoint = (options.view_as(GoogleCloudOptions).dataflow_endpoint or default).rstrip("/")
         self._session = google_session(options)
 
     def is_active(self, job: DataflowJob) -> bool:

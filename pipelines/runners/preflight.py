@@ -1,6 +1,5 @@
 """What Dataflow's launcher or workers would find out only minutes into a job."""
 
-import os
 import re
 import sys
 from contextlib import suppress
@@ -9,7 +8,6 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import (
     GoogleCloudOptions,
     PipelineOptions,
-    S3Options,
     TestOptions,
     WorkerOptions,
 )
@@ -17,7 +15,7 @@ from apache_beam.options.pipeline_options import (
 from turnmill.config import Config
 from turnmill.core.errors import TurnmillError, UsageError
 from turnmill.core.terminal import warn
-from turnmill.storage.files import require_extra, split_url
+from turnmill.storage.clients import gcs_emulator, require_extra, split_url
 
 # What the Dockerfile builds by default.
 IMAGE_PYTHON, IMAGE_BEAM = "3.11", "2.79.0"
@@ -67,8 +65,11 @@ def _check_image(options: PipelineOptions) -> None:
 
 def _check_s3(config: Config, options: PipelineOptions) -> None:
     """The launcher's AWS variables are never passed on, since all who can see a job can read its options."""
-    if options.view_as(S3Options).s3_secret_access_key:
-        warn("s3_secret_access_key goes into the job's options, where all who can see the job can read it.")
+    given = options.get_all_options()
+    if key := next(filter(given.get, ("s3_secret_access_key", "aws_secret_access_key")), None):
+        # With a secret manager, the option holds only the secret's name.
+        if not given.get("aws_credentials_secret_manager"):
+            warn(f"{key} goes into the job's options, where all who can see the job can read it.")
     elif path := next((each for each in config.paths if each.startswith("s3://")), None):
         raise UsageError(
             f"Dataflow's workers have no AWS credentials for {path}. Copy the data to gs://, or set "
@@ -104,7 +105,7 @@ def _check_staging(options: PipelineOptions) -> None:
     from google.auth.exceptions import GoogleAuthError
 
     cloud = options.view_as(GoogleCloudOptions)
-    client = create_storage_client(options, not (cloud.no_auth or os.environ.get("STORAGE_EMULATOR_HOST")))
+    client = create_storage_client(options, not (cloud.no_auth or gcs_emulator()))
     paths = (cloud.staging_location or cloud.temp_location, cloud.template_location or "")
     for bucket in {split_url(path)[1] for path in paths if path.startswith("gs://")}:
         try:

@@ -5,23 +5,45 @@ import pickle
 import random
 import subprocess
 import sys
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from apache_beam.io.filesystems import FileSystems
+from apache_beam.options.pipeline_options import PipelineOptions
 
 from turnmill.core.errors import ShardError, TurnmillError
+from turnmill.storage import buckets, clients
 from turnmill.storage.files import Files, VersionChanged
 from turnmill.storage.lock import writer_lock
-from turnmill.transforms import _buckets
-from turnmill.transforms._files import BeamFiles
+from turnmill.transforms._credentials import pipeline_client
 
 pytestmark = pytest.mark.services
-files = pickle.loads(pickle.dumps(BeamFiles()))
-either_client = pytest.mark.parametrize("reader", [files, Files()], ids=["beam", "arrow"])
+files = pickle.loads(pickle.dumps(Files()))
 
 
-@either_client
+@pytest.fixture(params=["pipeline", "environment", "no extra"])
+def reader(request, bucket, monkeypatch):
+    """Reads with each client in turn, while `files` writes with the service's own."""
+    scheme, name, _ = clients.split_url(bucket)
+    monkeypatch.setattr(FileSystems, "_pipeline_options", PipelineOptions([]))
+    with mock.patch.object(clients, "has_extra", return_value=request.param != "no extra"):
+        client = (
+            pipeline_client(scheme) if request.param == "pipeline" else clients.default_client(scheme, name)
+        )
+
+    class Reader:
+        def through(self, call):
+            with mock.patch.object(buckets, "_connect", return_value=client):
+                return call()
+
+        def __getattr__(self, method):
+            return lambda *args, **kwargs: self.through(lambda: getattr(files, method)(*args, **kwargs))
+
+    return Reader()
+
+
 def test_no_name_is_a_pattern(bucket, reader):
     names = ["a/x1.gz", "a/x[1].gz", "a/deep/*?.gz", "a/ü ñ+%20#.gz", "ab"]
     for name in names:
@@ -36,7 +58,6 @@ def test_no_name_is_a_pattern(bucket, reader):
     assert [info.path for info in reader.walk(f"{bucket}/a", recursive=False)] == left[1:-1]
 
 
-@either_client
 def test_what_is_missing(bucket, reader):
     files.write(f"{bucket}/folder/file", b"")
     assert reader.read(f"{bucket}/folder/file") == b""
@@ -80,8 +101,8 @@ def test_seeks_and_reads_match_a_local_file(bucket):
 def test_a_seek_fetches_little_and_a_scan_makes_few_requests(bucket, monkeypatch):
     path, fetched = f"{bucket}/data", []
     files.write(path, bytes(24 << 20))
-    with _buckets.request(path) as service:
-        get = service.get
+    service = buckets._connect(path)
+    get = service.get
     monkeypatch.setattr(service, "get", lambda path, span: fetched.append(len(span)) or get(path, span))
     with files.open(path) as file:
         file.seek(1 << 20)
@@ -92,13 +113,26 @@ def test_a_seek_fetches_little_and_a_scan_makes_few_requests(bucket, monkeypatch
     assert len(fetched) <= 5
 
 
-@either_client
 def test_parquet_is_read_in_place(bucket, reader):
     table, sink = pa.table({"n": range(100_000)}), pa.BufferOutputStream()
     pq.write_table(table, sink, row_group_size=10_000)
     files.write(f"{bucket}/t.parquet", sink.getvalue())
     with reader.open(f"{bucket}/t.parquet") as file:
-        assert pq.ParquetFile(file).read_row_group(7) == table.slice(70_000, 10_000)
+        assert reader.through(lambda: pq.ParquetFile(file).read_row_group(7)) == table.slice(70_000, 10_000)
+
+
+def test_a_name_with_two_slashes_is_listed_and_read(bucket):
+    files.write(f"{bucket}/logs//a", b"x")
+    assert [files.read(info.path) for info in files.walk(f"{bucket}/logs")] == [b"x"]
+
+
+def test_a_large_file_appears_whole_or_not_at_all(bucket):
+    data = random.Random(0).randbytes(9 << 20)  # past the size at which both clients upload in parts
+    with files.writing(f"{bucket}/a") as file:
+        file.write(data)
+    with pytest.raises(ZeroDivisionError), files.writing(f"{bucket}/a") as file:
+        file.write(b"half" * (1 // 0))
+    assert files.read(f"{bucket}/a") == data
 
 
 def test_an_object_replaced_in_mid_read_is_not_spliced(bucket):
@@ -123,9 +157,9 @@ def test_a_conditional_write_replaces_only_the_version_that_it_names(bucket):
 HOLD = """
 import sys, time
 from turnmill.storage.lock import writer_lock
-from turnmill.transforms._files import BeamFiles
+from turnmill.storage.files import Files
 
-with writer_lock(sys.argv[1], BeamFiles()):
+with writer_lock(sys.argv[1], Files()):
     print("holding", flush=True)
     time.sleep(600)
 """

@@ -9,13 +9,18 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
+import requests
 import yaml
+from apache_beam.options import pipeline_options
 from typer.testing import CliRunner
 
 from tests.building import chat, message_lines
+from turnmill.config import load_config
 from turnmill.core.errors import ShardError, TurnmillError, UsageError, pack_error
 from turnmill.dataset.folder import JOB
 from turnmill.pipelines import cli
+from turnmill.pipelines.runners import choose_runner
+from turnmill.pipelines.runners.dataflow import DataflowJob
 from turnmill.storage.files import Files
 
 ROOT = Path(__file__).parents[2]
@@ -214,3 +219,40 @@ def test_what_the_workers_could_not_do_is_refused_before_anything_is_sent(datafl
     with pytest.raises(UsageError, match="owner/gated is gated or private"):
         launch("gs://my-bucket", episodes={"tokenizer": "owner/gated"})
     assert dataflow.jobs == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "universe", "host"),
+    [
+        ([], "", "dataflow.googleapis.com"),
+        ([], "cloud.example", "dataflow.cloud.example"),
+        (["--dataflow_endpoint=https://dataflow.example/"], "", "dataflow.example"),
+    ],
+)
+def test_a_job_is_followed_where_beam_submitted_it(monkeypatch, flags, universe, host):
+    """With the config that the docs show. The request is answered in this process, and never sent."""
+    asked = []
+
+    def answer(session, request, **_):
+        asked.append(request.url)
+        response = requests.Response()
+        response.status_code, response._content = 200, b'{"currentState": "JOB_STATE_RUNNING"}'
+        return response
+
+    monkeypatch.setattr(requests.Session, "send", answer)
+    if universe:
+        monkeypatch.setenv("GOOGLE_CLOUD_UNIVERSE_DOMAIN", universe)
+    launcher = choose_runner(load_config(str(ROOT / "configs/dataflow-batch.yaml")), ["--dry_run", *flags])
+    assert launcher.is_active(DataflowJob("p", "r", "name", "job-0"))
+    assert asked == [f"https://{host}/v1b3/projects/p/locations/r/jobs/job-0"]
+
+
+def test_workers_may_get_aws_keys_by_any_of_beams_options(capsys):
+    config = load_config(str(ROOT / "configs/dataflow-batch.yaml")).model_copy(update={"output": "s3://a/b"})
+    if not hasattr(pipeline_options, "AwsOptions"):
+        pytest.skip("this Beam has only the s3_ options")
+    keys = ["--dry_run", "--aws_access_key_id=a", "--aws_secret_access_key=b"]
+    choose_runner(config, keys)
+    assert "aws_secret_access_key goes into the job's options" in capsys.readouterr().err
+    choose_runner(config, [*keys, "--aws_credentials_secret_manager=GoogleCloudSecretManager"])
+    assert "goes into" not in capsys.readouterr().err

@@ -9,14 +9,15 @@ from turnmill.commit.job import Job
 from turnmill.commit.verify import find_damage
 from turnmill.core.errors import TurnmillError
 from turnmill.dataset.folder import CATALOG, CATALOG_COPY, Store
-from turnmill.transforms import _files
+from turnmill.storage import buckets
+from turnmill.storage.files import Files
 
 pytestmark = pytest.mark.services
 
 
 def stall_at_the_commit(monkeypatch, *args, **kwargs):
     """Run a job until it has passed every check, and return the write that it was about to make."""
-    put, pending = _files._put, []
+    put, pending = buckets.write, []
 
     def stalling(path, *rest):
         if not path.endswith(CATALOG) or path.endswith(CATALOG_COPY):
@@ -25,7 +26,7 @@ def stall_at_the_commit(monkeypatch, *args, **kwargs):
         raise TurnmillError("stalled")
 
     with monkeypatch.context() as patch:
-        patch.setattr(_files, "_put", stalling)
+        patch.setattr(buckets, "write", stalling)
         patch.setattr("turnmill.pipelines.commit.abandon", lambda *_: None)
         with pytest.raises(TurnmillError, match="stalled"):
             build(*args, **kwargs)
@@ -38,7 +39,7 @@ def stall_at_the_commit(monkeypatch, *args, **kwargs):
 
 
 def whole_dataset(output):
-    store = Store(output, _files.BeamFiles())
+    store = Store(output, Files())
     assert find_damage(store, store.catalog()) == []
     return store.catalog()
 

@@ -85,7 +85,7 @@ def bucket_on_disk(monkeypatch, tmp_path):
                 for info in super().walk(local(folder))
             ]
 
-    monkeypatch.setattr(commit, "BeamFiles", Bucket)
+    monkeypatch.setattr(commit, "Files", Bucket)
     monkeypatch.setattr(launch, "writer_lock", lambda output, files: writer_lock(local(output), files))
     return Bucket
 
@@ -117,7 +117,7 @@ def test_a_template_launch_over_100_000_shards_submits_a_small_graph_and_returns
     assert result.exit_code == 0
     (job,) = submitted
     assert job.graph.ByteSize() < 1_000_000  # Dataflow takes 10 MB
-    assert "turnmill/transforms/_files.py" in job.staged
+    assert "turnmill/transforms/_credentials.py" in job.staged
     assert b"099999.jsonl" in (tmp_path / "dataset" / JOB).read_bytes()
 
 

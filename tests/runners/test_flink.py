@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from turnmill.transforms._files import BeamFiles
+from turnmill.storage.files import Files
 
 pytestmark = pytest.mark.services
 ROOT = Path(__file__).parents[2]
@@ -40,7 +40,7 @@ def test_so_does_an_append_in_a_bucket_with_a_setup_file(
     bucket = new_bucket("gs")
     config = every_stage_config(f"{bucket}/logs")
     for day, flags in enumerate([(), (*flink, "--setup_file=project/setup.py")]):
-        BeamFiles().write(f"{bucket}/logs/{day}.jsonl", shard(day))
+        Files().write(f"{bucket}/logs/{day}.jsonl", shard(day))
         turnmill("run", config, "--output", "here")
         turnmill("run", config, "--output", f"{bucket}/there", *flags)
     assert published(f"{bucket}/there") == published(tmp_path / "here")

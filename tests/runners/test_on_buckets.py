@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from turnmill import open_dataset
+from turnmill.storage.files import Files
 from turnmill.storage.lock import writer_lock
-from turnmill.transforms._files import BeamFiles
 
 pytestmark = pytest.mark.services
-files = BeamFiles()
+files = Files()
 
 
 def test_a_bucket_ends_up_like_a_folder(turnmill, bucket, every_stage_config, shard, published, tmp_path):

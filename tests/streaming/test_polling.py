@@ -2,14 +2,14 @@ import random
 
 from benchmarks.bucket import CountingBucket
 from turnmill.sources.streaming.polling import PolledFiles
-from turnmill.transforms._files import BeamFiles
+from turnmill.storage.files import Files
 
 FOLDER = "gs://bucket/logs"
 
 
 def test_a_poll_sees_the_newest_objects_at_once_and_any_other_change_in_its_turn(tune):
     tune(LISTED_AT_ONCE=150)
-    chance, files = random.Random(0), BeamFiles()
+    chance, files = random.Random(0), Files()
     polled = PolledFiles(files)
     with CountingBucket().connected() as bucket:
         for number in range(0, 2000, 2):

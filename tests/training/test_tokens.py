@@ -13,7 +13,7 @@ from turnmill.config import EpisodeSettings
 from turnmill.core.errors import UsageError
 from turnmill.episodes import tokenizer as loading
 from turnmill.episodes.chat import for_template
-from turnmill.transforms._files import BeamFiles
+from turnmill.storage.files import Files
 
 USER_FIRST = "{% if messages[0].role != 'user' %}{{ raise_exception('The user speaks first.') }}{% endif %}"
 NO_TOOLS = "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -203,7 +203,7 @@ def test_importing_turnmill_is_light():
 @pytest.mark.services
 def test_a_tokenizer_may_lie_in_a_bucket(shards, tokenizer, bucket):
     for path in Path(tokenizer).iterdir():
-        BeamFiles().write(f"{bucket}/tokenizer/{path.name}", path.read_bytes())
+        Files().write(f"{bucket}/tokenizer/{path.name}", path.read_bytes())
     here, there = (
         accumulated(shards, format="chat", tokenizer=name) for name in (tokenizer, f"{bucket}/tokenizer")
     )

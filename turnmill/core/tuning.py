@@ -27,6 +27,8 @@ REMEMBERED_TABLE_BYTES = 256 << 20
 SHARDS_IN_CATALOG = 100
 # A bucket lists this many objects for one request.
 LISTED_AT_ONCE = 1000
+# The first pause before a request to a bucket is sent again. Each further one is twice as long.
+BUCKET_RETRY_SECONDS = 0.2
 # Files up to this size are not read again for the second pass.
 REMEMBERED_ROW_BYTES = 64 << 20
 # Lines become Python objects to be hashed. This many bytes of them stay in the processor's cache.

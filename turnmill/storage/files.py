@@ -1,84 +1,35 @@
 """The few file operations that Turnmill needs, on local folders and buckets. No path is a pattern."""
 
 import errno
+import io
 import os
 import posixpath
 import re
 import shutil
-import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from datetime import timedelta
-from functools import cache
-from importlib.metadata import PackageNotFoundError, distribution
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, suppress
 from stat import S_ISDIR, S_ISREG
-from typing import BinaryIO, NamedTuple, cast
-from urllib.parse import urlsplit
+from typing import BinaryIO
 
 import pyarrow as pa
-import pyarrow.fs as pafs
 
-from turnmill.core.errors import TurnmillError, UsageError
+from turnmill.core import tuning
+from turnmill.core.errors import TurnmillError
+from turnmill.storage import buckets
+from turnmill.storage.buckets import VersionChanged as VersionChanged
+from turnmill.storage.clients import FileInfo as FileInfo
+from turnmill.storage.clients import Versioned as Versioned
+from turnmill.storage.clients import split_url as split_url
 
 TEMPORARY_PREFIX = ".turnmill-"
-# For each kind of bucket, the extra that a pipeline needs, and a package that comes with it.
-BUCKET_EXTRAS = {"gs": ("gcp", "google-cloud-storage"), "s3": ("aws", "boto3")}
-
-
-class FileInfo(NamedTuple):
-    path: str
-    size: int
-    modified: float
-    etag: str = ""  # a bucket's checksum of the object, which stays when only its time changes
-    inode: int = 0  # by which a local file is found after it is renamed
-
-
-class Versioned(NamedTuple):
-    """An object's content, and the bucket's name for this version of it."""
-
-    data: bytes
-    version: str
-
-
-class VersionChanged(TurnmillError):
-    """An object is no longer the version that a request named."""
-
-    def __str__(self) -> str:
-        return f"{self.args[0]} was changed by someone else. Run again."
+# The clients keep ten connections.
+_PARALLEL_DELETES = 8
 
 
 def is_remote(path: str) -> bool:
     return "://" in path
-
-
-def split_url(path: str) -> tuple[str, str, str]:
-    """The scheme, bucket and object name of a remote path."""
-    scheme, _, inner = path.partition("://")
-    bucket, _, name = inner.partition("/")
-    if scheme not in BUCKET_EXTRAS or not bucket:
-        raise UsageError(
-            f"Turnmill cannot open {path}. Give a local path, gs://BUCKET/... or s3://BUCKET/..."
-        )
-    return scheme, bucket, name
-
-
-def require_extra(path: str) -> None:
-    """Refuse a bucket that a pipeline has no client for."""
-    extra, package = BUCKET_EXTRAS[split_url(path)[0]]
-    if not _is_installed(package):
-        raise UsageError(
-            f"{path} needs Turnmill's {extra} extra. In the checkout, run: pip install '.[{extra}]'"
-        )
-
-
-@cache
-def _is_installed(package: str) -> bool:
-    try:
-        distribution(package)
-    except PackageNotFoundError:
-        return False
-    return True
 
 
 def join(folder: str, *names: str) -> str:
@@ -94,86 +45,66 @@ def absolute(path: str, base: str = "") -> str:
 
 
 class Files:
-    """Files through Arrow, which needs no Beam. Pipelines use the subclass in `turnmill.transforms`."""
+    """Local files, and objects in Cloud Storage and S3. It holds no state, so it can travel to workers."""
 
     def open(self, path: str) -> BinaryIO:
         """The stored bytes, seekable and never decompressed. Raises FileNotFoundError."""
-        if not is_remote(path):
-            return open(path, "rb")
-        system, inner = _locate(path)
-        return cast(BinaryIO, system.open_input_file(inner))
+        return io.BufferedReader(buckets.ObjectReader(path)) if is_remote(path) else open(path, "rb")
 
     def read(self, path: str) -> bytes:
+        if is_remote(path):
+            return buckets.read(path).data
         with self.open(path) as file:
             return file.read()
 
     def write(self, path: str, data: bytes | pa.Buffer) -> None:
         """Make the file appear whole or not at all, and be on disk on return."""
         if is_remote(path):
-            system, inner = _locate(path)
-            with system.open_output_stream(inner, compression=None) as stream:
-                stream.write(data)
+            buckets.write(path, bytes(data))
         else:
             with _writing_locally(path) as file:
                 file.write(data)
 
-    @contextmanager
-    def writing(self, path: str) -> Iterator[BinaryIO]:
-        """The same for content that is written piece by piece, and may not fit in memory."""
-        if not is_remote(path):
-            with _writing_locally(path) as file:
-                yield file
-            return
-        # A stream to a bucket would commit half a file when an error closes it.
-        with tempfile.TemporaryFile(prefix="turnmill-") as file:
-            yield file
-            file.seek(0)
-            system, inner = _locate(path)
-            with system.open_output_stream(inner, compression=None) as stream:
-                shutil.copyfileobj(file, stream)
+    def writing(self, path: str) -> AbstractContextManager[BinaryIO]:
+        """Like `write`, for content that is written piece by piece and may not fit in memory."""
+        return buckets.writing(path) if is_remote(path) else _writing_locally(path)
 
     def read_version(self, path: str) -> Versioned:
         """An object in a bucket, for `replace_version`. Raises FileNotFoundError."""
-        raise NotImplementedError("Arrow gives no versions. Use BeamFiles.")
+        return buckets.read(path)
 
     def replace_version(self, path: str, data: bytes, version: str) -> str:
         """Write over that version only ("" for no object), and return the new one. Raises VersionChanged."""
-        raise NotImplementedError("Arrow has no conditional write. Use BeamFiles.")
+        return buckets.write(path, data, version)
 
     def stat(self, path: str) -> FileInfo | None:
         """None where `path` is not a file."""
-        if not is_remote(path):
-            found = _stat_locally(path)
-            return _local_info(path, found) if found and S_ISREG(found.st_mode) else None
-        system, inner = _locate(path)
-        info = system.get_file_info(inner)
-        return FileInfo(path, info.size, info.mtime_ns / 1e9) if info.is_file else None
+        if is_remote(path):
+            return buckets.stat(path)
+        found = _stat_locally(path)
+        return _local_info(path, found) if found and S_ISREG(found.st_mode) else None
 
     def walk(self, folder: str, recursive: bool = True) -> list[FileInfo]:
         """Every file at any depth below `folder`, or only those right in it, sorted by path."""
-        if not is_remote(folder):
-            return sorted(_walk_locally(folder, recursive))
-        system, inner = _locate(folder)
-        found = system.get_file_info(pafs.FileSelector(inner, recursive=recursive, allow_not_found=True))
         return sorted(
-            FileInfo(join(folder, info.path[len(inner) :].lstrip("/")), info.size, info.mtime_ns / 1e9)
-            for info in found
-            if info.is_file
+            buckets.listing(folder, recursive)[0] if is_remote(folder) else _walk_locally(folder, recursive)
         )
 
     def list_page(self, folder: str, recursive: bool, after: str) -> tuple[list[FileInfo], str]:
         """One request's worth of a bucket's `walk` past `after`, and its last path if more may follow."""
-        raise NotImplementedError("Arrow lists only whole folders. Use BeamFiles.")
+        return buckets.listing(folder, recursive, after, tuning.LISTED_AT_ONCE)
 
     def delete(self, paths: Iterable[str]) -> None:
         """Remove the files. One that is gone already is no error."""
+        remote = []
         for path in paths:
-            with suppress(FileNotFoundError):
-                if is_remote(path):
-                    system, inner = _locate(path)
-                    system.delete_file(inner)
-                else:
+            if is_remote(path):
+                remote.append(path)
+            else:
+                with suppress(FileNotFoundError):
                     os.remove(path)
+        with ThreadPoolExecutor(_PARALLEL_DELETES) as pool:
+            list(pool.map(buckets.delete, remote))
 
 
 def _stat_locally(path: str) -> os.stat_result | None:
@@ -236,21 +167,3 @@ def _inherit_access(new: str, replaced: str) -> None:
         os.chown(new, -1, os.stat(replaced).st_gid)
     with suppress(OSError):
         shutil.copymode(replaced, new)
-
-
-def _locate(path: str) -> tuple[pafs.FileSystem, str]:
-    scheme, bucket, name = split_url(path)
-    return _bucket_system(scheme, bucket), f"{bucket}/{name}".rstrip("/")
-
-
-@cache
-def _bucket_system(scheme: str, bucket: str) -> pafs.FileSystem:
-    """Arrow's client, at the endpoint that the service's own clients would take from the environment."""
-    if scheme == "gs":
-        url = urlsplit(os.environ.get("STORAGE_EMULATOR_HOST", ""))
-        emulator = {"anonymous": True, "scheme": url.scheme, "endpoint_override": url.netloc}
-        # By default it retries for 15 minutes, even when it has no credentials.
-        return pafs.GcsFileSystem(retry_time_limit=timedelta(seconds=20), **(emulator if url.netloc else {}))
-    if endpoint := os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"):
-        return pafs.S3FileSystem(endpoint_override=endpoint)
-    return pafs.FileSystem.from_uri(f"s3://{bucket}")[0]
