@@ -11,11 +11,12 @@ from rich.table import Column, Table
 
 from turnmill.core.errors import UsageError
 from turnmill.core.terminal import console, excerpt, say, warn
-from turnmill.dataset.fetch import fetch_episodes
+from turnmill.dataset.fetch import fetch_episodes, planned_episodes
 from turnmill.dataset.folder import Store
-from turnmill.dataset.plans import load_plan
+from turnmill.dataset.plans import plan_of_rows
 from turnmill.exposure.report.wording import counted
 from turnmill.pipelines.commands.arguments import Dataset, PlanId
+from turnmill.planning.rows import Gaps
 from turnmill.storage.files import absolute
 
 _SHOWN = 120
@@ -35,21 +36,25 @@ def batch(
     """Show the episodes of one training step."""
     store = Store(absolute(dataset))
     catalog = store.catalog()
-    record, loaded = catalog.plan(plan), load_plan(store, catalog, plan)
-    step = _plan_step(step, logged_step, loaded.total_steps)
-    rows, is_padding = loaded.rows(step, rank, world_size)
-    sizes, ids = loaded.table.episodes_of(rows)
-    table = fetch_episodes(store, catalog, ids).append_column("is_padding", [np.repeat(is_padding, sizes)])
+    record, steps = catalog.plan(plan), plan_of_rows(catalog, plan)
+    step = _plan_step(step, logged_step, steps.total_steps)
+    (rows, is_padding), as_of = steps.rows(step, rank, world_size), steps.segment_at(step).as_of
+    sizes, ids = planned_episodes(store, catalog, rows, as_of)
+    found = fetch_episodes(store, catalog, ids).to_pylist() if len(ids) else []
+    paddings = np.repeat(is_padding, sizes).tolist()
+    episodes = [each | {"is_padding": flag} for each, flag in zip(found, paddings, strict=True)]
     if as_json:
-        for episode in table.to_pylist():
+        for episode in episodes:
             print(json.dumps(episode))
     else:
         slots = np.repeat(rank * len(rows) + np.arange(len(rows)), sizes).tolist()
         heading = f"Step {step:,} of plan {record.id}, which Trainer logs as step {step + 1:,}"
-        print_batch(heading, table.to_pylist(), slots)
-    later = [each for each in loaded.table.retired if each.commit > loaded.segment_at(step).as_of]
-    if later and (loaded.table.is_packed or not sizes.all()):
-        warn("Episodes that were retired after this step was planned are left out.")
+        _print_batch(heading, episodes, slots)
+    if retired := np.unique(ids[steps.table.retired_ids.holds(ids)]).tolist():
+        warn(f"These episodes were retired after this step was planned: {', '.join(map(str, retired))}.")
+    erased = Gaps(each.rows for block in catalog.blocks for each in block.erased if each.commit > as_of)
+    if erased.holds(rows).any():
+        warn("Episodes that were removed after this step was planned are left out.")
 
 
 def _plan_step(step: int | None, logged_step: int | None, total: int) -> int:
@@ -64,7 +69,7 @@ def _plan_step(step: int | None, logged_step: int | None, total: int) -> int:
     return logged_step - 1
 
 
-def print_batch(heading: str, episodes: list[dict[str, Any]], slots: list[int]) -> None:
+def _print_batch(heading: str, episodes: list[dict[str, Any]], slots: list[int]) -> None:
     """Each conversation's episodes under its name, which is never folded, so that it can be copied."""
     say(heading)
     places = [

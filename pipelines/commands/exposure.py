@@ -12,6 +12,7 @@ from rich.table import Table
 from turnmill.config import EpisodeSettings
 from turnmill.core.errors import UsageError
 from turnmill.core.terminal import console, excerpt
+from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.token_use import TokenSummary
 from turnmill.exposure.api import Exposure
 from turnmill.exposure.report.warnings import wasted_tokens
@@ -55,12 +56,12 @@ def exposure(
 ) -> None:
     """Say how often the model has seen the data at a step."""
     lookups: list[tuple[Any, Callable[..., Answer], Callable[[Answer], None]]] = [
-        (episode, Exposure.episode, print_episode),
-        (conversation, Exposure.conversation, print_conversation),
-        (text, Exposure.text, print_text),
-        (contains, Exposure.contains, print_phrase),
-        (regex, Exposure.regex, print_phrase),
-        (evaluation, partial(Exposure.evaluation, field=field), print_evaluation),
+        (episode, Exposure.episode, _print_episode),
+        (conversation, Exposure.conversation, _print_conversation),
+        (text, Exposure.text, _print_text),
+        (contains, Exposure.contains, _print_phrase),
+        (regex, Exposure.regex, _print_phrase),
+        (evaluation, partial(Exposure.evaluation, field=field), _print_evaluation),
     ]
     if len(asked := [each for each in lookups if each[0] is not None]) + totals > 1:
         raise UsageError(
@@ -73,16 +74,16 @@ def exposure(
         [(sought, look_up, show)] = asked
         answer = look_up(seen, sought, step, world_size=world_size)
     elif totals:
-        answer, show = seen.totals(step), partial(print_totals, settings=seen.settings)
+        answer, show = seen.totals(step), partial(_print_totals, settings=seen.settings)
     else:
-        answer, show = seen.summary(step), print_summary
+        answer, show = seen.summary(step), _print_summary
     if as_json:
         print(json.dumps(answer))
     else:
         show(answer)
 
 
-def print_summary(summary: dict[str, Any]) -> None:
+def _print_summary(summary: dict[str, Any]) -> None:
     """Print what `turnmill.exposure.summary.summarize` gives."""
     print_plan(summary)
     _print_pool(summary["pool"])
@@ -107,7 +108,7 @@ def _print_pool(pool: dict[str, Any]) -> None:
     print_table([], ["c", "pairs", "share", "sightings so far", "by the epoch's end"], rows)
 
 
-def print_totals(answer: dict[str, Any], settings: EpisodeSettings) -> None:
+def _print_totals(answer: dict[str, Any], settings: EpisodeSettings) -> None:
     console().print(f"At step {answer['step']:,} of {answer['total_steps']:,}, in plan {answer['plan']}")
     for heading, rows in (("source", answer["source"]), ("role", answer["role"]), *answer["fields"].items()):
         # Packed episodes share their tokens, so the sum of their lengths is not what a model is fed.
@@ -125,20 +126,22 @@ def print_totals(answer: dict[str, Any], settings: EpisodeSettings) -> None:
         print_findings(wasted_tokens(tokens.total, settings))
 
 
-def print_episode(answer: Answer) -> None:
+def _print_episode(answer: Answer) -> None:
     lines = _lines(f"Episode {answer['episode_id']}", _place(answer), answer)
     lines.add_row("Continuation", excerpt(answer["text"], 200))
     lines.add_row("Shown", _showings(answer["times"], answer, answer["why"]))
+    if answer.get("is_retired"):
+        lines.add_row("Retired", "This episode has been retired: no plan that was made since then shows it.")
     if answer["next_step"] is not None:
         lines.add_row("Next", f"at step {answer['next_step']}")
     console().print(lines)
 
 
-def print_phrase(answer: Answer) -> None:
-    print_text(answer, is_part=True)
+def _print_phrase(answer: Answer) -> None:
+    _print_text(answer, is_part=True)
 
 
-def print_text(answer: Answer, is_part: bool = False) -> None:
+def _print_text(answer: Answer, is_part: bool = False) -> None:
     lines = _lines("Turns with" if is_part else "Text", excerpt(answer["text"], 200), answer)
     lines.add_row(
         "As continuation", _showings(answer["as_continuation"], answer["continuation"], answer["why"])
@@ -153,7 +156,7 @@ def print_text(answer: Answer, is_part: bool = False) -> None:
     _print_rejects(answer)
 
 
-def print_conversation(answer: Answer) -> None:
+def _print_conversation(answer: Answer) -> None:
     repeats = f", the id of {answer['matches']:,} conversations" * (answer["matches"] > 1)
     lines = _lines("Conversation", excerpt(answer["conversation_id"]) + repeats, answer)
     lines.add_row("Shown", _showings(answer["times"], answer, answer["why"]))
@@ -166,7 +169,7 @@ def print_conversation(answer: Answer) -> None:
     _print_rejects(answer)
 
 
-def print_evaluation(answer: Answer) -> None:
+def _print_evaluation(answer: Answer) -> None:
     found, items = answer["found"], answer["items"]
     console().print(
         f"By step {answer['step']:,} of {answer['total_steps']:,}, plan {answer['plan']} has trained on "
@@ -174,6 +177,8 @@ def print_evaluation(answer: Answer) -> None:
     )
     if waiting := answer["not_shown"]:
         console().print(f"Another {waiting:,} are in training episodes that it has not shown.")
+    if retired := sum("retired" in each for each in answer["matches"]):
+        console().print(f"It trained on {retired:,} of them in episodes that have since been retired.")
     if not found:
         return
     rows = []
@@ -205,7 +210,16 @@ def _showings(times: int, schedule: Answer, why: str | None) -> str:
     )
     episodes = f", in {schedule['episodes']:,} episodes" if schedule.get("episodes", 1) > 1 else ""
     more = f" and {times - _STEPS:,} more" * (times > _STEPS)
-    return f"{how_often(times)}{episodes}\nat step{'s' * (times > 1)} {steps}{more}"
+    return f"{how_often(times)}{episodes}\nat step{'s' * (times > 1)} {steps}{more}{_retired(schedule)}"
+
+
+def _retired(schedule: Answer) -> str:
+    """A line about those of the counted episodes that have been retired."""
+    if not (retired := schedule.get("retired")):
+        return ""
+    if schedule["episodes"] == 1:
+        return "\nThat episode has since been retired."
+    return f"\n{retired:,} of those episodes {'has' if retired == 1 else 'have'} since been retired."
 
 
 def _add_statuses(lines: Table, answer: Answer) -> None:
@@ -244,6 +258,8 @@ def _conversation(about: Answer) -> str:
 
 def _summary(turn: Answer) -> str:
     words: str = turn["why"] or how_often(turn["times"])
+    if turn.get("is_retired") and words != REASONS[Outcome.RETIRED.label]:
+        words += ", and since retired"
     return words if turn["episode_id"] is None else f"episode {turn['episode_id']}: {words}"
 
 

@@ -14,12 +14,14 @@ from turnmill.core.terminal import console, excerpt, plain, say
 from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.fetch import fetch_episodes
 from turnmill.dataset.folder import Store
+from turnmill.dataset.plans import retirements
 from turnmill.episodes.chat import Message
 from turnmill.episodes.tokenizer import IGNORED, load_encoder
 from turnmill.episodes.tokens.template import Refused, shared_start
 from turnmill.exposure.view import block_of_episode
 from turnmill.pipelines.commands.arguments import Dataset
 from turnmill.pipelines.process import without_torch
+from turnmill.planning.rows import Gaps
 from turnmill.storage.files import absolute
 
 _OPENS, _CLOSES = "⟦⟧"
@@ -38,13 +40,15 @@ def show(
     store = Store(absolute(dataset))
     catalog = store.catalog()
     if episode is None:
-        ids = sampled_ids(catalog, count, seed, source)
+        ids = _sampled_ids(catalog, count, seed, source)
     else:
         block_of_episode(catalog, episode)  # or says why there is none
         ids = np.array([episode])
     with without_torch():
         for each in fetch_episodes(store, catalog, ids).to_pylist():
             _print_episode(each, catalog.settings)
+    if Gaps(each.ids for each in retirements(catalog)).holds(ids).any():
+        say("This episode has been retired: no plan that was made since then shows it.")
     has_template = catalog.settings.tokenizer or catalog.settings.format == "text"
     say(
         f"The model is trained to produce what is between {_OPENS} and {_CLOSES}."
@@ -61,7 +65,7 @@ def _print_episode(episode: dict[str, Any], settings: EpisodeSettings) -> None:
         f"Episode {episode['episode_id']}: {excerpt(episode['source'], 60)}, {place}, turn {episode['turn']}"
     )
     try:
-        read, trained, tokens, loss_tokens = marked(episode, settings)
+        read, trained, tokens, loss_tokens = _marked(episode, settings)
     except Refused as refusal:
         say(f"{heading}\nThe chat template refuses it: {refusal}\n")
         return
@@ -88,7 +92,7 @@ class Marked(NamedTuple):
     loss_tokens: int | None = None
 
 
-def sampled_ids(catalog: Catalog, count: int, seed: int, source: str | None = None) -> Ints:
+def _sampled_ids(catalog: Catalog, count: int, seed: int, source: str | None = None) -> Ints:
     """A seeded sample of the training episodes, of one source or of all."""
     if source is not None and source not in catalog.sources:
         raise UsageError(
@@ -116,7 +120,7 @@ def sampled_ids(catalog: Catalog, count: int, seed: int, source: str | None = No
     return np.array(ids, np.int64)
 
 
-def marked(episode: Mapping[str, Any], settings: EpisodeSettings) -> Marked:
+def _marked(episode: Mapping[str, Any], settings: EpisodeSettings) -> Marked:
     """Decoded from its tokens, where the dataset has a tokenizer. Raises `Refused` as `Encoder` does."""
     if not settings.tokenizer:
         if settings.format == "text":

@@ -124,9 +124,7 @@ def test_texts_are_counted_in_windows_that_move_back(tmp_path):
     talks = [[("system", "a")] * (n % 2) + chat(f"q{n}", *rng.choice(["a", "b", "c"], 12)) for n in range(20)]
     catalog = build([write_messages(tmp_path / "a.jsonl", talks)], tmp_path / "out", batches={"size": 7})
     plan = catalog.plan().plan
-    shown = BlockExposure.load(
-        Store(str(tmp_path / "out")), catalog.blocks[0], plan, plan.total_steps, "digest"
-    )
+    shown = BlockExposure.load(Store(str(tmp_path / "out")), 0, catalog.blocks[0], plan, "digest")
     skipped = rng.integers(0, np.maximum(shown.block.position - 1, 1))
     shown = replace(shown, block=replace(shown.block, turns=with_columns(shown.block.turns, skipped=skipped)))
     digests = shown.block.per_turn("digest")

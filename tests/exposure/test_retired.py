@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from tests.building import build, read_rows, read_summary
+from tests.building import build, chat, read_rows, read_summary, write_messages
+from tests.cli.conftest import turnmill  # noqa: F401
 from tests.training.samples import records, save_tokenizer, write_records
 from tests.training.test_token_batches import assert_rows_hold_their_episodes
 from turnmill import Exposure, TurnmillError, open_dataset
@@ -71,6 +72,13 @@ class Case:
     def open(self, **options):
         return open_dataset(self.out, cache=self.folder / "cache", **options)
 
+    def shown(self, plan, step):
+        """What a trainer was given before the step, less what has been erased."""
+        later = [line for line in self.manifest if line["step"] >= self.step]
+        earlier = [line for line in self.planned if plan or line["step"] < self.step]
+        lines = [line for line in (earlier if plan else earlier + later) if line["step"] < step]
+        return self.left(lines) if self.erase else lines
+
     def left(self, lines):
         return [line for line in lines if line["episode_id"] not in self.gone]
 
@@ -94,8 +102,9 @@ def test_ids_stay_and_are_not_used_again(case):
     assert case.episodes[: len(left)] == left
     assert case.episodes[len(left)]["episode_id"] == len(case.before)
     assert find_damage(Store(str(case.out)), case.catalog) == []
-    with pytest.raises(TurnmillError, match="Episode 1 has been retired"):
-        Exposure(case.out).episode(1)
+    if case.erase:
+        with pytest.raises(TurnmillError, match="Episode 1 has been retired and its text erased"):
+            Exposure(case.out).episode(1)
 
 
 def test_from_step_continues_the_plan_from_before_the_removal(case):
@@ -126,11 +135,65 @@ def test_exposure_is_exact_for_what_is_left(case):
                 answer = exposure.episode(episode["episode_id"], step, world_size=2)
                 assert answer["steps"] == [line["step"] for line in own]
                 assert answer["ranks"] == [line["slot"] // 2 for line in own]
-            ids = {each["episode_id"] for each in episodes if each["conversation_id"] == "c3"}
+            ids = {each["episode_id"] for each in case.before + episodes if each["conversation_id"] == "c3"}
             assert exposure.conversation("c3", step)["episode_ids"] == [
-                line["episode_id"] for line in lines if line["episode_id"] in ids
+                line["episode_id"] for line in case.shown(plan, step) if line["episode_id"] in ids
             ]
     assert read_summary(case.out) == exposure.summary()
+
+
+def test_lookups_count_the_showings_of_retired_episodes(case):
+    episodes = {each["episode_id"]: each for each in case.before + case.episodes}
+    findable = [] if case.erase else sorted(case.gone)
+    for plan in (case.first, None):
+        exposure = Exposure(case.out, plan)
+        end = exposure.summary()["total_steps"]
+        for step in (0, case.step + 1, end):
+            lines = case.shown(plan, step)
+            for number in findable:
+                steps = [line["step"] for line in case.shown(plan, end) if line["episode_id"] == number]
+                answer = exposure.episode(number, step)
+                assert answer["steps"] == [each for each in steps if each < step]
+                assert answer["next_step"] == next((each for each in steps if each >= step), None)
+                assert answer["is_retired"]
+                assert answer["status"] == ("not_reached" if steps and steps[0] >= step else "retired")
+            everything = exposure.regex(".", step)
+            assert everything["as_continuation"] == len(lines)
+            assert everything["continuation"]["episode_ids"] == [line["episode_id"] for line in lines][:100]
+            for number in findable[::3]:
+                text = episodes[number]["completion"][0]["content"]
+                answer = exposure.text(text, step)
+                for use, side in (("as_continuation", "completion"), ("as_context", "prompt")):
+                    shown = (episodes[line["episode_id"]][side] for line in lines)
+                    assert answer[use] == sum(text in [each["content"] for each in own] for own in shown)
+
+
+def test_the_commands_say_that_a_shown_episode_has_been_retired(turnmill, logs, out, tmp_path):  # noqa: F811
+    question = "A baker has twelve trays of buns and sells seven of them before noon"
+    write_messages(logs / "1.jsonl", [chat(question, "Five"), chat("Open", "Yes")])
+    write_records(tmp_path / "bench.jsonl", [{"question": question}])
+    first = build([logs], out, workers=1, batches={"size": 2}).plan().id
+    protect = [{"path": str(tmp_path / "bench.jsonl"), "fields": {"text": "question"}}]
+    build([logs], out, workers=1, batches={"size": 2}, protect=protect, from_step=1)
+
+    def said(*words):
+        result = turnmill(*words)
+        assert result.code == 0
+        return " ".join((result.out + result.err).split())
+
+    for plan in ([], ["--plan", first]):
+        for lookup in (["--episode", 0], ["--conversation", "c0"], ["--text", "Five"], ["--contains", "bun"]):
+            answer = said("exposure", out, *lookup, *plan)
+            assert "once at step 0" in answer
+            assert "been retired" in answer
+        assert "1 of them in episodes that have since been retired" in said(
+            "exposure", out, "--eval", "bench.jsonl", "--field", "question", *plan
+        )
+        batch = said("batch", out, "--step", 0, *plan)
+        assert "→ Five" in batch
+        assert "retired after this step was planned: 0." in batch
+    assert "Five" not in said("batch", out, "--step", 1)
+    assert "⟦Five⟧ This episode has been retired" in said("show", out, "--episode", 0)
 
 
 def test_a_trainer_gets_the_planned_batch_or_is_refused(case):

@@ -2,22 +2,23 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import islice
 
 import msgspec
 
 from turnmill.dataset.catalog import StoredFile
 from turnmill.dataset.folder import Store
+from turnmill.dataset.rejects import scan_rejects
 
 _LOOKED_AT = 2000
 
 
 def stored_details(store: Store, rejects: Iterable[StoredFile], reason: str) -> Iterator[str]:
-    """The details of the rejects that have this reason. It reads no more files than are asked for."""
-    quoted = msgspec.json.encode(reason)
-    for stored in rejects:
-        lines = (msgspec.json.decode(line) for line in store.get(stored).splitlines() if quoted in line)
-        yield from (line["detail"] for line in lines if line["reason"] == reason)
+    """The details of the rejects that have this reason. It reads few more files than are asked for."""
+    with_reason = partial(filter, lambda reject: reject["reason"] == reason)
+    found = scan_rejects(store, rejects, msgspec.json.encode(reason), choose=with_reason)
+    return (reject["detail"] for reject in found)
 
 
 def commonest_cause(details: Iterable[str]) -> str:

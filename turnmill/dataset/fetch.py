@@ -1,4 +1,4 @@
-"""Episodes by id."""
+"""Episodes by their ids, or by the rows that hold them."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,24 +6,48 @@ import numpy as np
 import pyarrow as pa
 
 from turnmill.core.arrays import Ints, runs_of
-from turnmill.dataset.blocks import load_block
-from turnmill.dataset.catalog import Catalog
+from turnmill.dataset.catalog import BlockRecord, Catalog
 from turnmill.dataset.folder import Store
+from turnmill.dataset.plans import RowIndex
+from turnmill.dataset.scan import ScannedBlock, scan
 from turnmill.episodes.columns import EpisodeColumns
 from turnmill.episodes.views import plain_table
+from turnmill.planning.rows import Gaps
 
 
-def fetch_episodes(store: Store, catalog: Catalog, ids: Ints, split: str = "train") -> pa.Table:
-    """A few live episodes, straight from the store. It loads each block that holds one, and keeps none."""
-    records = [record for record in catalog.blocks_of(split) if record.kept]
+def fetch_episodes(store: Store, catalog: Catalog, ids: Ints) -> pa.Table:
+    """A few training episodes, live or retired, in the order asked. Only blocks that hold one are read."""
 
-    def load(number: int, some: Ints) -> pa.Table:
-        block = load_block(store, records[number], settings=catalog.settings)
-        return EpisodeColumns.of(block, catalog.kept).uncopied(
-            np.searchsorted(records[number].ids(), some), some
-        )
+    def own(scanned: ScannedBlock) -> pa.Table:
+        places = np.flatnonzero(np.isin(scanned.ids, ids))
+        return EpisodeColumns.of(scanned.as_numbered(), catalog.kept).table(places, scanned.ids[places])
 
-    return gather(ids, [record.first_id for record in records], load)
+    def has_some(record: BlockRecord) -> bool:
+        return record.split == "train" and bool(((record.first_id <= ids) & (ids < record.next_id)).any())
+
+    table = pa.concat_tables(scan(store, catalog, own, only=has_some))
+    return table.take(np.searchsorted(np.unique(ids), ids))
+
+
+def planned_episodes(store: Store, catalog: Catalog, rows: Ints, as_of: int) -> tuple[Ints, Ints]:
+    """How many episodes each of a few rows held after the commit `as_of`, and their ids end to end.
+
+    Those that were retired since are among them, and those that were erased are not.
+    """
+
+    def held(scanned: ScannedBlock) -> Ints:
+        gone = Gaps(each.ids for each in scanned.record.retired if each.commit <= as_of)
+        return np.stack([scanned.ids, scanned.rows])[
+            :, np.isin(scanned.rows, rows) & ~gone.holds(scanned.ids)
+        ]
+
+    def has_some(record: BlockRecord) -> bool:
+        is_packed = catalog.settings.pack
+        first, stop = (record.first_row, record.next_row) if is_packed else (record.first_id, record.next_id)
+        return record.split == "train" and bool(((first <= rows) & (rows < stop)).any())
+
+    found = np.hstack([np.zeros((2, 0), np.int64), *scan(store, catalog, held, ["row"], only=has_some)])
+    return RowIndex(0, 0, **RowIndex.columns(*found)).episodes_of(rows)
 
 
 def gather(numbers: Ints, firsts: Sequence[int], load: Callable[[int, Ints], pa.Table]) -> pa.Table:

@@ -1,7 +1,8 @@
-"""Rewriting committed files of rejects."""
+"""Searching and rewriting committed files of rejects."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -9,6 +10,7 @@ import msgspec
 from turnmill.core.ledger import TOO_SHORT, count_of_reason
 from turnmill.dataset.catalog import StoredFile
 from turnmill.dataset.folder import Draft, Store
+from turnmill.dataset.scan import in_parallel
 
 Line = dict[str, Any]
 Location = tuple[str, str, int]  # a record's source, shard and line
@@ -16,6 +18,20 @@ Location = tuple[str, str, int]  # a record's source, shard and line
 
 def load_rejects(store: Store, stored: StoredFile) -> list[Line]:
     return msgspec.json.Decoder().decode_lines(store.get(stored))
+
+
+def scan_rejects(
+    store: Store, files: Iterable[StoredFile], *words: bytes, choose: Callable[[list[Line]], Iterable[Line]]
+) -> Iterator[Line]:
+    """The rejects that are chosen from each file. Given `words`, only lines that have one are parsed."""
+
+    def chosen(stored: StoredFile) -> list[Line]:
+        data = store.get(stored)
+        if words:
+            data = b"\n".join(line for line in data.split(b"\n") if any(word in line for word in words))
+        return list(choose(msgspec.json.Decoder().decode_lines(data)))
+
+    return chain.from_iterable(in_parallel(chosen, files, lambda stored: stored.size))
 
 
 def save_rejects(store: Store, replaced: StoredFile, lines: list[Line]) -> StoredFile:

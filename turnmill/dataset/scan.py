@@ -4,17 +4,19 @@ Stored files never change, so a catalog is a snapshot. Threads suffice, because 
 Arrow's kernels all release the interpreter's lock.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from turnmill.core.arrays import Ints
+from turnmill.core.blocks import with_columns
 from turnmill.dataset.blocks import load_block
 from turnmill.dataset.catalog import BlockRecord, Catalog
 from turnmill.dataset.folder import Store
@@ -24,6 +26,8 @@ from turnmill.episodes.outcomes import Outcome
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Choice = Callable[[BlockRecord], object] | Iterable[int] | None
+Location = tuple[int, int]  # a block's number, and the index of a conversation or a turn in it
 
 # Beyond this many threads, the Python between the kernels is the limit.
 _MOST_THREADS = 8
@@ -52,9 +56,15 @@ class ScannedBlock:
     @cached_property
     def rows(self) -> Ints:
         """The row that holds each of those episodes. With packing, this needs the column `row`."""
-        if not self.record.rows:
+        if not (self.record.rows and len(self.ends)):
             return self.ids
         return self.record.first_row + self.block.per_turn("row")[self.ends].astype(np.int64)
+
+    def as_numbered(self) -> Episodes:
+        """The block in which retired episodes count as kept, so that its kept ones are those of `ids`."""
+        outcomes = self.block.per_turn("outcome").copy()
+        outcomes[self.ends] = Outcome.KEPT
+        return replace(self.block, turns=with_columns(self.block.turns, outcome=outcomes))
 
 
 def scan(
@@ -63,7 +73,7 @@ def scan(
     work: Callable[[ScannedBlock], Result],
     columns: Collection[str] | None = None,
     *,
-    only: Callable[[BlockRecord], object] | Iterable[int] | None = None,
+    only: Choice = None,
 ) -> Iterator[Result]:
     """What `work` makes of each block, in the catalog's order. It is called from several threads at once.
 
@@ -80,6 +90,24 @@ def scan(
 
     numbers = range(len(records)) if only is None else sorted(set(only))
     return in_parallel(visit, numbers, lambda number: records[number].weight)
+
+
+def scan_at(
+    store: Store,
+    catalog: Catalog,
+    work: Callable[[ScannedBlock, int], Result],
+    columns: Collection[str] | None,
+    locations: Iterable[Location],
+) -> dict[Location, Result]:
+    """What `work` makes of a few conversations or turns. Each block that has one is read once."""
+    indices = defaultdict(set)
+    for number, index in locations:
+        indices[number].add(index)
+
+    def visit(each: ScannedBlock) -> list[tuple[Location, Result]]:
+        return [((each.number, index), work(each, index)) for index in sorted(indices[each.number])]
+
+    return dict(chain.from_iterable(scan(store, catalog, visit, columns, only=indices)))
 
 
 def in_parallel(

@@ -3,6 +3,8 @@
 import operator
 import os
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -24,6 +26,7 @@ class Exposure:
 
     Each method answers for a `step`, which means after steps 0 to `step` - 1, and by default for the end of
     the plan. It returns the object that `turnmill exposure --json` prints. Counts are exact, with padding.
+    Lookups count retired episodes too, while `summary` and `totals` describe the live ones.
     """
 
     def __init__(self, path: str | os.PathLike[str], plan: str | None = None) -> None:
@@ -89,9 +92,10 @@ class Exposure:
 
 def _totals(view: View) -> Answer:
     kept, settings, totals = view.catalog.kept, view.catalog.settings, Totals()
-    for number, record in enumerate(view.catalog.blocks):
-        if record.split == "train":
-            totals.add(Totals.of_block(view.load(number, *total_columns(kept, settings)), kept, settings))
+    count, columns = partial(Totals.of_block, kept=kept, settings=settings), total_columns(kept, settings)
+    live = replace(view, with_retired=False)
+    for each in live.scan(count, *columns, only=lambda record: record.split == "train"):
+        totals.add(each)
     answer: Answer = {"source": totals.rows("source"), "role": totals.rows("role")}
     answer["fields"] = {name: totals.rows(FIELD_PREFIX + name) for name in kept}
     if settings.tokenizer and totals.use:

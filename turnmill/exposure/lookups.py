@@ -1,11 +1,18 @@
-"""How often one episode, conversation or text has been shown, when, and if never, why not."""
+"""How often one episode, conversation or text has been shown, when, and if never, why not.
 
+Lookups count retired episodes too, and search the rejects as well as the stored conversations.
+"""
+
+import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import compress, islice
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from turnmill.cleaning.text import turn_texts
@@ -13,24 +20,41 @@ from turnmill.core.arrays import Flags, Ints, ranges, values
 from turnmill.core.blocks import Earlier
 from turnmill.core.errors import UsageError
 from turnmill.core.fingerprints import text_digests
-from turnmill.core.originals import ORIGINAL_ID, has_value
+from turnmill.core.ledger import REFUSED, TOO_LONG
+from turnmill.core.originals import ORIGINAL_ID, has_value, original_id
 from turnmill.core.patterns import checked_pattern, matching
 from turnmill.core.strings import WHITE_SPACE
-from turnmill.dataset.blocks import load_block
-from turnmill.exposure.rejected import rejects_matching, rejects_of_conversation, rejects_with_text
-from turnmill.exposure.turns import PLACE, REASONS, STATUSES, Describer, Status, statuses
-from turnmill.exposure.view import LISTED, TEXT_COLUMNS, Answer, BlockExposure, View, block_of_episode
+from turnmill.dataset.rejects import scan_rejects
+from turnmill.dataset.scan import ScannedBlock, scan
+from turnmill.exposure.turns import DESCRIBED_COLUMNS, PLACE, REASONS, STATUSES, Describer, Status, statuses
+from turnmill.exposure.view import (
+    EPISODE,
+    LISTED,
+    TEXT_COLUMNS,
+    Answer,
+    BlockExposure,
+    View,
+    block_of_episode,
+)
+from turnmill.planning import Showings
 
-# A block's number, the block, and which of its turns or conversations were asked for.
-_Matches = tuple[int, BlockExposure, Flags]
+# A block, and which of its turns or conversations were asked for.
+_Matches = tuple[BlockExposure, Flags]
+
+_WAITING_EPISODES = 1 << 20
+
+# The rejects of single turns, which lookups find in their stored conversations.
+_STORED = (TOO_LONG, REFUSED)
+_UNLISTED = ("record", "turn_hashes", "original_id", "marks")
+_WORD = re.compile(r"[A-Za-z0-9]+")
 
 
 def episode_exposure(view: View, episode_id: int) -> Answer:
-    shown = view.load(number := block_of_episode(view.catalog, episode_id))
+    shown = view.load(block_of_episode(view.catalog, episode_id), *DESCRIBED_COLUMNS)
     is_own = shown.ids == episode_id
-    (turn,) = Describer(view).describe(number, shown.rows[is_own])
+    (turn,) = Describer(view).describe(shown, shown.ends[is_own])
     del turn["times_in_context"]  # of its text, not of the episode
-    showings = view.plan.row_showings(shown.plan_rows[is_own], shown.ids[is_own], view.plan.total_steps)
+    showings = view.plan.row_showings(shown.rows[is_own], shown.ids[is_own], shown.stops[is_own].item())
     next_step = next(iter(showings.steps[turn["times"] :].tolist()), None)
     return turn | view.schedule(showings.take(slice(turn["times"]))) | {"next_step": next_step}
 
@@ -38,56 +62,57 @@ def episode_exposure(view: View, episode_id: int) -> Answer:
 def text_exposure(view: View, text: str) -> Answer:
     if not (text := _valid(text, "text").strip(WHITE_SPACE)):
         raise UsageError("The text is empty, and no turn is. Give the whole text of a turn.")
-    digest, blocks = text_digests([text])[0], view.blocks("digest", "committed")
-    found = ((number, shown, shown.block.per_turn("digest") == digest) for number, shown in blocks)
-    answer = _turns_exposure(view, text, found, rejects_with_text(view, text), "no turn has this text")
+    digest = text_digests([text])[0]
+    found = view.scan(lambda shown: (shown, shown.block.per_turn("digest") == digest), "digest", "committed")
+    answer = _turns_exposure(view, text, found, _rejects_with_text(view, text), "no turn has this text")
     if answer["turns"]:
         return answer
     # "Never" alone would mislead someone who gave a sentence of a longer turn.
     containing = _matching_turns(view, _pattern(text, is_regex=False))
-    if count := sum(len(_new_turns(shown, turns)) for _, shown, turns in containing):
+    if count := sum(len(_new_turns(shown, turns)) for shown, turns in containing):
         contain = "1 turn contains" if count == 1 else f"{count:,} turns contain"
         answer["why"] = f"it is no whole turn, but {contain} it. --contains counts their showings"
     return answer | {"turns_containing": count}
 
 
 def phrase_exposure(view: View, phrase: str, is_regex: bool) -> Answer:
-    """Of all the turns that have the phrase as a part, or a match of the pattern, without case."""
+    """The showings of all the turns that hold the phrase, or a match of the pattern, in any case."""
     pattern = _pattern(_valid(phrase, "text"), is_regex)
     absent = "no turn matches this pattern" if is_regex else "no turn contains this text"
     found = _matching_turns(view, pattern)
-    return _turns_exposure(view, phrase, found, rejects_matching(view, pattern), absent)
+    return _turns_exposure(view, phrase, found, _rejects_matching(view, pattern), absent)
 
 
 def conversation_exposure(view: View, conversation_id: str) -> Answer:
     """Ids may repeat. The counts cover every conversation that has this one, and the first few are listed."""
-    tally, describer, count = _Tally(), Describer(view), 0
+    tally, describer, count = _Tally(view), Describer(view), 0
     listed: dict[object, list[Answer]] = {}
-    for number, shown, chosen in _conversations(view, _valid(conversation_id, "id")):
+    for shown, chosen in _conversations(view, _valid(conversation_id, "id")):
         block = shown.block
         is_own = chosen[block.owner]
-        tally.add_episodes(shown, is_own[shown.rows])
+        tally.add_episodes(shown, is_own[shown.ends])
         tally.add_turns(shown, _new_turns(shown, is_own))
         count += int((block.per_conversation("earlier")[chosen] == Earlier.UNSEEN).sum())
         # A conversation that later shards extended is stored again, under the same identity.
         identities, own_lists = block.per_conversation("identity"), {}
         for index in np.flatnonzero(chosen).tolist():
-            key = int(identities[index]) or (number, index)
+            key = int(identities[index]) or (shown.number, index)
             if key in listed or len(listed) < LISTED:
                 own_lists[index] = listed.setdefault(key, [])
         if len(indices := np.array([*own_lists])):
-            rows = ranges(block.offsets[indices], block.per_conversation("size")[indices])
+            turns = ranges(block.offsets[indices], block.per_conversation("size")[indices])
             is_committed = block.per_turn("committed")
-            for row, turn in zip(rows, describer.describe(number, rows), strict=True):
-                _add_turn(own_lists[block.owner[row]], turn, is_committed[row])
+            described = describer.describe(view.load(shown.number, *DESCRIBED_COLUMNS), turns)
+            for index, turn in zip(turns, described, strict=True):
+                _add_turn(own_lists[block.owner[index]], turn, is_committed[index])
     describer.follow_duplicates()
-    rejected, rejects = rejects_of_conversation(view, conversation_id)
+    rejected, rejects = _rejects_of_conversation(view, conversation_id)
     return {
         "conversation_id": conversation_id,
         "matches": count,
         "episodes": tally.episodes,
         "times": tally.times,
-        **tally.showings(view),
+        **tally.showings(),
         **tally.outcomes(rejected, "no conversation has this id"),
         "conversations": [_conversation(turns) for turns in listed.values()],
         "rejects": rejects,
@@ -97,21 +122,36 @@ def conversation_exposure(view: View, conversation_id: str) -> Answer:
 class _Tally:
     """Some training episodes and their showings, and what became of some turns."""
 
-    def __init__(self) -> None:
-        self.episodes = self.times = 0
-        self._shown_ids = [np.zeros(0, np.int64)]
+    def __init__(self, view: View) -> None:
+        self.episodes = self.times = self._retired = 0
+        self._view = view
+        self._earliest: list[Showings] = []
+        self._waiting = [np.zeros(0, EPISODE)]  # shown episodes, whose first showings are not yet known
         self._statuses: Counter[str] = Counter()
 
     def add_episodes(self, shown: BlockExposure, episodes: Flags) -> None:
-        self.episodes += int(episodes.sum())
+        """A retired episode counts only under a plan that has it."""
+        retired = np.flatnonzero(episodes & shown.is_retired)
+        planned = int(np.count_nonzero(shown.times_at(shown.plan.total_steps, retired)))
+        self._retired += planned
+        self.episodes += int(episodes.sum()) - len(retired) + planned
         self.times += int(shown.times[episodes].sum())
-        self._shown_ids.append(shown.ids[episodes & (shown.times > 0)])
+        if (is_shown := episodes & (shown.times > 0)).any():
+            self._waiting.append(shown.episodes(is_shown))
+            if sum(map(len, self._waiting)) > _WAITING_EPISODES:
+                self._find_earliest()
 
-    def add_turns(self, shown: BlockExposure, rows: Ints) -> None:
-        self._statuses.update(dict(zip(STATUSES, np.bincount(statuses(shown)[rows]).tolist(), strict=False)))
+    def add_turns(self, shown: BlockExposure, turns: Ints) -> None:
+        self._statuses.update(dict(zip(STATUSES, np.bincount(statuses(shown)[turns]).tolist(), strict=False)))
 
-    def showings(self, view: View) -> Answer:
-        return {"episodes": self.episodes} | view.first_showings(np.concatenate(self._shown_ids), self.times)
+    def showings(self) -> Answer:
+        self._find_earliest()
+        retired = {"retired": self._retired} if self._retired else {}
+        return {"episodes": self.episodes} | retired | self._view.listing(self._earliest)
+
+    def _find_earliest(self) -> None:
+        self._earliest.append(self._view.earliest(np.concatenate(self._waiting)))
+        del self._waiting[1:]
 
     def outcomes(self, rejected: int, absent: str) -> Answer:
         counts = self._statuses + Counter({Status.REJECTED: rejected})
@@ -126,22 +166,22 @@ class _Tally:
 def _turns_exposure(
     view: View, text: str, found: Iterable[_Matches], rejected: tuple[int, list[Answer]], absent: str
 ) -> Answer:
-    continuation, context, describer = _Tally(), _Tally(), Describer(view)
+    continuation, context, describer = _Tally(view), _Tally(view), Describer(view)
     listed: list[Answer] = []
-    for number, shown, is_text in found:
+    for shown, is_text in found:
         if is_text.any():
             context.add_episodes(shown, shown.windows.total(is_text) > 0)
-            continuation.add_episodes(shown, is_text[shown.rows])
-            continuation.add_turns(shown, rows := _new_turns(shown, is_text))
-            if len(rows := rows[: LISTED - len(listed)]):
-                listed += describer.describe(number, rows)
+            continuation.add_episodes(shown, is_text[shown.ends])
+            continuation.add_turns(shown, turns := _new_turns(shown, is_text))
+            if len(turns := turns[: LISTED - len(listed)]):
+                listed += describer.describe(view.load(shown.number, *DESCRIBED_COLUMNS), turns)
     describer.follow_duplicates()
     return {
         "text": text,
         "as_continuation": continuation.times,
         "as_context": context.times,
-        "continuation": continuation.showings(view),
-        "context": context.showings(view),
+        "continuation": continuation.showings(),
+        "context": context.showings(),
         **continuation.outcomes(rejected[0], absent),
         "turns": listed,
         "rejects": rejected[1],
@@ -167,18 +207,26 @@ def _pattern(phrase: str, is_regex: bool) -> str:
 
 
 def _matching_turns(view: View, pattern: str) -> Iterator[_Matches]:
-    for number, shown in view.blocks("committed", *TEXT_COLUMNS):
-        yield number, shown, matching(turn_texts(shown.block.turns), pattern)
+    return view.scan(
+        lambda shown: (shown, matching(turn_texts(shown.block.turns), pattern)), "committed", *TEXT_COLUMNS
+    )
 
 
 def _conversations(view: View, conversation_id: str) -> Iterator[_Matches]:
-    for number, record in enumerate(view.catalog.blocks):
-        heads = load_block(view.store, record, ["id", ORIGINAL_ID]).conversations
+    """The blocks that have such a conversation. Of the others, only the ids are read."""
+
+    def has_id(scanned: ScannedBlock) -> tuple[int, Ints]:
+        heads = scanned.block.conversations
         chosen = values(pc.equal(heads["id"], conversation_id).fill_null(False))
         if ORIGINAL_ID in heads.column_names:
             chosen = chosen | has_value(heads, "id", conversation_id)
-        if chosen.any():
-            yield number, view.load(number, "identity", "earlier", "committed"), chosen
+        return scanned.number, np.flatnonzero(chosen)
+
+    def with_chosen(shown: BlockExposure) -> _Matches:
+        return shown, np.isin(np.arange(len(shown.block)), found[shown.number])
+
+    found = {n: own for n, own in scan(view.store, view.catalog, has_id, ["id", ORIGINAL_ID]) if len(own)}
+    return view.scan(with_chosen, "identity", "earlier", "committed", only=found)
 
 
 def _add_turn(turns: list[Answer], turn: Answer, is_committed: bool) -> None:
@@ -203,3 +251,54 @@ def _valid(given: str, what: str) -> str:
     except UnicodeError:
         raise UsageError(f"The {what} is not valid UTF-8. Check the encoding of your terminal.") from None
     return given
+
+
+def _rejects_of_conversation(view: View, conversation_id: str) -> tuple[int, list[Answer]]:
+    """A record too broken to give its id is found if it has that value anywhere."""
+    holds, masked = _holding(conversation_id), original_id(conversation_id)
+
+    def fits(reject: Answer) -> bool:
+        known = reject["conversation_id"]
+        if known is None:
+            return holds(reject["record"])
+        return bool(known == conversation_id or reject.get("original_id") == masked)
+
+    return _found_rejects(view, partial(filter, fits), conversation_id, masked)
+
+
+def _rejects_with_text(view: View, text: str) -> tuple[int, list[Answer]]:
+    holds, digest = _holding(text), f"{text_digests([text])[0]:016x}"
+
+    def fits(reject: Answer) -> bool:
+        return holds(reject["record"]) or digest in reject.get("turn_hashes", "")
+
+    return _found_rejects(view, partial(filter, fits), text, digest)
+
+
+def _rejects_matching(view: View, pattern: str) -> tuple[int, list[Answer]]:
+    def matches(rejects: list[Answer]) -> Iterable[Answer]:
+        records = pa.array([each["record"] or None for each in rejects], pa.large_string())
+        return compress(rejects, matching(records, pattern))
+
+    return _found_rejects(view, matches)
+
+
+def _found_rejects(
+    view: View, choose: Callable[[list[Answer]], Iterable[Answer]], *texts: str
+) -> tuple[int, list[Answer]]:
+    """How many rejects are chosen, and the first few. Given `texts`, a chosen one holds one of them."""
+    # Escaping leaves ASCII words alone, so a line that lacks a text's longest word need not be parsed.
+    words = [max(_WORD.findall(text), key=len, default="").encode() for text in texts]
+    found = scan_rejects(view.store, view.catalog.all_rejects(), *words, choose=choose)
+    rejects = (each for each in found if each["reason"] not in _STORED)
+    listed = [{key: each[key] for key in each if key not in _UNLISTED} for each in islice(rejects, LISTED)]
+    return len(listed) + sum(1 for _ in rejects), listed
+
+
+def _holding(value: str) -> Callable[[str], bool]:
+    """Whether a record, as its file has it, holds the value whole: quoted, or as a cell of a table."""
+    spellings = {json.dumps(value, ensure_ascii=escapes)[1:-1] for escapes in (False, True)}
+    quoted = "|".join(map(re.escape, {*spellings, value.replace('"', '""')}))
+    in_quotes = re.compile(rf'"\s*(?:{quoted})\s*"(?!\s*:)')
+    bare = re.compile(rf"(?:^|[\t,;|:]) *{re.escape(value)} *(?:$|[\t,;|])", re.MULTILINE)
+    return lambda record: bool(in_quotes.search(record) or (record[:1] not in "{[" and bare.search(record)))

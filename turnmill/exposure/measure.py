@@ -82,14 +82,14 @@ class BlockTask(NamedTuple):
         shown = self._load("duplicate_of", "earlier", *total_columns(self.kept, self.episodes))
         for each in routing.router.by_bucket(episode_pairs(shown, self.settings, self.cohorts)):
             yield PAIRS, each
-        for each in frequent_texts(shown, self.number, routing.heavy):
+        for each in frequent_texts(shown, routing.heavy):
             yield TEXTS, each
-        statistics = Statistics.of_block(shown, self.number, self.kept, self.episodes)
+        statistics = Statistics.of_block(shown, self.kept, self.episodes)
         yield STATISTICS, (self.number % routing.router.buckets, statistics)
 
     def _load(self, *more: str) -> BlockExposure:
         columns = (*pair_columns(self.settings), *more)
-        return BlockExposure.load(self.store, self.record, self.plan, self.plan.total_steps, *columns)
+        return BlockExposure.load(self.store, self.number, self.record, self.plan, *columns)
 
 
 class PossibleTask(NamedTuple):

@@ -1,8 +1,7 @@
 """What a dropped conversation overlaps: a protected item, or an earlier conversation."""
 
 from collections.abc import Iterable
-from itertools import groupby
-from operator import itemgetter
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +11,9 @@ from turnmill.cleaning.words import WORD_COLUMNS
 from turnmill.core.arrays import values
 from turnmill.core.blocks import Role
 from turnmill.core.fingerprints import contents_of
-from turnmill.dataset.blocks import load_block
 from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.folder import Store
+from turnmill.dataset.scan import Location, ScannedBlock, scan, scan_at
 from turnmill.dedupe.filter import NOTE_SCHEMA, usable
 from turnmill.dedupe.similarity import CONTENT_COLUMNS
 from turnmill.episodes.outcomes import Outcome
@@ -22,8 +21,6 @@ from turnmill.exposure.view import QUOTED, Answer, quoted
 
 _PLACE = {"source": "source", "id": "conversation_id", "shard": "shard", "record": "record"}
 _COLUMNS = (*_PLACE, *NOTE_SCHEMA.names, *WORD_COLUMNS)
-
-Location = tuple[int, int]  # a block's number and a conversation's row
 
 
 class _Described(NamedTuple):
@@ -65,39 +62,39 @@ def overlaps_of(store: Store, catalog: Catalog, locations: Iterable[Location]) -
 
 def first_dropped(store: Store, catalog: Catalog, outcome: Outcome, count: int) -> list[Location]:
     """The first few conversations that were dropped whole for this reason, before or after their commit."""
-    locations: list[Location] = []
     note = "holds" if outcome == Outcome.PROTECTED else "like"
     outcomes = (outcome,) if outcome == Outcome.LEAK else (outcome, Outcome.RETIRED)
-    for number, record in enumerate(catalog.blocks):
-        if record.has_outcome(*outcomes) and len(locations) < count:
-            block = load_block(store, record, [note])
-            rows = np.flatnonzero(block.owns(*outcomes) & block.is_set(note))
-            locations += [(number, row) for row in rows[:count].tolist()]
-    return locations[:count]
+
+    def dropped(each: ScannedBlock) -> list[Location]:
+        indices = np.flatnonzero(each.block.owns(*outcomes) & each.block.is_set(note))
+        return [(each.number, index) for index in indices[:count].tolist()]
+
+    found = scan(store, catalog, dropped, [note], only=lambda record: record.has_outcome(*outcomes))
+    return list(islice(chain.from_iterable(found), count))
 
 
 def _first_with(store: Store, catalog: Catalog, contents: set[int]) -> dict[int, Location]:
+    def equal(each: ScannedBlock) -> list[tuple[int, Location]]:
+        own = contents_of(each.block)
+        indices = np.flatnonzero(np.isin(own, np.array([*contents], np.uint64)) & usable(each.block))
+        return [(int(own[index]), (each.number, index)) for index in indices.tolist()]
+
     found: dict[int, Location] = {}
-    for number, record in enumerate(catalog.blocks):
+    for content, location in chain.from_iterable(scan(store, catalog, equal, CONTENT_COLUMNS)):
+        found.setdefault(content, location)
         if len(found) == len(contents):
             break
-        block = load_block(store, record, CONTENT_COLUMNS)
-        own = contents_of(block)
-        for row in np.flatnonzero(np.isin(own, np.array([*contents], np.uint64)) & usable(block)).tolist():
-            found.setdefault(int(own[row]), (number, row))
     return found
 
 
 def _describe(store: Store, catalog: Catalog, locations: Iterable[Location]) -> dict[Location, _Described]:
-    described = {}
-    for number, own in groupby(sorted(set(locations)), itemgetter(0)):
-        record = catalog.blocks[number]
-        block = load_block(store, record, _COLUMNS)
-        for _, row in own:
-            (stored,) = block.conversations[row : row + 1].to_pylist()
-            turns = block.turns[block.offsets[row] : block.offsets[row + 1]]
-            said = turn_texts(turns.filter(values(turns["role"]) != Role.SYSTEM)[:QUOTED]).to_pylist()
-            about = {key: stored[name] for name, key in _PLACE.items()}
-            about |= {"split": record.split, "text": quoted("\n".join(said))}
-            described[number, row] = _Described(about, *map(stored.get, _Described._fields[1:]))
-    return described
+    def describe(each: ScannedBlock, index: int) -> _Described:
+        block = each.block
+        (stored,) = block.conversations[index : index + 1].to_pylist()
+        turns = block.turns[block.offsets[index] : block.offsets[index + 1]]
+        said = turn_texts(turns.filter(values(turns["role"]) != Role.SYSTEM)[:QUOTED]).to_pylist()
+        about = {key: stored[name] for name, key in _PLACE.items()}
+        about |= {"split": each.record.split, "text": quoted("\n".join(said))}
+        return _Described(about, *map(stored.get, _Described._fields[1:]))
+
+    return scan_at(store, catalog, describe, _COLUMNS, locations)

@@ -200,7 +200,7 @@ def pair_columns(settings: ExposureSettings) -> list[str]:
 
 def episode_pairs(shown: BlockExposure, settings: ExposureSettings, cohorts: Cohorts) -> Pairs:
     """A pair for each refined, deduped episode that has one. Only training episodes carry theirs."""
-    block, rows = shown.block, shown.rows
+    block, rows = shown.block, shown.ends
     if shown.record.split != "train":
         rows = block.rows(Outcome.KEPT)
     elif shown.record.has_outcome(Outcome.CAPPED):
@@ -210,9 +210,9 @@ def episode_pairs(shown: BlockExposure, settings: ExposureSettings, cohorts: Coh
     candidates = _field_hashes(block, settings.candidate, rows) if settings.candidate else digests[rows]
 
     is_trained, cohort = np.zeros(len(rows), np.bool_), np.zeros(len(rows), np.uint32)
-    is_trained[: len(shown.rows)] = True
+    is_trained[: len(shown.ends)] = True
     if len(cohorts.examples) > 1:
-        cohort[: len(shown.rows)] = cohorts.of_rows(shown.plan_rows)
+        cohort[: len(shown.ends)] = cohorts.of_rows(shown.rows)
     pairs, is_whole = Pairs.of(cells, candidates, is_trained, cohort), (cells != 0) & (candidates != 0)
     return pairs if is_whole.all() else pairs.take(is_whole)
 

@@ -4,7 +4,7 @@ Reading all the text once more would slow every run by a tenth, so the work here
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import ceil
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ from turnmill.core.strings import trim
 from turnmill.dataset.catalog import BlockRecord, Catalog
 from turnmill.dataset.folder import Store
 from turnmill.dataset.plans import plan_of_rows
-from turnmill.exposure.view import TEXT_COLUMNS, BlockExposure
+from turnmill.exposure.view import TEXT_COLUMNS, BlockExposure, View
 
 # Phone numbers and IP addresses are too often a shop's or a server's to be worth a warning.
 _COUNTED: tuple[KindName, ...] = ("email", "card", "secret")
@@ -49,24 +49,25 @@ class TextSample(NamedTuple):
 
 
 def sample_texts(store: Store, catalog: Catalog) -> TextSample:
-    plan, chosen = plan_of_rows(catalog), list(_chosen_blocks(catalog.blocks_of("train")))
-    stored = sum(record.weight for record, _ in chosen)
+    plan, chosen = plan_of_rows(catalog), dict(_chosen_blocks(catalog.blocks))
+    view = View(store, catalog, plan, plan.total_steps, with_retired=False)
+    stored = sum(catalog.blocks[number].weight for number in chosen)
     private: dict[str, float] = defaultdict(float)
     replies, times, is_estimate, looked_at = [], [], False, 0.0
-    for record, weight in chosen:
-        shown = BlockExposure.load(store, record, plan, plan.total_steps, "committed", *TEXT_COLUMNS)
+    for shown in view.scan(lambda shown: shown, "committed", *TEXT_COLUMNS, only=chosen):
+        record, weight = shown.record, chosen[shown.number]
         budget = tuning.SAMPLED_TEXT_BYTES * record.weight / stored
         counts, thinned = _private_counts(shown, budget)
         for kind, count in counts.items():
             private[kind] += count * thinned * weight
         is_estimate |= thinned * weight > 1
 
-        is_reply = shown.block.per_turn("role")[shown.rows] != Role.USER
-        texts = whole(shown.block.turns["text"]).take(shown.rows[is_reply])
+        is_reply = shown.block.per_turn("role")[shown.ends] != Role.USER
+        texts = whole(shown.block.turns["text"]).take(shown.ends[is_reply])
         every = _every(texts, budget)
         replies.append(texts[::every])
         times.append(shown.times[is_reply][::every])
-        looked_at += len(shown.rows) / every
+        looked_at += len(shown.ends) / every
     distinct = pa.concat_arrays(replies).dictionary_encode()
     showings = np.bincount(values(distinct.indices), np.concatenate(times)).astype(np.int64)
     return TextSample(
@@ -93,19 +94,22 @@ def recurring_sentences(replies: pa.Array, showings: Ints) -> list[Sentence]:
     return [Sentence(encoded.dictionary[each].as_py(), int(counts[each]), int(times[each])) for each in top]
 
 
-def _chosen_blocks(blocks: list[BlockRecord]) -> Iterator[tuple[BlockRecord, float]]:
-    """Evenly spaced blocks, one of each of a few sources, and how many times its size each stands for."""
-    blocks = [record for record in blocks if record.kept]
-    stored = sum(record.weight for record in blocks)
-    every = ceil(max(stored / tuning.SAMPLED_BLOCK_BYTES, len(blocks) / _MOST_BLOCKS))
+def _chosen_blocks(blocks: Sequence[BlockRecord]) -> Iterator[tuple[int, float]]:
+    """The numbers of evenly spaced training blocks, and how many times its size each stands for.
+
+    Each of a few sources gets at least one.
+    """
+    numbers = [number for number, record in enumerate(blocks) if record.split == "train" and record.kept]
+    stored = sum(blocks[number].weight for number in numbers)
+    every = ceil(max(stored / tuning.SAMPLED_BLOCK_BYTES, len(numbers) / _MOST_BLOCKS))
     by_sources = defaultdict(list)
-    for record in blocks:
-        by_sources[tuple(tally.source for tally in record.tallies)].append(record)
-    for own in by_sources.values() if len(by_sources) <= _MOST_BLOCKS else [blocks]:
+    for number in numbers:
+        by_sources[tuple(tally.source for tally in blocks[number].tallies)].append(number)
+    for own in by_sources.values() if len(by_sources) <= _MOST_BLOCKS else [numbers]:
         count = ceil(len(own) / every)
-        chosen = [own[(2 * number + 1) * len(own) // (2 * count)] for number in range(count)]
-        weight = sum(record.kept for record in own) / sum(record.kept for record in chosen)
-        yield from ((record, weight) for record in chosen)
+        chosen = [own[(2 * index + 1) * len(own) // (2 * count)] for index in range(count)]
+        weight = sum(blocks[number].kept for number in own) / sum(blocks[number].kept for number in chosen)
+        yield from ((number, weight) for number in chosen)
 
 
 def _private_counts(shown: BlockExposure, budget: float) -> tuple[Counter[str], float]:

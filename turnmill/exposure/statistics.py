@@ -47,7 +47,7 @@ class Totals:
 
     @classmethod
     def of_block(cls, shown: BlockExposure, kept: Sequence[str], settings: EpisodeSettings) -> "Totals":
-        block, rows, totals = shown.block, shown.rows, cls()
+        block, rows, totals = shown.block, shown.ends, cls()
         if not len(rows):
             return totals
         add_use(totals.use, token_use(block, shown.windows, shown.times, settings))
@@ -136,13 +136,11 @@ class Statistics:
     texts: Records = field(default_factory=lambda: top_texts([]))
 
     @classmethod
-    def of_block(
-        cls, shown: BlockExposure, number: int, kept: Sequence[str], settings: EpisodeSettings
-    ) -> "Statistics":
-        block, duplicates = shown.block, _duplicates(shown.block, number)
-        if not len(shown.rows):
+    def of_block(cls, shown: BlockExposure, kept: Sequence[str], settings: EpisodeSettings) -> "Statistics":
+        block, duplicates = shown.block, _duplicates(shown.block, shown.number)
+        if not len(shown.ends):
             return cls(duplicates=duplicates)
-        own = block.per_turn("length")[shown.rows]
+        own = block.per_turn("length")[shown.ends]
         # A conversation that a later commit extended counts once, at the length that it first had.
         is_first = block.per_conversation("earlier") != Earlier.TRAINED_ON
         turns = block.per_conversation("size")[(shown.owned > 0) & is_first]

@@ -39,20 +39,20 @@ class HeavyHitters(NamedTuple):
 def showings_by_slot(shown: BlockExposure) -> Ints:
     """For each use, the block's showings by hash slot. Those of blocks add up."""
     slots, sketch = slots_of(shown.block.per_turn("digest")), np.zeros((len(USES), SLOTS), np.int64)
-    np.add.at(sketch[0], slots[shown.rows], shown.times)
+    np.add.at(sketch[0], slots[shown.ends], shown.times)
     np.add.at(sketch[1], slots, shown.as_context())
     return sketch
 
 
-def frequent_texts(shown: BlockExposure, number: int, heavy: HeavyHitters) -> Iterator[tuple[int, Records]]:
+def frequent_texts(shown: BlockExposure, heavy: HeavyHitters) -> Iterator[tuple[int, Records]]:
     """By bucket, the block's counts of each text in a slot of the heavy hitters."""
     digests = shown.block.per_turn("digest")
     turns = np.flatnonzero(heavy.slots.take(slots_of(digests)))
-    if not (len(turns) and len(shown.rows)):
+    if not (len(turns) and len(shown.ends)):
         return iter(())
     order, digests = in_order(digests[turns])
     turns, starts = turns[order], np.flatnonzero(changes(digests))
-    texts = records(TEXT, digest=digests[starts], block=number, row=turns[starts])
+    texts = records(TEXT, digest=digests[starts], block=shown.number, row=turns[starts])
     is_end = shown.block.per_turn("outcome")[turns] == Outcome.KEPT.value
     amounts = is_end, shown.as_continuation()[turns], shown.texts_as_context(turns, digests)
     for name, amount in zip(_COUNTS, amounts, strict=True):

@@ -1,7 +1,7 @@
 """Describing single turns: where they are, what became of them, and which episode stands for a duplicate."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
 
 import numpy as np
@@ -12,14 +12,24 @@ from turnmill.core.arrays import Ints
 from turnmill.core.blocks import Role
 from turnmill.core.hashes import is_among
 from turnmill.core.ledger import NO_LOSS_BY
-from turnmill.dataset.blocks import load_block
+from turnmill.dataset.scan import Location, ScannedBlock, scan
 from turnmill.dedupe.filter import NOTE_SCHEMA
 from turnmill.episodes.outcomes import DROP_REASONS, Outcome
-from turnmill.exposure.overlaps import Location, overlaps_of
+from turnmill.exposure.overlaps import overlaps_of
 from turnmill.exposure.view import TEXT_COLUMNS, Answer, BlockExposure, View, quoted
 
 PLACE = ("source", "conversation_id", "shard", "record", "split")
-_COLUMNS = ("id", "source", "shard", "record", "key", "check", "masked", *TEXT_COLUMNS, *NOTE_SCHEMA.names)
+DESCRIBED_COLUMNS = (
+    "id",
+    "source",
+    "shard",
+    "record",
+    "key",
+    "check",
+    "masked",
+    *TEXT_COLUMNS,
+    *NOTE_SCHEMA.names,
+)
 
 _Fingerprint = tuple[int, int]
 
@@ -57,14 +67,14 @@ _OF_OUTCOME[list(Outcome)] = [
 
 
 def statuses(shown: BlockExposure) -> NDArray[np.int8]:
-    """For each turn, an index into STATUSES."""
+    """For each turn, an index into STATUSES. A retired episode is `retired`, unless it is yet to be shown."""
     codes, plan = _OF_OUTCOME.take(shown.block.per_turn("outcome")), shown.plan
     trained = np.where(shown.times > 0, _CODES[Status.SHOWN], _CODES[Status.NEVER_REACHED])
-    trained[shown.plan_rows >= plan.row_stop] = _CODES[Status.ADDED_LATER]
+    trained[shown.rows >= plan.row_stop] = _CODES[Status.ADDED_LATER]
     waiting = np.flatnonzero(trained == _CODES[Status.NEVER_REACHED])
-    is_reached = plan.row_times(shown.plan_rows[waiting], plan.total_steps) > 0
-    trained[waiting[is_reached]] = _CODES[Status.NOT_REACHED]
-    codes[shown.rows] = trained
+    trained[shown.is_retired] = _CODES[Outcome.RETIRED.label]
+    trained[waiting[shown.times_at(plan.total_steps, waiting) > 0]] = _CODES[Status.NOT_REACHED]
+    codes[shown.ends] = trained
     return codes
 
 
@@ -76,72 +86,88 @@ class Describer:
         self._duplicates: dict[_Fingerprint, list[Answer]] = defaultdict(list)
         self._noted: dict[Location, list[Answer]] = defaultdict(list)
 
-    def describe(self, number: int, rows: Ints) -> list[Answer]:
-        shown = self.view.load(number, *_COLUMNS)
-        block, owner = shown.block, shown.block.owner[rows]
+    def describe(self, shown: BlockExposure, indices: Ints) -> list[Answer]:
+        """These turns of a block that has the DESCRIBED_COLUMNS."""
+        block, owner = shown.block, shown.block.owner[indices]
         ids = np.full(block.turns.num_rows, -1)
-        ids[shown.rows] = shown.ids
-        times = shown.as_continuation()
+        ids[shown.ends] = shown.ids
+        times, is_retired = shown.as_continuation(), block.has_outcome(Outcome.RETIRED)
         columns = zip(
-            rows.tolist(),
+            indices.tolist(),
             block.conversations.select(["source", "id", "shard", "record"]).take(owner).to_pylist(),
-            turn_texts(block.turns.take(rows)).to_pylist(),
-            (STATUSES[code] for code in statuses(shown)[rows]),
-            shown.as_context()[rows].tolist(),
+            turn_texts(block.turns.take(indices)).to_pylist(),
+            (STATUSES[code] for code in statuses(shown)[indices]),
+            shown.as_context()[indices].tolist(),
             strict=True,
         )
         turns, roles, has_note = [], block.per_turn("role"), block.is_set(*NOTE_SCHEMA.names)
         keys, checks, has_no_loss = map(block.per_turn, ("key", "check", "masked"))
-        for row, about, text, status, as_context in columns:
+        for index, about, text, status, as_context in columns:
             turn = dict(zip(PLACE, (*about.values(), shown.record.split), strict=True)) | {
-                "turn": int(block.position[row]),
-                "role": Role(roles[row]).name.lower(),
+                "turn": int(block.position[index]),
+                "role": Role(roles[index]).name.lower(),
                 "text": quoted(text),
                 "status": str(status),
-                "why": None if status == Status.SHOWN else REASONS[status],
-                "episode_id": None if ids[row] < 0 else int(ids[row]),
-                "times": int(times[row]),
+                "why": None if times[index] else REASONS[status],
+                "episode_id": None if ids[index] < 0 else int(ids[index]),
+                "times": int(times[index]),
                 "times_in_context": as_context,
             }
-            if status == Status.CONTEXT and has_no_loss[row]:
+            if is_retired[index]:
+                turn["is_retired"] = True
+            if status == Status.CONTEXT and has_no_loss[index]:
                 turn["why"] = _why_no_loss(self.view.catalog.sources[about["source"]].counts)
             if status in (Outcome.DUPLICATE.label, Outcome.LEAK.label):
-                self._duplicates[int(keys[row]), int(checks[row])].append(turn)
-            if has_note[block.owner[row]] and status != Status.CONTEXT:
-                self._noted[number, int(block.owner[row])].append(turn)
+                self._duplicates[int(keys[index]), int(checks[index])].append(turn)
+            if has_note[block.owner[index]] and status != Status.CONTEXT:
+                self._noted[shown.number, int(block.owner[index])].append(turn)
             turns.append(turn)
         return turns
 
     def follow_duplicates(self) -> None:
-        """Give each duplicate, and each leak that equals a training row, the turn that was `kept`.
+        """Give each duplicate, and each leak that equals a training episode, the turn that was `kept`.
 
         A turn whose whole conversation was dropped gets that conversation's `overlap`.
         """
-        for location, overlap in overlaps_of(self.view.store, self.view.catalog, self._noted).items():
+        view = self.view
+        for location, overlap in overlaps_of(view.store, view.catalog, self._noted).items():
             del overlap["dropped"]
             for turn in self._noted.pop(location):
                 turn["overlap"] = overlap
         wanted, self._duplicates = self._duplicates, defaultdict(list)
-        for number in range(len(self.view.catalog.blocks)):
-            if wanted and (rows := self._kept_copies(number, wanted)):
-                described = self.describe(number, np.array([*rows.values()]))
-                for fingerprint, kept in zip(rows, described, strict=True):
-                    for turn in wanted.pop(fingerprint):
-                        if turn["status"] == Outcome.DUPLICATE.label or kept["split"] == "train":
-                            turn["kept"] = kept
+        self._name_twins(wanted, Outcome.KEPT, Outcome.CAPPED, Outcome.LEAK)
+        # A leak stays one after its twin is retired, since a plan has shown that twin.
+        leaks = {
+            fingerprint: [
+                turn for turn in turns if turn["status"] == Outcome.LEAK.label and "kept" not in turn
+            ]
+            for fingerprint, turns in wanted.items()
+        }
+        self._name_twins({each: turns for each, turns in leaks.items() if turns}, Outcome.RETIRED)
 
-    def _kept_copies(self, number: int, wanted: Collection[_Fingerprint]) -> dict[_Fingerprint, int]:
-        """The block's first row for each of the fingerprints that is not itself a duplicate."""
-        store, record = self.view.store, self.view.catalog.blocks[number]
-        block = load_block(store, record, ["key"])
-        keys = block.per_turn("key")
-        is_wanted = is_among(keys, np.sort(np.array([key for key, _ in wanted], np.uint64)))
-        rows = np.flatnonzero(is_wanted & block.has_outcome(Outcome.KEPT, Outcome.CAPPED, Outcome.LEAK))
-        if not len(rows):
-            return {}
-        checks = load_block(store, record, ["check"]).per_turn("check")
-        found = {(int(keys[row]), int(checks[row])): row for row in rows[::-1].tolist()}
-        return {fingerprint: row for fingerprint, row in found.items() if fingerprint in wanted}
+    def _name_twins(self, wanted: Mapping[_Fingerprint, list[Answer]], *outcomes: Outcome) -> None:
+        """Set `kept` to the first episode that has the turns' fingerprint and one of these outcomes."""
+        view, left = self.view, set(wanted)
+        sought = np.sort(np.array([key for key, _ in wanted], np.uint64))
+
+        def candidates(scanned: ScannedBlock) -> tuple[int, Ints]:
+            is_sought = is_among(scanned.block.per_turn("key"), sought)
+            return scanned.number, np.flatnonzero(is_sought & scanned.block.has_outcome(*outcomes))
+
+        found = scan(
+            view.store, view.catalog, candidates, ["key"], only=lambda each: each.has_outcome(*outcomes)
+        )
+        while left and (block := next((each for each in found if len(each[1])), None)):
+            shown, indices = view.load(block[0], *DESCRIBED_COLUMNS), block[1][::-1]
+            halves = (shown.block.per_turn(half)[indices].tolist() for half in ("key", "check"))
+            firsts = dict(zip(zip(*halves, strict=True), indices.tolist(), strict=True))
+            fingerprints = list(left & firsts.keys())
+            twins = self.describe(shown, np.array([firsts[each] for each in fingerprints], np.int64))
+            for fingerprint, twin in zip(fingerprints, twins, strict=True):
+                for turn in wanted[fingerprint]:
+                    if turn["status"] == Outcome.DUPLICATE.label or twin["split"] == "train":
+                        turn["kept"] = twin
+            left -= firsts.keys()
 
 
 def _why_no_loss(counts: Iterable[str]) -> str:

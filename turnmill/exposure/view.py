@@ -1,27 +1,32 @@
 """A dataset as one plan has shown it at one step: how often each episode and turn was seen, and when."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
-from turnmill.core.arrays import Flags, Hashes, Ints, changes, offsets_of
+from turnmill.core.arrays import Flags, Hashes, Ints, Records, changes, offsets_of, records, split_by
 from turnmill.core.errors import UsageError
 from turnmill.dataset.blocks import load_block
 from turnmill.dataset.catalog import BlockRecord, Catalog
 from turnmill.dataset.folder import Store
-from turnmill.episodes.block import Episodes
+from turnmill.dataset.retiring import unerased_ids
+from turnmill.dataset.scan import Choice, Result, ScannedBlock, scan
 from turnmill.episodes.outcomes import Outcome
-from turnmill.episodes.packing import episode_rows
 from turnmill.episodes.windows import Windows
 from turnmill.planning import Plan, Showings
+from turnmill.planning.rows import Gaps
 
 # What `turn_texts` reads.
 TEXT_COLUMNS = ("text", "reasoning", "calls")
 
+_OWN_COLUMNS = ("role", "skipped", "row")
 _LEVELS = 8
+
+# A training episode, the row that holds it, the step from which it is shown no more, and its showings.
+EPISODE = np.dtype([(name, "<i8") for name in ("id", "row", "stop", "times")])
 
 # Of the showings of several episodes, an answer lists this many. It counts them all.
 _LISTED_SHOWINGS = 100
@@ -33,46 +38,72 @@ Answer = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class BlockExposure:
-    block: Episodes
-    record: BlockRecord
+class BlockExposure(ScannedBlock):
+    """A block beside a plan. Its episodes are the live training ones, and the retired ones if so asked."""
+
     plan: Plan
     step: int
+    with_retired: bool = False
 
     @classmethod
-    def load(cls, store: Store, record: BlockRecord, plan: Plan, step: int, *columns: str) -> Self:
-        """With the columns that windows need, and the named ones."""
-        return cls(load_block(store, record, ("role", "skipped", "row", *columns)), record, plan, step)
+    def load(cls, store: Store, number: int, record: BlockRecord, plan: Plan, *columns: str) -> Self:
+        """One block at the end of the plan, for a worker that has no catalog."""
+        block = load_block(store, record, (*_OWN_COLUMNS, *columns))
+        return cls(number, record, block, plan, plan.total_steps)
 
     @cached_property
-    def rows(self) -> Ints:
-        """The turns in which training episodes end."""
-        return np.flatnonzero(
-            (self.block.per_turn("outcome") == Outcome.KEPT.value) & (self.record.split == "train")
-        )
+    def ends(self) -> Ints:
+        if self.record.split != "train":
+            return np.zeros(0, np.int64)
+        return super().ends if self.with_retired else self.block.rows(Outcome.KEPT)
 
     @cached_property
     def ids(self) -> Ints:
-        return self.record.ids()[: len(self.rows)]
+        return (super().ids if self.with_retired else self.record.ids())[: len(self.ends)]
 
     @cached_property
-    def plan_rows(self) -> Ints:
-        """The row that holds each episode."""
-        if not (self.record.rows and len(self.rows)):
-            return self.ids
-        return self.record.first_row + episode_rows(self.block)
+    def is_retired(self) -> Flags:
+        return self.block.has_outcome(Outcome.RETIRED)[self.ends]
+
+    @cached_property
+    def stops(self) -> Ints:
+        """The step from which each episode is shown no more.
+
+        A retired episode stays in the segments that were planned before it was retired. With packing its row
+        may go on in later ones, which is why the row's showings alone would be too many.
+        """
+        plan, retired = self.plan, np.flatnonzero(self.is_retired)
+        stops, ids = np.full(len(self.ends), plan.total_steps), self.ids[retired]
+        for segment in reversed(plan.segments) if len(retired) else ():
+            gone = Gaps(each.ids for each in self.record.retired if each.commit <= segment.as_of)
+            stops[retired[gone.holds(ids)]] = segment.first_step
+        return stops
 
     @cached_property
     def times(self) -> Ints:
         """Each episode's showings. One that was added after the plan has none."""
-        return self.plan.row_times(self.plan_rows, self.step)
+        return self.times_at(self.step)
+
+    def times_at(self, step: int, chosen: Ints | slice = slice(None)) -> Ints:
+        rows = self.rows[chosen]
+        if not (self.with_retired and self.record.retired):
+            return self.plan.row_times(rows, step)
+        times = np.zeros(len(rows), np.int64)
+        for stop, own in split_by(np.arange(len(rows)), np.minimum(self.stops[chosen], step)):
+            times[own] = self.plan.row_times(rows[own], stop)
+        return times
+
+    def episodes(self, chosen: Ints | Flags) -> Records:
+        """Some of the episodes, as an EPISODE each."""
+        columns = {"id": self.ids, "row": self.rows, "stop": self.stops, "times": self.times}
+        return records(EPISODE, **{name: column[chosen] for name, column in columns.items()})
 
     @cached_property
     def windows(self) -> Windows:
         if self.block.per_turn("skipped").any():
-            return self.block.windows(self.rows)
+            return self.block.windows(self.ends)
         starts = np.repeat(self.block.offsets[:-1], self.owned)
-        return Windows(starts, starts, starts, self.rows)
+        return Windows(starts, starts, starts, self.ends)
 
     @cached_property
     def sizes(self) -> Ints:
@@ -82,7 +113,7 @@ class BlockExposure:
     @cached_property
     def owned(self) -> Ints:
         """How many training episodes each conversation has."""
-        return np.diff(np.searchsorted(self.rows, self.block.offsets))
+        return np.diff(np.searchsorted(self.ends, self.block.offsets))
 
     @cached_property
     def levels(self) -> tuple[Ints, Ints]:
@@ -95,7 +126,7 @@ class BlockExposure:
     def as_continuation(self) -> Ints:
         """For each turn, the showings of the episode that ends in it."""
         times = np.zeros(self.record.turns, np.int64)
-        times[self.rows] = self.times
+        times[self.ends] = self.times
         return times
 
     def as_context(self) -> Ints:
@@ -109,7 +140,7 @@ class BlockExposure:
         return np.cumsum(steps[:-1])
 
     def texts_as_context(self, turns: Ints, digests: Hashes) -> Ints:
-        """`as_context` of all the turns that have some texts, given by digest and then by row.
+        """`as_context` of all the turns that have some texts, given by digest and then in order.
 
         An episode counts once for each text: at the last turn of its context that has it.
         """
@@ -147,13 +178,24 @@ class View:
     plan: Plan
     step: int
     world_size: int = 1
+    with_retired: bool = True
+
+    def scan(
+        self, work: Callable[[BlockExposure], Result], *columns: str, only: Choice = None
+    ) -> Iterator[Result]:
+        """As `dataset.scan.scan`, with the columns that windows need beside the named ones."""
+
+        def visit(each: ScannedBlock) -> Result:
+            shown = BlockExposure(
+                each.number, each.record, each.block, self.plan, self.step, self.with_retired
+            )
+            return work(shown)
+
+        return scan(self.store, self.catalog, visit, (*_OWN_COLUMNS, *columns), only=only)
 
     def load(self, number: int, *columns: str) -> BlockExposure:
-        return BlockExposure.load(self.store, self.catalog.blocks[number], self.plan, self.step, *columns)
-
-    def blocks(self, *columns: str) -> Iterator[tuple[int, BlockExposure]]:
-        """In the order in which duplicates are settled: training first, and then by reading order."""
-        return ((number, self.load(number, *columns)) for number in range(len(self.catalog.blocks)))
+        (shown,) = self.scan(lambda shown: shown, *columns, only=[number])
+        return shown
 
     def schedule(self, showings: Showings) -> Answer:
         """Lists with an entry for each showing."""
@@ -169,16 +211,22 @@ class View:
         }
 
     def first_showings(self, ids: Ints, total: int) -> Answer:
-        """The earliest of the `total` showings of some episodes, without listing the rest on the way."""
-        return self.listing([self.earliest(self.plan.table.rows_of(ids), ids, total, self.step)])
+        """The `listing` of some live episodes, which have `total` showings."""
+        return self.listing([self._earliest(self.plan.table.rows_of(ids), ids, total, self.step)])
 
-    def earliest(self, rows: Ints, ids: Ints, total: int, step: int) -> Showings:
-        """Enough for a `listing`, of the `total` showings that episodes in these rows have before `step`."""
+    def earliest(self, episodes: Records) -> Showings:
+        """The first showings of some EPISODEs: enough for a `listing`, without the rest being worked out."""
+        return Showings.merged(
+            self._earliest(some["row"], some["id"], int(some["times"].sum()), stop)
+            for stop, some in split_by(episodes, np.minimum(episodes["stop"], self.step))
+        )
+
+    def _earliest(self, rows: Ints, ids: Ints, total: int, step: int) -> Showings:
         wanted = min(total, _LISTED_SHOWINGS)
         stop = min(2 * step * wanted // max(total, 1) + 1, step)
         while len((found := self.plan.row_showings(rows, ids, stop)).steps) < wanted:
             stop = min(2 * stop, step)
-        return found
+        return found.take(slice(wanted))
 
     def listing(self, parts: Sequence[Showings]) -> Answer:
         first = Showings.merged(parts).take(slice(_LISTED_SHOWINGS))
@@ -186,14 +234,14 @@ class View:
 
 
 def block_of_episode(catalog: Catalog, episode_id: int) -> int:
-    """The number of the block that holds this live training episode."""
+    """The number of the block that holds this training episode, which may be retired."""
     for number, record in enumerate(catalog.blocks):
         is_within = record.split == "train" and record.first_id <= episode_id < record.next_id
-        if is_within and episode_id in record.ids():
+        if is_within and episode_id in unerased_ids(record):
             return number
     stop = catalog.next_id("train")
     if 0 <= episode_id < stop:
-        raise UsageError(f"Episode {episode_id} has been retired, and its id is not used again.")
+        raise UsageError(f"Episode {episode_id} has been retired and its text erased, by `turnmill remove`.")
     raise UsageError(f"There is no training episode {episode_id}. Their ids run from 0 to {stop - 1}.")
 
 

@@ -3,7 +3,6 @@
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +10,11 @@ from msgspec.structs import replace
 
 from turnmill.cleaning.text import turn_texts
 from turnmill.config import ExposureSettings
-from turnmill.dataset.blocks import load_block
 from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.folder import Store
 from turnmill.dataset.measures import Measures
 from turnmill.dataset.plans import load_plan
+from turnmill.dataset.scan import Location, ScannedBlock, scan_at
 from turnmill.episodes.token_use import TokenSummary
 from turnmill.exposure.sample import TextSample
 from turnmill.exposure.statistics import DuplicateGroup, Statistics
@@ -100,15 +99,14 @@ class Facts:
         return sum(each.episodes for (own, other), each in self.statistics.duplicates.items() if own != other)
 
     @cached_property
-    def quotes(self) -> dict[tuple[int, int], Quote]:
-        """By block and row. Each block's text is loaded once, and not kept."""
+    def quotes(self) -> dict[Location, Quote]:
+        """The turns that the page quotes."""
         texts = np.concatenate([most_shown(self.statistics.texts, use)[:LISTED] for use in USES])
         places = {*texts[["block", "row"]].tolist(), *((each.block, each.row) for _, each in self.duplicates)}
-        quotes = {}
-        for number, group in groupby(sorted(places), lambda place: place[0]):
-            block = load_block(self.store, self.catalog.blocks[number], TEXT_COLUMNS)
-            for _, row in group:
-                is_first = row in block.offsets
-                *before, text = turn_texts(block.turns[row - (not is_first) : row + 1]).to_pylist()
-                quotes[number, row] = Quote(text[:_QUOTED], before[0][:_QUOTED] if before else None)
-        return quotes
+        return scan_at(self.store, self.catalog, _quote, TEXT_COLUMNS, places)
+
+
+def _quote(scanned: ScannedBlock, turn: int) -> Quote:
+    is_first = turn in scanned.block.offsets
+    *before, text = turn_texts(scanned.block.turns[turn - (not is_first) : turn + 1]).to_pylist()
+    return Quote(text[:_QUOTED], before[0][:_QUOTED] if before else None)
