@@ -66,6 +66,9 @@ def bucket_on_disk(monkeypatch, tmp_path):
         def open(self, path):
             return super().open(local(path))
 
+        def read(self, path):
+            return super().read(local(path))
+
         def write(self, path, data):
             super().write(local(path), data)
 
