@@ -1,5 +1,5 @@
 # One image for a Flex Template's launcher and for Dataflow's workers, which then install nothing.
-# Workers must have the launcher's Python and Beam. The defaults are those of pipelines/runners/preflight.py.
+# Workers must have the launcher's Python and Beam. The defaults are those of pipelines/runners/dataflow.py.
 ARG PYTHON=3.11
 ARG BEAM=2.79.0
 FROM apache/beam_python${PYTHON}_sdk:${BEAM} AS beam

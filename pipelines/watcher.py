@@ -16,10 +16,9 @@ from turnmill.dataset.remembered import RememberedTables
 from turnmill.dataset.shards import all_shards
 from turnmill.pipelines.commit import Writer
 from turnmill.sources.changes import Listing, list_shards, require_same_settings
-from turnmill.sources.read_offsets import rotated_away
-from turnmill.sources.streaming.arrivals import Arrivals, Ready, suspects
+from turnmill.sources.matching import rotated_away
+from turnmill.sources.streaming.arrivals import Arrivals, PolledFiles, Ready, suspects
 from turnmill.sources.streaming.inbox import Inbox
-from turnmill.sources.streaming.polling import PolledFiles
 from turnmill.storage.files import is_remote
 from turnmill.storage.lock import LOCK
 

@@ -19,9 +19,9 @@ from turnmill.commit.staging import finished_receipts, stage_rows
 from turnmill.config import Source
 from turnmill.core.blocks import Block, Conversations, Rows
 from turnmill.dataset.folder import Store
-from turnmill.sources.chunk_scan import Chunk, scan_chunks
 from turnmill.sources.part_reader import AllShards, PartReader
 from turnmill.sources.parts import Part, ReadPlan
+from turnmill.sources.scanning import Chunk, scan_chunks
 from turnmill.storage.files import Files
 from turnmill.transforms._common import FanOut, flat_map, map_each, numbered, record_metrics, started
 from turnmill.transforms._exchange import Exchange, Group

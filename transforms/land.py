@@ -14,7 +14,7 @@ from apache_beam.transforms.util import ReshufflePerKey
 from turnmill.config import Source
 from turnmill.core import tuning
 from turnmill.core.errors import UsageError
-from turnmill.sources.streaming.landing import Landed, land, named
+from turnmill.sources.streaming.inbox import Landed, land, named
 from turnmill.sources.streaming.messages import Message
 from turnmill.sources.streaming.release import encoded_size
 from turnmill.storage.files import Files

@@ -19,8 +19,7 @@ from apache_beam.runners.runner import PipelineRunner
 
 from turnmill.config import Config
 from turnmill.core.errors import UsageError
-from turnmill.pipelines.runners import preflight
-from turnmill.pipelines.runners.dataflow import DataflowLauncher
+from turnmill.pipelines.runners.dataflow import DataflowLauncher, check_job, check_options
 from turnmill.pipelines.runners.options import read_options
 from turnmill.pipelines.runners.runner import Runner
 from turnmill.storage.clients import BUCKET_EXTRAS, require_extra
@@ -41,13 +40,13 @@ def choose_runner(config: Config, flags: Sequence[str], *, streaming: bool = Fal
         require_extra(path)
         extras.add(BUCKET_EXTRAS[split_url(path)[0]][0])
     if is_dataflow(runner):
-        preflight.check_options(options)
+        check_options(options)
     if has_own_workers := not _works_in_launcher(runner, options):
         _check_paths(config, runner, options)
     if not isinstance(runner, FnApiRunner):
         _check_setup_file(options)
     if is_dataflow(runner):
-        preflight.check_job(config, options)
+        check_job(config, options)
     if problems := PipelineOptionsValidator(options, runner).validate():
         raise UsageError(f"A Beam option is wrong: {' '.join(problems)}")
     FileSystems.set_options(options)

@@ -12,7 +12,7 @@ import msgspec
 import pytest
 
 from turnmill.core.errors import TurnmillError
-from turnmill.storage import lease
+from turnmill.storage import lock
 from turnmill.storage.files import Files, VersionChanged, Versioned
 from turnmill.storage.lock import writer_lock
 
@@ -119,7 +119,7 @@ def test_a_live_writer_elsewhere_keeps_its_lease(monkeypatch, tune):
     def on_another_machine(claim):
         raise FileNotFoundError
 
-    monkeypatch.setattr(lease, "_has_died_here", on_another_machine)
+    monkeypatch.setattr(lock, "_has_died_here", on_another_machine)
     tune(LEASE_SECONDS=60)
     bucket = Bucket()
     refused = pytest.raises(TurnmillError, match="Another run")

@@ -21,12 +21,11 @@ from turnmill.reading import Shard
 from turnmill.reading.content import Content
 from turnmill.reading.deciding import decided
 from turnmill.reading.problems import FileError
-from turnmill.reading.rotation import live_name
+from turnmill.reading.shards import live_name
 from turnmill.sources.changes import find_changes, gone_shards, list_shards
-from turnmill.sources.chunk_scan import ChangedShard, plan_chunks, scan_chunks
+from turnmill.sources.matching import Committed, lost_by_overwriting
 from turnmill.sources.parts import plan_parts, read_part
-from turnmill.sources.read_offsets import Committed, lost_by_overwriting
-from turnmill.sources.shard_scan import scanned_shards
+from turnmill.sources.scanning import ChangedShard, plan_chunks, scan_chunks, scanned_shards
 from turnmill.storage.files import Files
 
 

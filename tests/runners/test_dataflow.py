@@ -20,7 +20,7 @@ from turnmill.config import load_config
 from turnmill.dataset.folder import JOB
 from turnmill.pipelines import cli, commit
 from turnmill.pipelines.runners import choose_runner
-from turnmill.pipelines.runners.preflight import IMAGE_BEAM, IMAGE_PYTHON
+from turnmill.pipelines.runners.dataflow import IMAGE_BEAM, IMAGE_PYTHON
 from turnmill.storage.files import FileInfo, Files
 from turnmill.storage.lock import writer_lock
 

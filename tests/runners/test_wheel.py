@@ -4,7 +4,7 @@ import zipfile
 from importlib.metadata import version
 from pathlib import Path
 
-from turnmill.pipelines.runners.wheel import build_wheel
+from turnmill.pipelines.runners.runner import build_wheel
 
 
 def requirements(path):
@@ -19,7 +19,7 @@ def test_pip_installs_every_folder_of_the_package(tmp_path):
     subprocess.run([sys.executable, "-m", "pip", *install, "--target", site, wheel], check=True)
 
     root = Path(__file__).parents[2]
-    for name in ("transforms/_files.py", "pipelines/runners/wheel.py"):
+    for name in ("transforms/_credentials.py", "pipelines/runners/runner.py"):
         assert (site / "turnmill" / name).read_bytes() == (root / name).read_bytes()
     assert not list(site.rglob("*.pyc"))
 

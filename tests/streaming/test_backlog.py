@@ -6,10 +6,9 @@ import tracemalloc
 import apache_beam as beam
 
 from tests.streaming.helpers import message_source, utterance
-from turnmill.sources.streaming.held_conversations import HeldConversations
 from turnmill.sources.streaming.inbox import Inbox
 from turnmill.sources.streaming.messages import MessageReader
-from turnmill.sources.streaming.release import MAX_HELD_BYTES, HeldState
+from turnmill.sources.streaming.release import MAX_HELD_BYTES, HeldConversations, HeldState
 from turnmill.storage.files import Files
 
 SOURCE = message_source()

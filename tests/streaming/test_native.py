@@ -19,7 +19,7 @@ from turnmill.config import load_config
 from turnmill.core.errors import UsageError
 from turnmill.episodes.columns import episode_table
 from turnmill.pipelines import cli, streaming
-from turnmill.sources.streaming.landing import land, named
+from turnmill.sources.streaming.inbox import land, named
 from turnmill.sources.streaming.messages import MessageReader
 from turnmill.storage.files import Files
 from turnmill.transforms import (

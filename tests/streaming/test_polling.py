@@ -1,7 +1,7 @@
 import random
 
 from benchmarks.bucket import CountingBucket
-from turnmill.sources.streaming.polling import PolledFiles
+from turnmill.sources.streaming.arrivals import PolledFiles
 from turnmill.storage.files import Files
 
 FOLDER = "gs://bucket/logs"

@@ -36,7 +36,7 @@ import os, signal
 from google.cloud.pubsub_v1 import SubscriberClient
 from turnmill.pipelines.commit import Writer
 from turnmill.sources.streaming.inbox import Inbox
-from turnmill.sources.streaming.landing import GrowingShard
+from turnmill.sources.streaming.inbox import GrowingShard
 {} = lambda *args, **kwargs: os.kill(os.getpid(), signal.SIGKILL)
 """
 

@@ -21,12 +21,11 @@ from turnmill.dataset.recipe import Recipe, require_same_recipes
 from turnmill.dataset.shards import all_shards
 from turnmill.episodes.block import Episodes
 from turnmill.sources.changes import require_rebuildable
-from turnmill.sources.chunk_scan import ChangedShard, Chunk, ChunkScan, plan_chunks
 from turnmill.sources.masked_paths import hidden_changes, revealed_changes, with_hidden_shards
+from turnmill.sources.matching import Committed, lost_by_overwriting
 from turnmill.sources.part_reader import PartReader
 from turnmill.sources.parts import Part, ReadPlan, plan_parts
-from turnmill.sources.read_offsets import Committed, lost_by_overwriting
-from turnmill.sources.shard_scan import scanned_shards
+from turnmill.sources.scanning import ChangedShard, Chunk, ChunkScan, plan_chunks, scanned_shards
 from turnmill.sources.tombstones import Tombstones
 
 

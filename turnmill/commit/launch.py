@@ -26,8 +26,8 @@ from turnmill.sources.changes import (
     require_matches,
     require_same_settings,
     unmatched_paths,
+    with_writers,
 )
-from turnmill.sources.open_files import with_writers
 from turnmill.storage.files import Files
 from turnmill.storage.lock import writer_lock
 

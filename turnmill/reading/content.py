@@ -18,8 +18,7 @@ from turnmill.core import tuning
 from turnmill.core.errors import ShardChanged
 from turnmill.core.limits import BATCH_BYTES, EXPANSION_ALLOWANCE, HEAD_BYTES, MAX_EXPANSION
 from turnmill.reading.problems import FileError, is_storage_failure
-from turnmill.reading.rotation import live_name, uncompressed_name
-from turnmill.reading.shards import Shard
+from turnmill.reading.shards import Shard, live_name, uncompressed_name
 from turnmill.storage.files import Files
 
 _COMPRESSIONS = {

@@ -1,4 +1,7 @@
-"""Finding the files of a source."""
+"""Finding the files of a source, and the names that rotation gives a log.
+
+Names only show which files may be related. Content shows which are.
+"""
 
 import fnmatch
 import os
@@ -12,7 +15,6 @@ from typing import NamedTuple
 
 from turnmill.config import Source
 from turnmill.core import tuning
-from turnmill.reading.rotation import live_name
 from turnmill.storage.files import FileInfo, Files, is_remote, join
 
 _OUTPUT_MARKER = "/store/turnmill"
@@ -29,6 +31,14 @@ _NOT_DATA = re.compile(
         | ya?ml|toml|ini|cfg|py|pyc|sh|ipynb | png|jpe?g|gif|svg|webp|wav|mp3|mp4|flac|ogg|m4a ) )
     """,
     re.VERBOSE | re.IGNORECASE | re.DOTALL,
+)
+_COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst|lz4)$", re.IGNORECASE)
+_EXTENSION, _DATE = r"\.[A-Za-z]\w*", r"[-._]\d{4}-?\d\d-?\d\d[-._T:\d]*"
+_NUMBER = r"\.(?P<number>0|[1-9]\d{0,3})"
+# app.jsonl.1 and app.jsonl-20240501; then app.1.jsonl and app-2024-05-01.jsonl
+_ROTATED = (
+    re.compile(rf"(?P<stem>.*[^/])(?:{_NUMBER}|{_DATE})(?P<extension>)"),
+    re.compile(rf"(?P<stem>.*[^/])(?:\.\d+|{_DATE})(?P<extension>{_EXTENSION})"),
 )
 
 
@@ -182,3 +192,25 @@ def _resolver() -> Callable[[str], str]:
         return os.path.realpath(path) if os.path.islink(path) else os.path.join(real_folder(folder), name)
 
     return resolve
+
+
+def uncompressed_name(path: str) -> str:
+    return _COMPRESSED.sub("", path)
+
+
+def live_name(path: str) -> str:
+    """The name under which it was written: logs/app.jsonl for logs/app.jsonl.2.gz."""
+    path = uncompressed_name(path)
+    found = _ROTATED[0].fullmatch(path) or _ROTATED[1].fullmatch(path)
+    return found["stem"] + found["extension"] if found else path
+
+
+def origins(path: str) -> list[str]:
+    """The files that rotation may have copied or compressed into this one."""
+    return [each for each in dict.fromkeys((uncompressed_name(path), live_name(path))) if each != path]
+
+
+def rotation_number(path: str) -> int | None:
+    """2 for app.jsonl.2.gz. Each rotation gives such a name to another log."""
+    found = _ROTATED[0].fullmatch(uncompressed_name(path))
+    return int(found["number"]) if found and found["number"] else None

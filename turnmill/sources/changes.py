@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from turnmill.config import Config, Source
 from turnmill.config.private_names import is_recorded_as
 from turnmill.core.errors import TurnmillError
@@ -11,7 +13,8 @@ from turnmill.dataset.catalog import Catalog, ShardRecord
 from turnmill.dataset.recipe import differences, refuse_changes
 from turnmill.reading import Shard, find_shards
 from turnmill.reading.settings import without_remedies
-from turnmill.sources.chunk_scan import ChangedShard
+from turnmill.sources.growth import open_for_writing
+from turnmill.sources.scanning import ChangedShard
 from turnmill.storage.files import Files
 
 Listing = Mapping[str, Sequence[Shard]]  # by source
@@ -83,6 +86,12 @@ def find_changes(listing: Listing, committed: Sequence[ShardRecord] = ()) -> Cha
         start = runs.pop()[0] if runs and runs[-1][1] == number else number
         runs.append((start, number + 1))
     return Changes(changed, runs)
+
+
+def with_writers(changed: list[ChangedShard]) -> list[ChangedShard]:
+    """Mark the files that are open for writing."""
+    written = open_for_writing(each.shard.path for each in changed)
+    return [replace(each, is_open=each.shard.path in written) for each in changed]
 
 
 def gone_shards(listing: Listing, committed: Sequence[ShardRecord]) -> list[ShardRecord]:

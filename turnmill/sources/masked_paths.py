@@ -13,7 +13,7 @@ from turnmill.core.blocks import Rows, label_codes, labels, with_columns
 from turnmill.dataset.catalog import Catalog, ShardRecord
 from turnmill.dataset.folder import Store
 from turnmill.dataset.shards import stored_shards, with_shards
-from turnmill.sources.chunk_scan import ChangedShard
+from turnmill.sources.scanning import ChangedShard
 from turnmill.storage.files import Files
 
 

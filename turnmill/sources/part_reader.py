@@ -11,11 +11,10 @@ from turnmill.core.ledger import Count, Ledger
 from turnmill.reading.deciding import decided
 from turnmill.reading.detection.decision import may_have_rows
 from turnmill.sources.changes import find_changes, list_shards, require_matches, unmatched_paths
-from turnmill.sources.chunk_scan import ChangedShard, Chunk, ChunkScan, plan_chunks
 from turnmill.sources.masked_paths import with_hidden_names
+from turnmill.sources.matching import Committed
 from turnmill.sources.parts import Part, ReadPlan, plan_parts, read_part
-from turnmill.sources.read_offsets import Committed
-from turnmill.sources.shard_scan import scanned_shards
+from turnmill.sources.scanning import ChangedShard, Chunk, ChunkScan, plan_chunks, scanned_shards
 from turnmill.sources.tombstones import Tombstones
 from turnmill.storage.files import Files
 

@@ -12,10 +12,9 @@ from turnmill.core.ledger import Reject
 from turnmill.dataset.catalog import ShardRecord
 from turnmill.dataset.folder import signature
 from turnmill.reading import Span, read_spans
-from turnmill.sources.chunk_scan import TYPICAL_COMPRESSION, cut_bytes
-from turnmill.sources.read_offsets import Committed, NewContent, record_shards
+from turnmill.sources.matching import Committed, NewContent, record_shards
 from turnmill.sources.rebuild_input import StoredPart
-from turnmill.sources.shard_scan import ScannedShard
+from turnmill.sources.scanning import TYPICAL_COMPRESSION, ScannedShard, cut_bytes
 from turnmill.storage.files import Files
 
 _UNFINISHED = "the file ends inside this record, which a later run reads once it is whole"

@@ -15,8 +15,7 @@ from turnmill.core.limits import BATCH_BYTES, EXPANSION_ALLOWANCE, HEAD_BYTES, M
 from turnmill.reading.content import Content
 from turnmill.reading.formats.batches import Splitting, is_valid
 from turnmill.reading.problems import FileError, too_large
-from turnmill.reading.rotation import live_name
-from turnmill.reading.shards import Shard
+from turnmill.reading.shards import Shard, live_name
 from turnmill.storage.files import Files
 
 _PARQUET = b"PAR1"

@@ -1,26 +1,31 @@
-"""Which of the files that a watch sees are ready to commit."""
+"""The files that a watch sees: listing them again and again, and telling which are ready to commit."""
 
 import re
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from turnmill.config import Config, Source
 from turnmill.config.private_names import is_recorded_as
+from turnmill.core import tuning
 from turnmill.core.errors import ShardError, TurnmillError
 from turnmill.dataset.catalog import ShardRecord
 from turnmill.reading import Shard
-from turnmill.reading.rotation import live_name
+from turnmill.reading.shards import live_name
 from turnmill.sources.changes import Listing, is_unchanged
-from turnmill.sources.open_files import open_for_writing
-from turnmill.sources.streaming.file_endings import Ending, ending_of
-from turnmill.storage.files import Files, is_remote
+from turnmill.sources.growth import Ending, ending_of, open_for_writing
+from turnmill.storage.files import FileInfo, Files, is_remote
 
 Key = tuple[str, str]  # a source's name and a path
 Ready = dict[Key, Shard]
 
 # Only time can show that a table is finished, so it settles for as long as a prompt commit allows.
 _TEXT_SETTLES = 2.5
+# Several writers land shards at once, so a new name may sort a little before the last.
+_RECENT = 100
+_PATH = attrgetter("path")
 
 
 @dataclass
@@ -193,3 +198,53 @@ def suspects(error: TurnmillError, ready: Ready, committed: Sequence[ShardRecord
         key for key in ready if (key[0], live_name(key[1])) in logs or is_recorded_as(ready[key].name, name)
     ]
     return sorted(named or ready, key=lambda key: key[1] == live_name(key[1]))
+
+
+class PolledFiles(Files):
+    """For finding shards. A large folder in a bucket is listed whole only the first time.
+
+    After that a listing covers the end, where names that start with a time appear, and one page of the rest,
+    each page in turn. The other objects are given as they were last seen.
+    """
+
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._folders: dict[tuple[str, bool], _Folder] = {}
+
+    def stat(self, path: str) -> FileInfo | None:
+        return self._files.stat(path)
+
+    def walk(self, folder: str, recursive: bool = True) -> list[FileInfo]:
+        known = self._folders.get((folder, recursive))
+        if not is_remote(folder):
+            return self._files.walk(folder, recursive)
+        if known and len(known.objects) > tuning.LISTED_AT_ONCE:
+            known.refresh()
+        else:
+            known = self._folders[folder, recursive] = _Folder(self._files, folder, recursive)
+        return list(known.objects)
+
+    def forget(self) -> None:
+        """Have the next listing be a whole one."""
+        self._folders.clear()
+
+
+class _Folder:
+    def __init__(self, files: Files, path: str, recursive: bool) -> None:
+        self._files, self._path, self._recursive = files, path, recursive
+        self.objects = files.walk(path, recursive)
+        self._next_page_after = ""
+
+    def refresh(self) -> None:
+        recent = after = self.objects[-min(_RECENT, len(self.objects))].path
+        while after := self._list_page(after):
+            pass
+        last = self._list_page(self._next_page_after)
+        self._next_page_after = last if last < recent else ""
+
+    def _list_page(self, after: str) -> str:
+        """Bring one page up to date. Returns its last path, or nothing if the folder ends there."""
+        page, last = self._files.list_page(self._path, self._recursive, after)
+        stop = bisect_right(self.objects, last, key=_PATH) if last else None
+        self.objects[bisect_right(self.objects, after, key=_PATH) : stop] = page
+        return last

@@ -1,24 +1,30 @@
-"""Messages between their acknowledgement and their landing. A journal keeps them through a crash."""
+"""Messages from their acknowledgement until they land as JSON Lines shards, which a commit reads.
+
+A journal keeps them through a crash.
+"""
 
 import sqlite3
 import threading
 import time
 import uuid
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import repeat
+from typing import NamedTuple
 
 import msgspec
 
 from turnmill.config import Source
 from turnmill.config.stream import Release
 from turnmill.core.errors import TurnmillError
-from turnmill.sources.streaming.held_conversations import HeldConversations
-from turnmill.sources.streaming.landing import GrowingShard
-from turnmill.sources.streaming.messages import Message, MessageReader
-from turnmill.sources.streaming.watermark import Watermark
+from turnmill.dataset.folder import checksum
+from turnmill.sources.streaming.messages import Message, MessageReader, as_file
+from turnmill.sources.streaming.release import HeldConversations
 from turnmill.storage.files import Files, join
 
+# A file grows by being written again, and each commit checks all of it.
+_GROWS_TO_BYTES = 2 << 20
 # Hidden, so that it is never taken for shards.
 JOURNAL = ".held"
 _JOURNAL_FILES = 100
@@ -29,8 +35,77 @@ _JOURNAL_FILE_BYTES = 4 << 20
 _QUIET_SECONDS = 60.0
 
 
+class Landed(NamedTuple):
+    name: str
+    data: bytes
+
+
+def named(messages: Sequence[Message], seconds: float) -> Landed:
+    """Names sort by time, and follow from the content so that a retry does no harm."""
+    data = as_file(messages)
+    stamp = time.strftime("%Y-%m-%d/%H%M%S", time.gmtime(seconds)) + f"{seconds % 1:.6f}"[2:]
+    return Landed(f"{stamp}-{checksum(data)[:16]}.jsonl", data)
+
+
+def land(shard: Landed, source: Source, files: Files) -> str:
+    """Write the shard unless it is there already, and give its path."""
+    path = join(source.path[0], shard.name)
+    # Cloud Storage allows one write a second to an object.
+    if not files.stat(path):
+        files.write(path, shard.data)
+    return path
+
+
+class GrowingShard:
+    """Lands messages every second or so, without making a file each time. For a folder's only writer."""
+
+    def __init__(self, source: Source, files: Files) -> None:
+        self._source, self._files = source, files
+        self._last: Landed | None = None
+
+    def add(self, messages: Sequence[Message]) -> None:
+        # After a write that failed, nobody knows what the file holds, so it grows no further.
+        shard, last, self._last = named(messages, time.time()), self._last, None
+        if last:
+            shard = Landed(last.name, last.data + shard.data)
+        self._files.write(join(self._source.path[0], shard.name), shard.data)
+        if len(shard.data) < _GROWS_TO_BYTES:
+            self._last = shard
+
+
+class Watermark:
+    """How far a subscription has been read, in publish time.
+
+    This is an estimate, since Pub/Sub delivers in no order and never says that it has nothing more.
+    It is the oldest publish time that was delivered in the last `window` seconds of pulling. So it stays back
+    for as long as a backlog lasts, and moves on by itself only after a whole window of empty pulls.
+    """
+
+    def __init__(self, window: float) -> None:
+        self._window = window
+        self._pulled_for = 0.0
+        self.now = 0.0  # the latest publish time, and the time spent pulling since
+        # When a pull ended, and its oldest message. Only those that may yet be the minimum are kept.
+        self._oldest: deque[tuple[float, float]] = deque([(0.0, float("-inf"))])
+
+    def observe(self, published: Sequence[float], seconds: float) -> None:
+        """A pull that took this long gave messages with these publish times."""
+        self._pulled_for += seconds
+        self.now = max([self.now + seconds, *published])
+        oldest = min(published, default=self.now)
+        while self._oldest and self._oldest[-1][1] >= oldest:
+            self._oldest.pop()
+        self._oldest.append((self._pulled_for, oldest))
+        while len(self._oldest) > 1 and self._oldest[0][0] <= self._pulled_for - self._window:
+            self._oldest.popleft()
+
+    @property
+    def time(self) -> float:
+        return self._oldest[0][1]
+
+
 class Inbox:
-    """One thread receives, and another lands."""
+    """Holds a source's messages until they land. One thread receives, and another lands."""
 
     def __init__(self, source: Source, release: Release, files: Files) -> None:
         self._source, self._files = source, files

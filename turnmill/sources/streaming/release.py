@@ -1,7 +1,8 @@
-"""When a conversation's utterances are let go. `watch` and the stateful transform both ask `HeldState`."""
+"""Holding a conversation's utterances until it is over. `watch` and the transform share `HeldState`."""
 
 import pickle
-from collections.abc import Iterable
+import sqlite3
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from turnmill.config.stream import Release
@@ -11,6 +12,14 @@ from turnmill.sources.streaming.messages import Message
 # As encoded. Dataflow takes 80 MB for one value, and a message has up to 10 MB.
 MAX_HELD_BYTES = 16 << 20
 _FRAME_BYTES = 16
+_AT_ONCE = float("-inf")
+_SCHEMA = """
+    PRAGMA journal_mode = OFF;
+    CREATE TABLE conversations (id TEXT PRIMARY KEY, state BLOB, published REAL, deadline REAL);
+    CREATE INDEX by_deadline ON conversations (deadline);
+    CREATE TABLE messages (conversation TEXT, message BLOB);
+    CREATE INDEX by_conversation ON messages (conversation);
+"""
 
 
 def encoded_size(message: Message) -> int:
@@ -62,3 +71,50 @@ def released(messages: Iterable[Message]) -> list[Message]:
     """The utterances among a conversation's messages, in order. Repeats stay, to be counted when read."""
     utterances = (message for message in messages if message.kind == "utterance")
     return sorted(utterances, key=lambda message: message.order or (0, 0.0))
+
+
+class HeldConversations:
+    """The unreleased conversations of one process, on disk because a backlog can be any size.
+
+    It is for one thread at a time, and keeps nothing through a crash: the inbox's journal does.
+    """
+
+    def __init__(self, settings: Release) -> None:
+        self._settings = settings
+        # With no name, SQLite makes a temporary file, which it removes however the process ends.
+        self._database = sqlite3.connect("", check_same_thread=False, isolation_level=None)
+        self._database.executescript(_SCHEMA)
+        self.conversations = self.size = 0
+
+    def add(self, message: Message, published: float) -> None:
+        run, name = self._database.execute, message.conversation
+        row = run("SELECT state, published FROM conversations WHERE id = ?", [name]).fetchone()
+        state = (pickle.loads(row[0]) if row else HeldState()).after(message)
+        published = max(published, row[1]) if row else published
+        deadline = published + wait if (wait := state.wait(self._settings)) else _AT_ONCE
+        run("INSERT INTO messages VALUES (?, ?)", [name, pickle.dumps(message)])
+        run(
+            "REPLACE INTO conversations VALUES (?, ?, ?, ?)", [name, pickle.dumps(state), published, deadline]
+        )
+        self.conversations += row is None
+        self.size += len(message.line)
+
+    def release(self, watermark: float) -> list[Message] | None:
+        """Forget one conversation that is due, and return its utterances. None if none is."""
+        run = self._database.execute
+        row = run(
+            "SELECT id FROM conversations WHERE deadline <= ? ORDER BY deadline", [watermark]
+        ).fetchone()
+        if row is None:
+            return None
+        messages = [
+            pickle.loads(each) for (each,) in run("SELECT message FROM messages WHERE conversation = ?", row)
+        ]
+        run("DELETE FROM messages WHERE conversation = ?", row)
+        run("DELETE FROM conversations WHERE id = ?", row)
+        self.conversations -= 1
+        self.size -= sum(len(message.line) for message in messages)
+        return released(messages)
+
+    def lines(self) -> Iterator[bytes]:
+        return (pickle.loads(each).line for (each,) in self._database.execute("SELECT message FROM messages"))

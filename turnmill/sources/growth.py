@@ -1,11 +1,25 @@
 """Files that are still being written: where their whole records end, and whether they can be read on."""
 
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from turnmill.config import Source
+from turnmill.core.errors import ShardError
 from turnmill.core.limits import MAX_RECORD_BYTES
+from turnmill.dataset.catalog import ShardRecord
+from turnmill.reading import Shard
+from turnmill.reading.content import Content
 from turnmill.reading.formats.delimited import Delimited
 from turnmill.reading.formats.json_batch import decode_record
+from turnmill.reading.formats.json_document import JsonDocument
 from turnmill.reading.formats.json_lines import JsonLines
 from turnmill.reading.opening import OpenShard, open_shard
 from turnmill.reading.problems import FileError, Reason, RecordError
+from turnmill.sources.checksums import has_same_ends, known_row
+from turnmill.storage.files import Files, is_remote
 
 _READ_ON = ("lines", "appended")
 _OVERWRITE = "build the dataset again with --overwrite."
@@ -74,3 +88,58 @@ def _reading(opened: OpenShard) -> tuple[object, ...]:
     table = (form.dialect.delimiter, form.dialect.columns) if isinstance(form, Delimited) else None
     rows = (layout.id, layout.order) if layout.name == "rows" else None
     return table, rows, layout.needs_whole_file, isinstance(form, JsonLines) or (form.name, layout.name)
+
+
+class Ending(NamedTuple):
+    """How a file ends at its present size, which shows whether its writer has only paused."""
+
+    looks_whole: bool  # also where the reader will find out for itself, as it does for gzip or Parquet
+    lines_end: int | None = None  # after its last whole record, in a file that can be read on from there
+    has_rows: bool = False  # whose conversations a cut would tear
+    is_text: bool = False  # which has no closing mark, so that a cut may fall inside a record
+
+
+def ending_of(shard: Shard, source: Source, files: Files, followed: ShardRecord | None = None) -> Ending:
+    try:
+        opened = open_shard(shard, source, files)
+        if opened is None:
+            return Ending(looks_whole=False)
+        if opened.file.compression or opened.file.is_parquet or isinstance(opened.format, JsonDocument):
+            return Ending(looks_whole=True)
+        with Content(shard, files) as content:
+            followed = (
+                followed if followed and followed.ends_row and has_same_ends(content, followed) else None
+            )
+        tail = unfinished_tail(opened, known_row(followed))
+    except (ShardError, FileError):
+        return Ending(looks_whole=True)
+    end = shard.size - len(tail) if can_read_on(opened) else None
+    return Ending(not tail, end, opened.layout.name == "rows", is_text=opened.splitting != "lines")
+
+
+def open_for_writing(paths: Iterable[str]) -> set[str]:
+    """The local files among these that a process has open for writing, as far as Linux shows."""
+    wanted: dict[tuple[int, int], str] = {}
+    for path in paths:
+        if not is_remote(path):
+            with suppress(OSError):
+                info = os.stat(path)
+                wanted[info.st_dev, info.st_ino] = path
+    return {wanted[identity] for identity in _written_files() if identity in wanted} if wanted else set()
+
+
+def _written_files() -> Iterator[tuple[int, int]]:
+    for process in filter(str.isdecimal, _names_in("/proc")):
+        for descriptor in _names_in(f"/proc/{process}/fd"):
+            link = f"/proc/{process}/fd/{descriptor}"
+            with suppress(OSError):
+                if os.lstat(link).st_mode & stat.S_IWUSR:
+                    info = os.stat(link)
+                    yield info.st_dev, info.st_ino
+
+
+def _names_in(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
