@@ -12,10 +12,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from turnmill.core.errors import UsageError
-from turnmill.dataset.blocks import load_block
-from turnmill.dataset.catalog import BlockRecord, Catalog
+from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.folder import Store
-from turnmill.episodes.block import Episodes
+from turnmill.dataset.scan import ScannedBlock, scan
 from turnmill.episodes.columns import READ_COLUMNS
 from turnmill.episodes.packing import TOKEN_COLUMNS
 from turnmill.storage.files import absolute, is_remote, join
@@ -98,16 +97,16 @@ def _checked_output(store: Store, folder: str, overwrite: bool) -> list[str]:
     return existing
 
 
-def _blocks(
-    store: Store, catalog: Catalog, split: str, *columns: str
-) -> Iterator[tuple[BlockRecord, Episodes]]:
-    records = (record for record in catalog.blocks_of(split) if record.kept)
-    return ((record, load_block(store, record, columns, catalog.settings)) for record in records)
+def _blocks(store: Store, catalog: Catalog, split: str, *columns: str) -> Iterator[ScannedBlock]:
+    """The scan only reads ahead. A block's lines can be many times its size, so they are written as made."""
+    return scan(
+        store, catalog, lambda each: each, columns, only=lambda each: each.split == split and each.kept
+    )
 
 
 def _write_lines(store: Store, catalog: Catalog, split: str, files: _Files, format: ExportFormat) -> None:
-    for _, block in _blocks(store, catalog, split, *LINE_COLUMNS):
-        for line in block_lines(block):
+    for scanned in _blocks(store, catalog, split, *LINE_COLUMNS):
+        for line in block_lines(scanned.block):
             name, counts = f"{split}.jsonl", line.counts()
             if line.is_statement:
                 name, counts = f"{split}-statements.jsonl", Counter(lines=1, episodes=1)
@@ -127,9 +126,9 @@ def _write_tokens(store: Store, catalog: Catalog, split: str, files: _Files) -> 
     name = f"{split}.parquet"
     with pq.ParquetWriter(files[name], SCHEMA, compression="zstd") as writer:
         counts = files.counts[name]
-        for record, block in _blocks(store, catalog, split, *READ_COLUMNS, *TOKEN_COLUMNS):
-            counts["episodes"] += record.kept
-            for table in filter(len, block_sequences(block, record.ids())):
+        for scanned in _blocks(store, catalog, split, *READ_COLUMNS, *TOKEN_COLUMNS):
+            counts["episodes"] += scanned.record.kept
+            for table in filter(len, block_sequences(scanned.block, scanned.record.ids())):
                 writer.write_table(table)
                 sizes = pc.list_value_length(table["input_ids"])
                 counts.update(lines=len(table), tokens=pc.sum(sizes).as_py())
