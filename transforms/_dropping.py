@@ -12,7 +12,13 @@ from turnmill.commit.decontamination import plan_screening, with_screened
 from turnmill.commit.earlier_versions import plan_dropping_earlier
 from turnmill.commit.filtering import KeyTask, Numbered, filter_tasks
 from turnmill.commit.near_duplicates import REQUEST, compare_tasks, with_compared
-from turnmill.commit.readmission import plan_copies, plan_reopening, with_copies, with_reopened
+from turnmill.commit.readmission import (
+    plan_copies,
+    plan_dropping_shown,
+    plan_reopening,
+    with_copies,
+    with_reopened,
+)
 from turnmill.config.overlap import OverlapSettings
 from turnmill.core.arrays import Records
 from turnmill.dataset.folder import Draft, Store
@@ -55,6 +61,10 @@ class DropAcrossBlocks(beam.PTransform):
         if compares:
             draft |= DropAlike(overlap.near_duplicates, store)
         if appends and compares:
+            shown = partial(plan_dropping_shown, near_duplicates=overlap.near_duplicates)
+            draft |= ForEach(
+                "Finding leaks of retired episodes", shown, partial(_counting_drops, Draft.with_blocks)
+            )
             draft |= _drop_earlier_versions("Dropping leaked conversations", Outcome.LEAK)
         if appends and self._dedupes:
             draft |= Readmit()

@@ -1,6 +1,7 @@
 """Retiring leaves ids, earlier plans and earlier segments as they were, for the episodes that are left."""
 
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,10 +16,10 @@ from turnmill.commit.plans import with_plan
 from turnmill.commit.publish import publish
 from turnmill.commit.verify import find_damage
 from turnmill.config import BatchSettings
-from turnmill.dataset.blocks import load_block, save_outcomes
+from turnmill.dataset import history
+from turnmill.dataset.blocks import load_block
 from turnmill.dataset.folder import CATALOG, Draft, Store, checksum
 from turnmill.dataset.parquet import numbered_blocks, write_episodes
-from turnmill.dataset.retiring import retire
 from turnmill.episodes.outcomes import Outcome
 
 BATCHES = {"size": 4, "epochs": 2}
@@ -33,7 +34,15 @@ def commit_without(out, ids, *, erase):
             block = load_block(store, record, settings=catalog.settings)
             turns = np.zeros(record.turns, np.bool_)
             turns[block.rows(Outcome.KEPT)] = np.isin(record.ids(), ids)
-            record = save_outcomes(store, *retire(record, block, turns, catalog.commit + 1, erase=erase))
+            if erase:
+                # The text stays, since these single episodes are the context of others.
+                with mock.patch.object(history, "erased", lambda block, _: block):
+                    record = history.erase(store, record, catalog.commit + 1, block, turns)[0].record
+            else:
+                now = block.with_outcomes(
+                    np.where(turns, np.uint8(Outcome.REMOVED), block.per_turn("outcome"))
+                )
+                record = history.revise(store, record, catalog.commit + 1, block, now).record
             if record.kept:
                 record = write_episodes(store, record, catalog.settings, catalog.kept)
         blocks.append(record)

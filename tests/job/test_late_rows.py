@@ -81,8 +81,14 @@ def test_rows_in_any_order_end_with_the_episodes_of_one_run(tmp_path, logs, out,
         assert all(seen.setdefault(number, pair) == pair for number, pair in ids_of(out).items())
     once = build([logs], tmp_path / "once", **settings)
 
-    for split in ("train", "validation"):
-        assert sorted(read_pairs(out, split)) == sorted(read_pairs(tmp_path / "once", split))
+    assert sorted(read_pairs(out)) == sorted(read_pairs(tmp_path / "once"))
+    # Validation also avoids the episodes that were in training until a late row changed them.
+    trained = ["\n".join((*pair, "")) for pair in seen.values()]
+    assert sorted(read_pairs(out, "validation")) == sorted(
+        pair
+        for pair in read_pairs(tmp_path / "once", "validation")
+        if not any(text.startswith("\n".join((*pair, ""))) for text in trained)
+    )
     assert grown.counts["retired"]
     # What a step adds is counted in each version of a conversation.
     for name in ("records_used", "merged", "short", *["utterances", "turns"] * ("steps" not in settings)):

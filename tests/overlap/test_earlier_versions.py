@@ -27,7 +27,7 @@ def test_a_near_leak_takes_its_earlier_versions_out_of_validation(logs, out):
     assert read_pairs(out, "validation") == [("Shut?", "No")]
     assert (catalog.counts["leak"], find_damage(Store(str(out)), catalog)) == (3, [])
     remove(out, conversations=["c0"])
-    assert len(read_pairs(out, "validation")) == 4
+    assert read_pairs(out, "validation") == [("Shut?", "No")]  # its twin was in training
 
 
 def test_a_protected_item_retires_the_earlier_versions(tmp_path, logs, out):

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.building import build, chat, read_pairs, read_rows, remove, write_messages
+from tests.building import build, chat, read_pairs, read_rows, remove, write_messages, write_rows
+from tests.removal.searching import files_with
 from turnmill.commit.verify import find_damage
 from turnmill.dataset.folder import Store
 
@@ -73,16 +74,41 @@ def test_a_near_duplicate_returns_when_its_retired_twin_is_erased(logs, out):
     assert owners(out) == ["c0", "c2"]
 
 
-def test_exact_and_near_leaks_return_to_validation(tmp_path, out):
+def test_exact_and_near_leaks_of_erased_episodes_stay_out_until_a_rebuild(tmp_path, out):
     train = write_messages(tmp_path / "train.jsonl", [chat("Hi", "Hello", LONG, "one"), chat("Open?", "Yes")])
-    held = write_messages(
-        tmp_path / "held.jsonl",
-        [chat("Hi", "Hello"), chat("Hey", "Hello", LONG, "two"), chat("Open?", "Yes")],
-    )
-    build([train, {"path": held, "split": "validation"}], out)
-    assert owners(out, "validation") == []
+    leaks = [chat("Hi", "Hello"), chat("Hey", "Hello", LONG, "two"), chat("Open?", "Yes")]
+    sources = [
+        train,
+        {"path": write_messages(tmp_path / "held/a.jsonl", leaks).parent, "split": "validation"},
+    ]
+    build(sources, out)
     remove(out, conversations=["c0"], source="train")
-    assert owners(out, "validation") == ["c0", "c1", "c1", "c1"]
+    assert owners(out, "validation") == []
+    later = [chat("Hi", "Hello"), chat("Ho", "Hello", LONG, "three"), chat("Shut?", "No")]
+    write_messages(tmp_path / "held/b.jsonl", later)
+    build(sources, out)
+    assert read_pairs(out, "validation") == [("Shut?", "No")]
+    assert files_with(out / "store/shown", "Hello", "word1") == []
+    build(sources, out, rebuild=True)
+    assert ("Hi", "Hello") in read_pairs(out, "validation")
+
+
+def test_validation_avoids_what_a_late_row_has_retired(tmp_path, logs, out):
+    write_rows(logs / "a.csv", [("r", 0, "user", "Hi"), ("r", 1, "assistant", "Hello")])
+    held = write_messages(tmp_path / "held.jsonl", [chat("Hi", "Hello"), chat("Shut?", "No")])
+    build([logs, {"path": held, "split": "validation"}], out)
+    write_rows(logs / "b.csv", [("r", 2, "assistant", "there")])
+    build([logs, {"path": held, "split": "validation"}], out)
+    assert (read_pairs(out), read_pairs(out, "validation")) == ([("Hi", "Hello there")], [("Shut?", "No")])
+
+
+def test_a_leak_returns_if_its_twin_was_never_in_training(tmp_path, out):
+    chats = [chat(f"Question {n}", "Bye") for n in range(2)]
+    train, held = (write_messages(tmp_path / f"{name}.jsonl", chats) for name in ("train", "held"))
+    build([train, {"path": held, "split": "validation"}], out, episodes={"max_per_continuation": 1})
+    (capped,) = {"c0", "c1"} - set(owners(out))
+    remove(out, conversations=[capped], source="train")
+    assert owners(out, "validation") == [capped]
 
 
 def test_a_new_protected_set_retires_and_a_rebuild_can_undo_it(tmp_path, logs, out):

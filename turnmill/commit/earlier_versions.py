@@ -15,10 +15,10 @@ import pyarrow as pa
 from turnmill.commit.filtering import Numbered, StoredBlock, stored_blocks
 from turnmill.core.arrays import Ints, Records, records, run_sums, values
 from turnmill.core.blocks import Earlier, stacked, with_columns
-from turnmill.dataset.blocks import COUNT_COLUMNS, load_tables, save_outcomes
+from turnmill.dataset.blocks import COUNT_COLUMNS, load_tables
 from turnmill.dataset.catalog import StoredFile
 from turnmill.dataset.folder import STAGING, Draft
-from turnmill.dataset.retiring import retire
+from turnmill.dataset.history import superseded
 from turnmill.dataset.tables import encode_tables
 from turnmill.dedupe.filter import drops_of_stages, usable
 from turnmill.episodes.block import Episodes
@@ -26,8 +26,6 @@ from turnmill.episodes.outcomes import Outcome
 
 # A conversation that was stored again, and how many of its first turns are as they were.
 EXTENSION = np.dtype([("identity", "<u8"), ("unchanged", "<i8")])
-# These say why a whole conversation is out, which its later versions go by, or the turn is out already.
-_LASTING = (Outcome.CONTEXT, Outcome.OVER_BUDGET, Outcome.PROTECTED, Outcome.RETIRED, Outcome.ERASED)
 # For each reason to drop all versions, the notes that give it, and the outcomes that show it.
 _REASONS = {
     Outcome.LEAK: (("like", "similarity"), (Outcome.LEAK,)),
@@ -77,10 +75,8 @@ def _retire_changed(stored: StoredBlock, listed: StoredFile) -> Numbered:
     changed = is_extended & (block.position >= found["unchanged"][block.owner]) & block.is_valid()
     if not changed.any():
         return stored.info.number, stored.record
-    record, block = retire(stored.record, stored.load(COUNT_COLUMNS), changed, stored.commit)
-    outcomes = np.where(changed & ~block.has_outcome(*_LASTING), Outcome.REPLACED, block.per_turn("outcome"))
-    block = block.with_outcomes(outcomes.astype(np.uint8)).valid_only(~changed)
-    return stored.info.number, save_outcomes(stored.store, record, block)
+    block = stored.load(COUNT_COLUMNS)
+    return stored.info.number, stored.revise(block, superseded(block, changed)).record
 
 
 def plan_dropping_earlier(draft: Draft, reason: Outcome) -> Iterator[Callable[[], Numbered]]:

@@ -5,16 +5,15 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import pyarrow as pa
 
 from turnmill.core.arrays import Records, bucket_count, buckets_of, split_by
 from turnmill.core.blocks import with_columns
 from turnmill.dataset.bitmap import BITMAP_BITS, BITMAP_KEYS, may_hold, save_bitmap
-from turnmill.dataset.blocks import COUNT_COLUMNS, load_block, save_outcomes
+from turnmill.dataset.blocks import COUNT_COLUMNS, load_block
 from turnmill.dataset.catalog import BlockRecord, Catalog, StoredFile
 from turnmill.dataset.folder import Draft, Store
-from turnmill.dataset.retiring import retire
+from turnmill.dataset.history import Revision, revise
 from turnmill.dedupe.filter import BlockInfo, Budget, CrossBlockFilter, DatasetInfo, with_drops
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
@@ -41,12 +40,10 @@ class StoredBlock:
         if changed is block:
             return self.record
         noted = replace(changed, conversations=with_columns(changed.conversations, **notes))
-        record = self.record
-        if record.split == "train" and record.commit < self.commit:
-            record, retired = retire(record, block, ~changed.has_outcome(Outcome.KEPT), self.commit)
-            outcomes = np.maximum(retired.per_turn("outcome"), changed.per_turn("outcome"))
-            noted = noted.with_outcomes(outcomes, changed.turns["duplicate_of"])
-        return save_outcomes(self.store, record, noted)
+        return self.revise(block, noted).record
+
+    def revise(self, was: Episodes, now: Episodes, added: Episodes | None = None) -> Revision:
+        return revise(self.store, self.record, self.commit, was, now, added)
 
 
 @dataclass(frozen=True, kw_only=True)

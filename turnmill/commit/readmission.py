@@ -1,7 +1,7 @@
-"""Bringing back the episodes that were dropped only because of others, which a commit has now taken out.
+"""What follows for the other episodes when a commit takes some out.
 
-Validation has no ids to keep, so there they are judged again in place. A training episode needs a new id at
-the end, so its conversation is copied to a new block, which then meets the same filters as any other.
+Those that were dropped only because of them come back, and then meet the same filters as any new episode.
+The exception is a validation episode whose twin was in training, since a model may have seen that twin.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,27 +12,31 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.commit.filtering import StoredBlock, stored_blocks
+from turnmill.commit.filtering import Numbered, StoredBlock, stored_blocks
 from turnmill.core.arrays import Flags, Hashes, Ints, Records, changes, records, run_ranks, whole
-from turnmill.core.blocks import Earlier, with_columns
+from turnmill.core.blocks import with_columns
 from turnmill.core.fingerprints import openings
-from turnmill.dataset.blocks import COUNT_COLUMNS, load_block, save_block, save_outcomes
-from turnmill.dataset.catalog import BlockRecord, StoredFile
+from turnmill.dataset.blocks import COUNT_COLUMNS, load_block
+from turnmill.dataset.catalog import FORMAT_VERSION, BlockRecord, StoredFile
 from turnmill.dataset.folder import STAGING, Draft
+from turnmill.dataset.history import Revision, with_revisions
+from turnmill.dataset.scan import in_parallel
+from turnmill.dataset.shown import SHOWN_COLUMNS, Shown, no_longer_live
+from turnmill.dedupe.candidates import SKETCH
 from turnmill.dedupe.duplicates import OPENING_COLUMNS, opens_training
-from turnmill.dedupe.filter import BlockInfo, by_block, rows_of, usable
+from turnmill.dedupe.filter import DROP, BlockInfo, by_block, drops_of_matches, rows_of, usable
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 
-# An episode that could take a place which has come free, or that `has_it` still. `room` is how many can.
-APPLICANT = np.dtype([("key", "<u8"), ("place", "<u8"), ("room", "<i8"), ("has_it", "?")])
+# A dropped episode whose kept twin has gone, or a twin that `is_kept` still. `room` is how many may be kept.
+WAITING = np.dtype([("key", "<u8"), ("place", "<u8"), ("room", "<i8"), ("is_kept", "?")])
 
 _COLUMNS = ("key", "similarity", *OPENING_COLUMNS, *COUNT_COLUMNS)
 # The outcomes of an episode that others may have been dropped for.
 _STANDING = (Outcome.KEPT, Outcome.CAPPED, Outcome.LEAK, Outcome.NEAR_DUPLICATE)
 
-Reopened = tuple[int, BlockRecord, Records]  # a block's number, its new record, and its APPLICANTs
-Copied = tuple[int, BlockRecord, BlockRecord]  # the last is the block of copies
+Reopened = tuple[int, BlockRecord, Records]  # a block's number, its new record, and its WAITING episodes
+Revised = tuple[int, Revision]
 
 
 def plan_reopening(draft: Draft, will_compare: bool = False) -> Iterator[Callable[[], Reopened]]:
@@ -42,14 +46,21 @@ def plan_reopening(draft: Draft, will_compare: bool = False) -> Iterator[Callabl
     """
     store, blocks = draft.store, [each for each in stored_blocks(draft) if not draft.is_new(each.record)]
     is_capped = bool(draft.catalog.settings.max_per_continuation)
-    lost = [
-        _lost_hashes(load_block(store, before, _COLUMNS), now.load(_COLUMNS), before.split, is_capped)
+
+    def lost_in(versions: tuple[BlockRecord, BlockRecord]) -> Hashes:
+        before, after = (load_block(store, each, _COLUMNS) for each in versions)
+        return _lost_hashes(before, after, versions[0].split, is_capped)
+
+    changed = [
+        (before, now.record)
         for before, now in zip(draft.committed, blocks, strict=True)
         if (before.conversations, before.outcomes) != (now.record.conversations, now.record.outcomes)
     ]
+    lost = list(in_parallel(lost_in, changed, lambda versions: versions[0].weight))
     if any(map(len, lost)):
         stored = store.put(f"{STAGING}/lost-", np.sort(np.concatenate(lost)).tobytes(), ".bin")
-        yield from (partial(_reopen, each, stored, will_compare) for each in blocks)
+        shown = _stage_shown(draft) if draft.catalog.blocks_of("validation") else None
+        yield from (partial(_reopen, each, stored, shown, will_compare) for each in blocks)
 
 
 def with_reopened(draft: Draft, results: list[Reopened]) -> Draft:
@@ -59,23 +70,44 @@ def with_reopened(draft: Draft, results: list[Reopened]) -> Draft:
     return draft.with_blocks(changed.items())._replace(reopened=reopened)
 
 
-def plan_copies(draft: Draft, results: list[Reopened]) -> Iterator[Callable[[], Copied]]:
+def plan_copies(draft: Draft, results: list[Reopened]) -> Iterator[Callable[[], Revised]]:
     blocks = list(stored_blocks(draft))
-    admitted = _admitted(np.concatenate([np.zeros(0, APPLICANT), *(each for *_, each in results)]))
-    for number, some in by_block(admitted[~admitted["has_it"]]):
-        yield partial(_copy, blocks[number], rows_of(some))
+    admitted = _admitted(np.concatenate([np.zeros(0, WAITING), *(each for *_, each in results)]))
+    for number, some in by_block(admitted[~admitted["is_kept"]]):
+        yield partial(_bring_back, blocks[number], rows_of(some))
 
 
-def with_copies(draft: Draft, results: list[Copied]) -> Draft:
-    """The copies were read before the commit's new conversations, so they go ahead of those."""
-    blocks = draft.with_blocks((number, record) for number, record, _ in results).catalog.blocks
-    end = sum(record.split == "train" and not draft.is_new(record) for record in blocks)
-    copies = (copy for *_, copy in sorted(results, key=lambda result: result[0]))
+def with_copies(draft: Draft, results: list[Revised]) -> Draft:
     # Committed training episodes must not be taken for new ones by a cap.
     reopened = draft.reopened & {record.conversations for record in draft.catalog.blocks_of("validation")}
-    return draft.having(blocks=(*blocks[:end], *copies, *blocks[end:]))._replace(
-        committed=(), reopened=reopened
-    )
+    return with_revisions(draft, results)._replace(committed=(), reopened=reopened)
+
+
+def plan_dropping_shown(draft: Draft, near_duplicates: float | None) -> Iterator[Callable[[], Numbered]]:
+    """Hold the new and reopened validation blocks against the training episodes that are no longer live."""
+    # Format 2 let such episodes into validation, so the first commit after it looks at every block.
+    is_upgrade = draft.has_new_data and draft.catalog.format_version < FORMAT_VERSION
+    blocks = [each for each in stored_blocks(draft) if each.record.split == "validation" and each.record.kept]
+    if (blocks := [each for each in blocks if each.info.is_new or is_upgrade]) and (
+        shown := _stage_shown(draft)
+    ):
+        yield from (partial(_drop_shown, each, shown, near_duplicates) for each in blocks)
+
+
+def _stage_shown(draft: Draft) -> StoredFile | None:
+    shown = no_longer_live(draft.store, draft.catalog)
+    return shown.save(draft.store, f"{STAGING}/shown-") if len(shown.hashes) else None
+
+
+def _drop_shown(stored: StoredBlock, staged: StoredFile, near_duplicates: float | None) -> Numbered:
+    block, shown = stored.load(("like", "similarity", *SHOWN_COLUMNS)), Shown.load(stored.store, staged)
+    assert stored.record.sketches
+    sketches = np.frombuffer(stored.store.get(stored.record.sketches), SKETCH)
+    matches = shown.matches(sketches, stored.info.places(np.arange(len(block))), near_duplicates)
+    drops, notes = drops_of_matches(block, stored.info, matches)
+    leaks = stored.info.places(np.flatnonzero(block.has_outcome(Outcome.KEPT) & shown.gives_away(block)))
+    drops = np.concatenate([drops, records(DROP, place=leaks, outcome=Outcome.LEAK)], dtype=DROP)
+    return stored.info.number, stored.apply(drops, **notes)
 
 
 def _lost_hashes(before: Episodes, after: Episodes, split: str, is_capped: bool) -> Hashes:
@@ -94,13 +126,16 @@ def _lost_hashes(before: Episodes, after: Episodes, split: str, is_capped: bool)
     return np.concatenate(lost)
 
 
-def _reopen(stored: StoredBlock, listed: StoredFile, will_compare: bool) -> Reopened:
+def _reopen(
+    stored: StoredBlock, listed: StoredFile, staged: StoredFile | None, will_compare: bool
+) -> Reopened:
     """Take back the block's drops that rested on what other blocks have lost, where that needs no new id."""
-    block, lost = stored.load(_COLUMNS), np.frombuffer(stored.store.get(listed), np.uint64)
-    record, outcomes = stored.record, block.per_turn("outcome").copy()
+    was, lost = stored.load(_COLUMNS), np.frombuffer(stored.store.get(listed), np.uint64)
+    block, record, outcomes = was, stored.record, was.per_turn("outcome").copy()
     is_validation = record.split == "validation"
+    shown = Shown.load(stored.store, staged if is_validation else None)
     if will_compare and block.is_set("like").any():
-        is_orphan = np.isin(block.per_conversation("like"), lost)
+        is_orphan = np.isin(block.per_conversation("like"), np.setdiff1d(lost, shown.sketches["content"]))
         is_orphan &= block.owns(Outcome.NEAR_DUPLICATE, Outcome.LEAK) & ~block.owns(Outcome.RETIRED)
         block = _without_notes(block, is_orphan)
         # As duplicates they stay out of training, until they prove to be the first of their kind.
@@ -109,12 +144,13 @@ def _reopen(stored: StoredBlock, listed: StoredFile, will_compare: bool) -> Reop
     if is_validation:
         hashes = block.per_turn("key"), openings(block, block.per_turn("digest"))
         is_free = np.isin(hashes, lost).any(axis=0) & ~block.is_set("like")[block.owner]
+        is_free &= ~shown.gives_away(block)
         outcomes[is_free & block.has_outcome(Outcome.LEAK, Outcome.DUPLICATE)] = Outcome.KEPT
     if not np.array_equal(outcomes, block.per_turn("outcome")):
         block = block.with_outcomes(outcomes, _duplicate_of(block, outcomes == Outcome.DUPLICATE))
-        record = save_outcomes(stored.store, record, block)
-    applicants = np.zeros(0, APPLICANT) if is_validation else _applicants(block, stored.info, lost)
-    return stored.info.number, record, applicants
+        record = stored.revise(was, block).record
+    waiting = np.zeros(0, WAITING) if is_validation else _waiting(block, stored.info, lost)
+    return stored.info.number, record, waiting
 
 
 def _duplicate_of(block: Episodes, is_duplicate: Flags) -> pa.Array:
@@ -130,40 +166,26 @@ def _without_notes(block: Episodes, chosen: Flags) -> Episodes:
     return replace(block, conversations=with_columns(block.conversations, **notes))
 
 
-def _applicants(block: Episodes, info: BlockInfo, lost: Hashes) -> Records:
+def _waiting(block: Episodes, info: BlockInfo, lost: Hashes) -> Records:
     """A duplicate waits for its fingerprint, and a capped episode for its continuation."""
     equal, capped = block.rows(Outcome.KEPT, Outcome.CAPPED, Outcome.DUPLICATE), block.rows(Outcome.CAPPED)
     keys = np.concatenate([block.per_turn("key")[equal], block.per_turn("digest")[capped]])
     times = np.searchsorted(lost, keys, "right") - np.searchsorted(lost, keys)
-    applicants = records(APPLICANT, key=keys, place=info.places(np.concatenate([equal, capped])), room=times)
-    applicants["room"][: len(equal)] = 1
-    applicants["has_it"][: len(equal)] = block.has_outcome(Outcome.KEPT, Outcome.CAPPED)[equal]
-    return _admitted(applicants[times > 0])
+    waiting = records(WAITING, key=keys, place=info.places(np.concatenate([equal, capped])), room=times)
+    waiting["room"][: len(equal)] = 1
+    waiting["is_kept"][: len(equal)] = block.has_outcome(Outcome.KEPT, Outcome.CAPPED)[equal]
+    return _admitted(waiting[times > 0])
 
 
-def _admitted(applicants: Records) -> Records:
-    """For each key as many as there is room for: any that has it, and then in reading order."""
-    applicants = applicants.take(np.lexsort((applicants["place"], ~applicants["has_it"], applicants["key"])))
-    admitted: Records = applicants[run_ranks(changes(applicants["key"])) < applicants["room"]]
+def _admitted(waiting: Records) -> Records:
+    """For each key as many as there is room for: any that is kept, and then the others in reading order."""
+    waiting = waiting.take(np.lexsort((waiting["place"], ~waiting["is_kept"], waiting["key"])))
+    admitted: Records = waiting[run_ranks(changes(waiting["key"])) < waiting["room"]]
     return admitted
 
 
-def _copy(stored: StoredBlock, turns: Ints) -> Copied:
-    """Move the episodes that end in these turns to a new block."""
-    block = stored.load()
-    left, moved = block.per_turn("outcome").copy(), np.zeros(block.turns.num_rows, np.uint8)
-    left[turns], moved[turns] = Outcome.REPLACED, Outcome.KEPT
-    is_counted = block.owns(Outcome.KEPT) | (block.per_conversation("earlier") == Earlier.TRAINED_ON)
-    is_counted |= block.owns(Outcome.REPLACED) & ~block.is_set("identity")
-    earlier = np.where(is_counted, Earlier.TRAINED_ON, Earlier.ADMITTED).astype(np.int8)
-    copy = block.with_outcomes(moved, pa.nulls(len(moved), block.turns["duplicate_of"].type))
-    copy = replace(
-        copy,
-        conversations=with_columns(copy.conversations, earlier=earlier, is_copy=np.ones(len(copy), np.bool_)),
-        turns=copy.turns.select([name for name in copy.turns.column_names if name != "row"]),
-    )
-    return (
-        stored.info.number,
-        save_outcomes(stored.store, stored.record, block.with_outcomes(left)),
-        save_block(stored.store, copy.select(copy.owns(Outcome.KEPT)), "train", stored.commit),
-    )
+def _bring_back(stored: StoredBlock, turns: Ints) -> Revised:
+    block = stored.load(COUNT_COLUMNS)
+    outcomes = block.per_turn("outcome").copy()
+    outcomes[turns] = Outcome.KEPT
+    return stored.info.number, stored.revise(block, block.with_outcomes(outcomes))

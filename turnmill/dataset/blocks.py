@@ -21,11 +21,11 @@ from turnmill.episodes.packing import PACKING_COLUMNS, row_count, with_rows, wit
 
 # What `Episodes.windows` and `Episodes.sizes` read.
 WINDOW_COLUMNS = ("role", "skipped", "length")
-COUNT_COLUMNS = ("source", "earlier", "duplicate_of", "row", *WINDOW_COLUMNS)
+COUNT_COLUMNS = ("source", "earlier", "duplicate_of", "retired_as", "row", *WINDOW_COLUMNS)
 # What may change after a block is stored. Its file of outcomes has those of them that the block has.
 OUTCOME_COLUMNS = {
     "conversations": ("like", "similarity", "holds", "valid_turns"),
-    "turns": ("outcome", "duplicate_of", "row"),
+    "turns": ("outcome", "duplicate_of", "retired_as", "row"),
 }
 
 

@@ -121,6 +121,11 @@ class BlockRecord(Struct, frozen=True):
         ids = np.arange(self.first_id, self.next_id)
         return ids[~Gaps(each.ids for each in self.retired).holds(ids)] if self.retired else ids
 
+    def unerased_ids(self) -> Ints:
+        """The ids of its kept and retired episodes, in the order of their turns."""
+        ids = np.arange(self.first_id, self.next_id)
+        return ids[~Gaps(each.ids for each in self.erased).holds(ids)]
+
 
 class RowsRecord(Struct, frozen=True):
     """Ordered rows as they were read, kept so that later shards can extend their conversations."""
@@ -174,6 +179,7 @@ class Catalog(Struct, frozen=True, dict=True):
     manifests: tuple[StoredFile, ...] = ()
     report: StoredFile | None = None
     removals: Removals | None = None
+    shown: StoredFile | None = None  # the hashes of erased training episodes, which validation avoids
     plans: tuple[PlanRecord, ...] = ()  # the current one is last
 
     @cached_property
@@ -217,7 +223,7 @@ class Catalog(Struct, frozen=True, dict=True):
             yield from filter(None, (block.conversations, block.outcomes, block.sketches, block.episodes))
         yield from (record.file for record in self.rows)
         yield from self.earlier_shards
-        yield from filter(None, (*self.all_rejects(), *self.manifests, self.report))
+        yield from filter(None, (*self.all_rejects(), *self.manifests, self.report, self.shown))
         if self.removals:
             yield self.removals.hashes
 

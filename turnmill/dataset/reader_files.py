@@ -16,7 +16,7 @@ from turnmill.dataset.blocks import load_block
 from turnmill.dataset.catalog import BlockRecord, Catalog
 from turnmill.dataset.folder import Store, signature
 from turnmill.dataset.plans import RowIndex
-from turnmill.dataset.retiring import unerased_ids
+from turnmill.dataset.scan import ScannedBlock, in_parallel
 from turnmill.dataset.tables import encode_tables
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.columns import READ_COLUMNS, EpisodeColumns
@@ -62,7 +62,7 @@ class ReaderFile:
 
 def blocks_by_file(catalog: Catalog, split: str) -> list[Sequence[BlockRecord]]:
     """The blocks of each file. They are cut from the front, so an append changes only the last."""
-    records = [record for record in catalog.blocks_of(split) if record.kept or len(unerased_ids(record))]
+    records = [record for record in catalog.blocks_of(split) if record.kept or len(record.unerased_ids())]
     weights = [
         max(sum(tally.bytes for tally in record.tallies), _STORED_BYTE_WEIGHT * record.weight)
         for record in records
@@ -86,7 +86,7 @@ def encode_file(store: Store, catalog: Catalog, run: Sequence[BlockRecord]) -> p
         tables["messages"] = with_columns(messages, content=messages["content"].cast(VIEW)).select(
             messages.column_names
         )
-    index = {"ids": np.concatenate([unerased_ids(record) for record in run]) - run[0].first_id}
+    index = {"ids": np.concatenate([record.unerased_ids() for record in run]) - run[0].first_id}
     if catalog.settings.pack:
         index = RowIndex.columns(index["ids"], episode_rows(block))
         tables |= TokenRows.of(block).tables
@@ -95,18 +95,15 @@ def encode_file(store: Store, catalog: Catalog, run: Sequence[BlockRecord]) -> p
 
 def _joined(store: Store, catalog: Catalog, run: Sequence[BlockRecord]) -> Episodes:
     names = (*READ_COLUMNS, *TOKEN_COLUMNS, *(FIELD_PREFIX + name for name in catalog.kept))
+
+    def load(record: BlockRecord) -> Episodes:
+        block = ScannedBlock(0, record, load_block(store, record, names, catalog.settings)).as_numbered()
+        return block.select(block.owns(Outcome.KEPT))
+
     try:
-        blocks = [_with_retired(load_block(store, record, names, catalog.settings)) for record in run]
+        blocks = list(in_parallel(load, run, lambda record: record.weight))
     except OSError as error:
         raise TurnmillError(
             f"Cannot read {store.root}: {error}. Run `turnmill verify {store.root}`."
         ) from error
     return join_blocks(blocks, [record.first_row for record in run])
-
-
-def _with_retired(block: Episodes) -> Episodes:
-    """The conversations that have episodes to give, in which the retired ones count as kept."""
-    if (is_retired := block.has_outcome(Outcome.RETIRED)).any():
-        outcomes = np.where(is_retired, np.uint8(Outcome.KEPT), block.per_turn("outcome"))
-        block = block.with_outcomes(outcomes)
-    return block.select(block.owns(Outcome.KEPT))

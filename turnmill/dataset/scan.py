@@ -20,7 +20,6 @@ from turnmill.core.blocks import with_columns
 from turnmill.dataset.blocks import load_block
 from turnmill.dataset.catalog import BlockRecord, Catalog
 from turnmill.dataset.folder import Store
-from turnmill.dataset.retiring import unerased_ids
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 
@@ -51,7 +50,7 @@ class ScannedBlock:
     @cached_property
     def ids(self) -> Ints:
         """The id of the episode at each of the `ends`."""
-        return unerased_ids(self.record)
+        return self.record.unerased_ids()
 
     @cached_property
     def rows(self) -> Ints:

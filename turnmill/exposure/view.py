@@ -12,7 +12,6 @@ from turnmill.core.errors import UsageError
 from turnmill.dataset.blocks import load_block
 from turnmill.dataset.catalog import BlockRecord, Catalog
 from turnmill.dataset.folder import Store
-from turnmill.dataset.retiring import unerased_ids
 from turnmill.dataset.scan import Choice, Result, ScannedBlock, scan
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.windows import Windows
@@ -237,7 +236,7 @@ def block_of_episode(catalog: Catalog, episode_id: int) -> int:
     """The number of the block that holds this training episode, which may be retired."""
     for number, record in enumerate(catalog.blocks):
         is_within = record.split == "train" and record.first_id <= episode_id < record.next_id
-        if is_within and episode_id in unerased_ids(record):
+        if is_within and episode_id in record.unerased_ids():
             return number
     stop = catalog.next_id("train")
     if 0 <= episode_id < stop:

@@ -19,15 +19,14 @@ from turnmill.core.blocks import stacked
 from turnmill.core.fingerprints import combine, contents_of
 from turnmill.core.marks import conversation_marks, field_mark, id_marks, in_place
 from turnmill.core.originals import ORIGINAL_ID, value_digest, value_digests
-from turnmill.dataset.blocks import load_block, load_tables, save_block
+from turnmill.dataset.blocks import load_block, load_tables
 from turnmill.dataset.catalog import BlockRecord, Removals, RowsRecord, StoredFile
 from turnmill.dataset.folder import Draft
+from turnmill.dataset.history import Revision, erase, with_revisions
 from turnmill.dataset.rejects import Location
-from turnmill.dataset.retiring import retire
 from turnmill.dataset.shards import stored_shards, with_shards
 from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.block import Episodes
-from turnmill.episodes.erasing import erased
 from turnmill.sources.tombstones import Tombstones
 
 
@@ -58,9 +57,12 @@ class _Erasure:
     def draft(self) -> Draft:
         catalog, selection = self._catalog, self._selection
         rows = (self._erase_rows(number, record) for number, record in enumerate(catalog.rows))
-        draft = self._draft.having(rows=tuple(filter(None, rows))).with_blocks(
-            (number, self._erase_block(catalog.blocks[number], chosen))
-            for number, chosen in selection.conversations.items()
+        draft = with_revisions(
+            self._draft.having(rows=tuple(filter(None, rows))),
+            (
+                (number, self._erase_block(catalog.blocks[number], chosen))
+                for number, chosen in selection.conversations.items()
+            ),
         )
         draft = self._without_rejects(self._with_removed_shards(draft))
         draft = with_receipts(draft, self._stage_remainders())
@@ -99,7 +101,7 @@ class _Erasure:
             return None
         return save_rows(self._store, table.filter(~chosen), record.source, record.commit)
 
-    def _erase_block(self, record: BlockRecord, chosen: Flags) -> BlockRecord:
+    def _erase_block(self, record: BlockRecord, chosen: Flags) -> Revision:
         block = load_block(self._store, record)
         is_gathered = block.is_set("identity")
         self._stored_identities.append(block.per_conversation("identity")[chosen & is_gathered])
@@ -113,11 +115,9 @@ class _Erasure:
         turns = chosen[block.owner]
         for remainders in self._remainders.values():
             turns &= ~remainders.unchanged(block)
-        record, block = retire(record, block, turns, self._commit, erase=True)
-        block = erased(block, turns)
+        revision, block = erase(self._store, record, self._commit, block, turns)
         self._history.append(history_of(block))
-        kept = {name: getattr(record, name) for name in ("first_id", "first_row", "retired", "erased")}
-        return replace(save_block(self._store, block, record.split, record.commit), **kept)
+        return revision
 
     def _stage_remainders(self) -> Iterator[Receipt]:
         catalog, stored = self._catalog, np.concatenate(self._stored_identities)
