@@ -21,10 +21,11 @@ from turnmill.commit.readmission import (
 )
 from turnmill.config.overlap import OverlapSettings
 from turnmill.core.arrays import Records
+from turnmill.core.partitions import Parcel
 from turnmill.dataset.folder import Draft, Store
 from turnmill.dedupe.candidates import BAND, CANDIDATE, Thresholds, find_candidates, likeliest
 from turnmill.dedupe.duplicates import Duplicates
-from turnmill.dedupe.filter import DROP, CrossBlockFilter, by_block
+from turnmill.dedupe.filter import DROP, CrossBlockFilter, to_blocks
 from turnmill.dedupe.quotas import ContinuationCap, SourceBudget
 from turnmill.episodes.outcomes import Outcome
 from turnmill.transforms._common import FanOut, ForEach, RunTasks, flat_map, map_each, record_metrics
@@ -139,8 +140,8 @@ class _MatchKeys(beam.PTransform):
 
     def expand(self, tasks: beam.PCollection) -> Any:
         sent = tasks | "Send keys" >> flat_map(_send_keys).with_outputs("task", "alone", main="keys")
-        buckets = {"keys": sent.keys} | "By key" >> Exchange(self._store)
-        found = buckets | "Match" >> flat_map(_found_by_block, self._match)
+        partitions = {"keys": sent.keys} | "By key" >> Exchange(self._store)
+        found = partitions | "Match" >> flat_map(_found_by_block, self._match)
         return {"task": sent.task, "alone": sent.alone, "together": found}
 
 
@@ -163,21 +164,21 @@ def _counting_drops(fold: Callable[..., Draft], draft: Draft, *args: Any) -> Dra
 
 def _send_keys(task: KeyTask) -> Iterator[Any]:
     keys, found = task.keys()
-    yield from task.by_bucket(keys)
+    yield task.to_partitions(keys)
     yield TaggedOutput("task", (task.info.number, task))
-    yield TaggedOutput("alone", (task.info.number, found))
+    yield TaggedOutput("alone", to_blocks(found, task.info.number))
 
 
-def _found_by_block(bucket: Group, match: Callable[[Group], Iterable[Records]]) -> Iterator[Any]:
-    return (each for found in match(bucket) for each in by_block(found))
+def _found_by_block(partition: Group, match: Callable[[Group], Iterable[Records]]) -> Iterator[Parcel]:
+    return (to_blocks(found, partition.key) for found in match(partition))
 
 
-def _drops_in(kind: type[CrossBlockFilter], bucket: Group) -> Iterable[Records]:
-    return [kind.drops(bucket.records(kind.KEY, "keys"))]
+def _drops_in(kind: type[CrossBlockFilter], partition: Group) -> Iterable[Records]:
+    return [kind.drops(partition.records(kind.KEY, "keys"))]
 
 
-def _candidates_in(thresholds: Thresholds, bucket: Group) -> Iterable[Records]:
-    return find_candidates(bucket.records(BAND, "keys"), thresholds)
+def _candidates_in(thresholds: Thresholds, partition: Group) -> Iterable[Records]:
+    return find_candidates(partition.records(BAND, "keys"), thresholds)
 
 
 def _drop(block: Group) -> Iterator[Numbered]:
@@ -187,8 +188,8 @@ def _drop(block: Group) -> Iterator[Numbered]:
 
 def _ask(block: Group) -> Iterator[Any]:
     if len(chosen := likeliest(block.records(CANDIDATE, "alone", "together"))):
-        yield from block.values["task"][0].requests(chosen)
-        yield TaggedOutput("chosen", (block.key, chosen))
+        yield block.values["task"][0].requests(chosen)
+        yield TaggedOutput("chosen", to_blocks(chosen, block.key))
 
 
 def _answer(block: Group) -> Iterator[Any]:
@@ -199,4 +200,4 @@ def _answer(block: Group) -> Iterator[Any]:
 def _confirm(block: Group) -> Iterator[Numbered]:
     (task,) = block.values["task"]
     if len(chosen := block.records(CANDIDATE, "chosen")):
-        yield block.key, task.drop(task.matches(chosen, block.values["answers"]))
+        yield block.key, task.drop(task.matches(chosen, block.table("answers")))

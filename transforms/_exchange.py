@@ -1,70 +1,108 @@
-"""A CoGroupByKey for packed arrays, which spares a local runner from holding them."""
+"""The one shuffle of records between blocks and partitions: a CoGroupByKey for arrays and tables."""
 
 import os
+import pickle
 import uuid
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from typing import Any, BinaryIO, NamedTuple
 
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
 from apache_beam.options.pipeline_options import DirectOptions
+from apache_beam.pvalue import TaggedOutput
 from apache_beam.runners.direct.direct_runner import BundleBasedDirectRunner
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from apache_beam.typehints.typehints import normalize
 
 from turnmill.core import tuning
 from turnmill.core.arrays import Records
-from turnmill.core.blocks import Block
+from turnmill.core.blocks import Block, stacked
 from turnmill.core.errors import disk_error, pack_error
+from turnmill.core.partitions import RELAY_LEVELS, Parcel, Relay, route
 from turnmill.dataset.folder import STAGING, Store
+from turnmill.dataset.tables import decode_tables, encode_tables
 from turnmill.storage.files import is_remote, join
 from turnmill.transforms._beam_internals import Stateless
-from turnmill.transforms._common import map_each
+from turnmill.transforms._common import flat_map
+
+# A channel, the name of an input, where the piece goes next, and its content.
+_Piece = tuple[str, str, int | Relay, Any]
+_Keyed = tuple[tuple[str, int, int], Any]
 
 
 class Exchange(beam.PTransform):
-    """In: named PCollections of (key, value). Out: a `Group` for each key, with arrays as their bytes.
+    """In: named PCollections of `Parcel`s, or of (destination, value). Out: a `Group` for each destination.
 
-    A distributed runner shuffles the arrays itself. One in this process would hold them all in memory, at
-    several times their size. So they wait in files, and it groups only where they lie. Those are on the disk
-    of the dataset's `store` if there is one, since the temporary folder may be small, or be memory.
+    Parcels take the routes of `turnmill.core.partitions`. On a distributed runner each level of relays is a
+    GroupByKey, which stays empty in a small job.
+
+    A runner in this process would hold all the records in memory, at several times their size, and would take
+    time over each empty stage. So there the records wait in files, and a single GroupByKey brings together
+    the places of all that the same relays serve. The files are on the disk of the dataset's `store` if there
+    is one, since the temporary folder may be small, or be memory.
 
     While a group grows past any usual size, `check_large` sees what there is of it so far, and may raise.
     """
 
-    def __init__(
-        self, store: Store | None, key_type: Any = int, check_large: "Callable[[Group], None] | None" = None
-    ) -> None:
+    def __init__(self, store: Store | None, check_large: "Callable[[Group], None] | None" = None) -> None:
         super().__init__()
-        self._store, self._key_type, self._check_large = store, key_type, check_large
+        self._store, self._check_large = store, check_large
 
     def expand(self, inputs: Any) -> beam.PCollection:
         pipeline, store, spill = next(iter(inputs.values())).pipeline, self._store, None
         if runs_in_one_process(pipeline):
             folder = store.path(STAGING) if store and not is_remote(store.root) else pipeline.local_tempdir
             spill = join(folder, "spill")
-        packed = (
-            each
-            | f"Pack {name}" >> beam.ParDo(_Pack(name, spill)).with_output_types(tuple[self._key_type, Any])  # type: ignore[name-defined]
-            for name, each in inputs.items()
-        )
-        return (
-            tuple(packed)
-            | beam.Flatten()
-            | beam.GroupByKey()
-            | "Unpack" >> map_each(_unpack, tuple(inputs), self._check_large).with_output_types(Block)
-        )
+        sent = []
+        for name, each in inputs.items():
+            each.element_type = Block  # or Beam would pickle parcels just to learn their size
+            sent.append(each | f"Send {name}" >> beam.ParDo(_Send(name, spill)).with_output_types(_Keyed))
+        pieces = tuple(sent) | beam.Flatten()
+        if not spill:
+            pieces |= _ThroughRelays()
+        receive = flat_map(_receive, tuple(inputs), spill, self._check_large)
+        return pieces | beam.GroupByKey() | "Receive" >> receive.with_output_types(Block)
 
 
 class Group(Block):
-    """All the values of one key."""
+    """All that was sent to one destination, by the name of its input. Records are still bytes."""
 
-    def __init__(self, key: Any, values: dict[str, list[Any]]) -> None:
-        self.key, self.values = key, values
+    def __init__(self, channel: str, key: int, values: dict[str, list[Any]]) -> None:
+        self.channel, self.key, self.values = channel, key, values
 
     def records(self, dtype: np.dtype[np.void], *names: str) -> Records:
         """The arrays that came under these names, end to end."""
         return np.frombuffer(b"".join(each for name in names for each in self.values.pop(name)), dtype)
+
+    def tables(self, name: str) -> list[pa.Table]:
+        # The order of arrival would otherwise show in dictionaries, and so in the files' bytes and names.
+        return [_table(data) for data in sorted(self.values[name])]
+
+    def table(self, name: str) -> pa.Table:
+        """The tables that came under this name, end to end."""
+        table = stacked(self.tables(name))
+        del self.values[name]
+        return table
+
+
+class _ThroughRelays(beam.PTransform):
+    """In: keyed pieces. Out: the same records, in pieces that are all keyed by their destination."""
+
+    def expand(self, pieces: beam.PCollection) -> beam.PCollection:
+        delivered = []
+        for level in range(1, RELAY_LEVELS + 1):
+            parted = pieces | f"Part {level}" >> flat_map(_parted).with_outputs("relayed", main="direct")
+            parted.direct.element_type = parted.relayed.element_type = normalize(_Keyed)
+            delivered.append(parted.direct)
+            pieces = (
+                parted.relayed
+                | f"By relay {level}" >> beam.GroupByKey()
+                | f"Relay {level}" >> flat_map(_relay_group).with_output_types(_Keyed)
+            )
+        return (*delivered, pieces) | beam.Flatten()
 
 
 class _Spilled(NamedTuple):
@@ -73,59 +111,140 @@ class _Spilled(NamedTuple):
     size: int
 
 
-class _Pack(Stateless, beam.DoFn):
-    def __init__(self, name: str, spill: str | None) -> None:
-        self._name, self._spill = name, spill
+class _Spill:
+    """Keeps bytes in a file of its own in `folder`, or with no folder, in the element itself."""
+
+    def __init__(self, folder: str | None) -> None:
+        self._folder = folder
         self._file: BinaryIO | None = None
 
-    def process(self, element):  # type: ignore[no-untyped-def]
-        key, value = element
-        if isinstance(value, np.ndarray | pa.Buffer):
-            data = value.view(np.uint8).data if isinstance(value, np.ndarray) else memoryview(value)
-            value = self._write(self._spill, data) if self._spill else data.tobytes()
-        yield key, (self._name, value)
-
-    def finish_bundle(self) -> None:
-        if self._file:
-            self._file.close()
-            self._file = None
-
-    teardown = finish_bundle
-
-    def _write(self, folder: str, data: memoryview) -> _Spilled:
+    def keep(self, data: memoryview) -> bytes | _Spilled:
+        if self._folder is None:
+            return data.tobytes()
         try:
             if self._file is None:
-                os.makedirs(folder, exist_ok=True)
-                self._file = open(os.path.join(folder, uuid.uuid4().hex), "wb")  # noqa: SIM115
+                os.makedirs(self._folder, exist_ok=True)
+                self._file = open(os.path.join(self._folder, uuid.uuid4().hex), "wb")  # noqa: SIM115
             start = self._file.tell()
             self._file.write(data)
             self._file.flush()
         except OSError as error:
             raise RuntimeError(
-                pack_error(disk_error(OSError(error.errno, error.strerror, folder)))
+                pack_error(disk_error(OSError(error.errno, error.strerror, self._folder)))
             ) from error
         return _Spilled(self._file.name, start, len(data))
 
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+            self._file = None
 
-def _unpack(
-    group: tuple[Any, Iterable[tuple[str, Any]]],
+
+class _Send(Stateless, beam.DoFn):
+    def __init__(self, name: str, folder: str | None) -> None:
+        self._name, self._spill, self._is_local = name, _Spill(folder), folder is not None
+
+    def process(self, element):  # type: ignore[no-untyped-def]
+        if isinstance(element, Parcel):
+            pieces: Iterable[_Piece] = _pieces(element, self._name, 0, self._spill)
+        else:
+            destination, value = element
+            pieces = [("", self._name, destination, value)]
+        return map(_keyed_by_remainder if self._is_local else _keyed, pieces)
+
+    def finish_bundle(self) -> None:
+        self._spill.close()
+
+    teardown = finish_bundle
+
+
+def _pieces(parcel: Parcel, name: str, level: int, spill: _Spill) -> Iterator[_Piece]:
+    direct, relayed = route(parcel, level)
+    for destination, records in direct.by_destination():
+        yield parcel.channel, name, destination, spill.keep(_bytes_of(records))
+    for relay, some in relayed:
+        is_table = isinstance(some.records, pa.Table)
+        portable = some._replace(records=_bytes_of(some.records).tobytes()) if is_table else some
+        yield parcel.channel, name, relay, spill.keep(memoryview(pickle.dumps(portable)))
+
+
+def _keyed(piece: _Piece) -> _Keyed:
+    channel, _, stop, _ = piece
+    return (channel, stop.remainder, stop.lane) if isinstance(stop, Relay) else (channel, stop, 0), piece
+
+
+def _keyed_by_remainder(piece: _Piece) -> _Keyed:
+    (channel, number, _), _ = _keyed(piece)
+    return (channel, number % tuning.FAN_OUT, 0), piece
+
+
+def _parted(keyed: _Keyed) -> Iterator[Any]:
+    yield TaggedOutput("relayed", keyed) if isinstance(keyed[1][2], Relay) else keyed
+
+
+def _relay_group(group: tuple[Any, Iterable[_Piece]]) -> Iterator[_Keyed]:
+    return map(_keyed, _passed_on(group[1], _Spill(None)))
+
+
+def _passed_on(pieces: Iterable[_Piece], spill: _Spill) -> Iterator[_Piece]:
+    """Does the work of each relay that some of the pieces go to. The others stay as they are."""
+    waiting = defaultdict(list)
+    for piece in pieces:
+        _, name, stop, content = piece
+        if isinstance(stop, Relay):
+            waiting[name, stop].append(content)
+        else:
+            yield piece
+    for (name, relay), contents in waiting.items():
+        parcels = [pickle.loads(data) for data in sorted(map(_fetched, contents))]
+        if isinstance(parcels[0].records, bytes):
+            parcels = [each._replace(records=_table(each.records)) for each in parcels]
+        yield from _pieces(Parcel.joined(parcels), name, relay.level, spill)
+
+
+def _receive(
+    group: tuple[tuple[str, int, int], Iterable[_Piece]],
     names: tuple[str, ...],
+    folder: str | None,
     check_large: Callable[[Group], None] | None,
-) -> Group:
-    key, tagged = group
-    values: dict[str, list[Any]] = {name: [] for name in names}
-    unchecked = 0
-    for name, value in tagged:
-        values[name].append(_read(value) if isinstance(value, _Spilled) else value)
-        if check_large and (unchecked := unchecked + len(values[name][-1])) > tuning.LARGE_GROUP_BYTES:
-            check_large(Group(key, values))
-            unchecked = 0
-    return Group(key, values)
+) -> Iterator[Group]:
+    (channel, number, _), pieces = group
+    for destination, own in _delivered(pieces, folder) if folder else [(number, pieces)]:
+        found, unchecked = Group(channel, destination, {name: [] for name in names}), 0
+        for _, name, _, content in own:
+            found.values[name].append(value := _fetched(content))
+            if check_large and (unchecked := unchecked + len(value)) > tuning.LARGE_GROUP_BYTES:
+                check_large(found)
+                unchecked = 0
+        yield found
 
 
-def _read(spilled: _Spilled) -> bytes:
-    with open(spilled.path, "rb", buffering=0) as file:
-        return os.pread(file.fileno(), spilled.size, spilled.start)
+def _delivered(pieces: Iterable[_Piece], folder: str) -> list[tuple[Any, Iterable[_Piece]]]:
+    """The pieces of each destination, once this process has done the work of their relays."""
+    by_destination = defaultdict(list)
+    with closing(_Spill(folder)) as spill:
+        for _ in range(RELAY_LEVELS):
+            pieces = _passed_on(pieces, spill)
+        for piece in pieces:
+            by_destination[piece[2]].append(piece)
+    return [*by_destination.items()]
+
+
+def _bytes_of(records: Records | pa.Table) -> memoryview:
+    if isinstance(records, pa.Table):
+        return memoryview(encode_tables({"records": records}, compressed=False))
+    return records.view(np.uint8).data
+
+
+def _table(data: bytes) -> pa.Table:
+    return decode_tables(data)["records"]
+
+
+def _fetched(content: Any) -> Any:
+    if not isinstance(content, _Spilled):
+        return content
+    with open(content.path, "rb", buffering=0) as file:
+        return os.pread(file.fileno(), content.size, content.start)
 
 
 def runs_in_one_process(pipeline: beam.Pipeline) -> bool:

@@ -12,22 +12,21 @@ from turnmill.cleaning.gather import (
     HISTORY,
     RowShare,
     assemble_conversations,
-    gather_buckets,
+    gather_partitions,
     reconcile_rows,
     refuse_overlong,
     stamp_rows,
 )
 from turnmill.config import Source
-from turnmill.core.arrays import buckets_of, split_by
-from turnmill.core.blocks import Conversations, Rows, stacked
+from turnmill.core.blocks import Conversations, Rows
+from turnmill.core.partitions import Parcel, partitions_of
 from turnmill.dataset.folder import Store
-from turnmill.dataset.tables import decode_tables, encode_tables
 from turnmill.transforms._common import flat_map, record_metrics
 from turnmill.transforms._exchange import Exchange, Group
 
 
 class OrderRows(beam.PTransform):
-    """In: `RowShare`s. Out: rows for `assemble`, keyed by the block where their conversation begins."""
+    """In: `RowShare`s. Out: rows for `assemble`, addressed to the block where their conversation begins."""
 
     def __init__(self, sources: Mapping[str, Source], commit: int, store: Store | None) -> None:
         super().__init__()
@@ -37,8 +36,7 @@ class OrderRows(beam.PTransform):
         split = shares | "Split" >> flat_map(_by_conversation).with_outputs("history", main="rows")
         return (
             {"rows": split.rows, "history": split.history}
-            | "By conversation"
-            >> Exchange(self._store, tuple[str, int], partial(_check_lengths, self._sources))
+            | "By conversation" >> Exchange(self._store, partial(_check_lengths, self._sources))
             | "Reconcile" >> flat_map(_reconcile, self._sources, self._commit)
         )
 
@@ -51,7 +49,8 @@ def rows_apart(items: Iterable[Any], sources: Mapping[str, Source], weight: int)
     for item in items:
         if isinstance(item, Rows):
             source = sources[item.source]
-            share = RowShare(source.name, gather_buckets(weight), stamp_rows(item, source, commit=1))
+            number, stamped = item.place.part + item.place.block, stamp_rows(item, source, commit=1)
+            share = RowShare(source.name, number, gather_partitions(weight), stamped)
             yield beam.pvalue.TaggedOutput("rows", share)
             item = Conversations.empty(
                 source=source.name, ledger=item.ledger, place=item.place, origin=source
@@ -60,41 +59,24 @@ def rows_apart(items: Iterable[Any], sources: Mapping[str, Source], weight: int)
 
 
 def _by_conversation(share: RowShare) -> Iterator[Any]:
-    rows = share.rows
-    for bucket, some in split_by(rows, buckets_of(np.asarray(rows["identity"]), share.buckets)):
-        key = share.source, bucket
-        yield (
-            (key, _packed(some))
-            if isinstance(some, pa.Table)
-            else beam.pvalue.TaggedOutput("history", (key, some))
-        )
+    to = partitions_of(np.asarray(share.rows["identity"]), share.partitions)
+    parcel = Parcel(share.rows, to, share.number, share.source)
+    yield parcel if isinstance(share.rows, pa.Table) else beam.pvalue.TaggedOutput("history", parcel)
 
 
-def _check_lengths(sources: Mapping[str, Source], bucket: Group) -> None:
-    if not sources[bucket.key[0]].pubsub:  # no one conversation may stop a stream
-        refuse_overlong([decode_tables(data)["rows"] for data in bucket.values["rows"]])
+def _check_lengths(sources: Mapping[str, Source], partition: Group) -> None:
+    if not sources[partition.channel].pubsub:  # no one conversation may stop a stream
+        refuse_overlong(partition.tables("rows"))
 
 
-def _reconcile(bucket: Group, sources: Mapping[str, Source], commit: int) -> Iterator[Any]:
-    source = sources[bucket.key[0]]
-    if bucket.values["rows"]:
-        for home, rows in reconcile_rows(
-            _unpacked(bucket), bucket.records(HISTORY, "history"), source, commit
-        ):
-            yield (source.name, home), _packed(rows)
+def _reconcile(partition: Group, sources: Mapping[str, Source], commit: int) -> Iterator[Parcel]:
+    source = sources[partition.channel]
+    if partition.values["rows"]:
+        rows, history = partition.table("rows"), partition.records(HISTORY, "history")
+        yield Parcel(*reconcile_rows(rows, history, source, commit), partition.key, source.name)
 
 
 def assemble(home: Group, sources: Mapping[str, Source]) -> Conversations:
-    source, place = home.key
-    block = assemble_conversations(place, _unpacked(home), sources[source])
+    block = assemble_conversations(home.key, home.table("rows"), sources[home.channel])
     record_metrics(block.ledger.counts)
     return block
-
-
-def _packed(rows: pa.Table) -> pa.Buffer:
-    return encode_tables({"rows": rows}, compressed=False)
-
-
-def _unpacked(group: Group) -> pa.Table:
-    # The order of arrival would otherwise show in dictionaries, and so in the files' bytes and names.
-    return stacked([decode_tables(data)["rows"] for data in sorted(group.values.pop("rows"))])

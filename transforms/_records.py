@@ -68,7 +68,7 @@ class ReadRecords(beam.PTransform):
         blocks.rows.element_type, blocks.whole.element_type = Block, Conversations
         gathered = (
             {"rows": blocks.rows | OrderRows(sources, commit=1, store=None)}
-            | "By block" >> Exchange(None, tuple[str, int])
+            | "By block" >> Exchange(None)
             | "Assemble" >> map_each(assemble, sources).with_output_types(Conversations)
         )
         return (

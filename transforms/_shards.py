@@ -6,7 +6,8 @@ at which some runners would hold every one of them.
 """
 
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -51,7 +52,7 @@ class ReadNewShards(beam.PTransform):
             | OrderRows(reader.sources, job.commit, job.store)
         )
         left = AsSingleton(plan), AsList(first.parts), AsList(first.receipts)
-        tasks = start | "List parts" >> flat_map(_keyed, Job.left_to_read, *left)
+        tasks = start | "List parts" >> flat_map(partial(numbered, Job.left_to_read), *left)
         return (tasks, rows) | _MakeBlocks(reader, job.store)
 
 
@@ -76,7 +77,7 @@ class ReadAllShards(beam.PTransform):
         first.rows.element_type, first.rest.element_type = Block, Any
         rows = first.rows | OrderRows({each.name: each for each in self._sources}, commit=1, store=None)
         left = AsSingleton(plan), AsList(first.rest)
-        tasks = start | "List parts" >> flat_map(_keyed, AllShards.left_to_read, *left)
+        tasks = start | "List parts" >> flat_map(partial(numbered, AllShards.left_to_read), *left)
         return (tasks, rows) | _MakeBlocks(reader, None)
 
 
@@ -104,7 +105,7 @@ class _MakeBlocks(beam.PTransform):
         tasks, rows = inputs
         return (
             {"tasks": tasks, "rows": rows}
-            | "By block" >> Exchange(self._store, tuple[str, int])
+            | "By block" >> Exchange(self._store)
             | "Read" >> flat_map(_blocks, self._reader).with_output_types(Conversations)
         )
 
@@ -133,11 +134,6 @@ def _stage_rows(part: Part, reader: PartReader, job: Job) -> Iterator[Any]:
 
 def _read_rows(part: Part, reader: PartReader, weight: int) -> Iterator[Any]:
     return rows_apart(reader.rows_first(part), reader.sources, weight)
-
-
-def _keyed(start: Job | AllShards, plan: Callable[..., list[Any]], *args: Any) -> Iterator[Any]:
-    """The tasks under keys that no source's rows have."""
-    return ((("", number), task) for number, task in numbered(plan, start, *args))
 
 
 def _blocks(group: Group, reader: PartReader) -> Iterator[Conversations]:

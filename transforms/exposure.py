@@ -16,9 +16,9 @@ from turnmill.exposure.measure import (
     MeasureTask,
     Routing,
     Sketch,
-    bucket_statistics,
     measure_tasks,
     measures_of,
+    partition_statistics,
     with_measures,
 )
 from turnmill.exposure.pool import PAIR
@@ -61,8 +61,8 @@ class MeasureExposure(beam.PTransform):
         partials = tasks | "Count blocks" >> flat_map(_partials, routing).with_outputs(*PARTIALS)
         statistics = (
             {name: partials[name] for name in PARTIALS}
-            | "By bucket" >> Exchange(Upstream.of(dataset).store)
-            | "Count buckets" >> map_each(_count, routing).with_output_types(tuple[int, Any])
+            | "By partition" >> Exchange(Upstream.of(dataset).store)
+            | "Count partitions" >> map_each(_count, routing).with_output_types(tuple[int, Any])
             | "Add up" >> beam.CombinePerKey(Statistics.merged)
         )
         return (
@@ -84,9 +84,9 @@ def _partials(task: MeasureTask, routings: list[Routing]) -> Iterator[Any]:
     return (beam.pvalue.TaggedOutput(*each) for each in task.partials(routings[0]))
 
 
-def _count(bucket: Group, routings: list[Routing]) -> tuple[int, Statistics]:
-    pairs, texts = bucket.records(PAIR, PAIRS), bucket.records(TEXT, TEXTS)
-    return _ALL, bucket_statistics(pairs, texts, bucket.values[STATISTICS], routings[0])
+def _count(partition: Group, routings: list[Routing]) -> tuple[int, Statistics]:
+    pairs, texts = partition.records(PAIR, PAIRS), partition.records(TEXT, TEXTS)
+    return _ALL, partition_statistics(pairs, texts, partition.values[STATISTICS], routings[0])
 
 
 def _reported(

@@ -1,16 +1,15 @@
 """Counting how many episodes carry each (cell, candidate) pair."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import apache_beam as beam
 
-from turnmill.core.arrays import Records
 from turnmill.core.errors import UsageError
+from turnmill.core.partitions import Parcel
 from turnmill.dataset.measures import Pool
-from turnmill.exposure.pool import PAIR, PairRouter, Pairs, add_pools, count_bucket, plain_pairs
+from turnmill.exposure.pool import PAIR, PairRouter, Pairs, add_pools, count_partition, plain_pairs
 from turnmill.exposure.summary import pool_table, sightings_of
-from turnmill.transforms._common import flat_map, map_each, record_metrics
+from turnmill.transforms._common import map_each, record_metrics
 from turnmill.transforms._exchange import Exchange, Group
 
 _BATCH = 1 << 16
@@ -50,8 +49,8 @@ class CountPool(beam.PTransform):
             | "Merge hot cells" >> beam.CombineGlobally(PairRouter.merged)
         )
         return (
-            {"pairs": batches | "Route" >> flat_map(_route, router)}
-            | "By bucket" >> Exchange(store=None)
+            {"pairs": batches | "Route" >> map_each(_route, router)}
+            | "By partition" >> Exchange(store=None)
             | "Count" >> map_each(_count, router)
             | "Add up" >> beam.CombineGlobally(add_pools)
             | "Table" >> map_each(_table, router, self._passes)
@@ -64,15 +63,16 @@ def record_pool(pool: Pool) -> None:
     )
 
 
-def _route(pairs: Pairs, router: PairRouter) -> Iterator[tuple[int, Records]]:
-    return router.by_bucket(pairs)
+def _route(pairs: Pairs, router: PairRouter) -> Parcel:
+    # Batches have no order, so their content spreads them over as many numbers as there are batches.
+    return router.to_partitions(pairs, int(pairs.pair.sum()) % (router.pairs // _BATCH + 1))
 
 
-def _count(bucket: Group, router: PairRouter) -> Pool:
-    return count_bucket(bucket.records(PAIR, "pairs"), router)
+def _count(partition: Group, router: PairRouter) -> Pool:
+    return count_partition(partition.records(PAIR, "pairs"), router)
 
 
-def _table(buckets: Pool, router: PairRouter, passes: float) -> dict[str, Any]:
-    pool = router.with_hot_cells(buckets)
+def _table(partitions: Pool, router: PairRouter, passes: float) -> dict[str, Any]:
+    pool = router.with_hot_cells(partitions)
     record_pool(pool)
     return pool_table(pool) | {"sightings": sightings_of(pool, [passes])}

@@ -19,7 +19,7 @@ from tests.reference import pool_histogram
 from turnmill.config import ExposureSettings
 from turnmill.core.errors import UsageError
 from turnmill.core.hashes import in_order
-from turnmill.exposure.pool import PAIR, PairRouter, Pairs, add_pools, count_bucket, possible_pairs
+from turnmill.exposure.pool import PAIR, PairRouter, Pairs, add_pools, count_partition, possible_pairs
 from turnmill.storage.files import Files
 from turnmill.transforms import CountPool
 
@@ -137,18 +137,19 @@ def test_the_puzzle_example_equals_a_brute_force_count(capsys):
 
 
 @pytest.mark.parametrize("candidates", [1_000_000, 2], ids=["a hot cell", "repeated pairs"])
-def test_no_bucket_is_hot(candidates):
+def test_no_partition_is_hot(candidates):
     hashes = np.random.default_rng(0).integers(1, 2**64, candidates, np.uint64)
     blocks = [
         Pairs.of(np.full(len(some), hashes[0]), some, True)
         for some in np.split(np.resize(hashes, 1_000_000), 10)
     ]
-    router, buckets = PairRouter.merged(map(PairRouter.of, blocks)), defaultdict(list)
-    for bucket, pairs in (each for block in blocks for each in router.by_bucket(block)):
-        buckets[bucket].append(pairs)
-    joined = [np.concatenate(parts, dtype=PAIR) for parts in buckets.values()]
+    router, partitions = PairRouter.merged(map(PairRouter.of, blocks)), defaultdict(list)
+    for block in blocks:
+        for partition, pairs in router.to_partitions(block, 0).by_destination():
+            partitions[partition].append(pairs)
+    joined = [np.concatenate(parts, dtype=PAIR) for parts in partitions.values()]
     assert max(map(len, joined)) <= min(10 * candidates, 200_000)
-    pool = router.with_hot_cells(add_pools(count_bucket(each, router) for each in joined))
+    pool = router.with_hot_cells(add_pools(count_partition(each, router) for each in joined))
     assert (pool.cells, sum(pool.histogram), np.sum(pool.carriers)) == (1, candidates, 1_000_000)
 
 

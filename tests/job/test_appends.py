@@ -238,7 +238,7 @@ def test_a_newer_format_is_refused(logs, out):
 
 
 def test_rows_are_gathered_from_all_shards_in_numeric_order(tmp_path, out, tune):
-    tune(PART_BYTES=100, GATHER_BUCKET_BYTES=300)
+    tune(PART_BYTES=100, GATHER_PARTITION_BYTES=300)
     rows = alternating_rows(range(20), range(12))
     shuffled = random.Random(0).sample(rows + rows[:30], len(rows) + 30)
     for day in range(3):

@@ -21,8 +21,8 @@ from turnmill.dataset.funnel import funnel_sums
 
 @pytest.fixture
 def tiny_parts(tune):
-    """Cut even a small corpus into many parts and buckets."""
-    tune(PART_BYTES=5000, BUCKET_ROWS=100, FREQUENT_ONE_IN=50)
+    """Cut even a small corpus into many parts and partitions."""
+    tune(PART_BYTES=5000, PARTITION_KEYS=100, FREQUENT_ONE_IN=50)
 
 
 def write_shards(folder, conversations, size=25):

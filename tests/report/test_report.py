@@ -80,7 +80,7 @@ def test_it_depends_on_neither_workers_nor_blocks_nor_place(tmp_path, tune):
         return report_of(tmp_path / name / "out")
 
     whole = report("whole", 1)
-    tune(PART_BYTES=10_000, BUCKET_ROWS=100)
+    tune(PART_BYTES=10_000, PARTITION_KEYS=100)
     assert report("cut", 3) == whole
     assert len(Store(str(tmp_path / "cut/out")).catalog().blocks) > 2
 

@@ -4,7 +4,7 @@ Rows travel twice. They meet the other rows of their conversation, where `reconc
 order. Then they go to the block that held its first new row, so that conversations keep reading order.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
 
@@ -19,6 +19,7 @@ from turnmill.core import tuning
 from turnmill.core.arrays import (
     Flags,
     Hashes,
+    Ints,
     Records,
     changes,
     offsets_of,
@@ -70,15 +71,16 @@ _ROW_BITS, _BLOCK_BITS = 24, 16
 
 @dataclass(frozen=True)
 class RowShare(Block):
-    """Stamped rows of one source, or HISTORY rows, on their way to their conversations' buckets."""
+    """Stamped rows of one source, or HISTORY rows, on their way to their conversations' partitions."""
 
     source: str
-    buckets: int
+    number: int  # as a sender in the shuffle
+    partitions: int
     rows: pa.Table | Records
 
 
-def gather_buckets(row_bytes: int) -> int:
-    return max(min(row_bytes // tuning.GATHER_BUCKET_BYTES, 32), row_bytes // (64 << 20)) + 1
+def gather_partitions(row_bytes: int) -> int:
+    return max(min(row_bytes // tuning.GATHER_PARTITION_BYTES, 32), row_bytes // (64 << 20)) + 1
 
 
 def identities_of(rows: pa.Table, source: Source) -> Hashes:
@@ -119,8 +121,8 @@ def refuse_overlong(pieces: Sequence[pa.Table]) -> None:
 
 def reconcile_rows(
     rows: pa.Table, history: Records, source: Source, commit: int, is_stream: bool = False
-) -> Iterator[tuple[int, pa.Table]]:
-    """Order the conversations that have new rows, and give each to the block where it first appears.
+) -> tuple[pa.Table, Ints]:
+    """Order the conversations that have new rows. Each row comes with the block where its own first appears.
 
     `rows` holds every stamped row of its conversations, from this commit and from earlier ones.
     """
@@ -128,7 +130,7 @@ def reconcile_rows(
     arrived = (values(rows["commit"]) == commit) & has_order
     chosen = np.flatnonzero(arrived if arrived.all() else has_order & np.isin(identity, identity[arrived]))
     if not len(chosen):
-        return
+        return rows[:0], chosen
     ordered = SortedRows(rows, chosen)
     status = row_statuses(ordered, identity[~has_order], source, is_stream or bool(source.pubsub))
     is_new, heads = arrived[ordered.rows], ordered.offsets[:-1]
@@ -158,7 +160,7 @@ def reconcile_rows(
         earlier=earlier[owner],
         kept_from=states["kept_from"][owner],
     )
-    yield from runs_of(table, homes[owner] >> _ROW_BITS)
+    return table, homes[owner] >> _ROW_BITS
 
 
 def assemble_conversations(home_block: int, rows: pa.Table, source: Source) -> Conversations:
@@ -202,7 +204,7 @@ def assemble_conversations(home_block: int, rows: pa.Table, source: Source) -> C
 
 def gather_alone(rows: Rows, source: Source) -> Conversations:
     """The conversations of rows that have no others to meet."""
-    homes = reconcile_rows(stamp_rows(rows, source, 1), np.zeros(0, HISTORY), source, 1)
+    homes = runs_of(*reconcile_rows(stamp_rows(rows, source, 1), np.zeros(0, HISTORY), source, 1))
     blocks = (assemble_conversations(*home, source) for home in homes)
     block = next(blocks, Conversations.empty(source=source.name, origin=source))
     return replace(block, ledger=rows.ledger + block.ledger)

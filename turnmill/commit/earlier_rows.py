@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from turnmill.cleaning.gather import HISTORY, RowShare, gather_buckets
+from turnmill.cleaning.gather import HISTORY, RowShare, gather_partitions
 from turnmill.commit.job import Job
 from turnmill.commit.staging import Receipt
 from turnmill.core.arrays import Hashes, Records, values
@@ -24,8 +24,9 @@ _LEAST_ROW_BYTES = 64
 class EarlierRows(NamedTuple):
     store: Store
     source: str
+    number: int
     record: RowsRecord | BlockRecord
-    buckets: int
+    partitions: int
     bitmap: StoredFile | None
 
 
@@ -42,24 +43,25 @@ def plan_row_loads(job: Job, receipts: Iterable[Receipt]) -> list[EarlierRows]:
         bitmap = None
         if rows and sum(record.bytes for record in new) <= BITMAP_KEYS * _LEAST_ROW_BYTES:
             bitmap = save_bitmap(job.store, (_identities(job.store, record) for record in new))
-        buckets = gather_buckets(sum(record.bytes for record in (*new, *rows)))
-        loads += [EarlierRows(job.store, source, record, buckets, None) for record in new]
-        committed: list[RowsRecord | BlockRecord] = [*rows, *blocks]
-        loads += [EarlierRows(job.store, source, record, buckets, bitmap) for record in committed]
+        partitions = gather_partitions(sum(record.bytes for record in (*new, *rows)))
+        every: list[RowsRecord | BlockRecord] = [*new, *rows, *blocks]
+        loads += [
+            EarlierRows(job.store, source, number, record, partitions, bitmap if number >= len(new) else None)
+            for number, record in enumerate(every)
+        ]
     return loads
 
 
 def load_earlier_rows(task: EarlierRows) -> Iterator[RowShare]:
-    store, source, record, buckets, bitmap = task
+    store, source, number, record, partitions, bitmap = task
     if isinstance(record, BlockRecord):
         history = history_of(load_block(store, record, ["identity", "validation", "like"]))
-        yield RowShare(
-            source, buckets, history[may_hold(store, bitmap, history["identity"])] if bitmap else history
-        )
+        history = history[may_hold(store, bitmap, history["identity"])] if bitmap else history
+        yield RowShare(source, number, partitions, history)
     elif bitmap is None:
-        yield RowShare(source, buckets, load_tables(store, record.file)["rows"])
+        yield RowShare(source, number, partitions, load_tables(store, record.file)["rows"])
     elif (passes := may_hold(store, bitmap, _identities(store, record))).any():
-        yield RowShare(source, buckets, load_tables(store, record.file)["rows"].filter(passes))
+        yield RowShare(source, number, partitions, load_tables(store, record.file)["rows"].filter(passes))
 
 
 def _identities(store: Store, record: RowsRecord) -> Hashes:

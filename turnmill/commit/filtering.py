@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from turnmill.core.arrays import Records, bucket_count, buckets_of, split_by
+from turnmill.core.arrays import Records
 from turnmill.core.blocks import with_columns
+from turnmill.core.partitions import Parcel, partition_count, partitions_of
 from turnmill.dataset.bitmap import BITMAP_BITS, BITMAP_KEYS, may_hold, save_bitmap
 from turnmill.dataset.blocks import COUNT_COLUMNS, load_block
 from turnmill.dataset.catalog import BlockRecord, Catalog, StoredFile
@@ -48,23 +49,23 @@ class StoredBlock:
 
 @dataclass(frozen=True, kw_only=True)
 class KeyTask(StoredBlock, ABC):
-    """A block that is compared with the others by sending keys to buckets, where equal ones meet."""
+    """A block that is compared with the others by sending keys to partitions, where equal ones meet."""
 
-    buckets: int = 1
+    partitions: int = 1
     bitmap: StoredFile | None = None  # of the keys that its own must meet, where those are few
 
     @abstractmethod
     def keys(self) -> tuple[Records, Records]:
-        """Its keys, and what it finds among them alone, in the form of what the buckets find."""
+        """Its keys, and what it finds among them alone, in the form of what the partitions find."""
 
     @abstractmethod
     def key_count(self) -> int:
         """About how many it has, without loading it."""
 
-    def by_bucket(self, keys: Records) -> Iterator[tuple[int, Records]]:
+    def to_partitions(self, keys: Records) -> Parcel:
         if self.bitmap:
             keys = keys.compress(may_hold(self.store, self.bitmap, keys["key"]))
-        return split_by(keys, buckets_of(keys["key"], self.buckets))
+        return Parcel(keys, partitions_of(keys["key"], self.partitions), self.info.number)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,10 +95,10 @@ def concerned_blocks(draft: Draft, kind: type[CrossBlockFilter]) -> list[FilterT
 
 def filter_tasks(draft: Draft, kind: type[CrossBlockFilter]) -> Sequence[KeyTask]:
     tasks = concerned_blocks(draft, kind)
-    return with_buckets(tasks, [each for each in tasks if each.info.is_new])
+    return with_partitions(tasks, [each for each in tasks if each.info.is_new])
 
 
-def with_buckets(
+def with_partitions(
     tasks: Sequence[KeyTask], probes: Sequence[KeyTask], key_weight: int = 1, crowded: float = 0
 ) -> Sequence[KeyTask]:
     """The tasks, ready to run. Only a match with one of the `probes` matters, so with none there is no task.
@@ -109,12 +110,12 @@ def with_buckets(
         return []
     total, probing = (sum(each.key_count() for each in some) for some in (tasks, probes))
     if len(probes) == len(tasks) or probing > BITMAP_KEYS:
-        return [replace(each, buckets=bucket_count(key_weight * total)) for each in tasks]
+        return [replace(each, partitions=partition_count(key_weight * total)) for each in tasks]
     bitmap = save_bitmap(probes[0].store, (each.keys()[0]["key"] for each in probes))
-    buckets = bucket_count(key_weight * (probing + int(total * max(probing / BITMAP_BITS, crowded))))
+    partitions = partition_count(key_weight * (probing + int(total * max(probing / BITMAP_BITS, crowded))))
     probed = {each.info.number for each in probes}
     return [
-        replace(each, buckets=buckets, bitmap=None if each.info.number in probed else bitmap)
+        replace(each, partitions=partitions, bitmap=None if each.info.number in probed else bitmap)
         for each in tasks
     ]
 

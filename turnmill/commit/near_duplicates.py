@@ -1,25 +1,26 @@
 """Finding alike conversations among stored blocks.
 
-1. Each block sends the bands of its sketches to buckets, which find candidates.
+1. Each block sends the bands of its sketches to partitions, which find candidates.
 2. The block of the later conversation picks its likeliest ones, and asks their blocks for them.
 3. Those send the shingles of just these conversations.
 4. The block confirms its candidates, and drops its conversations that are alike.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from msgspec import structs
 
 from turnmill.cleaning.words import conversation_words
-from turnmill.commit.filtering import KeyTask, Numbered, stored_blocks, with_buckets
-from turnmill.core.arrays import Records, records, split_by
-from turnmill.core.blocks import stacked
+from turnmill.commit.filtering import KeyTask, Numbered, stored_blocks, with_partitions
+from turnmill.core import tuning
+from turnmill.core.arrays import Records, records, slices_by_weight, values
+from turnmill.core.partitions import Parcel
 from turnmill.dataset.catalog import BlockRecord
 from turnmill.dataset.folder import Draft
-from turnmill.dataset.tables import decode_tables, encode_tables
 from turnmill.dedupe.candidates import (
     CANDIDATE,
     SKETCH,
@@ -27,7 +28,7 @@ from turnmill.dedupe.candidates import (
     band_count,
     bands_of,
 )
-from turnmill.dedupe.filter import by_block, drops_of_matches, rows_of, usable
+from turnmill.dedupe.filter import drops_of_matches, rows_of, to_blocks, usable
 from turnmill.dedupe.similarity import SHINGLE_COLUMNS, confirm, shingle_sets, sketches_of
 from turnmill.episodes.outcomes import Outcome
 
@@ -63,26 +64,27 @@ class CompareTask(KeyTask):
         conversations = self.record.sketches.size // SKETCH.itemsize if self.record.sketches else 0
         return conversations * band_count(self.thresholds.across)
 
-    def requests(self, candidates: Records) -> Iterator[tuple[int, Records]]:
-        """By block, for both sides of this block's candidates."""
+    def requests(self, candidates: Records) -> Parcel:
+        """To the blocks on both sides of this block's candidates."""
         places = np.union1d(candidates["place"], candidates["earlier"])
-        return by_block(records(REQUEST, place=places, asker=self.info.number))
+        return to_blocks(records(REQUEST, place=places, asker=self.info.number), self.info.number)
 
-    def answers(self, requests: Records) -> Iterator[tuple[int, pa.Buffer]]:
-        """For each block that asks, the shingles that it wants."""
+    def answers(self, requests: Records) -> Iterator[Parcel]:
+        """The shingles that other blocks want. All may want the same ones, so each parcel has a limit."""
         block = self.load((*SHINGLE_COLUMNS, "like", "earlier"))
+        requests = requests.take(np.lexsort([requests["place"], requests["asker"]]))
         rows = rows_of(requests)
         is_wanted = np.zeros(len(block), np.bool_)
         is_wanted[rows] = True
         wanted = np.flatnonzero(is_wanted)
         sets = shingle_sets(block.select(is_wanted), self.info.places(wanted))
-        for asker, chosen in split_by(np.searchsorted(wanted, rows), requests["asker"]):
-            yield asker, encode_tables({"sets": sets.take(np.sort(chosen))}, compressed=False)
+        chosen = np.searchsorted(wanted, rows)
+        sizes = 8 * values(pc.list_value_length(sets["shingles"]))[chosen]
+        for some in slices_by_weight(sizes, tuning.PART_BYTES):
+            yield Parcel(sets.take(chosen[some]), requests["asker"][some], self.info.number)
 
-    def matches(self, candidates: Records, answers: Iterable[bytes | pa.Buffer]) -> Records:
-        return confirm(
-            candidates, stacked([decode_tables(each)["sets"] for each in answers]), self.thresholds
-        )
+    def matches(self, candidates: Records, answers: pa.Table) -> Records:
+        return confirm(candidates, answers, self.thresholds)
 
     def drop(self, matches: Records) -> BlockRecord:
         drops, notes = drops_of_matches(self.load(("like", "similarity")), self.info, matches)
@@ -99,7 +101,7 @@ def compare_tasks(draft: Draft, near_duplicates: float | None) -> Sequence[KeyTa
     probes = [each for each in tasks if each.info.is_new]
     if len(probes) == len(tasks) and not thresholds.within:
         probes = [each for each in tasks if each.info.split == "validation"]
-    return with_buckets(tasks, probes, key_weight=2, crowded=1 / 8)
+    return with_partitions(tasks, probes, key_weight=2, crowded=1 / 8)
 
 
 def task_for_each_block(draft: Draft, thresholds: Thresholds, are_all_new: bool = True) -> list[CompareTask]:

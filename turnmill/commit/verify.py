@@ -15,8 +15,10 @@ from turnmill.commit.near_duplicates import task_for_each_block
 from turnmill.commit.publish import CARD, stale_derived_files, uncommitted_files
 from turnmill.commit.recovery import is_original, remedy_for
 from turnmill.core import tuning
-from turnmill.core.arrays import Records, buckets_of, split_by, values
+from turnmill.core.arrays import Records, split_by, values
+from turnmill.core.blocks import stacked
 from turnmill.core.errors import Damaged
+from turnmill.core.partitions import partitions_of
 from turnmill.dataset.blocks import COUNT_COLUMNS, count_outcomes
 from turnmill.dataset.catalog import BlockRecord, Catalog, StoredFile
 from turnmill.dataset.folder import CATALOG, JOB, Draft, Store
@@ -77,13 +79,13 @@ def _remedy(stored: StoredFile) -> str:
     return f"Once it is gone, `turnmill run` {outcome}."
 
 
-def _in_buckets(arrays: Iterable[Records], dtype: np.dtype[np.void], rows: int) -> Iterator[Records]:
-    """The pipeline's shuffle of about this many keys, in one process whose memory holds one bucket."""
-    buckets = rows // tuning.VERIFIED_TURNS_AT_ONCE + 1
+def _in_partitions(arrays: Iterable[Records], dtype: np.dtype[np.void], rows: int) -> Iterator[Records]:
+    """The pipeline's shuffle of about this many keys, in one process whose memory holds one partition."""
+    partitions = rows // tuning.VERIFIED_TURNS_AT_ONCE + 1
     with tempfile.TemporaryDirectory(prefix="turnmill-") as folder:
         for keys in arrays:
-            for bucket, some in split_by(keys, buckets_of(keys["key"], buckets)):
-                with Path(folder, str(bucket)).open("ab") as file:
+            for partition, some in split_by(keys, partitions_of(keys["key"], partitions)):
+                with Path(folder, str(partition)).open("ab") as file:
                     file.write(some.tobytes())
         yield from (np.fromfile(path, dtype) for path in Path(folder).iterdir())
 
@@ -102,8 +104,10 @@ def _block_problems(store: Store, catalog: Catalog) -> list[str]:
                 yield keys[is_training_opening | block.has_outcome(Outcome.KEPT)[rows_of(keys)]]
                 problems.extend(_record_problems(store, task.record, numbered, block))
 
-    for bucket in _in_buckets(kept_keys(), Duplicates.KEY, sum(record.turns for record in catalog.blocks)):
-        for number, drops in by_block(Duplicates.drops(bucket)):
+    for partition in _in_partitions(
+        kept_keys(), Duplicates.KEY, sum(record.turns for record in catalog.blocks)
+    ):
+        for number, drops in by_block(Duplicates.drops(partition)):
             counts.update((number, outcome) for outcome in drops["outcome"].tolist())
     for (number, outcome), count in sorted(counts.items()):
         record = catalog.blocks[number]
@@ -142,7 +146,7 @@ def _count_near_leaks(store: Store, catalog: Catalog) -> int:
     thresholds = Thresholds.of(catalog.screening.near_duplicates)._replace(within=None)
     tasks = task_for_each_block(Draft(store, catalog), thresholds)
     # A conversation of two turns has 16 bands.
-    bands = _in_buckets(
+    bands = _in_partitions(
         (task.keys()[0] for task in tasks), BAND, 8 * sum(task.record.turns for task in tasks)
     )
     found = [np.zeros(0, CANDIDATE), *(each for some in bands for each in find_candidates(some, thresholds))]
@@ -150,12 +154,13 @@ def _count_near_leaks(store: Store, catalog: Catalog) -> int:
     for number, candidates in by_block(likeliest(np.concatenate(found))):
         if (is_kept := tasks[number].load(()).owns(Outcome.KEPT)[rows_of(candidates)]).any():
             chosen[number] = candidates[is_kept]
-            for holder, some in tasks[number].requests(chosen[number]):
+            for holder, some in tasks[number].requests(chosen[number]).by_destination():
                 requests[holder].append(some)
     for holder, parts in requests.items():
-        for asker, answer in tasks[holder].answers(np.concatenate(parts)):
-            answers[asker].append(answer)
-    return sum(len(tasks[number].matches(each, answers[number])) for number, each in chosen.items())
+        for parcel in tasks[holder].answers(np.concatenate(parts)):
+            for asker, answer in parcel.by_destination():
+                answers[asker].append(answer)
+    return sum(len(tasks[number].matches(each, stacked(answers[number]))) for number, each in chosen.items())
 
 
 def _manifest_problems(store: Store, catalog: Catalog) -> Iterator[str]:

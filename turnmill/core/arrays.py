@@ -9,8 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from turnmill.core import tuning
-
 Ints = NDArray[np.int64]
 Hashes = NDArray[np.uint64]
 Flags = NDArray[np.bool_]
@@ -118,16 +116,6 @@ def runs_of(rows: Records | pa.Table, labels: NDArray[Any]) -> Iterator[tuple[in
     """The rows of each run of equal labels."""
     for start, stop in pairwise(run_offsets(changes(labels)).tolist()):
         yield int(labels[start]), rows[start:stop]
-
-
-def buckets_of(hashes: Hashes, buckets: int) -> NDArray[np.uint16]:
-    """An even spread over up to 65,536 buckets. NumPy sorts 16-bit labels in linear time."""
-    return (((hashes >> 32) * np.uint64(buckets)) >> 32).astype(np.uint16)
-
-
-def bucket_count(rows: int) -> int:
-    """Buckets that fit a processor's cache while there are few, and a worker's memory when there are many."""
-    return min(max(min(rows // tuning.BUCKET_ROWS, 32), rows // 2_000_000) + 1, 1 << 16)
 
 
 def slices_by_weight(weights: NDArray[Any], limit: int) -> Iterator[slice]:

@@ -5,10 +5,13 @@ Read one as `tuning.NAME` where it is used. Tests shrink them with the `tune` fi
 take the paths of large ones.
 """
 
-# A bucket's rows fit a processor's cache while there are few buckets, and a worker's memory beyond that.
-BUCKET_ROWS = 200_000
-GATHER_BUCKET_BYTES = 8 << 20
-# No bucket is meant to be this large, so its rows may all have one id.
+# A partition's keys fit a processor's cache while there are few, and a worker's memory beyond that.
+PARTITION_KEYS = 200_000
+GATHER_PARTITION_BYTES = 8 << 20
+# A sender in a shuffle makes about this many pieces at most. It is a prime, so that destinations which are
+# numbered in strides spread over the relays too.
+FAN_OUT = 67
+# No partition is meant to be this large, so its rows may all have one id.
 LARGE_GROUP_BYTES = 96 << 20
 # Threads hand over the GIL at each call to Arrow or NumPy, so fewer and larger blocks are quicker. At this
 # size a second thread adds about 110 MB.

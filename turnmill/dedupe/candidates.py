@@ -150,7 +150,7 @@ def bands_of(sketches: Records, places: Hashes, thresholds: Thresholds, **flags:
 
 
 def find_candidates(bands: Records, thresholds: Thresholds) -> Iterator[Records]:
-    """The CANDIDATEs among the bands of one bucket, in parts of a bounded size. One of each pair is new."""
+    """The CANDIDATEs among one partition's bands, in parts of a bounded size. One of each pair is new."""
     order, keys = in_order(bands["key"])
     is_shared = has_twin(changes(keys))
     order, offsets = order[is_shared], run_offsets(changes(keys[is_shared]))

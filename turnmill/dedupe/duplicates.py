@@ -100,7 +100,7 @@ def opens_training(block: Episodes) -> Flags:
 def _follows_its_like(group: Ints, keys: Records) -> Flags:
     """The keys that follow an equal one of their source and split.
 
-    Those are plain duplicates, whichever is kept. So a block's own drops are those of a bucket.
+    Those are plain duplicates, whichever is kept. So a block's own drops are those of a partition.
     """
     columns = (keys["source"], keys["validation"], group)
     order = np.lexsort(columns)

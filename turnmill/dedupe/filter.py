@@ -1,6 +1,6 @@
 """The shape of every rule that compares episodes across blocks.
 
-Each block sends keys: a few numbers for each episode, and no text. Equal keys meet in one bucket, where
+Each block sends keys: a few numbers for each episode, and no text. Equal keys meet in one partition, where
 the rule picks the episodes to drop. Only the blocks that hold one of those are rewritten. A block first
 applies the rule to its own keys, so a text that is repeated a million times sends one key from each block.
 """
@@ -13,8 +13,9 @@ import numpy as np
 import pyarrow as pa
 
 from turnmill.config import EpisodeSettings
-from turnmill.core.arrays import Flags, Hashes, Ints, Records, changes, records, split_by, whole
+from turnmill.core.arrays import Flags, Hashes, Ints, Records, changes, records, whole
 from turnmill.core.blocks import label_codes
+from turnmill.core.partitions import Parcel
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import WANTED, Outcome
 
@@ -79,11 +80,16 @@ class CrossBlockFilter(ABC):
     @classmethod
     @abstractmethod
     def drops(cls, keys: Records) -> Records:
-        """The DROPs among the keys of one bucket."""
+        """The DROPs among the keys of one partition."""
 
 
-def by_block(drops: Records) -> Iterator[tuple[int, Records]]:
-    return split_by(drops, drops["place"] >> _ROW_BITS)
+def to_blocks(placed: Records, sender: int) -> Parcel:
+    """A parcel that takes each record to the block of its `place`."""
+    return Parcel(placed, placed["place"] >> _ROW_BITS, sender)
+
+
+def by_block(placed: Records) -> Iterator[tuple[int, Records]]:
+    return to_blocks(placed, 0).by_destination()
 
 
 def rows_of(drops: Records) -> Ints:

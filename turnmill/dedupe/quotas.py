@@ -63,7 +63,7 @@ class SourceBudget(_Quota):
 
     def __init__(self, dataset: DatasetInfo) -> None:
         # Ranks are uniform, so the kept ones lie below this bound but for a chance under 1e-20.
-        # Blocks drop the rest themselves, and the source's one bucket stays as small as its budget.
+        # Blocks drop the rest themselves, and the source's one partition stays as small as its budget.
         self._rooms = {
             name: (room, (room + 10 * math.sqrt(room) + 100) / waiting)
             for name, (room, waiting) in dataset.budgets.items()

@@ -1,11 +1,11 @@
 """Measuring a planned dataset, in two scans of its blocks.
 
 The first makes a sketch of the whole, which finds its hot cells and frequent texts. The second sends partial
-counts to buckets, of which none then grows too large.
+counts to partitions, of which none then grows too large.
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from turnmill.config import EpisodeSettings, ExposureSettings
 from turnmill.core.arrays import Ints, Records
 from turnmill.core.errors import UsageError
 from turnmill.core.hashes import SLOTS
+from turnmill.core.partitions import Parcel
 from turnmill.dataset.catalog import BlockRecord, Catalog, StoredFile
 from turnmill.dataset.folder import Draft, Store, signature
 from turnmill.dataset.measures import Measures
@@ -21,21 +22,21 @@ from turnmill.dataset.plans import plan_of_rows
 from turnmill.exposure.pool import (
     Cohorts,
     PairRouter,
-    count_bucket,
+    count_partition,
     episode_pairs,
     pair_columns,
     possible_pairs,
 )
 from turnmill.exposure.sample import TextSample
 from turnmill.exposure.statistics import Statistics, total_columns
-from turnmill.exposure.texts import USES, HeavyHitters, frequent_texts, showings_by_slot, top_of_bucket
+from turnmill.exposure.texts import USES, HeavyHitters, frequent_texts, showings_by_slot, top_of_partition
 from turnmill.exposure.view import BlockExposure
 from turnmill.planning import Plan
 from turnmill.storage.files import Files
 
 PARTIALS = PAIRS, TEXTS, STATISTICS = "pairs", "texts", "statistics"
-# One of those names, and a bucket with what goes to it.
-Partial = tuple[str, tuple[int, Any]]
+# One of those names, and a parcel or a partition with its value.
+Partial = tuple[str, Parcel | tuple[int, Statistics]]
 
 
 class Sketch(NamedTuple):
@@ -80,12 +81,11 @@ class BlockTask(NamedTuple):
 
     def partials(self, routing: Routing) -> Iterator[Partial]:
         shown = self._load("duplicate_of", "earlier", *total_columns(self.kept, self.episodes))
-        for each in routing.router.by_bucket(episode_pairs(shown, self.settings, self.cohorts)):
-            yield PAIRS, each
-        for each in frequent_texts(shown, routing.heavy):
-            yield TEXTS, each
+        pairs = episode_pairs(shown, self.settings, self.cohorts)
+        yield PAIRS, routing.router.to_partitions(pairs, self.number)
+        yield TEXTS, frequent_texts(shown, routing.heavy)
         statistics = Statistics.of_block(shown, self.kept, self.episodes)
-        yield STATISTICS, (self.number % routing.router.buckets, statistics)
+        yield STATISTICS, (self.number % routing.router.partitions, statistics)
 
     def _load(self, *more: str) -> BlockExposure:
         columns = (*pair_columns(self.settings), *more)
@@ -102,8 +102,8 @@ class PossibleTask(NamedTuple):
         return Sketch(PairRouter.merged(map(PairRouter.of, possible_pairs(self.settings, self.files))))
 
     def partials(self, routing: Routing) -> Iterator[Partial]:
-        for pairs in possible_pairs(self.settings, self.files):
-            yield from ((PAIRS, each) for each in routing.router.by_bucket(pairs))
+        for number, pairs in enumerate(possible_pairs(self.settings, self.files)):
+            yield PAIRS, routing.router.to_partitions(pairs, number)
 
 
 MeasureTask = BlockTask | PossibleTask
@@ -131,10 +131,10 @@ def measure_tasks(draft: Draft, settings: ExposureSettings) -> Iterator[MeasureT
         yield BlockTask(store, number, record, plan, cohorts, settings, catalog.kept, catalog.settings)
 
 
-def bucket_statistics(
+def partition_statistics(
     pairs: Records, texts: Records, counted: list[Statistics], routing: Routing
 ) -> Statistics:
-    own = Statistics(pool=count_bucket(pairs, routing.router), texts=top_of_bucket(texts))
+    own = Statistics(pool=count_partition(pairs, routing.router), texts=top_of_partition(texts))
     return Statistics.merged([own, *counted])
 
 

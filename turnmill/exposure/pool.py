@@ -20,12 +20,9 @@ from turnmill.core.arrays import (
     Hashes,
     Ints,
     Records,
-    bucket_count,
-    buckets_of,
     changes,
     run_offsets,
     run_sums,
-    runs_of,
     string_offsets,
     values,
     whole,
@@ -34,6 +31,7 @@ from turnmill.core.blocks import FIELD_PREFIX, Kind
 from turnmill.core.errors import UsageError
 from turnmill.core.fingerprints import combine, text_digests
 from turnmill.core.hashes import frequent_rows, in_order, is_among
+from turnmill.core.partitions import Parcel, partition_count, partitions_of
 from turnmill.core.strings import trim
 from turnmill.dataset.measures import Pool
 from turnmill.episodes.block import Episodes
@@ -100,7 +98,7 @@ class Pairs(NamedTuple):
 
 
 class PairRouter(NamedTuple):
-    """Pairs go to buckets by cell. Those of a hot cell go by pair, so that no bucket gets all of them."""
+    """Pairs go to partitions by cell. Those of a hot cell go by pair, so that no partition gets them all."""
 
     pairs: int = 0
     cohorts: int = 1
@@ -123,27 +121,27 @@ class PairRouter(NamedTuple):
         return cls(pairs, cohorts, cells[heaviest], weights[heaviest])
 
     @property
-    def buckets(self) -> int:
-        return bucket_count(self.pairs)
+    def partitions(self) -> int:
+        return partition_count(self.pairs)
 
-    def by_bucket(self, pairs: Pairs) -> Iterator[tuple[int, Records]]:
+    def to_partitions(self, pairs: Pairs, sender: int) -> Parcel:
         pairs = _totalled(pairs)
         keys = np.where(is_among(pairs.cell, self.hot_cells), pairs.pair, pairs.cell)
-        buckets = buckets_of(keys, self.buckets)
-        order = np.argsort(buckets, kind="stable")
+        partitions = partitions_of(keys, self.partitions)
+        order = np.argsort(partitions, kind="stable")
         # Columns are gathered faster than rows of this size.
         records = np.empty(len(order), PAIR)
         for name, column in zip(pairs._fields, pairs, strict=True):
             records[name] = column.take(order)
-        return runs_of(records, buckets.take(order))
+        return Parcel(records, partitions.take(order), sender)
 
-    def with_hot_cells(self, buckets: Pool) -> Pool:
-        """The whole table, from the sum of all its buckets."""
-        return Pool(buckets.cells + len(self.hot_cells), buckets.histogram, buckets.carriers)
+    def with_hot_cells(self, partitions: Pool) -> Pool:
+        """The whole table, from the sum of all its partitions."""
+        return Pool(partitions.cells + len(self.hot_cells), partitions.histogram, partitions.carriers)
 
 
-def count_bucket(records: Records, router: PairRouter) -> Pool:
-    """The table of one bucket's pairs. It leaves the hot cells for `with_hot_cells` to count."""
+def count_partition(records: Records, router: PairRouter) -> Pool:
+    """The table of one partition's pairs. It leaves the hot cells for `with_hot_cells` to count."""
     pairs = Pairs(*(records[name].copy() for name in Pairs._fields))
     order, cells, sizes, is_varied = _by_cell(pairs.cell, pairs.pair)
     is_hot = is_among(cells, router.hot_cells)
@@ -160,7 +158,7 @@ def count_bucket(records: Records, router: PairRouter) -> Pool:
 
 
 def add_pools(parts: Iterable[Pool]) -> Pool:
-    """The sum of some buckets' tables, or an empty table."""
+    """The sum of some partitions' tables, or an empty table."""
     every = [part for part in parts if any(part.histogram)] or [Pool(0, (0,) * ROWS, ((0,),) * ROWS)]
     return _pool(*(np.sum(each, axis=0) for each in zip(*map(astuple, every), strict=True)))
 

@@ -4,13 +4,14 @@ The first scan adds each block's showings into a table of hash slots. Only the t
 slots are then counted. No other text can have more showings than the fullest slot that was left out.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from turnmill.core.arrays import Flags, Ints, Records, bucket_count, buckets_of, changes, records, split_by
+from turnmill.core.arrays import Flags, Ints, Records, changes, records
 from turnmill.core.hashes import SLOTS, in_order, slots_of
+from turnmill.core.partitions import Parcel, partition_count, partitions_of
 from turnmill.episodes.outcomes import Outcome
 from turnmill.exposure.view import BlockExposure
 
@@ -44,12 +45,12 @@ def showings_by_slot(shown: BlockExposure) -> Ints:
     return sketch
 
 
-def frequent_texts(shown: BlockExposure, heavy: HeavyHitters) -> Iterator[tuple[int, Records]]:
-    """By bucket, the block's counts of each text in a slot of the heavy hitters."""
+def frequent_texts(shown: BlockExposure, heavy: HeavyHitters) -> Parcel:
+    """The block's counts of each text in a slot of the heavy hitters."""
     digests = shown.block.per_turn("digest")
     turns = np.flatnonzero(heavy.slots.take(slots_of(digests)))
     if not (len(turns) and len(shown.ends)):
-        return iter(())
+        return Parcel(np.zeros(0, TEXT), turns[:0], shown.number)
     order, digests = in_order(digests[turns])
     turns, starts = turns[order], np.flatnonzero(changes(digests))
     texts = records(TEXT, digest=digests[starts], block=shown.number, row=turns[starts])
@@ -58,11 +59,11 @@ def frequent_texts(shown: BlockExposure, heavy: HeavyHitters) -> Iterator[tuple[
     for name, amount in zip(_COUNTS, amounts, strict=True):
         texts[name] = np.add.reduceat(amount, starts, dtype=np.int64)
     # The heavy hitters hold a few times _FULLEST of the slots, and so that share of the rarer texts.
-    buckets = bucket_count(shown.plan.row_stop * 4 * _FULLEST // SLOTS)
-    return split_by(texts, buckets_of(texts["digest"], buckets))
+    partitions = partition_count(shown.plan.row_stop * 4 * _FULLEST // SLOTS)
+    return Parcel(texts, partitions_of(texts["digest"], partitions), shown.number)
 
 
-def top_of_bucket(texts: Records) -> Records:
+def top_of_partition(texts: Records) -> Records:
     """`top_texts` of the sums of each text's rows. Its place is that in the first block that has it."""
     texts = texts.take(np.argsort(texts["block"], kind="stable"))
     order, digests = in_order(texts["digest"])
@@ -81,7 +82,7 @@ def most_shown(texts: Records, use: str) -> Records:
 
 
 def top_texts(parts: Iterable[Records]) -> Records:
-    """Those shown most in either use, from the totals of different buckets."""
+    """Those shown most in either use, from the totals of different partitions."""
     texts = np.concatenate([np.zeros(0, TEXT), *parts])
     top: Records = np.unique(np.concatenate([most_shown(texts, use) for use in USES]))
     return top
