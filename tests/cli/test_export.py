@@ -9,6 +9,7 @@ import pytest
 from tests.building import build, chat, message_records, random_conversations, read_rows, write_messages
 from tests.training.samples import accumulated, predictions, records, save_tokenizer, write_records
 from turnmill.episodes.tokenizer import load_encoder
+from turnmill.storage.files import Files
 
 TEXTS = ["a", "b", "c", "é漢😀", "d\ne"]
 
@@ -65,6 +66,18 @@ def test_an_export_read_back_gives_the_same_episodes(turnmill, tmp_path, episode
             back, _ = accumulated(files, format=episodes.get("format", "text"))
             expected = read_rows(tmp_path / "out", f"episodes/{split}")
             assert sorted(map(sides, back)) == sorted(map(sides, expected))
+
+
+def test_the_next_export_deletes_what_a_killed_one_left(turnmill, tmp_path):
+    build([write_messages(tmp_path / "a.jsonl", [chat("a", "b")])], tmp_path / "out", workers=1)
+    folder = tmp_path / "export [1]"
+    # A write that is begun and never left is what a kill leaves.
+    unfinished = Files().writing(str(folder / "train.parquet"))
+    unfinished.__enter__().write(b"private")
+    (folder / ".turnmill-notes").write_text("not ours")
+    assert len([*folder.iterdir()]) == 2
+    assert turnmill("export", "out", "--format", "messages", "--output", folder).code == 0
+    assert sorted(path.name for path in folder.iterdir()) == [".turnmill-notes", "train.jsonl"]
 
 
 def test_each_format_has_its_own_form(turnmill, tmp_path):

@@ -6,11 +6,11 @@ import os
 import random
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import islice
-from typing import Any, BinaryIO, TypeVar, cast
+from typing import Any, BinaryIO, TypeVar
 
 from turnmill.core import tuning
 from turnmill.core.errors import ShardChanged, TurnmillError
@@ -147,13 +147,19 @@ def write(path: str, data: bytes, replacing: str | None = None) -> str:
 @contextmanager
 def writing(path: str) -> Iterator[BinaryIO]:
     """Goes through a local file, since a stream would commit half an object when an error closes it."""
-    with tempfile.NamedTemporaryFile(prefix="turnmill-") as file:
-        yield cast(BinaryIO, file.file)
+    # The file has no name, so even a process that is killed leaves nothing of it.
+    with tempfile.TemporaryFile(prefix="turnmill-") as file:
+        yield file
         file.flush()
         try:
-            _request("write", path, lambda client: client.upload(path, file.name))
+            _request("write", path, lambda client: client.upload(path, file))
         except FileNotFoundError as error:
             raise _no_bucket(path) from error
+
+
+def abort_uploads(folder: str, names: Collection[str]) -> None:
+    with suppress(FileNotFoundError):
+        _request("clear unfinished uploads from", folder, lambda client: client.abort_uploads(folder, names))
 
 
 def _no_bucket(path: str) -> TurnmillError:

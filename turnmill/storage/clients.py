@@ -7,12 +7,12 @@ writer left, and has no conditional write. `obstore` cannot list a folder in whi
 import base64
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache
 from importlib.metadata import distributions
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, BinaryIO, NamedTuple, NoReturn, Protocol
 from urllib.parse import urlsplit
 
 import pyarrow.fs as pafs
@@ -79,8 +79,11 @@ class Client(Protocol):
     def put(self, path: str, data: bytes, replacing: str | None = None) -> str:
         """Store all or nothing, and return the version. `replacing` is a version, or "" for no object."""
 
-    def upload(self, path: str, local: str) -> None:
+    def upload(self, path: str, file: BinaryIO) -> None:
         """Store all or nothing of a local file, which may not fit in memory."""
+
+    def abort_uploads(self, folder: str, names: Collection[str]) -> None:
+        """Drop the parts that unfinished uploads of these files have left."""
 
     def list(self, prefix: str, delimiter: str, after: str = "") -> Iterator[FileInfo]:
         """The objects that start with `prefix` and have no `delimiter` after it, in order of their paths.
@@ -152,8 +155,11 @@ class CloudStorage:
         )
         return str(blob.generation)
 
-    def upload(self, path: str, local: str) -> None:
-        self._blob(path).upload_from_filename(local, retry=self._retry)
+    def upload(self, path: str, file: BinaryIO) -> None:
+        self._blob(path).upload_from_file(file, rewind=True, retry=self._retry)
+
+    def abort_uploads(self, folder: str, names: Collection[str]) -> None:
+        """Cloud Storage lets nobody list or read an unfinished upload, and drops it after a week."""
 
     def list(self, prefix: str, delimiter: str, after: str = "") -> Iterator[FileInfo]:
         _, bucket, name = split_url(prefix)
@@ -198,10 +204,22 @@ class S3:
             self._client.put_object(**self._object(path), Body=data, ContentMD5=digest, **condition)["ETag"]
         )
 
-    def upload(self, path: str, local: str) -> None:
-        # `upload_file` would wrap the service's error in one of its own, which has no status.
-        with open(local, "rb") as file:
-            self._client.upload_fileobj(file, **self._object(path))
+    def upload(self, path: str, file: BinaryIO) -> None:
+        # boto3 closes what it is given, and the request may have to be sent again.
+        with open(os.dup(file.fileno()), "rb") as own:
+            own.seek(0)
+            self._client.upload_fileobj(own, **self._object(path))
+
+    def abort_uploads(self, folder: str, names: Collection[str]) -> None:
+        _, bucket, prefix = split_url(folder.rstrip("/") + "/")
+        for page in self._client.get_paginator("list_multipart_uploads").paginate(
+            Bucket=bucket, Prefix=prefix
+        ):
+            for each in page.get("Uploads", ()):
+                if each["Key"].removeprefix(prefix) in names:
+                    self._client.abort_multipart_upload(
+                        Bucket=bucket, Key=each["Key"], UploadId=each["UploadId"]
+                    )
 
     def list(self, prefix: str, delimiter: str, after: str = "") -> Iterator[FileInfo]:
         _, bucket, name = split_url(prefix)
@@ -251,4 +269,4 @@ class _ArrowReader:
     def put(self, path: str, *_: Any, **__: Any) -> NoReturn:
         raise _missing_extra(path)
 
-    upload = delete = put
+    upload = abort_uploads = delete = put

@@ -7,9 +7,10 @@ import posixpath
 import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
+from glob import escape, glob
 from stat import S_ISDIR, S_ISREG
 from typing import BinaryIO
 
@@ -68,6 +69,13 @@ class Files:
     def writing(self, path: str) -> AbstractContextManager[BinaryIO]:
         """Like `write`, for content that is written piece by piece and may not fit in memory."""
         return buckets.writing(path) if is_remote(path) else _writing_locally(path)
+
+    def discard_unfinished(self, folder: str, names: Collection[str]) -> None:
+        """Remove what a process that was killed while `writing` these files has left in the folder."""
+        if is_remote(folder):
+            buckets.abort_uploads(folder, names)
+        else:
+            self.delete(glob(os.path.join(escape(folder), TEMPORARY_PREFIX + "[0-9a-f]" * 32)))
 
     def read_version(self, path: str) -> Versioned:
         """An object in a bucket, for `replace_version`. Raises FileNotFoundError."""

@@ -11,7 +11,8 @@ import msgspec
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from turnmill.core.errors import UsageError
+from turnmill.core.errors import TurnmillError, UsageError
+from turnmill.core.terminal import warn
 from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.folder import Store
 from turnmill.dataset.scan import ScannedBlock, scan
@@ -52,7 +53,13 @@ def export_dataset(path: str, format: ExportFormat, output: str, *, overwrite: b
     catalog = store.catalog()
     if format is ExportFormat.TOKENS:
         require_tokenizer(catalog.settings)
-    existing = _checked_output(store, folder, overwrite)
+    _require_folder_outside(store, folder)
+    _discard_unfinished(store, folder)
+    existing = [name for name in _NAMES if store.files.stat(join(folder, name))]
+    if existing and not overwrite:
+        raise UsageError(
+            f"{folder} holds {', '.join(existing)} already. Pass --overwrite, or name a new folder."
+        )
     with ExitStack() as stack:
         files = _Files(store, folder, stack)
         for split in _SPLITS:
@@ -65,7 +72,7 @@ def export_dataset(path: str, format: ExportFormat, output: str, *, overwrite: b
 
 
 class _Files:
-    """Each is made when it gets its first line, since loaders refuse an empty file."""
+    """The files of an export. Each is made at its first line, since loaders refuse an empty file."""
 
     def __init__(self, store: Store, folder: str, stack: ExitStack) -> None:
         self._store, self._folder, self._stack = store, folder, stack
@@ -80,8 +87,7 @@ class _Files:
         return self._open[name]
 
 
-def _checked_output(store: Store, folder: str, overwrite: bool) -> list[str]:
-    """The files of an earlier export, which this one replaces."""
+def _require_folder_outside(store: Store, folder: str) -> None:
     root, own = (each if is_remote(each) else os.path.realpath(each) for each in (store.root, folder))
     if join(own, "").startswith(join(root, "")):
         raise UsageError(
@@ -89,12 +95,16 @@ def _checked_output(store: Store, folder: str, overwrite: bool) -> list[str]:
         )
     if store.files.stat(folder):
         raise UsageError(f"The output {folder} is a file. Name a folder.")
-    existing = [name for name in _NAMES if store.files.stat(join(folder, name))]
-    if existing and not overwrite:
-        raise UsageError(
-            f"{folder} holds {', '.join(existing)} already. Pass --overwrite, or name a new folder."
-        )
-    return existing
+
+
+def _discard_unfinished(store: Store, folder: str) -> None:
+    """An export that was killed has left users' text behind, which may have been removed since."""
+    try:
+        store.files.discard_unfinished(folder, _NAMES)
+    except UsageError:
+        raise
+    except TurnmillError as error:  # S3 grants this apart from the right to write
+        warn(f"If an export to this folder was ever killed, parts of it remain. {error}")
 
 
 def _blocks(store: Store, catalog: Catalog, split: str, *columns: str) -> Iterator[ScannedBlock]:
