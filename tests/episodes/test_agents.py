@@ -6,16 +6,19 @@ import random
 import pytest
 
 from tests.building import block_of, build, read_rows, remove
+from turnmill.cleaning import gather
 from turnmill.cleaning.merge import merge_speaker_turns
 from turnmill.cleaning.steps import apply_steps
 from turnmill.config import Config, EpisodeSettings, SplitSettings
 from turnmill.core.errors import UsageError
 from turnmill.core.marks import conversation_marks
 from turnmill.dataset.folder import Store
+from turnmill.episodes import formats
 from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.chat import for_template
 from turnmill.episodes.columns import episode_table
 from turnmill.exposure.report.warnings import private_or_lost
+from turnmill.pipelines.cli import main
 
 CHAT = {"format": "chat"}
 ASKS = {"role": "user", "content": "Go"}
@@ -101,6 +104,9 @@ def test_results_without_ids_find_their_calls_by_name():
         ([calls("a", "b"), result("a"), says("1"), ASKS, says("2")], [1, 12, 12]),
         ([calls("a"), result("b"), says("1")], [1, 12]),
         ([calls("a", "b"), result("a"), says("1"), result("b"), says("2")], [1, 12, 1]),
+        ([calls("a", "b"), result(None, "[1, 2]"), says("1")], [1, 1]),
+        ([calls("a", "b"), result(None, "[1]"), says("1")], [1, 12]),
+        ([calls("a", "b"), result("a", "[1, 2]"), says("1")], [1, 12]),
         ([says("Action: look"), result(None), says("1")], [1, 1]),
         ([calls("a", "b"), result(None), result(None), says("1")], [1, 1]),
     ],
@@ -126,14 +132,12 @@ def test_arguments_that_were_encoded_again_are_decoded(times):
 
 @pytest.mark.parametrize("format", ["text", "chat"])
 def test_a_stored_conversation_gives_back_its_merged_turns_and_its_mark(format):
-    from turnmill.episodes.formats import as_merged
-
     rng, twice = random.Random(0), json.dumps(json.dumps({"x": 1}))
     choices = [*RUN, ASKS, calls("a", "b"), calls("a", arguments=twice), says("No.", weight=0)]
     read = block_of({"messages": [*rng.choices(choices, k=8), ASKS, says("End.")]} for _ in range(300))
     merged = merge_speaker_turns(read)
     stored = accumulate_episodes(merged, EpisodeSettings(format=format), SplitSettings())
-    restored = as_merged(stored)
+    restored = formats.as_merged(stored)
     assert stored.turns.num_rows < merged.turns.num_rows
     assert restored.turns.select(merged.turns.column_names).to_pylist() == merged.turns.to_pylist()
     assert restored.offsets.tolist() == merged.offsets.tolist()
@@ -143,7 +147,7 @@ def test_a_stored_conversation_gives_back_its_merged_turns_and_its_mark(format):
 
 
 def test_a_rebuild_in_the_other_format_equals_a_fresh_build(logs, out):
-    write(logs / "a.jsonl", [{"messages": [ASKS, *RUN]}])
+    write(logs / "a.jsonl", [{"messages": [ASKS, *RUN]}, {"messages": [says("Hi."), calls("z")]}])
     first = build([logs], out)
     in_text = read_rows(out)
     build([logs], out, rebuild=True, episodes=CHAT)
@@ -168,6 +172,30 @@ def test_a_late_row_within_a_reply_cuts_it_in_two(logs, out):
         write(logs / f"{name}.jsonl", some)
         build([logs], out, episodes=CHAT)
     assert shown(read_rows(out)) == [["Wait."], ["Wait.", "Go", "(a)"]]
+
+
+def test_rows_of_format_2_give_their_episodes_again_where_a_reply_is_joined(logs, out, monkeypatch):
+    rows = as_rows([ASKS, says("Wait."), calls("a"), result("a"), says("Done."), ASKS, says("Bye.")])
+    write(logs / "a.jsonl", rows[:5])
+    with monkeypatch.context() as as_released:
+        as_released.setattr(gather, "_JOINS_REPLIES", gather.MAY_BE_LATE)
+        as_released.setattr(formats, "_in_chat", lambda block: block)
+        assert build([logs], out, episodes=CHAT).episodes("train") == 3
+    write(logs / "b.jsonl", rows[5:])
+    build([logs], out, episodes=CHAT)
+    assert [each[-1] for each in shown(read_rows(out))] == ["Wait.(a)", "Done.", "Bye."]
+
+
+def test_an_export_gives_the_same_episodes(logs, out, tmp_path):
+    unpaired = [ASKS, says("Hm.", weight=0), calls("a"), result("a"), says("Yes.")]
+    write(
+        logs / "a.jsonl",
+        [{"messages": each} for each in ([ASKS, *RUN], unpaired, [*unpaired[:4], says("No.")])],
+    )
+    build([logs], out, episodes=CHAT)
+    assert main(["export", str(out), "--format", "messages", "--output", str(tmp_path / "export")]) == 0
+    build([tmp_path / "export/train.jsonl"], tmp_path / "again", episodes=CHAT)
+    assert shown(read_rows(tmp_path / "again")) == shown(read_rows(out))
 
 
 def test_a_removed_run_stays_out(logs, out):

@@ -15,11 +15,10 @@ from turnmill.core.blocks import Conversations, Earlier, Turns, table_of, with_c
 from turnmill.core.fingerprints import Sequences, combine, text_digests
 from turnmill.core.ledger import REFUSED, TOO_LONG, Count, Reject
 from turnmill.episodes.block import EPISODE_SCHEMA, Episodes
-from turnmill.episodes.formats import in_format
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.results import has_unpaired
 from turnmill.episodes.split import choose_split
-from turnmill.episodes.targets import count_outcomes, find_targets, rejects_of, without_unusable
+from turnmill.episodes.targets import count_outcomes, find_targets, rejects_of, usable_in_format
 from turnmill.episodes.tokens.fitting import fit_windows
 from turnmill.episodes.windows import Windows, is_emptied, starting_from, whole_windows
 
@@ -30,7 +29,7 @@ def accumulate_episodes(block: Conversations, settings: EpisodeSettings, split: 
     """Give each turn that ends an episode its window, fingerprint and first outcome."""
     if not isinstance(block, Turns):
         block = trim_turns(block)  # merging was left out, so nothing has trimmed them
-    block = without_unusable(in_format(block, settings.format), settings)
+    block = usable_in_format(block, settings)
     is_target = find_targets(block, settings)
     targets = np.flatnonzero(is_target)
     texts = turn_texts(block.turns)

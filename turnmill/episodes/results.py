@@ -1,6 +1,7 @@
 """Pairing tool results with the calls that they answer."""
 
 from collections import deque
+from collections.abc import Sized
 from typing import NamedTuple
 
 import msgspec
@@ -9,6 +10,7 @@ import numpy as np
 from turnmill.core.arrays import Flags, Ints, changes, owners, run_offsets, values
 from turnmill.core.blocks import Conversations, Role
 from turnmill.episodes.windows import Windows
+from turnmill.reading.values import unpacked
 
 _NEVER = np.iinfo(np.int64).max
 
@@ -59,6 +61,7 @@ def _pairs(block: Conversations) -> _Pairs:
     turns = np.flatnonzero(is_result | values(block.turns["calls"].is_valid()))
     columns = block.turns.select(["calls", "call_id", "name"]).take(turns).to_pydict().values()
     opens_conversation, opens_reply = changes(block.owner[turns]), ~_follows(block, Role.ASSISTANT)
+    is_alone = ~opens_reply & ~np.roll(is_result & (block.position > 0), -1)
     decode = msgspec.json.Decoder(list[_Call]).decode
 
     called, answered = list[int](), list[int]()
@@ -75,6 +78,9 @@ def _pairs(block: Conversations) -> _Pairs:
                 if (number := _first_open(waiting.get(key, deque()), answered)) is not None:
                     answered[number] = turn
                     break
+            if not call_id and is_alone[turn] and _lists_each(block, turn, of_reply.get(("any", None), ())):
+                for number in of_reply["any", None]:
+                    answered[number] = min(answered[number], turn)
             continue
         of_reply = {} if opens_reply[turn] else of_reply
         for call in decode(calls):
@@ -84,6 +90,12 @@ def _pairs(block: Conversations) -> _Pairs:
             called.append(turn)
             answered.append(_NEVER)
     return _Pairs(np.array(called, np.int64), np.array(answered, np.int64))
+
+
+def _lists_each(block: Conversations, result: int, calls: Sized) -> bool:
+    """Whether a result is a list with an item for each call, as where one message has all results."""
+    items = unpacked(block.turns["text"][result].as_py()) if len(calls) > 1 else None
+    return isinstance(items, list) and len(items) == len(calls)
 
 
 def _first_open(calls: deque[int], answered: list[int]) -> int | None:

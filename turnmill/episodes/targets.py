@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from turnmill.config import EpisodeSettings
-from turnmill.core.arrays import Flags, Ints, run_any, run_sums, whole
+from turnmill.core.arrays import Flags, Ints, run_any, run_sums, values, whole
 from turnmill.core.blocks import Conversations, Earlier, Kind, Role
 from turnmill.core.errors import UsageError
 from turnmill.core.ledger import TOO_SHORT, Count, Reject
@@ -16,18 +16,30 @@ from turnmill.core.limits import REJECT_CHARACTERS
 from turnmill.core.marks import marks_for_rejects
 from turnmill.core.originals import original_ids
 from turnmill.core.terminal import excerpt
+from turnmill.episodes.formats import in_format
 from turnmill.episodes.windows import next_turn_where
 
 _SPEAKERS_LISTED = 20
 
 
-def without_unusable(block: Conversations, settings: EpisodeSettings) -> Conversations:
-    """The block less its dialogues of too few turns, and its pairs and statements with an empty side."""
+def usable_in_format(block: Conversations, settings: EpisodeSettings) -> Conversations:
+    """The block in its format, less its dialogues of too few turns and all else with an empty side.
+
+    A dialogue that only its format makes too short stays, with no target, for a rebuild in the other format.
+    One that was gathered from rows need not, since its rows are stored.
+    """
+    block = replace(block, ledger=block.ledger.plus({Count.CONVERSATIONS: len(block)}))
+    block = in_format(_without_unusable(block, settings, np.ones(len(block), np.bool_)), settings.format)
+    may_go = values(block.conversations["identity"].is_valid()) | (block.per_conversation("size") == 0)
+    return _without_unusable(block, settings, may_go)
+
+
+def _without_unusable(block: Conversations, settings: EpisodeSettings, may_be_short: Flags) -> Conversations:
     kind, size = block.per_conversation("kind"), block.per_conversation("size")
     said = run_sums(block.per_turn("role") != Role.SYSTEM, block.offsets)
-    short = (kind == Kind.DIALOGUE) & (size < settings.min_turns)
+    short = (kind == Kind.DIALOGUE) & (size < settings.min_turns) & may_be_short
     empty_side = ((kind == Kind.FACT) & (said < 2)) | ((kind == Kind.EXPERIENCE) & (size < 1))
-    counts = {Count.CONVERSATIONS: len(block), Count.SHORT: short.sum(), Count.EMPTY_SIDE: empty_side.sum()}
+    counts = {Count.SHORT: short.sum(), Count.EMPTY_SIDE: empty_side.sum()}
     rejects = [
         *_conversation_rejects(block, short, TOO_SHORT, f"fewer than {settings.min_turns} merged turns"),
         *_conversation_rejects(block, empty_side, "empty side", "nothing but white space"),
@@ -44,8 +56,9 @@ def find_targets(block: Conversations, settings: EpisodeSettings) -> Flags:
     if settings.assistant_only:
         _require_roles(block, (role == Role.UNKNOWN) & (kind == Kind.DIALOGUE))
         spoken &= role == Role.ASSISTANT
-    is_last = block.position == block.per_conversation("size")[block.owner] - 1
-    targets = np.where(kind == Kind.DIALOGUE, spoken & (block.position > 0), is_last)
+    size = block.per_conversation("size")[block.owner]
+    spoken &= (block.position > 0) & (size >= settings.min_turns)
+    targets = np.where(kind == Kind.DIALOGUE, spoken, block.position == size - 1)
     open_targets: Flags = targets & ~block.per_turn("masked") & ~block.per_turn("committed")
     return open_targets
 
