@@ -18,7 +18,7 @@ from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.chat import for_template
 from turnmill.episodes.columns import episode_table
 from turnmill.exposure.report.warnings import private_or_lost
-from turnmill.pipelines.cli import main
+from turnmill.training.export.writing import ExportFormat, export_dataset
 
 CHAT = {"format": "chat"}
 ASKS = {"role": "user", "content": "Go"}
@@ -192,10 +192,11 @@ def test_an_export_gives_the_same_episodes(logs, out, tmp_path):
         logs / "a.jsonl",
         [{"messages": each} for each in ([ASKS, *RUN], unpaired, [*unpaired[:4], says("No.")])],
     )
-    build([logs], out, episodes=CHAT)
-    assert main(["export", str(out), "--format", "messages", "--output", str(tmp_path / "export")]) == 0
+    build([{"path": logs, "tools": [{"name": "fa"}]}], out, episodes=CHAT)
+    export_dataset(str(out), ExportFormat.MESSAGES, str(tmp_path / "export"))
     build([tmp_path / "export/train.jsonl"], tmp_path / "again", episodes=CHAT)
     assert shown(read_rows(tmp_path / "again")) == shown(read_rows(out))
+    assert {row["tools"] for row in read_rows(tmp_path / "again")} == {read_rows(out)[0]["tools"] or "none"}
 
 
 def test_a_removed_run_stays_out(logs, out):

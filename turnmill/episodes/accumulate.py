@@ -14,7 +14,7 @@ from turnmill.core.arrays import Hashes, Ints, string_offsets, values, whole
 from turnmill.core.blocks import Conversations, Earlier, Turns, table_of, with_columns
 from turnmill.core.fingerprints import Sequences, combine, text_digests
 from turnmill.core.ledger import REFUSED, TOO_LONG, Count, Reject
-from turnmill.episodes.block import EPISODE_SCHEMA, Episodes
+from turnmill.episodes.block import EPISODE_SCHEMA, Episodes, tools_of
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.results import has_unpaired
 from turnmill.episodes.split import choose_split
@@ -101,7 +101,7 @@ def _committed_targets(block: Conversations, settings: EpisodeSettings) -> Ints:
 
 
 def _calls_without_tools(block: Conversations, targets: Ints) -> int:
-    lacks_tools = values(block.conversations["tools"].is_null())[block.owner]
+    lacks_tools = values(tools_of(block).is_null())[block.owner]
     return np.count_nonzero((lacks_tools & values(block.turns["calls"].is_valid()))[targets])
 
 
@@ -124,7 +124,7 @@ def _chat_keys(block: Conversations, turns: Hashes, windows: Windows) -> Hashes:
     )
     messages = combine(turns, shape)
     contexts = Sequences(messages, np.arange(len(shape) + 1)).contexts(windows)
-    tools = text_digests(block.conversations["tools"].dictionary_encode())[block.owner[windows.target]]
+    tools = text_digests(tools_of(block))[block.owner[windows.target]]
     return combine(contexts, messages.take(windows.target, axis=1), tools)
 
 

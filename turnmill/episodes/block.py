@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from turnmill.config import EpisodeSettings, SplitSettings
 from turnmill.config.overlap import Screening
-from turnmill.core.arrays import Flags, Ints, run_any, run_sums, values
+from turnmill.core.arrays import Flags, Ints, run_any, run_sums, values, whole
 from turnmill.core.blocks import LABEL, TURN_SCHEMA, Conversations, with_columns
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.windows import Windows, whole_windows
@@ -34,6 +34,18 @@ EPISODE_SCHEMA = pa.schema(
 
 # A column of the turns, where a format has changed some: as JSON, the merged turns that each stands for.
 LOGGED = "logged"
+# A column of the conversations that have no `tools`: their source's. As a label, the text is held once.
+SOURCE_TOOLS = "source_tools"
+TOOL_COLUMNS = ("tools", SOURCE_TOOLS)
+
+
+def tools_of(block: Conversations) -> pa.DictionaryArray:
+    """The JSON of the tools on offer in each conversation, or null."""
+    own = whole(block.conversations["tools"]).dictionary_encode()
+    if SOURCE_TOOLS not in block.conversations.column_names:
+        return own
+    both = pa.concat_arrays([own, whole(block.conversations[SOURCE_TOOLS])])
+    return both.take(np.arange(len(block)) + len(block) * values(own.is_null()))
 
 
 @dataclass(frozen=True)

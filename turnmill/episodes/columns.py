@@ -11,7 +11,7 @@ from turnmill.cleaning.text import turn_texts
 from turnmill.core.arrays import Ints, offsets_of, slices_by_weight, values, whole
 from turnmill.core.blocks import FIELD_PREFIX, LABEL, Kind, labels, with_columns, without_unused_labels
 from turnmill.core.errors import UsageError
-from turnmill.episodes.block import Episodes
+from turnmill.episodes.block import TOOL_COLUMNS, Episodes, tools_of
 from turnmill.episodes.chat import message_lists, message_table, prompt_rows
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.transcript import Transcript
@@ -20,7 +20,7 @@ from turnmill.episodes.windows import Windows
 
 # The stored columns, beside the fields, that `EpisodeColumns.of` reads.
 READ_COLUMNS = (
-    "source", "id", "shard", "record", "kind", "tools",
+    "source", "id", "shard", "record", "kind", *TOOL_COLUMNS,
     "role", "name", "text", "reasoning", "calls", "call_id", "skipped", "length", "tokens",
 )  # fmt: skip
 
@@ -58,7 +58,7 @@ class EpisodeColumns:
         )
 
         if block.settings.format == "chat":
-            about = about.append_column("tools", whole(block.conversations["tools"]).dictionary_encode())
+            about = about.append_column("tools", tools_of(block))
             text = {"messages": message_table(block)}
         else:
             text = {"lines": pa.table({"line": Transcript.of(turn_texts(block.turns)).lines})}

@@ -29,14 +29,11 @@ from turnmill.core.blocks import Conversations, Kind, Role, Turns, stacked, with
 from turnmill.core.ledger import Count
 from turnmill.core.marks import with_marks
 from turnmill.core.strings import WHITE_SPACE, trim
-from turnmill.episodes.block import EPISODE_SCHEMA, LOGGED
+from turnmill.episodes.block import EPISODE_SCHEMA, LOGGED, SOURCE_TOOLS
 from turnmill.episodes.results import result_order
 from turnmill.reading.messages.tool_calls import tools_in
 
 AnyTurns = TypeVar("AnyTurns", bound=Conversations)
-
-# A column of the conversations: true where `tools` are the source's, and not the record's own.
-_HAS_SOURCE_TOOLS = "has_source_tools"
 
 
 def in_format(block: AnyTurns, format: str) -> AnyTurns:
@@ -52,9 +49,7 @@ def as_merged(block: Conversations) -> Conversations:
     block = with_decoded_arguments(block)  # formats 1 and 2 stored them as they were read
     heads, added = block.conversations, {*EPISODE_SCHEMA.names, LOGGED}
     turns = block.turns.select([name for name in block.turns.column_names if name not in added])
-    if _HAS_SOURCE_TOOLS in heads.column_names:
-        own = pc.if_else(block.per_conversation(_HAS_SOURCE_TOOLS), None, heads["tools"])
-        heads = with_columns(heads.drop_columns(_HAS_SOURCE_TOOLS), tools=own)
+    heads = heads.select([name for name in heads.column_names if name != SOURCE_TOOLS])
     if LOGGED not in block.turns.column_names:
         return Conversations(heads, turns, **block.about())
 
@@ -168,7 +163,6 @@ def _with_source_tools(block: Conversations) -> Conversations:
         return block
     heads = block.conversations
     lacks = values(heads["tools"].is_null()) & (block.per_conversation("kind") != Kind.EXPERIENCE)
-    if not lacks.any():
-        return block
-    tools = pc.if_else(lacks, tools_in(block.origin.tools), heads["tools"])
-    return replace(block, conversations=with_columns(heads, tools=tools, **{_HAS_SOURCE_TOOLS: lacks}))
+    definitions = pa.array([tools_in(block.origin.tools)], pa.string()).dictionary_encode()
+    tools = definitions.take(pa.array(np.zeros(len(block), np.int32), mask=~lacks))
+    return replace(block, conversations=with_columns(heads, **{SOURCE_TOOLS: tools}))

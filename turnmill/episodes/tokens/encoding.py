@@ -12,6 +12,7 @@ from turnmill.config import EpisodeSettings
 from turnmill.core import tuning
 from turnmill.core.arrays import Ints, offsets_of, ranges, slices_by_weight, string_offsets, values
 from turnmill.core.blocks import Conversations
+from turnmill.episodes.block import tools_of
 from turnmill.episodes.tokens.splitting import PieceLists, Splitter, listed_windows
 from turnmill.episodes.windows import Windows
 
@@ -35,7 +36,8 @@ class BlockEncoder:
     def __init__(self, block: Conversations, texts: pa.Array, settings: EpisodeSettings) -> None:
         self.splitter, self._settings = Splitter(block, texts, settings), settings
         self.bytes_before = offsets_of(np.diff(string_offsets(texts)) + _BYTES_A_TURN)
-        self._tool_bytes = pc.binary_length(block.conversations["tools"]).fill_null(0).to_numpy()
+        tools = tools_of(block)
+        self._tool_bytes = pc.binary_length(tools.dictionary).take(tools.indices).fill_null(0).to_numpy()
         self._owner = block.owner
 
     def bytes_of(self, windows: Windows) -> Ints:

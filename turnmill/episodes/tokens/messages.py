@@ -10,6 +10,7 @@ import pyarrow as pa
 from turnmill.config import EpisodeSettings
 from turnmill.core.arrays import Flags, values, whole
 from turnmill.core.blocks import Conversations
+from turnmill.episodes.block import tools_of
 from turnmill.episodes.chat import Message, for_template, message_lists, message_table
 from turnmill.episodes.tokenizer import Tokenized, load_encoder
 from turnmill.episodes.tokens.template import Rendered
@@ -56,13 +57,12 @@ class ChatEpisodes:
         self.encoder, self._block, self._table = load_encoder(settings), block, message_table(block)
         self.texts = self.encoder.escaper.escape_all(whole(self._table["content"]))
         self.roles = values(self._table["role"])
+        self._offered = tools_of(block)
         self._tools = lru_cache(_TOOLS_KEPT)(self._escaped_tools)
         self._chunks: dict[int, list[Message]] = {}
 
     def are_bare(self) -> Flags:
-        bare: Flags = np.append(
-            values(self._block.conversations["tools"].is_null())[self._block.owner], False
-        )
+        bare: Flags = np.append(values(self._offered.is_null())[self._block.owner], False)
         for name in set(self._table.column_names) - {"role", "content"}:
             bare &= values(self._table[name].is_null())
         return bare
@@ -79,7 +79,7 @@ class ChatEpisodes:
     def chat(self, window: Window) -> tuple[list[Message], Any]:
         start, lead, first, target = window
         prompt = [*range(start, lead), *range(first, target)] or [len(self._table) - 1]  # the blank message
-        tools = self._block.conversations["tools"][self._block.owner[target]].as_py()
+        tools = self._offered[self._block.owner[target]].as_py()
         return [*map(self._message, (*prompt, target))], tools and self._tools(tools)
 
     def _escaped_tools(self, tools: str) -> Any:

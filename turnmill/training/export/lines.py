@@ -11,11 +11,11 @@ import msgspec
 
 from turnmill.core.arrays import changes, run_offsets
 from turnmill.core.blocks import Kind, Role
-from turnmill.episodes.block import Episodes
+from turnmill.episodes.block import TOOL_COLUMNS, Episodes, tools_of
 from turnmill.episodes.outcomes import Outcome
 
 _TURN_COLUMNS = ("role", "name", "text", "reasoning", "calls", "call_id")
-LINE_COLUMNS = ("kind", "tools", "skipped", *_TURN_COLUMNS)
+LINE_COLUMNS = ("kind", *TOOL_COLUMNS, "skipped", *_TURN_COLUMNS)
 
 _HOSTED_NAME = re.compile(r"[A-Za-z0-9_-]+")
 
@@ -65,7 +65,7 @@ def block_lines(block: Episodes) -> Iterator[Line]:
     windows = block.windows(block.rows(Outcome.KEPT))
     stored = [*zip(*(block.turns[name].to_pylist() for name in _TURN_COLUMNS), strict=True)]
     is_trained = block.has_outcome(Outcome.KEPT, Outcome.DUPLICATE).tolist()
-    tools, kinds = block.conversations["tools"].to_pylist(), block.per_conversation("kind")
+    tools, kinds = tools_of(block), block.per_conversation("kind")
     for first, stop in pairwise(run_offsets(changes(windows.first, windows.start)).tolist()):
         targets = set(windows.target[first:stop].tolist())
         start, lead, opening, last = (int(each[stop - 1]) for each in windows)
@@ -82,7 +82,7 @@ def block_lines(block: Episodes) -> Iterator[Line]:
         _give_weights(turns, block.settings.assistant_only)
         _keep_apart(turns, block.settings.format)
         _give_call_ids(turns)
-        yield Line(turns, tools[owner])
+        yield Line(turns, tools[owner].as_py())
 
 
 def _give_roles(turns: list[ExportedTurn], is_dialogue: bool) -> None:
