@@ -45,7 +45,7 @@ from turnmill.reading.problems import RecordError, blaming
 from turnmill.reading.values import as_text, at, path_to, trimmed
 from turnmill.storage.files import Files
 
-ROWS = 8  # c = 0 to 6, and 7 or more
+BINS = 8  # c = 0 to 6, and 7 or more
 
 # `carriers` are training episodes of one cohort. A pair that is only possible has none.
 PAIR = np.dtype([("cell", "<u8"), ("pair", "<u8"), ("carriers", "<u4"), ("cohort", "<u4")])
@@ -79,7 +79,7 @@ class Cohorts(NamedTuple):
 
 
 class Pairs(NamedTuple):
-    """The columns of PAIR."""
+    """Pairs as a column for each field of PAIR."""
 
     cell: Hashes
     pair: Hashes
@@ -129,7 +129,7 @@ class PairRouter(NamedTuple):
         keys = np.where(is_among(pairs.cell, self.hot_cells), pairs.pair, pairs.cell)
         partitions = partitions_of(keys, self.partitions)
         order = np.argsort(partitions, kind="stable")
-        # Columns are gathered faster than rows of this size.
+        # Columns are gathered faster than records of this size.
         records = np.empty(len(order), PAIR)
         for name, column in zip(pairs._fields, pairs, strict=True):
             records[name] = column.take(order)
@@ -150,25 +150,25 @@ def count_partition(records: Records, router: PairRouter) -> Pool:
     order, ordered = in_order(pairs.pair.take(pooled))
     pooled, offsets = pooled.take(order), run_offsets(changes(ordered))
     counts = pairs.carriers.take(pooled).astype(np.int64)
-    rows = np.minimum(run_sums(counts, offsets), ROWS - 1)
-    slots = np.repeat(rows * router.cohorts, np.diff(offsets)) + pairs.cohort.take(pooled)
-    carriers = np.zeros(ROWS * router.cohorts, np.int64)
+    bins = np.minimum(run_sums(counts, offsets), BINS - 1)
+    slots = np.repeat(bins * router.cohorts, np.diff(offsets)) + pairs.cohort.take(pooled)
+    carriers = np.zeros(BINS * router.cohorts, np.int64)
     np.add.at(carriers, slots, counts)
-    return _pool(np.count_nonzero(is_varied & ~is_hot), np.bincount(rows, minlength=ROWS), carriers)
+    return _pool(np.count_nonzero(is_varied & ~is_hot), np.bincount(bins, minlength=BINS), carriers)
 
 
 def add_pools(parts: Iterable[Pool]) -> Pool:
     """The sum of some partitions' tables, or an empty table."""
-    every = [part for part in parts if any(part.histogram)] or [Pool(0, (0,) * ROWS, ((0,),) * ROWS)]
+    every = [part for part in parts if any(part.histogram)] or [Pool(0, (0,) * BINS, ((0,),) * BINS)]
     return _pool(*(np.sum(each, axis=0) for each in zip(*map(astuple, every), strict=True)))
 
 
 def _pool(cells: int | np.integer, histogram: Ints, carriers: Ints) -> Pool:
-    return Pool(int(cells), tuple(histogram.tolist()), tuple(map(tuple, carriers.reshape(ROWS, -1).tolist())))
+    return Pool(int(cells), tuple(histogram.tolist()), tuple(map(tuple, carriers.reshape(BINS, -1).tolist())))
 
 
 def _by_cell(cells: Hashes, pairs: Hashes) -> tuple[Ints, Hashes, Ints, Flags]:
-    """An order by cell. Then each cell, its number of rows, and whether it has two or more candidates."""
+    """An order by cell. Then each cell, its number of pairs, and whether it has two or more candidates."""
     order, cells = in_order(cells)
     opens = changes(cells)
     starts = np.flatnonzero(opens)
@@ -179,7 +179,7 @@ def _by_cell(cells: Hashes, pairs: Hashes) -> tuple[Ints, Hashes, Ints, Flags]:
 
 
 def _totalled(pairs: Pairs) -> Pairs:
-    """One row for each frequent pair and cohort, so that a pair repeated a million times sends few."""
+    """One record for each frequent pair and cohort, so that a pair repeated a million times sends few."""
     busy = frequent_rows(pairs.pair)
     if not len(busy):
         return pairs
@@ -198,16 +198,16 @@ def pair_columns(settings: ExposureSettings) -> list[str]:
 
 def episode_pairs(shown: BlockExposure, settings: ExposureSettings, cohorts: Cohorts) -> Pairs:
     """A pair for each refined, deduped episode that has one. Only training episodes carry theirs."""
-    block, rows = shown.block, shown.ends
+    block, ends = shown.block, shown.ends
     if shown.record.split != "train":
-        rows = block.rows(Outcome.KEPT)
+        ends = block.rows(Outcome.KEPT)
     elif shown.record.has_outcome(Outcome.CAPPED):
-        rows = np.concatenate([rows, block.rows(Outcome.CAPPED)])
-    cells = _field_hashes(block, settings.cell, rows) if settings.cell else _last_turns(block)[rows]
+        ends = np.concatenate([ends, block.rows(Outcome.CAPPED)])
+    cells = _field_hashes(block, settings.cell, ends) if settings.cell else _last_turns(block)[ends]
     digests = block.per_turn("digest")
-    candidates = _field_hashes(block, settings.candidate, rows) if settings.candidate else digests[rows]
+    candidates = _field_hashes(block, settings.candidate, ends) if settings.candidate else digests[ends]
 
-    is_trained, cohort = np.zeros(len(rows), np.bool_), np.zeros(len(rows), np.uint32)
+    is_trained, cohort = np.zeros(len(ends), np.bool_), np.zeros(len(ends), np.uint32)
     is_trained[: len(shown.ends)] = True
     if len(cohorts.examples) > 1:
         cohort[: len(shown.ends)] = cohorts.of_rows(shown.rows)
@@ -218,7 +218,7 @@ def episode_pairs(shown: BlockExposure, settings: ExposureSettings, cohorts: Coh
 def possible_pairs(settings: ExposureSettings, files: Files) -> Iterator[Pairs]:
     """The pairs that `exposure.possible` lists, a batch at a time."""
     cell, candidate = settings.cell or ("cell",), settings.candidate or ("candidate",)
-    for columns in possible_columns(str(settings.possible), [*cell, *candidate], files):
+    for columns in _possible_columns(str(settings.possible), [*cell, *candidate], files):
         cells = _value_hashes(columns[: len(cell)]) if settings.cell else text_digests(columns[0])
         candidates = _value_hashes(columns[len(cell) :]) if settings.candidate else text_digests(columns[-1])
         yield Pairs.of(cells, candidates, False)
@@ -248,14 +248,14 @@ def _last_turns(block: Episodes) -> Hashes:
     return cells
 
 
-def _field_hashes(block: Episodes, names: Sequence[str], rows: Ints) -> Hashes:
+def _field_hashes(block: Episodes, names: Sequence[str], turns: Ints) -> Hashes:
     if not set(names) <= set(block.fields):
-        return np.zeros(len(rows), np.uint64)
-    return _value_hashes([whole(block.turns[FIELD_PREFIX + name]).take(rows) for name in names])
+        return np.zeros(len(turns), np.uint64)
+    return _value_hashes([whole(block.turns[FIELD_PREFIX + name]).take(turns) for name in names])
 
 
 def _value_hashes(columns: Sequence[pa.Array]) -> Hashes:
-    """A hash of each row of some LABEL columns, and zero where a value is missing or blank.
+    """A hash of each record of some LABEL columns, and zero where a value is missing or blank.
 
     Values compare trimmed, and with 12.0 the same as 12.
     """
@@ -268,16 +268,16 @@ def _value_hashes(columns: Sequence[pa.Array]) -> Hashes:
     return np.where(np.all(parts, axis=0), combine(*parts), np.uint64(0))
 
 
-def possible_columns(path: str, names: Sequence[str], files: Files) -> Iterator[list[pa.Array]]:
-    """The named columns as LABELs, a batch at a time. Any row that lacks one is an error."""
+def _possible_columns(path: str, names: Sequence[str], files: Files) -> Iterator[list[pa.Array]]:
+    """The named columns as LABELs, a batch at a time. Any record that lacks one is an error."""
 
-    def row_of(record: Any, number: int) -> list[str]:
+    def values_of(record: Any, number: int) -> list[str]:
         if isinstance(record, RecordError):
-            raise _bad_row(path, number, f"{record.reason} ({record.detail})", names)
-        row = [trimmed(as_text(at(record, path_to(name, [record]))) or "") for name in names]
-        if "" in row:
-            raise _bad_row(path, number, f"no value for {names[row.index('')]!r}", names)
-        return row
+            raise _bad_record(path, number, f"{record.reason} ({record.detail})", names)
+        found = [trimmed(as_text(at(record, path_to(name, [record]))) or "") for name in names]
+        if "" in found:
+            raise _bad_record(path, number, f"no value for {names[found.index('')]!r}", names)
+        return found
 
     if (info := files.stat(path)) is None:
         raise UsageError(f"exposure.possible names {path}, which is not a file. Correct the path.")
@@ -286,14 +286,14 @@ def possible_columns(path: str, names: Sequence[str], files: Files) -> Iterator[
         found = detect_format(ShardFile(shard, files, "utf-8"), Source(path=(path,)))
         for batch in found.batches(Span(shard, 0, shard.size, 1)) if found else ():
             for reject in batch.rejects:
-                raise _bad_row(path, reject.line, f"{reject.reason} ({reject.detail})", names)
-            if rows := list(map(row_of, batch.values(), batch.numbers.tolist())):
+                raise _bad_record(path, reject.line, f"{reject.reason} ({reject.detail})", names)
+            if listed := list(map(values_of, batch.values(), batch.numbers.tolist())):
                 yield [
-                    pa.array(column, pa.string()).dictionary_encode() for column in zip(*rows, strict=True)
+                    pa.array(column, pa.string()).dictionary_encode() for column in zip(*listed, strict=True)
                 ]
 
 
-def _bad_row(path: str, number: int, problem: str, names: Sequence[str]) -> UsageError:
+def _bad_record(path: str, number: int, problem: str, names: Sequence[str]) -> UsageError:
     return UsageError(
         f"{path}, line {number}: {problem}. The table of exposure.possible needs a row for each possible "
         f"pair, with the columns {', '.join(names)}."

@@ -47,17 +47,17 @@ class Totals:
 
     @classmethod
     def of_block(cls, shown: BlockExposure, kept: Sequence[str], settings: EpisodeSettings) -> "Totals":
-        block, rows, totals = shown.block, shown.ends, cls()
-        if not len(rows):
+        block, ends, totals = shown.block, shown.ends, cls()
+        if not len(ends):
             return totals
         add_use(totals.use, token_use(block, shown.windows, shown.times, settings))
         lengths = [shown.sizes]
         if "tokens" in block.turns.column_names:
-            lengths.append(block.per_turn("tokens")[rows].astype(np.int64))
+            lengths.append(block.per_turn("tokens")[ends].astype(np.int64))
             totals.token_lengths.update(lengths[-1].tolist())
 
         columns = totals.columns
-        columns["role"] = _sums(shown, block.per_turn("role")[rows], _ROLES, lengths)
+        columns["role"] = _sums(shown, block.per_turn("role")[ends], _ROLES, lengths)
         whole: Ints = np.sum(list(columns["role"].values()), axis=0)
         codes, names = label_codes(block.conversations["source"])
         if codes.min() == codes.max():
@@ -67,7 +67,7 @@ class Totals:
         for name in kept:
             if name in block.fields:
                 codes, names = label_codes(block.turns[FIELD_PREFIX + name])
-                columns[FIELD_PREFIX + name] = _sums(shown, codes[rows], names, lengths)
+                columns[FIELD_PREFIX + name] = _sums(shown, codes[ends], names, lengths)
             else:
                 columns[FIELD_PREFIX + name] = {None: whole}
         return totals
@@ -89,14 +89,14 @@ class Totals:
                 self.uncounted.add(name)
         self.columns = {name: own for name, own in self.columns.items() if name not in self.uncounted}
 
-    def rows(self, column: str) -> list[dict[str, Any]]:
+    def entries(self, column: str) -> list[dict[str, Any]]:
         """A row for each value, the most shown first."""
-        rows = (
+        entries = (
             {"value": value, **dict(zip(AMOUNTS, amounts.tolist(), strict=False))}
             for value, amounts in self.columns.get(column, {}).items()
         )
         return sorted(
-            rows, key=lambda row: (-row["showings"], -row["episodes"], row["value"] is None, row["value"])
+            entries, key=lambda row: (-row["showings"], -row["episodes"], row["value"] is None, row["value"])
         )
 
     def tokens(self) -> TokenSummary:
@@ -186,14 +186,14 @@ def _rounded(lengths: NDArray[Any]) -> Counter[int]:
 
 
 def _duplicates(block: Episodes, number: int) -> dict[tuple[str, str], DuplicateGroup]:
-    rows = np.flatnonzero(block.per_turn("outcome") == Outcome.DUPLICATE.value)
-    if not len(rows):
+    turns = np.flatnonzero(block.per_turn("outcome") == Outcome.DUPLICATE.value)
+    if not len(turns):
         return {}
     sources, names = label_codes(block.conversations["source"])
-    others, other_names = label_codes(block.turns["duplicate_of"].take(rows))
-    own = sources[np.searchsorted(block.offsets, rows, "right") - 1].astype(np.int64)
+    others, other_names = label_codes(block.turns["duplicate_of"].take(turns))
+    own = sources[np.searchsorted(block.offsets, turns, "right") - 1].astype(np.int64)
     _, firsts, counts = np.unique(own * len(other_names) + others, return_index=True, return_counts=True)
     return {
-        (names[own[first]], other_names[others[first]]): DuplicateGroup(int(count), number, int(rows[first]))
+        (names[own[first]], other_names[others[first]]): DuplicateGroup(int(count), number, int(turns[first]))
         for first, count in zip(firsts, counts, strict=True)
     }
