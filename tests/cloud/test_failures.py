@@ -1,14 +1,17 @@
-"""What the real clients make of a service's refusals, which the emulators never give."""
+"""What the real clients make of credentials and refusals, which the emulators never check or give."""
 
+import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from apache_beam.io.filesystems import FileSystems
 from apache_beam.options.pipeline_options import PipelineOptions
+from google.oauth2.credentials import Credentials
 
 import turnmill.transforms  # noqa: F401 - a pipeline's options reach the buckets through it
 from turnmill.core.errors import TurnmillError, pack_error, unpack_error
+from turnmill.storage import buckets
 from turnmill.storage.files import Files
 
 files = Files()
@@ -99,3 +102,44 @@ def test_the_keys_in_a_pipelines_options_serve_all_that_a_worker_reads(server, m
     monkeypatch.setattr(FileSystems, "_pipeline_options", options)
     Files().read("s3://bucket/tokenizer.json")
     assert "Credential=from-options/" in server.asked[-1]["Authorization"]
+
+
+def test_an_upload_is_sent_again_whole_and_never_has_a_name_on_disk(server, monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    server.answers = [refusal(409, "OperationAborted"), (200, b"")]
+    with files.writing("s3://bucket/a") as file:
+        file.write(b"text")
+        assert list(tmp_path.iterdir()) == []  # or a kill would leave the text there
+    assert [each["Content-Length"] for each in server.asked] == ["4", "4"]
+
+
+@pytest.fixture
+def outside_a_pipeline(server, monkeypatch):
+    """As on a trainer's machine, which has no Beam options and none of the tests' own keys."""
+    server.answers = [(200, b"x")]
+    monkeypatch.setattr(FileSystems, "_pipeline_options", None)
+    monkeypatch.setattr(buckets, "_default_client", buckets._default_client.__wrapped__)
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_DEFAULT_REGION"):
+        monkeypatch.delenv(name)
+
+
+@pytest.mark.usefixtures("outside_a_pipeline")
+def test_a_reader_uses_an_aws_profile_and_without_one_reads_a_public_bucket(server, monkeypatch, tmp_path):
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    assert files.read("s3://bucket/a") == b"x"
+    assert "Authorization" not in server.asked[-1]
+    profile = "[work]\naws_access_key_id = from-profile\naws_secret_access_key = s\n"
+    (tmp_path / "AWS_SHARED_CREDENTIALS_FILE").write_text(profile)
+    monkeypatch.setenv("AWS_PROFILE", "work")
+    files.read("s3://bucket/a")
+    assert "Credential=from-profile/" in server.asked[-1]["Authorization"]
+
+
+@pytest.mark.usefixtures("outside_a_pipeline")
+def test_a_reader_uses_a_google_login_that_names_no_project(server, monkeypatch):
+    monkeypatch.delenv("STORAGE_EMULATOR_HOST")
+    monkeypatch.setattr("google.auth.default", lambda *args, **kwargs: (Credentials("from-login"), None))
+    monkeypatch.setenv("API_ENDPOINT_OVERRIDE", f"http://127.0.0.1:{server.server_port}")
+    assert files.read("gs://bucket/a") == b"x"
+    assert "Bearer from-login" in [each["Authorization"] for each in server.asked]
