@@ -62,14 +62,14 @@ class DataflowJob(NamedTuple):
 
 
 class DataflowLauncher(Runner):
-    """It awaits a batch job until it ends, and a streaming one until it runs."""
+    """Submits a job, and waits until it ends, or until it runs if it is a streaming job."""
 
     def __init__(self, kind: type[PipelineRunner], options: PipelineOptions, extras: Set[str] | None) -> None:
         super().__init__(kind, options, extras)
         cloud = options.view_as(GoogleCloudOptions)
         self.is_update, self.is_template = bool(cloud.update), bool(cloud.template_location)
         self.is_detached = self.is_template or bool(options.view_as(StandardOptions).no_wait_until_finish)
-        self.job = DataflowJob(cloud.project, cloud.region, cloud.job_name or "")  # that it is to submit
+        self.job = DataflowJob(cloud.project, cloud.region, cloud.job_name or "")  # the one to submit
         self.on_submitted: Callable[[DataflowJob], None] = lambda job: None
 
     def is_active(self, job: DataflowJob) -> bool:
@@ -158,7 +158,7 @@ class _Service:
             time.sleep(tuning.DATAFLOW_POLL_SECONDS * min(polls, 10) / 10)
 
     def _state(self, job: DataflowJob) -> str:
-        """Empty for a job that the service does not know, as it does not some weeks after its end."""
+        """The job's state, or nothing if the service does not know the job, as some weeks after its end."""
         found = self._get(job, f"/{job.id}")
         return str(found.get("currentState", "UNKNOWN")).removeprefix("JOB_STATE_") if found else ""
 

@@ -27,7 +27,7 @@ _CHOICES = "Leave runner out to run here, or use DataflowRunner, FlinkRunner, Sp
 
 
 def _beam_parser() -> argparse.ArgumentParser:
-    """It knows every Beam option, and raises where argparse would exit."""
+    """A parser that knows every Beam option, and raises where argparse would exit."""
     parsers: list[Any] = []
     PipelineOptions([]).get_all_options(add_extra_args_fn=parsers.append)
     parsers[0].error = _refuse

@@ -44,7 +44,7 @@ class Runner:
     is_template = False  # the service waits for a job file, and counts the launch as failed without one
 
     def __init__(self, kind: type[PipelineRunner], options: PipelineOptions, extras: Set[str] | None) -> None:
-        """`extras` are those that Turnmill is installed with on the workers. With None, they are in here."""
+        """`extras` are Turnmill's extras for the workers, or None if the workers run in this process."""
         self._kind, self._options, self._extras = kind, options, extras
         self.is_embedded = issubclass(kind, FnApiRunner)
         self.is_dry_run = bool(options.view_as(TestOptions).dry_run)

@@ -1,7 +1,7 @@
 """What a shard holds, however it is stored: its bytes once decompressed, without leading NULs.
 
-Every read of a shard comes through here. The scan gives each page of the content a digest, and pins the shard
-to them. From then on a page is checked before it is used, so what is parsed is what was scanned.
+Every read of a shard comes through here. The scan gives each page of the content a digest, which the shard
+keeps. From then on a page is checked before it is used, so what is parsed is what was scanned.
 """
 
 import io
@@ -54,8 +54,8 @@ class Content(io.RawIOBase):
         self._stream: BinaryIO | None = None
         self._streamed, self._peeked = 0, b""
         self._window_start, self._window = 0, b""
-        if shard.pin:
-            self.compression, self.hole = shard.pin.compression, shard.pin.hole
+        if shard.content:
+            self.compression, self.hole = shard.content.compression, shard.content.hole
         else:
             start = self._file.read(min(_LONGEST_MAGIC, shard.size))
             self.compression, self.hole = _compression_of(start, shard.path), 0
@@ -68,17 +68,17 @@ class Content(io.RawIOBase):
     @property
     def length(self) -> int | None:
         """None for a compressed shard that has not been scanned."""
-        if self._shard.pin:
-            return self._shard.pin.length
+        if self._shard.content:
+            return self._shard.content.length
         return None if self.compression else self._shard.size - self.hole
 
     def between(self, start: int, stop: int) -> bytes:
         """These bytes, or as many of them as there are."""
-        if not self._shard.pin:
+        if not self._shard.content:
             return self._unchecked(start, stop)
         first, last = page_start(start), page_start(stop + tuning.SHARD_PAGE_BYTES - 1)
         data = self._unchecked(first, last)
-        if not self._shard.pin.allows(first, page_digests(data, first)):
+        if not self._shard.content.allows(first, page_digests(data, first)):
             raise ShardChanged(self._shard.path)
         return data[start - first : stop - first]
 
@@ -168,14 +168,14 @@ class Content(io.RawIOBase):
         except (OSError, EOFError, lzma.LZMAError, pa.ArrowInvalid) as error:
             if is_storage_failure(error):
                 raise
-            if self._shard.pin:
+            if self._shard.content:
                 raise ShardChanged(self._shard.path) from error
             raise FileError(
                 f"is a damaged or truncated {self.compression} file ({error}). Replace it with a whole copy."
             ) from error
         self._streamed += len(data)
         # A hole counts half, since gzip shrinks NULs about a thousandfold.
-        expanded = 0 if self._shard.pin else self._streamed - self.hole // 2
+        expanded = 0 if self._shard.content else self._streamed - self.hole // 2
         if expanded > EXPANSION_ALLOWANCE and expanded > MAX_EXPANSION * self._file.tell():
             raise FileError(
                 f"expands to more than {MAX_EXPANSION} times its size, the limit for a compressed "
@@ -198,7 +198,7 @@ def open_stored(shard: Shard, files: Files) -> BinaryIO:
         file.close()
     # Another mount may number its files otherwise, so the digests have the last word.
     found = files.stat(shard.path)
-    if found and (shard.pin or (found.size, found.modified) == (shard.size, shard.modified)):
+    if found and (shard.content or (found.size, found.modified) == (shard.size, shard.modified)):
         with suppress(FileNotFoundError):
             return files.open(shard.path)
     raise ShardChanged(shard.path)

@@ -42,8 +42,8 @@ _ROTATED = (
 )
 
 
-class Pin(NamedTuple):
-    """What the scan found in a shard."""
+class ScannedContent(NamedTuple):
+    """A shard's content as the scan found it, against which every later read is checked."""
 
     compression: str | None
     hole: int  # the NULs before its content
@@ -55,18 +55,18 @@ class Pin(NamedTuple):
         return start, struct.pack(f"<{len(digests)}Q", *digests)
 
     def digests_between(self, start: int, stop: int) -> list[int]:
-        """Of the last run's pages, from the one that starts at `start`."""
+        """The digests of the last run's pages, from the page that starts at `start`."""
         _, found = _part_of(self.digests[-1], start, stop)
         return list(struct.unpack(f"<{len(found) // _DIGEST_BYTES}Q", found))
 
     def allows(self, start: int, digests: Sequence[int]) -> bool:
-        """Whether these pages are as they were scanned, as far as the pin has them."""
+        """Whether these pages are as they were scanned, as far as their digests are known."""
         read, stop = self.run(start, digests), start + len(digests) * tuning.SHARD_PAGE_BYTES
         known = (_part_of(run, start, stop) for run in self.digests)
         return all(_part_of(read, at, stop)[1].startswith(expected) for at, expected in known)
 
-    def narrowed(self, start: int, stop: int) -> "Pin":
-        """For the reader of one span, who also looks at both ends of the shard."""
+    def narrowed(self, start: int, stop: int) -> "ScannedContent":
+        """Only the digests that the reader of one span needs, which include both ends of the shard."""
         first, every = self.digests[0], self.digests[-1]
         ends = first, _part_of(every, self.length - 1, self.length)
         return self._replace(digests=(*ends, _part_of(every, start, stop)))
@@ -82,14 +82,14 @@ def _part_of(run: tuple[int, bytes], start: int, stop: int) -> tuple[int, bytes]
 class Shard(NamedTuple):
     path: str
     name: str  # relative to the source's folder, so that it does not depend on where the data lies
-    size: int  # as stored; once it is pinned, of its content
+    size: int  # as stored; once it is scanned, of its content
     modified: float
     etag: str = ""
     inode: int = 0
-    pin: Pin | None = None
+    content: ScannedContent | None = None
 
-    def pinned(self, pin: Pin) -> "Shard":
-        return self._replace(size=pin.length, pin=pin)
+    def with_content(self, content: ScannedContent) -> "Shard":
+        return self._replace(size=content.length, content=content)
 
 
 class Span(NamedTuple):

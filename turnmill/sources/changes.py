@@ -65,7 +65,7 @@ def require_matches(
 
 
 def is_unchanged(shard: Shard, record: ShardRecord) -> bool:
-    """A bucket's checksum settles it, where there is one. Else the time does."""
+    """Compares the sizes, and a bucket's checksums where there are any, or else the times."""
     if shard.etag and record.etag:
         return (shard.size, shard.etag) == (record.size, record.etag)
     return (shard.size, shard.modified) == (record.size, record.modified)
@@ -134,7 +134,7 @@ def some_of(names: Sequence[str]) -> str:
 
 
 def _renamed_sources(records: Sequence[ShardRecord], listing: Listing) -> list[str]:
-    """Where a committed shard now goes by another source, as when two unnamed sources change places."""
+    """The sources whose committed shards now belong to another, as when two unnamed ones change places."""
     listed = {(name, shard.path) for name, shards in listing.items() for shard in shards}
     committed = {(record.source, record.path) for record in records}
     orphans = {path: name for name, path in sorted(committed - listed)}

@@ -28,18 +28,18 @@ def heads_of(first_page: bytes) -> tuple[str, ...]:
 
 
 def head_among(heads: tuple[str, ...], length: int) -> str:
-    """The longest that lies within this many bytes."""
+    """The longest head that lies within this many bytes."""
     within = heads[: length.bit_length()]
     return within[-1] if within else ""
 
 
 def opening_of(first_page: bytes) -> str:
-    """Most edits leave a file's first two lines alone, and a new log has others, even below a header."""
+    """A digest of the first two lines. Most edits leave them alone, and a new log has others."""
     return xxhash.xxh3_64_hexdigest(b"\n".join(first_page.split(b"\n", 2)[:2]))
 
 
 def starts_with(content: Content, record: ShardRecord) -> bool:
-    """Finds out by reading, for content whose digests are not at hand."""
+    """Whether the content starts with what the record has read. It reads all of that to find out."""
     if record.head not in heads_of(content.between(0, tuning.SHARD_PAGE_BYTES)):
         return False
     digests, start = [], 0
@@ -59,12 +59,12 @@ def has_same_ends(content: Content, record: ShardRecord) -> bool:
 
 
 def known_row(followed: ShardRecord | None) -> tuple[int, int]:
-    """For `unfinished_tail`, in a file that has the same ends."""
+    """The offset and line at which a table's row is known to begin, in a file that has the same ends."""
     return (followed.read_to, followed.lines + 1) if followed and followed.ends_row else (0, 1)
 
 
 def starts_with_format_1(file: BinaryIO, record: ShardRecord) -> bool:
-    """Such a record has no head. Its checksum is of all the stored bytes, in larger chunks."""
+    """`starts_with` for a record of format 1, which has no head, and a checksum of all the stored bytes."""
     starts = range(0, record.size, _FORMAT_1_CHUNK_BYTES)
     chunks = (file.read(min(_FORMAT_1_CHUNK_BYTES, record.size - start)) for start in starts)
     return xxhash.xxh3_128_hexdigest(b"".join(map(xxhash.xxh3_128_digest, chunks))) == record.checksum

@@ -83,7 +83,7 @@ def _splits_row(before: OpenShard, now: OpenShard) -> bool:
 
 
 def _reading(opened: OpenShard) -> tuple[object, ...]:
-    """What must stay as it was. Other JSON records each find their own layout."""
+    """How a file is read, in all that must not change as it grows. JSON records find their own layouts."""
     layout, form = opened.layout, opened.format
     table = (form.dialect.delimiter, form.dialect.columns) if isinstance(form, Delimited) else None
     rows = (layout.id, layout.order) if layout.name == "rows" else None

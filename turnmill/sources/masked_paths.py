@@ -47,7 +47,7 @@ def with_hidden_shards(
 
 
 def with_hidden_names(block: Read, source: Source) -> Read:
-    """For what a rebuild reads, under names that were given before there was a mask."""
+    """Mask the shard names in a block that a rebuild reads, which may be older than the mask."""
     if not source.masks:
         return block
     key = "table" if isinstance(block, Rows) else "conversations"
@@ -65,7 +65,7 @@ def with_hidden_names(block: Read, source: Source) -> Read:
 
 
 def _hidden(paths: Iterable[tuple[str, str]], config: Config) -> dict[tuple[str, str], str]:
-    """By source and path. Those of a source that the config no longer lists stay as they are."""
+    """Each path as masked, by source and path. A source that the config no longer lists masks none."""
     hidden = {each: each[1] for each in paths}
     for source in config.sources:
         own = [each for each in hidden if each[0] == source.name]

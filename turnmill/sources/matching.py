@@ -47,7 +47,7 @@ class Match(NamedTuple):
 
 
 class Matching:
-    """Of one source's changed files. Records that are `in_place` still have their file, unchanged."""
+    """Matches one source's changed files to its records. Those `in_place` still have their file."""
 
     def __init__(
         self,
@@ -100,7 +100,7 @@ class Matching:
         # In a log that is rotated, a file that starts anew is a new log, unless all else is at rest.
         present = (each for each in rotated if each in self._in_place or each in self._scanned)
         others = [each for each in present if uncompressed_name(each) != uncompressed_name(path)]
-        return bool(self._scanned[path].pin.length and others) and all(map(self._is_at_rest, others))
+        return bool(self._scanned[path].content.length and others) and all(map(self._is_at_rest, others))
 
     def _is_at_rest(self, path: str) -> bool:
         record = self._recorded.get(path)
@@ -120,7 +120,7 @@ class Matching:
 
     def _find_copies(self) -> Iterator[str]:
         for path, shard in self._scanned.items():
-            for origin in origins(path) if shard.pin.length else ():
+            for origin in origins(path) if shard.content.length else ():
                 if other := self._scanned.get(origin):
                     if shard.record.head in other.heads and other.continuing(shard.record):
                         yield path
@@ -162,11 +162,11 @@ class Matching:
                     self._displaced.append(record)
 
     def _prefixes_in(self, shard: ScannedShard) -> dict[Prefix, Found]:
-        """Those that the file starts with, the longest first."""
+        """The committed prefixes that the file starts with, the longest first."""
         keys = (
             *shard.heads,
             f"size {shard.changed.shard.size}",
-            f"size {shard.pin.length}",
+            f"size {shard.content.length}",
             _family(shard.path),
         )
         groups = [group for key in keys for group in self._by_head.get(key, {}).values()]
@@ -283,7 +283,7 @@ def lost_by_overwriting(
     by_path = {shard.path: shard for shard in scanned}
     for record in matching.unheld():
         if shard := by_path.get(record.path):
-            is_lost = not (shard.pin.length and matching.is_edited(record))
+            is_lost = not (shard.content.length and matching.is_edited(record))
         else:
             is_lost = not ((found := files.stat(record.path)) and found.size)
         if is_lost:
@@ -316,7 +316,7 @@ def _new_content(match: Match, names: "_Names", source: Source, files: Files) ->
 
 
 class _Names:
-    """Rows and `on_clash` tell shards apart by name. So a shard keeps its name, and a new one takes none."""
+    """Gives each new shard a name that no other has, since utterances and `on_clash` go by those names."""
 
     def __init__(self, records: Sequence[ShardRecord], source: Source) -> None:
         self._source = source
@@ -333,7 +333,7 @@ class _Names:
 
 
 def _names_for(wanted: str, path: str, holders: Mapping[str, str]) -> Iterator[str]:
-    """Its name; then with the folders above it, if its namesake lies in another; and then numbered."""
+    """Names to try: the shard's own, then with the folders that tell it from a namesake, then numbered."""
     yield (name := wanted)
     if holders[name].endswith(f"/{name}") and holders[name] != path:
         for folder in reversed(path.split("/")[1 : -len(name.split("/"))]):

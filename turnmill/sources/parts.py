@@ -53,7 +53,7 @@ def plan_parts(
         for new in contents:
             record, tail = new.record, new.scanned.end.tail_text
             pieces += [(record, span) for span in _spans(new)]
-            if record.read_to < new.scanned.pin.length:
+            if record.read_to < new.scanned.content.length:
                 line = record.lines + 1
                 unfinished[record] = Reject(record.name, line, "unfinished line", _UNFINISHED, tail)
     return ReadPlan(tuple(shards), tuple(_packed(pieces, salt)), unfinished)
@@ -120,7 +120,9 @@ def _joined(spans: Iterable[Span]) -> Iterator[Span]:
     for _, group in groupby(spans, lambda span: span.shard.path):
         neighbours = list(group)
         (shard, start, _, line), stop = neighbours[0], neighbours[-1].stop
-        yield Span(shard._replace(pin=shard.pin and shard.pin.narrowed(start, stop)), start, stop, line)
+        yield Span(
+            shard._replace(content=shard.content and shard.content.narrowed(start, stop)), start, stop, line
+        )
 
 
 def _weight(span: Span) -> int:

@@ -22,7 +22,7 @@ from turnmill.reading import Shard, open_shard
 from turnmill.reading.content import Content, open_stored, page_digests, page_start
 from turnmill.reading.opening import SideFile
 from turnmill.reading.problems import FileError, blaming
-from turnmill.reading.shards import Pin, uncompressed_name
+from turnmill.reading.shards import ScannedContent, uncompressed_name
 from turnmill.sources.checksums import (
     checksum_of,
     has_same_ends,
@@ -70,7 +70,7 @@ class ShardEnd(NamedTuple):
 
 class ChunkScan(NamedTuple):
     chunk: Chunk
-    pin: Pin  # to the first page and to the chunk's; its `length` is where the chunk ends
+    content: ScannedContent  # the first page and the chunk's pages; `length` is where the chunk ends
     heads: tuple[str, ...] = ()
     opening: str = ""
     cuts: tuple[tuple[int, int], ...] = ()  # a few offsets after a line end, and the newlines so far
@@ -118,14 +118,14 @@ def _scan(chunk: Chunk, source: Source, files: Files) -> ChunkScan | None:
             followed = followed if followed and has_same_ends(content, followed) else None
             scan, ends = _digest(chunk, content, None if is_whole or stop >= shard.size else stop, followed)
         # Opening a small file costs more than scanning it, and whole lines of JSON need no closer look.
-        is_plain_json = ends in (b"", b"{\n") and scan.pin.length <= cut_bytes()
+        is_plain_json = ends in (b"", b"{\n") and scan.content.length <= cut_bytes()
         if scan.end and (chunk.changed.is_open or not is_plain_json):
-            return scan._replace(end=_end_of(chunk.changed, scan.pin, followed, source, files))
+            return scan._replace(end=_end_of(chunk.changed, scan.content, followed, source, files))
     except FileError as error:
         found = files.stat(shard.path)
         if not found or (found.size, found.modified) != (shard.size, shard.modified):
             raise ShardChanged(shard.path) from error
-        return None if chunk.start else ChunkScan(chunk, Pin(None, 0, 0, ()), damage=str(error))
+        return None if chunk.start else ChunkScan(chunk, ScannedContent(None, 0, 0, ()), damage=str(error))
     except OSError as error:
         raise ShardError(shard.path, f"cannot be read: {error.strerror or error}.") from error
     return scan
@@ -148,10 +148,10 @@ def _digest(
         if line_end := data.rfind(b"\n") + 1:
             cuts.append((offset + line_end, newlines))
         offset += len(data)
-    runs = Pin.run(0, page_digests(first_page, 0)), Pin.run(start, digests)
-    pin = Pin(content.compression, content.hole, offset, runs)
+    runs = ScannedContent.run(0, page_digests(first_page, 0)), ScannedContent.run(start, digests)
+    scanned = ScannedContent(content.compression, content.hole, offset, runs)
     end = ShardEnd() if stop is None else None
-    scan = ChunkScan(chunk, pin, heads, opening_of(first_page), tuple(cuts), newlines, end)
+    scan = ChunkScan(chunk, scanned, heads, opening_of(first_page), tuple(cuts), newlines, end)
     return scan, first_page[:1] + data[-1:]
 
 
@@ -162,17 +162,17 @@ def _starting_with(first_page: bytes, rest: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def _end_of(
-    changed: ChangedShard, pin: Pin, followed: ShardRecord | None, source: Source, files: Files
+    changed: ChangedShard, scanned: ScannedContent, followed: ShardRecord | None, source: Source, files: Files
 ) -> ShardEnd:
     try:
-        opened = open_shard(changed.shard.pinned(pin), source, files)
+        opened = open_shard(changed.shard.with_content(scanned), source, files)
     except ShardChanged:
         raise
     except ShardError:
         return ShardEnd()  # its reader says why, unless it proves to be a copy that is being made
     if opened and isinstance(opened.format, SideFile):
         return ShardEnd(is_stray=True)
-    if not opened or pin.compression:
+    if not opened or scanned.compression:
         return ShardEnd()
     how, tail, ends_row = opened.splitting, b"", False
     if how == "lines" or (how == "appended" and (changed.is_open or followed)):
@@ -187,6 +187,8 @@ def _end_of(
 
 
 class ScannedShard:
+    """A shard as the scans of all its chunks show it."""
+
     def __init__(self, chunks: Sequence[ChunkScan], files: Files) -> None:
         first, last = chunks[0], chunks[-1]
         self.changed, self._files = first.chunk.changed, files
@@ -200,16 +202,18 @@ class ScannedShard:
         for chunk in chunks:
             self.cuts += [(offset, self.newlines + newlines) for offset, newlines in chunk.cuts]
             self.newlines += chunk.newlines
-        self._start = first.pin.digests[-1][0] if first.pin.digests else 0  # past 0 in a followed log
-        digests = b"".join(chunk.pin.digests[-1][1] for chunk in chunks if chunk.pin.digests)
-        self.pin = last.pin._replace(digests=(*first.pin.digests[:1], (self._start, digests)))
-        self.shard = self.changed.shard.pinned(self.pin)
+        self._start = first.content.digests[-1][0] if first.content.digests else 0  # past 0 in a followed log
+        digests = b"".join(chunk.content.digests[-1][1] for chunk in chunks if chunk.content.digests)
+        self.content = last.content._replace(digests=(*first.content.digests[:1], (self._start, digests)))
+        self.shard = self.changed.shard.with_content(self.content)
         self._checksums: dict[int, tuple[str, str]] = {}
 
     @cached_property
     def record(self) -> ShardRecord:
-        """With all its whole records read."""
-        return self.record_to(self.pin.length - self.end.tail_size, self.newlines - self.end.tail_newlines)
+        """The shard's record once all its whole records are read."""
+        return self.record_to(
+            self.content.length - self.end.tail_size, self.newlines - self.end.tail_newlines
+        )
 
     def record_to(self, read_to: int, lines: int) -> ShardRecord:
         listed = self.changed.shard
@@ -226,20 +230,20 @@ class ScannedShard:
             checksum=checksum,
             read_to=read_to,
             lines=lines,
-            head=head_among(self.heads, read_to or self.pin.length),
+            head=head_among(self.heads, read_to or self.content.length),
             last_page=last_page,
             opening=self.opening,
             is_stray=self.end.is_stray,
-            ends_row=self.end.ends_row and read_to == self.pin.length - self.end.tail_size,
+            ends_row=self.end.ends_row and read_to == self.content.length - self.end.tail_size,
         )
 
     def continuing(self, record: ShardRecord) -> ShardRecord | None:
-        """If the content starts with what the record has read: the record, in offsets of this content."""
+        """The record in this content's offsets, or None unless the content starts with what it has read."""
         if not record.read_to or (record.is_stray and record.path == self.path):
             return record
         if record.head is None:
             return self._continuing_format_1(record)
-        if record.read_to > self.pin.length or record.head not in self.heads:
+        if record.read_to > self.content.length or record.head not in self.heads:
             return None
         if record.read_to > self._start:
             return record if self._checksums_to(record.read_to)[0] == record.checksum else None
@@ -247,41 +251,43 @@ class ScannedShard:
             return record if starts_with(content, record) else None
 
     def _checksums_to(self, length: int) -> tuple[str, str]:
-        """Of the first `length` bytes, and of their last page."""
+        """The checksum of the first `length` bytes, and that of their last page."""
         if length not in self._checksums:
             start = page_start(max(length - 1, 0))
-            last = self.pin.digests_between(start, length)
-            if 0 < length < self.pin.length:
+            last = self.content.digests_between(start, length)
+            if 0 < length < self.content.length:
                 with Content(self.shard, self._files) as content:
                     last = page_digests(content.between(start, length), start)
-            before, followed = self.pin.digests_between(self._start, start), self.changed.followed
+            before, followed = self.content.digests_between(self._start, start), self.changed.followed
             if self._start and followed:
                 before.append(int(followed.checksum, 16) - int(followed.last_page, 16))
             self._checksums[length] = checksum_of(before + last), checksum_of(last)
         return self._checksums[length]
 
     def _continuing_format_1(self, record: ShardRecord) -> ShardRecord | None:
-        if self.pin.compression and record.size == self.changed.shard.size:
+        if self.content.compression and record.size == self.changed.shard.size:
             with open_stored(self.shard, self._files) as file:
                 if starts_with_format_1(file, record):
                     return replace(record, read_to=self.record.read_to, lines=self.record.lines)
-        if record.size > self.pin.hole + self.pin.length:
+        if record.size > self.content.hole + self.content.length:
             return None
         # Format 1 counted a hole as content.
-        with_hole = self.shard.pinned(Pin(self.pin.compression, 0, self.pin.hole + self.pin.length, ()))
+        with_hole = self.shard.with_content(
+            ScannedContent(self.content.compression, 0, self.content.hole + self.content.length, ())
+        )
         with io.BufferedReader(Content(with_hole, self._files)) as file:
             is_same = starts_with_format_1(file, record)
-        return replace(record, read_to=max(record.read_to - self.pin.hole, 0)) if is_same else None
+        return replace(record, read_to=max(record.read_to - self.content.hole, 0)) if is_same else None
 
 
 def scanned_shards(scans: Iterable[ChunkScan], files: Files) -> list[ScannedShard]:
-    """In reading order."""
+    """The shards that these chunks make up, in reading order."""
     ordered = sorted(scans, key=lambda scan: (scan.chunk.number, scan.chunk.start))
     return [ScannedShard(list(own), files) for _, own in groupby(ordered, lambda scan: scan.chunk.number)]
 
 
 def _fit_together(chunks: Sequence[ChunkScan]) -> bool:
-    """Each chunk opened the file anew, and may have found another."""
-    starts, ends = [each.chunk.start for each in chunks], [each.pin.length for each in chunks]
+    """Whether the chunks are of one file. Each opened the path anew, and may have found another."""
+    starts, ends = [each.chunk.start for each in chunks], [each.content.length for each in chunks]
     has_one_head = len({each.heads for each in chunks}) == 1
     return has_one_head and starts == [0, *ends[:-1]] and chunks[-1].end is not None

@@ -31,7 +31,7 @@ class ShardFile:
         with Content(shard, files) as content:
             self.compression, self.hole, length = content.compression, content.hole, content.length
             if length is not None:
-                length = min(length, shard.size)  # less, to see a pinned shard as it was before it grew
+                length = min(length, shard.size)  # less, to see a scanned shard as it was before it grew
             self.shard = shard if length is None else shard._replace(size=length)
             start = content.between(0, HEAD_BYTES)[:length]
             self.is_small = length <= HEAD_BYTES if length is not None else len(start) < HEAD_BYTES

@@ -44,7 +44,10 @@ class _Arrival:
 
 
 class Arrivals:
-    """Times are the caller's own. A file's time may come from another clock, so it only shows a change."""
+    """Follows the files that differ from their commit, until each is safe to read.
+
+    Times are the caller's own. A file's time may come from another clock, so it only shows a change.
+    """
 
     def __init__(self, config: Config, files: Files, committed: Iterable[ShardRecord]) -> None:
         self._sources, self._settings, self._files = config.sources_by_name, config.watch, files
@@ -55,7 +58,7 @@ class Arrivals:
 
     @property
     def settling_seconds(self) -> float:
-        """After this long, a finished file of any format is ready."""
+        """The time after which a finished file of any format is ready."""
         return self._settings.settle_seconds * _TEXT_SETTLES
 
     def set_committed(self, committed: Iterable[ShardRecord]) -> None:
@@ -89,7 +92,7 @@ class Arrivals:
         }
 
     def listing(self, ready: Ready) -> Listing:
-        """For a commit: `ready`, and each other file that is still there as it was committed."""
+        """The listing for a commit: `ready`, and each other file that is still as it was committed."""
         listing: dict[str, list[Shard]] = {}
         for name in self._sources:
             if shards := [shard for key, shard in (self._unchanged | ready).items() if key[0] == name]:
@@ -103,7 +106,7 @@ class Arrivals:
         }
 
     def mark_offered(self, offered: Ready, now: float) -> None:
-        """These were committed or set aside, and are not offered again until there is more of them."""
+        """Note that these files were committed or set aside. None is offered again until it grows."""
         for key, shard in offered.items():
             if arrival := self._arrivals.get(key):
                 arrival.waiting_since, arrival.waits_for = now, None
@@ -201,7 +204,7 @@ def suspects(error: TurnmillError, ready: Ready, committed: Sequence[ShardRecord
 
 
 class PolledFiles(Files):
-    """For finding shards. A large folder in a bucket is listed whole only the first time.
+    """Lists a bucket in two requests a poll. A large folder is listed whole only the first time.
 
     After that a listing covers the end, where names that start with a time appear, and one page of the rest,
     each page in turn. The other objects are given as they were last seen.

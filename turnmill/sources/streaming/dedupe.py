@@ -34,26 +34,26 @@ def require_streamable(settings: Iterable[object]) -> None:
 
 
 def fingerprints(block: Episodes) -> tuple[dict[bytes, int], dict[int, str]]:
-    """The first row with each fingerprint, and the source of each row that repeats one."""
+    """The first turn with each fingerprint, and the source of each turn that repeats one."""
     require_streamable([block.origin, block.settings])
     if block.per_conversation("validation").any():
         raise UsageError(_WHOLE_SET_ONLY.format("a validation split", _LEAK))
     firsts: dict[bytes, int] = {}
-    rows = block.rows(Outcome.KEPT)
-    prints = zip(rows.tolist(), _packed(block, rows), strict=True)
-    return firsts, {row: block.source for row, each in prints if firsts.setdefault(each, row) != row}
+    turns = block.rows(Outcome.KEPT)
+    prints = zip(turns.tolist(), _packed(block, turns), strict=True)
+    return firsts, {turn: block.source for turn, each in prints if firsts.setdefault(each, turn) != turn}
 
 
 def without_duplicates(block: Episodes, duplicate_of: Mapping[int, str]) -> Episodes:
-    """`duplicate_of` has the source in which each duplicate row was seen before."""
+    """`duplicate_of` has the source in which each duplicate turn was seen before."""
     outcomes = block.per_turn("outcome").copy()
     outcomes[list(duplicate_of)] = Outcome.DUPLICATE
     named = [
-        duplicate_of.get(row, before) for row, before in enumerate(block.turns["duplicate_of"].to_pylist())
+        duplicate_of.get(turn, before) for turn, before in enumerate(block.turns["duplicate_of"].to_pylist())
     ]
     return block.with_outcomes(outcomes, pa.array(named, LABEL))
 
 
-def _packed(block: Episodes, rows: np.ndarray) -> Iterator[bytes]:
-    halves = np.stack([block.per_turn(name)[rows] for name in ("key", "check")], axis=1).astype("<u8")
+def _packed(block: Episodes, turns: np.ndarray) -> Iterator[bytes]:
+    halves = np.stack([block.per_turn(name)[turns] for name in ("key", "check")], axis=1).astype("<u8")
     return (each.tobytes() for each in halves)

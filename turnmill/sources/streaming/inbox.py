@@ -41,7 +41,7 @@ class Landed(NamedTuple):
 
 
 def named(messages: Sequence[Message], seconds: float) -> Landed:
-    """Names sort by time, and follow from the content so that a retry does no harm."""
+    """The messages as a shard. Its name sorts by time and follows from the content, so a retry is safe."""
     data = as_file(messages)
     stamp = time.strftime("%Y-%m-%d/%H%M%S", time.gmtime(seconds)) + f"{seconds % 1:.6f}"[2:]
     return Landed(f"{stamp}-{checksum(data)[:16]}.jsonl", data)

@@ -46,7 +46,7 @@ class UnusableError(Exception):
 
 
 def unusable(data: bytes, problem: str) -> Message:
-    """Its line keeps the bytes and the cause. It is no JSON, so that every reading counts it as a reject."""
+    """A message whose line keeps the bytes and the cause. It is no JSON, so it is read as a reject."""
     cause, kept = json.dumps(problem), json.dumps(data.decode(errors="surrogateescape"))
     return Message("unusable", f"unusable {cause} {kept}".encode()[: MAX_RECORD_BYTES - 1], problem=problem)
 
@@ -71,7 +71,7 @@ def read_messages(messages: Sequence[Message], source: Source) -> Iterator[Conve
 
 
 class MessageReader:
-    """Never raises on a message, since a stream would retry it for ever."""
+    """Tells what kind a message is. It never raises, since a stream would retry the message for ever."""
 
     def __init__(self, source: Source, release: Release) -> None:
         self._source, self._end = source, release.end
@@ -104,7 +104,7 @@ class MessageReader:
         )
 
     def _marker(self, record: Any, line: bytes) -> Message | None:
-        """An end that says nothing."""
+        """The record as an end marker, or None if it has text."""
         sample, fields = Sample([record], self._source), self._source.fields
         if any(map(sample.values, known_texts(sample))):
             return None
@@ -120,7 +120,7 @@ class MessageReader:
         return Message("marker", line, _conversation(record, ids), order, ends=True)
 
     def _layout(self, record: Any) -> tuple[Layout, Any]:
-        """With the record, or the first that the source's `reader` makes of it."""
+        """The layout and the record, or the first record that the source's `reader` makes of it."""
         try:
             records = [*converted(ValueBatch.numbered(_SHARD, [(1, record)]), self._source.reader).values()]
             layout, found = self._decision.attempts(records)[0]

@@ -23,7 +23,7 @@ _SCHEMA = """
 
 
 def encoded_size(message: Message) -> int:
-    """What it takes in a runner's state or shuffle. A short message takes four times its line."""
+    """The bytes that a message takes in a runner's state. A short one takes four times its line."""
     return len(pickle.dumps(message)) + _FRAME_BYTES
 
 
