@@ -96,8 +96,8 @@ def _totals(view: View) -> Answer:
     live = replace(view, with_retired=False)
     for each in live.scan(count, *columns, only=lambda record: record.split == "train"):
         totals.add(each)
-    answer: Answer = {"source": totals.rows("source"), "role": totals.rows("role")}
-    answer["fields"] = {name: totals.rows(FIELD_PREFIX + name) for name in kept}
+    answer: Answer = {"source": totals.by_value("source"), "role": totals.rows("role")}
+    answer["fields"] = {name: totals.by_value(FIELD_PREFIX + name) for name in kept}
     if settings.tokenizer and totals.use:
         answer["tokens"] = msgspec.to_builtins(totals.tokens())
         for use in answer["tokens"]["sources"].values() if settings.pack else ():

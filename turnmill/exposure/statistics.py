@@ -89,7 +89,7 @@ class Totals:
                 self.uncounted.add(name)
         self.columns = {name: own for name, own in self.columns.items() if name not in self.uncounted}
 
-    def entries(self, column: str) -> list[dict[str, Any]]:
+    def by_value(self, column: str) -> list[dict[str, Any]]:
         """A row for each value, the most shown first."""
         entries = (
             {"value": value, **dict(zip(AMOUNTS, amounts.tolist(), strict=False))}

@@ -65,11 +65,11 @@ class Facts:
 
     @cached_property
     def by_source(self) -> list[dict[str, Any]]:
-        return self.statistics.totals.rows("source")
+        return self.statistics.totals.by_value("source")
 
     @cached_property
     def by_role(self) -> list[dict[str, Any]]:
-        return self.statistics.totals.rows("role")
+        return self.statistics.totals.by_value("role")
 
     @cached_property
     def tokens(self) -> TokenSummary:

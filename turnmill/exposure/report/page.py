@@ -116,7 +116,7 @@ def breakdowns(facts: Facts) -> Iterator[tuple[str, list[dict[str, Any]] | None]
     totals = facts.statistics.totals
     for name in facts.catalog.kept[:_FIELDS]:
         column = FIELD_PREFIX + name
-        yield name, None if column in totals.uncounted else _with_rest(totals.rows(column), _VALUES)
+        yield name, None if column in totals.uncounted else _with_rest(totals.by_value(column), _VALUES)
 
 
 def overlap_examples(facts: Facts) -> list[list[dict[str, Any]]]:
