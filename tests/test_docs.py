@@ -29,8 +29,7 @@ import yaml
 
 from tests.training.samples import save_model, save_tokenizer
 from turnmill.config import Config, Source, load_config
-from turnmill.config.reading import Fields
-from turnmill.config.stream import PubSub, Watch
+from turnmill.config.source import Fields, PubSub, Watch
 from turnmill.pipelines.cli import app
 from turnmill.pipelines.commit import commit
 from turnmill.pipelines.runners import choose_runner

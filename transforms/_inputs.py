@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import apache_beam as beam
 from apache_beam.typehints.typehints import is_consistent_with
 
-from turnmill.cleaning.merge import merge_again
+from turnmill.cleaning.turns import merge_again
 from turnmill.config import Source
 from turnmill.config.steps import StepRecord
 from turnmill.core.blocks import Conversations, Turns

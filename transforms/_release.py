@@ -12,7 +12,7 @@ from apache_beam.transforms.userstate import BagStateSpec, ReadModifyWriteStateS
 from apache_beam.utils.timestamp import Timestamp
 
 from turnmill.config import Source
-from turnmill.config.stream import Release
+from turnmill.config.source import Release
 from turnmill.sources.streaming.messages import MessageReader, body_of
 from turnmill.sources.streaming.release import HeldState, released
 from turnmill.transforms._common import record_metrics

@@ -8,7 +8,7 @@ from apache_beam.coders import PickleCoder
 from apache_beam.transforms.userstate import BagStateSpec
 
 from turnmill.config import Source
-from turnmill.config.stream import Release
+from turnmill.config.source import Release
 from turnmill.core.blocks import Conversations
 from turnmill.sources.streaming.assembly import assemble_release, new_in, read_whole_messages, refused
 from turnmill.sources.streaming.messages import Message

@@ -3,7 +3,7 @@ import pytest
 from tests import reference
 from tests.building import block_of, chat, message_records, random_conversations
 from turnmill import episode_table
-from turnmill.cleaning.merge import merge_speaker_turns
+from turnmill.cleaning.turns import merge_speaker_turns
 from turnmill.config import EpisodeSettings, SplitSettings
 from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.outcomes import Outcome

@@ -7,8 +7,8 @@ import pytest
 
 from tests.building import block_of, build, read_rows, remove
 from turnmill.cleaning import gather
-from turnmill.cleaning.merge import merge_speaker_turns
 from turnmill.cleaning.steps import apply_steps
+from turnmill.cleaning.turns import merge_speaker_turns
 from turnmill.config import Config, EpisodeSettings, SplitSettings
 from turnmill.core.errors import UsageError
 from turnmill.core.marks import conversation_marks

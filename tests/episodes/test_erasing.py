@@ -1,8 +1,8 @@
 import pytest
 
 from tests.building import block_of, chat, message_records
-from turnmill.cleaning.merge import merge_speaker_turns
 from turnmill.cleaning.steps.python import FilterStep
+from turnmill.cleaning.turns import merge_speaker_turns
 from turnmill.config import EpisodeSettings, SplitSettings
 from turnmill.dataset.tables import encode_tables
 from turnmill.episodes.accumulate import accumulate_episodes

@@ -2,9 +2,8 @@ import pytest
 
 from tests import reference
 from tests.building import SPEAKERS, block_of, random_conversations
-from turnmill.cleaning.merge import merge_speaker_turns
-from turnmill.cleaning.steps.dicts import conversation_dicts
-from turnmill.cleaning.text import turn_texts
+from turnmill.cleaning.steps.python import conversation_dicts
+from turnmill.cleaning.turns import merge_speaker_turns, turn_texts
 from turnmill.episodes.formats import in_format
 
 

@@ -7,7 +7,7 @@ import pytest
 from tests.building import build, read_pairs, read_rejects
 from tests.streaming.helpers import message_source, pairs_of
 from turnmill.config import Source
-from turnmill.config.stream import Release
+from turnmill.config.source import Release
 from turnmill.core.errors import ShardError
 from turnmill.sources.streaming.assembly import assemble_release
 from turnmill.sources.streaming.messages import MessageReader

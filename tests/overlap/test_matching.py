@@ -9,7 +9,7 @@ import pytest
 
 from tests.building import block_of, chat, message_records
 from tests.overlap import brute
-from turnmill.cleaning.merge import merge_speaker_turns
+from turnmill.cleaning.turns import merge_speaker_turns
 from turnmill.cleaning.words import conversation_words, words_of
 from turnmill.config import EpisodeSettings, SplitSettings
 from turnmill.core.arrays import offsets_of

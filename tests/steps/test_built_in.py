@@ -16,7 +16,7 @@ from tests.building import (
 )
 from turnmill import transforms
 from turnmill.cleaning.steps import apply_steps
-from turnmill.cleaning.steps.dicts import conversation_dicts
+from turnmill.cleaning.steps.python import conversation_dicts
 from turnmill.config import Source
 from turnmill.core.errors import TurnmillError, UsageError
 from turnmill.reading import read_records

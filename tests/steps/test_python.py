@@ -20,9 +20,9 @@ from tests.building import (
     write_rows,
 )
 from turnmill import Exposure
-from turnmill.cleaning.merge import merge_speaker_turns
 from turnmill.cleaning.steps import apply_steps
-from turnmill.cleaning.steps.dicts import conversation_dicts
+from turnmill.cleaning.steps.python import conversation_dicts
+from turnmill.cleaning.turns import merge_speaker_turns
 from turnmill.config import Config, load_config
 from turnmill.core.errors import ShardError, UsageError
 from turnmill.dataset.blocks import load_block

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from tests.building import build
 from tests.reading.support import blocks_of
 from turnmill import episode_table
-from turnmill.cleaning.merge import merge_speaker_turns
+from turnmill.cleaning.turns import merge_speaker_turns
 from turnmill.config import EpisodeSettings, Source, SplitSettings
 from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.packing import TokenRows, row_count, with_rows

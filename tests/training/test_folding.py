@@ -21,7 +21,7 @@ from tests.training.samples import (
     write_records,
 )
 from turnmill import episode_table, open_dataset
-from turnmill.cleaning.merge import merge_speaker_turns
+from turnmill.cleaning.turns import merge_speaker_turns
 from turnmill.config import EpisodeSettings, Source, SplitSettings
 from turnmill.core.blocks import with_columns
 from turnmill.core.errors import TurnmillError, UsageError

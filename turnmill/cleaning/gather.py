@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.cleaning.merge import continues_reply, continues_turn, keep_turns, merge_speaker_turns
 from turnmill.cleaning.row_rules import MAY_BE_LATE, RowStatus, SortedRows, ledger_of_dropped, row_statuses
+from turnmill.cleaning.turns import continues_reply, continues_turn, keep_turns, merge_speaker_turns
 from turnmill.config import Source
 from turnmill.core import tuning
 from turnmill.core.arrays import (

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.cleaning.text import turn_texts
+from turnmill.cleaning.turns import turn_texts
 from turnmill.core.arrays import (
     Flags,
     Hashes,

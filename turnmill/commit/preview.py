@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from turnmill.cleaning.gather import gather_alone
-from turnmill.cleaning.merge import keep_turns
 from turnmill.cleaning.steps import apply_on_read, apply_steps
-from turnmill.cleaning.text import turn_texts
+from turnmill.cleaning.turns import keep_turns, turn_texts
 from turnmill.commit.source_checks import describe_yield
 from turnmill.config import Config, Fields, Reading, Source
 from turnmill.core.arrays import values

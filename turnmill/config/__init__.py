@@ -2,8 +2,7 @@
 
 from turnmill.config.job import BatchSettings, Config, EpisodeSettings, ExposureSettings, SplitSettings
 from turnmill.config.loading import config_for_paths, is_config_path, load_config
-from turnmill.config.reading import Fields, Reading
-from turnmill.config.source import Source
+from turnmill.config.source import Fields, Reading, Source
 
 __all__ = [
     "BatchSettings",

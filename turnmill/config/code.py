@@ -1,24 +1,112 @@
-"""Users' own functions as settings: named as FILE:FUNCTION or MODULE:FUNCTION, or given as they are."""
+"""Users' own functions as settings: finding their code, telling when it changes, and running it on workers.
 
+A function is named as FILE:FUNCTION or MODULE:FUNCTION, or is given as it is. A file travels with the modules
+beside it that it imports. Its checksum covers only the code that the function can reach.
+"""
+
+import ast
+import builtins
 import importlib
+import importlib.util
 import inspect
 import posixpath
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import cloudpickle
 import msgspec
 import xxhash
 from pydantic_core import core_schema
 
-from turnmill.config.neighbours import CodeFile, PrivatePackage, with_neighbours
-from turnmill.config.reachable import imported_names, reachable_code
 from turnmill.core.errors import UsageError
 from turnmill.storage.files import Files, absolute
+
+
+class CodeFile(NamedTuple):
+    module: str  # as the user's code imports it
+    path: str
+    text: str
+
+    @property
+    def package(self) -> str:
+        return self.module if self.path.endswith("/__init__.py") else self.module.rpartition(".")[0]
+
+
+def with_neighbours(path: str) -> tuple[CodeFile, ...]:
+    """The file comes first."""
+    folder, name = posixpath.split(path)
+    found: dict[str, CodeFile] = {}
+    waiting = [(name.removesuffix(".py"), path)]
+    while waiting:
+        module, path = waiting.pop()
+        if module not in found:
+            try:
+                found[module] = file = CodeFile(
+                    module, path, importlib.util.decode_source(Files().read(path))
+                )
+                names = imported_names(file.text, file.package)
+            except (SyntaxError, UnicodeError) as error:
+                raise ValueError(f"{path} is not valid Python: {error}") from error
+            waiting += _files_of(names, folder)
+    return tuple(found.values())
+
+
+def _files_of(modules: Sequence[str], folder: str) -> Iterator[tuple[str, str]]:
+    for module in modules:
+        if module.partition(".")[0] not in (*sys.stdlib_module_names, "turnmill"):
+            stem = posixpath.join(folder, *module.split("."))
+            if path := next(filter(Files().stat, (f"{stem}/__init__.py", f"{stem}.py")), None):
+                yield module, path
+
+
+class PrivatePackage:
+    """Runs the copies as modules of a package of their own.
+
+    So a user's `utils.py` neither hides an installed module nor is hidden by one, or by another step's.
+    """
+
+    def __init__(self, name: str, files: Sequence[CodeFile]) -> None:
+        self._name, self._main = name, f"{name}.{files[0].module.replace('.', '_')}"
+        self._files = {self._main: files[0]} | {f"{name}.{each.module}": each for each in files[1:]}
+        self._neighbours = {each.module.partition(".")[0] for each in files[1:]}
+
+    def run(self) -> ModuleType:
+        """The module of the first file."""
+        sys.meta_path.insert(0, self)
+        return importlib.import_module(self._main)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        file = self._files.get(name)
+        if file is None and not any(each.startswith(f"{name}.") for each in self._files):
+            return None
+        return ModuleSpec(name, self, is_package=not file or file.package == file.module)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        if file := self._files.get(module.__name__):  # a folder need have no __init__.py
+            vars(module).update(
+                __file__=file.path, __builtins__=vars(builtins) | {"__import__": self._import}
+            )
+            exec(compile(file.text, file.path, "exec"), vars(module))
+
+    def _import(
+        self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> ModuleType:
+        top = name.partition(".")[0]
+        if level or top not in self._neighbours:
+            return __import__(name, globals, locals, fromlist, level)
+        module = __import__(f"{self._name}.{name}", globals, locals, fromlist)
+        return module if fromlist else sys.modules[f"{self._name}.{top}"]
+
 
 _loading = threading.Lock()
 
@@ -152,3 +240,54 @@ def _loaded(name: str, files: tuple[CodeFile, ...], pickled: bytes) -> Any:
     if not callable(function := getattr(module, short := name.rpartition(":")[2], None)):
         raise UsageError(f"{path} has no function {short}.")
     return function
+
+
+def reachable_code(text: str, name: str) -> str:
+    """The file's top-level statements, less the functions, classes and imports that `name` never uses."""
+    statements = [each for each in ast.parse(text).body if not _is_inert(each)]
+    needed = {each for each in statements if not _defined_names(each)}
+    while True:
+        used = {name} | {node.id for each in needed for node in ast.walk(each) if isinstance(node, ast.Name)}
+        if not (more := {each for each in statements if _defined_names(each) & used} - needed):
+            break
+        needed |= more
+    lines = text.split("\n")
+    return "\n".join(
+        line
+        for each in statements
+        if each in needed
+        for line in lines[(*_decorators(each), each)[0].lineno - 1 : each.end_lineno]
+    )
+
+
+def imported_names(text: str, package: str = "") -> list[str]:
+    """All that its imports may load as modules: `from a.b import c` gives a, a.b and a.b.c."""
+    paths, folders = [], package.split(".") if package else []
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Import):
+            paths += [alias.name.split(".") for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            start = folders[: len(folders) + 1 - node.level] if node.level else []
+            start += node.module.split(".") if node.module else []
+            paths += [[*start, alias.name] for alias in node.names]
+    return sorted({".".join(path[: end + 1]) for path in paths for end in range(len(path))})
+
+
+def _defined_names(statement: ast.stmt) -> set[str]:
+    """Empty for a statement that may do more than give names, and so always counts."""
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef) and not statement.decorator_list:
+        return {statement.name}
+    if isinstance(statement, ast.Import | ast.ImportFrom):
+        return {(alias.asname or alias.name).partition(".")[0] for alias in statement.names} - {"*"}
+    return set()
+
+
+def _decorators(statement: ast.stmt) -> list[ast.stmt]:
+    return getattr(statement, "decorator_list", [])
+
+
+def _is_inert(statement: ast.stmt) -> bool:
+    """A docstring, or the block that runs only when the file is a script."""
+    if isinstance(statement, ast.If):
+        return ast.unparse(statement.test) == "__name__ == '__main__'"
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)

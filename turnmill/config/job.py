@@ -9,9 +9,8 @@ from pydantic import Field, model_validator
 
 from turnmill.config.base import Names, Settings
 from turnmill.config.overlap import OverlapSettings, ProtectedSets, Similarity
-from turnmill.config.source import Source
+from turnmill.config.source import Source, Watch
 from turnmill.config.steps import Steps
-from turnmill.config.stream import Watch
 from turnmill.core.errors import UsageError
 from turnmill.storage.files import is_remote
 

@@ -1,4 +1,4 @@
-"""One source: where its shards are, and how to read them."""
+"""One source: where its shards or messages are, and how its records are read."""
 
 import json
 import os
@@ -10,13 +10,120 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
-from turnmill.config.base import Names
+from turnmill.config.base import Names, Settings
 from turnmill.config.code import Function
 from turnmill.config.private_names import hidden_labels, hidden_paths
-from turnmill.config.reading import Reading
 from turnmill.config.steps import Steps, StepSettings
-from turnmill.config.stream import PubSub, for_messages
 from turnmill.storage.files import Files, absolute
+
+LayoutName = Literal["turns", "rows", "tree", "transcript", "pairs", "text"]
+History = Literal["context", "targets"]
+Dates = Literal["day_first", "month_first", "time_of_day"]
+
+# `[]` says that there is no such field, as it does for `id`.
+_NameOrNone = Annotated[str, BeforeValidator(lambda given: "" if given in ([], ()) else given)]
+
+
+class Fields(Settings):
+    """Names of fields in the records. Dots reach into objects."""
+
+    records: str | None = None
+    id: Names | None = None
+    turns: str | None = None
+    speaker: _NameOrNone | None = None
+    person: str | None = None  # beside a role, what tells two people of that role apart
+    text: str | None = None
+    order: Names | None = None  # two where date and time have a column each
+    parent: str | None = None
+    message_id: str | None = None
+    replies: str | None = None
+    context: Names | None = None
+    continuation: str | None = None
+    system: str | None = None
+    opening: str | None = None  # a first turn that stands beside the list of the others
+    reasoning: str | None = None
+    label: _NameOrNone | None = None
+
+    def names(self) -> list[str]:
+        """Every field that is named."""
+        given = self.model_dump(exclude_none=True).values()
+        return [name for each in given for name in ([each] if isinstance(each, str) else each) if name]
+
+
+class Reading(Settings):
+    preset: str | None = None
+    layout: Literal["auto", LayoutName] = "auto"
+    fields: Fields = Fields()
+    dates: Dates | None = None
+    history: History | None = None  # what the replies that a logged request resends are
+    fill_down: bool = False  # a row without an id belongs to the conversation above it
+    ignore: Names = ()  # fields that are only metadata, whatever their names suggest
+
+    def as_typed(self) -> dict[str, Any]:
+        """The settings that are not defaults, as a person would write them."""
+        settings = self.model_dump(mode="json", exclude_defaults=True)
+        fields = {
+            name: value[0] if isinstance(value, list) and len(value) == 1 else value or []
+            for name, value in settings.get("fields", {}).items()
+        }
+        return settings | ({"fields": fields} if fields else {})
+
+
+# One message must never stop a stream, and two that tie in order are read as they would be in one file.
+_FIXED_FOR_MESSAGES = {"max_rejected": 1.0, "on_clash": "keep_both", "encoding": "utf-8"}
+
+
+class Release(Settings):
+    """When the utterances of a conversation are let go."""
+
+    end: dict[str, bool | str] = Field(default={"end": True})
+    # A count from 1 cannot be told from a count from 0 whose first turn is delayed.
+    first_order: int = Field(default=0, ge=0, le=1)
+    idle_seconds: float = Field(default=600, gt=0)
+    # Pub/Sub sends a lost message again after ten seconds, unless the subscription says otherwise.
+    grace_seconds: float = Field(default=15, ge=0)
+
+
+class PubSub(Release):
+    """A subscription whose messages land as shards in the source's folder."""
+
+    subscription: str
+    writers: int = Field(default=4, ge=1, le=1000)
+
+    @field_validator("subscription")
+    @classmethod
+    def _is_full_name(cls, name: str) -> str:
+        if not re.fullmatch(r"projects/[a-z][-a-z0-9:.]*[a-z0-9]/subscriptions/[A-Za-z][-\w.~+%]*", name):
+            raise ValueError(
+                f"should read projects/PROJECT/subscriptions/NAME, not {name!r:.80}. "
+                "A topic keeps no messages, so create a subscription to it."
+            )
+        return name
+
+
+class Watch(Settings):
+    """How `turnmill watch` paces itself."""
+
+    poll_seconds: float | None = Field(default=None, gt=0)
+    settle_seconds: float = Field(default=1, ge=0)
+    patience_seconds: float = Field(default=30, ge=0)
+    refresh_seconds: float = Field(default=60, gt=0)
+
+
+def for_messages(source: dict[str, Any]) -> dict[str, Any]:
+    """The settings of a Pub/Sub source, with those that follow from that. Raises ValueError."""
+    for name, fixed in _FIXED_FOR_MESSAGES.items():
+        if source.get(name) not in (None, fixed):
+            raise ValueError(f"with pubsub, {name} is always {fixed}. Leave it out.")
+    path = source.get("path") or ""
+    paths = path if isinstance(path, list | tuple) else [path]
+    if len(paths) > 1 or re.search(r"[*?]", str(paths[0])):
+        raise ValueError(
+            "with pubsub, path is the one folder where messages land. Give it without a pattern."
+        )
+    pubsub = source["pubsub"]
+    named = {"subscription": pubsub} if isinstance(pubsub, str) else pubsub
+    return source | _FIXED_FOR_MESSAGES | {"pubsub": named}
 
 
 def _definitions(given: Any, info: ValidationInfo) -> str:

@@ -15,11 +15,11 @@ from turnmill.core.errors import UsageError
 # A step's module is imported when a config names it.
 STEPS = {
     "mask": "turnmill.cleaning.steps.mask:MaskStep",
-    "replace": "turnmill.cleaning.steps.replace:ReplaceStep",
-    "drop": "turnmill.cleaning.steps.drop:DropStep",
-    "only": "turnmill.cleaning.steps.drop:OnlyStep",
-    "no_loss": "turnmill.cleaning.steps.no_loss:NoLossStep",
-    "system_prompt": "turnmill.cleaning.steps.system_prompt:SystemPromptStep",
+    "replace": "turnmill.cleaning.steps.built_in:ReplaceStep",
+    "drop": "turnmill.cleaning.steps.built_in:DropStep",
+    "only": "turnmill.cleaning.steps.built_in:OnlyStep",
+    "no_loss": "turnmill.cleaning.steps.built_in:NoLossStep",
+    "system_prompt": "turnmill.cleaning.steps.built_in:SystemPromptStep",
     "python": "turnmill.cleaning.steps.python:PythonStep",
 }
 

@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from turnmill.cleaning.gather import gather_alone
-from turnmill.cleaning.merge import merge_speaker_turns
-from turnmill.cleaning.text import turn_texts
+from turnmill.cleaning.turns import merge_speaker_turns, turn_texts
 from turnmill.cleaning.words import BYTES_AT_ONCE, Ragged, words_of
 from turnmill.config import Source
 from turnmill.core.arrays import offsets_of, run_sums, slices_by_weight, string_offsets

@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from turnmill.cleaning.merge import trim_turns
-from turnmill.cleaning.text import turn_texts
+from turnmill.cleaning.turns import trim_turns, turn_texts
 from turnmill.config import EpisodeSettings, SplitSettings
 from turnmill.core.arrays import Hashes, Ints, string_offsets, values, whole
 from turnmill.core.blocks import Conversations, Earlier, Turns, table_of, with_columns

@@ -7,15 +7,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.cleaning.text import turn_texts
+from turnmill.cleaning.turns import turn_texts
 from turnmill.core.arrays import Ints, offsets_of, slices_by_weight, values, whole
 from turnmill.core.blocks import FIELD_PREFIX, LABEL, Kind, labels, with_columns, without_unused_labels
 from turnmill.core.errors import UsageError
 from turnmill.episodes.block import TOOL_COLUMNS, Episodes, tools_of
 from turnmill.episodes.chat import message_lists, message_table, prompt_rows
 from turnmill.episodes.outcomes import Outcome
-from turnmill.episodes.transcript import Transcript
-from turnmill.episodes.views import plain_table
+from turnmill.episodes.views import Transcript, plain_table
 from turnmill.episodes.windows import Windows
 
 # The stored columns, beside the fields, that `EpisodeColumns.of` reads.

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from turnmill.cleaning.gather import HAS_PARTED_REPLIES
-from turnmill.cleaning.merge import (
+from turnmill.cleaning.turns import (
     continues_reply,
     continues_turn,
     is_said,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from turnmill.cleaning.text import turn_texts
+from turnmill.cleaning.turns import turn_texts
 from turnmill.cleaning.words import WORD_COLUMNS
 from turnmill.core.arrays import values
 from turnmill.core.blocks import Role

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from turnmill.cleaning.masking.kinds import KindName
 from turnmill.cleaning.masking.masker import Masker, placeholder
-from turnmill.cleaning.text import turn_texts
+from turnmill.cleaning.turns import turn_texts
 from turnmill.core import tuning
 from turnmill.core.arrays import Ints, values, whole
 from turnmill.core.blocks import Role

@@ -7,7 +7,7 @@ from enum import StrEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from turnmill.cleaning.text import turn_texts
+from turnmill.cleaning.turns import turn_texts
 from turnmill.core.arrays import Ints
 from turnmill.core.blocks import Role
 from turnmill.core.hashes import is_among

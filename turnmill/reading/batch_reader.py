@@ -15,9 +15,8 @@ from turnmill.reading.detection.decision import Attempt, Decision, attempt
 from turnmill.reading.formats.batches import Batch, ValueBatch
 from turnmill.reading.layouts.building import Conversation, Item, blocks_of
 from turnmill.reading.layouts.columns import NeedsPythonError, read_columns
-from turnmill.reading.layouts.grouping import filled_down, group_rows
 from turnmill.reading.layouts.layout import Layout
-from turnmill.reading.layouts.rows import rows_of_columns, rows_of_items
+from turnmill.reading.layouts.rows import filled_down, group_rows, rows_of_columns, rows_of_items
 from turnmill.reading.layouts.trees import read_linked_rows
 from turnmill.reading.presets.applying import is_of_whole_file
 from turnmill.reading.problems import FileError, LeftOut, MismatchError, Reason, RecordError

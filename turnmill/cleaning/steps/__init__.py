@@ -1,4 +1,4 @@
-"""Steps drop or rewrite conversations before episodes are made of them. Each has a file of its own."""
+"""Steps drop or rewrite conversations before episodes are made of them."""
 
 from turnmill.cleaning.steps.step import Step, StepOutput, apply_on_read, apply_steps, step_records
 

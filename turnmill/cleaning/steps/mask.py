@@ -16,9 +16,9 @@ from turnmill.cleaning.masking.kinds import DETECTORS, KindName
 from turnmill.cleaning.masking.masker import Masker
 from turnmill.cleaning.masking.rejects import mask_rejects
 from turnmill.cleaning.masking.tables import mask_table
-from turnmill.cleaning.steps.conditions import Pattern
+from turnmill.cleaning.steps.built_in import Pattern
 from turnmill.cleaning.steps.step import Read, Step, StepOutput
-from turnmill.cleaning.text import turn_texts
+from turnmill.cleaning.turns import turn_texts
 from turnmill.config.code import Function, describe_failure
 from turnmill.core.blocks import Conversations, Rows, Turns
 from turnmill.core.errors import ShardError, TurnmillError

@@ -1,18 +1,31 @@
-"""A user's own function as a step."""
+"""A user's own function as a step, and the dicts that it takes and returns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
-from turnmill.cleaning.steps.dicts import conversation_dicts, require_conversation, with_dicts
 from turnmill.cleaning.steps.step import Step, StepOutput
-from turnmill.cleaning.text import turn_texts
+from turnmill.cleaning.turns import turn_texts
 from turnmill.config.code import Function, describe_failure
-from turnmill.core.blocks import Turns
+from turnmill.core.blocks import (
+    FIELD_PREFIX,
+    LABEL,
+    TURN_SCHEMA,
+    Kind,
+    Role,
+    Turns,
+    labels,
+    table_of,
+    with_columns,
+)
 from turnmill.core.errors import ShardError
 from turnmill.core.ledger import FILTERED_OUT
+from turnmill.core.originals import ORIGINAL_PREFIX
 from turnmill.core.terminal import excerpt
 
 
@@ -70,3 +83,119 @@ class FilterStep(PythonStep):
 
     def reason(self, name: str) -> str:
         return FILTERED_OUT
+
+
+Conversation = dict[str, Any]
+
+_ROLES = {role.name.lower(): role.value for role in Role}
+# The keys that a turn has only where they apply, and the column of each.
+_OPTIONAL = {"name": "name", "reasoning": "reasoning", "tool_call_id": "call_id"}
+
+
+class _ToolCall(msgspec.Struct):
+    name: str
+    arguments: Any = {}
+    id: str | None = None
+
+
+class _MaskedValue(str):
+    """A field's value after `mask`. The hash of the original goes with it, to whichever turn it ends in."""
+
+    original: int
+
+
+def conversation_dicts(block: Turns, texts: pa.Array | None = None) -> Iterator[Conversation]:
+    """docs/steps.md lists their keys. `texts` stand in for the turns' own."""
+    columns = {name: block.turns[FIELD_PREFIX + name] for name in block.fields} | {
+        "speaker": block.turns["speaker"],
+        "role": labels(block.per_turn("role"), list(_ROLES)),
+        "text": block.turns["text"] if texts is None else texts,
+    }
+    turns = pa.table({name: each.cast(pa.string()) for name, each in columns.items()}).to_pylist()
+    for name, column in _original_columns(block).items():
+        for row, digest in _present(block.turns[column]):
+            turns[row][name] = _MaskedValue(turns[row][name])
+            turns[row][name].original = digest
+    for key, column in _OPTIONAL.items():
+        for row, value in _present(block.turns[column]) if key not in block.fields else ():
+            turns[row][key] = value
+    for row, calls in _present(block.turns["calls"]):
+        turns[row]["tool_calls"] = msgspec.json.decode(calls)
+    for row in np.flatnonzero(block.per_turn("masked")).tolist():
+        turns[row]["loss"] = False
+    for row in np.flatnonzero(block.per_turn("committed")).tolist():
+        turns[row]["committed"] = True
+    heads = block.conversations.select(["id", "source", "kind"]).to_pylist()
+    for row, tools in _present(block.conversations["tools"]):
+        heads[row]["tools"] = msgspec.json.decode(tools)
+    for head, (start, stop) in zip(heads, pairwise(block.offsets), strict=True):
+        yield head | {"kind": Kind(head["kind"]).name.lower(), "turns": turns[start:stop]}
+
+
+def require_conversation(given: Any) -> None:
+    """Raises ValueError with what a function returned in place of a conversation."""
+    if not isinstance(given, dict) or not isinstance(given.get("turns"), list):
+        raise ValueError(f"{given!r:.60}, and should return the conversation's dict, or None to drop it")
+    for turn in given["turns"]:
+        if not isinstance(turn, dict) or not isinstance(turn.get("text"), str):
+            raise ValueError("a turn that is not a dict with a `text`, which must be a string")
+        if turn.get("role", "unknown") not in _ROLES:
+            raise ValueError(f"the role {turn['role']!r:.40}. The roles are: {', '.join(_ROLES)}")
+        turn["text"].encode()  # a lone surrogate is a ValueError too
+        if turn.get("tool_calls"):
+            try:
+                _calls(turn)
+            except (msgspec.ValidationError, TypeError) as error:
+                raise ValueError(
+                    f"`tool_calls` that are not a list of names and arguments: {error}"
+                ) from error
+
+
+def with_dicts(block: Turns, conversations: Sequence[Conversation]) -> Turns:
+    """The block with these in place of its own conversations, one for each."""
+    turns = [turn for conversation in conversations for turn in conversation["turns"]]
+
+    def strings(key: str, dicts: Sequence[dict[str, Any]] = turns) -> pa.Array:
+        return pa.array([None if each.get(key) is None else str(each[key]) for each in dicts], pa.string())
+
+    columns = {
+        "speaker": strings("speaker"),
+        "role": [_ROLES[turn.get("role", "unknown")] for turn in turns],
+        "text": [turn["text"] for turn in turns],
+        "calls": [_calls(turn) if turn.get("tool_calls") else None for turn in turns],
+        "masked": [None if turn.get("loss", True) else True for turn in turns],
+        "committed": [turn.get("committed") for turn in turns],
+        **{column: strings(key) for key, column in _OPTIONAL.items() if key not in block.fields},
+        **{FIELD_PREFIX + name: strings(name).cast(LABEL) for name in block.fields},
+    }
+    for name, column in _original_columns(block).items():
+        columns[column] = pa.array([getattr(turn.get(name), "original", None) for turn in turns], pa.uint64())
+    heads = with_columns(
+        block.conversations,
+        id=strings("id", conversations),
+        size=pa.array([len(each["turns"]) for each in conversations], pa.int32()),
+        tools=pa.array(
+            [_json(each["tools"]) if each.get("tools") else None for each in conversations], pa.string()
+        ),
+    )
+    return replace(block, conversations=heads, turns=table_of(TURN_SCHEMA, columns, len(turns)))
+
+
+def _original_columns(block: Turns) -> dict[str, str]:
+    """By field. One that has the name of a turn's own key is not in the dicts."""
+    shown = (name for name in block.fields if name not in ("speaker", "role", "text"))
+    columns = {name: ORIGINAL_PREFIX + FIELD_PREFIX + name for name in shown}
+    return {name: column for name, column in columns.items() if column in block.turns.column_names}
+
+
+def _present(column: pa.ChunkedArray) -> Iterator[tuple[int, Any]]:
+    return zip(np.flatnonzero(column.is_valid()).tolist(), column.drop_null().to_pylist(), strict=True)
+
+
+def _calls(turn: dict[str, Any]) -> str:
+    calls = msgspec.convert(turn["tool_calls"], list[_ToolCall])
+    return _json([{"id": each.id, "name": each.name, "arguments": each.arguments} for each in calls])
+
+
+def _json(value: Any) -> str:
+    return msgspec.json.encode(value).decode()

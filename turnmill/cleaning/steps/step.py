@@ -9,8 +9,7 @@ from typing import ClassVar, NamedTuple, TypeVar, cast
 import numpy as np
 import pyarrow as pa
 
-from turnmill.cleaning.merge import merge_again, merge_speaker_turns
-from turnmill.cleaning.text import turn_texts
+from turnmill.cleaning.turns import merge_again, merge_speaker_turns, turn_texts
 from turnmill.config.steps import StepRecord, StepSettings
 from turnmill.core.arrays import Flags, Ints, run_sums, whole
 from turnmill.core.blocks import Conversations, Rows, Turns

@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from turnmill.cleaning.gather import earlier_states, gather_alone
-from turnmill.cleaning.merge import merge_speaker_turns
-from turnmill.cleaning.text import turn_texts
+from turnmill.cleaning.turns import merge_speaker_turns, turn_texts
 from turnmill.config import EpisodeSettings, Source
 from turnmill.core.arrays import Flags, Hashes, Ints, Records, offsets_of, run_sums, values
 from turnmill.core.blocks import Earlier, Rows, Turns, with_columns

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from turnmill.cleaning.text import turn_texts
+from turnmill.cleaning.turns import turn_texts
 from turnmill.config import ExposureSettings
 from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.folder import Store

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from turnmill.config.reading import Dates
+from turnmill.config.source import Dates
 from turnmill.core.arrays import Ints
 from turnmill.reading import names
 from turnmill.reading.detection.messages import has_speaker, known_texts, usual_texts, with_message_fields
 from turnmill.reading.detection.sample import Sample, choices, is_scalar
 from turnmill.reading.layouts import order
-from turnmill.reading.layouts.grouping import filled_down
 from turnmill.reading.layouts.layout import Layout
+from turnmill.reading.layouts.rows import filled_down
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import AmbiguityError
 from turnmill.reading.values import Path, as_key, at, dotted, is_prose

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from typing import Any, Self
 
 from turnmill.config import Fields, Reading, Source
-from turnmill.config.reading import Dates, History, LayoutName
+from turnmill.config.source import Dates, History, LayoutName
 from turnmill.core.blocks import Role
 from turnmill.reading import names
 from turnmill.reading.layouts.flags import is_flag

@@ -6,7 +6,7 @@ exception is a log that shows that it lacks those requests. There, history is th
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from turnmill.config.reading import History
+from turnmill.config.source import History
 from turnmill.reading.presets.preset import Message, Request
 from turnmill.reading.presets.shared.api_messages import text_in
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import msgspec
 
 from turnmill.config import Source
-from turnmill.config.stream import Release
+from turnmill.config.source import Release
 from turnmill.core.errors import TurnmillError
 from turnmill.dataset.folder import checksum
 from turnmill.sources.streaming.messages import Message, MessageReader, as_file

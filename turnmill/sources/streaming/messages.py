@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import pyarrow as pa
 
 from turnmill.config import Source
-from turnmill.config.stream import Release
+from turnmill.config.source import Release
 from turnmill.core.blocks import Conversations, Rows
 from turnmill.core.limits import MAX_RECORD_BYTES
 from turnmill.reading import Shard

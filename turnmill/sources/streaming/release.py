@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from turnmill.config.stream import Release
+from turnmill.config.source import Release
 from turnmill.core.limits import MAX_UTTERANCES
 from turnmill.sources.streaming.messages import Message
 
