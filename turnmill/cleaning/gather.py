@@ -211,7 +211,7 @@ def gather_alone(rows: Rows, source: Source) -> Conversations:
 
 
 def _without_split_turns(block: Conversations, is_old: Flags) -> Conversations:
-    """A late row may fall within an old turn, whose first part is then no longer as it was committed."""
+    """The block in which no part of an old turn counts as committed, if a late row falls within that turn."""
     committed = block.per_turn("committed").copy()
     if committed[is_old].all():
         return block

@@ -93,7 +93,7 @@ class SortedRows:
 
 
 def row_statuses(rows: SortedRows, with_media: Hashes, source: Source, is_stream: bool) -> NDArray[np.int8]:
-    """Committed rows get the status that they had, unless media or midnight came since.
+    """The `RowStatus` of each row. A committed one keeps its own, unless media or midnight came since.
 
     No one conversation may stop a stream, so there the rows that would fail a run are rejected.
     """
@@ -135,7 +135,7 @@ def ledger_of_dropped(dropped: pa.Table) -> Ledger:
 
 
 def count_of_row_reject(reject: Reject) -> Count | None:
-    """The count that has it, if it is one that `ledger_of_dropped` gives."""
+    """The count that includes a reject, if the reject is one that `ledger_of_dropped` gives."""
     given = (status for status, why in _REASONS.items() if why == (reject.reason, reject.detail))
     return next((_COUNTS[status] for status in given), None)
 
@@ -165,13 +165,13 @@ def _repeats(rows: SortedRows, source: Source) -> Ints:
 
 
 def _of_exchanges(table: pa.Table, *roles: Role) -> Flags:
-    """Only these rows have a role and no speaker."""
+    """The rows of these roles that came from a record with both prompt and reply, and so name no speaker."""
     found: Flags = np.isin(values(table["role"]), roles) & values(table["speaker"].is_null())
     return found
 
 
 def _restated_prompts(rows: SortedRows) -> Ints:
-    """Each exchange of a session may state the system prompt again."""
+    """The system prompts that only repeat the one before, as each exchange of a session may."""
     places = np.flatnonzero(_of_exchanges(rows.table, Role.SYSTEM)[rows.rows])
     if not len(places):
         return places
@@ -179,7 +179,7 @@ def _restated_prompts(rows: SortedRows) -> Ints:
 
 
 def _refuse_clashes(tied: pa.Table, group: Ints, digest: Hashes) -> None:
-    """Rows may tie within a shard, and other shards may repeat them. Anything else is ambiguous."""
+    """Refuse rows of one id and order that differ between shards. Within one shard, they may differ."""
     in_all = _most_distinct(group, np.zeros_like(group), digest)
     clashing = np.unique(group)[in_all > _most_distinct(group, label_codes(tied["shard"])[0], digest)]
     if not len(clashing):
@@ -227,7 +227,7 @@ def _overnight(rows: SortedRows, judged: Flags) -> Ints:
 
 
 def _refuse_midnight(rows: SortedRows, overnight: Ints) -> None:
-    """Blames the last row to arrive, whose shard is not committed yet."""
+    """Stop the run, and blame the last of these rows to arrive, whose shard is not committed yet."""
     (row,) = rows.described(overnight[-1:]).to_pylist()
     raise ShardError(
         row["shard"],

@@ -36,7 +36,7 @@ def merge_speaker_turns(block: Conversations) -> Turns:
 
 
 def merge_again(block: Turns) -> Turns:
-    """Bring back the rules on turns, after something has changed them."""
+    """Trim and merge turns that were counted already, after something has changed them."""
     return _merge(block, is_counted=True)
 
 
@@ -134,7 +134,7 @@ def _folded(column: pa.ChunkedArray) -> Ints:
 
 
 def _joined(turns: pa.Table, opens: Flags) -> pa.Table:
-    """One row for each run, which takes what it does not join from its first utterance."""
+    """One turn for each run, which takes what it does not join from its first utterance."""
     offsets = run_offsets(opens)
     rest = turns.drop_columns(["text", "reasoning", "calls", "committed"])
     return with_columns(

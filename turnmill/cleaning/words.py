@@ -68,7 +68,7 @@ class Ragged(NamedTuple):
         return Ragged(self.hashes[ranges(self.offsets[texts], sizes)], offsets_of(sizes))
 
     def joined(self, offsets: Ints) -> "Ragged":
-        """With each of these ranges of texts as one text."""
+        """The same hashes, with each of these ranges of texts as one text."""
         return Ragged(self.hashes, self.offsets[offsets])
 
 
@@ -80,7 +80,7 @@ class Words(NamedTuple):
     is_system: Flags
 
     def spoken(self) -> Ragged:
-        """Each conversation's, less its system prompts."""
+        """The words of each conversation, less those of its system prompts."""
         if not self.is_system.any():
             return self.turns.joined(self.offsets)
         said = ~self.is_system

@@ -40,7 +40,7 @@ class CodeFile(NamedTuple):
 
 
 def with_neighbours(path: str) -> tuple[CodeFile, ...]:
-    """The file comes first."""
+    """The file at this path, and then the modules beside it that it imports, directly or not."""
     folder, name = posixpath.split(path)
     found: dict[str, CodeFile] = {}
     waiting = [(name.removesuffix(".py"), path)]
@@ -67,9 +67,9 @@ def _files_of(modules: Sequence[str], folder: str) -> Iterator[tuple[str, str]]:
 
 
 class PrivatePackage:
-    """Runs the copies as modules of a package of their own.
+    """Runs copies of a user's files as the modules of a package of their own.
 
-    So a user's `utils.py` neither hides an installed module nor is hidden by one, or by another step's.
+    In that way a user's `utils.py` neither hides an installed module nor is hidden by another.
     """
 
     def __init__(self, name: str, files: Sequence[CodeFile]) -> None:
@@ -113,7 +113,7 @@ _loading = threading.Lock()
 
 @dataclass(frozen=True)
 class Function:
-    """It holds its code, so it reaches every worker inside the job. One that a dataset names holds none."""
+    """A user's function with its code, which so reaches every worker. One read from a dataset has no code."""
 
     name: str  # FILE:FUNCTION, without the folder
     checksum: str  # of the code that it can reach
@@ -184,7 +184,7 @@ def _named(place: str, name: str, folder: str) -> Function:
 
 
 def _of_callable(function: Callable[..., Any]) -> Function:
-    """What it was bound to counts as its code: a partial's arguments, a closure, an object's fields."""
+    """A callable's checksum also covers its bound values: a partial's arguments, a closure, or fields."""
     inner = function.func if isinstance(function, partial) else function
     inner = inner if inspect.isroutine(inner) or inspect.isclass(inner) else type(inner)
     if hasattr(function, "get_source"):  # Beam's wrapper of a function that was given as text
@@ -261,7 +261,7 @@ def reachable_code(text: str, name: str) -> str:
 
 
 def imported_names(text: str, package: str = "") -> list[str]:
-    """All that its imports may load as modules: `from a.b import c` gives a, a.b and a.b.c."""
+    """The modules that a file's imports may load: `from a.b import c` gives a, a.b and a.b.c."""
     paths, folders = [], package.split(".") if package else []
     for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.Import):
@@ -274,7 +274,7 @@ def imported_names(text: str, package: str = "") -> list[str]:
 
 
 def _defined_names(statement: ast.stmt) -> set[str]:
-    """Empty for a statement that may do more than give names, and so always counts."""
+    """The names that a statement defines. Empty if it may do more than that, so that it always counts."""
     if isinstance(statement, ast.FunctionDef | ast.ClassDef) and not statement.decorator_list:
         return {statement.name}
     if isinstance(statement, ast.Import | ast.ImportFrom):
@@ -287,7 +287,7 @@ def _decorators(statement: ast.stmt) -> list[ast.stmt]:
 
 
 def _is_inert(statement: ast.stmt) -> bool:
-    """A docstring, or the block that runs only when the file is a script."""
+    """Whether a statement is a docstring, or the block that runs only when the file is a script."""
     if isinstance(statement, ast.If):
         return ast.unparse(statement.test) == "__name__ == '__main__'"
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)

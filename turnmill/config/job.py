@@ -22,7 +22,7 @@ OWN_COLUMNS = (
 
 
 def require_distinct_columns(sources: Iterable[Source]) -> None:
-    """Kept fields become columns, and SQL engines compare their names without case."""
+    """Refuse a kept field whose column would clash with another. SQL engines compare names without case."""
     spellings: dict[str, str] = {}
     for source in sources:
         for name in source.keep:
@@ -143,7 +143,7 @@ class Config(Settings):
         ]
 
     def recorded(self) -> dict[str, Any]:
-        """For dataset.json. Beam's options may hold credentials, and the folder's place shapes nothing."""
+        """The settings for dataset.json, without `beam`, which may hold credentials, `watch` and `output`."""
         settings = self.model_dump(mode="json", exclude={"beam", "watch", "output"})
         return settings | {"sources": [source.recorded() for source in self.sources]}
 

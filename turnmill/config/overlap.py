@@ -17,7 +17,7 @@ _NOT_FOR_SETS = ("keep", "tools", "steps", "split", "max_rejected", "max_convers
 
 
 def _as_sources(given: Any) -> Any:
-    """A set may be just its path, and a single one needs no list."""
+    """The protected sets as a list of settings. A set may be just its path, and one needs no list."""
     listed = given if isinstance(given, list | tuple) else [given]
     sets = [{"path": each} if isinstance(each, str | os.PathLike) else each for each in listed]
     return [
@@ -29,7 +29,7 @@ def _as_sources(given: Any) -> Any:
 
 
 def _checked(sets: tuple[Source, ...]) -> tuple[Source, ...]:
-    """Many benchmarks are a `test.jsonl`, so those of one name are numbered."""
+    """The protected sets, with numbers for those of one name, since many benchmarks are a `test.jsonl`."""
     named: dict[str, Source] = {}
     for each in sets:
         if unused := [key for key in _NOT_FOR_SETS if getattr(each, key) != Source.model_fields[key].default]:

@@ -150,7 +150,7 @@ Tools = Annotated[str, BeforeValidator(_definitions)]
 
 
 class Source(Reading):
-    """Its own `layout` and `fields` guide the decision. `readings` are taken as decided."""
+    """A source's settings. `layout` and `fields` guide detection, and `readings` skip it."""
 
     path: Names = Field(min_length=1)
     name: str = ""
@@ -212,12 +212,12 @@ class Source(Reading):
 
     @property
     def wanted(self) -> tuple[str, ...]:
-        """The fields that its own settings need beside the turns."""
+        """The fields that the source's own settings need beside the turns."""
         return tuple(dict.fromkeys((*self.keep, *(name for step in self.steps for name in step.fields))))
 
     @property
     def decided(self) -> tuple[Reading, ...]:
-        """How its records are read. It is no setting: a dataset stores it apart, and it may grow."""
+        """How the records were found to be read. This is no setting, since later shards may add to it."""
         return self._decided
 
     def with_decision(self, readings: Iterable[Reading]) -> Self:
@@ -226,7 +226,7 @@ class Source(Reading):
         return source
 
     def anchored(self, base: str) -> Self:
-        """With absolute paths, where relative ones start at `base`."""
+        """The source with absolute paths, where relative ones start at `base`."""
         return self.model_copy(update={"path": tuple(absolute(path, base) for path in self.path)})
 
     def under(self, shared_steps: Iterable[StepSettings]) -> Self:
@@ -239,11 +239,11 @@ class Source(Reading):
         return source
 
     def hidden_paths(self, paths: Sequence[str]) -> list[str]:
-        """Its files' paths or names, as the output may hold them."""
+        """Paths or names of the source's files, as the output may hold them."""
         return hidden_paths(paths, partial(self._masked, True)) if self.masks else list(paths)
 
     def recorded(self, **dump_options: Any) -> dict[str, Any]:
-        """Its settings, as the output may hold them."""
+        """The source's settings, as the output may hold them."""
         hide = partial(hidden_labels, mask=partial(self._masked, False))
         hidden = {
             "path": tuple(self.hidden_paths(self.path)),

@@ -41,12 +41,12 @@ class StepSettings(Settings):
 
     @property
     def label(self) -> str:
-        """The name under which its drops are counted."""
+        """The name under which the step's drops are counted."""
         return self.name or self.KIND
 
     @property
     def fields(self) -> tuple[str, ...]:
-        """The fields of a record that it reads, which need not be kept."""
+        """The fields of a record that the step reads, which need not be kept."""
         return ()
 
     def masked(self, labels: Sequence[str], are_file_names: bool) -> Sequence[str]:
@@ -59,7 +59,7 @@ class StepSettings(Settings):
         return xxhash.xxh3_64_hexdigest(msgspec.json.encode([self.KIND, settings], order="sorted"))
 
     def as_typed(self) -> dict[str, Any]:
-        """As a config would give it."""
+        """The step as a config would give it."""
         settings = self.model_dump(mode="json", exclude={"name"}, exclude_defaults=True, by_alias=True)
         settings |= {key: value.typed for key, value in self if isinstance(value, Function)}
         typed = {self.KIND: settings[self.VALUE] if self.VALUE and [*settings] == [self.VALUE] else settings}

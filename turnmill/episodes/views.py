@@ -14,16 +14,16 @@ from turnmill.episodes.windows import Windows
 VIEW = pa.string_view()
 
 
-def take_views(strings: pa.Array, rows: NDArray[Any]) -> pa.Array:
-    """`strings.take(rows)`, which Arrow does not have for views."""
+def take_views(strings: pa.Array, indices: NDArray[Any]) -> pa.Array:
+    """`strings.take(indices)`, which Arrow does not have for views."""
     _, views, *texts = strings.buffers()
-    taken = np.frombuffer(views, "V16", len(strings), strings.offset * 16).take(rows)
-    validity = strings.is_valid().take(rows).buffers()[1] if strings.null_count else None
-    return pa.Array.from_buffers(VIEW, len(rows), [validity, pa.py_buffer(taken), *texts])
+    taken = np.frombuffer(views, "V16", len(strings), strings.offset * 16).take(indices)
+    validity = strings.is_valid().take(indices).buffers()[1] if strings.null_count else None
+    return pa.Array.from_buffers(VIEW, len(indices), [validity, pa.py_buffer(taken), *texts])
 
 
 def plain_table(tables: Sequence[pa.Table], order: Ints | None = None) -> pa.Table:
-    """The rows of the tables, in this order, with ordinary strings for their views and dictionaries."""
+    """The tables end to end, in this order, with ordinary strings for their views and dictionaries."""
     return pa.table(
         {name: _plain([whole(each[name]) for each in tables], order) for name in tables[0].column_names}
     )
@@ -69,9 +69,9 @@ class Transcript(NamedTuple):
     def of(cls, texts: pa.Array) -> "Transcript":
         return cls(pc.binary_replace_slice(texts, _PAST_THE_END, _PAST_THE_END, "\n"))
 
-    def take(self, rows: Ints) -> pa.Array:
+    def take(self, indices: Ints) -> pa.Array:
         """Some of the texts, as views."""
-        return self._slices(rows, rows + 1)
+        return self._slices(indices, indices + 1)
 
     def contexts(self, windows: Windows) -> pa.Array:
         """The contexts, null where there is none. Unbroken ones are views, and take no memory."""

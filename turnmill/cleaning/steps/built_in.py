@@ -24,7 +24,7 @@ RoleName = Literal["user", "assistant", "system", "tool"]
 
 
 def _spellings(given: Any) -> Any:
-    """Fields are text, and YAML has read `true` or `5` as something that files write in several ways."""
+    """The texts that a value of `where` matches. Files write `true` or `5` in several ways."""
     if isinstance(given, list | tuple):
         return [spelling for each in given for spelling in _spellings(each)]
     if isinstance(given, bool):
@@ -86,7 +86,7 @@ def has_role(block: Turns, role: RoleName | None) -> Flags:
 
 
 def _matching_turns(block: Turns, pattern: str) -> Flags:
-    """The text is also tried alone, so that ^ and $ mean its ends beside reasoning and tool calls too."""
+    """The turns with a match. The text is also tried without reasoning and calls, for the sake of ^ and $."""
     found = matching(block.turns["text"], pattern)
     if any(block.turns[name].null_count < len(found) for name in ("reasoning", "calls")):
         return found | matching(turn_texts(block.turns), pattern)

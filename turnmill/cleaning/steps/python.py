@@ -30,7 +30,7 @@ from turnmill.core.terminal import excerpt
 
 
 class PythonStep(Step):
-    """The function takes a conversation, and returns it, changed or not, or None to drop it."""
+    """A user's function that takes a conversation, and returns it, changed or not, or None to drop it."""
 
     KIND, VALUE = "python", "function"
 
@@ -105,7 +105,7 @@ class _MaskedValue(str):
 
 
 def conversation_dicts(block: Turns, texts: pa.Array | None = None) -> Iterator[Conversation]:
-    """docs/steps.md lists their keys. `texts` stand in for the turns' own."""
+    """A dict for each conversation, as docs/steps.md describes it. `texts` replace the turns' own."""
     columns = {name: block.turns[FIELD_PREFIX + name] for name in block.fields} | {
         "speaker": block.turns["speaker"],
         "role": labels(block.per_turn("role"), list(_ROLES)),
@@ -113,21 +113,21 @@ def conversation_dicts(block: Turns, texts: pa.Array | None = None) -> Iterator[
     }
     turns = pa.table({name: each.cast(pa.string()) for name, each in columns.items()}).to_pylist()
     for name, column in _original_columns(block).items():
-        for row, digest in _present(block.turns[column]):
-            turns[row][name] = _MaskedValue(turns[row][name])
-            turns[row][name].original = digest
+        for index, digest in _present(block.turns[column]):
+            turns[index][name] = _MaskedValue(turns[index][name])
+            turns[index][name].original = digest
     for key, column in _OPTIONAL.items():
-        for row, value in _present(block.turns[column]) if key not in block.fields else ():
-            turns[row][key] = value
-    for row, calls in _present(block.turns["calls"]):
-        turns[row]["tool_calls"] = msgspec.json.decode(calls)
-    for row in np.flatnonzero(block.per_turn("masked")).tolist():
-        turns[row]["loss"] = False
-    for row in np.flatnonzero(block.per_turn("committed")).tolist():
-        turns[row]["committed"] = True
+        for index, value in _present(block.turns[column]) if key not in block.fields else ():
+            turns[index][key] = value
+    for index, calls in _present(block.turns["calls"]):
+        turns[index]["tool_calls"] = msgspec.json.decode(calls)
+    for index in np.flatnonzero(block.per_turn("masked")).tolist():
+        turns[index]["loss"] = False
+    for index in np.flatnonzero(block.per_turn("committed")).tolist():
+        turns[index]["committed"] = True
     heads = block.conversations.select(["id", "source", "kind"]).to_pylist()
-    for row, tools in _present(block.conversations["tools"]):
-        heads[row]["tools"] = msgspec.json.decode(tools)
+    for index, tools in _present(block.conversations["tools"]):
+        heads[index]["tools"] = msgspec.json.decode(tools)
     for head, (start, stop) in zip(heads, pairwise(block.offsets), strict=True):
         yield head | {"kind": Kind(head["kind"]).name.lower(), "turns": turns[start:stop]}
 
@@ -182,7 +182,7 @@ def with_dicts(block: Turns, conversations: Sequence[Conversation]) -> Turns:
 
 
 def _original_columns(block: Turns) -> dict[str, str]:
-    """By field. One that has the name of a turn's own key is not in the dicts."""
+    """For each masked field that the dicts show, the column with the hashes of its original values."""
     shown = (name for name in block.fields if name not in ("speaker", "role", "text"))
     columns = {name: ORIGINAL_PREFIX + FIELD_PREFIX + name for name in shown}
     return {name: column for name, column in columns.items() if column in block.turns.column_names}

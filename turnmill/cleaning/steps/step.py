@@ -28,13 +28,13 @@ class StepOutput(NamedTuple):
 
 
 class Step(StepSettings):
-    """A subclass has its settings as fields, and a line in `turnmill.config.steps.STEPS`."""
+    """The base of all steps. Each has its settings as fields, and a line in `turnmill.config.steps.STEPS`."""
 
     WRITES_TEXT: ClassVar[bool] = True  # so a later mask must look at all of it again
 
     @abstractmethod
     def apply(self, block: Turns) -> StepOutput:
-        """It may change any text, and add or remove turns. They are trimmed and merged again after it."""
+        """Change any text, or add or remove turns. The turns are trimmed and merged again afterwards."""
 
     def on_read(self, block: Read) -> Read:
         """For a step that hides text. Ordered rows and rejects are stored before `apply` could see them."""
@@ -80,7 +80,7 @@ def apply_steps(block: Conversations, steps: Sequence[StepSettings], is_own: boo
 def step_records(
     steps: Iterable[StepSettings], is_own: bool = False, earlier: Sequence[StepRecord] = ()
 ) -> tuple[StepRecord, ...]:
-    """A step that has the name of an earlier one gets a number."""
+    """What a dataset records of these steps. One that has the name of an earlier step gets a number."""
     names, records = {record.name for record in earlier}, []
     for step in steps:
         numbered = (f"{step.label} {number}" if number > 1 else step.label for number in count(1))
@@ -119,7 +119,7 @@ def _turns_without_loss(block: Turns) -> Ints:
 
 
 def _rejects(dropped: Turns, heads: pa.Table, reason: str) -> list[Reject]:
-    """They hold no text. The hashes of their turns let a lookup by text find them."""
+    """The rejects of dropped conversations. They hold no text, but hashes by which a lookup finds them."""
     if not len(dropped):
         return []
     hashes, offsets = text_digests(turn_texts(dropped.turns)).astype(">u8"), dropped.offsets.tolist()
@@ -141,7 +141,7 @@ def _rejects(dropped: Turns, heads: pa.Table, reason: str) -> list[Reject]:
 
 
 def _with_families_hashed(block: Turns) -> Turns:
-    """A family is often the text of a first turn, which a step may be about to rewrite."""
+    """The block with a hash for each family, which is often a first turn that a step may rewrite."""
     family = whole(block.conversations["family"])
     if family.null_count == len(family):
         return block
