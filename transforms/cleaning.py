@@ -10,7 +10,7 @@ from turnmill.transforms.steps import ApplySteps, as_function
 
 
 class Mask(ApplySteps):
-    """Hides private data: `Mask()`, or with `kinds`, `patterns`, and a `python` function of a text."""
+    """Hides private data: `Mask()`, or with `kinds`, `patterns`, `style`, `allow` and a `python` function."""
 
     def __init__(self, *, python: Callable[[str], str] | str | None = None, **settings: Any) -> None:
         super().__init__([{"mask": settings | {"python": python and as_function(python)}}])

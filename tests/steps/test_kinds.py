@@ -1,6 +1,10 @@
 """What each built-in kind finds, and what it spares."""
 # ruff: noqa: RUF001
 
+import html
+import json
+from urllib.parse import quote
+
 import pyarrow as pa
 import pytest
 
@@ -17,9 +21,13 @@ PRIVATE = {
     "|+44 20 7946 0958|+44 (0)20 7946 0958|020 7946 0958|01632960123|+33 1 23 45 67 89|01.23.45.67.89"
     "|0049 30 1234567|+91 98765 43210|03-1234-5678|０９０-１２３４-５６７８|13812345678",
     "CARD": "4111111111111111|4111 1111 1111 1111|5555-5555-5555-4444|3782 822463 10005|378282246310005"
-    "|6011\xa01111\xa01111\xa01117|2223003122003222|6205 5000 0000 0000 004|4111.1111.1111.1111",
+    "|6011\xa01111\xa01111\xa01117|2223003122003222|6205 5000 0000 0000 004|4111.1111.1111.1111"
+    "|2200000000000004|8171999927660000|9792020000000001|6759 0000 0000|501800000009|62000000000000000"
+    "|6200 0000 0000 0000 05|1354 10014 004955",
     "IP": "203.0.113.7|10.0.0.1|8.8.8.8|2001:db8::7334|2001:0db8:85a3:0000:0000:8a2e:0370:7334|fe80::1",
     "SECRET": f"sk-{BODY}|sk-proj-{BODY}_x-1|sk_live_{BODY}|ghp_{BODY}|hf_{BODY}|xoxb-1234-{BODY}|AIza{BODY}"
+    f"|xai-{BODY}|ABSK{BODY}+/{BODY}==|bedrock-api-key-{BODY}|lsv2_pt_{BODY}_0a1b|dapi{'0a1b' * 8}-2"
+    f"|GOCSPX-{BODY}|1//0{BODY}"
     f"|AKIAIOSFODNN7EXAMPLE|eyJ{BODY}.eyJ{BODY}.{BODY}|{PEM}|{PEM}\n-----END RSA PRIVATE KEY-----",
 }
 SPARED = [
@@ -35,6 +43,12 @@ SPARED = [
     "sk-learn-is-a-library-for-python, hf_hub_download_with_retries, token = tokenizer.encode(text1)",
     "My password is wrong. password: ${DB_PASSWORD1}, the secret is patience, 37.7749295, +37.77492951",
     "I called about order 1234567890. Call me on 2024-05-01. The phone costs 1299.9900. 10 20 30 40 50",
+    'PWD=/home/app, the --password option, input("Password: ").strip("x")',
+    "password = sha256(text), id -u a:b",
+    "connect(password=password), password: $DB_PASS1, Password: ******",
+    "password: 'string', **Password:** none",
+    "docker run -u 1000:1000 x, curl -u $USER:$TOKEN, xai-grok-is-a-model-by-them, dapibus, ABSKILLS",
+    r"x\n@app.route, 100%25 sure, R&amp;D, a%20b, 812345678901234562, 171455940012346, ?q=125+250+10",
 ]
 
 
@@ -61,6 +75,53 @@ def test_each_form_is_found_wherever_it_stands(kind):
     ] == []
 
 
+ENCODINGS = {
+    "url": lambda text: quote(text, safe=""),
+    "url twice": lambda text: quote(quote(text, safe="")),
+    "json": lambda text: json.dumps(text)[1:-1].replace("@", r"\u0040").replace("+", r"\u002B"),
+    "json twice": lambda text: json.dumps(json.dumps(text)[1:-1].replace("-", r"\u002d"))[1:-1],
+    "html": lambda text: html.escape(text).replace("@", "&#64;").replace("+", "&#x2B;").replace(" ", "&#32;"),
+}
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_each_form_is_found_in_each_encoding_and_the_rest_keeps_its_spelling(encoding):
+    encode = ENCODINGS[encoding]
+    found = [(kind, value) for kind, values in PRIVATE.items() for value in values.split("|")]
+    before, after = encode('Zoë "said"\n'), encode(", 1 < 2")
+    texts = pa.array([before + encode(value) + after for _, value in found])
+    assert Masker()(texts).to_pylist() == [f"{before}<{kind}>{after}" for kind, _ in found]
+    assert masked(encode('密码: "Hunter22"')) == encode('密码: "') + "<SECRET>" + encode('"')
+
+
+@pytest.mark.parametrize("kind", PRIVATE)
+def test_a_fake_is_of_its_kind_and_is_not_faked_again(kind):
+    faker, values = Masker(style="fake"), pa.array(PRIVATE[kind].split("|"))
+    fakes = faker(values)
+    assert set(Masker()(fakes).to_pylist()) == {f"<{kind}>"}
+    assert faker(fakes) == fakes
+    assert set(fakes.to_pylist()) & set(values.to_pylist()) <= {"203.0.113.7"}
+
+
+def test_equal_values_have_one_fake_and_others_have_their_own():
+    faker = Masker(patterns={"ORDER": r"A-\d+", "CODE": "[A-Z]{5}"}, style="fake")
+    for spellings in (
+        ["Ann@shop.example", "ann%40shop.example"],
+        ["+44 20 7946 0111", "020 7946 0111"],
+        ["4111 1111 1111 1111", "4111111111111111"],
+    ):
+        assert len(set(faker(pa.array(spellings)).to_pylist())) == 1
+    for form in ("u{}@shop.example", "020 7946 0{}", "sk-" + BODY + "{}", "A-{}"):
+        fakes = faker(pa.array([form.format(number) for number in range(100, 200)]))
+        assert (len(set(fakes.to_pylist())), faker(fakes)) == (100, fakes)
+
+
+def test_allowed_values_stay_however_they_are_spelled():
+    masker = Masker(patterns={"ORDER": r"A-\d+"}, allow=("help@shop.example", "+1 800 555 0199", "A-0"))
+    kept = "Help@shop.example help%40shop.example, (800) 555-0199, A-0"
+    assert masked(f"{kept} myhelp@shop.example A-01", masker) == f"{kept} <EMAIL> <ORDER>"
+
+
 @pytest.mark.parametrize("text", SPARED)
 def test_dates_times_prices_versions_sums_and_uuids_are_spared(text):
     assert masked(text) == text
@@ -77,6 +138,33 @@ def test_dates_times_prices_versions_sums_and_uuids_are_spared(text):
         (f"Authorization: Bearer {BODY}", "Authorization: Bearer <SECRET>"),
         (f'API_KEY="{BODY}" and my password is hunter2.', 'API_KEY="<SECRET>" and my password is <SECRET>.'),
         ("您的新密码是：4&7j#L9请保存", "您的新密码是：<SECRET>请保存"),
+        ("020 7946 0149 12 High Street", "<PHONE> 12 High Street"),
+        ("+44 20 7946 0148 1400 is a good time", "<PHONE> 1400 is a good time"),
+        ("?card=4111+1111+1111+1111&to=a+b@example.com", "?card=<CARD>&to=<EMAIL>"),
+        ("LIKE '%4012888888881881%', card 7000000000000005", "LIKE '%<CARD>%', card <CARD>"),
+        ("db://app:s3%40c%2Fret@db.example.com", "db://app:<SECRET>@db.example.com"),
+        ("**Password:** Hunter22a, **password**: Hunter22", "**Password:** <SECRET>, **password**: <SECRET>"),
+        (
+            "<b>Password:</b> Hunter22<br>(password: Hunter22)",
+            "<b>Password:</b> <SECRET><br>(password: <SECRET>)",
+        ),
+        ("password: Hunter22b(x) or password: $Hunter22;tail9.", "password: <SECRET> or password: <SECRET>."),
+        ("{'new_password': 'sword fish', 'n': 1}", "{'new_password': '<SECRET>', 'n': 1}"),
+        (
+            f"api_key    = {BODY}, Authorization: Token {BODY}",
+            "api_key    = <SECRET>, Authorization: Token <SECRET>",
+        ),
+        (
+            f"Name=a;AccountKey={BODY}==;Pwd=swordfish;User Id=b",
+            "Name=a;AccountKey=<SECRET>;Pwd=<SECRET>;User Id=b",
+        ),
+        (
+            f"login --password swordfish --api-key {BODY} -v",
+            "login --password <SECRET> --api-key <SECRET> -v",
+        ),
+        ("DB_PASSWORD=swordfish ?password=Hunter22&n=1", "DB_PASSWORD=<SECRET> ?password=<SECRET>&n=1"),
+        ("curl -s \\\n -u 'ann:swordfish' x", "curl -s \\\n -u 'ann:<SECRET>' x"),
+        (f"curl -u {BODY}: x", "curl -u <SECRET>: x"),
         ("a@example.com,b@example.com?cc=c@example.com", "<EMAIL>,<EMAIL>?cc=<EMAIL>"),
     ],
 )

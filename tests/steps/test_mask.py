@@ -9,7 +9,16 @@ import pyarrow.parquet as pq
 import pytest
 from apache_beam.testing.util import assert_that
 
-from tests.building import build, chat, message_records, read_pairs, read_rejects, read_rows
+from tests.building import (
+    build,
+    chat,
+    message_records,
+    read_pairs,
+    read_rejects,
+    read_rows,
+    write_messages,
+    write_rows,
+)
 from tests.job.crashing import run_until
 from tests.steps.test_built_in import after, said
 from tests.streaming.helpers import utterance, whole
@@ -59,12 +68,66 @@ def masked_record(record, reason="not valid JSON"):
         (r'{"a\u0040example.com": ["x\nb@example.com \"y\""]}', r'{"<EMAIL>": ["x\n<EMAIL> \"y\""]}'),
         (r'{"in": "{\"to\": \"a\\u0040example.com\"}"}', r'{"in": "{\"to\": \"<EMAIL>\"}"}'),
         ('{"phone":4155550123,"order":4155550123}', '{"phone":"<PHONE>","order":4155550123}'),
+        ('{"a@b.io": 1, "<EMAIL>": 2, "c@b.io": 3}', '{"<EMAIL> 2": 1, "<EMAIL>": 2, "<EMAIL> 3": 3}'),
+        ('{"n":1}\n{"card":4111111111111111}\n', '{"n":1}\n{"card":"<CARD>"}\n'),
+        (
+            '{"password": "swordfish", "newPassword": "$Hunter22", "password_confirmation": "a\\"b;c d"}',
+            '{"password": "<SECRET>", "newPassword": "<SECRET>", "password_confirmation": "<SECRET>"}',
+        ),
+        ('{"password": "string", "pwd": "/home/app", "password_hint": "my dog"}',) * 2,
         ('{"password": "hunter22", "x": "caf\\u00e9"}', '{"password": "<SECRET>", "x": "caf\\u00e9"}'),
     ],
 )
 def test_json_is_masked_value_by_value_and_stays_json(document, expected):
     assert mask_documents(pa.array([document, None]), Masker()).to_pylist() == [expected, None]
     assert mask_texts(pa.array([document, "[a@b.io"]), Masker()).to_pylist() == [expected, "[<EMAIL>"]
+
+
+def test_json_among_other_text_stays_json():
+    text = 'Got:\n```json\n{"a@b.io": 4111111111111111, "c@b.io": 1}\n```\n{"cut": "d@b.io'
+    expected = 'Got:\n```json\n{"<EMAIL>": "<CARD>", "<EMAIL> 2": 1}\n```\n{"cut": "<EMAIL>'
+    assert mask_texts(pa.array([text]), Masker()).to_pylist() == [expected]
+
+
+def test_a_pattern_that_spans_a_key_and_its_value_hides_the_value():
+    masker = Masker(patterns={"SSN": r'"ssn": "?\d+'})
+    masked = mask_texts(pa.array(['[{"ssn": "123", "n": 4}, {"ssn": 567}]']), masker)
+    assert masked.to_pylist() == ['[{"ssn": "<SSN>", "n": 4}, {"ssn": "<SSN>"}]']
+
+
+def test_json_that_holds_nothing_private_is_not_taken_apart(monkeypatch):
+    monkeypatch.setattr("turnmill.cleaning.masking.documents._VALUE", None)
+    texts = pa.array([json.dumps({"id": "r_1234567abc", "day": "2024-05-01", "note": '"Zo\u2019s"\nnote'})])
+    assert mask_texts(texts, Masker()) == mask_documents(texts, Masker()) == texts
+
+
+@pytest.mark.parametrize("style", ["label", "fake"])
+def test_each_call_keeps_an_id_of_its_own_and_its_result(style):
+    ids = ["function-call-1234567890", "function-call-2234567891", "plain"]
+    calls = [{"id": each, "function": {"name": "f", "arguments": '{"id": "a@b.io"}'}} for each in ids]
+    results = [{"role": "tool", "tool_call_id": each, "content": "ok"} for each in ids]
+    messages = [{"role": "user", "content": "hi"}, {"role": "assistant", "tool_calls": calls}, *results]
+    once, twice = (after([{"mask": {"style": style}}] * n, [{"messages": messages}]).turns for n in (1, 2))
+    masked = [call["id"] for call in json.loads(once["calls"][1].as_py())]
+    assert masked == once["call_id"].to_pylist()[2:]
+    assert (len(set(masked)), set(masked) & set(ids), once) == (3, {"plain"}, twice)
+
+
+def test_rows_get_the_fakes_that_whole_records_get_and_the_run_advises_only_on_labels(tmp_path):
+    texts = ["I am zelda@hyrule.org, 020 7946 0111", "I wrote to zelda@hyrule.org from help@shop.example"]
+    sources = [write_messages(tmp_path / "a.jsonl", [chat(*texts)]), tmp_path / "b.csv"]
+    write_rows(sources[1], [("c", 0, "user", texts[0]), ("c", 1, "assistant", texts[1] + "!")])
+    build(sources, tmp_path / "fake", steps=[{"mask": {"style": "fake", "allow": "help@shop.example"}}])
+    (asked, answered), from_rows = sorted(read_pairs(tmp_path / "fake"))
+    assert from_rows == (asked, answered + "!")
+    assert answered == f"I wrote to {asked.split()[2][:-1]} from help@shop.example"
+    assert traces_in(tmp_path / "fake") == []
+    assert "The model will" not in (tmp_path / "fake/report.html").read_text()
+
+    build(sources[:1], tmp_path / "label", steps=["mask"])
+    page = (tmp_path / "label/report.html").read_text()
+    assert "The model will learn to write 2 placeholders" in page
+    assert "style: fake" in page
 
 
 def test_any_json_stays_json_and_masking_it_again_changes_nothing():
@@ -100,9 +163,9 @@ def test_a_tool_call_keeps_its_form_whatever_a_function_does():
     call = {"id": "x", "function": {"name": "send", "arguments": '{"to": "bob"}'}}
     messages = [{"role": "user", "content": "hi"}, {"role": "assistant", "tool_calls": [call]}]
     block = after([{"mask": {"python": lambda text: text.upper() + '"'}}], [{"messages": messages}])
-    assert json.loads(block.turns["calls"][1].as_py()) == [
-        {"id": 'X"', "name": 'SEND"', "arguments": {'TO"': 'BOB"'}}
-    ]
+    (masked,) = json.loads(block.turns["calls"][1].as_py())
+    assert masked.pop("id").startswith("call_")
+    assert masked == {"name": 'SEND"', "arguments": {'TO"': 'BOB"'}}
 
 
 @pytest.mark.parametrize(

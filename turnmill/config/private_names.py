@@ -29,7 +29,7 @@ _LETTERS = str.maketrans("0123456789abcdef", "ghijklmnopqrstuv")
 def hidden_labels(labels: Sequence[str], mask: Mask) -> list[str]:
     """Each label masked, with a tag if that changed it, so that no two come to read the same."""
     return [
-        label if masked == label or _TAGGED.match(label) else f"{masked} #{_tag(label)}"
+        label if masked == label or _TAGGED.match(label) else f"{masked} #{tag(label)}"
         for label, masked in zip(labels, mask(labels), strict=True)
     ]
 
@@ -46,7 +46,7 @@ def is_recorded_as(path: str, recorded: str) -> bool:
     names, known = path.split("/"), recorded.split("/")
     return len(names) == len(known) and all(
         name == each
-        or ((found := _TAGGED.match(each)) and (_tag(_split(name)[0]), _split(name)[1]) == found.groups())
+        or ((found := _TAGGED.match(each)) and (tag(_split(name)[0]), _split(name)[1]) == found.groups())
         for name, each in zip(names, known, strict=True)
     )
 
@@ -62,7 +62,7 @@ def revealer(files: Files) -> Callable[[str], str]:
                 names = [info.path[len(folder) :].partition("/")[0] for info in files.walk(folder)]
             else:
                 names = os.listdir(folder or ".")
-        return {_tag(stem): stem for stem, _ in map(_split, names)}
+        return {tag(stem): stem for stem, _ in map(_split, names)}
 
     def reveal(path: str) -> str:
         if " #" not in path:
@@ -88,5 +88,6 @@ def _split(name: str) -> tuple[str, str]:
     return name[:at], name[at:]
 
 
-def _tag(label: str) -> str:
+def tag(label: str) -> str:
+    """Twelve letters that tell a hidden value from others."""
     return xxhash.xxh3_64_hexdigest(os.fsencode(label))[:12].translate(_LETTERS)

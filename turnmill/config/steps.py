@@ -30,6 +30,7 @@ class StepRecord(NamedTuple):
     name: str
     checksum: str  # empty for what happened in a pipeline where Turnmill could not see it
     is_own: bool = False  # it is one of the source's own `steps`
+    allowed: tuple[str, ...] = ()  # what a mask was told to leave, of which no run should warn
 
 
 class StepSettings(Settings):
@@ -47,6 +48,11 @@ class StepSettings(Settings):
     @property
     def fields(self) -> tuple[str, ...]:
         """The fields of a record that the step reads, which need not be kept."""
+        return ()
+
+    @property
+    def allowed(self) -> tuple[str, ...]:
+        """The values that look private, and that its user has declared public."""
         return ()
 
     def masked(self, labels: Sequence[str], are_file_names: bool) -> Sequence[str]:

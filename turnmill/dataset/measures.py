@@ -26,3 +26,4 @@ class Measures(Struct, frozen=True):
     tokens: TokenSummary | None = None
     private: dict[str, int] = field(default_factory=dict)  # in the turns that are shown, by kind
     private_is_estimate: bool = False
+    placeholders: int = 0  # that `mask` wrote in turns that get loss; an estimate in a large dataset

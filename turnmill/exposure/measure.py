@@ -154,6 +154,7 @@ def measures_of(
         tokens=statistics.totals.tokens() if statistics.totals.use else None,
         private=sample.private,
         private_is_estimate=sample.is_estimate,
+        placeholders=sample.placeholders,
     )
 
 

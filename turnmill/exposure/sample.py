@@ -12,8 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.cleaning.masking.kinds import KindName
-from turnmill.cleaning.masking.masker import Masker, placeholder
+from turnmill.cleaning.masking.documents import mask_texts
+from turnmill.cleaning.masking.kinds import DETECTORS, KindName
+from turnmill.cleaning.masking.masker import FAKES, Masker, placeholder
 from turnmill.cleaning.turns import turn_texts
 from turnmill.core import tuning
 from turnmill.core.arrays import Ints, values, whole
@@ -25,8 +26,8 @@ from turnmill.dataset.folder import Store
 from turnmill.dataset.plans import plan_of_rows
 from turnmill.exposure.view import TEXT_COLUMNS, BlockExposure, View
 
-# Phone numbers and IP addresses are too often a shop's or a server's to be worth a warning.
-_COUNTED: tuple[KindName, ...] = ("email", "card", "secret")
+# IP addresses are too often a server's to be worth a warning.
+_COUNTED: tuple[KindName, ...] = ("email", "phone", "card", "secret")
 _LISTED = 10
 _MOST_BLOCKS = 64  # however small, each takes a few milliseconds
 _SENTENCE_ENDS = (". ", "! ", "? ", ": ", " - ", " \u2013 ", " \u2014 ", " | ", "\u3002", "\uff01", "\uff1f")
@@ -46,6 +47,7 @@ class TextSample(NamedTuple):
     sentences: list[Sentence]  # those in the most replies
     replies: int  # the different ones that were looked at
     share: float  # of the training episodes, for which those stand
+    placeholders: int  # that `mask` wrote in turns that get loss
 
 
 def sample_texts(store: Store, catalog: Catalog) -> TextSample:
@@ -54,13 +56,17 @@ def sample_texts(store: Store, catalog: Catalog) -> TextSample:
     stored = sum(catalog.blocks[number].weight for number in chosen)
     private: dict[str, float] = defaultdict(float)
     replies, times, is_estimate, looked_at = [], [], False, 0.0
+    steps, placeholders = [step for source in catalog.sources.values() for step in source.steps], 0.0
+    # This style takes the fakes that a mask wrote for what they are.
+    masker = Masker(_COUNTED, style="fake", allow=tuple({each for step in steps for each in step.allowed}))
     for shown in view.scan(lambda shown: shown, "committed", *TEXT_COLUMNS, only=chosen):
         record, weight = shown.record, chosen[shown.number]
         budget = tuning.SAMPLED_TEXT_BYTES * record.weight / stored
-        counts, thinned = _private_counts(shown, budget)
+        counts, thinned = _private_counts(shown, masker, budget)
         for kind, count in counts.items():
             private[kind] += count * thinned * weight
         is_estimate |= thinned * weight > 1
+        placeholders += _placeholders_with_loss(shown) * weight if steps else 0
 
         is_reply = shown.block.per_turn("role")[shown.ends] != Role.USER
         texts = whole(shown.block.turns["text"]).take(shown.ends[is_reply])
@@ -76,6 +82,7 @@ def sample_texts(store: Store, catalog: Catalog) -> TextSample:
         recurring_sentences(distinct.dictionary, showings),
         len(showings),
         looked_at / catalog.episodes("train"),
+        round(placeholders),
     )
 
 
@@ -112,19 +119,27 @@ def _chosen_blocks(blocks: Sequence[BlockRecord]) -> Iterator[tuple[int, float]]
         yield from ((number, weight) for number in chosen)
 
 
-def _private_counts(shown: BlockExposure, budget: float) -> tuple[Counter[str], float]:
+def _private_counts(shown: BlockExposure, masker: Masker, budget: float) -> tuple[Counter[str], float]:
     """What masking would hide in some of the turns that are shown, and how many turns each stands for."""
-    masker, texts = Masker(_COUNTED), turn_texts(shown.block.turns)
+    texts = turn_texts(shown.block.turns)
     is_shown = (shown.as_context() + shown.as_continuation() > 0) & ~shown.block.per_turn("committed")
     suspects = texts.filter(masker.suspects(texts) & is_shown)
     # Confirming a suspect costs many times what splitting it into sentences does.
     texts = suspects[:: _every(suspects, budget / 4)]
-    masked = masker(texts)
-    counts = Counter[str]()
-    for kind in _COUNTED:
-        before, after = (pc.count_substring(each, placeholder(kind.upper())) for each in (texts, masked))
-        counts[kind] = int(np.sum(pc.subtract(after, before).to_numpy()))
+    masked = mask_texts(texts, masker)
+    counts = Counter[str](
+        {kind: _count(masked, FAKES[kind]) - _count(texts, FAKES[kind]) for kind in _COUNTED}
+    )
     return counts, len(suspects) / max(len(texts), 1) or 1
+
+
+def _placeholders_with_loss(shown: BlockExposure) -> int:
+    pattern = "|".join(placeholder(kind.upper()) for kind in DETECTORS)
+    return sum(_count(whole(shown.block.turns[name]).take(shown.ends), pattern) for name in TEXT_COLUMNS)
+
+
+def _count(texts: pa.Array, pattern: str) -> int:
+    return int(pc.sum(pc.count_substring_regex(texts, pattern), min_count=0).as_py())
 
 
 def _every(texts: pa.Array, budget: float) -> int:

@@ -108,7 +108,8 @@ def require_same_settings(
     changed = [f"keep (adds {name!r})" for name in config.kept if name not in catalog.kept]
     for source in config.sources:
         if record := catalog.sources.get(source.name):
-            before = record.source.reading_settings()
+            # An earlier version may have recorded a speaker that the masks hide by now.
+            before = record.source.under(source.masks).reading_settings()
             now = without_remedies(source, record.source).reading_settings()
             changed += differences(f"source {source.name!r}: ", before, now)
             unread = [name for name in config.wanted(source) if record.counts and name not in record.fields]

@@ -1,26 +1,58 @@
-"""Masking an array of plain strings."""
+"""Masking an array of plain strings, with labels such as <EMAIL> or with fake values."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 
-from turnmill.cleaning.masking.kinds import DETECTORS, Detector, KindName
+from turnmill.cleaning.masking.escapes import ANY_ESCAPE, Decoded, decoded_for_hints, decodings
+from turnmill.cleaning.masking.kinds import DETECTORS, Detector, KindName, digits_of, passes_luhn
+from turnmill.config.private_names import tag
 from turnmill.core.arrays import Flags, changed_where
 from turnmill.core.patterns import matching
 
-# While users' patterns run, each placeholder is one private-use character, so that none matches inside it.
-_FIRST_STAND_IN = 0x10F000
+Style = Literal["label", "fake"]
+
+# These IPv4 networks are reserved for documentation, as are 2001:db8::, example.com and 555-0100 to 555-0199.
+_EXAMPLE_NETWORKS = ("192.0.2", "198.51.100", "203.0.113")
+# Text may be masked twice, so a fake must be known for one. Both Python and RE2 run these patterns.
+FAKES: dict[KindName, str] = {
+    "secret": "sk-EXAMPLE[g-v]{12}",
+    "email": r"\b[g-v]{12}@example\.com\b",
+    "card": r"\b400000[0-9]{10}\b",
+    "ip": rf"\b(?:{'|'.join(map(re.escape, _EXAMPLE_NETWORKS))})\.[0-9]{{1,3}}\b"
+    r"|\b2001:db8:fa4e::[0-9a-f:]{9}",
+    "phone": r"\+1-[2-9][0-9]{2}-555-01[0-9]{2}",
+}
+_ANY_FAKE = re.compile("|".join(FAKES.values()), re.ASCII)
+# RE2 marks the matches of a user's pattern with these private-use characters.
+_STAND_IN, _OPEN, _CLOSE = "\U0010f000", "\U0010f001", "\U0010f002"
+
+
+class Hit(NamedTuple):
+    """A private value, decoded, and where it is written."""
+
+    start: int
+    stop: int
+    name: str  # of its kind or pattern
+    value: str
 
 
 @dataclass(frozen=True)
 class Masker:
-    """A user's function, then the built-in kinds, and then a user's patterns by name."""
+    """Applies a user's function, then the built-in kinds, and then a user's patterns by name."""
 
     kinds: tuple[KindName, ...] = tuple(DETECTORS)
     patterns: Mapping[str, str] = field(default_factory=dict)
     function: Callable[[str], str] | None = None
+    style: Style = "label"
+    allow: tuple[str, ...] = ()
 
     def __call__(self, strings: pa.Array) -> pa.Array:
         if function := self.function:
@@ -30,42 +62,140 @@ class Masker:
         if self.kinds:
             strings = changed_where(strings, self.suspects(strings), self._without_kinds)
         for name, pattern in self.patterns.items():
-            found = matching(strings, pattern)
-            strings = changed_where(strings, found, self._without_pattern, name)
+            strings = changed_where(strings, matching(strings, pattern), self._without_pattern, name)
         return strings
 
     def suspects(self, strings: pa.Array) -> Flags:
-        """The strings that may hold one of the kinds. It takes one pass."""
-        hints = dict.fromkeys(each.hint for kind in self.kinds for each in DETECTORS[kind])
-        return matching(strings, "|".join(hints))
+        """The strings that may hold one of the kinds, escaped or not."""
+        found = self._hinted(strings, ANY_ESCAPE)
+        if found.any():
+            found[found] = self._hinted(decoded_for_hints(strings.filter(found)))
+        return found
+
+    def replacement(self, name: str, value: str) -> str | None:
+        """What is written for a value of a built-in kind, or of a pattern in <>. None means that it stays."""
+        if self._written.fullmatch(value):
+            return None
+        value = _canonical(name, value)
+        if any(value == _canonical(name, each) for each in self.allow):
+            return None
+        if self.style == "label":
+            return placeholder(name.upper()) if name in DETECTORS else name
+        return _fake(name, value)
+
+    def pattern_hits(self, strings: pa.Array, name: str) -> Iterator[list[Hit]]:
+        """The matches of a user's pattern in each string. None lies inside what masking wrote."""
+        texts, written = strings.to_pylist(), self._written
+        # Each replacement is one character while the pattern runs.
+        shortened = pa.array([written.sub(_STAND_IN, text) for text in texts], pa.string())
+        marked = pc.replace_substring_regex(shortened, self.patterns[name], rf"{_OPEN}\0{_CLOSE}")
+        for text, each in zip(texts, marked.to_pylist(), strict=True):
+            lengths, edges = (len(found[0]) for found in written.finditer(text)), [0]
+            for piece in re.split(f"[{_OPEN}{_CLOSE}]", each):
+                edges.append(
+                    edges[-1] + len(piece) + sum(next(lengths) - 1 for _ in range(piece.count(_STAND_IN)))
+                )
+            spans = zip(edges[1::2], edges[2::2], strict=False)
+            yield [Hit(start, stop, placeholder(name), text[start:stop]) for start, stop in spans]
+
+    @cached_property
+    def _detectors(self) -> list[tuple[KindName, Detector]]:
+        return [(kind, each) for kind, own in DETECTORS.items() if kind in self.kinds for each in own]
+
+    @cached_property
+    def _written(self) -> re.Pattern[str]:
+        """Matches all that masking writes, and its marks where a text has them already."""
+        names = "|".join((*map(str.upper, DETECTORS), *self.patterns))
+        fakes = f"|(?:{names})-[g-v]{{12}}|{_ANY_FAKE.pattern}" if self.style == "fake" else ""
+        return re.compile(f"<(?:{names})>|[{_STAND_IN}-{_CLOSE}]{fakes}", re.ASCII)
+
+    def _hinted(self, strings: pa.Array, *more: str) -> Flags:
+        # Beside the others, the phones' hint gives RE2 so many states that two passes are faster than one.
+        phones = {each.hint: None for kind, each in self._detectors if kind == "phone"}
+        others = [*{each.hint: None for kind, each in self._detectors if kind != "phone"}, *more]
+        found = np.zeros(len(strings), np.bool_)
+        for hints in filter(None, (phones, others)):
+            found |= matching(strings, "|".join(hints))
+        return found
 
     def _without_kinds(self, strings: pa.Array) -> pa.Array:
-        for kind, detectors in DETECTORS.items():
-            for detector in detectors if kind in self.kinds else ():
-                found = matching(strings, detector.hint)
-                strings = changed_where(strings, found, _without_spans, detector, placeholder(kind.upper()))
-        return strings
+        decoded = decoded_for_hints(strings)
+        hinted = {hint: matching(decoded, hint) for hint in {each.hint for _, each in self._detectors}}
+        masked = []
+        for index, text in enumerate(strings.to_pylist()):
+            detectors = [(kind, each) for kind, each in self._detectors if hinted[each.hint][index]]
+            hits = [hit for decoding in decodings(text) for hit in self._hits(decoding, detectors)]
+            masked.append(self._replaced(text, _without_overlaps(hits, len(text))))
+        return pa.array(masked, pa.string())
+
+    def _hits(self, decoded: Decoded, detectors: Sequence[tuple[KindName, Detector]]) -> Iterator[Hit]:
+        text = decoded.text
+        if self.style == "fake":
+            text = _blanked(text, [found.span() for found in _ANY_FAKE.finditer(text)])
+        for kind, detector in detectors:
+            spans = list(detector.spans(text))
+            for start, stop in spans:
+                yield Hit(decoded.written_at(start), decoded.written_at(stop), kind, decoded.text[start:stop])
+            text = _blanked(text, spans)
 
     def _without_pattern(self, strings: pa.Array, name: str) -> pa.Array:
-        names = (*map(str.upper, DETECTORS), *self.patterns)
-        stand_ins = {each: chr(_FIRST_STAND_IN + number) for number, each in enumerate(names)}
-        for each, stand_in in stand_ins.items():
-            strings = pc.replace_substring(strings, placeholder(each), stand_in)
-        strings = pc.replace_substring_regex(strings, self.patterns[name], stand_ins[name])
-        for each, stand_in in stand_ins.items():
-            strings = pc.replace_substring(strings, stand_in, placeholder(each))
-        return strings
+        masked = map(self._replaced, strings.to_pylist(), self.pattern_hits(strings, name))
+        return pa.array(list(masked), pa.string())
+
+    def _replaced(self, text: str, hits: Sequence[Hit]) -> str:
+        edits = ((hit.start, hit.stop, self.replacement(hit.name, hit.value)) for hit in hits)
+        return spliced(text, [(start, stop, new) for start, stop, new in edits if new is not None])
 
 
 def placeholder(name: str) -> str:
     return f"<{name}>"
 
 
-def _without_spans(strings: pa.Array, detector: Detector, written: str) -> pa.Array:
-    masked = []
-    for text in strings.to_pylist():
-        edges = [0, *(edge for span in detector.spans(text) for edge in span), len(text)]
-        masked.append(
-            written.join(text[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True))
-        )
-    return pa.array(masked, pa.string())
+def spliced(text: str, edits: Sequence[tuple[int, int, str]]) -> str:
+    """The text with something else between each start and stop. The edits are in order."""
+    pieces, end = [], 0
+    for start, stop, new in edits:
+        pieces += [text[end:start], new]
+        end = stop
+    return "".join([*pieces, text[end:]])
+
+
+def _blanked(text: str, spans: Sequence[tuple[int, int]]) -> str:
+    """The text with nothing in these spans for a later detector to find, and all else in its place."""
+    return spliced(text, [(start, stop, "<" * (stop - start)) for start, stop in spans])
+
+
+def _without_overlaps(hits: Sequence[Hit], length: int) -> list[Hit]:
+    """The hits in the order of the text. Of two that overlap, the longer secret stays, or else the first."""
+    is_taken, kept = bytearray(length), []
+    for hit in sorted(hits, key=lambda hit: (hit.start - hit.stop) * (hit.name == "secret")):
+        if not any(is_taken[hit.start : hit.stop]):
+            is_taken[hit.start : hit.stop] = b"\1" * (hit.stop - hit.start)
+            kept.append(hit)
+    return sorted(kept)
+
+
+def _canonical(name: str, value: str) -> str:
+    """One spelling for each value. A phone's last ten digits leave out the code of its country."""
+    if name in ("card", "phone"):
+        return digits_of(value)[-10 if name == "phone" else 0 :]
+    return value.casefold() if name in ("email", "ip") else value
+
+
+def _fake(name: str, value: str) -> str:
+    """A value that matches `FAKES`. Appends rely on a value's fake staying the same."""
+    number = xxhash.xxh3_64_intdigest(value.encode())
+    match name:
+        case "email":
+            return f"{tag(value)}@example.com"
+        case "phone":
+            return f"+1-{200 + number // 100 % 800}-555-01{number % 100:02}"
+        case "card":  # payment services keep this range for tests
+            return next(filter(passes_luhn, (f"400000{number % 10**9:09}{check}" for check in range(10))))
+        case "ip" if ":" in value:
+            return f"2001:db8:fa4e::{number >> 48:04x}:{number & 0xFFFF:04x}"
+        case "ip":
+            return f"{_EXAMPLE_NETWORKS[number % 3]}.{1 + number // 3 % 254}"
+        case "secret":
+            return f"sk-EXAMPLE{tag(value)}"
+    return f"{name.strip('<>')}-{tag(value)}"

@@ -6,14 +6,12 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from turnmill.cleaning.masking.documents import is_valid_json, mask_texts
+from turnmill.cleaning.masking.escapes import without_backslashes
 from turnmill.cleaning.masking.masker import Masker
 from turnmill.core.ledger import Reject
 from turnmill.core.limits import REJECT_CHARACTERS
 from turnmill.core.originals import original_id
 
-# JSON within JSON has several backslashes, and a byte that is not UTF-8 is shown as \xNN.
-_ESCAPE = re.compile(r'(?<!\\)\\++(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|[nrt"/])')
-_ESCAPED = {"n": "\n", "r": "\r", "t": "\t", '"': '"', "/": "/"}
 # What may be the start of something private: the last word, with any groups of digits before it.
 _OPEN_END = r"""(?:[+(]?\d[\d ().-]{0,40})?[^\s"'<>]{0,200}\s{0,8}\Z"""
 # A detail quotes a value as Python writes it, and cuts one of 40 characters or more.
@@ -43,9 +41,8 @@ def _readable(record: str) -> str:
     """JSON as it is, and any other record with its escapes spelled out."""
     if record[:1] in "{[" and is_valid_json(record):
         return record
-    spelled = _ESCAPE.sub(lambda found: _ESCAPED.get(found[1]) or chr(int(found[1][1:], 16)), record)
-    # This joins the halves of surrogate pairs. NUL stands between the letters of UTF-16 read as UTF-8.
-    return spelled.encode("utf-16", "surrogatepass").decode("utf-16", "replace").replace("\0", "")
+    # NUL stands between the letters of UTF-16 that was read as UTF-8.
+    return without_backslashes(record).replace("\0", "")
 
 
 def _closed(masked: str, reject: Reject) -> str:

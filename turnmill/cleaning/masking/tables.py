@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from functools import partial
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
 from turnmill.cleaning.masking.documents import mask_documents, mask_named, mask_texts
 from turnmill.cleaning.masking.masker import Masker
-from turnmill.core.arrays import whole
+from turnmill.config.private_names import tag
+from turnmill.core.arrays import changed_where, values, whole
 from turnmill.core.blocks import FIELD_PREFIX, with_columns
 from turnmill.core.originals import with_masked
 from turnmill.core.strings import WHITE_SPACE
@@ -26,10 +28,15 @@ def mask_table(table: pa.Table, masker: Masker) -> pa.Table:
             continue
         if name in ("text", "reasoning"):
             table = with_columns(table, **{name: mask_texts(column, masker)})
-        elif name in ("calls", "tools"):
-            table = with_columns(table, **{name: mask_documents(column, masker, _STRUCTURE)})
-        elif name in ("name", "call_id"):
-            table = with_columns(table, **{name: _each_distinct(column, masker)})
+        elif name == "calls":
+            table = with_columns(table, calls=_calls(column, masker))
+        elif name == "call_id":
+            table = with_columns(table, call_id=_each_distinct(column, partial(_call_ids, masker=masker)))
+        elif name == "tools":
+            tools = _each_distinct(column, partial(mask_documents, masker=masker, spared=_STRUCTURE))
+            table = with_columns(table, tools=tools)
+        elif name == "name":
+            table = with_columns(table, name=_each_distinct(column, masker))
         elif name == "speaker":
             table = with_columns(table, speaker=_speakers(table, masker))
         elif name == "id" or name.startswith(FIELD_PREFIX):
@@ -47,6 +54,33 @@ def _each_distinct(column: pa.Array, mask: Callable[[pa.Array], pa.Array]) -> pa
     return spread.dictionary_encode() if pa.types.is_dictionary(column.type) else spread
 
 
+def _calls(calls: pa.Array, masker: Masker) -> pa.Array:
+    masked = mask_documents(calls, masker, _STRUCTURE)
+    is_changed = values(pc.not_equal(calls, masked).fill_null(False))
+    return changed_where(masked, is_changed, _with_distinct_ids, calls.filter(is_changed))
+
+
+def _with_distinct_ids(masked: pa.Array, originals: pa.Array) -> pa.Array:
+    decode, written = msgspec.json.Decoder(list[dict[str, msgspec.Raw]]).decode, []
+    for text, original in zip(masked.to_pylist(), originals.to_pylist(), strict=True):
+        calls = decode(text)
+        for call, before in zip(calls, decode(original), strict=True):
+            if call.get("id") != before.get("id"):
+                call["id"] = msgspec.Raw(f'"{_hidden_id(msgspec.json.decode(before["id"]))}"')
+        written.append(msgspec.json.encode(calls).decode())
+    return pa.array(written, pa.string())
+
+
+def _call_ids(ids: pa.Array, masker: Masker) -> pa.Array:
+    pairs = zip(ids.to_pylist(), mask_named(ids, "id", masker).to_pylist(), strict=True)
+    return pa.array([old if new == old else _hidden_id(old) for old, new in pairs], pa.string())
+
+
+def _hidden_id(call_id: str) -> str:
+    """An id that holds something private is replaced whole, so that its call and its result still meet."""
+    return f"call_{tag(call_id)}"
+
+
 def _speakers(table: pa.Table, masker: Masker) -> pa.Array:
     """Two people whose speakers or names now read the same must still not merge, so each gets a tag."""
     speakers, names = whole(table["speaker"]), whole(table["name"])
@@ -61,8 +95,8 @@ def _speakers(table: pa.Table, masker: Masker) -> pa.Array:
 
 def _tagged(labels: pa.Array, masker: Masker) -> pa.Array:
     pairs = zip(labels.to_pylist(), masker(labels).to_pylist(), strict=True)
-    return pa.array([old if new == old else f"{new} #{_tag(old)}" for old, new in pairs], pa.string())
+    return pa.array([old if new == old else f"{new} #{_speaker_tag(old)}" for old, new in pairs], pa.string())
 
 
-def _tag(label: str) -> str:
+def _speaker_tag(label: str) -> str:
     return xxhash.xxh3_64_hexdigest(label.strip(WHITE_SPACE).casefold().encode())[:12]

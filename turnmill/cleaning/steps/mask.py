@@ -13,12 +13,13 @@ import pyarrow.compute as pc
 from pydantic import BeforeValidator, Field, model_validator
 
 from turnmill.cleaning.masking.kinds import DETECTORS, KindName
-from turnmill.cleaning.masking.masker import Masker
+from turnmill.cleaning.masking.masker import Masker, Style
 from turnmill.cleaning.masking.rejects import mask_rejects
 from turnmill.cleaning.masking.tables import mask_table
 from turnmill.cleaning.steps.built_in import Pattern
 from turnmill.cleaning.steps.step import Read, Step, StepOutput
 from turnmill.cleaning.turns import turn_texts
+from turnmill.config.base import Names
 from turnmill.config.code import Function, describe_failure
 from turnmill.core.blocks import Conversations, Rows, Turns
 from turnmill.core.errors import ShardError, TurnmillError
@@ -28,13 +29,22 @@ Kinds = Annotated[tuple[KindName, ...], BeforeValidator(lambda v: (v,) if isinst
 
 
 class MaskStep(Step):
-    """Writes `<EMAIL>` and the like in place of the built-in `kinds`, and `<NAME>` for each of `patterns`."""
+    """Writes `<EMAIL>` and the like in place of the built-in `kinds`, and `<NAME>` for each of `patterns`.
+
+    With `style: fake` it writes made-up values instead. The values in `allow` stay.
+    """
 
     KIND, VALUE, HIDES_TEXT, WRITES_TEXT = "mask", "kinds", True, False
 
     kinds: Kinds = tuple(DETECTORS)
     patterns: dict[str, Pattern] = Field(default_factory=dict)
     python: Function | None = None
+    style: Style = "label"
+    allow: Names = ()
+
+    @property
+    def allowed(self) -> tuple[str, ...]:
+        return self.allow
 
     @model_validator(mode="after")
     def _hides_something(self) -> Self:
@@ -69,14 +79,14 @@ class MaskStep(Step):
         # Readers go by files' names, in which a function might well hide a date.
         step = self.model_copy(update={"python": None}) if are_file_names else self
         with step._masking(Conversations.empty()) as masker:
+            masker = replace(masker, style="label")  # a fake would read as the name of a real file
             return list(masker(pa.array(labels, pa.string())).to_pylist())
 
     @contextmanager
     def _masking(self, block: Conversations | Rows) -> Iterator[Masker]:
         try:
-            yield Masker(
-                self.kinds, self.patterns, partial(_call, self.python.load()) if self.python else None
-            )
+            function = partial(_call, self.python.load()) if self.python else None
+            yield Masker(self.kinds, self.patterns, function, self.style, self.allow)
         except _FunctionError as error:
             text, problem = error.args
             head = _first_record_with(block, text)

@@ -85,7 +85,7 @@ def step_records(
     for step in steps:
         numbered = (f"{step.label} {number}" if number > 1 else step.label for number in count(1))
         names.add(name := next(each for each in numbered if each not in names))
-        records.append(StepRecord(name, step.checksum, is_own))
+        records.append(StepRecord(name, step.checksum, is_own, step.allowed))
     return tuple(records)
 
 

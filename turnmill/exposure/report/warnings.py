@@ -35,6 +35,14 @@ def private_or_lost(store: Store, catalog: Catalog, measures: Measures) -> Itera
             "steps: [mask]",
             "private",
         )
+    if measures.placeholders:
+        yield Finding(
+            f"The model will learn to write {counted(measures.placeholders, 'placeholder')} such as <EMAIL>",
+            "They are in replies or calls that get loss. Have mask write fake values, list the public ones "
+            "under allow, and run again with --overwrite.",
+            "mask: {style: fake, allow: [...]}",
+            "private",
+        )
     counts = catalog.funnel()
     if calls := counts[Count.CALLS_WITHOUT_TOOLS]:
         yield Finding(

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 _PRIVATE = {
     "email": ("e-mail address", "e-mail addresses"),
+    "phone": ("phone number", "phone numbers"),
     "card": ("card number", "card numbers"),
     "secret": ("key or password", "keys or passwords"),
 }

@@ -1,0 +1,100 @@
+"""Reading text through the escapes of JSON, URLs and HTML, so that no rule has to know them."""
+
+import html
+import re
+from bisect import bisect_right
+from functools import lru_cache
+from typing import NamedTuple
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from turnmill.core.arrays import changed_where
+from turnmill.core.patterns import matching
+
+_HEX = "[0-9a-fA-F]"
+# JSON within JSON has several backslashes, and a byte that is not UTF-8 is shown as \xNN.
+_BACKSLASHED = re.compile(
+    rf"""\\(?<!\\\\)\\*+(?:u[dD][89abAB]{_HEX}{{2}}\\++u{_HEX}{{4}}|u{_HEX}{{4}}|x{_HEX}{{2}}|[nrt"'/])"""
+)
+_ENTITY = rf"&(?:#[0-9]{{1,7}}|#[xX]{_HEX}{{1,6}}|[a-zA-Z]{{2,8}});"
+_WEB_ESCAPE = re.compile(rf"%[0-7]{_HEX}|%[c-fC-F]{_HEX}(?:%[89abAB]{_HEX}){{1,3}}|{_ENTITY}")
+# In a query, a plus sign between the groups of a number is a space.
+_QUERY_NUMBER = re.compile(r"[?&][\w.-]{1,40}=[\d+(%][\d+().%B-]{8,60}+(?![\w@])")
+# A link within a link is encoded twice, and a page that shows it escapes it once more.
+_MOST_LAYERS = 3
+
+# These escapes can spell what a hint looks for: ASCII, é and ñ, East Asian words and full-width digits.
+_SPELLS_A_HINT = rf"%{_HEX}{{2}}|{_ENTITY}|\\x[2-7]|\\u(?:00[0-7eEfF]|[fF]{{2}}|[3-9a-cA-C])"
+_SPELLS_A_SIGN = rf"\\+(?:[nrt]|u{_HEX}{{4}}|x{_HEX}{{2}})"
+ANY_ESCAPE = rf"{_SPELLS_A_HINT}|{_SPELLS_A_SIGN}"
+
+
+class Decoded(NamedTuple):
+    """A text with some escapes decoded, and the way back to the text as it was written."""
+
+    text: str
+    # Each layer, outermost last, has where its escapes end once decoded, and how much shorter it is by then.
+    layers: tuple[tuple[list[int], list[int]], ...] = ()
+
+    def written_at(self, position: int) -> int:
+        for ends, shifts in self.layers:
+            position += shifts[bisect_right(ends, position) - 1]
+        return position
+
+    def without(self, escapes: re.Pattern[str]) -> "Decoded":
+        ends, shifts = [0], [0]
+
+        def decode(found: re.Match[str]) -> str:
+            character = _character(found[0])
+            shifts.append(shifts[-1] + len(found[0]) - len(character))
+            ends.append(found.end() - shifts[-1])
+            return character
+
+        text = escapes.sub(decode, self.text)
+        return self if text == self.text else Decoded(text, ((ends, shifts), *self.layers))
+
+
+def decodings(text: str) -> list[Decoded]:
+    """The text wholly decoded, and also with its % and & left alone, since those may mean themselves."""
+    literal = decoded = Decoded(text).without(_BACKSLASHED)
+    for _ in range(_MOST_LAYERS):
+        spaced = decoded._replace(text=_QUERY_NUMBER.sub(_with_spaces, decoded.text))
+        if (decoded := spaced.without(_WEB_ESCAPE)) is spaced:
+            break
+        decoded = decoded.without(_BACKSLASHED)
+    return [literal] if decoded.text == literal.text else [decoded, literal]
+
+
+def without_backslashes(text: str) -> str:
+    return Decoded(text).without(_BACKSLASHED).text
+
+
+def decoded_for_hints(strings: pa.Array) -> pa.Array:
+    """Strings in which a hint finds all that it would in their `decodings`. Most stay within Arrow."""
+    strings = changed_where(strings, matching(strings, _SPELLS_A_HINT), _all_decodings)
+    return changed_where(
+        strings, matching(strings, _SPELLS_A_SIGN), pc.replace_substring_regex, _SPELLS_A_SIGN, " "
+    )
+
+
+def _all_decodings(strings: pa.Array) -> pa.Array:
+    joined = ["\n".join(each.text for each in decodings(text)) for text in strings.to_pylist()]
+    return pa.array(joined, pa.string())
+
+
+@lru_cache(maxsize=8192)
+def _character(escape: str) -> str:
+    if escape[0] == "%":
+        return unquote(escape)
+    if escape[0] == "&":
+        return html.unescape(escape)
+    if codes := re.findall(rf"[ux]({_HEX}+)", escape):
+        # This joins the halves of a surrogate pair. A lone half, which Arrow cannot hold, is replaced.
+        return bytes.fromhex("".join(code.zfill(4) for code in codes)).decode("utf-16-be", "replace")
+    return {"n": "\n", "r": "\r", "t": "\t"}.get(escape[-1], escape[-1])
+
+
+def _with_spaces(found: re.Match[str]) -> str:
+    return re.sub(r"(?<!=)\+", " ", found[0])
