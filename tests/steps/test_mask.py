@@ -86,7 +86,8 @@ def test_json_is_masked_value_by_value_and_stays_json(document, expected):
 def test_json_among_other_text_stays_json():
     text = 'Got:\n```json\n{"a@b.io": 4111111111111111, "c@b.io": 1}\n```\n{"cut": "d@b.io'
     expected = 'Got:\n```json\n{"<EMAIL>": "<CARD>", "<EMAIL> 2": 1}\n```\n{"cut": "<EMAIL>'
-    assert mask_texts(pa.array([text]), Masker()).to_pylist() == [expected]
+    spared = 'Got {"phone": "none", "n": 12345678}'
+    assert mask_texts(pa.array([text, spared]), Masker()).to_pylist() == [expected, spared]
 
 
 def test_a_pattern_that_spans_a_key_and_its_value_hides_the_value():

@@ -5,15 +5,16 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate, chain, count
+from itertools import accumulate, chain, count, pairwise
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from turnmill.cleaning.masking.kinds import PASSWORD_NAME, could_be_password
-from turnmill.cleaning.masking.masker import Masker, spliced
+from turnmill.cleaning.masking.masker import Masker
 from turnmill.core.arrays import Flags, changed_where, values
 from turnmill.core.patterns import matching
 
@@ -85,18 +86,24 @@ def _is_json_or_lines(text: str) -> bool:
 
 
 def _mask_prose(texts: pa.Array, masker: Masker) -> pa.Array:
-    """A user's function sees each text whole, and before anything else has changed it."""
-    texts, masker = Masker((), function=masker.function)(texts), replace(masker, function=None)
-    return masker(changed_where(texts, matching(texts, _OBJECT_START), _mask_quoted_objects, masker))
+    """A user's function and patterns see each text whole. The kinds see the JSON that it quotes as JSON."""
+    texts, built_in = Masker((), function=masker.function)(texts), replace(masker, patterns={}, function=None)
+    has_object = matching(texts, _OBJECT_START)
+    texts = changed_where(texts, has_object, _mask_around_objects, built_in)
+    texts = changed_where(texts, ~has_object, built_in)
+    return replace(masker, kinds=(), function=None)(texts)
 
 
-def _mask_quoted_objects(strings: pa.Array, masker: Masker) -> pa.Array:
-    texts = strings.to_pylist()
-    spans = [list(_object_spans(text)) for text in texts]
-    objects = [text[start:stop] for text, own in zip(texts, spans, strict=True) for start, stop in own]
-    masked = iter(mask_documents(pa.array(objects, pa.string()), replace(masker, patterns={})).to_pylist())
-    edits = ([(start, stop, next(masked)) for start, stop in own] for own in spans)
-    return pa.array(list(map(spliced, texts, edits)), pa.string())
+def _mask_around_objects(texts: pa.Array, masker: Masker) -> pa.Array:
+    pieces, is_object, offsets = [], [], [0]
+    for text in texts.to_pylist():
+        edges = [0, *chain.from_iterable(_object_spans(text)), len(text)]
+        pieces += [text[start:stop] for start, stop in pairwise(edges)]
+        is_object += [index % 2 == 1 for index in range(len(edges) - 1)]
+        offsets.append(len(pieces))
+    masked = changed_where(pa.array(pieces, pa.string()), np.array(is_object), mask_documents, masker)
+    masked = changed_where(masked, ~np.array(is_object), masker)
+    return pc.binary_join(pa.ListArray.from_arrays(offsets, masked), "")
 
 
 def _object_spans(text: str) -> Iterator[tuple[int, int]]:

@@ -47,7 +47,8 @@ _DIGIT = "[0-9０-９]"
 
 
 def digits_of(text: str) -> str:
-    return "".join(str(int(each)) for each in text if each.isdecimal())
+    digits = re.sub(r"\D", "", text)
+    return digits if digits.isascii() else "".join(str(int(each)) for each in digits)
 
 
 def _follows(found: re.Match[str], cue: str) -> bool:
@@ -128,15 +129,14 @@ _PHONE_FORMS = (
 
 
 def _is_phone(found: re.Match[str]) -> bool:
-    number = re.sub(r"\d", lambda digit: str(int(digit[0])), found[0])
-    if not 7 <= len(digits_of(number)) <= 15 or re.match(_DATE, number) or _is_operand(found):
+    number = found[0] if found[0].isascii() else re.sub(r"\d", lambda digit: digits_of(digit[0]), found[0])
+    if not 7 <= len(digits_of(number)) <= 15 or re.match(_DATE, number):
         return False
-    if _follows(found, r"isbn\D{0,8}(?:1[03]\D{1,3})?(?:97[89]-)?"):
-        return False
-    if any(re.fullmatch(form, number) for form in _PHONE_FORMS):
-        return True
-    is_amount = re.fullmatch(r"\d+\.\d+|\d{1,3}(?:\.\d{3})+|(?:19|20)\d\d\D(?:19|20)\d\d", number)
-    return not is_amount and _follows(found, _PHONE_CUE)
+    if not re.fullmatch("|".join(_PHONE_FORMS), number):
+        is_amount = re.fullmatch(r"\d+\.\d+|\d{1,3}(?:\.\d{3})+|(?:19|20)\d\d\D(?:19|20)\d\d", number)
+        if is_amount or not _follows(found, _PHONE_CUE):
+            return False
+    return not _is_operand(found) and not _follows(found, r"isbn\D{0,8}(?:1[03]\D{1,3})?(?:97[89]-)?")
 
 
 # Dates and ids are everywhere in agents' logs, so the hint wants ten digits that stand alone, or a cue.

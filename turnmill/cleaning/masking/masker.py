@@ -144,14 +144,14 @@ class Masker:
 
     def _replaced(self, text: str, hits: Sequence[Hit]) -> str:
         edits = ((hit.start, hit.stop, self.replacement(hit.name, hit.value)) for hit in hits)
-        return spliced(text, [(start, stop, new) for start, stop, new in edits if new is not None])
+        return _spliced(text, [(start, stop, new) for start, stop, new in edits if new is not None])
 
 
 def placeholder(name: str) -> str:
     return f"<{name}>"
 
 
-def spliced(text: str, edits: Sequence[tuple[int, int, str]]) -> str:
+def _spliced(text: str, edits: Sequence[tuple[int, int, str]]) -> str:
     """The text with something else between each start and stop. The edits are in order."""
     pieces, end = [], 0
     for start, stop, new in edits:
@@ -162,7 +162,7 @@ def spliced(text: str, edits: Sequence[tuple[int, int, str]]) -> str:
 
 def _blanked(text: str, spans: Sequence[tuple[int, int]]) -> str:
     """The text with nothing in these spans for a later detector to find, and all else in its place."""
-    return spliced(text, [(start, stop, "<" * (stop - start)) for start, stop in spans])
+    return _spliced(text, [(start, stop, "<" * (stop - start)) for start, stop in spans])
 
 
 def _without_overlaps(hits: Sequence[Hit], length: int) -> list[Hit]:
