@@ -12,7 +12,7 @@ from turnmill import open_dataset
 CHATS = [
     chat("tea", "yes", "more", "no"),
     chat("tea", "yes", "a\x1b⟧b", "ready"),
-    chat("2024 " * 9, "a", "b", "c"),
+    chat("a", "2024 " * 9, "b", "c"),
 ]
 REWRITES = TEMPLATE.replace("{{ m.content }}", "{{ m.content }}{{ '!' if loop.last and m.role != 'user' }}")
 
@@ -37,7 +37,9 @@ def one_line(text):
 
 
 def test_the_counts_are_those_of_the_rows_that_are_fed(turnmill, tmp_path, episodes):
-    config = write_config(tmp_path, episodes | {"max_tokens": 80, "pack": True}, logs=CHATS)
+    config = write_config(
+        tmp_path, episodes | {"max_tokens": 80, "pack": True, "overflow": "window"}, logs=CHATS
+    )
     closing = one_line(turnmill("run", config).out)
     totals = json.loads(turnmill("exposure", "out", "--totals", "--json").out)
     data, use = open_dataset("out"), totals["tokens"]["sources"]["logs"]
@@ -134,7 +136,7 @@ def test_a_source_that_gives_nothing_stops_its_first_commit(turnmill, tmp_path, 
 
 def test_the_report_names_the_part_that_is_too_long(turnmill, tmp_path, episodes):
     chats = [*CHATS, [("system", "x" * 200), *chat("tea", "yes")]]
-    config = write_config(tmp_path, episodes | {"max_tokens": 80}, logs=chats)
+    config = write_config(tmp_path, episodes | {"max_tokens": 120}, logs=chats)
     assert "1 too long: the system prompt: 230 tokens" in turnmill("preview", config).out
     assert turnmill("run", config).code == 0
     assert "the system prompt: 230 tokens" in Page(tmp_path / "out").text["findings"]

@@ -48,7 +48,7 @@ def test_messages_keep_their_parts(tmp_path):
 def test_a_window_keeps_the_system_prompt_and_no_orphaned_result(tmp_path):
     later = [{"role": "user", "content": "Sure?"}, {"role": "assistant", "content": "Yes."}]
     output = build_chat(tmp_path, [{"messages": MESSAGES + later}], max_context_turns=3)
-    assert sides(output)[-1] == ([MESSAGES[0], MESSAGES[4], later[0]], [later[1]])
+    assert sides(output)[-1] == ([*MESSAGES[:2], MESSAGES[4], later[0]], [later[1]])
 
 
 def test_a_pair_is_one_exchange_and_a_statement_answers_an_empty_message(tmp_path):

@@ -61,7 +61,12 @@ def test_rows_are_exact_with_and_without_the_shortcuts(tmp_path, tune, tokenizer
     tune(ENCODED_BYTES_AT_ONCE=2000)
     shard = write_records(tmp_path / "in.jsonl", [*records(4), *records(5, seed=1, tools=False)])
     settings = {"format": "chat", "chat_template": template} if template else {}
-    settings |= {"tokenizer": words if limit == 90 else tokenizer, "max_tokens": limit, "pack": True}
+    settings |= {
+        "tokenizer": words if limit == 90 else tokenizer,
+        "max_tokens": limit,
+        "pack": True,
+        "overflow": "window",
+    }
     [quick], [plain] = (accumulated_blocks(shard, **settings, fast_tokens=each) for each in (True, False))
     assert len(packed_rows(quick)) > 1
     assert (quick.turns, quick.ledger) == (plain.turns, plain.ledger)
@@ -84,7 +89,7 @@ def test_episodes_do_not_fold_where_the_template_rewrites_history(tmp_path, word
 @pytest.mark.parametrize("format", ["text", "chat"])
 def test_windows_jump_and_do_so_at_the_same_turns_after_an_append(tmp_path, words, format):
     shard, limit = write_messages(tmp_path / "in.jsonl", [[("system", "Serve tea."), *long_chat(200)]]), 600
-    settings = EpisodeSettings(format=format, tokenizer=words, max_tokens=limit, pack=True)
+    settings = EpisodeSettings(format=format, tokenizer=words, max_tokens=limit, pack=True, overflow="window")
     [turns] = map(merge_speaker_turns, blocks_of(Source.parse({"path": str(shard), "name": "in"})))
     block = accumulate_episodes(turns, settings, SplitSettings())
     once = accumulated([shard], format=format, tokenizer=words)[0][-1]["tokens"]

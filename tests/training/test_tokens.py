@@ -64,8 +64,10 @@ def test_the_longest_window_that_fits_is_kept(shards, tokenizer, limit, most_tur
     loaded, expected = load(tokenizer), {}
     whole, _ = accumulated(shards, format="chat")
     for row in whole:
-        lead = int(row["prompt"][0]["role"] == "system")
+        lead = int(row["prompt"][0]["role"] == "system") + 1  # with the first user turn
         system, turns = row["prompt"][:lead], row["prompt"][lead:]
+        if not turns and (tokens := count(loaded, row)) <= limit:
+            expected[key(row)] = (system, row["completion"], tokens)
         for first in reversed(range(len(turns))[-(most_turns or len(turns)) :]):
             window = system + turns[first:]
             if (
@@ -78,6 +80,7 @@ def test_the_longest_window_that_fits_is_kept(shards, tokenizer, limit, most_tur
         "format": "chat",
         "tokenizer": tokenizer,
         "max_tokens": limit,
+        "overflow": "window",
         "max_context_turns": most_turns,
     }
     rows, rejects = accumulated(shards, **settings)
@@ -108,14 +111,13 @@ def test_work_under_a_limit_does_not_grow_with_the_conversation(tmp_path, tokeni
 
     monkeypatch.setattr(kind, method, measured)
     shard = write_messages(tmp_path / "in.jsonl", [chat(*(f"the order is {n}" for n in range(600)))])
-    episodes = len(
-        accumulated([shard], format=format, tokenizer=tokenizer, max_tokens=100, fast_tokens=False)[0]
-    )
+    settings = {"format": format, "tokenizer": tokenizer, "max_tokens": 100, "overflow": "window"}
+    episodes = len(accumulated([shard], **settings, fast_tokens=False)[0])
     assert episodes < len(sizes) < 10 * episodes
     assert max(sizes) < 1500
 
 
-def test_a_window_starts_where_the_template_allows_and_the_rest_is_rejected(tmp_path):
+def test_what_the_template_refuses_in_any_window_is_rejected(tmp_path):
     folder = save_tokenizer(tmp_path / "tokenizer", USER_FIRST + TEMPLATE)
     conversations = [chat("a", "b", "c", "d", "e", "f"), [("system", "s"), *chat("x", "y")]]
     settings = {"format": "chat", "tokenizer": folder, "max_context_turns": 4}
@@ -123,7 +125,7 @@ def test_a_window_starts_where_the_template_allows_and_the_rest_is_rejected(tmp_
         [write_messages(tmp_path / "in.jsonl", conversations)], tmp_path / "out", episodes=settings
     )
     prompts = ["".join(each["content"] for each in row["prompt"]) for row in read_rows(tmp_path / "out")]
-    assert prompts == ["a", "abc", "cde"]
+    assert prompts == ["a", "abc", "abcde"]
     [reject] = read_rejects(tmp_path / "out")
     assert (reject["reason"], reject["detail"]) == ("refused by the chat template", "The user speaks first.")
     assert catalog.counts["refused"] == 1

@@ -99,9 +99,11 @@ class PendingCommit(NamedTuple):
         base, start = self.base, None
         if base and base is not self.before:
             start = self.store.put(f"{STAGING}/start-", msgspec.json.encode(base), ".json")
+        episodes = self.config.episodes.with_overflow(base.settings) if base else self.config.episodes
+        sources = tuple(map(self._decided, self.config.sources))
         job = Job(
             self.store,
-            self.config.model_copy(update={"sources": tuple(map(self._decided, self.config.sources))}),
+            self.config.model_copy(update={"sources": sources, "episodes": episodes}),
             commit=base.commit + 1 if base else 1,
             parent=None if self.stored is None else checksum(self.stored),
             has_validation=bool(base and base.blocks_of("validation")),

@@ -47,6 +47,7 @@ class EpisodeSettings(Settings):
     tokenizer: str | None = None
     tokenizer_checksum: str | None = None  # filled in at launch
     max_tokens: int | None = Field(default=None, ge=2)
+    overflow: Literal["drop", "window"] | None = None  # unset, as the dataset has it, or else by the format
     pack: bool = False
     chat_template: str | None = None  # a file, whose text takes its place at launch
     fast_tokens: bool = True  # changes no result
@@ -63,6 +64,13 @@ class EpisodeSettings(Settings):
         if self.chat_template and self.format != "chat":
             raise ValueError("chat_template has no use in text format. Set format to chat.")
         return self
+
+    def with_overflow(self, earlier: "EpisodeSettings | None" = None) -> Self:
+        """The settings with `overflow` decided. `earlier` are those of the dataset that they add to."""
+        by_format = "drop" if self.format == "chat" else "window"
+        return self.model_copy(
+            update={"overflow": self.overflow or (earlier and earlier.overflow) or by_format}
+        )
 
     @property
     def template_file(self) -> str | None:

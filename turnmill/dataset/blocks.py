@@ -77,6 +77,8 @@ def load_block(
 ) -> Episodes:
     """The block with its latest outcomes, and either all its columns or the named ones."""
     names = None if columns is None else {"size", "valid_turns", "outcome", *columns}
+    if names and "skipped" in names:
+        names.add("pinned")  # it says where the skipped turns begin
     tables = load_tables(store, record.conversations, names)
     if record.outcomes:
         for name, later in load_tables(store, record.outcomes).items():

@@ -184,7 +184,8 @@ class Catalog(Struct, frozen=True, dict=True):
 
     @cached_property
     def settings(self) -> EpisodeSettings:
-        return EpisodeSettings.parse(self.config.get("episodes", {}))
+        # Formats 1 and 2 record no `overflow`, and always made windows.
+        return EpisodeSettings.parse({"overflow": "window"} | self.config.get("episodes", {})).with_overflow()
 
     @property
     def split(self) -> SplitSettings:

@@ -26,7 +26,7 @@ from turnmill.episodes.views import VIEW
 from turnmill.planning.rows import Gaps
 
 # This goes up when the tables of a `ReaderFile` change, so that older files in a cache are not read.
-_LAYOUT = 3
+_LAYOUT = 4
 _STORED_BYTE_WEIGHT = 24
 
 

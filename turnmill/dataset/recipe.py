@@ -40,7 +40,8 @@ def require_same_recipes(recipes: Mapping[str, Recipe], catalog: Catalog, output
     episodes, split = catalog.settings.model_dump(mode="json"), catalog.split.model_dump(mode="json")
     changed = []
     for name, recipe in recipes.items():
-        changed += differences("episodes.", episodes, recipe.episodes)
+        overflow = recipe.episodes["overflow"] or episodes["overflow"]
+        changed += differences("episodes.", episodes, recipe.episodes | {"overflow": overflow})
         changed += differences("split.", split, recipe.split)
         changed += _step_differences(name, recipe.steps, catalog)
     refuse_changes(list(dict.fromkeys(changed)), output)

@@ -19,13 +19,14 @@ from turnmill.episodes.results import has_unpaired
 from turnmill.episodes.split import choose_split
 from turnmill.episodes.targets import count_outcomes, find_targets, rejects_of, usable_in_format
 from turnmill.episodes.tokens.fitting import fit_windows
-from turnmill.episodes.windows import Windows, is_emptied, starting_from, whole_windows
+from turnmill.episodes.windows import Windows, is_emptied, keeping_request, starting_from, whole_windows
 
 _NO_CONTEXT_LEFT = "max_context_turns: it leaves only tool results, without their calls"
 
 
 def accumulate_episodes(block: Conversations, settings: EpisodeSettings, split: SplitSettings) -> Episodes:
     """Give each turn that ends an episode its window, fingerprint and first outcome."""
+    settings = settings.with_overflow()
     if not isinstance(block, Turns):
         block = trim_turns(block)  # merging was left out, so nothing has trimmed them
     block = usable_in_format(block, settings)
@@ -37,8 +38,9 @@ def accumulate_episodes(block: Conversations, settings: EpisodeSettings, split: 
     too_long = dict.fromkeys(np.flatnonzero(is_emptied(windows)).tolist(), _NO_CONTEXT_LEFT)
     if settings.tokenizer:
         committed = _windows(block, _committed_targets(block, settings), settings)
-        windows, encoded, over, refusals = fit_windows(block, texts, windows, settings, committed)
+        windows, encoded, needed, over, refusals = fit_windows(block, texts, windows, settings, committed)
         too_long, counted = too_long | over, _per_turn(encoded, targets, len(texts))
+        counted["needed"] = _spread(needed, targets, len(texts))
 
     lines = Sequences.of_lines(texts)
     turns, contexts = lines.turns(), lines.contexts(windows)
@@ -68,6 +70,8 @@ def accumulate_episodes(block: Conversations, settings: EpisodeSettings, split: 
         "check": keys[1],
         "skipped": windows.first - windows.lead,
     }
+    if settings.format == "chat" and (is_shortened := windows.first > windows.lead).any():
+        per_episode["pinned"] = (windows.lead - whole_windows(block, targets).lead) * is_shortened
     columns = {name: _spread(column, targets, len(texts)) for name, column in per_episode.items()} | counted
     columns |= {"length": np.diff(string_offsets(texts)), "digest": turns[0], "digest_check": turns[1]}
     added = table_of(EPISODE_SCHEMA, columns, len(texts))
@@ -86,6 +90,8 @@ def accumulate_episodes(block: Conversations, settings: EpisodeSettings, split: 
 
 def _windows(block: Conversations, targets: Ints, settings: EpisodeSettings) -> Windows:
     windows = whole_windows(block, targets)
+    if settings.format == "chat":
+        windows = keeping_request(block, windows)
     if settings.max_context_turns:
         return starting_from(block, windows, targets - settings.max_context_turns)
     return windows

@@ -23,6 +23,8 @@ EPISODE_SCHEMA = pa.schema(
         ("digest", pa.uint64()),  # of the turn in text format
         ("digest_check", pa.uint64()),  # the other half of that hash, where the store has a use for it
         ("skipped", pa.int32()),  # old turns that the episode's context leaves out
+        ("pinned", pa.int32()),  # turns between the system prompts and those, up to the first user turn
+        ("needed", pa.int32()),  # the `max_tokens` with which an episode that is too long would fit
         ("tokens", pa.int32()),  # of the whole episode
         ("loss_tokens", pa.int32()),  # how many of those, at its end, get loss
         ("reused", pa.int32()),  # how many it takes from the episode before it, where the two fold
@@ -103,7 +105,10 @@ class Episodes(Conversations):
     def windows(self, rows: Ints) -> Windows:
         """The contexts of the episodes that end in these turns."""
         windows, skipped = whole_windows(self, rows), self.per_turn("skipped")
-        return windows._replace(first=windows.lead + skipped[rows]) if skipped.any() else windows
+        if not skipped.any():
+            return windows
+        lead = windows.lead + (self.per_turn("pinned")[rows] if "pinned" in self.turns.column_names else 0)
+        return windows._replace(lead=lead, first=lead + skipped[rows])
 
     def sizes(self, windows: Windows) -> Ints:
         """The `bytes` of each episode: its context, with a newline between turns, and its continuation."""

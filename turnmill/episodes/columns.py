@@ -46,15 +46,11 @@ class EpisodeColumns:
         windows = block.windows(rows)
         numbers = {"owner": block.owner[rows], "target": rows, "bytes": block.sizes(windows)}
         if (windows.first > windows.lead).any():
-            numbers["skipped"] = windows.first - windows.lead
+            numbers |= {"lead": windows.lead, "first": windows.first}
         if block.settings.tokenizer:
             numbers["tokens"] = block.per_turn("tokens")[rows]
-        leads = np.zeros(len(block), np.int32)
-        leads[numbers["owner"]] = windows.lead
         about = block.conversations.select(["source", "id", "shard", "record", "kind"])
-        about = about.append_column("start", [block.offsets[:-1].astype(np.int32)]).append_column(
-            "lead", [leads]
-        )
+        about = about.append_column("start", [block.offsets[:-1].astype(np.int32)])
 
         if block.settings.format == "chat":
             about = about.append_column("tools", tools_of(block))
@@ -90,7 +86,7 @@ class EpisodeColumns:
         about = self.tables["conversations"]
         if shared:
             about = with_columns(about, id=whole(about["id"]).dictionary_encode())
-        about = about.drop_columns(["start", "lead"]).take(numbers["owner"][places])
+        about = about.drop_columns("start").take(numbers["owner"][places])
         sides = self._chat(windows, about, shared) if "messages" in self.tables else self._text(windows)
         columns: dict[str, Any] = {
             "episode_id": ids,
@@ -112,8 +108,10 @@ class EpisodeColumns:
 
     def windows(self, places: Ints) -> Windows:
         owner = self._numbers["owner"][places]
-        start, lead = (values(self.tables["conversations"][name])[owner] for name in ("start", "lead"))
-        first = lead + self._numbers["skipped"][places] if "skipped" in self._numbers else lead
+        start = values(self.tables["conversations"]["start"])[owner]
+        lead, first = (
+            self._numbers[name][places] if name in self._numbers else start for name in ("lead", "first")
+        )
         return Windows(
             *(rows.astype(np.int64) for rows in (start, lead, first, self._numbers["target"][places]))
         )

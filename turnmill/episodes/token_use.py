@@ -1,5 +1,6 @@
 """How many tokens the training episodes of a source feed a model, and how many they could."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 
@@ -11,9 +12,10 @@ from turnmill.config import EpisodeSettings
 from turnmill.core.arrays import Flags, Ints, changes, run_offsets
 from turnmill.core.blocks import label_codes
 from turnmill.episodes.block import Episodes
+from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.windows import Windows
 
-USE_COLUMNS = ("tokens", "loss_tokens", "reused", "row")
+USE_COLUMNS = ("tokens", "loss_tokens", "reused", "row", "needed")
 PERCENTILES = (50, 90, 99)
 
 
@@ -36,14 +38,25 @@ class TokenUse(Struct, frozen=True):
         return cls(*map(sum, zip(*map(astuple, parts), strict=True)))
 
 
-class TokenSummary(Struct, frozen=True):
+class TokenSummary(Struct, frozen=True, omit_defaults=True):
     sources: dict[str, TokenUse]
     lengths: dict[str, int]  # of the episodes in tokens: p50, p90, p99 and max
+    needed: dict[int, int] = {}  # how many of the episodes that are too long need each `max_tokens`
 
     @classmethod
-    def of(cls, sources: Mapping[str, TokenUse], lengths: Mapping[int, int]) -> "TokenSummary":
+    def of(
+        cls, sources: Mapping[str, TokenUse], lengths: Mapping[int, int], needed: Mapping[int, int]
+    ) -> "TokenSummary":
         """From the number of episodes of each length."""
-        return cls(dict(sorted(sources.items())), percentiles(lengths))
+        return cls(dict(sorted(sources.items())), percentiles(lengths), dict(sorted(needed.items())))
+
+    def limit_losing(self, most: int) -> int | None:
+        """The lowest `max_tokens` over the present one at which at most this many episodes are too long."""
+        over = sum(self.needed.values())
+        for limit, count in sorted(self.needed.items()):
+            if (over := over - count) <= most:
+                return limit
+        return None
 
     @property
     def total(self) -> TokenUse:
@@ -81,6 +94,16 @@ def token_use(
         sums = {name: int(each[start:stop].sum()) for name, each in amounts.items()}
         rows = len(np.unique(block.per_turn("row")[turns[start:stop]])) if settings.pack else 0
         yield names[codes[start]], TokenUse(episodes=stop - start, rows=rows, **sums)
+
+
+def needed_limits(block: Episodes) -> Counter[int]:
+    """How many episodes are too long, by the limit that they need. That is rounded up, by at most 3%."""
+    if "needed" not in block.turns.column_names:
+        return Counter()
+    needed = block.per_turn("needed")[block.rows(Outcome.TOO_LONG)].astype(np.int64)
+    needed = needed[needed > 0]
+    step = 1 << np.maximum(np.log2(needed).astype(np.int64) - 5, 0)
+    return Counter((-(-needed // step) * step).tolist())
 
 
 def add_use(sources: dict[str, TokenUse], more: Iterable[tuple[str, TokenUse]]) -> None:

@@ -13,7 +13,7 @@ class Windows(NamedTuple):
     """Rows of a block's turns. A context is the turns [start, lead) and then [first, target)."""
 
     start: Ints  # the conversation's first turn
-    lead: Ints  # the turn after its opening system prompts
+    lead: Ints  # the turn after those that always stay: its system prompts, and in a chat its request
     first: Ints  # equal to `lead` unless old turns were dropped
     target: Ints
 
@@ -36,6 +36,13 @@ def whole_windows(block: Conversations, targets: Ints) -> Windows:
     if (is_system := block.per_turn("role") == Role.SYSTEM.value).any():
         lead = np.minimum(next_turn_where(~is_system, starts).take(owner), targets)
     return Windows(start, lead, lead, targets)
+
+
+def keeping_request(block: Conversations, windows: Windows) -> Windows:
+    """Whole windows, from which nothing up to the first user turn can be dropped."""
+    request = next_turn_where(block.per_turn("role") == Role.USER, windows.lead)
+    lead = np.where(request < windows.target, request + 1, windows.lead)
+    return windows._replace(lead=lead, first=lead)
 
 
 def starting_from(block: Conversations, windows: Windows, first: Ints) -> Windows:

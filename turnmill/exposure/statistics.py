@@ -15,7 +15,7 @@ from turnmill.dataset.blocks import WINDOW_COLUMNS
 from turnmill.dataset.measures import Pool
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
-from turnmill.episodes.token_use import USE_COLUMNS, TokenSummary, TokenUse, add_use, token_use
+from turnmill.episodes.token_use import USE_COLUMNS, TokenSummary, TokenUse, add_use, needed_limits, token_use
 from turnmill.exposure.pool import add_pools
 from turnmill.exposure.texts import top_texts
 from turnmill.exposure.view import BlockExposure
@@ -44,10 +44,11 @@ class Totals:
     uncounted: set[str] = field(default_factory=set)  # columns with too many values
     use: dict[str, TokenUse] = field(default_factory=dict)  # by source
     token_lengths: Counter[int] = field(default_factory=Counter)
+    needed: Counter[int] = field(default_factory=Counter)  # by the episodes that are too long, in any split
 
     @classmethod
     def of_block(cls, shown: BlockExposure, kept: Sequence[str], settings: EpisodeSettings) -> "Totals":
-        block, ends, totals = shown.block, shown.ends, cls()
+        block, ends, totals = shown.block, shown.ends, cls(needed=needed_limits(shown.block))
         if not len(ends):
             return totals
         add_use(totals.use, token_use(block, shown.windows, shown.times, settings))
@@ -76,6 +77,7 @@ class Totals:
         self.uncounted |= other.uncounted
         add_use(self.use, other.use.items())
         self.token_lengths.update(other.token_lengths)
+        self.needed.update(other.needed)
         for name, more in other.columns.items():
             own = self.columns.setdefault(name, {})
             for value, amounts in more.items():
@@ -100,7 +102,7 @@ class Totals:
         )
 
     def tokens(self) -> TokenSummary:
-        return TokenSummary.of(self.use, self.token_lengths)
+        return TokenSummary.of(self.use, self.token_lengths, self.needed)
 
 
 def _sums(shown: BlockExposure, codes: NDArray[Any], names: Sequence[str], lengths: list[Ints]) -> ByValue:
@@ -139,7 +141,7 @@ class Statistics:
     def of_block(cls, shown: BlockExposure, kept: Sequence[str], settings: EpisodeSettings) -> "Statistics":
         block, duplicates = shown.block, _duplicates(shown.block, shown.number)
         if not len(shown.ends):
-            return cls(duplicates=duplicates)
+            return cls(totals=Totals.of_block(shown, kept, settings), duplicates=duplicates)
         own = block.per_turn("length")[shown.ends]
         # A conversation that a later commit extended counts once, at the length that it first had.
         is_first = block.per_conversation("earlier") != Earlier.TRAINED_ON

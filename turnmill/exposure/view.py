@@ -151,13 +151,21 @@ class BlockExposure(ScannedBlock):
             return before[stops] - before[turns + 1]
 
         showings, earliest = np.zeros(len(turns), np.int64), turns[opens][np.cumsum(opens) - 1]
-        for windows, times in _sliding(self.windows, self.times):
+        for windows, times in self._series():
             low, high = np.searchsorted(windows.target, [turns + 1, stops])
             is_prompt = earliest < windows.lead.take(low, mode="clip")
             reach = np.clip(np.searchsorted(windows.first, turns, "right"), low, high)
             before = offsets_of(times)
             showings += before[np.where(is_prompt, high, reach)] - before[low]
         return showings
+
+    def _series(self) -> Iterator[tuple[Windows, Ints]]:
+        """The episodes, in series in which windows move forward, and a conversation's have one `lead`."""
+        ends, is_pinned = self.windows.target, np.zeros(len(self.times), np.bool_)
+        if "pinned" in self.block.turns.column_names:
+            is_pinned = self.block.per_turn("pinned")[ends] > 0
+        for chosen in (~is_pinned, is_pinned):
+            yield from _sliding(self.windows.take(chosen), self.times[chosen])
 
 
 def _sliding(windows: Windows, times: Ints) -> Iterator[tuple[Windows, Ints]]:

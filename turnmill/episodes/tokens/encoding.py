@@ -52,13 +52,16 @@ class BlockEncoder:
             tokens = _Tokens(self.splitter.split(windows.take(some), seeks_omissions=False))
             yield from zip(tokens.total.tolist(), tokens.continuation_starts().tolist(), strict=True)
 
-    def encode(self, windows: Windows, episodes: Ints) -> pa.Table:
-        """A line of ENCODED for each that the template can show of these episodes, in reading order."""
+    def encode(self, windows: Windows, episodes: Ints, needed: Ints) -> pa.Table:
+        """A line of ENCODED for each of these episodes that fits and that the template can show, in order.
+
+        `needed` has a place for every window. Those over `max_tokens` get their length there.
+        """
         tables, last = [ENCODED.empty_table()], episodes[:0]
         for some in self._slices(windows.take(episodes)):
             # The last of one slice is split again with the next, whose first may reuse its tokens.
             chosen = np.concatenate([last, episodes[some]])
-            table = self._encode(windows.take(chosen), chosen)
+            table = self._encode(windows.take(chosen), chosen, needed)
             tables.append(table[len(last) :])
             last = values(table["episode"])[-1:]
         return pa.concat_tables(tables)
@@ -66,11 +69,15 @@ class BlockEncoder:
     def _slices(self, windows: Windows) -> Iterator[slice]:
         return slices_by_weight(self.bytes_of(windows), tuning.ENCODED_BYTES_AT_ONCE)
 
-    def _encode(self, windows: Windows, episodes: Ints) -> pa.Table:
+    def _encode(self, windows: Windows, episodes: Ints, needed: Ints) -> pa.Table:
         lists = self.splitter.split(windows, seeks_omissions=True)
         shown = np.ones(len(episodes), np.bool_)
         if refusals := self.splitter.refusals:
             shown[:] = [window not in refusals for window in listed_windows(windows)]
+        if limit := self._settings.max_tokens:
+            total = _Tokens(lists).total
+            needed[episodes] = total * (is_over := shown & (total > limit))
+            shown &= ~is_over
         lists = PieceLists(lists.pieces, lists.numbers, *(column[shown] for column in lists[2:]))
         tokens, conversation = _Tokens(lists), windows.start[shown]
         total, start = tokens.total, tokens.continuation_starts()

@@ -36,10 +36,12 @@ Searching = Generator[list[Window], list[tuple[int, int]], list[Found]]
 class Search:
     def __init__(self, block: Conversations, encoder: BlockEncoder, settings: EpisodeSettings) -> None:
         role = block.per_turn("role")
-        self._encoder, self._limit = encoder, settings.max_tokens or math.inf
+        self._encoder, self._role = encoder, role
+        self._limit = (settings.overflow == "window" and settings.max_tokens) or math.inf
         self._before: list[int] = encoder.bytes_before.tolist()
         self._not_results: list[int] = np.flatnonzero(role != Role.TOOL).tolist()
         self._from_user: list[int] = np.flatnonzero(role == Role.USER).tolist()
+        self._from_assistant: list[int] = np.flatnonzero(role == Role.ASSISTANT).tolist()
         self._is_chat = settings.format == "chat"
 
     def run(self, searches: Iterable[Searching]) -> list[Found]:
@@ -63,8 +65,7 @@ class Search:
         [found] = yield from self._among(self._not_results, window, stops_if_refused=True)
         if found.tokens or (first == lead and self._limit == math.inf):
             return [found]
-        # Many templates want the user to speak first.
-        return (yield from self._among(self._from_user, window, stops_if_refused=False))
+        return (yield from self._among(self._in_turn(window), window, stops_if_refused=False))
 
     def jumping(self, windows: Sequence[Window]) -> Searching:
         """Windows for a conversation's episodes, which keep one start for as long as they fit, and so fold.
@@ -84,6 +85,14 @@ class Search:
                     break
         return found
 
+    def _in_turn(self, window: Window) -> list[int]:
+        """The turns at which a chat can go on so that the user speaks first and the two alternate.
+
+        A model is prompted in that way, and many templates take nothing else.
+        """
+        start, lead, _, _ = window
+        return self._from_assistant if lead > start and self._role[lead - 1] == Role.USER else self._from_user
+
     def _ahead(self, windows: Sequence[Window], done: int, first: int) -> Iterator[Window]:
         """The next episodes with this start, as far as they may fit."""
         for number in range(done, len(windows)):
@@ -99,8 +108,7 @@ class Search:
             return [longest]
         before, share = self._before, min(self._limit / 2 / longest.prompt, 1)
         latest = before[target] - share * (before[target] - before[longest.first])
-        # A model is prompted with a history that the user opens.
-        openers = self._from_user if self._is_chat else self._not_results
+        openers = self._in_turn(window) if self._is_chat else self._not_results
         place = bisect_right(openers, latest, key=before.__getitem__) - 1
         if place < 0 or openers[place] <= longest.first:
             return [longest]

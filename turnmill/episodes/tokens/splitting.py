@@ -74,6 +74,14 @@ class Splitter:
         pieces = pa.concat_arrays([filled.pieces, rendered.pieces])
         return PieceLists(pieces, numbers, *(column[order] for column in per_episode))
 
+    def lengths(self, texts: pa.Array) -> Ints:
+        """How many tokens each of these texts of users has on its own."""
+        encoder = self.episodes.encoder
+        escaped = encoder.escaper.escape_all(texts).to_pylist()
+        if self._is_slow:
+            return np.array([*map(len, encoder.ids(escaped, False) if escaped else [])], np.int64)
+        return np.diff(values(self._pieces.tokenize(escaped).offsets))
+
     def _filled(self, windows: Windows) -> tuple[PieceLists, Ints]:
         """The lists of the windows whose roles have a skeleton, and which those are."""
         start, lead, first, target = windows

@@ -53,7 +53,7 @@ def private_or_lost(store: Store, catalog: Catalog, measures: Measures) -> Itera
             "funnel",
         )
     yield from _lost_records(counts)
-    yield from _lost_episodes(counts, store, catalog)
+    yield from _lost_episodes(counts, store, catalog, measures)
     yield from _lost_conversations(counts, catalog.settings)
 
 
@@ -113,11 +113,20 @@ def _lost_records(counts: Counter[str]) -> Iterator[Finding]:
         )
 
 
-def _lost_episodes(counts: Counter[str], store: Store, catalog: Catalog) -> Iterator[Finding]:
+def _lost_episodes(
+    counts: Counter[str], store: Store, catalog: Catalog, measures: Measures
+) -> Iterator[Finding]:
     if too_long := counts["too_long"]:
+        replies = counts["items"] - sum(
+            counts[each] for each in ("over_budget", "retired", "replaced", "erased")
+        )
+        most, kept = (replies // 100, "99%") if too_long > replies // 100 else (0, "all")
+        limit = measures.tokens and measures.tokens.limit_losing(most)
+        remedy = f"max_tokens: {limit} would keep {kept} of the replies." if limit else "Raise the limit."
         yield Finding(
-            f"{counted(too_long, 'episode')} did not fit the length limit",
-            "Each is in rejects/ with its largest part, most often this one. Raise the limit, or shorten it.",
+            f"{counted(too_long, 'episode')} did not fit the length limit: {share(too_long, replies)} of the "
+            "replies",
+            f"{remedy} Each lost one is in rejects/ with its largest part, most often this one.",
             "episodes.max_tokens" if catalog.settings.max_tokens else "episodes.max_context_turns",
             "unseen",
             commonest_cause(stored_details(store, catalog.rejects, TOO_LONG)) or None,
