@@ -214,6 +214,60 @@ def test_eval_counts_the_episodes_that_hold_an_item(tmp_path, logs, out):
     assert (early["found"], early["not_shown"]) == (0, 1)
 
 
+CODE = 'def größe(xs):\n    """Count the\n    bells in\n    a list."""\n    print("a\\nb")\n    return xs'
+
+
+def write_agent_runs(path):
+    """Four of them hold an item where the words of their JSON are not its words."""
+
+    def run(name, said, arguments, result):
+        call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": json.dumps(arguments)}}
+        messages = [
+            *({"role": "user", "content": text} for text in said),
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "c", "content": json.dumps(result)},
+            {"role": "assistant", "content": "Done."},
+        ]
+        return json.dumps({"id": name, "messages": messages}) + "\n"
+
+    path.write_text(
+        run("call", ["one"], {"files": [{"text": CODE}]}, "ok")
+        + run("result", ["two"], {}, {"body": json.dumps({"text": CODE})})
+        + run("query", ["three"], {"q": "Who wrote Emma?"}, "ok")
+        + run("merged", ["Hi!", "Who wrote Emma?"], {}, "ok")
+        + run("clean", ["So who wrote Emma?"], {"Who wrote Emma?": 1}, "ok")
+    )
+
+
+@pytest.mark.parametrize("form", ["chat", "text"])
+def test_items_are_found_in_calls_results_and_merged_turns(tmp_path, logs, out, form):
+    write_agent_runs(logs / "a.jsonl")
+    protect = write_items(tmp_path / "eval.jsonl", CODE, "Who wrote Emma?")
+    plan = build([logs], out, episodes={"format": form}).plan().id
+    seen = Exposure(out, plan)
+    assert seen.evaluation(tmp_path / "eval.jsonl", field="question")["found"] == 2
+    assert len(seen.contains('list."""\n    print("a\\nb")')["turns"]) == 2
+    assert len(seen.contains("GRÖßE")["turns"]) == 2
+    build([logs], out, episodes={"format": form}, protect=[protect])
+    assert kept(out) == {"clean"}
+
+
+def test_what_an_earlier_rule_let_through_is_screened_again(tmp_path, logs, out, monkeypatch):
+    write_agent_runs(logs / "a.jsonl")
+    write_messages(logs / "b.jsonl", [chat(QUESTION, "4")])
+    protect = [write_items(tmp_path / "eval.jsonl", CODE, QUESTION)]
+    with monkeypatch.context() as patch:
+        patch.setattr("turnmill.commit.decontamination.RULE_VERSION", 1)
+        patch.setattr("turnmill.dedupe.passages._values", lambda text: [])
+        build([logs], out, protect=protect)
+    assert "rule" not in json.loads((out / "dataset.json").read_text())["screening"]["protected"][0]
+    assert {"call", "result"} < kept(out)
+    after = build([logs], out, protect=protect)
+    assert kept(out) == {"query", "merged", "clean"}
+    assert after.screening.protected[0].is_found.tolist() == [True, True]
+    assert build([logs], out, protect=protect) == after
+
+
 @pytest.mark.slow
 def test_mathdial_holds_45_questions_of_gsm8k(tmp_path, out, corpora):
     source = {"path": corpora / "mathdial", "fields": {"context": "question", "continuation": "ground_truth"}}

@@ -1,5 +1,6 @@
 """Words, candidates and protected items on plain blocks, against brute force."""
 
+import json
 import unicodedata
 from collections import Counter
 
@@ -50,7 +51,8 @@ def held(conversations, items):
     turns = [[item] if isinstance(item, str) else item for item in items]
     words = words_of(pa.array([text for item in turns for text in item]))
     index = ItemIndex.of(words, offsets_of([len(item) for item in turns]))
-    holdings = index.holdings(conversation_words(episodes(conversations)))
+    block = episodes(conversations)
+    holdings = index.holdings(index.passages(block, conversation_words(block)))
     return {(int(one), int(item)) for each in holdings for one in each.conversations for item in each.items}
 
 
@@ -140,6 +142,46 @@ def test_a_short_item_must_equal_a_turn():
         chat("What is", "love"),
     ]
     assert held(conversations, ["What is love?"]) == {(0, 0)}
+
+
+@pytest.mark.parametrize(
+    ("turn", "items"),
+    [
+        ("Hi! What is love? Thanks.", {0}),
+        ('Here is my question\nWhat is love?" Thanks', {0}),
+        ("Hi! I see. Go on. Bye", {1}),
+        ("I see. Go on and on.", set()),
+        ("Hi! So what is love? I see.", set()),
+        ("What is love.com?", set()),
+        ('"What is love" is a song.', set()),
+        ("你好。什么是爱？谢谢", {2}),  # noqa: RUF001
+        ('{"a": [1, "What is love?"], "I see. Go on.": 2}', {0}),
+        (json.dumps({"q": json.dumps(["你好。什么是爱"])}), {2}),
+    ],
+)
+def test_a_short_item_may_be_whole_sentences_of_a_turn_or_of_a_value(turn, items):
+    found = held([chat(turn, "Go on.")], ["What is love?", "I see. Go on.", "什么是爱"])
+    assert {item for _, item in found} == items
+
+
+LINES = 'It\'s "één"\nline 😀 of\tthree\nwords, and/or\nthen C:\\new\nsome more\nlike it'
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        json.dumps(LINES),
+        json.dumps({"a": [{"b": LINES}]}, indent=2).replace("/", "\\/"),
+        json.dumps({"a": json.dumps({"b": json.dumps([0, LINES])})}, ensure_ascii=False),
+        "Okay, 'tis a 5\" nail:\nOutput: " + json.dumps({"a": LINES}),
+        json.dumps({"a": LINES + "é"})[:-5],
+        json.dumps({"a": "\ud83d " + LINES + "\n"})[:-3],
+        repr({"a": LINES}),
+    ],
+    ids=["bare", "nested", "encoded thrice", "after prose", "cut short", "half a pair", "Python's repr"],
+)
+def test_an_item_is_found_however_its_value_is_spelled(turn):
+    assert held([chat("a", "b"), chat("Hi", turn)], [LINES]) == {(1, 0)}
 
 
 def test_short_turns_of_an_item_count_where_they_equal_a_turn():

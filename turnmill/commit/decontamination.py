@@ -21,7 +21,7 @@ from turnmill.dataset.catalog import BlockRecord, Catalog, StoredFile
 from turnmill.dataset.folder import STAGING, Draft, Store, checksum
 from turnmill.dedupe.filter import drops_of_holders, usable
 from turnmill.dedupe.items import Items, index_of, read_items
-from turnmill.dedupe.protected import RUN, ItemIndex
+from turnmill.dedupe.protected import RULE_VERSION, RUN, ItemIndex
 from turnmill.dedupe.similarity import SHINGLE_COLUMNS, sketches_of
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
@@ -84,13 +84,14 @@ def with_stricter_rules(draft: Draft, settings: OverlapSettings) -> Draft:
 def read_protected(
     catalog: Catalog, settings: OverlapSettings, files: Files
 ) -> tuple[tuple[ProtectedRecord, ...], list[Items]]:
-    """Each set's record, which is the catalog's own while its words are the same, and its items."""
+    """Each set's record and its items. The record equals the catalog's unless its words or rule are new."""
     items = [read_items(each, files) for each in settings.protect]
     known = {(each.name, each.checksum): each for each in catalog.screening.protected}
     records = []
     for given, (texts, words) in zip(settings.protect, items, strict=True):
         identity = given.name, checksum(b"".join(map(np.ndarray.tobytes, (values(texts.offsets), *words))))
-        records.append(known.get(identity) or ProtectedRecord(*identity, len(texts)))
+        record = known.get(identity) or ProtectedRecord(*identity, len(texts))
+        records.append(structs.replace(record, rule=RULE_VERSION))
     return tuple(records), items
 
 
@@ -132,7 +133,8 @@ def _protect(
     # The index numbers the items through all the sets.
     offsets = offsets_of(np.array([each.items for each in protection.sets], np.int64))
     first, found = np.full(len(block), -1), np.zeros(offsets[-1], np.bool_)
-    for conversations, items in _index(stored.store, protection.runs, protection.needed).holdings(words):
+    index = _index(stored.store, protection.runs, protection.needed)
+    for conversations, items in index.holdings(index.passages(block, words)):
         if len(holders := conversations[is_open[conversations]]):
             first[holders], found[items] = items[0], True
     rows = np.flatnonzero(first >= 0)

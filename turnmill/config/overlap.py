@@ -53,13 +53,14 @@ class OverlapSettings(Settings):
         return self.model_copy(update={"protect": tuple(each.anchored(base) for each in self.protect)})
 
 
-class ProtectedRecord(Struct, frozen=True):
+class ProtectedRecord(Struct, frozen=True, omit_defaults=True):
     """What a dataset knows of a protected set. It has none of its text."""
 
     name: str
     checksum: str  # of its words
     items: int
     found: bytes = b""  # a bit for each item, set if a conversation was dropped for holding it
+    rule: int = 1  # the version of the search that the conversations have passed
 
     @property
     def is_found(self) -> Flags:

@@ -1,8 +1,8 @@
 """Finding the items of an evaluation set in conversations.
 
 A conversation holds an item if more than half of the item's words lie in 8-word runs that it also has.
-A turn of the item that is shorter than a run counts where it equals a turn, and an item that is shorter
-than a run must be there whole. The rule is that of Tülu 3 (Lambert et al., 2024).
+That rule is Tülu 3's (Lambert et al., 2024). A turn of the item that is shorter than a run counts where it
+equals a turn or whole sentences of one, and an item that is shorter than a run must be there whole.
 """
 
 from collections.abc import Iterable, Iterator
@@ -27,9 +27,13 @@ from turnmill.core.arrays import (
     run_sums,
     slices_by_weight,
 )
+from turnmill.core.blocks import Conversations
 from turnmill.core.fingerprints import scramble
+from turnmill.dedupe.passages import Passages, passages_of
 
 RUN_WORDS = 8
+# Raise this whenever the search comes to find more. Each dataset is then screened again by its next run.
+RULE_VERSION = 2
 
 # `start` and `stop` count the words of all the items end to end. A run that many items have, such as an
 # instruction, is `common`: it is looked for only in conversations that have enough of the rest of an item.
@@ -80,9 +84,13 @@ class ItemIndex:
                 return cls(runs, needed)
             least[too_many] *= 2
 
-    def holdings(self, words: Iterable[Words]) -> Iterator[Holding]:
-        """Conversations are numbered through all of `words`."""
-        found = Ragged.chained(map(self._found, words))
+    def passages(self, block: Conversations, words: Iterable[Words]) -> Iterator[Passages]:
+        """What `holdings` needs of a block. It is cut into sentences only if some item has a short turn."""
+        return passages_of(block, words, RUN_WORDS if self._has_short_turns else 0)
+
+    def holdings(self, passages: Iterable[Passages]) -> Iterator[Holding]:
+        """Conversations are numbered through all of `passages`."""
+        found = Ragged.chained(map(self._found, passages))
         # Those that have the same runs are judged once, so shared boilerplate costs nothing.
         sums = np.diff(np.append(np.uint64(0), np.cumsum(scramble(found.hashes + 1)))[found.offsets])
         _, firsts, group = np.unique(sums, return_index=True, return_inverse=True)
@@ -103,6 +111,10 @@ class ItemIndex:
         return np.bincount(items, words, len(self.needed)).astype(np.int64)
 
     @cached_property
+    def _has_short_turns(self) -> bool:
+        return bool((self.runs["stop"] - self.runs["start"] < RUN_WORDS).any())
+
+    @cached_property
     def _distinct(self) -> tuple[Hashes, Ints]:
         """The distinct hashes in order, and the number of each run's among them."""
         return np.unique(self.runs["hash"], return_inverse=True)
@@ -121,26 +133,27 @@ class ItemIndex:
         rows = rare[np.argsort(numbers[rare], kind="stable")]
         return Ragged(rows.view(np.uint64), offsets_of(np.bincount(numbers[rare], minlength=len(hashes))))
 
-    def _found(self, words: Words) -> Ragged:
+    def _found(self, passages: Passages) -> Ragged:
         """For each conversation, the numbers of the hashes that it has, in order."""
-        runs = word_runs(words.turns.joined(words.offsets), RUN_WORDS)
-        short, short_hashes = short_texts(words.turns, RUN_WORDS)
-        (in_runs, of_runs), (in_turns, of_turns) = self._search(runs.hashes), self._search(short_hashes)
-        # A conversation of a few words is one run, which must not pass for a turn.
-        holders = np.searchsorted(runs.offsets, in_runs, "right") - 1
-        is_long = words.turns.joined(words.offsets).sizes[holders] >= RUN_WORDS
-        speakers = np.searchsorted(words.offsets, short[in_turns], "right") - 1
-        pairs = _sorted_set(np.concatenate([(holders << 32 | of_runs)[is_long], speakers << 32 | of_turns]))
-        offsets = np.searchsorted(pairs >> 32, np.arange(len(words.offsets)))
+        words, value_words, sentences = (each.joined(passages.offsets) for each in passages[:3])
+        found = [self._found_in(sentences)]
+        for texts in (words, value_words):
+            # A conversation of a few words is one run, which must not pass for a sentence.
+            in_runs = self._found_in(word_runs(texts, RUN_WORDS))
+            found.append(in_runs[texts.sizes[in_runs >> 32] >= RUN_WORDS])
+        pairs = _sorted_set(np.concatenate(found))
+        offsets = np.searchsorted(pairs >> 32, np.arange(len(passages.offsets)))
         return Ragged((pairs & 0xFFFFFFFF).view(np.uint64), offsets)
 
-    def _search(self, sought: Hashes) -> tuple[Ints, Ints]:
-        """Those of the hashes that the items have, and their numbers."""
-        hashes = self._distinct[0]
+    def _found_in(self, texts: Ragged) -> Ints:
+        """For each of the texts' hashes that some item has, its text and its number, packed in 64 bits."""
+        hashes, sought = self._distinct[0], texts.hashes
         maybe = np.flatnonzero(self._slots.take(_first_bits(sought, len(self._slots))))
         numbers = np.searchsorted(hashes, sought[maybe])
         is_there = hashes.take(numbers, mode="clip") == sought[maybe]
-        return maybe[is_there], numbers[is_there]
+        holders = np.searchsorted(texts.offsets, maybe[is_there], "right") - 1
+        packed: Ints = holders << 32 | numbers[is_there]
+        return packed
 
     def _held(self, found: Ragged) -> tuple[Ints, Ints]:
         """The pairs of a conversation and an item that it holds, in order."""

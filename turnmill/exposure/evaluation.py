@@ -6,10 +6,11 @@ from functools import cache, partial
 
 import numpy as np
 
-from turnmill.cleaning.words import BYTES_AT_ONCE, WORD_COLUMNS, Ragged, Words, conversation_words
+from turnmill.cleaning.words import BYTES_AT_ONCE, WORD_COLUMNS, conversation_words
 from turnmill.config import Source
 from turnmill.core.arrays import Flags, Ints, Records, offsets_of, ranges, slices_by_weight
 from turnmill.dedupe.items import index_of, read_items
+from turnmill.dedupe.passages import Passages
 from turnmill.dedupe.protected import ItemIndex
 from turnmill.episodes.windows import Windows
 from turnmill.exposure.view import Answer, BlockExposure, View, quoted
@@ -59,23 +60,24 @@ def _episodes_with_items(shown: BlockExposure, index: ItemIndex) -> list[tuple[R
     block = shown.block
     if not len(shown.ends):
         return []
-    words, holds = list(conversation_words(block)), np.zeros(len(block), np.bool_)
-    for conversations, _ in index.holdings(words):
+    passages, holds = list(index.passages(block, conversation_words(block))), np.zeros(len(block), np.bool_)
+    for conversations, _ in index.holdings(passages):
         holds[conversations] = True
     if not len(suspects := np.flatnonzero(holds[block.owner[shown.ends]])):
         return []
-    turns = Ragged.chained(each.turns for each in words)
+    episodes = _episode_passages(Passages.chained(passages), block.windows(shown.ends[suspects]))
     return [
         (shown.episodes(suspects[chosen]), shown.is_retired[suspects[chosen]], items)
-        for chosen, items in index.holdings(_episode_words(turns, block.windows(shown.ends[suspects])))
+        for chosen, items in index.holdings(episodes)
     ]
 
 
-def _episode_words(turns: Ragged, windows: Windows) -> Iterator[Words]:
+def _episode_passages(passages: Passages, windows: Windows) -> Iterator[Passages]:
     """Each episode as if it were a conversation."""
     starts = np.stack([windows.start, windows.first], axis=1)
     sizes = np.stack([windows.lead, windows.target + 1], axis=1) - starts
-    weights = (turns.offsets[starts + sizes] - turns.offsets[starts] + sizes).sum(axis=1)
+    hashes_before = np.sum([each.offsets for each in passages[:3]], axis=0)
+    weights = (hashes_before[starts + sizes] - hashes_before[starts] + sizes).sum(axis=1)
     for some in slices_by_weight(weights, BYTES_AT_ONCE // 4):
-        rows = ranges(starts[some].ravel(), sizes[some].ravel())
-        yield Words(turns.take(rows), offsets_of(sizes[some].sum(axis=1)), np.zeros(len(rows), np.bool_))
+        turns = ranges(starts[some].ravel(), sizes[some].ravel())
+        yield passages.regrouped(turns, offsets_of(sizes[some].sum(axis=1)))

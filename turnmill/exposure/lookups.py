@@ -22,10 +22,11 @@ from turnmill.core.errors import UsageError
 from turnmill.core.fingerprints import text_digests
 from turnmill.core.ledger import REFUSED, TOO_LONG
 from turnmill.core.originals import ORIGINAL_ID, has_value, original_id
-from turnmill.core.patterns import checked_pattern, matching
+from turnmill.core.patterns import checked_pattern
 from turnmill.core.strings import WHITE_SPACE
 from turnmill.dataset.rejects import scan_rejects
 from turnmill.dataset.scan import ScannedBlock, scan
+from turnmill.dedupe.passages import matching_decoded
 from turnmill.exposure.turns import DESCRIBED_COLUMNS, PLACE, REASONS, STATUSES, Describer, Status, statuses
 from turnmill.exposure.view import (
     EPISODE,
@@ -207,9 +208,10 @@ def _pattern(phrase: str, is_regex: bool) -> str:
 
 
 def _matching_turns(view: View, pattern: str) -> Iterator[_Matches]:
-    return view.scan(
-        lambda shown: (shown, matching(turn_texts(shown.block.turns), pattern)), "committed", *TEXT_COLUMNS
-    )
+    def matches(shown: BlockExposure) -> _Matches:
+        return shown, matching_decoded(turn_texts(shown.block.turns), pattern)
+
+    return view.scan(matches, "committed", *TEXT_COLUMNS)
 
 
 def _conversations(view: View, conversation_id: str) -> Iterator[_Matches]:
@@ -278,7 +280,7 @@ def _rejects_with_text(view: View, text: str) -> tuple[int, list[Answer]]:
 def _rejects_matching(view: View, pattern: str) -> tuple[int, list[Answer]]:
     def matches(rejects: list[Answer]) -> Iterable[Answer]:
         records = pa.array([each["record"] or None for each in rejects], pa.large_string())
-        return compress(rejects, matching(records, pattern))
+        return compress(rejects, matching_decoded(records, pattern))
 
     return _found_rejects(view, matches)
 
