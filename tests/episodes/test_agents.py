@@ -12,6 +12,7 @@ from turnmill.cleaning.turns import merge_speaker_turns
 from turnmill.config import Config, EpisodeSettings, SplitSettings
 from turnmill.core.errors import UsageError
 from turnmill.core.marks import conversation_marks
+from turnmill.dataset.blocks import load_block
 from turnmill.dataset.folder import Store
 from turnmill.episodes import formats
 from turnmill.episodes.accumulate import accumulate_episodes
@@ -204,6 +205,10 @@ def test_a_removed_run_stays_out(logs, out):
     write(logs / "a.jsonl", records)
     build([logs], out, episodes=CHAT)
     remove(out, conversations=["goes"])
+    blocks = [load_block(Store(str(out)), record) for record in Store(str(out)).catalog().blocks]
+    stored = str([block.turns.to_pylist() for block in blocks])
+    assert "stays" in stored
+    assert "goes" not in stored
     write(logs / "b.jsonl", records[1:])
     assert build([logs], out, episodes=CHAT).funnel()["removed_before"] == 1
 

@@ -72,8 +72,9 @@ def trim_turns(block: Conversations) -> Conversations:
 
 def is_said(turns: pa.Table) -> Flags:
     """The trimmed turns that have text, reasoning or a call."""
-    said: Flags = np.diff(string_offsets(whole(turns["text"]))) > 0
-    return said | values(turns["reasoning"].is_valid()) | values(turns["calls"].is_valid())
+    has_text = np.diff(string_offsets(whole(turns["text"]))) > 0
+    said: Flags = has_text | values(turns["reasoning"].is_valid()) | values(turns["calls"].is_valid())
+    return said
 
 
 def with_decoded_arguments(block: Conversations) -> Conversations:

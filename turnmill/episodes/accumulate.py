@@ -107,7 +107,7 @@ def _committed_targets(block: Conversations, settings: EpisodeSettings) -> Ints:
 
 def _calls_without_tools(block: Conversations, targets: Ints) -> int:
     lacks_tools = values(tools_of(block).is_null())[block.owner]
-    return np.count_nonzero((lacks_tools & values(block.turns["calls"].is_valid()))[targets])
+    return int((lacks_tools & values(block.turns["calls"].is_valid()))[targets].sum())
 
 
 def _per_turn(encoded: pa.Table, targets: Ints, turns: int) -> dict[str, Any]:

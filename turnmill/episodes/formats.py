@@ -122,7 +122,7 @@ def _counted(before: Conversations, after: Conversations, said: Flags, opens: Fl
     if not isinstance(before, Turns):  # merging was left out, so no utterance was counted
         return after
     new = ~before.per_turn("committed")
-    counts = _counts(np.count_nonzero(new & ~said), np.count_nonzero(new & said & ~opens))
+    counts = _counts(int((new & ~said).sum()), int((new & said & ~opens).sum()))
     return replace(after, ledger=after.ledger.plus(counts))
 
 
