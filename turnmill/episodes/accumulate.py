@@ -16,8 +16,7 @@ from turnmill.core.ledger import REFUSED, TOO_LONG, Count, Reject
 from turnmill.episodes.block import EPISODE_SCHEMA, Episodes, tools_of
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.results import has_unpaired
-from turnmill.episodes.split import choose_split
-from turnmill.episodes.targets import count_outcomes, find_targets, rejects_of, usable_in_format
+from turnmill.episodes.targets import choose_split, count_outcomes, find_targets, rejects_of, usable_in_format
 from turnmill.episodes.tokens.fitting import fit_windows
 from turnmill.episodes.windows import Windows, is_emptied, keeping_request, starting_from, whole_windows
 

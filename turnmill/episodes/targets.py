@@ -1,4 +1,4 @@
-"""Which conversations give episodes, and which of their turns end one."""
+"""Which conversations give episodes, which of their turns end one, and which split each goes to."""
 
 from dataclasses import replace
 
@@ -7,14 +7,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.config import EpisodeSettings
-from turnmill.core.arrays import Flags, Ints, run_any, run_sums, values, whole
-from turnmill.core.blocks import Conversations, Earlier, Kind, Role
+from turnmill.config import EpisodeSettings, SplitSettings
+from turnmill.core.arrays import Flags, Hashes, Ints, run_any, run_sums, values, whole
+from turnmill.core.blocks import FIELD_PREFIX, TURN_SCHEMA, Conversations, Earlier, Kind, Role
 from turnmill.core.errors import UsageError
+from turnmill.core.fingerprints import combine, contents_of, scramble
 from turnmill.core.ledger import TOO_SHORT, Count, Reject
 from turnmill.core.limits import REJECT_CHARACTERS
 from turnmill.core.marks import marks_for_rejects
-from turnmill.core.originals import original_ids
+from turnmill.core.originals import original_ids, value_digest, value_digests
 from turnmill.core.terminal import excerpt
 from turnmill.episodes.formats import in_format
 from turnmill.episodes.windows import next_turn_where
@@ -117,3 +118,35 @@ def _require_roles(block: Conversations, unmapped: Flags) -> None:
         f"{', '.join(names[:_SPEAKERS_LISTED])}{more}. "
         "Map each to user, assistant, system or tool under the source's `roles`."
     )
+
+
+def choose_split(block: Conversations, digests: Hashes, settings: SplitSettings) -> pa.Array:
+    """Whether each conversation is in validation. One whose split is decided already keeps it."""
+    if block.origin and block.origin.split:
+        return pa.array(np.full(len(block), block.origin.split == "validation"))
+    decided = whole(block.conversations["validation"])
+    if not settings.validation or not decided.null_count:
+        return decided.fill_null(False)
+    hashes = _content_hashes(block, digests)
+    if settings.by:
+        hashes = _field_hashes(block, settings.by, otherwise=hashes)
+    return pc.coalesce(decided, scramble(hashes) < np.uint64(settings.validation * 2.0**64))
+
+
+def _content_hashes(block: Conversations, digests: Hashes) -> Hashes:
+    hashes = contents_of(block, digests)
+    family = whole(block.conversations["family"])
+    if family.null_count == len(family):
+        return hashes
+    return np.where(values(family.is_valid()), value_digests(block.conversations, "family"), hashes)
+
+
+def _field_hashes(block: Conversations, names: tuple[str, ...], otherwise: Hashes) -> Hashes:
+    """Hashes of the fields at each first turn. Conversations that have none of them are unrelated."""
+    for name in names:
+        if name not in block.fields:
+            raise UsageError(f"split.by names {name!r}, which was not read. Add it to the source's keep.")
+    firsts = block.turns.drop_columns(TURN_SCHEMA.names).take(block.offsets[:-1])
+    digests = [value_digests(firsts, FIELD_PREFIX + name) for name in names]
+    has_any = np.any([each != value_digest("") for each in digests], axis=0)
+    return np.where(has_any, combine(*digests), otherwise)
