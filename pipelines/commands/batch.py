@@ -92,10 +92,10 @@ def _print_batch(heading: str, episodes: list[dict[str, Any]], slots: list[int])
         console().print(lines)
 
 
-def _sides(row: dict[str, Any]) -> tuple[str, str]:
-    if "context" in row:
-        return row["context"] or "", row["continuation"]
-    prompt, completion = ("\n".join(map(_message, row[side])) for side in ("prompt", "completion"))
+def _sides(episode: dict[str, Any]) -> tuple[str, str]:
+    if "context" in episode:
+        return episode["context"] or "", episode["continuation"]
+    prompt, completion = ("\n".join(map(_message, episode[side])) for side in ("prompt", "completion"))
     return prompt, completion
 
 

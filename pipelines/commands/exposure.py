@@ -84,7 +84,6 @@ def exposure(
 
 
 def _print_summary(summary: dict[str, Any]) -> None:
-    """Print what `turnmill.exposure.summary.summarize` gives."""
     print_plan(summary)
     _print_pool(summary["pool"])
 

@@ -55,11 +55,11 @@ class Exposure:
         return self._answer(step, world_size, text_exposure, text)
 
     def contains(self, text: str, step: int | None = None, *, world_size: int = 1) -> Answer:
-        """As `text`, for all the turns that have this as a part, without case."""
+        """The showings of all the turns that have this text as a part, in any case. See `text`."""
         return self._answer(step, world_size, phrase_exposure, text, is_regex=False)
 
     def regex(self, pattern: str, step: int | None = None, *, world_size: int = 1) -> Answer:
-        """As `contains`, with a regular expression in RE2's syntax."""
+        """The showings of all the turns that match a regular expression in RE2's syntax, in any case."""
         return self._answer(step, world_size, phrase_exposure, pattern, is_regex=True)
 
     def evaluation(
@@ -70,7 +70,7 @@ class Exposure:
         field: str | None = None,
         world_size: int = 1,
     ) -> Answer:
-        """Of the `items` in an evaluation set, those that were `found` in training, as `matches`."""
+        """How many `items` an evaluation set has, how many were `found` in training, and their `matches`."""
         source = Source.parse({"path": absolute(os.fspath(path)), "fields": {"text": field}})
         return self._answer(step, world_size, evaluation_exposure, source)
 
@@ -96,7 +96,7 @@ def _totals(view: View) -> Answer:
     live = replace(view, with_retired=False)
     for each in live.scan(count, *columns, only=lambda record: record.split == "train"):
         totals.add(each)
-    answer: Answer = {"source": totals.by_value("source"), "role": totals.rows("role")}
+    answer: Answer = {"source": totals.by_value("source"), "role": totals.by_value("role")}
     answer["fields"] = {name: totals.by_value(FIELD_PREFIX + name) for name in kept}
     if settings.tokenizer and totals.use:
         answer["tokens"] = msgspec.to_builtins(totals.tokens())

@@ -40,7 +40,7 @@ Partial = tuple[str, Parcel | tuple[int, Statistics]]
 
 
 class Sketch(NamedTuple):
-    """Its size is bounded, and those of parts merge into that of the whole."""
+    """What the first scan finds. Its size is bounded, and the sketches of blocks merge into one."""
 
     router: PairRouter
     showings: Ints | int = 0  # as `showings_by_slot` gives them
@@ -165,7 +165,7 @@ def with_measures(draft: Draft, settings: ExposureSettings, measures: Measures, 
 
 
 def _signature(draft: Draft, settings: ExposureSettings) -> str:
-    """It covers the report, since a plan that becomes the current one again needs its own back."""
+    """A hash of what the measures depend on. A plan that is current again needs its own report back."""
     catalog = draft.catalog
     possible = settings.possible and draft.store.files.stat(settings.possible)
     return signature(catalog.commit, catalog.plan().id, settings.model_dump(), possible, catalog.report)

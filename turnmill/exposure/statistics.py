@@ -92,13 +92,19 @@ class Totals:
         self.columns = {name: own for name, own in self.columns.items() if name not in self.uncounted}
 
     def by_value(self, column: str) -> list[dict[str, Any]]:
-        """A row for each value, the most shown first."""
+        """An entry for each value of the column, the most shown first."""
         entries = (
             {"value": value, **dict(zip(AMOUNTS, amounts.tolist(), strict=False))}
             for value, amounts in self.columns.get(column, {}).items()
         )
         return sorted(
-            entries, key=lambda row: (-row["showings"], -row["episodes"], row["value"] is None, row["value"])
+            entries,
+            key=lambda entry: (
+                -entry["showings"],
+                -entry["episodes"],
+                entry["value"] is None,
+                entry["value"],
+            ),
         )
 
     def tokens(self) -> TokenSummary:
@@ -106,7 +112,7 @@ class Totals:
 
 
 def _sums(shown: BlockExposure, codes: NDArray[Any], names: Sequence[str], lengths: list[Ints]) -> ByValue:
-    """`codes` index the names, with -1 for no value. Sums by value and by level of showings give the rest."""
+    """The AMOUNTS of each of the names, which `codes` index. A code of -1 stands for no value."""
     (times, levels), labels = shown.levels, [None, *names]
     index, size = (codes.astype(np.int64) + 1) * len(times) + levels, len(labels) * len(times)
     episodes = np.bincount(index, minlength=size).reshape(-1, len(times))
@@ -124,7 +130,7 @@ class DuplicateGroup(NamedTuple):
 
     episodes: int
     block: int
-    row: int
+    turn: int
 
 
 @dataclass

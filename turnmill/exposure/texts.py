@@ -17,8 +17,8 @@ from turnmill.exposure.view import BlockExposure
 
 USES = ("as_continuation", "as_context")
 _COUNTS = ("episodes", *USES)
-# `block` and `row` are where the text first stands.
-TEXT = np.dtype([("digest", "<u8"), ("block", "<i4"), ("row", "<i4"), *((name, "<i8") for name in _COUNTS)])
+# `block` and `turn` are where the text first stands.
+TEXT = np.dtype([("digest", "<u8"), ("block", "<i4"), ("turn", "<i4"), *((name, "<i8") for name in _COUNTS)])
 LISTED = 10
 
 _FULLEST = 32
@@ -53,7 +53,7 @@ def frequent_texts(shown: BlockExposure, heavy: HeavyHitters) -> Parcel:
         return Parcel(np.zeros(0, TEXT), turns[:0], shown.number)
     order, digests = in_order(digests[turns])
     turns, starts = turns[order], np.flatnonzero(changes(digests))
-    texts = records(TEXT, digest=digests[starts], block=shown.number, row=turns[starts])
+    texts = records(TEXT, digest=digests[starts], block=shown.number, turn=turns[starts])
     is_end = shown.block.per_turn("outcome")[turns] == Outcome.KEPT.value
     amounts = is_end, shown.as_continuation()[turns], shown.texts_as_context(turns, digests)
     for name, amount in zip(_COUNTS, amounts, strict=True):
@@ -64,7 +64,7 @@ def frequent_texts(shown: BlockExposure, heavy: HeavyHitters) -> Parcel:
 
 
 def top_of_partition(texts: Records) -> Records:
-    """`top_texts` of the sums of each text's rows. Its place is that in the first block that has it."""
+    """The most shown texts, once each one's counts are added up. A text is located in its first block."""
     texts = texts.take(np.argsort(texts["block"], kind="stable"))
     order, digests = in_order(texts["digest"])
     starts = np.flatnonzero(changes(digests))
@@ -82,7 +82,7 @@ def most_shown(texts: Records, use: str) -> Records:
 
 
 def top_texts(parts: Iterable[Records]) -> Records:
-    """Those shown most in either use, from the totals of different partitions."""
+    """The texts that are shown most in either use, from the totals of different partitions."""
     texts = np.concatenate([np.zeros(0, TEXT), *parts])
     top: Records = np.unique(np.concatenate([most_shown(texts, use) for use in USES]))
     return top

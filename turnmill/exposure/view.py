@@ -205,7 +205,7 @@ class View:
         return shown
 
     def schedule(self, showings: Showings) -> Answer:
-        """Lists with an entry for each showing."""
+        """The step, slot, rank and padding of each showing, as the lists of an answer."""
         parts = [part for part, _ in self.plan.spans(0, max(self.step, 1))]
         sizes = np.array([part.segment.rank_size(0, self.world_size) for part in parts])
         own = np.searchsorted([part.stop for part in parts], showings.steps, "right")

@@ -41,7 +41,7 @@ class Ranking(NamedTuple):
 
 @dataclass(frozen=True)
 class Facts:
-    """All showings are those at the end of the plan."""
+    """What the report says of a dataset. All showings are those at the end of the plan."""
 
     store: Store
     catalog: Catalog
@@ -82,12 +82,12 @@ class Facts:
     def ranking(self, use: str) -> Ranking:
         ranked = most_shown(self.statistics.texts, use)
         texts = [dict(zip(TEXT.names or (), text, strict=True)) for text in ranked[:LISTED].tolist()]
-        texts = [text | {"text": self.quotes[text["block"], text["row"]].text} for text in texts]
+        texts = [text | {"text": self.quotes[text["block"], text["turn"]].text} for text in texts]
         return Ranking(texts, max([self.heavy.ceilings[USES.index(use)], *ranked[use][LISTED:].tolist()]))
 
     @cached_property
     def duplicates(self) -> list[tuple[tuple[str, str], DuplicateGroup]]:
-        """The largest, among which those between two sources get at least half of the room."""
+        """The largest groups of duplicates. Those between two sources get at least half of the room."""
         ranked = sorted(self.statistics.duplicates.items(), key=lambda each: (-each[1].episodes, each[0]))
         between = [each for each in ranked if each[0][0] != each[0][1]]
         within = [each for each in ranked if each[0][0] == each[0][1]]
@@ -102,7 +102,10 @@ class Facts:
     def quotes(self) -> dict[Location, Quote]:
         """The turns that the page quotes."""
         texts = np.concatenate([most_shown(self.statistics.texts, use)[:LISTED] for use in USES])
-        places = {*texts[["block", "row"]].tolist(), *((each.block, each.row) for _, each in self.duplicates)}
+        places = {
+            *texts[["block", "turn"]].tolist(),
+            *((each.block, each.turn) for _, each in self.duplicates),
+        }
         return scan_at(self.store, self.catalog, _quote, TEXT_COLUMNS, places)
 
 

@@ -128,7 +128,7 @@ def overlap_examples(facts: Facts) -> list[list[dict[str, Any]]]:
 
 
 def never_shown(facts: Facts) -> list[tuple[str, int, str, str]]:
-    """Why, how many, of what, and the setting that decides it."""
+    """Each reason why data is never shown: its words, a count, its unit, and the setting that decides it."""
     counts = facts.counts
     rows = [
         ("Held out for validation", counts["validation"], "episode", "split.validation"),

@@ -61,7 +61,7 @@ class Line(NamedTuple):
 
 
 def block_lines(block: Episodes) -> Iterator[Line]:
-    """Each kept episode is in exactly one of them."""
+    """The lines of a block. Each kept episode is in exactly one of them."""
     windows = block.windows(block.rows(Outcome.KEPT))
     stored = [*zip(*(block.turns[name].to_pylist() for name in _TURN_COLUMNS), strict=True)]
     is_trained = block.has_outcome(Outcome.KEPT, Outcome.DUPLICATE).tolist()
@@ -70,12 +70,12 @@ def block_lines(block: Episodes) -> Iterator[Line]:
         targets = set(windows.target[first:stop].tolist())
         start, lead, opening, last = (int(each[stop - 1]) for each in windows)
         turns = []
-        for row in (*range(start, lead), *range(opening, last + 1)):
-            role, name, text, reasoning, calls, call_id = stored[row]
+        for index in (*range(start, lead), *range(opening, last + 1)):
+            role, name, text, reasoning, calls, call_id = stored[index]
             turn = ExportedTurn(
                 Role(role), name, text, reasoning, call_id, msgspec.json.decode(calls or "[]")
             )
-            turn.ends_episode, turn.is_repeat = row in targets, is_trained[row] and row not in targets
+            turn.ends_episode, turn.is_repeat = index in targets, is_trained[index] and index not in targets
             turns.append(turn)
         owner = block.owner[last]
         _give_roles(turns, kinds[owner] == Kind.DIALOGUE)
@@ -191,7 +191,7 @@ def sharegpt_record(line: Line) -> dict[str, Any]:
 
 
 def alternates(record: dict[str, Any]) -> bool:
-    """Whether it asks and answers in turn, to the end. LLaMA-Factory skips any other conversation."""
+    """Whether a conversation asks and answers in turn, to the end. LLaMA-Factory skips any other."""
     speakers = [message["from"] for message in record["conversations"]]
     speakers = speakers[speakers[0] == "system" :]
     is_paired = len(speakers) % 2 == 0
