@@ -4,13 +4,14 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from turnmill.commit.filtering import concerned_blocks
+from turnmill.commit.filtering import FilterTask, concerned_blocks
 from turnmill.commit.near_duplicates import task_for_each_block
 from turnmill.commit.publish import CARD, stale_derived_files, uncommitted_files
 from turnmill.commit.recovery import is_original, remedy_for
@@ -26,6 +27,7 @@ from turnmill.dataset.funnel import funnel_sums
 from turnmill.dataset.parquet import episodes_digest, manifest_steps, numbered_blocks
 from turnmill.dataset.plans import load_whole_plan
 from turnmill.dataset.reader_files import ReaderFile, blocks_by_file, encode_file
+from turnmill.dataset.scan import in_parallel
 from turnmill.dataset.tables import decode_tables
 from turnmill.dedupe.candidates import BAND, CANDIDATE, Thresholds, find_candidates, likeliest
 from turnmill.dedupe.duplicates import Duplicates
@@ -40,10 +42,14 @@ _BROKEN_RULES = {Outcome.DUPLICATE: "repeat earlier ones", Outcome.LEAK: "leak f
 
 def find_damage(store: Store, catalog: Catalog) -> list[str]:
     """A sentence for each thing that is wrong. It looks inside the files only if they are all intact."""
-    problems: list[str] = []
-    for stored in dict.fromkeys(catalog.files()):
-        with _noting_damage(store, catalog, problems):
+
+    def damage_to(stored: StoredFile) -> list[str]:
+        with _noting_damage(store, catalog, own := list[str]()):
             store.get(stored)
+        return own
+
+    found = in_parallel(damage_to, dict.fromkeys(catalog.files()), lambda stored: stored.size)
+    problems = list(chain.from_iterable(found))
     checks = _block_problems, _near_leak_problems, _manifest_problems, _reader_problems
     for check in () if problems else checks:
         with _noting_damage(store, catalog, problems):
@@ -94,15 +100,23 @@ def _block_problems(store: Store, catalog: Catalog) -> list[str]:
     """Check each block, and look for duplicates and leaks again. No kept episode should be one."""
     problems, counts = list[str](), Counter[tuple[int, int]]()
 
+    def check(each: tuple[FilterTask, BlockRecord]) -> tuple[Records, list[str]]:
+        (task, numbered), kept, own = each, np.zeros(0, Duplicates.KEY), list[str]()
+        with _noting_damage(store, catalog, own):
+            block = task.load([*COUNT_COLUMNS, *task.rule.columns])
+            keys = task.rule.keys(block, task.info)[0]
+            is_training_opening = keys["is_opening"] & ~keys["validation"]
+            kept = keys[is_training_opening | block.has_outcome(Outcome.KEPT)[rows_of(keys)]]
+            own += _record_problems(store, task.record, numbered, block)
+        return kept, own
+
     def kept_keys() -> Iterator[Records]:
-        tasks = concerned_blocks(Draft(store, catalog), Duplicates)
-        for task, numbered in zip(tasks, numbered_blocks(catalog), strict=True):
-            with _noting_damage(store, catalog, problems):
-                block = task.load([*COUNT_COLUMNS, *task.rule.columns])
-                keys = task.rule.keys(block, task.info)[0]
-                is_training_opening = keys["is_opening"] & ~keys["validation"]
-                yield keys[is_training_opening | block.has_outcome(Outcome.KEPT)[rows_of(keys)]]
-                problems.extend(_record_problems(store, task.record, numbered, block))
+        tasks = zip(
+            concerned_blocks(Draft(store, catalog), Duplicates), numbered_blocks(catalog), strict=True
+        )
+        for keys, own in in_parallel(check, tasks, lambda each: each[1].weight):
+            problems.extend(own)
+            yield keys
 
     for partition in _in_partitions(
         kept_keys(), Duplicates.KEY, sum(record.turns for record in catalog.blocks)
@@ -145,10 +159,9 @@ def _count_near_leaks(store: Store, catalog: Catalog) -> int:
         return 0
     thresholds = Thresholds.of(catalog.screening.near_duplicates)._replace(within=None)
     tasks = task_for_each_block(Draft(store, catalog), thresholds)
+    keys = in_parallel(lambda task: task.keys()[0], tasks, lambda task: task.record.weight)
     # A conversation of two turns has 16 bands.
-    bands = _in_partitions(
-        (task.keys()[0] for task in tasks), BAND, 8 * sum(task.record.turns for task in tasks)
-    )
+    bands = _in_partitions(keys, BAND, 8 * sum(task.record.turns for task in tasks))
     found = [np.zeros(0, CANDIDATE), *(each for some in bands for each in find_candidates(some, thresholds))]
     chosen, requests, answers = {}, defaultdict(list), defaultdict(list)
     for number, candidates in by_block(likeliest(np.concatenate(found))):

@@ -12,6 +12,7 @@ from turnmill.core.arrays import Ints, offsets_of, ranges, split_by, values
 from turnmill.dataset.blocks import load_tables
 from turnmill.dataset.catalog import BlockRecord, Catalog
 from turnmill.dataset.folder import Store
+from turnmill.dataset.scan import in_parallel
 from turnmill.episodes.outcomes import Outcome
 from turnmill.planning import Plan
 from turnmill.planning.rows import Gaps, Retirement, RowTable
@@ -111,8 +112,7 @@ def load_whole_plan(store: Store, catalog: Catalog) -> Plan:
     if not (catalog.settings.pack and records):
         return plan_of_rows(catalog)
     with tempfile.TemporaryFile(prefix="turnmill-") as file:
-        for record in records:
-            _, _, *columns = _load_index(store, record)
+        for _, _, *columns in in_parallel(partial(_load_index, store), records, lambda each: each.weight):
             file.write(np.array(columns, np.int64).tobytes())
         file.flush()
         mapped = np.memmap(file, np.int64, "r")

@@ -113,7 +113,10 @@ def in_parallel(
     work: Callable[[Item], Result], items: Iterable[Item], weight: Callable[[Item], int]
 ) -> Iterator[Result]:
     """`map` in threads, for stored files of any kind. An item's `weight` is about the bytes that it loads."""
-    threads = min(pa.cpu_count(), _MOST_THREADS)
+    items = list(items)
+    if (threads := min(pa.cpu_count(), _MOST_THREADS, len(items))) < 2:
+        yield from map(work, items)
+        return
     pool = ThreadPoolExecutor(threads, "turnmill-scan")
     pending: deque[tuple[Future[Result], int]] = deque()
     try:
