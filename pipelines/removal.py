@@ -10,11 +10,10 @@ from turnmill.commit.launch import locked
 from turnmill.commit.plans import Resume, require_resumable
 from turnmill.commit.publish import fence, inventory, roll_back, sweep
 from turnmill.commit.recovery import recover, without_lost
-from turnmill.commit.removal.erasure import without_selected
+from turnmill.commit.removal.erasure import recorded_rules, without_selected
 from turnmill.commit.removal.rejects import count_rejects
 from turnmill.commit.removal.selection import Selection, Selector, as_recorded, select
 from turnmill.config import Config
-from turnmill.config.overlap import OverlapSettings
 from turnmill.core.errors import TurnmillError
 from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.folder import JOB, Draft, Store, checksum
@@ -70,7 +69,7 @@ def _finish(pipeline: beam.Pipeline, draft: Draft, from_step: int | None) -> Non
     catalog, has_validation = draft.catalog, bool(draft.catalog.blocks_of("validation"))
     sources = tuple(each.source for each in catalog.sources.values())
     upstream = Upstream(sources, catalog.settings, catalog.split, draft.store, has_validation)
-    overlap = OverlapSettings(near_duplicates=catalog.screening.near_duplicates)
+    overlap = recorded_rules(catalog, draft.store.files)
     filtered = pipeline | beam.Create([draft]) | DropAcrossBlocks(upstream, overlap, appends=True)
     written = Upstream().mark(filtered, Draft) | WriteEpisodes(draft.store.root, commit=not catalog.plans)
     if catalog.plans:

@@ -15,6 +15,7 @@ from turnmill.commit.compaction import plan_compactions, with_compacted
 from turnmill.commit.draft import with_receipts
 from turnmill.commit.earlier_versions import plan_retiring_changed
 from turnmill.commit.job import Job, draft_commit, stage_for_job
+from turnmill.commit.removal.erasure import without_removed_again
 from turnmill.commit.staging import stage_episodes
 from turnmill.config.overlap import OverlapSettings
 from turnmill.core.blocks import Place
@@ -101,6 +102,9 @@ class DraftCommit(beam.PTransform):
         if appends:
             draft |= ForEach("Joining small files", plan_compactions, with_compacted)
             draft |= "Note blocks" >> map_each(Draft.noting_committed)
+        if job.removals and job.removals.fields:
+            draft |= "Erase removed conversations" >> map_each(without_removed_again)
+        if appends:
             draft |= ForEach("Retiring changed episodes", plan_retiring_changed, Draft.with_blocks)
         return draft | DropAcrossBlocks(upstream, job.config.overlap, appends=appends, dedupes=self._dedupes)
 

@@ -30,3 +30,18 @@ def test_it_says_how_to_fill_a_budget_again(turnmill, tmp_path):
     turnmill("run", "job.yaml", "--rebuild")
     pairs = read_pairs(tmp_path / "out")
     assert (len(pairs), (gone["context"], "Yes") in pairs) == (3, False)
+
+
+def test_it_names_what_it_could_not_search_and_where_the_text_remains(turnmill, tmp_path):
+    said = chat("My rash is back", "See a doctor")
+    write_messages(tmp_path / "shop.jsonl", [said], customer="mia")
+    write_messages(tmp_path / "archive.jsonl", [chat("Open?", "Yes"), [*said, ("user", "Thanks " * 9)]])
+    (tmp_path / "job.yaml").write_text(
+        "{sources: [{path: shop.jsonl, keep: [customer]}, {path: archive.jsonl}], output: out}"
+    )
+    turnmill("run", "job.yaml")
+    printed = turnmill("remove", "out", "--where", "customer=mia", "--yes").out
+    result = " ".join(printed.partition("Removed from the sources that have customer.")[2].split())
+    assert "could not be searched: archive." in result
+    assert "remains in 1 other conversation" in result
+    assert "c1 archive archive.jsonl 2" in result

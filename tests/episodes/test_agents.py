@@ -144,7 +144,7 @@ def test_a_stored_conversation_gives_back_its_merged_turns_and_its_mark(format):
     assert restored.offsets.tolist() == merged.offsets.tolist()
     for name in ("empty_utterances", "merged", "turns"):
         assert restored.ledger.counts[name] == merged.ledger.counts[name]
-    assert conversation_marks(stored).tolist() == conversation_marks(read).tolist()
+    assert conversation_marks(stored).with_id.tolist() == conversation_marks(read).with_id.tolist()
 
 
 def test_a_rebuild_in_the_other_format_equals_a_fresh_build(logs, out):

@@ -60,7 +60,8 @@ def with_receipts(draft: Draft, staged: Iterable[Receipt]) -> Draft:
     blocks = (*catalog.blocks, *(block for receipt in receipts for block in receipt.blocks))
     recipe = next((receipt.recipe for receipt in receipts if receipt.recipe), None)
     extensions = tuple(receipt.extensions for receipt in receipts if receipt.extensions)
-    return draft._replace(has_new_data=True, extensions=extensions).having(
+    removed = tuple(mark for receipt in receipts for mark in receipt.removed)
+    return draft._replace(has_new_data=True, extensions=extensions, removed=removed).having(
         commit=catalog.commit + 1,
         config=catalog.config | ({"episodes": recipe.episodes, "split": recipe.split} if recipe else {}),
         sources=sources,

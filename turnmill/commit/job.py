@@ -188,7 +188,7 @@ def _with_unfinished(job: Job, record: ShardRecord, tail: Reject | None) -> Shar
     if tail is None:
         return record
     block = Conversations.empty(source=record.source, ledger=Ledger(rejects=(tail,)))
-    rejects = job.with_blank_rejects(job.reader.as_read(block)).ledger.rejects
+    rejects = job.with_blank_rejects(job.reader.tail_as_read(block)).ledger.rejects
     stored = job.store.put(f"rejects/{job.commit:06}-", encode_rejects(record.source, rejects), ".jsonl")
     return replace(record, unfinished=stored)
 

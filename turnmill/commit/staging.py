@@ -41,6 +41,7 @@ class Receipt(msgspec.Struct, frozen=True):
     rows: RowsRecord | None = None
     extensions: StoredFile | None = None
     retracted: tuple[tuple[str, int], ...] = ()
+    removed: tuple[int, ...] = ()
     records_by_shard: tuple[tuple[str, int], ...] = ()
     malformed_by_shard: tuple[tuple[str, int], ...] = ()
     speakers: Speakers = msgspec.field(default_factory=Speakers)
@@ -127,6 +128,7 @@ def _receipt(
         else None,
         malformed=tuple(each._replace(record="") for some in malformed.values() for each in some[:EXAMPLES]),
         retracted=block.ledger.retracted,
+        removed=block.ledger.removed,
         records_by_shard=block.ledger.records,
         malformed_by_shard=tuple((shard, len(some)) for shard, some in malformed.items()),
         speakers=speakers_in(turns, source),

@@ -5,7 +5,7 @@ So one running sum gives the hash of every prefix of a conversation, and equal t
 wherever their turns happen to end.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -94,6 +94,27 @@ def text_digests(texts: pa.Array | pa.ChunkedArray | Sequence[str]) -> Hashes:
         return each
     first_row: Hashes = Sequences.of_lines(array.fill_null("")).turns()[0]
     return first_row
+
+
+def growing_digests(texts: Iterable[str]) -> Hashes:
+    """The `text_digests` of the first text, of the first two and so on, joined by spaces, in linear time."""
+    finished, last_lines, places = list[bytes](), list[bytes](), list[int]()
+    line, space = xxhash.xxh3_128(), ""
+    for text in texts:
+        if text:
+            first, *others = (space + text).encode().split(b"\n")
+            line.update(first)
+            for each in others:
+                finished.append(line.digest())
+                line = xxhash.xxh3_128(each)
+            space = " "
+        last_lines.append(line.digest())
+        places.append(len(finished))
+    units = np.frombuffer(b"".join([*finished, *last_lines]), "<u8")[::2]
+    terms = scramble(units + (np.array([*range(len(finished)), *places], np.uint64) + 1) * _PLACE_STEP)
+    sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(terms[: len(finished)])])
+    digests: Hashes = sums[places] + terms[len(finished) :]
+    return digests
 
 
 def openings(block: Conversations, digests: Hashes) -> Hashes:

@@ -94,6 +94,7 @@ class Ledger:
     records: tuple[tuple[str, int], ...] = ()  # read, by shard, since small shards share a block
     readings: tuple[dict[str, Any], ...] = ()  # the source's, as far as this block's reader knew them
     extended: tuple[int, ...] = ()  # the identities of committed conversations that gained rows
+    removed: tuple[int, ...] = ()  # the marks of conversations in which a row named a removed person
 
     def plus(self, counts: Mapping[Any, SupportsInt], rejects: Iterable[Reject] = ()) -> "Ledger":
         added = Counter({str(count): int(amount) for count, amount in counts.items() if amount})
@@ -110,4 +111,5 @@ class Ledger:
             self.records + other.records,
             max(self.readings, other.readings, key=len),
             self.extended + other.extended,
+            self.removed + other.removed,
         )

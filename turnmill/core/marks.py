@@ -1,8 +1,8 @@
 """Marks: the hashes by which a dataset knows again what was removed from it. They must never change."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -10,45 +10,66 @@ import pyarrow.compute as pc
 
 from turnmill.core.arrays import Flags, Hashes, offsets_of, string_offsets, values, whole
 from turnmill.core.blocks import FIELD_PREFIX, Conversations, with_columns
-from turnmill.core.fingerprints import combine, text_digests
+from turnmill.core.fingerprints import combine, growing_digests, text_digests
 from turnmill.core.originals import value_digests
 from turnmill.core.strings import trim
 
-# A column of the conversations, once a step may have changed them: the mark that each had as it was read.
-MARK = "mark"
+# Columns of the conversations, once a step may have changed them: the marks that each had as it was read.
+MARK, TEXT_MARK = "mark", "text_mark"
+_SAID = ("text", "reasoning", "calls")
 
 Block = TypeVar("Block", bound=Conversations)
 
 
-def conversation_marks(block: Conversations) -> Hashes:
-    """Of each one's id and all that is said in it. Merging its turns does not change that."""
-    noted = block.conversations[MARK] if MARK in block.conversations.column_names else None
-    if noted is not None and not noted.null_count:
-        return values(noted)
-    said = (_joined(whole(block.turns[name]), block) for name in ("text", "reasoning", "calls"))
-    marks = combine(value_digests(block.conversations, "id"), *map(text_digests, said))
-    return marks if noted is None else values(pc.coalesce(noted, pa.array(marks)))
+class Marks(NamedTuple):
+    """Of all that is said in each conversation. Merging its turns does not change them."""
+
+    with_id: Hashes
+    text: Hashes
+
+
+def conversation_marks(block: Conversations) -> Marks:
+    heads = block.conversations
+    noted = [heads[name] if name in heads.column_names else None for name in (MARK, TEXT_MARK)]
+    if all(each is not None and not each.null_count for each in noted):
+        return Marks(*map(values, noted))
+    said = [text_digests(_joined(whole(block.turns[name]), block)) for name in _SAID]
+    computed = combine(value_digests(heads, "id"), *said), combine(*said)
+    pairs = zip(noted, computed, strict=True)
+    return Marks(*(own if each is None else values(pc.coalesce(each, pa.array(own))) for each, own in pairs))
 
 
 def with_marks(block: Block) -> Block:
-    return replace(
-        block, conversations=with_columns(block.conversations, **{MARK: conversation_marks(block)})
-    )
+    columns = dict(zip((MARK, TEXT_MARK), conversation_marks(block), strict=True))
+    return replace(block, conversations=with_columns(block.conversations, **columns))
 
 
 def id_marks(ids: Hashes) -> Hashes:
-    """Of the ids with these digests. They keep nothing out, and only say where `opening_marks` may match."""
+    """Of the ids with these digests. They keep no conversation out, since an id may be used again.
+
+    They say where `opening_marks` may match, and whose rejects must not be quoted.
+    """
     return combine(ids, ids)
 
 
 def opening_marks(block: Conversations, number: int) -> Hashes:
-    """The marks that one conversation had after each of its turns."""
-    head, turns = block.conversations.slice(number, 1), block.turns.slice(block.offsets[number])
-    openings = (
-        Conversations(with_columns(head, size=np.array([size], np.int32)), turns.slice(0, size))
-        for size in range(1, head["size"][0].as_py() + 1)
-    )
-    return np.array([conversation_marks(each)[0] for each in openings], np.uint64)
+    """The marks that one conversation had, with its id, after each of its turns."""
+    turns = block.turns[block.offsets[number] : block.offsets[number + 1]]
+    said = (growing_digests(trim(whole(turns[name]).fill_null("")).to_pylist()) for name in _SAID)
+    return combine(value_digests(block.conversations.slice(number, 1), "id"), *said)
+
+
+def line_marks(texts: Hashes, heads: pa.Table) -> Hashes:
+    """Of each conversation's text and its line, by which it is known once its id is read from another field.
+
+    The file's name is left out, since rotation changes it.
+    """
+    return combine(texts, values(heads["record"]).view(np.uint64))
+
+
+def id_field_marks(texts: Hashes, id_fields: Sequence[str] | None) -> Hashes:
+    """Of each conversation's text and the setting by which its id was read."""
+    return combine(texts, text_digests([f"id: {id_fields and list(id_fields)}"]))
 
 
 def reject_marks(record: str, source: str, shard: str, line: int) -> Hashes:
@@ -76,7 +97,7 @@ def marks_for_rejects(block: Conversations) -> list[str]:
     return [
         spelled([mark, *(each for column in fields for each in column[start:stop].tolist())])
         for mark, start, stop in zip(
-            conversation_marks(block).tolist(), block.offsets, block.offsets[1:], strict=False
+            conversation_marks(block).with_id.tolist(), block.offsets, block.offsets[1:], strict=False
         )
     ]
 

@@ -158,6 +158,7 @@ class Draft(NamedTuple):
     spec: str | None = None  # the checksum of the job file that it was launched with
     has_new_data: bool = False
     extensions: tuple[StoredFile, ...] = ()  # that list the committed conversations which it stores again
+    removed: tuple[int, ...] = ()  # the marks of conversations in which a new row named a removed person
     committed: tuple[BlockRecord, ...] = ()  # those blocks as they were, to tell what they have lost
     reopened: frozenset[StoredFile] = frozenset()  # the committed blocks that are to be judged again
     stands_in: bool = False  # nobody asked for a new plan, so `--from-step` will continue the one before it

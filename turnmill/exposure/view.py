@@ -217,10 +217,6 @@ class View:
             "world_size": self.world_size,
         }
 
-    def first_showings(self, ids: Ints, total: int) -> Answer:
-        """The `listing` of some live episodes, which have `total` showings."""
-        return self.listing([self._earliest(self.plan.table.rows_of(ids), ids, total, self.step)])
-
     def earliest(self, episodes: Records) -> Showings:
         """The first showings of some EPISODEs: enough for a `listing`, without the rest being worked out."""
         return Showings.merged(

@@ -44,6 +44,12 @@ class PartReader(NamedTuple):
         block = with_hidden_names(block, self.sources[block.source])
         return apply_on_read(block, self._steps(block.source)[steps_done:])
 
+    def tail_as_read(self, block: Conversations) -> Conversations:
+        """For the block that holds the reject of a shard's unfinished last line."""
+        if self.tombstones:
+            block = self.tombstones.blank_read_rejects(block, self.wanted[block.source])
+        return self.as_read(block)
+
     def as_gathered(self, block: Conversations) -> Conversations:
         """For a block that was made of its rows."""
         return as_gathered(block, self._steps(block.source))

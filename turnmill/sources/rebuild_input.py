@@ -26,7 +26,7 @@ from turnmill.core.blocks import (
     with_columns,
 )
 from turnmill.core.ledger import REFUSED, TOO_LONG, Count, Ledger, Reject, count_of_reason
-from turnmill.core.marks import MARK
+from turnmill.core.marks import MARK, TEXT_MARK
 from turnmill.core.originals import ORIGINAL_ID, ORIGINAL_PREFIX, has_value
 from turnmill.dataset.blocks import load_block, load_tables
 from turnmill.dataset.catalog import BlockRecord, Catalog, RowsRecord, StoredFile
@@ -87,7 +87,7 @@ class StoredPart(NamedTuple):
             places.append(own[chosen])
         block = _in_order(blocks, np.concatenate(places))
 
-        known = {*CONVERSATION_SCHEMA.names, ORIGINAL_ID, MARK}
+        known = {*CONVERSATION_SCHEMA.names, ORIGINAL_ID, MARK, TEXT_MARK}
         merged = as_merged(block)
         heads = merged.conversations.select(
             [name for name in merged.conversations.column_names if name in known]

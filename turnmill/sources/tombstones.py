@@ -1,10 +1,14 @@
 """Keeping out of a commit what `turnmill remove` has taken out of its dataset."""
 
-from collections.abc import Collection
+import csv
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -13,21 +17,27 @@ from turnmill.cleaning.steps.step import Read
 from turnmill.config import Source
 from turnmill.core.arrays import Flags, Hashes, run_any, values
 from turnmill.core.blocks import FIELD_PREFIX, Conversations, Rows
-from turnmill.core.ledger import Count, Reject
+from turnmill.core.ledger import Count, Ledger, Reject
+from turnmill.core.limits import REJECT_CHARACTERS
 from turnmill.core.marks import (
     conversation_marks,
     field_marks,
+    id_field_marks,
     id_marks,
     in_place,
     is_marked,
+    line_marks,
     opening_marks,
     reject_marks,
 )
-from turnmill.core.originals import value_digests
+from turnmill.core.originals import value_digest, value_digests
 from turnmill.dataset.catalog import Removals, StoredFile
 from turnmill.dataset.folder import Store
+from turnmill.reading.problems import Reason
 
 REMOVED_DETAIL = "turnmill remove has erased its text"
+# The reasons for which a reject may quote only a part of its record.
+_BROKEN = (Reason.NOT_JSON, Reason.NOT_UTF8, Reason.BAD_ROW, "unfinished line")
 
 
 class Tombstones(NamedTuple):
@@ -44,33 +54,73 @@ class Tombstones(NamedTuple):
         self, block: Conversations | Rows, source: Source, wanted: Collection[str]
     ) -> Conversations | Rows:
         """The block as it was read, less what is marked, and less the fields that were read only to tell."""
-        block = self.blank_rejects(block)  # before a mask changes their text
+        turns = block.table if isinstance(block, Rows) else block.turns
+        present = (name for name in self.record.fields if name in wanted or _has_any(turns, name))
+        block = self.blank_read_rejects(block, [*present])
         extra = [FIELD_PREFIX + name for name in self.record.fields if name not in wanted]
         if isinstance(block, Rows):
-            identities = identities_of(block.table, source)
-            gone = self._holds(values(block.table["row_digest"].fill_null(0)), block.table)
-            gone |= is_marked(identities, self.marks) | np.isin(
-                identities, identities[self._has_value(block.table)]
-            )
-            count = np.count_nonzero(gone & values(block.table["order"].is_valid()))  # the others are media
-            counts = {Count.REMOVED_ROWS: count, Count.RECORDS_USED: -count}
-            table = _without(block.table.filter(~gone), extra)
-            return replace(block, table=table, ledger=block.ledger.plus(counts))
-        gone = self._holds(conversation_marks(block), block.conversations)
+            block = self._without_rows(block, source)
+            return replace(block, table=_without(block.table, extra))
+        with_id, text = conversation_marks(block)
+        gone = self._holds(with_id, block.conversations)
         gone |= run_any(self._has_value(block.turns), block.offsets) | self._goes_on(block)
+        # An equal text under another id is another conversation, unless the ids are now read differently.
+        is_same_setting = is_marked(id_field_marks(text, source.fields.id), self.marks)
+        gone |= self._holds(line_marks(text, block.conversations), block.conversations) & ~is_same_setting
         counts = dict.fromkeys((Count.CONVERSATIONS, Count.REMOVED_BEFORE), np.count_nonzero(gone))
         block = block.select(~gone)
         return replace(block, turns=_without(block.turns, extra), ledger=block.ledger.plus(counts))
 
     def blank_rejects(self, block: Read) -> Read:
-        def blanked(reject: Reject) -> Reject:
-            marks = reject_marks(reject.record, block.source, reject.shard, reject.line)
-            if reject.record and is_marked(marks, self.marks).any():
-                return reject._replace(detail=REMOVED_DETAIL, record="", conversation_id=None)
-            return reject
+        """The block without the text of the very rejects that were removed."""
+        return _with_blank_rejects(block, lambda reject: self._was_removed(reject, block.source))
 
-        rejects = tuple(map(blanked, block.ledger.rejects))
-        return replace(block, ledger=replace(block.ledger, rejects=rejects))
+    def blank_read_rejects(self, block: Read, fields: Collection[str]) -> Read:
+        """The same before a mask has changed them, and also of new records that may be a removed person's.
+
+        `fields` are those that were removed by, and that the block's source has.
+        """
+
+        def must_go(reject: Reject) -> bool:
+            if self._was_removed(reject, block.source):
+                return True
+            if reject.conversation_id is not None and self._has_id(reject.conversation_id):
+                return True
+            return any(self._may_have_value(reject, name, name in fields) for name in self.record.fields)
+
+        return _with_blank_rejects(block, must_go)
+
+    def _without_rows(self, rows: Rows, source: Source) -> Rows:
+        """One row that names a removed person is enough for its conversation to go.
+
+        The ledger then has the conversation's marks, by which the commit erases its rows in other blocks.
+        """
+        table, identities = rows.table, identities_of(rows.table, source)
+        is_known = is_marked(identities, self.marks)
+        is_named = self._has_value(table) & ~is_known
+        found = np.union1d(identities[is_named], id_marks(value_digests(table.filter(is_named), "id")))
+        gone = is_known | is_marked(identities, found)
+        gone |= self._holds(values(table["row_digest"].fill_null(0)), table)
+        count = np.count_nonzero(gone & values(table["order"].is_valid()))  # the others are media
+        ledger = rows.ledger.plus({Count.REMOVED_ROWS: count, Count.RECORDS_USED: -count})
+        return replace(rows, table=table.filter(~gone), ledger=ledger + Ledger(removed=tuple(found.tolist())))
+
+    def _was_removed(self, reject: Reject, source: str) -> bool:
+        return bool(
+            is_marked(reject_marks(reject.record, source, reject.shard, reject.line), self.marks).any()
+        )
+
+    def _has_id(self, conversation_id: str) -> bool:
+        return bool(is_marked(id_marks(np.array([value_digest(conversation_id)], np.uint64)), self.marks)[0])
+
+    def _may_have_value(self, reject: Reject, name: str, is_expected: bool) -> bool:
+        """A record that is broken or cut before the field does not show whose it is."""
+        shown = field_values(reject.record, name)
+        cells = pa.table({FIELD_PREFIX + name: pa.array(shown or _cells(reject.record), pa.string())})
+        if is_marked(field_marks(cells, name), self.marks).any():
+            return True
+        is_cut = len(reject.record) >= REJECT_CHARACTERS or reject.reason in _BROKEN
+        return is_expected and is_cut and not shown
 
     def _holds(self, marks: Hashes, table: pa.Table) -> Flags:
         return is_marked(marks, self.marks) | is_marked(in_place(marks, table), self.marks)
@@ -88,6 +138,36 @@ class Tombstones(NamedTuple):
             if FIELD_PREFIX + name in turns.column_names:
                 found |= is_marked(field_marks(turns, name), self.marks)
         return found
+
+
+def field_values(record: str, name: str) -> list[str]:
+    """The values that a quoted JSON record gives a field, as far as the record goes."""
+    key, found = re.escape(name.rpartition(".")[2]), []
+    for value in re.findall(rf'"{key}"\s*:\s*("(?:[^"\\]|\\.)*"|[^\s",{{}}\[\]]+(?=\s*[,}}]))', record):
+        with suppress(msgspec.DecodeError):
+            found.append(msgspec.json.decode(value) if value.startswith('"') else value)
+    return found
+
+
+def _cells(record: str) -> list[str]:
+    """The values in a quoted line of a table, whichever delimiter it has."""
+    text = record.splitlines()
+    return [cell for sign in ",;\t|" for line in csv.reader(text, delimiter=sign) for cell in line]
+
+
+def _with_blank_rejects(block: Read, must_go: Callable[[Reject], bool]) -> Read:
+    rejects = tuple(
+        each._replace(detail=REMOVED_DETAIL, record="", conversation_id=None)
+        if each.record and must_go(each)
+        else each
+        for each in block.ledger.rejects
+    )
+    return replace(block, ledger=replace(block.ledger, rejects=rejects))
+
+
+def _has_any(turns: pa.Table, field: str) -> bool:
+    name = FIELD_PREFIX + field
+    return name in turns.column_names and turns[name].null_count < len(turns)
 
 
 def _without(table: pa.Table, columns: Collection[str]) -> pa.Table:

@@ -1,56 +1,98 @@
 """The draft of a dataset without what was selected. It writes again only the files that held some of it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
 from turnmill.cleaning.gather import HISTORY
+from turnmill.commit.decontamination import is_screened
 from turnmill.commit.draft import with_receipts
 from turnmill.commit.earlier_rows import history_of
 from turnmill.commit.removal.rejects import RejectTest, erase_rejects
 from turnmill.commit.removal.remainders import Remainders
-from turnmill.commit.removal.selection import Selection
+from turnmill.commit.removal.selection import NO_HASHES, Selection, Selector, select
 from turnmill.commit.staging import Receipt, save_rows, stage_episodes
+from turnmill.config.overlap import OverlapSettings
 from turnmill.core.arrays import Flags, Hashes, Records, values
 from turnmill.core.blocks import stacked
+from turnmill.core.errors import TurnmillError
 from turnmill.core.fingerprints import combine, contents_of
-from turnmill.core.marks import conversation_marks, field_mark, id_marks, in_place
-from turnmill.core.originals import ORIGINAL_ID, value_digest, value_digests
+from turnmill.core.marks import (
+    conversation_marks,
+    field_mark,
+    id_field_marks,
+    id_marks,
+    in_place,
+    is_marked,
+    line_marks,
+)
+from turnmill.core.originals import ORIGINAL_ID, has_value, value_digest, value_digests
 from turnmill.dataset.blocks import load_block, load_tables
-from turnmill.dataset.catalog import BlockRecord, Removals, RowsRecord, StoredFile
+from turnmill.dataset.catalog import BlockRecord, Catalog, Removals, RowsRecord, StoredFile
 from turnmill.dataset.folder import Draft
 from turnmill.dataset.history import Revision, erase, with_revisions
 from turnmill.dataset.rejects import Location
+from turnmill.dataset.scan import in_parallel
 from turnmill.dataset.shards import stored_shards, with_shards
 from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.block import Episodes
+from turnmill.episodes.outcomes import WANTED, Outcome
 from turnmill.sources.tombstones import Tombstones
+from turnmill.storage.files import Files
 
 
 def without_selected(draft: Draft, selection: Selection) -> Draft:
     """The next commit. Its blocks have yet to regain what they had dropped for the erased episodes."""
-    return _Erasure(draft, selection).draft()
+    commit = draft.catalog.commit + 1
+    erased = _Erasure(draft.noting_committed(), selection, commit).draft()
+    return erased._replace(has_new_data=True).having(commit=commit)
+
+
+def without_removed_again(draft: Draft) -> Draft:
+    """The draft without the conversations in which one of its new rows has named a removed person.
+
+    Their other rows need not name anyone, and may be in this commit, in earlier ones or in later ones.
+    """
+    if not draft.removed:
+        return draft
+    selection = select(draft.store, draft.catalog, Selector("id"), np.array(draft.removed, np.uint64))
+    return _Erasure(draft, selection, draft.catalog.commit).draft()
+
+
+def recorded_rules(catalog: Catalog, files: Files) -> OverlapSettings:
+    """The rules that the dataset was held to, without its protected sets if their files differ now."""
+    rules = {"near_duplicates": catalog.screening.near_duplicates}
+    with suppress(OSError, TurnmillError):
+        settings = OverlapSettings.parse(
+            rules | {"protect": catalog.config.get("protect", ())}, is_stored=True
+        )
+        if is_screened(catalog, settings, files):
+            return settings
+    return OverlapSettings.parse(rules)
 
 
 class _Erasure:
-    def __init__(self, draft: Draft, selection: Selection) -> None:
-        self._draft, self._selection = draft.noting_committed(), selection
-        self._store, self._catalog, self._commit = draft.store, draft.catalog, draft.catalog.commit + 1
+    def __init__(self, draft: Draft, selection: Selection, commit: int) -> None:
+        self._draft, self._selection, self._commit = draft, selection, commit
+        self._store, self._catalog = draft.store, draft.catalog
         # What the steps below gather as they go.
-        self._marks: list[Hashes] = [np.zeros(0, np.uint64)]
+        self._marks: list[Hashes] = [NO_HASHES]
         self._locations: set[Location] = set()
         self._history: list[Records] = [np.zeros(0, HISTORY)]
-        self._stored_identities: list[Hashes] = [np.zeros(0, np.uint64)]
+        self._stored_identities: list[Hashes] = [NO_HASHES]
+        self._dropped_whole: list[Hashes] = [NO_HASHES]
+        self._id_marks: list[Hashes] = [selection.identities]
         # A row or a conversation may also be in a shard that stays, and must not be kept out there.
         selector, catalog = selection.selector, draft.catalog
         by_place = selector.field is None and (selector.column != "id" or selector.source)
         rows, blocks = (selection.rows, selection.conversations) if by_place else ({}, {})
-        self._staying_rows = _equals_that_stay(rows, len(catalog.rows), self._row_digests)
+        self._staying_rows = _equals_that_stay(rows, [each.bytes for each in catalog.rows], self._row_digests)
         self._staying_conversations = _equals_that_stay(
-            blocks, len(catalog.blocks), self._block_content_hashes
+            blocks, [each.weight for each in catalog.blocks], self._block_content_hashes
         )
         self._remainders = dict(self._find_remainders())
 
@@ -65,8 +107,7 @@ class _Erasure:
             ),
         )
         draft = self._without_rejects(self._with_removed_shards(draft))
-        draft = with_receipts(draft, self._stage_remainders())
-        return draft._replace(has_new_data=True).having(commit=self._commit, removals=self._removals())
+        return with_receipts(draft, self._stage_remainders()).having(removals=self._removals())
 
     def _block_content_hashes(self, number: int) -> Hashes:
         return _content_hashes(
@@ -94,6 +135,8 @@ class _Erasure:
         table = load_tables(self._store, record.file)["rows"]
         gone = table.filter(chosen)
         self._note_locations(gone, record.source)
+        if self._selection.selector.column not in (None, "shard"):
+            self._id_marks.append(id_marks(value_digests(gone, "id")))
         gone = gone.filter(gone["row_digest"].is_valid())
         marks = values(gone["row_digest"])
         self._marks.append(np.where(np.isin(marks, self._staying_rows), in_place(marks, gone), marks))
@@ -108,22 +151,35 @@ class _Erasure:
         gone = block.select(chosen & ~is_gathered)
         self._note_locations(gone.conversations)
         if self._selection.selector.field is None and len(gone):
-            marks = conversation_marks(gone)
-            has_equal = np.isin(_content_hashes(gone), self._staying_conversations)
-            self._marks.append(np.where(has_equal, in_place(marks, gone.conversations), marks))
+            self._mark_conversations(gone)
 
+        # What is left of a conversation that was dropped as a whole has to be judged again, as a whole.
+        is_dropped_whole = block.is_set("holds", "like") | block.owns(Outcome.PROTECTED)
+        self._dropped_whole.append(block.per_conversation("identity")[chosen & is_dropped_whole])
         turns = chosen[block.owner]
         for remainders in self._remainders.values():
-            turns &= ~remainders.unchanged(block)
+            turns &= ~remainders.unchanged(block, ~is_dropped_whole)
         revision, block = erase(self._store, record, self._commit, block, turns)
         self._history.append(history_of(block))
         return revision
+
+    def _mark_conversations(self, gone: Episodes) -> None:
+        heads, (with_id, text) = gone.conversations, conversation_marks(gone)
+        has_equal = np.isin(_content_hashes(gone), self._staying_conversations)
+        for marks in (with_id, line_marks(text, heads)):
+            self._marks.append(np.where(has_equal, in_place(marks, heads), marks))
+        for name, record in self._catalog.sources.items():
+            self._marks.append(
+                id_field_marks(text[has_value(heads, "source", name)], record.source.fields.id)
+            )
 
     def _stage_remainders(self) -> Iterator[Receipt]:
         catalog, stored = self._catalog, np.concatenate(self._stored_identities)
         for remainders in self._remainders.values():
             if len(turns := remainders.to_store(self._history, stored)):
                 episodes = accumulate_episodes(turns, catalog.settings, catalog.split)
+                if catalog.screening.protected and not recorded_rules(catalog, self._store.files).protect:
+                    episodes = _still_protected(episodes, np.concatenate(self._dropped_whole))
                 yield stage_episodes(episodes, self._store, self._commit)
 
     def _note_locations(self, table: pa.Table, source: str | None = None) -> None:
@@ -135,7 +191,9 @@ class _Erasure:
             )
 
     def _without_rejects(self, draft: Draft) -> Draft:
-        test = RejectTest.of(self._selection.selector, self._catalog)
+        test = RejectTest.of(
+            self._selection.selector, self._catalog, np.unique(np.concatenate(self._id_marks))
+        )
 
         def erase(stored: StoredFile) -> StoredFile:
             stored, marks = erase_rejects(self._store, stored, test, self._locations)
@@ -165,7 +223,7 @@ class _Erasure:
         if before:
             marks.append(Tombstones(self._store, before).marks)
         if selector.column not in (None, "shard"):
-            marks.append(selection.identities)  # later rows would go on with these conversations
+            marks += self._id_marks  # later rows would go on with these conversations
         if selector.column == "id":
             marks.append(id_marks(np.array([*map(value_digest, selector.values)], np.uint64)))
         if selector.field:
@@ -175,13 +233,26 @@ class _Erasure:
         return Removals(stored, tuple(dict.fromkeys(fields)))
 
 
-def _equals_that_stay(chosen: Mapping[int, Flags], files: int, hashes_in: Callable[[int], Hashes]) -> Hashes:
-    """The hashes of what is chosen that also belong to something which is not."""
+def _still_protected(block: Episodes, identities: Hashes) -> Episodes:
+    """Without the protected sets, nothing can show that these conversations no longer hold an item."""
+    turns = np.isin(block.per_conversation("identity"), identities)[block.owner] & block.has_outcome(*WANTED)
+    return block.with_outcomes(np.where(turns, np.uint8(Outcome.PROTECTED), block.per_turn("outcome")))
+
+
+def _equals_that_stay(
+    chosen: Mapping[int, Flags], weights: Sequence[int], hashes_in: Callable[[int], Hashes]
+) -> Hashes:
+    """The hashes of what is chosen that also belong to something which is not. Each file has a weight."""
     if not chosen:
-        return np.zeros(0, np.uint64)
-    gone = np.concatenate([hashes_in(number)[flags] for number, flags in chosen.items()])
-    others = (hashes_in(number)[~chosen[number] if number in chosen else ...] for number in range(files))
-    return np.concatenate([each[np.isin(each, gone)] for each in others])
+        return NO_HASHES
+    own = in_parallel(lambda number: hashes_in(number)[chosen[number]], chosen, weights.__getitem__)
+    gone = np.unique(np.concatenate([*own]))
+
+    def equals_in(number: int) -> Hashes:
+        hashes = hashes_in(number)
+        return hashes[is_marked(hashes, gone) & ~chosen.get(number, np.False_)]
+
+    return np.concatenate([*in_parallel(equals_in, range(len(weights)), weights.__getitem__)])
 
 
 def _content_hashes(block: Episodes) -> Hashes:

@@ -3,19 +3,20 @@
 import json
 import re
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from turnmill.commit.removal.selection import Selector
+from turnmill.commit.removal.selection import NO_HASHES, Selector
 from turnmill.core.arrays import Hashes
 from turnmill.core.limits import REJECT_CHARACTERS
-from turnmill.core.marks import field_mark, reject_marks, spelled
+from turnmill.core.marks import field_mark, id_marks, is_marked, reject_marks, spelled
 from turnmill.core.originals import original_id
 from turnmill.dataset.catalog import Catalog, StoredFile
 from turnmill.dataset.folder import Store
-from turnmill.dataset.rejects import Line, Location, load_rejects, location_of, save_rejects
-from turnmill.sources.tombstones import REMOVED_DETAIL
+from turnmill.dataset.rejects import Line, Location, load_rejects, location_of, save_rejects, scan_rejects
+from turnmill.sources.tombstones import REMOVED_DETAIL, field_values
 
 
 class RejectTest(NamedTuple):
@@ -25,9 +26,10 @@ class RejectTest(NamedTuple):
     catalog: Catalog
     mentions: Callable[[str], object]
     hashes: frozenset[str]
+    ids: Hashes  # the sorted marks of the ids of selected conversations of rows
 
     @classmethod
-    def of(cls, selector: Selector, catalog: Catalog) -> "RejectTest":
+    def of(cls, selector: Selector, catalog: Catalog, ids: Hashes = NO_HASHES) -> "RejectTest":
         spellings = {
             spelling
             for value in selector.values
@@ -37,12 +39,13 @@ class RejectTest(NamedTuple):
                 *(json.dumps(value, ensure_ascii=each)[1:-1] for each in (False, True)),
             )
         }
-        pattern = re.compile(rf"(?<![\w-])(?:{'|'.join(map(re.escape, sorted(spellings)))})(?![\w-])")
+        either = "|".join(map(re.escape, sorted(spellings))) or "(?!)"  # with no values, nothing matches
+        pattern = re.compile(rf"(?<![\w-])(?:{either})(?![\w-])")
         field = selector.field
         hashes = (
             spelled([field_mark(field, each)]) if field else original_id(each) for each in selector.values
         )
-        return cls(selector, catalog, pattern.search, frozenset(hashes))
+        return cls(selector, catalog, pattern.search, frozenset(hashes), ids)
 
     def __call__(self, reject: Line) -> bool | None:
         column, values, source = self.selector.column, self.selector.values, self.selector.source
@@ -51,11 +54,20 @@ class RejectTest(NamedTuple):
             return False
         if column in (None, "shard"):
             return column is None or reject["shard"] in values
+        if len(self.ids) and self._has_id(reject):
+            return True
         if column == "id" and reject["conversation_id"] is not None:
             return reject["conversation_id"] in values or reject.get("original_id") in self.hashes
         if column == "id":
             return bool(self.mentions(record))
         return self._has_field(reject, self.selector.field or "")
+
+    def _has_id(self, reject: Line) -> bool:
+        """A row need not name the customer whom another row of its conversation names."""
+        if reject["conversation_id"] is None:
+            return False
+        digest = int(reject.get("original_id") or original_id(reject["conversation_id"]), 16)
+        return bool(is_marked(id_marks(np.array([digest], np.uint64)), self.ids)[0])
 
     def _has_field(self, reject: Line, name: str) -> bool | None:
         record, source = reject["record"], self.catalog.sources[reject["source"]]
@@ -64,18 +76,13 @@ class RejectTest(NamedTuple):
         if self.mentions(record):
             return True
         # A step may have masked the value, and a record that is cut may have lost it.
-        has_other_value = re.search(
-            rf'"{re.escape(name.rpartition(".")[2])}"\s*:\s*("[^"]*"|[^",}}]+[,}}])', record
-        )
-        shows = has_other_value and not source.steps and len(record) < REJECT_CHARACTERS
+        shows = field_values(record, name) and not source.steps and len(record) < REJECT_CHARACTERS
         return False if shows or not record or name not in source.fields else None
 
 
 def count_rejects(store: Store, catalog: Catalog, selector: Selector) -> int:
     test = RejectTest.of(selector, catalog)
-    return sum(
-        bool(test(reject)) for stored in catalog.all_rejects() for reject in load_rejects(store, stored)
-    )
+    return sum(1 for _ in scan_rejects(store, catalog.all_rejects(), choose=partial(filter, test)))
 
 
 def erase_rejects(

@@ -31,13 +31,13 @@ class Remainders:
         self._usable = np.where(sizes >= settings.min_turns, sizes, 0)
         self._stored = np.zeros(len(sizes), np.int64)
 
-    def unchanged(self, old: Episodes) -> Flags:
-        """The turns of a stored block up to which its conversations are as they will be."""
+    def unchanged(self, old: Episodes, may_stay: Flags) -> Flags:
+        """The turns of a stored block up to which the conversations that `may_stay` are as they will be."""
         if not len(self._block):
             return np.zeros(old.turns.num_rows, np.bool_)
         new, is_found = self._places(old.per_conversation("identity"))
         new_turns = self._block.offsets[new][old.owner] + old.position
-        is_same = is_found[old.owner] & (old.position < self._usable[new][old.owner])
+        is_same = (is_found & may_stay)[old.owner] & (old.position < self._usable[new][old.owner])
         is_same &= self._digests.take(new_turns, mode="clip") == old.per_turn("digest")
         is_same &= self._block.per_turn("role").take(new_turns, mode="clip") == old.per_turn("role")
         differences = offsets_of(~is_same)

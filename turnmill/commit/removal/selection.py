@@ -1,25 +1,30 @@
 """What a removal selects, among a dataset's conversations and stored rows. Nothing here writes."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from turnmill.config.private_names import is_recorded_as
-from turnmill.core.arrays import Flags, Hashes, Ints, run_any, values
-from turnmill.core.blocks import FIELD_PREFIX, Earlier
+from turnmill.core.arrays import Flags, Hashes, run_any, run_sums, values
+from turnmill.core.blocks import FIELD_PREFIX, Earlier, Role
 from turnmill.core.errors import UsageError
+from turnmill.core.fingerprints import contents_of, openings
+from turnmill.core.marks import is_marked
 from turnmill.core.originals import ORIGINAL_PREFIX, has_value
 from turnmill.core.strings import WHITE_SPACE
-from turnmill.dataset.blocks import load_block, load_tables
-from turnmill.dataset.catalog import Catalog
+from turnmill.dataset.blocks import load_tables
+from turnmill.dataset.catalog import BlockRecord, Catalog
 from turnmill.dataset.folder import Store
+from turnmill.dataset.scan import ScannedBlock, in_parallel, scan
 from turnmill.dataset.shards import stored_shards
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
+
+NO_HASHES: Hashes = np.zeros(0, np.uint64)
 
 
 @dataclass(frozen=True)
@@ -81,9 +86,16 @@ class Selection(NamedTuple):
     rows: dict[int, Flags]
     identities: Hashes  # of the conversations that lose rows
     cut: Hashes  # those among them that keep their rows in other shards
-    counts: Counter[str]  # of conversations, by source
-    episode_ids: Ints  # of the live training episodes
-    validation: int
+    counts: Counter[str]  # of the `conversations`, and of the live episodes in `train` and `validation`
+
+
+class SameText(NamedTuple):
+    """A conversation that stays, though its text is much the same as what is removed."""
+
+    conversation_id: str | None
+    source: str
+    shard: str
+    record: int
 
 
 def as_recorded(selector: Selector, store: Store, catalog: Catalog) -> Selector:
@@ -95,55 +107,97 @@ def as_recorded(selector: Selector, store: Store, catalog: Catalog) -> Selector:
     return replace(selector, values=tuple(dict.fromkeys((*selector.values, *found))))
 
 
-def select(store: Store, catalog: Catalog, selector: Selector) -> Selection:
+def select(store: Store, catalog: Catalog, selector: Selector, also: Hashes = NO_HASHES) -> Selection:
+    """What the selector matches, and `also` the conversations of rows that have these identities."""
     _require_known(catalog, selector)
-    rows, identities = {}, [np.zeros(0, np.uint64)]
-    for number, table in _rows(store, catalog, selector):
-        rows[number] = selector.has_value(table)
-        identities.append(values(table["identity"])[rows[number]])
-    touched, uncut = np.unique(np.concatenate(identities)), [np.zeros(0, np.uint64)]
 
-    conversations, ids, validation, counts = {}, [np.zeros(0, np.int64)], 0, Counter[str]()
-    for number, record in enumerate(catalog.blocks):
-        if selector.source not in (None, *(tally.source for tally in record.tallies)):
-            continue
-        block = load_block(store, record, ("source", "identity", "earlier", "holds", *selector.columns))
-        own, is_gathered = block.per_conversation("identity"), block.is_set("identity")
-        chosen = np.where(is_gathered, np.isin(own, touched), selector.conversations(block))
-        if (chosen := chosen & ~_is_erased(block)).any():
+    def matching_rows(number: int) -> tuple[int, Flags, Hashes]:
+        table = load_tables(store, catalog.rows[number].file, ("identity", *selector.columns))["rows"]
+        chosen = selector.has_value(table)
+        return number, chosen, values(table["identity"])[chosen]
+
+    files = [number for number, each in enumerate(catalog.rows) if selector.source in (None, each.source)]
+    matched = list(in_parallel(matching_rows, files, lambda number: catalog.rows[number].bytes))
+    touched = np.unique(np.concatenate([also, *(identities for *_, identities in matched)]))
+    with_steps = [name for name, record in catalog.sources.items() if record.steps]
+
+    def matching(each: ScannedBlock) -> tuple[int, Flags, Hashes, Counter[str]]:
+        block, is_gathered = each.block, each.block.is_set("identity")
+        identities = block.per_conversation("identity")
+        chosen = np.where(is_gathered, is_marked(identities, touched), selector.conversations(block))
+        chosen &= ~_is_erased(block)
+        counts = {
+            "conversations": (chosen & (block.per_conversation("earlier") == Earlier.UNSEEN)).sum(),
+            each.record.split: chosen[block.owner[block.rows(Outcome.KEPT)]].sum(),
+        }
+        # A dataset does not store its steps, so it cannot put what is left of these through them again.
+        is_whole = chosen & is_gathered & has_value(block.conversations, "source", *with_steps)
+        return each.number, chosen, identities[is_whole], Counter({key: int(n) for key, n in counts.items()})
+
+    def has_source(record: BlockRecord) -> bool:
+        return selector.source in (None, *(tally.source for tally in record.tallies))
+
+    conversations, uncut, counts = {}, [NO_HASHES], Counter[str]()
+    columns = ("source", "identity", "earlier", *selector.columns)
+    for number, chosen, identities, own in scan(store, catalog, matching, columns, only=has_source):
+        if chosen.any():
             conversations[number] = chosen
-            uncut.append(own[chosen & is_gathered & ~_can_be_cut(catalog, block)])
-            is_first = chosen & (block.per_conversation("earlier") == Earlier.UNSEEN)
-            counts.update(block.conversations["source"].filter(is_first).to_pylist())
-            goes = chosen[block.owner[block.rows(Outcome.KEPT)]]
-            if record.split == "train":
-                ids.append(record.ids()[goes])
-            else:
-                validation += int(goes.sum())
+            uncut.append(identities)
+            counts.update(own)
+    whole = np.unique(np.concatenate(uncut)) if selector.column == "shard" else touched
 
-    whole = np.concatenate(uncut) if selector.column == "shard" else touched
-    for number, table in _rows(store, catalog, selector) if len(whole) else ():
-        rows[number] = rows[number] | np.isin(values(table["identity"]), whole)
-    rows = {number: chosen for number, chosen in rows.items() if chosen.any()}
-    cut = np.setdiff1d(touched, whole)
-    return Selection(selector, conversations, rows, touched, cut, counts, np.concatenate(ids), validation)
+    def rows_that_go(match: tuple[int, Flags, Hashes]) -> tuple[int, Flags]:
+        number, chosen, _ = match
+        if len(whole):
+            identities = load_tables(store, catalog.rows[number].file, ["identity"])["rows"]["identity"]
+            chosen = chosen | is_marked(values(identities), whole)
+        return number, chosen
+
+    going = in_parallel(rows_that_go, matched, lambda match: catalog.rows[match[0]].bytes)
+    rows = {number: chosen for number, chosen in going if chosen.any()}
+    return Selection(selector, conversations, rows, touched, np.setdiff1d(touched, whole), counts)
 
 
-def _rows(store: Store, catalog: Catalog, selector: Selector) -> Iterator[tuple[int, pa.Table]]:
-    for number, record in enumerate(catalog.rows):
-        if selector.source in (None, record.source):
-            yield number, load_tables(store, record.file, ("identity", *selector.columns))["rows"]
+def unsearched_sources(catalog: Catalog, selector: Selector) -> list[str]:
+    """The sources that did not keep the selector's field, or in which no record has it."""
+    sources = catalog.sources.items() if selector.field else ()
+    return [name for name, each in sources if each.counts and not each.fields.get(selector.field or "")]
+
+
+def same_text(store: Store, catalog: Catalog, selection: Selection) -> list[SameText]:
+    """The conversations that stay, and go on from a selected one or have half of their text from such turns.
+
+    System prompts do not count, since most conversations share theirs.
+    """
+
+    def selected(each: ScannedBlock) -> tuple[Hashes, Hashes]:
+        block = each.block.select(selection.conversations[each.number])
+        return block.per_turn("digest"), contents_of(block)
+
+    found = scan(store, catalog, selected, ["digest"], only=selection.conversations)
+    turns, contents = (np.unique(np.concatenate(each)) for each in zip((NO_HASHES,) * 2, *found, strict=True))
+
+    def staying(each: ScannedBlock) -> list[SameText]:
+        block, digests = each.block, each.block.per_turn("digest")
+        lengths = block.per_turn("length") * (block.per_turn("role") != Role.SYSTEM)
+        shared, total = (run_sums(n, block.offsets) for n in (lengths * is_marked(digests, turns), lengths))
+        is_same = (2 * shared >= total) | run_any(
+            is_marked(openings(block, digests), contents), block.offsets
+        )
+        is_same &= (shared > 0) & ~selection.conversations.get(each.number, np.False_)
+        heads = block.conversations.select(["id", "source", "shard", "record"]).filter(is_same)
+        return [SameText(*head.values()) for head in heads.to_pylist()]
+
+    columns = ("id", "source", "shard", "record", "role", "length", "digest")
+    # A conversation that grew is stored more than once.
+    return list(
+        dict.fromkeys(chain.from_iterable(scan(store, catalog, staying, columns) if len(turns) else ()))
+    )
 
 
 def _is_erased(block: Episodes) -> Flags:
     """An erased conversation keeps only its source, and has no turn that stands."""
     return ~block.is_valid()[block.offsets[:-1]] & ~block.is_set("identity")
-
-
-def _can_be_cut(catalog: Catalog, block: Episodes) -> Flags:
-    """Whether what is left of a conversation can be put together again without the config's steps or sets."""
-    plain = [name for name, record in catalog.sources.items() if not record.steps]
-    return has_value(block.conversations, "source", *plain) & ~block.is_set("holds")
 
 
 def _require_known(catalog: Catalog, selector: Selector) -> None:

@@ -1,1 +1,0 @@
-"""Results as tables and sentences for a terminal."""
