@@ -11,8 +11,8 @@ from turnmill.commit.plans import Resume
 from turnmill.commit.publish import inventory, sweep
 from turnmill.config import Source
 from turnmill.core.errors import ShardChanged, ShardError, TurnmillError, UsageError, disk_error
+from turnmill.dataset.blocks import RememberedTables
 from turnmill.dataset.catalog import FORMAT_VERSION, Catalog
-from turnmill.dataset.remembered import RememberedTables
 from turnmill.dataset.shards import all_shards
 from turnmill.pipelines.commit import Writer
 from turnmill.sources.changes import Listing, list_shards, require_same_settings

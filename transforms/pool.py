@@ -6,7 +6,7 @@ import apache_beam as beam
 
 from turnmill.core.errors import UsageError
 from turnmill.core.partitions import Parcel
-from turnmill.dataset.measures import Pool
+from turnmill.dataset.catalog import Pool
 from turnmill.exposure.pool import PAIR, PairRouter, Pairs, add_pools, count_partition, plain_pairs
 from turnmill.exposure.summary import pool_table, sightings_of
 from turnmill.transforms._common import map_each, record_metrics

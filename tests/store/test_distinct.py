@@ -4,8 +4,8 @@ import pytest
 from tests.building import chat, message_records, random_conversations
 from tests.episodes.test_accumulate import accumulated
 from turnmill.dataset.blocks import load_block, save_block
-from turnmill.dataset.distinct import reduced
 from turnmill.dataset.folder import Store
+from turnmill.dataset.tables import reduced
 from turnmill.episodes.erasing import erased
 
 ONE_LINE = [chat("Hi", f"Hello {number}", "Bye", f"Bye {number % 3}") for number in range(20)]

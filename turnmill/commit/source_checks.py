@@ -9,8 +9,8 @@ from turnmill.core.errors import ShardError, TurnmillError, UsageError
 from turnmill.core.ledger import REFUSED, TOO_LONG, Count
 from turnmill.core.terminal import excerpt
 from turnmill.dataset.catalog import SourceRecord
-from turnmill.dataset.causes import commonest_cause, stored_details
 from turnmill.dataset.folder import Draft, Store
+from turnmill.dataset.rejects import commonest_cause, stored_details
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import DROP_REASONS, Outcome
 from turnmill.reading.roles import refuse_misspelt_roles

@@ -22,7 +22,7 @@ Block = TypeVar("Block", bound=Conversations)
 
 
 class Marks(NamedTuple):
-    """Of all that is said in each conversation. Merging its turns does not change them."""
+    """Hashes of all that is said in each conversation. Merging its turns does not change them."""
 
     with_id: Hashes
     text: Hashes
@@ -45,7 +45,7 @@ def with_marks(block: Block) -> Block:
 
 
 def id_marks(ids: Hashes) -> Hashes:
-    """Of the ids with these digests. They keep no conversation out, since an id may be used again.
+    """The marks of the ids with these digests. They keep no conversation out, since an id may be used again.
 
     They say where `opening_marks` may match, and whose rejects must not be quoted.
     """
@@ -60,7 +60,7 @@ def opening_marks(block: Conversations, number: int) -> Hashes:
 
 
 def line_marks(texts: Hashes, heads: pa.Table) -> Hashes:
-    """Of each conversation's text and its line, by which it is known once its id is read from another field.
+    """The marks of texts at their lines, which still match once ids are read from another field.
 
     The file's name is left out, since rotation changes it.
     """
@@ -68,17 +68,17 @@ def line_marks(texts: Hashes, heads: pa.Table) -> Hashes:
 
 
 def id_field_marks(texts: Hashes, id_fields: Sequence[str] | None) -> Hashes:
-    """Of each conversation's text and the setting by which its id was read."""
+    """The marks of texts together with the setting by which their conversations' ids were read."""
     return combine(texts, text_digests([f"id: {id_fields and list(id_fields)}"]))
 
 
 def reject_marks(record: str, source: str, shard: str, line: int) -> Hashes:
-    """Of a reject's text, and of its place, since another mask would give it another text."""
+    """The marks of a reject's text and of its place, since another mask would give it another text."""
     return text_digests([record, f"{source}\n{shard}\n{line}"])
 
 
 def field_marks(turns: pa.Table, name: str) -> Hashes:
-    """Of the value that each turn or row has for a field."""
+    """The mark of the value that each turn or utterance has for a field."""
     return combine(text_digests([name]), value_digests(turns, FIELD_PREFIX + name))
 
 

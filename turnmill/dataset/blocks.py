@@ -1,6 +1,7 @@
 """Storing blocks of episodes, and loading the columns that a stage needs."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 
 import numpy as np
@@ -8,13 +9,12 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from turnmill.config import EpisodeSettings
+from turnmill.core import tuning
 from turnmill.core.arrays import changes, run_offsets
 from turnmill.core.blocks import Earlier, label_codes, with_columns
 from turnmill.dataset.catalog import BlockRecord, SourceCounts, StoredFile
-from turnmill.dataset.distinct import reduced, restored, stored_names
 from turnmill.dataset.folder import Store
-from turnmill.dataset.remembered import remembered
-from turnmill.dataset.tables import decode_tables, encode_tables
+from turnmill.dataset.tables import Tables, decode_tables, encode_tables, reduced, restored, stored_names
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.packing import PACKING_COLUMNS, row_count, with_rows, without_rows
@@ -22,11 +22,63 @@ from turnmill.episodes.packing import PACKING_COLUMNS, row_count, with_rows, wit
 # What `Episodes.windows` and `Episodes.sizes` read.
 WINDOW_COLUMNS = ("role", "skipped", "length")
 COUNT_COLUMNS = ("source", "earlier", "duplicate_of", "retired_as", "row", *WINDOW_COLUMNS)
-# What may change after a block is stored. Its file of outcomes has those of them that the block has.
+# These columns may change after a block is stored, so they go to a small file of their own.
 OUTCOME_COLUMNS = {
     "conversations": ("like", "similarity", "holds", "valid_turns"),
     "turns": ("outcome", "duplicate_of", "retired_as", "row"),
 }
+
+
+_Key = tuple[str, frozenset[str] | None]  # a file's checksum, and the columns
+
+_KEPT_COMMITS = 10
+_in_use: list["RememberedTables"] = []
+
+
+class RememberedTables:
+    """A watch's memory of the columns that every commit reads of the committed blocks, such as fingerprints.
+
+    A stored file never changes, so what was checked once stays good.
+    """
+
+    def __init__(self) -> None:
+        self._tables: dict[_Key, Tables] = {}
+        self._last_read: dict[_Key, int] = {}
+        self._commit = self._bytes = 0
+
+    @contextmanager
+    def for_commit(self) -> Iterator[None]:
+        """A commit's stages get their store by pickling, so they find this through the process."""
+        self._commit += 1
+        self._last_read = {
+            key: at for key, at in self._last_read.items() if self._commit - at <= _KEPT_COMMITS
+        }
+        self._tables = {key: tables for key, tables in self._tables.items() if key in self._last_read}
+        self._bytes = sum(map(_size, self._tables.values()))
+        _in_use.append(self)
+        try:
+            yield
+        finally:
+            _in_use.remove(self)
+
+    def load(self, stored: StoredFile, names: Collection[str] | None, load: Callable[[], Tables]) -> Tables:
+        key = stored.checksum, None if names is None else frozenset(names)
+        tables = self._tables.get(key) or load()
+        # A block's text is read only by the commit that stores it, and is not worth keeping.
+        recurs = self._last_read.get(key, self._commit) < self._commit
+        if (
+            recurs
+            and key not in self._tables
+            and self._bytes + _size(tables) <= tuning.REMEMBERED_TABLE_BYTES
+        ):
+            self._tables[key] = tables
+            self._bytes += _size(tables)
+        self._last_read[key] = self._commit
+        return dict(tables)
+
+
+def _size(tables: Tables) -> int:
+    return sum(table.get_total_buffer_size() for table in tables.values())
 
 
 def save_block(store: Store, block: Episodes, split: str, commit: int) -> BlockRecord:
@@ -100,7 +152,7 @@ def load_tables(
                 tables = decode_tables(file, lambda _, name: name in wanted)
         return restored(tables, names) if "distinct" in tables else tables
 
-    return remembered(stored, names, load)
+    return _in_use[-1].load(stored, names, load) if _in_use else load()
 
 
 def count_outcomes(block: Episodes) -> tuple[SourceCounts, ...]:

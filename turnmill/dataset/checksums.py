@@ -28,7 +28,7 @@ def signature(*parts: Any) -> str:
 
 
 def page_checksums(data: Data) -> bytes:
-    """Those of the data's pages, end to end. A single page needs none beside the whole file's."""
+    """The checksums of the data's pages, end to end. A file of one page needs none beside its own."""
     view = memoryview(data)
     pages = range(0, len(view), PAGE_BYTES) if len(view) > PAGE_BYTES else ()
     return b"".join(xxhash.xxh3_64_digest(view[start : start + PAGE_BYTES]) for start in pages)
@@ -83,7 +83,7 @@ class CheckedPages(io.RawIOBase):
         return self._position
 
     def read(self, size: int = -1) -> Any:
-        """A view, which spares Arrow a copy."""
+        """The bytes as a view, which spares Arrow a copy."""
         start = self._position
         self._position = len(self._data) if size < 0 else min(start + size, len(self._data))
         for page in range(start // PAGE_BYTES, -(-self._position // PAGE_BYTES)):

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import msgspec
@@ -14,6 +15,9 @@ from turnmill.dataset.scan import in_parallel
 
 Line = dict[str, Any]
 Location = tuple[str, str, int]  # a record's source, shard and line
+
+# The commonest cause of a kind of reject is judged from this many.
+_LOOKED_AT = 2000
 
 
 def load_rejects(store: Store, stored: StoredFile) -> list[Line]:
@@ -35,7 +39,7 @@ def scan_rejects(
 
 
 def save_rejects(store: Store, replaced: StoredFile, lines: list[Line]) -> StoredFile:
-    """Under a name that sorts where the replaced file's does."""
+    """Store the lines under a name that sorts where that of the replaced file does."""
     prefix = replaced.path.rpartition("-")[0] + "-"
     return store.put(prefix, msgspec.json.Encoder().encode_lines(lines), ".jsonl")
 
@@ -69,3 +73,17 @@ def without_retracted(
     # A reject that has been lost since was most likely one of these.
     taken.update((source, TOO_SHORT) for source, _, _ in sought)
     return tuple(reversed(files)), taken
+
+
+def stored_details(store: Store, rejects: Iterable[StoredFile], reason: str) -> Iterator[str]:
+    """The details of the rejects that have this reason. It reads few more files than are asked for."""
+    with_reason = partial(filter, lambda reject: reject["reason"] == reason)
+    found = scan_rejects(store, rejects, msgspec.json.encode(reason), choose=with_reason)
+    return (reject["detail"] for reject in found)
+
+
+def commonest_cause(details: Iterable[str]) -> str:
+    """A detail of the kind that the first few have most often. What comes before a colon is the kind."""
+    listed = list(islice(details, _LOOKED_AT))
+    kinds = [detail.partition(": ")[0] for detail in listed]
+    return listed[kinds.index(Counter(kinds).most_common(1)[0][0])] if listed else ""

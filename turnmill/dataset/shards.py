@@ -16,7 +16,7 @@ _loaded: dict[str, list[ShardRecord]] = {}
 
 
 def all_shards(store: Store, catalog: Catalog | None) -> list[ShardRecord]:
-    """In the order in which they were first read, with the true path of each file that is still there."""
+    """The records of all shards, first read first, with the true path of each file that is still there."""
     reveal = revealer(store.files)
     return [
         each if (path := reveal(each.path)) == each.path else replace(each, path=path)
@@ -25,7 +25,7 @@ def all_shards(store: Store, catalog: Catalog | None) -> list[ShardRecord]:
 
 
 def stored_shards(store: Store, catalog: Catalog | None) -> list[ShardRecord]:
-    """The same as they are stored, where `mask` may have hidden part of a path."""
+    """The records of all shards as they are stored, where `mask` may have hidden part of a path."""
     if catalog is None:
         return []
     return _latest(chain(*_load(store, catalog.earlier_shards), catalog.shards))

@@ -15,9 +15,8 @@ from turnmill.core.arrays import Ints, Records
 from turnmill.core.errors import UsageError
 from turnmill.core.hashes import SLOTS
 from turnmill.core.partitions import Parcel
-from turnmill.dataset.catalog import BlockRecord, Catalog, StoredFile
+from turnmill.dataset.catalog import BlockRecord, Catalog, Measures, StoredFile
 from turnmill.dataset.folder import Draft, Store, signature
-from turnmill.dataset.measures import Measures
 from turnmill.dataset.plans import plan_of_rows
 from turnmill.exposure.pool import (
     Cohorts,

@@ -33,7 +33,7 @@ from turnmill.core.fingerprints import combine, text_digests
 from turnmill.core.hashes import frequent_rows, in_order, is_among
 from turnmill.core.partitions import Parcel, partition_count, partitions_of
 from turnmill.core.strings import trim
-from turnmill.dataset.measures import Pool
+from turnmill.dataset.catalog import Pool
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.exposure.view import BlockExposure

@@ -12,7 +12,7 @@ from turnmill.config import EpisodeSettings
 from turnmill.core.arrays import Ints, Records
 from turnmill.core.blocks import FIELD_PREFIX, Earlier, Role, label_codes
 from turnmill.dataset.blocks import WINDOW_COLUMNS
-from turnmill.dataset.measures import Pool
+from turnmill.dataset.catalog import Pool
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.token_use import USE_COLUMNS, TokenSummary, TokenUse, add_use, needed_limits, token_use

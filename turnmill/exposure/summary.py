@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from turnmill.core.errors import UsageError
-from turnmill.dataset.catalog import Catalog, PlanRecord
-from turnmill.dataset.measures import Pool
+from turnmill.dataset.catalog import Catalog, PlanRecord, Pool
 from turnmill.dataset.plans import plan_of_rows
 from turnmill.exposure.pool import Cohorts
 from turnmill.planning import Plan

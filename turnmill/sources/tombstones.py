@@ -76,9 +76,9 @@ class Tombstones(NamedTuple):
         return _with_blank_rejects(block, lambda reject: self._was_removed(reject, block.source))
 
     def blank_read_rejects(self, block: Read, fields: Collection[str]) -> Read:
-        """The same before a mask has changed them, and also of new records that may be a removed person's.
+        """The block without the text of rejects that were removed, or that may be a removed person's.
 
-        `fields` are those that were removed by, and that the block's source has.
+        No mask must have changed them yet. `fields` are those that the block's source is known to have.
         """
 
         def must_go(reject: Reject) -> bool:

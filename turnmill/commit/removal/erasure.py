@@ -1,26 +1,29 @@
 """The draft of a dataset without what was selected. It writes again only the files that held some of it."""
 
+import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from turnmill.cleaning.gather import HISTORY
+from turnmill.cleaning.gather import HISTORY, earlier_states, gather_alone
+from turnmill.cleaning.turns import merge_speaker_turns, turn_texts
 from turnmill.commit.decontamination import is_screened
 from turnmill.commit.draft import with_receipts
 from turnmill.commit.earlier_rows import history_of
 from turnmill.commit.removal.rejects import RejectTest, erase_rejects
-from turnmill.commit.removal.remainders import Remainders
 from turnmill.commit.removal.selection import NO_HASHES, Selection, Selector, select
 from turnmill.commit.staging import Receipt, save_rows, stage_episodes
+from turnmill.config import EpisodeSettings, Source
 from turnmill.config.overlap import OverlapSettings
-from turnmill.core.arrays import Flags, Hashes, Records, values
-from turnmill.core.blocks import stacked
+from turnmill.core.arrays import Flags, Hashes, Ints, Records, offsets_of, run_sums, values
+from turnmill.core.blocks import Earlier, Rows, Turns, stacked, with_columns
 from turnmill.core.errors import TurnmillError
-from turnmill.core.fingerprints import combine, contents_of
+from turnmill.core.fingerprints import combine, contents_of, text_digests
+from turnmill.core.ledger import Ledger
 from turnmill.core.marks import (
     conversation_marks,
     field_mark,
@@ -40,6 +43,7 @@ from turnmill.dataset.scan import in_parallel
 from turnmill.dataset.shards import stored_shards, with_shards
 from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.block import Episodes
+from turnmill.episodes.formats import in_format
 from turnmill.episodes.outcomes import WANTED, Outcome
 from turnmill.sources.tombstones import Tombstones
 from turnmill.storage.files import Files
@@ -73,6 +77,54 @@ def recorded_rules(catalog: Catalog, files: Files) -> OverlapSettings:
         if is_screened(catalog, settings, files):
             return settings
     return OverlapSettings.parse(rules)
+
+
+class _Remainders:
+    """One source's conversations that lose a shard's rows, as their other rows give them."""
+
+    def __init__(self, rows: pa.Table, source: Source, settings: EpisodeSettings) -> None:
+        rows = rows.sort_by([("commit", "ascending"), ("arrival", "ascending")])
+        # These rows were counted when they were read.
+        merged = merge_speaker_turns(gather_alone(Rows(rows, source.name), source))
+        self._block = dataclasses.replace(in_format(merged, settings.format), ledger=Ledger())
+        self._digests = text_digests(turn_texts(self._block.turns))
+        self._identities = self._block.per_conversation("identity")
+        sizes = np.diff(self._block.offsets)
+        self._usable = np.where(sizes >= settings.min_turns, sizes, 0)
+        self._stored = np.zeros(len(sizes), np.int64)
+
+    def unchanged(self, old: Episodes, may_stay: Flags) -> Flags:
+        """The turns of a stored block up to which the conversations that `may_stay` are as they will be."""
+        if not len(self._block):
+            return np.zeros(old.turns.num_rows, np.bool_)
+        new, is_found = self._places(old.per_conversation("identity"))
+        new_turns = self._block.offsets[new][old.owner] + old.position
+        is_same = (is_found & may_stay)[old.owner] & (old.position < self._usable[new][old.owner])
+        is_same &= self._digests.take(new_turns, mode="clip") == old.per_turn("digest")
+        is_same &= self._block.per_turn("role").take(new_turns, mode="clip") == old.per_turn("role")
+        differences = offsets_of(~is_same)
+        unchanged: Flags = differences[1:] == differences[old.offsets[old.owner]]
+        np.maximum.at(self._stored, new, run_sums(unchanged & old.is_valid(), old.offsets))
+        return unchanged
+
+    def to_store(self, history: Iterable[Records], erased: Hashes) -> Turns:
+        """The conversations among the `erased` that have turns which no block holds any longer."""
+        block, states = self._block, earlier_states(np.concatenate([*history]), self._identities)
+        is_known = states["earlier"] != Earlier.UNSEEN
+        heads = with_columns(
+            block.conversations,
+            earlier=states["earlier"].copy(),
+            kept_from=states["kept_from"].copy(),
+            validation=pa.array(states["validation"].copy(), mask=~is_known),
+        )
+        turns = with_columns(block.turns, committed=block.position < self._stored[block.owner])
+        is_needed = (self._stored < values(heads["size"])) & np.isin(self._identities, erased)
+        return dataclasses.replace(block, conversations=heads, turns=turns).select(is_needed)
+
+    def _places(self, identities: Hashes) -> tuple[Ints, Flags]:
+        order = np.argsort(self._identities)
+        places = order.take(np.searchsorted(self._identities[order], identities), mode="clip")
+        return places, self._identities[places] == identities
 
 
 class _Erasure:
@@ -118,7 +170,7 @@ class _Erasure:
         rows = load_tables(self._store, self._catalog.rows[number].file, ["row_digest"])["rows"]
         return values(rows["row_digest"].fill_null(0))
 
-    def _find_remainders(self) -> Iterator[tuple[str, Remainders]]:
+    def _find_remainders(self) -> Iterator[tuple[str, _Remainders]]:
         selection, remaining = self._selection, defaultdict(list)
         for number, record in enumerate(self._catalog.rows) if len(selection.cut) else ():
             identities = values(load_tables(self._store, record.file, ["identity"])["rows"]["identity"])
@@ -127,7 +179,7 @@ class _Erasure:
         for name, tables in remaining.items():
             rows = stacked(tables)
             self._note_locations(rows, name)  # the reject of a short conversation quotes all its rows
-            yield name, Remainders(rows, self._catalog.sources[name].source, self._catalog.settings)
+            yield name, _Remainders(rows, self._catalog.sources[name].source, self._catalog.settings)
 
     def _erase_rows(self, number: int, record: RowsRecord) -> RowsRecord | None:
         if (chosen := self._selection.rows.get(number)) is None:
@@ -183,7 +235,7 @@ class _Erasure:
                 yield stage_episodes(episodes, self._store, self._commit)
 
     def _note_locations(self, table: pa.Table, source: str | None = None) -> None:
-        """Where records lie whose rejects must go too. Those of a whole shard or source go in any case."""
+        """Note the records whose rejects must go too. The rejects of a whole shard or source go anyway."""
         if self._catalog.rejects and (self._selection.selector.column not in (None, "shard") or source):
             sources = [source] * len(table) if source else table["source"].to_pylist()
             self._locations.update(
@@ -256,5 +308,5 @@ def _equals_that_stay(
 
 
 def _content_hashes(block: Episodes) -> Hashes:
-    """Equal where conversations are, and known without their text."""
+    """A hash of each conversation's id and turns, for which its text need not be loaded."""
     return combine(value_digests(block.conversations, "id"), contents_of(block))

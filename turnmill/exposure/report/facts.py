@@ -10,9 +10,8 @@ from msgspec.structs import replace
 
 from turnmill.cleaning.turns import turn_texts
 from turnmill.config import ExposureSettings
-from turnmill.dataset.catalog import Catalog
+from turnmill.dataset.catalog import Catalog, Measures
 from turnmill.dataset.folder import Store
-from turnmill.dataset.measures import Measures
 from turnmill.dataset.plans import load_plan
 from turnmill.dataset.scan import Location, ScannedBlock, scan_at
 from turnmill.episodes.token_use import TokenSummary

@@ -20,10 +20,9 @@ from turnmill.core import tuning
 from turnmill.core.blocks import FIELD_PREFIX
 from turnmill.core.ledger import DROPPED_BY, NO_LOSS_BY, Count
 from turnmill.core.terminal import excerpt
-from turnmill.dataset.catalog import StoredFile
+from turnmill.dataset.catalog import Measures, StoredFile
 from turnmill.dataset.folder import Draft
 from turnmill.dataset.funnel import funnel_sums
-from turnmill.dataset.measures import Measures
 from turnmill.episodes.outcomes import DROP_REASONS, Outcome
 from turnmill.episodes.token_use import percentiles
 from turnmill.exposure.overlaps import first_dropped, overlaps_of

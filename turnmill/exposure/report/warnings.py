@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 from turnmill.config import EpisodeSettings
 from turnmill.core.ledger import REFUSED, TOO_LONG, Count
-from turnmill.dataset.catalog import Catalog
-from turnmill.dataset.causes import commonest_cause, stored_details
+from turnmill.dataset.catalog import Catalog, Measures
 from turnmill.dataset.folder import Store
-from turnmill.dataset.measures import Measures
+from turnmill.dataset.rejects import commonest_cause, stored_details
 from turnmill.episodes.token_use import TokenUse
 from turnmill.exposure.report.wording import counted, number, private_data, share
 
