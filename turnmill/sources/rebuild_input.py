@@ -32,6 +32,7 @@ from turnmill.dataset.blocks import load_block, load_tables
 from turnmill.dataset.catalog import BlockRecord, Catalog, RowsRecord, StoredFile
 from turnmill.dataset.folder import Store
 from turnmill.dataset.rejects import load_rejects
+from turnmill.dataset.scan import scan
 from turnmill.dataset.shards import all_shards
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.formats import as_merged
@@ -104,7 +105,7 @@ class StoredPart(NamedTuple):
         return Turns(heads, turns, source.name, taken_back, steps_done=self.steps_done)
 
     def _rejects(self, stored: StoredFile, source: str) -> Ledger:
-        """Those that the rebuild will not come upon again."""
+        """The rejects that the rebuild will not come upon again."""
         rejects, counts = [], Counter[str]()
         for line in load_rejects(self.store, stored):
             if line.pop("source") != source or (reject := Reject(**line)).reason in (TOO_LONG, REFUSED):
@@ -141,18 +142,18 @@ def _ranges(store: Store, catalog: Catalog, source: str) -> Iterator[StoredRange
     shards = sorted((each.path, each.name) for each in all_shards(store, catalog) if each.source == source)
     ranks = {name: rank for rank, (_, name) in enumerate(shards)}
     runs, names = [], defaultdict[int, dict[str, int]](dict)
-    for number, record in enumerate(catalog.blocks):
-        if any(tally.source == source for tally in record.tallies):
-            block = load_block(store, record, _PLACE_COLUMNS)
-            names[number] = {
-                name: ranks.setdefault(name, len(ranks))
-                for name in label_codes(block.conversations["shard"])[1]
-            }
-            places = np.sort(_places(block, source, ranks))
-            places = places[places >= 0]
-            for first, stop in pairwise(run_offsets(changes(places >> _RECORD_BITS))):
-                weight = record.weight * (stop - first) / len(block)
-                runs.append((int(places[first]), int(places[stop - 1]), number, weight))
+
+    def has_source(record: BlockRecord) -> bool:
+        return any(tally.source == source for tally in record.tallies)
+
+    for each in scan(store, catalog, lambda each: each, _PLACE_COLUMNS, only=has_source):
+        labels = label_codes(each.block.conversations["shard"])[1]
+        names[each.number] = {name: ranks.setdefault(name, len(ranks)) for name in labels}
+        places = np.sort(_places(each.block, source, ranks))
+        places = places[places >= 0]
+        for first, stop in pairwise(run_offsets(changes(places >> _RECORD_BITS))):
+            weight = each.record.weight * (stop - first) / len(each.block)
+            runs.append((int(places[first]), int(places[stop - 1]), each.number, weight))
 
     start, weight, members = 0, 0.0, dict[int, int]()  # of each block in the range, its last place so far
     for first, last, number, size in [*sorted(runs), (np.iinfo(np.int64).max, 0, -1, 0)]:
@@ -166,7 +167,10 @@ def _ranges(store: Store, catalog: Catalog, source: str) -> Iterator[StoredRange
 
 
 def _places(block: Episodes, source: str, ranks: dict[str, int]) -> Ints:
-    """-1 for another source's conversation, and for one that is erased, a copy, or made of stored rows."""
+    """Each conversation's place in reading order.
+
+    It is -1 for another source's conversation, and for one that is erased, a copy, or made of stored rows.
+    """
     heads = block.conversations
     is_read = has_value(heads, "source", source) & block.is_set("record")
     is_read &= ~block.is_set("identity", "is_copy")
