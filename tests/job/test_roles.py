@@ -5,7 +5,7 @@ import pytest
 from tests.building import block_of, build, message_records, read_pairs, write_messages, write_rows
 from turnmill.config import Source
 from turnmill.core.errors import UsageError
-from turnmill.reading.roles import speakers_in
+from turnmill.reading.settings import speakers_in
 
 TURNS = [("customer", "Where is it?"), ("lookup", "status=7"), ("agent", "On its way.")]
 

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.reading.support import read, write
-from turnmill.reading.value_columns import python_values
+from turnmill.reading.values import python_values
 
 NOON = 1_714_564_800 * 10**9
 STAMP = pa.timestamp("ns")

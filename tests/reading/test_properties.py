@@ -12,7 +12,7 @@ import pytest
 
 from tests.reading.support import chat, lines, read, write
 from turnmill.core.errors import ShardError
-from turnmill.reading import batch_reader
+from turnmill.reading import spans
 from turnmill.reading.formats.batches import ArrowBatch
 from turnmill.reading.formats.json_batch import JsonBatch
 from turnmill.reading.formats.json_scanner import Document, completed, split_member
@@ -268,8 +268,8 @@ def outcome(path, settings):
 )
 def test_arrow_gives_what_python_gives(tmp_path, monkeypatch, layout):
     chance, by_arrow = random.Random(layout), []
-    for read_by_arrow in (batch_reader.read_columns, batch_reader.rows_of_columns):
-        monkeypatch.setattr(batch_reader, read_by_arrow.__name__, noting(read_by_arrow, by_arrow))
+    for read_by_arrow in (spans.read_columns, spans.rows_of_columns):
+        monkeypatch.setattr(spans, read_by_arrow.__name__, noting(read_by_arrow, by_arrow))
     for attempt in range(30):
         records = [regular_record(layout, chance) for _ in range(5)]
         if attempt:
@@ -294,8 +294,8 @@ def test_arrow_gives_what_python_gives(tmp_path, monkeypatch, layout):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
 def test_an_irregular_record_sends_only_its_piece_to_python(tmp_path, monkeypatch, tune, layout, name):
     chance, by_arrow = random.Random(layout), []
-    for read_by_arrow in (batch_reader.read_columns, batch_reader.rows_of_columns):
-        monkeypatch.setattr(batch_reader, read_by_arrow.__name__, noting(read_by_arrow, by_arrow))
+    for read_by_arrow in (spans.read_columns, spans.rows_of_columns):
+        monkeypatch.setattr(spans, read_by_arrow.__name__, noting(read_by_arrow, by_arrow))
     for _ in range(10):
         records = [regular_record(layout, chance) for _ in range(40)]
         disturb(chance.choice(records), chance)

@@ -23,9 +23,9 @@ from tests.job.crashing import run_until
 from tests.steps.test_built_in import after, said
 from tests.streaming.helpers import utterance, whole
 from tests.streaming.test_native import new_pipeline, stream_of
+from turnmill.cleaning.masking.blocks import mask_rejects
 from turnmill.cleaning.masking.documents import mask_documents, mask_texts
 from turnmill.cleaning.masking.masker import Masker
-from turnmill.cleaning.masking.rejects import mask_rejects
 from turnmill.config import EpisodeSettings, SplitSettings
 from turnmill.core.errors import ShardError, UsageError
 from turnmill.core.ledger import Reject

@@ -20,7 +20,7 @@ from turnmill.episodes.columns import episode_table
 from turnmill.reading.deciding import decided
 from turnmill.reading.detection.decision import Decision
 from turnmill.reading.formats.batches import Batch
-from turnmill.reading.formats.json_document import JsonDocument
+from turnmill.reading.formats.json_files import JsonDocument
 from turnmill.reading.opening import OpenShard, SideFile, open_with
 from turnmill.reading.problems import blaming
 from turnmill.reading.shards import Shard, find_shards

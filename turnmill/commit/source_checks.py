@@ -13,7 +13,7 @@ from turnmill.dataset.folder import Draft, Store
 from turnmill.dataset.rejects import commonest_cause, stored_details
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import DROP_REASONS, Outcome
-from turnmill.reading.roles import refuse_misspelt_roles
+from turnmill.reading.settings import refuse_misspelt_roles
 
 # Fewer malformed records say little about an append, which may be a single line.
 _FEWEST_TO_FAIL = 10

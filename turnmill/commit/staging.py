@@ -22,7 +22,7 @@ from turnmill.dataset.recipe import Recipe
 from turnmill.dataset.tables import encode_tables
 from turnmill.episodes.block import Episodes
 from turnmill.reading.problems import Reason
-from turnmill.reading.roles import Speakers, speakers_in
+from turnmill.reading.settings import Speakers, speakers_in
 
 EXAMPLES = 3
 _MALFORMED = {reason.value for reason in Reason} - {Reason.MEDIA.value}

@@ -5,7 +5,8 @@
     bytes -> `formats` -> batches of records -> `layouts` -> blocks of conversations, or of rows to gather
 
 A layout says where records keep their turns, speakers and texts. `detection` finds it from the first records,
-unless one of the `presets` knows their producer. `names` has the field names that need no setting.
+unless one of the `presets` knows their producer, whose results `preset_reader` turns into conversations.
+`names` has the field names that need no setting, and `messages` the ways in which vendors spell one message.
 """
 
 from turnmill.reading.opening import open_shard

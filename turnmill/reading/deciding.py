@@ -14,7 +14,7 @@ from turnmill.reading.formats.batches import Format
 from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.names import LANGUAGES
 from turnmill.reading.opening import SideFile, format_of, is_plain_text, open_with, records_of
-from turnmill.reading.presets.applying import PresetFile, layout_of_preset, record_preset, with_history
+from turnmill.reading.preset_reader import PresetFile, layout_of_preset, record_preset, with_history
 from turnmill.reading.problems import FileError, blaming
 from turnmill.reading.settings import refuse_unused_settings
 from turnmill.reading.shards import Shard

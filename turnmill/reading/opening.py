@@ -17,7 +17,7 @@ from turnmill.reading.formats.plain_text import TextLines, WholeText
 from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.names import KNOWN, plain_name
-from turnmill.reading.presets.applying import PresetFile, file_preset, is_side_file, layout_of_preset
+from turnmill.reading.preset_reader import PresetFile, file_preset, is_side_file, layout_of_preset
 from turnmill.reading.problems import FileError, LeftOut, RecordError, blaming
 from turnmill.reading.shards import Shard, Span
 from turnmill.reading.user_records import converted

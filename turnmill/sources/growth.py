@@ -14,8 +14,7 @@ from turnmill.reading import Shard
 from turnmill.reading.content import Content
 from turnmill.reading.formats.delimited import Delimited
 from turnmill.reading.formats.json_batch import decode_record
-from turnmill.reading.formats.json_document import JsonDocument
-from turnmill.reading.formats.json_lines import JsonLines
+from turnmill.reading.formats.json_files import JsonDocument, JsonLines
 from turnmill.reading.opening import OpenShard, open_shard
 from turnmill.reading.problems import FileError, Reason, RecordError
 from turnmill.sources.checksums import has_same_ends, known_row

@@ -4,7 +4,7 @@ import pytest
 
 from tests.reading.presets.calls import EXCHANGE
 from tests.reading.support import lines, read, write
-from turnmill.reading.presets.shared.html_text import html_text
+from turnmill.reading.presets.help_desks import html_text
 from turnmill.reading.problems import Reason
 
 

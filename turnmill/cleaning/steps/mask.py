@@ -12,10 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BeforeValidator, Field, model_validator
 
+from turnmill.cleaning.masking.blocks import mask_rejects, mask_table
 from turnmill.cleaning.masking.kinds import DETECTORS, KindName
 from turnmill.cleaning.masking.masker import Masker, Style
-from turnmill.cleaning.masking.rejects import mask_rejects
-from turnmill.cleaning.masking.tables import mask_table
 from turnmill.cleaning.steps.built_in import Pattern
 from turnmill.cleaning.steps.step import Read, Step, StepOutput
 from turnmill.cleaning.turns import turn_texts

@@ -15,7 +15,7 @@ from turnmill.reading.layouts.building import Conversation
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.records import read_record
 from turnmill.reading.names import plain_name
-from turnmill.reading.presets.applying import layout_of_preset, read_by_preset, record_preset
+from turnmill.reading.preset_reader import layout_of_preset, read_by_preset, record_preset
 from turnmill.reading.problems import FileError, LeftOut, MismatchError, Reason, RecordError
 from turnmill.reading.values import is_blank
 

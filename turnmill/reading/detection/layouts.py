@@ -8,15 +8,32 @@ from typing import Any
 from turnmill.core.blocks import Role
 from turnmill.reading import names
 from turnmill.reading.detection import rows
-from turnmill.reading.detection.messages import has_speaker, known_texts, usual_speakers
-from turnmill.reading.detection.pairs import as_exchanges, pairs_layout, refuse_objects, text_layout
-from turnmill.reading.detection.sample import Sample, choices, is_scalar, is_string, only, paths_to_prose
-from turnmill.reading.detection.turns import TurnList, are_speaker_pairs, turn_lists, turns_layout
+from turnmill.reading.detection.sample import (
+    Sample,
+    choices,
+    has_speaker,
+    is_scalar,
+    is_string,
+    known_texts,
+    only,
+    paths_to_prose,
+    usual_speakers,
+)
+from turnmill.reading.detection.turns import (
+    TurnList,
+    are_speaker_pairs,
+    as_exchanges,
+    pairs_layout,
+    refuse_objects,
+    text_layout,
+    turn_lists,
+    turns_layout,
+)
 from turnmill.reading.layouts.flags import ERROR, flag_text, is_bad
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.transcripts import is_transcript, is_transcript_file
-from turnmill.reading.messages.chat_templates import is_rendered
 from turnmill.reading.messages.trl import is_trl
+from turnmill.reading.messages.turn_markers import is_rendered
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import AmbiguityError, FileError, setting
 from turnmill.reading.values import NO_FIELD, Path, at, dotted, is_prose, path_of, unpacked

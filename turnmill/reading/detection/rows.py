@@ -13,8 +13,15 @@ import pyarrow as pa
 from turnmill.config.source import Dates
 from turnmill.core.arrays import Ints
 from turnmill.reading import names
-from turnmill.reading.detection.messages import has_speaker, known_texts, usual_texts, with_message_fields
-from turnmill.reading.detection.sample import Sample, choices, is_scalar
+from turnmill.reading.detection.sample import (
+    Sample,
+    choices,
+    has_speaker,
+    is_scalar,
+    known_texts,
+    usual_texts,
+    with_message_fields,
+)
 from turnmill.reading.layouts import order
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.rows import filled_down

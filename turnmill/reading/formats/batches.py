@@ -14,8 +14,7 @@ from turnmill.core.ledger import Reject
 from turnmill.core.limits import REJECT_CHARACTERS
 from turnmill.reading.problems import Reason, RecordError
 from turnmill.reading.shards import Shard, Span
-from turnmill.reading.value_columns import python_values
-from turnmill.reading.values import as_json
+from turnmill.reading.values import as_json, python_values
 
 # A file of the kind "appended" is cut only where it has grown since it was last read.
 Splitting = Literal["lines", "row_groups", "appended", "whole"]

@@ -16,7 +16,7 @@ from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, Shee
 from turnmill.config import Source
 from turnmill.core.limits import MAX_SHEET_CELLS, MAX_WORKBOOK_BYTES, MB
 from turnmill.reading.formats.batches import ArrowBatch, Batch, Format
-from turnmill.reading.formats.dialects import Dialect, dialect_of
+from turnmill.reading.formats.delimited import Dialect, dialect_of
 from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.problems import AmbiguityError, FileError
 from turnmill.reading.shards import Span

@@ -25,13 +25,23 @@ from turnmill.reading.layouts.messages import PLAIN, is_special, reply_in
 from turnmill.reading.layouts.order import order_column, parse_order
 from turnmill.reading.layouts.transcripts import MAY_BE_LABELLED, is_plainly_transcript
 from turnmill.reading.layouts.turns import time_path
-from turnmill.reading.messages.chat_templates import MAY_BE_RENDERED
 from turnmill.reading.messages.envelopes import MAY_BE_WRAPPED
 from turnmill.reading.messages.tool_calls import call_of, tools_in
-from turnmill.reading.messages.ubuntu import MAY_BE_SEPARATED
+from turnmill.reading.messages.turn_markers import MAY_BE_RENDERED, MAY_BE_SEPARATED
 from turnmill.reading.names import OPENING, plain_name
-from turnmill.reading.value_columns import column_at, is_blank_column, is_text, key_column, text_column
-from turnmill.reading.values import Path, as_json, decode_json, is_name, path_of, path_to
+from turnmill.reading.values import (
+    Path,
+    as_json,
+    column_at,
+    decode_json,
+    is_blank_column,
+    is_name,
+    is_text,
+    key_column,
+    path_of,
+    path_to,
+    text_column,
+)
 
 _MAY_HOLD_TURNS = rf"{MAY_BE_RENDERED}|{MAY_BE_SEPARATED}"
 # The extra fields that each layout reads here, or that do not matter to it.

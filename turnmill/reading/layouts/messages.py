@@ -11,9 +11,18 @@ from turnmill.reading import names
 from turnmill.reading.layouts.building import Turn
 from turnmill.reading.layouts.flags import MASKING, Effect, Flag, effect_of_role, effects_in, is_bad
 from turnmill.reading.layouts.layout import Extras, Layout
-from turnmill.reading.messages import harmony, sharegpt
 from turnmill.reading.messages.content_parts import Parts, joined, result_text
-from turnmill.reading.messages.envelopes import WRAPPED_STARTS, is_wrapped, unwrapped
+from turnmill.reading.messages.envelopes import (
+    WRAPPED_STARTS,
+    harmony_call,
+    is_about_tools,
+    is_caller,
+    is_wrapped,
+    results_in,
+    unwrapped,
+    without_reasoning,
+    words_and_calls,
+)
 from turnmill.reading.messages.tool_calls import calls_in
 from turnmill.reading.problems import AmbiguityError, LeftOut, Reason, RecordError, setting
 from turnmill.reading.values import as_json, as_key, at, first_of, is_blank, is_name, is_prose, unpacked
@@ -100,13 +109,13 @@ def _speaker_key(message: dict[str, Any], layout: Layout, extras: Extras) -> str
     unnamed = ["type"] if layout.speaker else [key for key in message if (key,) != layout.text]
     said = ((key, message.get(key)) for key in unnamed if key not in extras.get("text", ()))
     roles = (key for key, value in said if is_name(value) and names.is_role(value))
-    return next((key for key in roles if not sharegpt.is_caller(message[key])), None)
+    return next((key for key in roles if not is_caller(message[key])), None)
 
 
 def is_special(speaker: str | None, role: int, layout: Layout) -> bool:
     """Whether what this speaker says is something other than a turn's words."""
     is_role = role == Role.UNKNOWN and layout.speaker == ("role",)
-    return sharegpt.is_about_tools(speaker) or (is_role and bool(effect_of_role(speaker)))
+    return is_about_tools(speaker) or (is_role and bool(effect_of_role(speaker)))
 
 
 def _effects(turn: Turn, layout: Layout) -> list[Effect]:
@@ -135,18 +144,18 @@ def _with_content(turn: Turn, content: Any, is_thought: bool, layout: Layout, ex
     message, found, results = turn.message, Parts(), []
     if isinstance(thought := at(message, layout.reasoning) or extras.value("reasoning", message), str):
         found.thoughts.append(thought)
-        content = sharegpt.without_reasoning(content, thought)
+        content = without_reasoning(content, thought)
     if calls := extras.value("calls", message):
         found.calls += calls_in(calls)
-    if turn.role == Role.ASSISTANT and (call := harmony.call_to(extras.value("recipient", message), content)):
+    if turn.role == Role.ASSISTANT and (call := harmony_call(extras.value("recipient", message), content)):
         found.calls += calls_in(call)
-    elif sharegpt.is_caller(turn.speaker) and not is_blank(content):
-        words, calls = sharegpt.words_and_calls(content)
+    elif is_caller(turn.speaker) and not is_blank(content):
+        words, calls = words_and_calls(content)
         found.texts.append(words)
         found.calls += calls_in(calls)
     elif turn.role == Role.TOOL:
         text = result_text(message if content is None else {"content": content})
-        *before, last = sharegpt.results_in(text, turn.speaker)
+        *before, last = results_in(text, turn.speaker)
         results = [replace(turn, text=text, call_id=None) for text in before]
         found.texts.append(last)
     elif content is None and found.add_item(message):

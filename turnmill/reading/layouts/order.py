@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 
 from turnmill.core.arrays import Flags, Ints, changes, values
 from turnmill.reading.problems import AmbiguityError
-from turnmill.reading.value_columns import column_at, key_column
-from turnmill.reading.values import Path, as_key, at
+from turnmill.reading.values import Path, as_key, at, column_at, key_column
 
 _INTEGER = r"^-?\d{1,19}$"
 _ISO = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?)?"

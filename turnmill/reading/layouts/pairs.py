@@ -11,9 +11,14 @@ from turnmill.reading.layouts import transcripts
 from turnmill.reading.layouts.building import Conversation, Turn
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.turns import turns_of_history, turns_of_reply
-from turnmill.reading.messages.chat_templates import looks_rendered, rendered_pair
 from turnmill.reading.messages.content_parts import text_of
-from turnmill.reading.messages.ubuntu import is_separated, pieces_of, separator_in
+from turnmill.reading.messages.turn_markers import (
+    is_separated,
+    looks_rendered,
+    pieces_of,
+    rendered_pair,
+    separator_in,
+)
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import AmbiguityError, MismatchError, Reason, setting
 from turnmill.reading.values import at, dotted, has_field, is_prose, spelled, trimmed, unpacked

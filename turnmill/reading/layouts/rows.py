@@ -55,8 +55,18 @@ from turnmill.reading.layouts.order import YEAR_LAST, day_lengths, order_column,
 from turnmill.reading.layouts.pairs import are_messages
 from turnmill.reading.names import METADATA, TURNS, is_reply, plain_name
 from turnmill.reading.problems import LeftOut, MismatchError, Reason, RecordError, refuse_too_many
-from turnmill.reading.value_columns import column_at, key_column
-from turnmill.reading.values import Path, as_key, at, dotted, has_field, is_blank, is_prose, unpacked
+from turnmill.reading.values import (
+    Path,
+    as_key,
+    at,
+    column_at,
+    dotted,
+    has_field,
+    is_blank,
+    is_prose,
+    key_column,
+    unpacked,
+)
 
 _SCHEMA = pa.unify_schemas([ROW_SCHEMA, TURN_SCHEMA])
 _BETWEEN_IDS = "\x1f"

@@ -11,9 +11,15 @@ from turnmill.reading import names
 from turnmill.reading.layouts.building import Conversation, Turn
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.order import has_newest_first, sort_keys
-from turnmill.reading.messages import hh_rlhf
-from turnmill.reading.messages.chat_templates import looks_rendered, rendered_turns
-from turnmill.reading.messages.ubuntu import is_separated, pieces_of, separator_in
+from turnmill.reading.messages.turn_markers import (
+    HH_RLHF_LABEL,
+    HH_RLHF_OPENING,
+    is_separated,
+    looks_rendered,
+    pieces_of,
+    rendered_turns,
+    separator_in,
+)
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import LeftOut, MismatchError, Reason, refuse_too_many
 from turnmill.reading.values import NO_FIELD, at, dotted, is_prose, trimmed, unpacked
@@ -182,8 +188,8 @@ def _opening_label(text: str, source: Source) -> _Label | None:
 
 def _labels_in(text: str, source: Source) -> list[_Label]:
     """The labels that start turns."""
-    if text.startswith(hh_rlhf.OPENING) and not source.speakers:
-        return _matches(hh_rlhf.LABEL, text)
+    if text.startswith(HH_RLHF_OPENING) and not source.speakers:
+        return _matches(HH_RLHF_LABEL, text)
     candidates = _candidates(text, source)
     if len(candidates) == 1 and _IN_ONE_LINE.match(text) and not source.speakers:
         return _matches(_IN_ONE_LINE, text)

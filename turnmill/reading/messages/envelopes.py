@@ -1,10 +1,9 @@
-"""Texts that are not a reply, but what an API wrapped around one."""
+"""Texts that hold more than a reply: an API's JSON around it, or a format's tokens within it."""
 
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from turnmill.reading.messages import harmony
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import Reason, RecordError, setting
 from turnmill.reading.values import at, first_of, path_of, unpacked
@@ -31,7 +30,7 @@ def unwrapped(content: Any, name: str, ignored: Sequence[str]) -> Any:
     if plain_name(name) in map(plain_name, ignored):
         return content
     if content.startswith("<|"):
-        return harmony.parts_in(content) or content
+        return _harmony_parts(content) or content
     value = unpacked(content)
     first = value[0] if isinstance(value, list) and value else value
     if at(first, ("role",)) in ("assistant", "model") and value in (first, [first]):
@@ -59,3 +58,55 @@ def _is_part(value: Any) -> bool:
     if kind in ("text", "input_text", "output_text"):
         return {"text"} <= {*value} <= {"type", "text", "annotations"}
     return kind in ("image_url", "tool_use", "tool_result", "thinking")
+
+
+# OpenAI's Harmony, in which a reply is several messages, each with a channel and perhaps a recipient.
+
+_CHANNEL = re.compile(r"(?s)<\|channel\|>(\w+)(.*?)<\|message\|>(.*?)(?=<\|(?:end|return|call|start)\|>|\Z)")
+
+
+def _harmony_parts(text: str) -> list[dict[str, Any]]:
+    """Of a reply that its server returned with the tokens in it."""
+    parts = []
+    for channel, header, said in _CHANNEL.findall(text):
+        call = harmony_call(header.partition("to=")[2].partition("<")[0].strip(), said)
+        parts.append(call or {"type": "reasoning" if channel == "analysis" else "text", "text": said})
+    return parts
+
+
+def harmony_call(recipient: Any, content: Any) -> dict[str, Any] | None:
+    if not isinstance(recipient, str) or not recipient.startswith("functions."):
+        return None
+    return {"type": "tool_call", "name": recipient.removeprefix("functions."), "arguments": content}
+
+
+# ShareGPT as LLaMA-Factory writes it: one string has a turn's words and calls, and one all their results.
+
+_TAGGED_CALL = re.compile(r"(?s)(?!\s*[{\[])(.*?)<tool_call>(.*)</tool_call>\s*")
+_BETWEEN_RESULTS = "\n</tool_response>\n<tool_response>\n"
+_OBSERVER = "observation"
+
+
+def is_caller(speaker: str | None) -> bool:
+    """Whether what this speaker says is a tool call in JSON."""
+    return speaker is not None and plain_name(speaker) in ("functioncall", "toolcall")
+
+
+def is_about_tools(speaker: str | None) -> bool:
+    return speaker == _OBSERVER or is_caller(speaker)
+
+
+def words_and_calls(content: Any) -> tuple[str, Any]:
+    tagged = _TAGGED_CALL.fullmatch(content) if isinstance(content, str) else None
+    return (tagged[1], tagged[2]) if tagged else ("", content)
+
+
+def results_in(text: str, speaker: str | None) -> list[str]:
+    return text.split(_BETWEEN_RESULTS) if speaker == _OBSERVER else [text]
+
+
+def without_reasoning(content: Any, reasoning: str) -> Any:
+    """A message may have it both in a field and in its text."""
+    return (
+        content.removeprefix(f"<think>\n{reasoning}\n</think>\n\n") if isinstance(content, str) else content
+    )

@@ -1,21 +1,44 @@
-"""What is known about single producers of data, one to a file."""
+"""What is known about single producers of data. The general reader reaches presets only through this file."""
 
 from collections.abc import Sequence
-from importlib import import_module
 from typing import Any
 
-from turnmill.reading.formats.json_document import Arrangement
-from turnmill.reading.presets.preset import FilePreset, Object, RecordPreset, ShardFile
+from turnmill.reading.formats.json_files import Arrangement
+from turnmill.reading.formats.shard_file import ShardFile
+from turnmill.reading.presets.api_calls import history_of, resent_places
+from turnmill.reading.presets.assistants import CHATGPT, CLAUDE, CLAUDE_CODE
+from turnmill.reading.presets.gateways import BEDROCK, LITELLM, REQUEST_LOG
+from turnmill.reading.presets.group_chats import DISCORD, MESSENGER, SLACK
+from turnmill.reading.presets.help_desks import CHATWOOT, CHATWOOT_MESSAGES, INTERCOM, ZENDESK
+from turnmill.reading.presets.meetings import OTTER, SUBTITLES
+from turnmill.reading.presets.parlai import PARLAI
+from turnmill.reading.presets.preset import FilePreset, Found, Object, RecordPreset, Request
+from turnmill.reading.presets.tracers import LANGFUSE, LANGSMITH, OPENTELEMETRY
+from turnmill.reading.presets.whatsapp import WHATSAPP
 
-# Each is a module with a PRESET. Where two fit, the earlier one wins.
-_MODULES = (
-    *("chatgpt", "claude", "claude_code"),
-    *("slack", "discord", "messenger", "whatsapp", "subtitles", "otter", "parlai"),
-    *("zendesk", "intercom", "chatwoot", "chatwoot_messages"),
-    *("litellm", "langfuse", "langsmith", "opentelemetry", "bedrock", "request_log"),
+__all__ = [
+    "PARLAI",
+    "PRESETS",
+    "FilePreset",
+    "Found",
+    "Object",
+    "RecordPreset",
+    "Request",
+    "arrangement_of_document",
+    "history_of",
+    "preset_of_file",
+    "preset_of_records",
+    "resent_places",
+]
+
+# Where two fit, the earlier one wins.
+_ALL: tuple[RecordPreset | FilePreset, ...] = (
+    *(CHATGPT, CLAUDE, CLAUDE_CODE),
+    *(SLACK, DISCORD, MESSENGER, WHATSAPP, SUBTITLES, OTTER, PARLAI),
+    *(ZENDESK, INTERCOM, CHATWOOT, CHATWOOT_MESSAGES),
+    *(LITELLM, LANGFUSE, LANGSMITH, OPENTELEMETRY, BEDROCK, REQUEST_LOG),
 )
-_ALL = [import_module(f"{__name__}.{name}").PRESET for name in _MODULES]
-PRESETS: dict[str, RecordPreset | FilePreset] = {each.name: each for each in _ALL}
+PRESETS = {each.name: each for each in _ALL}
 _OF_FILES = [each for each in _ALL if isinstance(each, FilePreset)]
 _OF_RECORDS = [each for each in _ALL if isinstance(each, RecordPreset)]
 _ITEMS_JUDGED = 100

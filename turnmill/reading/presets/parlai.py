@@ -1,14 +1,14 @@
 """ParlAI's two text formats, in which a line is a prompt with its reply and a conversation spans lines."""
 
 import re
-from itertools import groupby, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 from turnmill.core.limits import MAX_RECORD_BYTES
 from turnmill.reading.formats.plain_text import TextLines
 from turnmill.reading.names import KNOWN, plain_name
+from turnmill.reading.presets.files import head_lines, numbered
 from turnmill.reading.presets.preset import Chat, FilePreset, Found, Message, Numbered, ShardFile
-from turnmill.reading.presets.shared.files import head_lines, numbered
 from turnmill.reading.problems import AmbiguityError, Reason, RecordError, refuse_too_many, too_large
 
 _LINES_JUDGED = 2000
@@ -23,12 +23,6 @@ class _Line(NamedTuple):
     messages: list[Message | RecordError]
     opens: bool = False
     closes: bool = False
-
-
-def are_speakers(ids: list[object]) -> bool:
-    """Its JSON has the speaker in a turn's `id`. Speakers both stay and come back, as no real id does."""
-    runs = [value for value, _ in groupby(ids)]
-    return all(isinstance(each, str) for each in ids) and len(set(runs)) < len(runs) < len(ids)
 
 
 def _fits(file: ShardFile) -> bool:
@@ -95,4 +89,4 @@ def _messages(prompt: str, replies: str) -> list[Message | RecordError]:
     return [{"role": role, "content": "\n".join(parts)} for role, parts in said.items() if any(parts)]
 
 
-PRESET = FilePreset("parlai", "ParlAI text", _fits, _read)
+PARLAI = FilePreset("parlai", "ParlAI text", _fits, _read)

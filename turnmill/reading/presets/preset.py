@@ -1,12 +1,83 @@
-"""What a preset is: a signature that knows one producer's data, and a function that reads it."""
+"""What a preset is: a signature that knows one producer's data, and a function that reads its records."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from turnmill.reading.formats.shard_file import ShardFile as ShardFile
-from turnmill.reading.presets.shared.fields import Object as Object
 from turnmill.reading.problems import LeftOut as LeftOut
-from turnmill.reading.problems import RecordError
+from turnmill.reading.problems import Reason, RecordError
+from turnmill.reading.values import as_key, as_text, is_blank, unpacked
+
+
+class Object(dict[str, Any]):
+    """Each method reads the first of some fields that has a value. Dots reach into objects."""
+
+    def value(self, *names: str, nulls: tuple[str, ...] = ("null", "{}", "[]")) -> Any:
+        """`nulls` are how a table spells a missing one."""
+        for name in names:
+            if name in self:
+                if not is_blank(value := self[name]) and value not in nulls:
+                    return value
+            elif "." in name:
+                outer, _, inner = name.partition(".")
+                if outer in self and (value := self.object(outer).value(inner, nulls=nulls)) is not None:
+                    return value
+        return None
+
+    def key(self, *names: str) -> str | None:
+        """For an id or a name."""
+        return as_key(self.value(*names, nulls=()))
+
+    def text(self, *names: str) -> str:
+        if isinstance(value := self.value(*names, nulls=()), dict | list):
+            raise RecordError(Reason.WRONG_TYPE, "a list or an object stands where text should")
+        return as_text(value) or ""
+
+    def time(self, *names: str, per_unit: int = 1_000_000) -> int:
+        """In microseconds since 1970, from an ISO time or a number of units, which are seconds by default."""
+        text = self.key(*names) or ""
+        try:
+            if ":" in text:
+                moment = datetime.fromisoformat(text)
+                return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1_000_000)
+            if abs(count := round(float(text) * per_unit)) < 2**63:
+                return count
+        except (ValueError, OverflowError):
+            pass
+        raise RecordError(Reason.BAD_ORDER, f"{text!r:.40} is not a time")
+
+    def object(self, *names: str) -> "Object":
+        return object_in(self.value(*names))
+
+    def array(self, *names: str) -> list[Any]:
+        """Empty for anything but a list."""
+        return value if isinstance(value := unpacked(self.value(*names)), list) else []
+
+    def objects(self, *names: str) -> list["Object"]:
+        return [object_in(each) for each in self.array(*names)]
+
+    def first(self, *names: str) -> "Object":
+        """For a signature, which looks at one item of a list."""
+        return object_in(next(iter(self.array(*names)), None))
+
+    def messages(self, *names: str) -> list["Object"]:
+        """For the list that holds a conversation, and so must not pass for an empty one. Oldest first."""
+        if self.keys().isdisjoint(names):
+            raise RecordError(Reason.MISSING_FIELD, f"the record has no {names[-1]!r}")
+        listed = unpacked(self.value(*names) or [])
+        if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
+            raise RecordError(Reason.WRONG_TYPE, f"{names[-1]!r} is not a list of objects")
+        messages = [*map(Object, listed)]
+        has_times = all(each.key("created_at") for each in messages)
+        return sorted(messages, key=lambda each: each.time("created_at")) if has_times else messages
+
+
+def object_in(value: Any) -> Object:
+    """Empty for anything but an object."""
+    value = unpacked(value) if isinstance(value, str) else value
+    return Object(value) if isinstance(value, dict) else Object()
+
 
 # As in a `messages` list: `role` or `speaker`, and `content`. It may have `name`, `reasoning_content`,
 # `tool_calls`, `tool_call_id` and `weight`.
@@ -67,3 +138,44 @@ class FilePreset(NamedTuple):
     read: Callable[[ShardFile], Numbered]
     side_files: str | None = None
     gives: Literal["turns", "rows"] = "turns"
+
+
+# A conversation between a user and an assistant, who may be a model or an agent at a help desk.
+
+# Stands for a message with an image or a file that the assistant saw, and that an episode would lack.
+MEDIA: Message = {"role": "user", "content": [{"type": "file"}]}
+
+
+def chat_until_media(
+    said: Iterable[Message | LeftOut], chat_id: str | None, family: str | None = None
+) -> Found:
+    """What follows missing media may answer it, so only the replies before it are kept."""
+    messages: list[Message] = []
+    is_blind = False
+    for each in said:
+        is_blind = is_blind or each is MEDIA
+        if isinstance(each, LeftOut):
+            yield each
+        elif is_blind:
+            yield LeftOut.AFTER_MEDIA
+        else:
+            messages.append(each)
+            yield from [LeftOut.CUT_OFF] * (each.get("weight") == 0)
+    if is_blind and not any(message["role"] == "assistant" for message in messages):
+        raise RecordError(Reason.MEDIA, "an image or a file comes before the first reply")
+    yield Chat(messages=messages, id=chat_id, family=family)
+
+
+def branch_to(leaf: str | None, nodes: Mapping[Any, Object], parent: str) -> dict[Any, Object]:
+    """The nodes from a tree's root to this leaf. Each has the key of the one before it in `parent`."""
+    branch = {}
+    while leaf in nodes and leaf not in branch:
+        branch[leaf] = nodes[leaf]
+        leaf = nodes[leaf].key(parent)
+    return dict(reversed(branch.items()))
+
+
+def leaves_of(nodes: Mapping[Any, Object], parent: str) -> list[Any]:
+    """The last one first."""
+    parents = {node.key(parent) for node in nodes.values()}
+    return [key for key in reversed([*nodes]) if key not in parents]

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
+from turnmill.reading.presets.files import head_lines, text_lines
+from turnmill.reading.presets.group_chats import Post, pieces_of
 from turnmill.reading.presets.preset import Chat, FilePreset, LeftOut, Numbered, ShardFile
-from turnmill.reading.presets.shared.files import head_lines, text_lines
-from turnmill.reading.presets.shared.group_chats import Post, pieces_of
 from turnmill.reading.problems import FileError
 
 # iOS puts one of these before whatever it writes itself, in every language.
@@ -124,4 +124,4 @@ def _said(lines: list[str], stamp: re.Match[str]) -> str | LeftOut:
     return text or LeftOut.ATTACHMENT
 
 
-PRESET = FilePreset("whatsapp", "a WhatsApp export", _fits, _read, _SIDE_FILES)
+WHATSAPP = FilePreset("whatsapp", "a WhatsApp export", _fits, _read, _SIDE_FILES)

@@ -16,9 +16,8 @@ from turnmill.core.blocks import Conversations, Rows
 from turnmill.core.limits import MAX_RECORD_BYTES
 from turnmill.reading import Shard
 from turnmill.reading.detection.decision import Decision
-from turnmill.reading.detection.messages import known_texts
 from turnmill.reading.detection.rows import conversation_ids
-from turnmill.reading.detection.sample import Sample
+from turnmill.reading.detection.sample import Sample, known_texts
 from turnmill.reading.formats.batches import ValueBatch
 from turnmill.reading.formats.json_batch import JsonBatch, decode_record
 from turnmill.reading.layouts.layout import Layout

@@ -1,6 +1,7 @@
-"""Masking every column of a table that holds a record's text."""
+"""Masking all that a block holds of a record: each column of its tables, and its rejects."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import msgspec
@@ -8,12 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from turnmill.cleaning.masking.documents import mask_documents, mask_named, mask_texts
+from turnmill.cleaning.masking.documents import is_valid_json, mask_documents, mask_named, mask_texts
+from turnmill.cleaning.masking.escapes import without_backslashes
 from turnmill.cleaning.masking.masker import Masker
 from turnmill.config.private_names import tag
 from turnmill.core.arrays import changed_where, values, whole
 from turnmill.core.blocks import FIELD_PREFIX, with_columns
-from turnmill.core.originals import with_masked
+from turnmill.core.ledger import Reject
+from turnmill.core.limits import REJECT_CHARACTERS
+from turnmill.core.originals import original_id, with_masked
 from turnmill.core.strings import WHITE_SPACE
 
 # The keys that Turnmill reads in tool calls and tool definitions.
@@ -100,3 +104,61 @@ def _tagged(labels: pa.Array, masker: Masker) -> pa.Array:
 
 def _speaker_tag(label: str) -> str:
     return xxhash.xxh3_64_hexdigest(label.strip(WHITE_SPACE).casefold().encode())[:12]
+
+
+# Masking rejects, whose records may be broken, escaped or cut short, so that patterns would miss.
+
+# What may be the start of something private: the last word, with any groups of digits before it.
+_OPEN_END = r"""(?:[+(]?\d[\d ().-]{0,40})?[^\s"'<>]{0,200}\s{0,8}\Z"""
+# A detail quotes a value as Python writes it, and cuts one of 40 characters or more.
+_LONG_QUOTE = re.compile(r"""(?<!\S)(?:(['"])(?:(?!\1).){39,59}|[\[{].{39,59})""")
+# Cutting a record may also leave the start of what a user's own pattern or function would have found.
+_UNSURE_CHARACTERS = 100
+
+
+def mask_rejects(rejects: Sequence[Reject], masker: Masker) -> tuple[Reject, ...]:
+    if not rejects:
+        return ()
+    records = _masked([_readable(each.record) for each in rejects], masker)
+    details = _masked([_LONG_QUOTE.sub("…", each.detail) for each in rejects], masker)
+    ids = _masked([each.conversation_id for each in rejects], masker)
+    return tuple(
+        _with_id(reject, new_id)._replace(record=_closed(record, reject), detail=detail)
+        for reject, record, detail, new_id in zip(rejects, records, details, ids, strict=True)
+    )
+
+
+def _masked(texts: Sequence[str | None], masker: Masker) -> list[str]:
+    masked: list[str] = mask_texts(pa.array(texts, pa.string()), masker).to_pylist()
+    return masked
+
+
+def _readable(record: str) -> str:
+    """JSON as it is, and any other record with its escapes spelled out."""
+    if record[:1] in "{[" and is_valid_json(record):
+        return record
+    # NUL stands between the letters of UTF-16 that was read as UTF-8.
+    return without_backslashes(record).replace("\0", "")
+
+
+def _closed(masked: str, reject: Reject) -> str:
+    """The record without its end, if it was cut there: by the log's writer, or to fit a reject."""
+    if not masked or masked.endswith("…") or is_valid_json(masked):
+        return masked
+    if len(reject.record.encode()) >= REJECT_CHARACTERS - len("\ufeff".encode()):
+        masked = masked[:-_UNSURE_CHARACTERS]
+    elif masked.rstrip().endswith(("}", "]")):
+        return masked
+    return _without_open_end(masked)
+
+
+def _without_open_end(text: str) -> str:
+    return text[:-256] + re.sub(_OPEN_END, "…", text[-256:], count=1)
+
+
+def _with_id(reject: Reject, masked: str | None) -> Reject:
+    if reject.conversation_id is None or masked == reject.conversation_id:
+        return reject
+    return reject._replace(
+        conversation_id=masked, original_id=reject.original_id or original_id(reject.conversation_id)
+    )

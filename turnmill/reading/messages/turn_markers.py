@@ -1,12 +1,15 @@
-"""Chats that a model's template has rendered into one string, taken apart again."""
+"""The tokens, separators and labels that mark the turns of a conversation that is held in one string."""
 
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from turnmill.core.limits import MAX_UTTERANCES
 from turnmill.reading.problems import refuse_too_many
+from turnmill.reading.values import trimmed
+
+# Chats that a model's template has rendered into one string, taken apart again.
 
 
 class _Template(NamedTuple):
@@ -116,3 +119,43 @@ def _without_closers(words: str, closes: re.Pattern[str]) -> str:
             break
         stop = token.start()
     return words[:stop]
+
+
+# The separators of the Ubuntu corpus, and the `|EOM|` of others that hold a conversation in one string.
+
+# A turn has one or more utterances.
+_END_OF_TURN, _END_OF_UTTERANCE = "__eot__", "__eou__"
+_SEPARATORS = ("|EOM|", _END_OF_TURN, _END_OF_UTTERANCE)
+# For Arrow, which need show Python only the texts that have one.
+MAY_BE_SEPARATED = r"__eo[tu]__|\|EOM\|"
+# Plain names of fields that answer only where they end in a separator.
+NEXT_UTTERANCE = ("utterance", "groundtruthutterance")
+
+
+def pieces_of(text: str, separator: str) -> list[str]:
+    """The turns between the separators, less the empty ones."""
+    if separator == _END_OF_UTTERANCE and _END_OF_TURN in text:
+        separator = _END_OF_TURN
+    refuse_too_many(text.count(separator), "a transcript")
+    pieces = text.split(separator)
+    if separator == _END_OF_TURN:
+        pieces = [" ".join(map(trimmed, pieces_of(piece, _END_OF_UTTERANCE))) for piece in pieces]
+    return [piece for piece in pieces if trimmed(piece)]
+
+
+def separator_in(text: str) -> str | None:
+    return next((each for each in _SEPARATORS if each in text), None)
+
+
+def is_separated(value: Any) -> bool:
+    """Of a pair's side. Markers that end every turn end the text too, unless it only mentions them."""
+    ends = (_END_OF_TURN, _END_OF_UTTERANCE)
+    return isinstance(value, str) and (
+        value.rstrip().endswith(ends) or separator_in(value) not in (None, *ends)
+    )
+
+
+# Anthropic's hh-rlhf, in which only a label after a blank line starts a turn.
+
+HH_RLHF_OPENING = "\n\nHuman:"
+HH_RLHF_LABEL = re.compile(r"(?:\A\s*|\n\n)(?P<colon>Human|Assistant):")

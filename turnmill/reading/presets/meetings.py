@@ -1,4 +1,4 @@
-"""WebVTT and SRT, as Zoom, Teams and transcription tools write them. A file is one conversation."""
+"""Transcripts of meetings and recordings: subtitles, and the text files of Otter and Teams."""
 
 import html
 import re
@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 from turnmill.reading import names
 from turnmill.reading.names import plain_name
+from turnmill.reading.presets.files import head_lines, text_lines
 from turnmill.reading.presets.preset import Chat, FilePreset, LeftOut, Numbered, ShardFile
-from turnmill.reading.presets.shared.files import head_lines, text_lines
 from turnmill.reading.problems import FileError
+
+# WebVTT and SRT, as Zoom, Teams and transcription tools write them. A file is one conversation.
 
 _TIMING = re.compile(r"\s*(?:(\d{1,4}):)?(\d\d?):(\d\d?)(?:[.,](\d{1,3}))?\s*-->\s*\d")
 _VOICE = re.compile(r"<v(?:\.[^\s<>]*)?\s+([^<>]+)>")
@@ -30,14 +32,14 @@ class _Caption(NamedTuple):
     text: str
 
 
-def _fits(file: ShardFile) -> bool:
+def _is_subtitles(file: ShardFile) -> bool:
     lines = head_lines(file, 2) or [""]
     is_numbered = lines[0].strip().isdecimal()
     return lines[0].startswith("WEBVTT") or any(map(_TIMING.match, lines[is_numbered : is_numbered + 1]))
 
 
-def _read(file: ShardFile) -> Numbered:
-    if not _fits(file) and file.head.strip():
+def _read_subtitles(file: ShardFile) -> Numbered:
+    if not _is_subtitles(file) and file.head.strip():
         raise FileError("starts with neither WEBVTT nor the times of a cue, as subtitles do.")
     cues = [[*_captions(text)] for _, text in sorted(_cues(file), key=lambda cue: cue[0])]
     speakers = _speakers(cues)
@@ -117,4 +119,39 @@ def _name(label: re.Match[str]) -> str:
     return (label[1] or label[2] or label[3]).strip()
 
 
-PRESET = FilePreset("subtitles", "subtitles", _fits, _read)
+SUBTITLES = FilePreset("subtitles", "subtitles", _is_subtitles, _read_subtitles)
+
+
+# Transcripts as Otter and Teams save them as text: a line with a name and a time, then the words.
+
+_HEADING = re.compile(r"(?:(\S[^\t:]{0,59}?) {2,9})?(?:\d\d?:)?\d{1,3}:\d\d\s*")
+_NOTICE = re.compile(r"Transcribed by https://otter\.ai\s*|.{1,60} (started|stopped) transcription\s*")
+# The title, the keywords and the list of speakers.
+_MOST_LINES_ABOVE = 8
+
+
+def _is_otter(file: ShardFile) -> bool:
+    lines = head_lines(file)
+    places = [at for at, line in enumerate(lines) if (found := _HEADING.fullmatch(line)) and found[1]]
+    if len(places) < 2 or places[0] > _MOST_LINES_ABOVE or places[1] == places[0] + 1:
+        return False
+    return 6 * len(places) >= len(lines) - places[0]
+
+
+def _read_otter(file: ShardFile) -> Numbered:
+    turns: list[tuple[str | None, list[str]]] = []
+    left_out = []
+    for _, line in text_lines(file):
+        if heading := _HEADING.fullmatch(line):
+            turns.append((None if heading[1] == "Unknown Speaker" else heading[1], []))
+        elif turns and not _NOTICE.fullmatch(line):
+            turns[-1][1].append(line)
+        elif line.strip():
+            left_out.append(LeftOut.NOTICE)
+    if left_out and not turns:
+        raise FileError("has no line with a name and a time, such as `Ana  0:07`.")
+    messages = [{"speaker": speaker, "content": "\n".join(lines)} for speaker, lines in turns]
+    yield 1, [Chat(messages=messages, id=file.shard.name), *left_out]
+
+
+OTTER = FilePreset("otter", "an Otter transcript", _is_otter, _read_otter)

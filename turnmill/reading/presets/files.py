@@ -8,11 +8,10 @@ from itertools import islice
 from typing import Any
 
 from turnmill.reading.formats.batches import Format
-from turnmill.reading.formats.json_document import Arrangement, JsonDocument
-from turnmill.reading.formats.json_lines import JsonLines
+from turnmill.reading.formats.json_files import Arrangement, JsonDocument, JsonLines
 from turnmill.reading.formats.json_scanner import completed
 from turnmill.reading.formats.shard_file import ShardFile, refuse_other_encoding
-from turnmill.reading.presets.shared.fields import Object
+from turnmill.reading.presets.preset import Object
 from turnmill.reading.problems import FileError
 from turnmill.reading.shards import Span
 from turnmill.reading.values import Path

@@ -21,9 +21,19 @@ from turnmill.reading.layouts.messages import refuse_attachment, turns_of
 from turnmill.reading.layouts.turns import turns_of_messages
 from turnmill.reading.messages.tool_calls import tools_in
 from turnmill.reading.names import plain_name
-from turnmill.reading.presets import PRESETS, parlai, preset_of_file, preset_of_records
-from turnmill.reading.presets.preset import FilePreset, Found, Object, RecordPreset, Request
-from turnmill.reading.presets.resent import history_of, resent_places
+from turnmill.reading.presets import (
+    PARLAI,
+    PRESETS,
+    FilePreset,
+    Found,
+    Object,
+    RecordPreset,
+    Request,
+    history_of,
+    preset_of_file,
+    preset_of_records,
+    resent_places,
+)
 from turnmill.reading.problems import AmbiguityError, FileError, LeftOut, MismatchError, Reason, RecordError
 from turnmill.reading.shards import Span
 from turnmill.reading.values import as_key, at, path_of, path_to
@@ -62,8 +72,8 @@ def file_preset(file: ShardFile, source: Source) -> FilePreset | None:
     # ParlAI text has no fields of its own, so these are what a config can say of it.
     may_be_parlai = source.layout == "turns" and {*source.fields.names()} <= {"messages", "role", "content"}
     with suppress(AmbiguityError):  # which that setting settles
-        may_be_parlai = may_be_parlai and parlai.PRESET.fits(file)
-    return parlai.PRESET if may_be_parlai else None
+        may_be_parlai = may_be_parlai and PARLAI.fits(file)
+    return PARLAI if may_be_parlai else None
 
 
 def is_of_whole_file(layout: Layout) -> bool:

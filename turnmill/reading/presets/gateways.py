@@ -1,0 +1,140 @@
+"""Logs of calls to models: LiteLLM's, Bedrock's, and a program's own."""
+
+from typing import Any
+
+from turnmill.reading.presets.api_calls import history_in, read_call, request_in, session_in
+from turnmill.reading.presets.api_messages import Reply, has_failed, is_finished, reply_in, role_of
+from turnmill.reading.presets.preset import Found, LeftOut, Object, RecordPreset, Request
+from turnmill.reading.problems import Reason, RecordError
+from turnmill.reading.values import as_json, is_prose
+
+# LiteLLM's standard logging payload, and the rows of its spend log.
+
+_CHATS = ("completion", "responses", "messages", "generate_content")
+# What LiteLLM writes in place of text that it was told to hide, or found too long to store.
+_HIDDEN = ("redacted-by-litellm", "litellm_truncated", "truncated by litellm")
+_OMITTED = ("[image omitted]", "[file omitted]", "[audio omitted]")
+# What a chat template may add to a prompt.
+_TEMPLATE_TOKENS = 100
+
+
+def _is_litellm(record: Object) -> bool:
+    has_outcome = "response" in record or "error_str" in record
+    return "call_type" in record and has_outcome and ("messages" in record or "request_id" in record)
+
+
+def _read_litellm(record: Object) -> Found:
+    if has_failed(record):
+        return [LeftOut.FAILED]
+    if not any(kind in str(record.get("call_type", "completion")) for kind in _CHATS):
+        return [LeftOut.NO_CHAT]
+    sent, response = record.object("proxy_server_request"), record.value("response")
+    request = record.object("model_parameters") | (sent.object("body") or sent)
+    if messages := record.value("messages"):
+        request["messages"] = messages
+    written = as_json([request, response])
+    if any(mark in written for mark in _HIDDEN) or _is_latest_turn_only(record, sent):
+        return [LeftOut.NO_HISTORY]
+    # `trace_id`, and a spend log's `session_id`, are made up for each call unless the caller sent one.
+    holders = (record.get("metadata"), record.value("metadata.requester_metadata"), request.get("metadata"))
+    session = request.get("litellm_session_id") or session_in(*holders, "request_id" not in record and record)
+    return read_call(request, response, record.value("id", "request_id"), session)
+
+
+def _is_latest_turn_only(record: Object, sent: Object) -> bool:
+    """A spend log may be set to keep only that. It shows where a prompt has more tokens than bytes."""
+    if not sent or not sent.keys() <= {"model", "messages", "input"}:
+        return False
+    written, tokens = as_json(sent), record.key("prompt_tokens") or ""
+    is_short = tokens.isdecimal() and int(tokens[:12]) > len(written.encode()) + _TEMPLATE_TOKENS
+    return is_short or any(mark in written for mark in _OMITTED)
+
+
+LITELLM = RecordPreset("litellm", "a LiteLLM log", _is_litellm, _read_litellm)
+
+
+# Amazon Bedrock's log of model invocations, as it writes it to S3.
+
+_BEDROCK_SIDE_FILES = r"(^|/)(data/[^/]+_(in|out)put[^/]*|amazon-bedrock-logs-permission-check)$"
+
+
+def _is_bedrock(record: Object) -> bool:
+    return record.get("schemaType") == "ModelInvocationLog"
+
+
+def _read_bedrock(record: Object) -> Found:
+    if has_failed(record):
+        return [LeftOut.FAILED]
+    request, response = record.value("input.inputBodyJson"), record.value("output.outputBodyJson")
+    if not (request and response):  # a large body is in a file of its own
+        return [LeftOut.NO_HISTORY]
+    return read_call(request, response, record.get("requestId"), session_in(record.get("requestMetadata")))
+
+
+BEDROCK = RecordPreset("bedrock", "a Bedrock log", _is_bedrock, _read_bedrock, _BEDROCK_SIDE_FILES)
+
+
+# A program's or a gateway's own log of calls to OpenAI, Anthropic, Gemini and APIs like theirs.
+
+_REQUESTS = ("request", "request_body", "requestBody", "reqPayload", "req")
+_ARGUMENTS = ("body", "inputs", "kwargs", "params")
+_RESPONSES = ("response", "response_body", "responseBody", "respPayload", "res", "resp")
+_OUTPUTS = ("output", "outputs", "completion", "result", "chunks", "response_chunks")
+# Training sets also pair a list of messages with a reply, and may rate it or offer two.
+_RATED = ("chosen", "rejected", "label", "kto_tag", "weight")
+
+
+def _is_request_log(record: Object) -> bool:
+    if any(key in record for key in _RATED) or not (response := _response(record)):
+        return False
+    request, history = _request(record)
+    if not history or ("prompt" in record and isinstance(record.get("completion"), list)):
+        return False
+    try:
+        is_reply = isinstance(reply_in(response), Reply)
+    except RecordError:
+        return False
+    is_logged = request is not record or session_in(record) or "finish_reason" in record
+    return is_reply or bool(is_logged and role_of(history[-1]) in ("user", "tool"))
+
+
+def _read_request_log(record: Object) -> Found:
+    if has_failed(record):
+        return [LeftOut.FAILED]
+    (request, history), response = _request(record), _response(record)
+    if not history and response and isinstance(reply_in(response), Reply):
+        raise RecordError(Reason.MISSING_FIELD, "the record has a response, but not its request")
+    session = session_in(record, record.get("metadata"), request.get("metadata"))
+    call = (record.value("id", "request_id", "custom_id"), session, is_finished(record))
+    if not response and history and role_of(history[-1]) == "assistant" and request is record:
+        # A whole conversation among the calls.
+        found = read_call(record | {"messages": history[:-1]}, history[-1], *call)
+        return [each for each in found if not isinstance(each, Request)]
+    prompt = record.value("system_prompt", "systemPrompt", "system_message")
+    if is_prose(prompt) and history and role_of(history[0]) != "system":
+        request = Object({"system_prompt": prompt} | request)
+    return read_call(request, response, *call)
+
+
+def _request(record: Object) -> tuple[Object, list[Any]]:
+    """With its history."""
+    for given in (record.value(*_REQUESTS, *_ARGUMENTS), record.object("input")):
+        if given and (history := history_in(request := request_in(given))):
+            return request, history
+    return record, history_in(record)
+
+
+def _response(record: Object) -> Any:
+    """A record may be the response itself, with the request's fields added."""
+    if (response := record.value(*_RESPONSES)) is not None:
+        return response
+    is_marked = record.get("object") == "response" or record.get("status") == "incomplete"
+    is_response = (
+        is_marked or record.value("choices", "candidates") or {"stop_reason", "content"} <= {*record}
+    )
+    return record if is_response else record.value(*_OUTPUTS)
+
+
+REQUEST_LOG = RecordPreset(
+    "request_log", "a log of requests and responses", _is_request_log, _read_request_log
+)
