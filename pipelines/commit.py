@@ -5,17 +5,17 @@ from contextlib import contextmanager
 from itertools import count
 from typing import NamedTuple
 
-from turnmill.commit.decontamination import is_screened, require_no_looser
 from turnmill.commit.job import Job, configured
 from turnmill.commit.launch import PendingCommit, abandon, list_input, locked
 from turnmill.commit.plans import NO_RESUME, Resume, require_resumable, with_plan
+from turnmill.commit.screening import is_screened, require_no_looser
 from turnmill.config import Config
 from turnmill.core.errors import ShardChanged, ShardError, TurnmillError, UsageError
 from turnmill.dataset.catalog import Catalog, ShardRecord
 from turnmill.dataset.folder import Draft, Store
 from turnmill.dataset.recipe import Recipe, require_same_recipes
 from turnmill.dataset.shards import all_shards
-from turnmill.dedupe.items import read_items
+from turnmill.dedupe.protected import read_items
 from turnmill.episodes.tokenizer import with_tokenizer_checked
 from turnmill.exposure.measure import is_measured
 from turnmill.exposure.pool import possible_pairs

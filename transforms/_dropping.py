@@ -8,10 +8,8 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.pvalue import AsList, TaggedOutput
 
-from turnmill.commit.decontamination import plan_screening, with_screened
 from turnmill.commit.earlier_versions import plan_dropping_earlier
 from turnmill.commit.filtering import KeyTask, Numbered, filter_tasks
-from turnmill.commit.near_duplicates import REQUEST, compare_tasks, with_compared
 from turnmill.commit.readmission import (
     plan_copies,
     plan_dropping_shown,
@@ -19,6 +17,7 @@ from turnmill.commit.readmission import (
     with_copies,
     with_reopened,
 )
+from turnmill.commit.screening import REQUEST, compare_tasks, plan_screening, with_compared, with_screened
 from turnmill.config.overlap import OverlapSettings
 from turnmill.core.arrays import Records
 from turnmill.core.partitions import Parcel

@@ -14,7 +14,7 @@ from turnmill.commit.verify import find_damage, unscreened_leaks
 from turnmill.config.overlap import OverlapSettings, Screening
 from turnmill.core.errors import UsageError
 from turnmill.dataset.folder import Store
-from turnmill.dedupe.items import read_items
+from turnmill.dedupe.protected import read_items
 from turnmill.pipelines.commands.exposure import exposure
 from turnmill.storage.files import Files
 
@@ -257,7 +257,7 @@ def test_what_an_earlier_rule_let_through_is_screened_again(tmp_path, logs, out,
     write_messages(logs / "b.jsonl", [chat(QUESTION, "4")])
     protect = [write_items(tmp_path / "eval.jsonl", CODE, QUESTION)]
     with monkeypatch.context() as patch:
-        patch.setattr("turnmill.commit.decontamination.RULE_VERSION", 1)
+        patch.setattr("turnmill.commit.screening.RULE_VERSION", 1)
         patch.setattr("turnmill.dedupe.passages._values", lambda text: [])
         build([logs], out, protect=protect)
     assert "rule" not in json.loads((out / "dataset.json").read_text())["screening"]["protected"][0]

@@ -7,9 +7,9 @@ import msgspec
 from msgspec.structs import replace
 
 from turnmill.cleaning.steps.step import Read
-from turnmill.commit.decontamination import with_stricter_rules
 from turnmill.commit.draft import with_receipts
 from turnmill.commit.rebuild import with_stored_parts
+from turnmill.commit.screening import with_stricter_rules
 from turnmill.commit.staging import Receipt, discard_receipts, stage_episodes
 from turnmill.config import Config
 from turnmill.core.blocks import Conversations

@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from turnmill.commit.filtering import FilterTask, concerned_blocks
-from turnmill.commit.near_duplicates import task_for_each_block
 from turnmill.commit.publish import CARD, stale_derived_files, uncommitted_files
 from turnmill.commit.recovery import is_original, remedy_for
+from turnmill.commit.screening import task_for_each_block
 from turnmill.core import tuning
 from turnmill.core.arrays import Records, split_by, values
 from turnmill.core.blocks import stacked

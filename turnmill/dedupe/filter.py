@@ -24,6 +24,15 @@ from turnmill.episodes.outcomes import WANTED, Outcome
 DROP = np.dtype([("place", "<u8"), ("duplicate_of", "<i4"), ("outcome", "u1")], align=True)
 _ROW_BITS = 32
 
+# The columns that a dropped conversation gains. They are stored with its block's outcomes.
+NOTE_SCHEMA = pa.schema(
+    [
+        ("like", pa.uint64()),  # the content hash of the earlier conversation
+        ("similarity", pa.float32()),
+        ("holds", pa.struct([("set", pa.string()), ("item", pa.int32())])),  # items count from 1
+    ]
+)
+
 
 class Budget(NamedTuple):
     """A source's `max_conversations`, less what earlier commits took, and the new conversations."""
@@ -114,16 +123,6 @@ def with_drops(block: Episodes, info: BlockInfo, drops: Records) -> Episodes:
     sources[rows[duplicates]] = drops["duplicate_of"][duplicates]
     named = pa.DictionaryArray.from_arrays(pa.array(sources, mask=sources < 0), pa.array(info.sources))
     return block.with_outcomes(outcomes, named)
-
-
-# The columns that a dropped conversation gains. They are stored with its block's outcomes.
-NOTE_SCHEMA = pa.schema(
-    [
-        ("like", pa.uint64()),  # the content hash of the earlier conversation
-        ("similarity", pa.float32()),
-        ("holds", pa.struct([("set", pa.string()), ("item", pa.int32())])),  # items count from 1
-    ]
-)
 
 
 class NotedDrops(NamedTuple):

@@ -1,18 +1,22 @@
-"""Finding the items of an evaluation set in conversations.
+"""Reading an evaluation set, and finding its items in conversations.
 
 A conversation holds an item if more than half of the item's words lie in 8-word runs that it also has.
 That rule is Tülu 3's (Lambert et al., 2024). A turn of the item that is shorter than a run counts where it
 equals a turn or whole sentences of one, and an item that is shorter than a run must be there whole.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
 
-from turnmill.cleaning.words import Ragged, Words, short_texts, word_runs
+from turnmill.cleaning.gather import gather_alone
+from turnmill.cleaning.turns import merge_speaker_turns, turn_texts
+from turnmill.cleaning.words import BYTES_AT_ONCE, Ragged, Words, short_texts, word_runs, words_of
+from turnmill.config import Source
 from turnmill.core.arrays import (
     Flags,
     Hashes,
@@ -26,10 +30,16 @@ from turnmill.core.arrays import (
     run_offsets,
     run_sums,
     slices_by_weight,
+    string_offsets,
 )
-from turnmill.core.blocks import Conversations
+from turnmill.core.blocks import Conversations, Kind, Role, Rows, stacked
+from turnmill.core.errors import ShardError, UsageError
 from turnmill.core.fingerprints import scramble
+from turnmill.core.terminal import excerpt
 from turnmill.dedupe.passages import Passages, passages_of
+from turnmill.reading import Span, find_shards, read_spans
+from turnmill.reading.deciding import decided
+from turnmill.storage.files import Files
 
 RUN_WORDS = 8
 # Raise this whenever the search comes to find more. Each dataset is then screened again by its next run.
@@ -191,3 +201,63 @@ def _first_bits(hashes: Hashes, slots: int) -> Ints:
 def _sorted_set(numbers: Ints) -> Ints:
     numbers.sort()
     return numbers[changes(numbers)]
+
+
+class Items(NamedTuple):
+    """The items of one set, in the order of its records."""
+
+    texts: pa.LargeListArray  # the turns of each
+    words: Ragged  # of each of those turns
+
+
+def read_items(source: Source, files: Files) -> Items:
+    """An item is the field named `text`; or else a pair's context, the user's turns, or a statement."""
+    where = ", ".join(source.path)
+    if source.layout == "auto" and source.fields.names() == [source.fields.text]:
+        source = source.model_copy(update={"layout": "text"})
+    try:
+        found = [_items_of(block) for block in _blocks(source, files)]
+    except ShardError as error:
+        # Not a ShardError, since `watch` would set the file aside and go on without its protection.
+        raise UsageError(f"The evaluation set cannot be read. {error}") from error
+    texts = pa.concat_arrays(found) if found else pa.array([], pa.large_list(pa.string()))
+    turns = texts.values
+    parts = slices_by_weight(np.diff(string_offsets(turns)), BYTES_AT_ONCE)
+    words = [words_of(turns[some]) for some in parts]
+    if not any(len(some.hashes) for some in words):
+        raise UsageError(
+            f"The evaluation set {where} is empty: it has no item with any words. Check its path."
+        )
+    return Items(texts, Ragged.chained(words))
+
+
+def index_of(sets: Sequence[Items]) -> ItemIndex:
+    """The items of all the sets, numbered through."""
+    sizes = np.concatenate([np.diff(each.texts.offsets) for each in sets])
+    return ItemIndex.of(Ragged.chained(each.words for each in sets), offsets_of(sizes))
+
+
+def _blocks(source: Source, files: Files) -> Iterator[Conversations]:
+    if not (shards := find_shards(source, files)):
+        raise UsageError(f"The evaluation set {', '.join(source.path)} matches no data file. Check its path.")
+    source, rows = decided(source, shards, files), []
+    for block in read_spans([Span(shard, 0, shard.size, 1) for shard in shards], source, (), files):
+        # An item that is not read would be trained on, so no share of rejects is allowed.
+        if block.ledger.rejects:
+            reject = block.ledger.rejects[0]
+            problem = f"line {reject.line}: {reject.reason} ({excerpt(reject.detail, 200)})"
+            raise ShardError(reject.shard, f"{problem}. Mend it, or name the field that holds the items.")
+        if isinstance(block, Rows):
+            rows.append(block.table)
+        else:
+            yield block
+    if rows:
+        yield gather_alone(Rows(stacked(rows), source.name), source)
+
+
+def _items_of(unmerged: Conversations) -> pa.LargeListArray:
+    block = merge_speaker_turns(unmerged)
+    is_statement = (block.per_conversation("kind") == Kind.EXPERIENCE)[block.owner]
+    is_item = np.isin(block.per_turn("role"), (Role.USER, Role.UNKNOWN)) | is_statement
+    offsets = offsets_of(run_sums(is_item, block.offsets))
+    return pa.LargeListArray.from_arrays(offsets, turn_texts(block.turns).filter(is_item))

@@ -9,9 +9,8 @@ import numpy as np
 from turnmill.cleaning.words import BYTES_AT_ONCE, WORD_COLUMNS, conversation_words
 from turnmill.config import Source
 from turnmill.core.arrays import Flags, Ints, Records, offsets_of, ranges, slices_by_weight
-from turnmill.dedupe.items import index_of, read_items
 from turnmill.dedupe.passages import Passages
-from turnmill.dedupe.protected import ItemIndex
+from turnmill.dedupe.protected import ItemIndex, index_of, read_items
 from turnmill.episodes.windows import Windows
 from turnmill.exposure.view import Answer, BlockExposure, View, quoted
 

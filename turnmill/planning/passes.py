@@ -1,17 +1,167 @@
-"""The order of one pass. Its *positions* count from 0 through its batches, padding included.
+"""The order of a segment: which rows each pass holds, how it shuffles them, and what each step shows.
 
-Rows are known here by their *places* in the segment, which count from 0 without a gap.
+A source of n rows and k slots gives every pass k // n copies of each row. Its other k % n slots, and its
+part of the padding, are *draws* from its *cycle*: one fixed shuffle of the source, repeated across passes.
+The next draw is therefore always a row that was shown least, and the number of draws so far is all that
+there is to know about earlier passes.
+
+Rows are known here by their *places* in the segment, which count from 0 without a gap. The *positions* of a
+pass count from 0 through its batches, padding included.
 """
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from turnmill.core.arrays import Ints, ranges
-from turnmill.planning.mixture import mixture_of
-from turnmill.planning.segment import Segment
-from turnmill.planning.shuffle import Shuffle, chunks, shuffle
+from turnmill.core.arrays import Flags, Ints, offsets_of, ranges, runs_of
+from turnmill.planning.rows import Gaps
+from turnmill.planning.segment import Segment, Share
+from turnmill.planning.shuffle import CHUNK, Shuffle, chunks, shuffle
+
+# Up to this many runs, comparing with every one beats a binary search, whose branches cannot be predicted.
+FEW_RUNS = 48
+# One batch costs about as much as this many slots, so `batch` works out its neighbours too and keeps them.
+_SLOTS_AT_ONCE = 4096
+NEVER = np.iinfo(np.int64).max
+
+
+class SourceSlots:
+    """One share of a segment. Its *members* are its rows, numbered from 0."""
+
+    def __init__(self, segment: Segment, number: int, share: Share, first_slot: int) -> None:
+        self.number = number
+        self.repeat = share.repeat
+        self.size = share.episodes
+        self.slots = share.slots
+        self.first_slot = first_slot
+        self.copies, self.draws_per_pass = divmod(self.slots, self.size)
+        self._key = (segment.seed, segment.first_step, number)
+        self._run_starts, stops = np.array(share.ranges, np.int64).T
+        self._run_members = offsets_of(stops - self._run_starts)[:-1]
+        self._run_shifts = self._run_starts - self._run_members
+
+    @cached_property
+    def _cycle(self) -> Shuffle:
+        return shuffle(self.size, "wheel", *self._key)  # the word is part of every seed's order
+
+    def places(self, members: Ints) -> Ints:
+        return members + self._shifts(self._run_members, members)
+
+    def members(self, places: Ints) -> Ints:
+        return places - self._shifts(self._run_starts, places)
+
+    def _shifts(self, starts: Ints, numbers: Ints) -> Ints:
+        shifts: Ints = self._run_shifts
+        return shifts.take(_run_of(starts, numbers)) if len(starts) > 1 else shifts
+
+    def draw(self, drawn: int, draws: Ints) -> Ints:
+        """The members that come up this many `draws` after the first `drawn`."""
+        return self._cycle.items(_modulo(draws + drawn % self.size, self.size))
+
+    def _draws_until(self, drawn: int, members: Ints) -> Ints:
+        """The inverse of `draw`."""
+        positions = self._cycle.positions(members)
+        return _modulo(positions - drawn % self.size, self.size) if drawn else positions
+
+    def among_first(self, draws: int, members: Ints) -> Flags:
+        """Whether each member is among the cycle's first draws."""
+        if draws > len(members) // 8:
+            return self._draws_until(0, members) < draws
+        # Padding alone makes few draws, and listing them is cheaper than looking up every member.
+        drawn = self.draw(0, np.arange(draws))
+        return np.isin(members, drawn[(drawn >= members.min()) & (drawn <= members.max())])
+
+    def members_in(self, slots: Ints, drawn: int) -> Ints:
+        """The member in each of the source's slots, in a pass that starts after `drawn` draws."""
+        slots = slots - self.first_slot
+        if self.slots == self.size:
+            return slots
+        members = _modulo(slots, self.size)
+        extra = np.flatnonzero(slots >= self.copies * self.size)
+        members[extra] = self.draw(drawn, members[extra])
+        return members
+
+    def slots_of(self, members: Ints, drawn: int) -> Iterator[tuple[Ints, Ints]]:
+        """The inverse of `members_in`, in chunks: (index into `members`, slot) wherever one is held."""
+        for copies in chunks(0, self.copies, max(1, CHUNK // len(members))):
+            slots = members + (self.first_slot + self.size * copies)[:, None]
+            yield np.tile(np.arange(len(members)), len(copies)), slots.ravel()
+        if self.draws_per_pass:
+            draws = self._draws_until(drawn, members)
+            found = np.flatnonzero(draws < self.draws_per_pass)
+            yield found, self.first_slot + self.copies * self.size + draws[found]
+
+
+class Mixture:
+    """The sources of a segment, with their slots end to end."""
+
+    def __init__(self, segment: Segment) -> None:
+        self.slots = segment.slots
+        self.padding = -self.slots % segment.batch_size
+        shares = segment.shares or (Share(1.0, ((0, segment.episodes),)),)
+        self._first_slots = offsets_of(np.array([share.slots for share in shares]))[:-1]
+        self.sources = [
+            SourceSlots(segment, number, share, int(self._first_slots[number]))
+            for number, share in enumerate(shares)
+        ]
+        runs = sorted((start, number) for number, share in enumerate(shares) for start, _ in share.ranges)
+        self._run_starts, self._run_sources = np.array(runs, np.int64).T
+        # NumPy sorts narrow integers in linear time.
+        self._numbers = np.arange(len(shares), dtype=np.min_scalar_type(len(shares)))
+
+    def drawn(self, passes: int) -> list[int]:
+        """Each source's draws in the first `passes` passes.
+
+        Padding is dealt out in proportion to slots, so that it keeps the mix. No source's part ever shrinks
+        as the total grows, and any N pads in a row give each source exactly its slots. So when N >= B, a
+        source with no more slots than rows never pads one batch with a row twice.
+        """
+        pads, slots, drawn = passes * self.padding, self.slots, []
+        for source in self.sources:
+            own = pads * source.slots // slots
+            drawn.append(passes * source.draws_per_pass + own)
+            pads, slots = pads - own, slots - source.slots
+        return drawn
+
+    def by_slot(self, slots: Ints) -> Iterable[tuple[SourceSlots, Ints | slice]]:
+        """Each source that owns some of the slots, and which."""
+        return self._by_source(slots, self._first_slots, self._numbers)
+
+    def by_place(self, places: Ints) -> Iterable[tuple[SourceSlots, Ints | slice]]:
+        """Each source that owns some of the rows, and which."""
+        return self._by_source(places, self._run_starts, self._numbers[self._run_sources])
+
+    def _by_source(
+        self, numbers: Ints, starts: Ints, sources: NDArray[np.integer]
+    ) -> Iterable[tuple[SourceSlots, Ints | slice]]:
+        if len(self.sources) == 1:
+            return [(self.sources[0], slice(None))]
+        owners = sources.take(_run_of(starts, numbers))
+        order = np.argsort(owners, kind="stable")
+        return ((self.sources[number], own) for number, own in runs_of(order, owners.take(order)))
+
+
+@lru_cache(maxsize=64)
+def mixture_of(segment: Segment) -> Mixture:
+    return Mixture(segment)
+
+
+def _run_of(starts: Ints, numbers: Ints) -> NDArray[np.integer]:
+    if len(starts) > FEW_RUNS:
+        return np.searchsorted(starts[1:], numbers, side="right")
+    runs = np.zeros(len(numbers), np.uint8)
+    for start in starts[1:].tolist():
+        runs += (numbers >= start).view(np.uint8)
+    return runs
+
+
+def _modulo(numbers: Ints, modulus: int) -> Ints:
+    # NumPy vectorises division by a constant, but not the remainder.
+    return numbers - numbers // modulus * modulus
 
 
 class Pass:
@@ -102,3 +252,114 @@ def _matches(wanted: Ints, listed: Ints) -> tuple[Ints, Ints]:
     hits = np.flatnonzero(ordered.take(firsts, mode="clip") == wanted)
     counts = np.searchsorted(ordered, wanted[hits], side="right") - firsts[hits]
     return np.repeat(hits, counts), order[ranges(firsts[hits], counts)]
+
+
+class SegmentSteps:
+    """The plan's steps from `start` to `stop` - 1. `gaps` turn the segment's places into rows."""
+
+    def __init__(self, segment: Segment, stop: int, first_epoch: int, gaps: Gaps) -> None:
+        self.segment, self.start, self.stop, self.gaps = segment, segment.first_step, stop, gaps
+        self.steps_per_pass, self.steps_per_epoch = segment.steps_per_pass, segment.steps_per_epoch
+        self.row_stop = int(gaps.numbers(np.array([segment.episodes - 1]))[0]) + 1
+        self._first_epoch, self._mixture = first_epoch, mixture_of(segment)
+
+    def epoch_of(self, steps: Any) -> Any:
+        return self._first_epoch + (steps - self.start) // self.steps_per_epoch
+
+    def batch(self, step: int, rank: int, world_size: int) -> tuple[Ints, Flags]:
+        """The rows and the padding flags that `rank` takes at one step."""
+        size, own = self.segment.batch_size, self.segment.rank_size(rank, world_size)
+        steps = max(1, _SLOTS_AT_ONCE // size)
+        skipped = (step - self.start) % self.steps_per_pass % steps
+        rows, is_padding = _first_batches(self, step - skipped, steps)
+        start = skipped * size + rank * own
+        return rows[start : start + own].copy(), is_padding[start : start + own].copy()
+
+    def batches(self, steps: range) -> Iterator[tuple[Ints, Flags]]:
+        """The rows and the padding flags of these steps, a pass at a time."""
+        for first, order, size in self._passes(steps):
+            skipped = max(0, steps.start - first) * self.segment.batch_size
+            is_padding = np.zeros(size - skipped, np.bool_)
+            is_padding[max(0, self._mixture.slots - skipped) :] = True
+            yield self.gaps.numbers(order.places(skipped, size)), is_padding
+
+    def places_of(self, rows: Ints) -> Iterator[tuple[Ints | slice, Ints]]:
+        """In chunks, which of the rows the segment has, and their places in it."""
+        for start in range(0, len(rows), CHUNK):
+            some = rows[start : start + CHUNK]
+            is_own = some < self.row_stop
+            if self.gaps:
+                is_own &= ~self.gaps.holds(some)
+            if is_own.all():
+                yield slice(start, start + CHUNK), self.gaps.places(some)
+            elif is_own.any():
+                yield start + np.flatnonzero(is_own), self.gaps.places(some[is_own])
+
+    def showings(self, places: Ints, stop: int) -> Iterator[tuple[Ints, Ints, Ints, Flags]]:
+        """(index into `places`, step, slot, is_padding) of the showings before step `stop`."""
+        for first, order, size in self._passes(range(self.start, stop)):
+            for found, positions in order.find(places, size):
+                steps, slots = np.divmod(positions, self.segment.batch_size)
+                yield found, first + steps, slots, positions >= self._mixture.slots
+
+    def first_steps(self, places: Ints, stop: int) -> Ints:
+        """The step before `stop` that first shows each row, or NEVER."""
+        firsts = np.full(len(places), NEVER)
+        for first, order, size in self._passes(range(self.start, stop)):
+            if not len(unseen := np.flatnonzero(firsts == NEVER)):
+                break
+            for found, positions in order.find(places[unseen], size):
+                np.minimum.at(firsts, unseen[found], first + positions // self.segment.batch_size)
+        return firsts
+
+    def times(self, places: Ints, step: int) -> Ints:
+        passes, steps = divmod(step - self.start, self.steps_per_pass)
+        drawn = self._mixture.drawn(passes)
+        times = np.empty(len(places), np.int64)
+        for source, own in self._mixture.by_place(places):
+            cycles, ahead = divmod(drawn[source.number], source.size)
+            times[own] = passes * source.copies + cycles
+            if ahead:
+                times[own] += source.among_first(ahead, source.members(places[own]))
+        if steps:
+            for found, _ in pass_of(self.segment, passes).find(places, steps * self.segment.batch_size):
+                np.add.at(times, found, 1)
+        return times
+
+    def repeats(self, places: Ints) -> NDArray[np.float64]:
+        repeats = np.empty(len(places))
+        for source, own in self._mixture.by_place(places):
+            repeats[own] = source.repeat
+        return repeats
+
+    def shown(self, step: int) -> Counter[int] | None:
+        """How many rows have each number of showings, or None if that takes a look at every row."""
+        passes, steps = divmod(step - self.start, self.steps_per_pass)
+        if steps and self.segment.shares:
+            return None
+        shown: Counter[int] = Counter()
+        for source, drawn in zip(self._mixture.sources, self._mixture.drawn(passes), strict=True):
+            cycles, ahead = divmod(drawn, source.size)
+            least = passes * source.copies + cycles
+            # Padding has put some rows one showing ahead, and the pass under way has reached some.
+            reached, both = steps * self.segment.batch_size, 0
+            for draws in chunks(0, ahead if reached else 0):
+                found = pass_of(self.segment, passes).find(source.draw(0, draws), reached)
+                both += sum(len(each) for each, _ in found)
+            shown[least] += source.size - ahead - reached + both
+            shown[least + 1] += ahead + reached - 2 * both
+            shown[least + 2] += both
+        return shown
+
+    def _passes(self, steps: range) -> Iterator[tuple[int, Pass, int]]:
+        """Each pass that the steps touch: its first step, its order, and its positions before their end."""
+        length = self.steps_per_pass
+        for first in range(steps.start - (steps.start - self.start) % length, steps.stop, length):
+            order = pass_of(self.segment, (first - self.start) // length)
+            yield first, order, min(steps.stop - first, length) * self.segment.batch_size
+
+
+@lru_cache(maxsize=8)
+def _first_batches(part: SegmentSteps, start: int, steps: int) -> tuple[Ints, Flags]:
+    """This many steps from `start`, as far as its pass goes."""
+    return next(part.batches(range(start, start + steps)))

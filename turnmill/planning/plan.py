@@ -16,9 +16,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from turnmill.core.arrays import Flags, Ints, ranges
 from turnmill.core.errors import UsageError
+from turnmill.planning.passes import NEVER, SegmentSteps
 from turnmill.planning.rows import RowTable
 from turnmill.planning.segment import Segment
-from turnmill.planning.segment_steps import NEVER, SegmentSteps
 
 MANIFEST_SCHEMA = pa.schema(
     [*((name, pa.int64()) for name in ("epoch", "step", "slot", "episode_id")), ("is_padding", pa.bool_())]
