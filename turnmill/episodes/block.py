@@ -102,13 +102,13 @@ class Episodes(Conversations):
         column = pa.array(counts, mask=counts == np.diff(self.offsets))
         return replace(self, conversations=with_columns(self.conversations, valid_turns=column))
 
-    def windows(self, rows: Ints) -> Windows:
+    def windows(self, targets: Ints) -> Windows:
         """The contexts of the episodes that end in these turns."""
-        windows, skipped = whole_windows(self, rows), self.per_turn("skipped")
+        windows, skipped = whole_windows(self, targets), self.per_turn("skipped")
         if not skipped.any():
             return windows
-        lead = windows.lead + (self.per_turn("pinned")[rows] if "pinned" in self.turns.column_names else 0)
-        return windows._replace(lead=lead, first=lead + skipped[rows])
+        lead = windows.lead + (self.per_turn("pinned")[targets] if "pinned" in self.turns.column_names else 0)
+        return windows._replace(lead=lead, first=lead + skipped[targets])
 
     def sizes(self, windows: Windows) -> Ints:
         """The `bytes` of each episode: its context, with a newline between turns, and its continuation."""

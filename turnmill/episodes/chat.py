@@ -57,7 +57,7 @@ def message_table(block: Conversations) -> pa.Table:
     return pa.table({"role": roles, "content": content, **used})
 
 
-def prompt_rows(windows: Windows, blank: int) -> tuple[Ints, Ints]:
+def prompt_indices(windows: Windows, blank: int) -> tuple[Ints, Ints]:
     """The messages of all the prompts end to end, and where each prompt starts among them.
 
     Templates refuse an empty prompt, so a bare statement answers the `blank` message.
@@ -68,23 +68,23 @@ def prompt_rows(windows: Windows, blank: int) -> tuple[Ints, Ints]:
     return ranges(starts, sizes.ravel()), offsets_of(sizes.sum(axis=1))
 
 
-def message_lists(messages: pa.Table, rows: Ints, offsets: Ints, *, shared: bool) -> pa.Array:
-    """Lists of these rows of a `message_table`. With `shared`, each distinct string is held once.
+def message_lists(messages: pa.Table, indices: Ints, offsets: Ints, *, shared: bool) -> pa.Array:
+    """Lists of these messages of a `message_table`. With `shared`, each distinct string is held once.
 
     Otherwise some are views, which `plain_table` makes ordinary.
     """
-    roles = values(messages["role"])[rows]
+    roles = values(messages["role"])[indices]
     columns = {"role": labels(roles, _ROLES) if shared else take_views(_ROLE_VIEWS, roles)}
     for name in messages.column_names[1:]:
         column = whole(messages[name])
         if column.type == VIEW:
-            columns[name] = take_views(column, rows)
+            columns[name] = take_views(column, indices)
         else:
             columns[name] = (
-                _shared(column, rows) if shared and column.type == pa.string() else column.take(rows)
+                _shared(column, indices) if shared and column.type == pa.string() else column.take(indices)
             )
     parts = [
-        columns[each.name] if each.name in columns else pa.nulls(len(rows), each.type) for each in MESSAGE
+        columns[each.name] if each.name in columns else pa.nulls(len(indices), each.type) for each in MESSAGE
     ]
     items = pa.StructArray.from_arrays(parts, MESSAGE.names)
     return pa.ListArray.from_arrays(offsets.astype(np.int32), items, list_of(items.type))
@@ -124,11 +124,11 @@ def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
     return {"id": call["id"], "type": "function", "function": function}
 
 
-def _shared(strings: pa.Array, rows: Ints) -> pa.Array:
-    """`strings.take(rows)` as a dictionary of distinct, used strings, which Parquet stores as it is."""
-    first = rows.min()
-    used = np.zeros(rows.max() + 1 - first, np.bool_)
-    places = rows - first
+def _shared(strings: pa.Array, indices: Ints) -> pa.Array:
+    """`strings.take(indices)` as a dictionary of distinct, used strings, which Parquet stores as it is."""
+    first = indices.min()
+    used = np.zeros(indices.max() + 1 - first, np.bool_)
+    places = indices - first
     used[places] = True
     distinct = strings[first : first + len(used)].filter(used).dictionary_encode()
     return distinct.take((np.cumsum(used, dtype=np.int32) - 1)[places])

@@ -1,4 +1,4 @@
-"""Episodes as the rows that users see."""
+"""Episodes as the tables that users see."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
@@ -12,7 +12,7 @@ from turnmill.core.arrays import Ints, offsets_of, slices_by_weight, values, who
 from turnmill.core.blocks import FIELD_PREFIX, LABEL, Kind, labels, with_columns, without_unused_labels
 from turnmill.core.errors import UsageError
 from turnmill.episodes.block import TOOL_COLUMNS, Episodes, tools_of
-from turnmill.episodes.chat import message_lists, message_table, prompt_rows
+from turnmill.episodes.chat import message_lists, message_table, prompt_indices
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.views import Transcript, plain_table
 from turnmill.episodes.windows import Windows
@@ -30,7 +30,7 @@ _BYTES_AT_ONCE = 16 << 20
 
 
 class EpisodeColumns:
-    """Builds the rows of any of a block's kept episodes.
+    """Builds a table of any of a block's kept episodes.
 
     It needs only its `tables`, which hold each turn once and may be mapped from a file: `episodes`,
     `conversations`, `fields`, and either `lines` or `messages`.
@@ -42,13 +42,13 @@ class EpisodeColumns:
 
     @classmethod
     def of(cls, block: Episodes, kept: Sequence[str]) -> Self:
-        rows = block.rows(Outcome.KEPT)
-        windows = block.windows(rows)
-        numbers = {"owner": block.owner[rows], "target": rows, "bytes": block.sizes(windows)}
+        targets = block.rows(Outcome.KEPT)
+        windows = block.windows(targets)
+        numbers = {"owner": block.owner[targets], "target": targets, "bytes": block.sizes(windows)}
         if (windows.first > windows.lead).any():
             numbers |= {"lead": windows.lead, "first": windows.first}
         if block.settings.tokenizer:
-            numbers["tokens"] = block.per_turn("tokens")[rows]
+            numbers["tokens"] = block.per_turn("tokens")[targets]
         about = block.conversations.select(["source", "id", "shard", "record", "kind"])
         about = about.append_column("start", [block.offsets[:-1].astype(np.int32)])
 
@@ -58,14 +58,14 @@ class EpisodeColumns:
         else:
             text = {"lines": pa.table({"line": Transcript.of(turn_texts(block.turns)).lines})}
         episodes = pa.table({name: column.astype(np.int32) for name, column in numbers.items()})
-        fields = pa.table({name: _field(block, name, rows) for name in kept})
+        fields = pa.table({name: _field(block, name, targets) for name in kept})
         return cls({"episodes": episodes, "conversations": about, "fields": fields, **text})
 
     def __len__(self) -> int:
         return len(self.tables["episodes"])
 
     def weights(self) -> Ints:
-        """About how many bytes each episode's row takes once it is decoded."""
+        """About how many bytes each episode takes once it is decoded."""
         sizes = self._numbers["bytes"].astype(np.int64)
         if "messages" not in self.tables:
             return sizes
@@ -81,7 +81,7 @@ class EpisodeColumns:
         return plain_table([self.uncopied(places, ids)])
 
     def uncopied(self, places: Ints, ids: Ints, *, shared: bool = False) -> pa.Table:
-        """The same with strings as views and dictionaries. With `shared`, in the forms that Parquet takes."""
+        """`table` with strings as views and dictionaries. With `shared`, as Parquet takes them."""
         numbers, windows = self._numbers, self.windows(places)
         about = self.tables["conversations"]
         if shared:
@@ -113,7 +113,7 @@ class EpisodeColumns:
             self._numbers[name][places] if name in self._numbers else start for name in ("lead", "first")
         )
         return Windows(
-            *(rows.astype(np.int64) for rows in (start, lead, first, self._numbers["target"][places]))
+            *(turns.astype(np.int64) for turns in (start, lead, first, self._numbers["target"][places]))
         )
 
     def _text(self, windows: Windows) -> dict[str, pa.Array]:
@@ -123,7 +123,7 @@ class EpisodeColumns:
     def _chat(self, windows: Windows, about: pa.Table, shared: bool) -> dict[str, pa.Array]:
         messages, one_each = self.tables["messages"], offsets_of(np.ones(len(about), np.int64))
         return {
-            "prompt": message_lists(messages, *prompt_rows(windows, len(messages) - 1), shared=shared),
+            "prompt": message_lists(messages, *prompt_indices(windows, len(messages) - 1), shared=shared),
             "completion": message_lists(messages, windows.target, one_each, shared=shared),
             # A row group's dictionary should hold the tools of its own rows only.
             "tools": without_unused_labels(whole(about["tools"])),
@@ -136,7 +136,7 @@ def episode_table(block: Episodes) -> pa.Table:
 
 
 def episode_tables(block: Episodes) -> Iterator[pa.Table]:
-    """The same rows a few MB at a time, since a block's contexts can be a hundred times its size."""
+    """`episode_table` a few MB at a time, since a block's contexts can be a hundred times its size."""
     if "split" in block.fields:
         raise UsageError(f"Source {block.source!r} keeps 'split', a name that rows use. Remove it from keep.")
     columns = EpisodeColumns.of(block, block.fields)
@@ -149,7 +149,7 @@ def episode_tables(block: Episodes) -> Iterator[pa.Table]:
         )
 
 
-def _field(block: Episodes, name: str, rows: Ints) -> pa.Array:
+def _field(block: Episodes, name: str, targets: Ints) -> pa.Array:
     if name not in block.fields:
-        return pa.nulls(len(rows), LABEL)
-    return whole(block.turns[FIELD_PREFIX + name]).take(rows)
+        return pa.nulls(len(targets), LABEL)
+    return whole(block.turns[FIELD_PREFIX + name]).take(targets)
