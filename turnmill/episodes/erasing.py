@@ -10,7 +10,7 @@ from turnmill.core.arrays import Flags, run_any, whole
 from turnmill.core.blocks import with_columns, without_unused_labels
 from turnmill.episodes.block import LOGGED, Episodes
 from turnmill.episodes.outcomes import WANTED, Outcome
-from turnmill.episodes.sequences import Chains
+from turnmill.episodes.packing import Chains
 
 # All that an erased turn keeps, and all that a conversation keeps once it has no other turns.
 _OF_TURNS = ("outcome", "row")

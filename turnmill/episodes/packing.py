@@ -1,13 +1,18 @@
-"""Rows: whole sequences of one source, which together have at most `max_tokens`.
+"""Folding episodes into sequences, and packing sequences into rows.
 
-Rows are made within a block, once its duplicates are known. So later commits leave them as they are.
+A block stores each token once. An episode takes its first `reused` tokens from the episode before it, and
+has the rest in `token_ids`. Episodes that follow each other in this way are a chain. A chain's sequence
+ends with its last kept episode, and only kept episodes have labels. So dropping one changes no stored token.
+
+A row holds whole sequences of one source, which together have at most `max_tokens`. Rows are made within a
+block, once its duplicates are known. So later commits leave them as they are.
 """
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -29,12 +34,34 @@ from turnmill.core.arrays import (
 from turnmill.core.blocks import label_codes, stacked, with_columns
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
-from turnmill.episodes.sequences import Chains
 from turnmill.episodes.tokenizer import IGNORED
 
 # The stored columns that `with_rows` reads, and those that `TokenRows.of` reads.
 PACKING_COLUMNS = ("source", "tokens", "reused", "row")
 TOKEN_COLUMNS = ("tokens", "reused", "loss_tokens", "token_ids", "row")
+
+
+class Chains(NamedTuple):
+    """The episodes whose tokens some kept episode reads, chain by chain."""
+
+    turns: Ints  # in which they end
+    is_kept: Flags
+    offsets: Ints  # where each chain starts among them
+
+    @classmethod
+    def of(cls, block: Episodes, kept: Sequence[Outcome] = (Outcome.KEPT,)) -> Self:
+        turns = np.flatnonzero(block.per_turn("tokens"))
+        chain = np.cumsum(block.per_turn("reused")[turns] == 0)
+        is_kept = block.has_outcome(*kept)[turns]
+        last_kept = np.zeros(len(turns) + 1, np.int64) - 1
+        np.maximum.at(last_kept, chain[is_kept], turns[is_kept])
+        read = turns <= last_kept[chain]
+        return cls(turns[read], is_kept[read], run_offsets(changes(chain[read])))
+
+    @property
+    def last_turns(self) -> Ints:
+        """For each chain, the turn whose episode is its sequence."""
+        return self.turns[self.offsets[1:] - 1]
 
 
 def with_rows(block: Episodes, limit: int) -> Episodes:

@@ -1,6 +1,11 @@
-"""An episode as the tokens that a model is fed. The pipeline and the trainers are both held to this."""
+"""Loading a tokenizer, and making of one episode the tokens that a model is fed.
+
+`Encoder` defines those tokens. The trainers call it, and the faster code in `episodes.tokens` must agree.
+"""
 
 import json
+import os
+import tempfile
 import threading
 from collections.abc import Mapping
 from datetime import datetime
@@ -12,10 +17,11 @@ from jinja2 import TemplateSyntaxError
 
 from turnmill.config import Config, EpisodeSettings
 from turnmill.core.errors import UsageError
+from turnmill.core.terminal import excerpt
 from turnmill.episodes.chat import Message, for_template
 from turnmill.episodes.tokens.escaping import BREAK, Escaper
-from turnmill.episodes.tokens.loading import load_tokenizer, read_template
 from turnmill.episodes.tokens.template import ChatTemplate, Refused, Rendered, shared_start
+from turnmill.storage.files import Files, is_remote
 
 IGNORED = -100  # the label that takes a token out of the loss
 
@@ -26,6 +32,8 @@ PROBE: list[Message] = [
 # Some templates write the date. A dataset's tokens must not depend on the day on which it is built.
 _TEMPLATE_DATE = datetime(2026, 1, 1)
 _loading = threading.Lock()
+
+_TOKENIZER_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 
 
 class Tokenized(NamedTuple):
@@ -158,3 +166,51 @@ def _check_template(template: ChatTemplate, name: str, is_own: bool) -> None:
             raise UsageError(
                 f"{which} is not valid Jinja, at line {error.lineno}: {error.message}"
             ) from error
+
+
+def load_tokenizer(name: str) -> Any:
+    # Otherwise the import warns that torch is missing, which tokenizing does not need.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    try:
+        from transformers import AutoTokenizer
+    except ImportError as error:
+        raise UsageError(
+            "episodes.tokenizer needs Turnmill's tokens extra. In the checkout, run: pip install '.[tokens]'"
+        ) from error
+    with tempfile.TemporaryDirectory(prefix="turnmill-") as copy:
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(_local(name, copy), trust_remote_code=False)
+        except Exception as error:  # the hub, the loaders and the Rust parser share no type of error
+            raise UsageError(
+                f"Cannot load the tokenizer {name}: {excerpt(str(error), 300)}. Set episodes.tokenizer to "
+                "the name of a Hugging Face model, or to a folder that `save_pretrained` wrote."
+            ) from error
+    # A folder with a model's config and no vocabulary loads without complaint.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise UsageError(f"The tokenizer {name} has no vocabulary. Save it there with `save_pretrained`.")
+    return tokenizer
+
+
+def read_template(path: str) -> str:
+    try:
+        # Line ends are read as Jinja reads them, so a copy saved on Windows is the same template.
+        text = Files().read(path).decode("utf-8-sig").replace("\r\n", "\n")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UsageError(
+            f"Cannot read episodes.chat_template, {path}: {error}. Name a Jinja file in UTF-8."
+        ) from error
+    if "{{" not in text or path.endswith(".json"):
+        raise UsageError(
+            f"episodes.chat_template, {path}, is not a Jinja file. Save the template alone in one."
+        )
+    return text
+
+
+def _local(name: str, folder: str) -> str:
+    if not is_remote(name):
+        return name
+    files = Files()
+    for info in files.walk(name, recursive=False):
+        if info.path.endswith(_TOKENIZER_FILES):
+            files.write(os.path.join(folder, os.path.basename(info.path)), files.read(info.path))
+    return folder

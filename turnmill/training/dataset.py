@@ -15,16 +15,22 @@ from turnmill.core import tuning
 from turnmill.core.arrays import Ints, offsets_of
 from turnmill.core.errors import UsageError
 from turnmill.dataset.folder import Store
+from turnmill.episodes.tokenizer import load_encoder
 from turnmill.planning import RowSlots
 from turnmill.planning.rows import Gaps, RowTable
 from turnmill.storage.files import absolute
 from turnmill.training.cache import cache_folder
 from turnmill.training.snapshot import SPLITS, Snapshot, latest_snapshot
-from turnmill.training.state import State, pinned_plan
-from turnmill.training.steps import PlannedSteps
-from turnmill.training.tokens import encoded_rows
+from turnmill.training.steps import PlannedSteps, State, pinned_plan
 
 _BYTES_AT_ONCE = 16 << 20
+
+TOKEN_SCHEMA = pa.schema(
+    [
+        *((name, pa.list_(pa.int32())) for name in ("input_ids", "labels", "position_ids")),
+        ("episode_ids", pa.list_(pa.int64())),
+    ]
+)
 
 
 def open_dataset(
@@ -235,3 +241,22 @@ class Batches(Iterator[pa.Table]):
     def state(self) -> State:
         """Resumes after the last batch that was handed out."""
         return State(plan=self._plan_id, step=self.step)
+
+
+def require_tokenizer(settings: EpisodeSettings) -> None:
+    if not settings.tokenizer:
+        raise UsageError(
+            "The dataset was built without a tokenizer, so it has no tokens to give. Set episodes.tokenizer, "
+            "and run Turnmill again with --rebuild."
+        )
+
+
+def encoded_rows(episodes: pa.Table, settings: EpisodeSettings) -> pa.Table:
+    """A row for each episode, from the dataset's tokenizer."""
+    require_tokenizer(settings)
+    encoder, rows = load_encoder(settings), []
+    for episode in episodes.to_pylist():
+        example = encoder.example(episode)
+        positions = list(range(len(example["input_ids"])))
+        rows.append(example | {"position_ids": positions, "episode_ids": [episode["episode_id"]]})
+    return pa.Table.from_pylist(rows, TOKEN_SCHEMA)

@@ -11,8 +11,7 @@ from turnmill.core.arrays import Ints, owners, slices_by_weight, values, whole
 from turnmill.core.blocks import with_columns
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.columns import EpisodeColumns
-from turnmill.episodes.packing import TokenRows
-from turnmill.episodes.sequences import Chains
+from turnmill.episodes.packing import Chains, TokenRows
 from turnmill.episodes.tokenizer import load_encoder
 
 SCHEMA = pa.schema(

@@ -19,6 +19,7 @@ from turnmill.dataset.scan import ScannedBlock, scan
 from turnmill.episodes.columns import READ_COLUMNS
 from turnmill.episodes.packing import TOKEN_COLUMNS
 from turnmill.storage.files import absolute, is_remote, join
+from turnmill.training.dataset import require_tokenizer
 from turnmill.training.export.lines import (
     LINE_COLUMNS,
     alternates,
@@ -28,7 +29,6 @@ from turnmill.training.export.lines import (
     sharegpt_record,
 )
 from turnmill.training.export.tokens import SCHEMA, block_sequences
-from turnmill.training.tokens import require_tokenizer
 
 _SPLITS = ("train", "validation")
 _NAMES = [split + ending for split in _SPLITS for ending in (".jsonl", "-statements.jsonl", ".parquet")]
