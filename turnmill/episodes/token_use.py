@@ -47,7 +47,7 @@ class TokenSummary(Struct, frozen=True, omit_defaults=True):
     def of(
         cls, sources: Mapping[str, TokenUse], lengths: Mapping[int, int], needed: Mapping[int, int]
     ) -> "TokenSummary":
-        """From the number of episodes of each length."""
+        """`lengths` and `needed` count the kept episodes and the too long ones, by their tokens."""
         return cls(dict(sorted(sources.items())), percentiles(lengths), dict(sorted(needed.items())))
 
     def limit_losing(self, most: int) -> int | None:
@@ -112,7 +112,7 @@ def add_use(sources: dict[str, TokenUse], more: Iterable[tuple[str, TokenUse]]) 
 
 
 def percentiles(counts: Mapping[int, int]) -> dict[str, int]:
-    """From how often each length occurs. At least half of the lengths are at most p50, and so on."""
+    """The percentiles of lengths that occur this often. At least half are at most p50, and so on."""
     if not counts:
         return {}
     lengths = sorted(counts)

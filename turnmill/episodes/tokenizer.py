@@ -55,16 +55,18 @@ class Encoder:
         self.tokenizer, self.template = tokenizer, ChatTemplate(tokenizer, chat_template, today)
         self.escaper = Escaper(tokenizer, self.template.control_tokens())
 
-    def example(self, row: Mapping[str, Any]) -> dict[str, list[int]]:
+    def example(self, episode: Mapping[str, Any]) -> dict[str, list[int]]:
         """The `input_ids` of an episode in either format, and `labels` that train on its continuation.
 
         Raises `Refused` where the chat template cannot show the episode as it is.
         """
         escape = self.escaper.escape
-        if "context" in row:
-            ids, start, omission = self.tokenize_text(escape(row["context"]), escape(row["continuation"]))
+        if "context" in episode:
+            ids, start, omission = self.tokenize_text(
+                escape(episode["context"]), escape(episode["continuation"])
+            )
         else:
-            ids, start, omission = self.tokenize_chat(*map(escape, chat_of(row)))
+            ids, start, omission = self.tokenize_chat(*map(escape, chat_of(episode)))
         if omission:
             raise Refused(omission)
         return {"input_ids": ids, "labels": [IGNORED] * start + ids[start:]}
@@ -93,7 +95,7 @@ class Encoder:
         ]
 
     def checksum(self, settings: EpisodeSettings) -> str:
-        """Of what decides the tokens, wherever the tokenizer was loaded from."""
+        """A hash of what decides the tokens, wherever the tokenizer was loaded from."""
         template = self.template.source if settings.format == "chat" else None
         probe = self.tokenize_text(*(message["content"] for message in PROBE)).ids
         parts = [self.tokenizer.get_vocab(), template, probe]
@@ -106,10 +108,10 @@ class Encoder:
         return Tokenized(ids, max(shared_start(prompt, ids), 1))
 
 
-def chat_of(row: Mapping[str, Any]) -> tuple[list[Message], Any]:
+def chat_of(episode: Mapping[str, Any]) -> tuple[list[Message], Any]:
     """The messages and the tools of an episode in chat format, as a template takes them."""
-    messages = [*map(for_template, (*row["prompt"], *row["completion"]))]
-    return messages, row["tools"] and json.loads(row["tools"])
+    messages = [*map(for_template, (*episode["prompt"], *episode["completion"]))]
+    return messages, episode["tools"] and json.loads(episode["tools"])
 
 
 def load_encoder(settings: EpisodeSettings) -> Encoder:

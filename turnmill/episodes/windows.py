@@ -10,7 +10,7 @@ from turnmill.core.blocks import Conversations, Role
 
 
 class Windows(NamedTuple):
-    """Rows of a block's turns. A context is the turns [start, lead) and then [first, target)."""
+    """Indexes into a block's turns. A context is the turns [start, lead) and then [first, target)."""
 
     start: Ints  # the conversation's first turn
     lead: Ints  # the turn after those that always stay: its system prompts, and in a chat its request
@@ -18,7 +18,7 @@ class Windows(NamedTuple):
     target: Ints
 
     def take(self, chosen: Ints | Flags | slice) -> "Windows":
-        return Windows(*(rows[chosen] for rows in self))
+        return Windows(*(turns[chosen] for turns in self))
 
     def total(self, amounts: NDArray[Any]) -> Ints:
         """The sum of a per-turn amount over each context."""
@@ -39,7 +39,7 @@ def whole_windows(block: Conversations, targets: Ints) -> Windows:
 
 
 def keeping_request(block: Conversations, windows: Windows) -> Windows:
-    """Whole windows, from which nothing up to the first user turn can be dropped."""
+    """These whole windows, with all up to the first user turn among the turns that always stay."""
     request = next_turn_where(block.per_turn("role") == Role.USER, windows.lead)
     lead = np.where(request < windows.target, request + 1, windows.lead)
     return windows._replace(lead=lead, first=lead)
@@ -53,14 +53,14 @@ def starting_from(block: Conversations, windows: Windows, first: Ints) -> Window
 
 
 def is_emptied(windows: Windows) -> Flags:
-    """Where dropping old turns left nothing to continue from."""
+    """Flags the windows in which dropping old turns left nothing to continue from."""
     emptied: Flags = (windows.first > windows.lead) & (windows.first == windows.target)
     return emptied
 
 
-def next_turn_where(flags: Flags, rows: Ints) -> Ints:
-    """For each row, the first row from it on that is flagged, or else the number of rows."""
+def next_turn_where(flags: Flags, turns: Ints) -> Ints:
+    """For each of these turns, the first flagged one from there on, or else the number of all turns."""
     if flags.all():
-        return rows
+        return turns
     flagged = np.append(np.flatnonzero(flags), len(flags))
-    return flagged[np.searchsorted(flagged, rows)]
+    return flagged[np.searchsorted(flagged, turns)]

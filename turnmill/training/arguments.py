@@ -7,7 +7,6 @@ from turnmill.core.errors import UsageError
 from turnmill.episodes.tokenizer import Encoder
 from turnmill.episodes.tokens.template import Refused
 from turnmill.training.dataset import Dataset
-from turnmill.training.pytorch import Row
 
 # The values that each setting may have, and what any other would do. Some exist only in SFTConfig.
 _SETTINGS: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -47,12 +46,12 @@ def check_steps(args: Any, data: Dataset, total_batch_size: int) -> None:
 
 
 def check_template(encoder: Encoder, data: Dataset) -> None:
-    """Refuse now, and not hours into a job. The dataset may have had another tokenizer, or none."""
+    """Try the trainer's template now, and not hours into a job. The dataset may have had another."""
     for episode in data.varied_episodes():
         checked_example(encoder, episode)
 
 
-def checked_example(encoder: Encoder, episode: Row) -> dict[str, list[int]]:
+def checked_example(encoder: Encoder, episode: dict[str, Any]) -> dict[str, list[int]]:
     try:
         return encoder.example(episode)
     except Refused as error:
@@ -64,7 +63,7 @@ def checked_example(encoder: Encoder, episode: Row) -> dict[str, list[int]]:
 
 
 def check_tokens(encoder: Encoder, data: Dataset) -> None:
-    """Stored tokens mean something only to the tokenizer that made them."""
+    """Refuse another tokenizer than the one that made the stored tokens."""
     if encoder.checksum(data.settings) != data.settings.tokenizer_checksum:
         raise UsageError(
             f"The dataset's rows were made with {data.settings.tokenizer}, and the trainer has another "

@@ -149,7 +149,7 @@ def _keeps_apart(model: Any, shape: BatchShape) -> bool:
 
 @contextmanager
 def _evaluating(model: Any) -> Iterator[None]:
-    """Without dropout or gradients, and so without drawing a random number."""
+    """Run the model without dropout or gradients, and so without drawing a random number."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:

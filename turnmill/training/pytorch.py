@@ -13,7 +13,7 @@ from torch.utils.data import Dataset as TorchDataset
 from turnmill.core.errors import TurnmillError, UsageError
 from turnmill.training.dataset import Dataset
 
-Row = dict[str, Any]
+Example = dict[str, Any]  # an episode, or the tokens of a packed row
 
 
 class EpisodeDataset(TorchDataset):
@@ -25,10 +25,10 @@ class EpisodeDataset(TorchDataset):
     def __len__(self) -> int:
         return self._data.count(self._split)
 
-    def __getitem__(self, episode_id: int) -> Row:
+    def __getitem__(self, episode_id: int) -> Example:
         return self.__getitems__([episode_id])[0]
 
-    def __getitems__(self, episode_ids: Sequence[int]) -> list[Row]:
+    def __getitems__(self, episode_ids: Sequence[int]) -> list[Example]:
         return list(self._data.episodes(episode_ids, self._split).to_pylist())
 
 
@@ -41,10 +41,10 @@ class RowDataset(TorchDataset):
     def __len__(self) -> int:
         return self._data.plan.row_stop
 
-    def __getitem__(self, key: tuple[int, int]) -> Row:
+    def __getitem__(self, key: tuple[int, int]) -> Example:
         return self.__getitems__([key])[0]
 
-    def __getitems__(self, keys: Sequence[tuple[int, int]]) -> list[Row]:
+    def __getitems__(self, keys: Sequence[tuple[int, int]]) -> list[Example]:
         return [
             row
             for step, own in groupby(keys, key=itemgetter(0))
@@ -100,7 +100,7 @@ class PlannedBatchSampler(Sampler):
 
 def episode_loader(
     data: Dataset,
-    collate_fn: Callable[[list[Row]], Any] = list,
+    collate_fn: Callable[[list[Example]], Any] = list,
     *,
     start: int | None = None,
     rank: int | None = None,

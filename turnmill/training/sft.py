@@ -21,15 +21,15 @@ class PlannedSFTTrainer(FollowsPlan, SFTTrainer):
         self._check_length(args.max_length)
 
     def _prepare_dataset(self, dataset: Any, *positional: Any) -> Any:
-        """Preparing would copy the episodes, and drop the ones that it truncates to nothing."""
+        """Leave the episodes alone. TRL would copy them, and drop those that it truncates to nothing."""
         return dataset if dataset is self._sample else super()._prepare_dataset(dataset, *positional)
 
     def _stand_in(self) -> Any:
-        # From a row's shape SFTTrainer learns whether generation should stop at the end of a turn.
+        # From an example's shape SFTTrainer learns whether generation should stop at the end of a turn.
         is_chat = self.data.settings.format == "chat"
         sides = {"prompt": "user", "completion": "assistant"}
-        row = {side: [{"role": role, "content": ""}] if is_chat else "" for side, role in sides.items()}
-        self._sample = datasets.Dataset.from_list([row])
+        example = {side: [{"role": role, "content": ""}] if is_chat else "" for side, role in sides.items()}
+        self._sample = datasets.Dataset.from_list([example])
         return self._sample
 
     def _check_length(self, max_length: int | None) -> None:

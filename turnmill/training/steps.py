@@ -34,7 +34,7 @@ def pinned_plan(catalog: Catalog, plan_id: str | None, state: State | None) -> t
         )
     step = saved.plan.checked_step(state["step"])
     chosen = saved if plan_id is None else catalog.plan(plan_id)
-    if _before(chosen.plan, step) != _before(saved.plan, step):
+    if _segments_before(chosen.plan, step) != _segments_before(saved.plan, step):
         raise UsageError(
             f"Plan {chosen.id} differs from the saved plan {saved.id} before step {step}, so a job cannot "
             "move over to it. "
@@ -43,7 +43,7 @@ def pinned_plan(catalog: Catalog, plan_id: str | None, state: State | None) -> t
     return chosen, step
 
 
-def _before(plan: Plan, step: int) -> list[Segment]:
+def _segments_before(plan: Plan, step: int) -> list[Segment]:
     """What decides the batches before `step`. More epochs change none of them."""
     return [msgspec.structs.replace(each, epochs=1) for each in plan.segments if each.first_step < step]
 

@@ -24,7 +24,7 @@ from turnmill.training.arguments import (
 )
 from turnmill.training.dataset import Dataset
 from turnmill.training.feeding import BatchShape, attention_crosses, collate_rows, reshaped, safe_shape
-from turnmill.training.pytorch import PlannedBatchSampler, Row, training_set
+from turnmill.training.pytorch import Example, PlannedBatchSampler, training_set
 from turnmill.training.steps import State
 
 
@@ -91,7 +91,7 @@ class FollowsPlan(Trainer):
             self.args.num_train_epochs = asked_epochs
 
     def get_train_dataloader(self) -> DataLoader:
-        """Accelerate does not get to prepare it, since that would shard it a second time."""
+        """A loader that Accelerate does not prepare, since that would shard the plan a second time."""
         args, accumulation = self.args, self.args.gradient_accumulation_steps
         place = {} if args.world_size > 1 else {"rank": 0, "world_size": 1}
         sampler = PlannedBatchSampler(self.data, accumulation=accumulation, **place)
@@ -141,7 +141,7 @@ class FollowsPlan(Trainer):
         )
 
     def _safe_shape(self, model: Any) -> BatchShape | None:
-        """Found at the first batch, since only then is the model on its devices and in its precision."""
+        """The shape that keeps sequences apart. It is tried at the first batch, once the model is set up."""
         if not self._shape:
             config = self.accelerator.unwrap_model(model).config
             # One long line costs FlashAttention nothing, and DataParallel would cut the bounds apart.
@@ -190,7 +190,7 @@ def last_checkpoint(folder: str) -> str | None:
 
 
 class _FromStepZero(Sampler):
-    """A resumed trainer skips the batches that it has had. They may be of another size, so stay empty."""
+    """Gives empty batches for a resumed trainer to skip, and then the plan's from the saved step."""
 
     def __init__(self, sampler: PlannedBatchSampler, skipped: int) -> None:
         self._sampler, self._skipped = sampler, skipped
@@ -205,7 +205,7 @@ class _FromStepZero(Sampler):
 class _Packed(NamedTuple):
     """A row to evaluate on. From a dict, a trainer may remove `position_ids` as an unused column."""
 
-    row: Row
+    row: Example
 
 
 class _RowCollator:
@@ -224,8 +224,8 @@ class _EpisodeCollator:
     def __init__(self, encoder: Encoder, pad: Callable[[list[Any]], Any]) -> None:
         self._encoder, self._pad = encoder, pad
 
-    def __call__(self, rows: list[Row]) -> Any:
-        return self._pad([checked_example(self._encoder, each) for each in rows])
+    def __call__(self, episodes: list[Example]) -> Any:
+        return self._pad([checked_example(self._encoder, each) for each in episodes])
 
 
 class TurnmillPlan(TrainerCallback, ExportableState):

@@ -103,7 +103,7 @@ class _Tokens:
         self.total = self._in_first(lists.size)
 
     def continuation_starts(self) -> Ints:
-        """As `Encoder` has them: where the prompt's tokens and the episode's differ, and not before 1."""
+        """Where each continuation starts: at the first token that differs from the prompt's, or at 1."""
         _, _, start, size, shared, other = self._lists
         prompt, text = self._read(start + size, other), self._read(start + shared, size - shared)
         starts: Ints = np.maximum(self._in_first(shared) + _shared_starts(*prompt, *text), 1)

@@ -46,6 +46,8 @@ Searching = Generator[list[Window], list[tuple[int, int]], list[Found]]
 
 
 class Search:
+    """Finds windows that the template takes and, with `overflow: window`, that fit `max_tokens`."""
+
     def __init__(self, block: Conversations, encoder: BlockEncoder, settings: EpisodeSettings) -> None:
         role = block.per_turn("role")
         self._encoder, self._role = encoder, role
@@ -256,7 +258,10 @@ def _turn_lengths(block: Conversations, texts: pa.Array, encoder: BlockEncoder, 
 def _why_too_long(
     block: Conversations, texts: pa.Array, encoder: BlockEncoder, windows: Windows, limit: float
 ) -> Iterator[str]:
-    """Names each one's largest part. The words before the first colon are one of a few fixed phrases."""
+    """A cause for each episode, which names its largest part.
+
+    The words before the first colon are one of a few fixed phrases.
+    """
     if not len(windows.target):
         return
     episodes, before = encoder.splitter.episodes, offsets_of(_turn_lengths(block, texts, encoder, windows))

@@ -101,7 +101,7 @@ def _fast_tokenizer(encoder: Encoder) -> Any:
 
 
 def _before_markers(encoder: Encoder) -> str:
-    """A tokenizer first takes its added tokens out of a text. Those between messages mark where to cut."""
+    """A pattern that cuts before the markers of messages, which a tokenizer takes out of a text first."""
     added = list(encoder.tokenizer.added_tokens_decoder.values())
     try:
         rendered = encoder.template.apply(PROBE, None)
@@ -124,7 +124,7 @@ def _can_be_hidden(marker: str, added: Sequence[str]) -> bool:
 
 
 def _at_new_lines(encoder: Encoder) -> str:
-    """Most tokenizers start afresh on a new line. Those that put a space before a text do not."""
+    """A pattern that cuts at new lines, if the tokenizer starts afresh there, as most do."""
     if any(map(_SPANS_LINES.search, encoder.tokenizer.get_vocab())):
         return _NOWHERE
     pairs = list(product((f"{each}\n" for each in _AWKWARD), _AWKWARD))
@@ -169,7 +169,7 @@ class Skeletons:
         return ~values(pc.match_substring_regex(texts, self._suspect))
 
     def _of_roles(self, roles: bytes) -> Skeleton | None:
-        """None if the template refuses these roles, or does more with a text than copy it."""
+        """The skeleton of these roles. None if the template refuses them, or does not just copy a text."""
         try:
             rendered = self._render(roles, [*map(_placeholder, range(len(roles)))])
         except Refused:

@@ -35,6 +35,8 @@ _Split = tuple[list[int], list[int], str | None]
 
 
 class TextEpisodes:
+    """Gives the encoder a block's episodes in text format, escaped and one at a time."""
+
     def __init__(self, block: Conversations, texts: pa.Array, settings: EpisodeSettings) -> None:
         self.encoder = load_encoder(settings)
         self.texts = self.encoder.escaper.escape_all(texts)
@@ -62,7 +64,7 @@ class TextEpisodes:
 
 
 class ChatEpisodes:
-    """As `TextEpisodes`. Rendering raises `Refused` where the template does."""
+    """Gives the encoder a block's chat episodes, escaped and one at a time. It may raise `Refused`."""
 
     def __init__(self, block: Conversations, texts: pa.Array, settings: EpisodeSettings) -> None:
         self.encoder, self._block, self._table = load_encoder(settings), block, message_table(block)
@@ -101,8 +103,8 @@ class ChatEpisodes:
         if chunk not in self._chunks:
             if len(self._chunks) == _CHUNKS_KEPT:
                 self._chunks.clear()
-            rows = np.arange(turn - place, min(turn - place + _TURNS_AT_ONCE, len(self._table)))
-            listed = message_lists(self._table, rows, np.array([0, len(rows)]), shared=False)
+            turns = np.arange(turn - place, min(turn - place + _TURNS_AT_ONCE, len(self._table)))
+            listed = message_lists(self._table, turns, np.array([0, len(turns)]), shared=False)
             self._chunks[chunk] = self.encoder.escaper.escape([*map(for_template, listed.values.to_pylist())])
         return self._chunks[chunk][place]
 

@@ -163,7 +163,7 @@ class ChatTemplate:
         return text
 
     def _wants_arguments_as_text(self, has_tools: bool) -> bool:
-        """Whether it copies arguments that are JSON text, and fails on an object or prints Python's repr."""
+        """Whether the template copies JSON text, and fails on an object or prints Python's repr of it."""
         if has_tools not in self._wants_text:
             tools = [{"type": "function", "function": _TOOL}] if has_tools else None
             of_object = of_text = ""
@@ -180,7 +180,7 @@ class ChatTemplate:
 
     @cached_property
     def _missing_ends(self) -> dict[str, str | None]:
-        """By the role that speaks next. GLM stops at that role's own marker, and others at the end token."""
+        """The token to add after an answer, by the role that speaks next. GLM stops at that role's marker."""
         tokenizer, chat = self._tokenizer, [each | {"content": _MARK} for each in SHORTEST]
         added = [each.content for each in tokenizer.added_tokens_decoder.values() if each.content.strip()]
         ends: dict[str, str | None] = {"user": "", "tool": ""}
@@ -198,7 +198,7 @@ class ChatTemplate:
 
     @cached_property
     def _unasked_prompt(self) -> str:
-        """A template may prompt for one more answer even after the last, which must not get loss."""
+        """The prompt that some templates write even after the last answer. It must not get loss."""
         try:
             prompt, text = self.apply(SHORTEST[:1], None, prompts=True), self.apply(SHORTEST, None)
         except Refused:
