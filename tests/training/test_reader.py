@@ -223,15 +223,6 @@ def test_missing_files_and_an_unusable_cache_are_explained(tmp_path, output):
         open_dataset(copy)
 
 
-def test_the_first_tool_call_is_found_in_any_file(tmp_path, tune):
-    tune(CACHE_FILE_BYTES=1)  # a file for each block
-    output = build_sample(tmp_path, 3, tools=False, episodes={"format": "chat"})
-    assert open_dataset(output).first_tool_call() is None
-    append(tmp_path, 1, episodes={"format": "chat"})
-    calls = [row for row in read_table(output).to_pylist() if row["completion"][0]["tool_calls"]]
-    assert open_dataset(output).first_tool_call() == calls[0]
-
-
 def test_a_few_episodes_have_every_form_that_a_template_may_refuse(tmp_path):
     user, answer = {"role": "user", "content": "Well?"}, {"role": "assistant", "content": "Yes."}
     odd = {

@@ -8,7 +8,6 @@ import pytest
 
 from tests.building import build, chat, read_rejects, read_rows, write_messages
 from tests.training.samples import TEMPLATE, accumulated, build_sample, records, save_tokenizer, write_records
-from turnmill import open_dataset
 from turnmill.config import EpisodeSettings
 from turnmill.core.errors import UsageError
 from turnmill.episodes import tokenizer as loading
@@ -151,13 +150,16 @@ def test_calls_that_the_template_leaves_out_are_rejected(tmp_path, shards, limit
 
 
 def test_a_run_keeps_no_call_that_the_trainers_would_refuse(tmp_path, tokenizer):
+    def calls(name):
+        return [row for row in read_rows(tmp_path / name) if row["completion"][0]["tool_calls"]]
+
     folder = save_tokenizer(tmp_path / "tokenizer", NO_TOOLS)
     shard = write_records(tmp_path / "in.jsonl", records(4))
     every = build([shard], tmp_path / "all", episodes={"format": "chat", "tokenizer": tokenizer}).counts
     with pytest.raises(UsageError, match="it ends in a tool call"):
-        loading.Encoder(load(folder)).example(open_dataset(tmp_path / "all").first_tool_call())
+        loading.Encoder(load(folder)).example(calls("all")[0])
     counts = build([shard], tmp_path / "out", episodes={"format": "chat", "tokenizer": folder}).counts
-    assert open_dataset(tmp_path / "out").first_tool_call() is None
+    assert not calls("out")
     assert counts["refused"] == every["train"] - counts["train"]
 
 

@@ -171,11 +171,6 @@ class Dataset:
             raise UsageError(f"Episode {gone[0]} has been retired, and its id is not used again.")
         return self._snapshot.episodes(ids, split)
 
-    def first_tool_call(self) -> dict[str, Any] | None:
-        """In chat format, the first training episode that ends in a tool call, to try a template on."""
-        episode_id = self._snapshot.first_tool_call()
-        return None if episode_id is None else dict(self.episodes([episode_id]).to_pylist()[0])
-
     def varied_episodes(self) -> Iterator[dict[str, Any]]:
         """In chat format, a few training episodes with every form of message, to try a template on."""
         if self.settings.format == "chat":

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from turnmill.core.arrays import Ints, values
+from turnmill.core.arrays import Ints
 from turnmill.core.errors import TurnmillError
 from turnmill.dataset.catalog import BlockRecord, Catalog
 from turnmill.dataset.fetch import gather
@@ -50,18 +50,6 @@ class Snapshot:
             return RowTable(retired)
         indexes = [(part.first, partial(self._row_index, split, n)) for n, part in enumerate(parts)]
         return PackedRows(catalog, retired, indexes)
-
-    def first_tool_call(self) -> int | None:
-        """The id of the first live training episode whose completion calls a tool."""
-        retired = self.table().retired_ids
-        for part in self._parts["train"]:
-            messages = part.columns.tables.get("messages")
-            if messages and "tool_calls" in messages.column_names:
-                calls = messages["tool_calls"].is_valid().take(part.columns.tables["episodes"]["target"])
-                ids = part.ids_at(np.flatnonzero(values(calls)))
-                if len(ids := ids[~retired.holds(ids)]):
-                    return int(ids[0])
-        return None
 
     def varied_ids(self) -> Iterator[Ints]:
         """In chat format, a few live training episodes of each file, which have every form of message."""
