@@ -43,17 +43,17 @@ class DedupeStream(beam.PTransform):
 def _send_keys(block: Episodes) -> Iterator[Any]:
     ticket, (firsts, duplicate_of) = uuid.uuid4().bytes, fingerprints(block)
     yield beam.pvalue.TaggedOutput("blocks", (ticket, (block, len(firsts), duplicate_of)))
-    yield from ((fingerprint, (ticket, row, block.source)) for fingerprint, row in firsts.items())
+    yield from ((fingerprint, (ticket, turn, block.source)) for fingerprint, turn in firsts.items())
 
 
 class _FirstSeen(beam.DoFn):
     FIRST_SOURCE = ReadModifyWriteStateSpec("first_source", PickleCoder())
 
     def process(self, key, first_source=beam.DoFn.StateParam(FIRST_SOURCE)):  # type: ignore[no-untyped-def]
-        ticket, row, source = key[1]
+        ticket, turn, source = key[1]
         if (source_seen := first_source.read()) is None:
             first_source.write(source)
-        yield ticket, (row, source_seen)
+        yield ticket, (turn, source_seen)
 
 
 class _DropDuplicates(beam.DoFn):
@@ -72,10 +72,10 @@ class _DropDuplicates(beam.DoFn):
         match element[1]:
             case (Episodes() as block, keys, own_duplicates):
                 waiting.add((block, own_duplicates))
-            case (row, source_seen):
+            case (turn, source_seen):
                 keys = -1
                 if source_seen is not None:
-                    duplicate_of.add((row, source_seen))
+                    duplicate_of.add((turn, source_seen))
         if left := (awaited.read() or 0) + keys:
             awaited.write(left)
             return

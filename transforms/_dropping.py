@@ -17,7 +17,7 @@ from turnmill.commit.readmission import (
     with_copies,
     with_reopened,
 )
-from turnmill.commit.screening import REQUEST, compare_tasks, plan_screening, with_compared, with_screened
+from turnmill.commit.screening import REQUEST, compare_tasks, screening_tasks, with_compared, with_screened
 from turnmill.config.overlap import OverlapSettings
 from turnmill.core.arrays import Records
 from turnmill.core.partitions import Parcel
@@ -52,7 +52,7 @@ class DropAcrossBlocks(beam.PTransform):
             draft |= ApplyFilter(SourceBudget, store)
         # Whole conversations go first, so that no episode is dropped as a duplicate of one of theirs.
         if compares or overlap.protect:
-            screen = partial(plan_screening, settings=overlap)
+            screen = partial(screening_tasks, settings=overlap)
             draft |= ForEach("Reading words", screen, partial(_counting_drops, with_screened))
         if appends and overlap.protect:
             draft |= _drop_earlier_versions("Retiring protected conversations", Outcome.PROTECTED)

@@ -56,11 +56,11 @@ class KeyTask(StoredBlock, ABC):
 
     @abstractmethod
     def keys(self) -> tuple[Records, Records]:
-        """Its keys, and what it finds among them alone, in the form of what the partitions find."""
+        """The block's keys, and the matches that it finds among them without the other blocks."""
 
     @abstractmethod
     def key_count(self) -> int:
-        """About how many it has, without loading it."""
+        """About how many keys the block has, without loading it."""
 
     def to_partitions(self, keys: Records) -> Parcel:
         if self.bitmap:

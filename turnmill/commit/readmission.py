@@ -24,7 +24,7 @@ from turnmill.dataset.scan import in_parallel
 from turnmill.dataset.shown import SHOWN_COLUMNS, Shown, no_longer_live
 from turnmill.dedupe.candidates import SKETCH
 from turnmill.dedupe.duplicates import OPENING_COLUMNS, opens_training
-from turnmill.dedupe.filter import DROP, BlockInfo, by_block, drops_of_matches, rows_of, usable
+from turnmill.dedupe.filter import DROP, BlockInfo, by_block, drops_of_matches, indices_of, usable
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 
@@ -74,7 +74,7 @@ def plan_copies(draft: Draft, results: list[Reopened]) -> Iterator[Callable[[], 
     blocks = list(stored_blocks(draft))
     admitted = _admitted(np.concatenate([np.zeros(0, WAITING), *(each for *_, each in results)]))
     for number, some in by_block(admitted[~admitted["is_kept"]]):
-        yield partial(_bring_back, blocks[number], rows_of(some))
+        yield partial(_bring_back, blocks[number], indices_of(some))
 
 
 def with_copies(draft: Draft, results: list[Revised]) -> Draft:

@@ -35,7 +35,7 @@ from turnmill.dedupe.candidates import (
     band_count,
     bands_of,
 )
-from turnmill.dedupe.filter import drops_of_holders, drops_of_matches, rows_of, to_blocks, usable
+from turnmill.dedupe.filter import drops_of_holders, drops_of_matches, indices_of, to_blocks, usable
 from turnmill.dedupe.protected import RULE_VERSION, RUN, ItemIndex, Items, index_of, read_items
 from turnmill.dedupe.similarity import SHINGLE_COLUMNS, confirm, shingle_sets, sketches_of
 from turnmill.episodes.block import Episodes
@@ -59,8 +59,8 @@ class Protection(NamedTuple):
 Screened = tuple[int, BlockRecord, tuple[ProtectedRecord, ...]]
 
 
-def plan_screening(draft: Draft, settings: OverlapSettings) -> Iterator[Callable[[], Screened]]:
-    """Committed blocks take part only if they have no sketches yet, or a protected set is new to them."""
+def screening_tasks(draft: Draft, settings: OverlapSettings) -> Iterator[Callable[[], Screened]]:
+    """A task for each block that lacks sketches, or has not been searched for some protected set."""
     if not draft.has_new_data:
         return
     catalog, store, protection = draft.catalog, draft.store, None
@@ -155,13 +155,13 @@ def _protect(
     for conversations, items in index.holdings(index.passages(block, words)):
         if len(holders := conversations[is_open[conversations]]):
             first[holders], found[items] = items[0], True
-    rows = np.flatnonzero(first >= 0)
-    sets = np.searchsorted(offsets, first[rows], "right") - 1
+    indices = np.flatnonzero(first >= 0)
+    sets = np.searchsorted(offsets, first[indices], "right") - 1
     named = [
         (protection.sets[number].name, item + 1)
-        for number, item in zip(sets, (first[rows] - offsets[sets]).tolist(), strict=True)
+        for number, item in zip(sets, (first[indices] - offsets[sets]).tolist(), strict=True)
     ]
-    drops, notes = drops_of_holders(block, stored.info, rows, named)
+    drops, notes = drops_of_holders(block, stored.info, indices, named)
     record = stored.apply(drops, **notes) if len(drops) else stored.record
     return record, tuple(map(_with_found, protection.sets, np.split(found, offsets[1:-1])))
 
@@ -187,15 +187,17 @@ class CompareTask(KeyTask):
             block = self.load((*SHINGLE_COLUMNS, "is_copy"))
             sketches = sketches_of(block, conversation_words(block))
         is_usable = usable(block)
-        rows = np.flatnonzero((is_usable | block.owns(Outcome.REPLACED)) & sketches["signature"].any(axis=1))
+        indices = np.flatnonzero(
+            (is_usable | block.owns(Outcome.REPLACED)) & sketches["signature"].any(axis=1)
+        )
         bands = bands_of(
-            sketches.take(rows),
-            self.info.places(rows),
+            sketches.take(indices),
+            self.info.places(indices),
             self.thresholds,
             validation=self.info.split == "validation",
             is_new=self.info.is_new,
-            is_copy=block.is_set("is_copy")[rows],
-            is_replaced=~is_usable[rows],
+            is_copy=block.is_set("is_copy")[indices],
+            is_replaced=~is_usable[indices],
         )
         return bands, np.zeros(0, CANDIDATE)
 
@@ -204,7 +206,7 @@ class CompareTask(KeyTask):
         return conversations * band_count(self.thresholds.across)
 
     def requests(self, candidates: Records) -> Parcel:
-        """To the blocks on both sides of this block's candidates."""
+        """Asks the blocks on both sides of this block's candidates for their shingles."""
         places = np.union1d(candidates["place"], candidates["earlier"])
         return to_blocks(records(REQUEST, place=places, asker=self.info.number), self.info.number)
 
@@ -212,12 +214,12 @@ class CompareTask(KeyTask):
         """The shingles that other blocks want. All may want the same ones, so each parcel has a limit."""
         block = self.load((*SHINGLE_COLUMNS, "like", "earlier"))
         requests = requests.take(np.lexsort([requests["place"], requests["asker"]]))
-        rows = rows_of(requests)
+        indices = indices_of(requests)
         is_wanted = np.zeros(len(block), np.bool_)
-        is_wanted[rows] = True
+        is_wanted[indices] = True
         wanted = np.flatnonzero(is_wanted)
         sets = shingle_sets(block.select(is_wanted), self.info.places(wanted))
-        chosen = np.searchsorted(wanted, rows)
+        chosen = np.searchsorted(wanted, indices)
         sizes = 8 * values(pc.list_value_length(sets["shingles"]))[chosen]
         for some in slices_by_weight(sizes, tuning.PART_BYTES):
             yield Parcel(sets.take(chosen[some]), requests["asker"][some], self.info.number)
@@ -231,7 +233,7 @@ class CompareTask(KeyTask):
 
 
 def compare_tasks(draft: Draft, near_duplicates: float | None) -> Sequence[KeyTask]:
-    """Committed blocks are compared with each other only under a rule that is new to them."""
+    """A task for each block. Committed ones are compared with each other only under a new rule."""
     catalog, thresholds = draft.catalog, Thresholds.of(near_duplicates)
     if not (draft.has_new_data and (thresholds.within or catalog.blocks_of("validation"))):
         return []

@@ -31,7 +31,7 @@ from turnmill.dataset.scan import in_parallel
 from turnmill.dataset.tables import decode_tables
 from turnmill.dedupe.candidates import BAND, CANDIDATE, Thresholds, find_candidates, likeliest
 from turnmill.dedupe.duplicates import Duplicates
-from turnmill.dedupe.filter import by_block, rows_of
+from turnmill.dedupe.filter import by_block, indices_of
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.planning.rows import Gaps
@@ -106,7 +106,7 @@ def _block_problems(store: Store, catalog: Catalog) -> list[str]:
             block = task.load([*COUNT_COLUMNS, *task.rule.columns])
             keys = task.rule.keys(block, task.info)[0]
             is_training_opening = keys["is_opening"] & ~keys["validation"]
-            kept = keys[is_training_opening | block.has_outcome(Outcome.KEPT)[rows_of(keys)]]
+            kept = keys[is_training_opening | block.has_outcome(Outcome.KEPT)[indices_of(keys)]]
             own += _record_problems(store, task.record, numbered, block)
         return kept, own
 
@@ -165,7 +165,7 @@ def _count_near_leaks(store: Store, catalog: Catalog) -> int:
     found = [np.zeros(0, CANDIDATE), *(each for some in bands for each in find_candidates(some, thresholds))]
     chosen, requests, answers = {}, defaultdict(list), defaultdict(list)
     for number, candidates in by_block(likeliest(np.concatenate(found))):
-        if (is_kept := tasks[number].load(()).owns(Outcome.KEPT)[rows_of(candidates)]).any():
+        if (is_kept := tasks[number].load(()).owns(Outcome.KEPT)[indices_of(candidates)]).any():
             chosen[number] = candidates[is_kept]
             for holder, some in tasks[number].requests(chosen[number]).by_destination():
                 requests[holder].append(some)

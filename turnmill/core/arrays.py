@@ -1,4 +1,4 @@
-"""Small moves between Arrow and NumPy, and arithmetic on runs of rows."""
+"""Small moves between Arrow and NumPy, and arithmetic on runs of items."""
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -49,15 +49,15 @@ def offsets_of(sizes: NDArray[Any]) -> Ints:
 
 
 def owners(offsets: NDArray[Any]) -> Ints:
-    """The run that each row belongs to."""
+    """The run that each item belongs to."""
     return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
 
 
 def ranges(starts: NDArray[Any], sizes: NDArray[Any]) -> Ints:
     """The ranges from each start, of the given sizes, end to end."""
     offsets = offsets_of(sizes)
-    rows: Ints = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], sizes)
-    return rows
+    items: Ints = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], sizes)
+    return items
 
 
 def run_sums(amounts: NDArray[Any], offsets: NDArray[Any]) -> Ints:
@@ -67,13 +67,13 @@ def run_sums(amounts: NDArray[Any], offsets: NDArray[Any]) -> Ints:
 
 
 def run_any(flags: Flags, offsets: NDArray[Any]) -> Flags:
-    """Whether each run has a flagged row. Runs may be empty."""
+    """Whether each run has a flagged item. Runs may be empty."""
     found: Flags = np.logical_or.reduceat(np.append(flags, False), offsets[:-1]) & (np.diff(offsets) > 0)
     return found
 
 
 def changes(*keys: NDArray[Any]) -> Flags:
-    """True at the first row, and wherever any key differs from the row before."""
+    """True at the first item, and wherever any key differs from the one before."""
     changed = np.zeros(len(keys[0]), np.bool_)
     changed[:1] = True
     for key in keys:
@@ -87,13 +87,13 @@ def run_offsets(opens: Flags) -> Ints:
 
 
 def run_ranks(opens: Flags) -> Ints:
-    """Each row's place in its run, from 0."""
+    """Each item's position in its run, from 0."""
     offsets = run_offsets(opens)
     return np.arange(len(opens)) - offsets[owners(offsets)]
 
 
 def has_twin(opens: Flags) -> Flags:
-    """The rows whose run has more than one row."""
+    """The items whose run has more than one."""
     twinned: Flags = ~(opens & np.append(opens[1:], True))
     return twinned
 
@@ -106,20 +106,20 @@ def records(dtype: np.dtype[np.void], **fields: Any) -> Records:
     return made
 
 
-def split_by(rows: Records | pa.Table, labels: NDArray[Any]) -> Iterator[tuple[int, Any]]:
-    """The rows of each label, in their order."""
+def split_by(items: Records | pa.Table, labels: NDArray[Any]) -> Iterator[tuple[int, Any]]:
+    """The items of each label, in their order."""
     order = np.argsort(labels, kind="stable")
-    return runs_of(rows.take(order), labels[order])
+    return runs_of(items.take(order), labels[order])
 
 
-def runs_of(rows: Records | pa.Table, labels: NDArray[Any]) -> Iterator[tuple[int, Any]]:
-    """The rows of each run of equal labels."""
+def runs_of(items: Records | pa.Table, labels: NDArray[Any]) -> Iterator[tuple[int, Any]]:
+    """The items of each run of equal labels."""
     for start, stop in pairwise(run_offsets(changes(labels)).tolist()):
-        yield int(labels[start]), rows[start:stop]
+        yield int(labels[start]), items[start:stop]
 
 
 def slices_by_weight(weights: NDArray[Any], limit: int) -> Iterator[slice]:
-    """Consecutive slices that weigh at most `limit`, or hold a single heavier row."""
+    """Consecutive slices that weigh at most `limit`, or hold a single heavier item."""
     offsets, start = offsets_of(weights), 0
     while start < len(weights):
         stop = max(start + 1, int(np.searchsorted(offsets, offsets[start] + limit, "right")) - 1)

@@ -17,7 +17,7 @@ def slots_of(hashes: Hashes) -> NDArray[np.int64]:
 def in_order(hashes: Hashes) -> tuple[Ints, Hashes]:
     """A stable `argsort`, and the sorted hashes.
 
-    Sorting values is several times faster, so each hash carries its row in place of its low bits.
+    Sorting values is several times faster, so each hash carries its index in place of its low bits.
     """
     hashes = np.ascontiguousarray(hashes)  # a field of records is slow to take from
     low = np.uint64((1 << len(hashes).bit_length()) - 1)
@@ -33,8 +33,8 @@ def in_order(hashes: Hashes) -> tuple[Ints, Hashes]:
     return order, ordered
 
 
-def frequent_rows(hashes: Hashes) -> Ints:
-    """All the rows of every frequent hash, and of a few others."""
+def where_frequent(hashes: Hashes) -> Ints:
+    """The indices of every frequent hash, and of a few others."""
     slots = slots_of(hashes)
     is_full = np.bincount(slots) > max(1, len(hashes) // tuning.FREQUENT_ONE_IN)
     return np.flatnonzero(is_full.take(slots)) if is_full.any() else slots[:0]

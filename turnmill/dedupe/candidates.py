@@ -42,15 +42,15 @@ def shingles_of(words: Words) -> Ragged:
 
 
 def signatures_of(shingles: Ragged) -> Signatures:
-    """A row for each text. Two rows agree in a place with a chance that is their Jaccard similarity.
+    """A signature for each text. Two agree in a place with a chance that is their Jaccard similarity.
 
-    The row of a text with no words is all zero.
+    The signature of a text with no words is all zero.
     """
     has_any = shingles.sizes > 0
     starts, hashes = shingles.offsets[:-1][has_any], (shingles.hashes >> 32).astype(np.uint32)
     least, permuted = np.empty((PLACES, len(starts)), np.uint32), np.empty_like(hashes)
-    for multiplier, row in zip(_MULTIPLIERS, least, strict=True):
-        np.minimum.reduceat(np.multiply(hashes, multiplier, out=permuted), starts, out=row)
+    for multiplier, minima in zip(_MULTIPLIERS, least, strict=True):
+        np.minimum.reduceat(np.multiply(hashes, multiplier, out=permuted), starts, out=minima)
     signatures = np.zeros((len(has_any), PLACES), np.uint16)
     signatures[has_any] = (least * np.uint32(0x9E3779B1) >> 16).T
     return signatures
@@ -100,7 +100,7 @@ LEAK_THRESHOLD = 0.8
 # What a dataset stores of each conversation. `content` is a hash of its turns. `kin` is shared by the
 # branches of a tree and by the stages of a conversation that commits have extended, and is otherwise zero.
 SKETCH = np.dtype([("content", "<u8"), ("kin", "<u8"), ("signature", "<u2", PLACES)])
-# Here a place is a block's number and a conversation's row.
+# Here a place is a block's number and a conversation's index.
 BAND = np.dtype(
     [
         ("key", "<u8"),
@@ -120,7 +120,7 @@ _FIRST_OF_BAND = 64
 _BEST_OF_BAND = 4
 _BEST_OF_ALL = 12
 _PAIRS_AT_ONCE = 1 << 14
-_ROWS_AT_ONCE = 1 << 18
+_BANDS_AT_ONCE = 1 << 18
 
 
 class Thresholds(NamedTuple):
@@ -155,12 +155,12 @@ def find_candidates(bands: Records, thresholds: Thresholds) -> Iterator[Records]
     is_shared = has_twin(changes(keys))
     order, offsets = order[is_shared], run_offsets(changes(keys[is_shared]))
     held, size = [], 0
-    for some in slices_by_weight(np.diff(offsets), _ROWS_AT_ONCE):
-        rows = order[offsets[some.start] : offsets[some.stop]]
-        rows = rows[np.lexsort([bands[name][rows] for name in ("place", "key")])]
-        for found in _candidates(_in_reading_order(bands.take(rows)), thresholds):
+    for some in slices_by_weight(np.diff(offsets), _BANDS_AT_ONCE):
+        indices = order[offsets[some.start] : offsets[some.stop]]
+        indices = indices[np.lexsort([bands[name][indices] for name in ("place", "key")])]
+        for found in _candidates(_in_reading_order(bands.take(indices)), thresholds):
             held.append(found)
-            if (size := size + len(found)) >= _ROWS_AT_ONCE:
+            if (size := size + len(found)) >= _BANDS_AT_ONCE:
                 yield np.concatenate(held)
                 held, size = [], 0
     if size:
@@ -168,7 +168,7 @@ def find_candidates(bands: Records, thresholds: Thresholds) -> Iterator[Records]
 
 
 def _in_reading_order(bands: Records) -> Records:
-    """Of whole bands, sorted by place. A copy goes back to where the first with its content stands."""
+    """Takes whole bands, sorted by place, and moves each copy back to where its content was first read."""
     if bands["is_copy"].any():
         equal = np.lexsort([bands["content"], bands["key"]])
         opens = changes(bands["key"][equal], bands["content"][equal])
@@ -181,7 +181,7 @@ def _in_reading_order(bands: Records) -> Records:
 
 
 def _candidates(bands: Records, thresholds: Thresholds) -> Iterator[Records]:
-    """Of whole bands, each in reading order."""
+    """The CANDIDATEs within whole bands, each of which is in reading order."""
     band, validation = np.cumsum(changes(bands["key"])) - 1, bands["validation"]
 
     # Training is numbered first, so each band has a side of training and then one of validation.
@@ -209,14 +209,14 @@ def likeliest(candidates: Records) -> Records:
 
 
 def ranks_of(candidates: Records) -> Ints:
-    """From 0, in each list that `likeliest` gives."""
+    """The rank of each candidate, from 0, in its list from `likeliest`."""
     return run_ranks(changes(candidates["place"], candidates["crosses"]))
 
 
 def _best(
     bands: Records, later: Ints, firsts: Ints, starts: Ints, stops: Ints, threshold: float, *, crosses: bool
 ) -> Iterator[Records]:
-    """For each of the `later` rows, its best candidates among its range of the `firsts`."""
+    """For each of the `later` bands, its best candidates among its range of the `firsts`."""
     counts = np.minimum(stops - starts, _FIRST_OF_BAND)
     packed = np.ascontiguousarray(bands["abridged"].T)
     place, content, kin, is_new = (bands[name].copy() for name in ("place", "content", "kin", "is_new"))
@@ -230,12 +230,12 @@ def _best(
                 is_open &= (content[own] != content[others]) & ((kin[own] != kin[others]) | (kin[own] == 0))
             scores *= is_open
             best = np.argsort(~scores, axis=1, kind="stable")[:, :_BEST_OF_BAND]
-            rows, columns = np.nonzero(np.take_along_axis(scores, best, axis=1))
-            columns = best[rows, columns]
+            indices, columns = np.nonzero(np.take_along_axis(scores, best, axis=1))
+            columns = best[indices, columns]
             yield records(
                 CANDIDATE,
-                place=place[own[rows, 0]],
-                earlier=place[others[rows, columns]],
-                agreements=scores[rows, columns],
+                place=place[own[indices, 0]],
+                earlier=place[others[indices, columns]],
+                agreements=scores[indices, columns],
                 crosses=crosses,
             )

@@ -13,7 +13,10 @@ OPENING_COLUMNS = ("digest", "like", "holds")
 
 
 class Duplicates(CrossBlockFilter):
-    """Committed blocks send their keys again at every commit, so appends and one run give the same result."""
+    """Keeps the first of equal episodes.
+
+    Committed blocks send their keys again at every commit, so appends and one run give the same result.
+    """
 
     ACTIVITY = "Finding duplicates"
     KEY = np.dtype(
@@ -36,30 +39,30 @@ class Duplicates(CrossBlockFilter):
         return True
 
     def keys(self, block: Episodes, info: BlockInfo) -> tuple[Records, Records]:
-        rows = block.rows(Outcome.KEPT, Outcome.CAPPED, Outcome.LEAK)
+        ends = block.rows(Outcome.KEPT, Outcome.CAPPED, Outcome.LEAK)
         keys = records(
             self.KEY,
-            key=block.per_turn("key")[rows],
-            check=block.per_turn("check")[rows],
-            place=info.places(rows),
-            source=info.source_numbers(block.conversations["source"])[block.owner[rows]],
+            key=block.per_turn("key")[ends],
+            check=block.per_turn("check")[ends],
+            place=info.places(ends),
+            source=info.source_numbers(block.conversations["source"])[block.owner[ends]],
             validation=info.split == "validation",
         )
         drops = np.zeros(0, DROP)
         if info.is_new:
             drops = self.drops(keys)
             stands = ~np.isin(keys["place"], drops["place"], kind="table")
-            keys, rows = keys.compress(stands), rows[stands]
+            keys, ends = keys.compress(stands), ends[stands]
         if self._has_validation:
-            keys = np.concatenate([keys, self._opening_keys(info, block, rows)], dtype=self.KEY)
+            keys = np.concatenate([keys, self._opening_keys(info, block, ends)], dtype=self.KEY)
         return keys, drops
 
-    def _opening_keys(self, info: BlockInfo, block: Episodes, rows: Ints) -> Records:
+    def _opening_keys(self, info: BlockInfo, block: Episodes, ends: Ints) -> Records:
         """Training sends every prefix of its conversations, and validation those that end an episode."""
         hashes = openings(block, block.per_turn("digest"))
         if info.split == "validation":
             return records(
-                self.KEY, key=hashes[rows], place=info.places(rows), validation=True, is_opening=True
+                self.KEY, key=hashes[ends], place=info.places(ends), validation=True, is_opening=True
             )
         hashes = np.sort(hashes[opens_training(block)])
         return records(self.KEY, key=hashes[changes(hashes)], is_opening=True)
@@ -76,7 +79,7 @@ class Duplicates(CrossBlockFilter):
         first = equal.take(np.flatnonzero(changes(group))[group])
 
         is_repeat = ~changes(group) & ~equal["is_opening"]
-        repeats_own_source = _follows_its_like(group, equal) & is_repeat
+        repeats_own_source = _repeats_within_source(group, equal) & is_repeat
         leaks = equal["validation"] & ~first["validation"] & ~repeats_own_source
         drops = records(
             DROP,
@@ -97,10 +100,10 @@ def opens_training(block: Episodes) -> Flags:
     return turns
 
 
-def _follows_its_like(group: Ints, keys: Records) -> Flags:
+def _repeats_within_source(group: Ints, keys: Records) -> Flags:
     """The keys that follow an equal one of their source and split.
 
-    Those are plain duplicates, whichever is kept. So a block's own drops are those of a partition.
+    Such a key is a plain duplicate whichever is kept, so a block can drop it before the shuffle.
     """
     columns = (keys["source"], keys["validation"], group)
     order = np.lexsort(columns)

@@ -19,10 +19,10 @@ from turnmill.core.partitions import Parcel
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import WANTED, Outcome
 
-# A place is a block's number and a turn's row. Training blocks are numbered first, so the lowest
+# A place is a block's number and a turn's index. Training blocks are numbered first, so the lowest
 # place is the first in a training conversation, or else the first of all.
 DROP = np.dtype([("place", "<u8"), ("duplicate_of", "<i4"), ("outcome", "u1")], align=True)
-_ROW_BITS = 32
+_INDEX_BITS = 32
 
 # The columns that a dropped conversation gains. They are stored with its block's outcomes.
 NOTE_SCHEMA = pa.schema(
@@ -59,8 +59,8 @@ class BlockInfo(NamedTuple):
     sources: tuple[str, ...]  # all of the dataset's
     is_reopened: bool = False  # it is committed, and is taken for new since some of its drops were undone
 
-    def places(self, rows: Ints) -> Hashes:
-        return (rows + (self.number << _ROW_BITS)).view(np.uint64)
+    def places(self, indices: Ints) -> Hashes:
+        return (indices + (self.number << _INDEX_BITS)).view(np.uint64)
 
     def source_numbers(self, labels: pa.ChunkedArray) -> Ints:
         """The dataset's number for each name in a column, and -1 for null."""
@@ -94,24 +94,24 @@ class CrossBlockFilter(ABC):
 
 def to_blocks(placed: Records, sender: int) -> Parcel:
     """A parcel that takes each record to the block of its `place`."""
-    return Parcel(placed, placed["place"] >> _ROW_BITS, sender)
+    return Parcel(placed, placed["place"] >> _INDEX_BITS, sender)
 
 
 def by_block(placed: Records) -> Iterator[tuple[int, Records]]:
     return to_blocks(placed, 0).by_destination()
 
 
-def rows_of(drops: Records) -> Ints:
-    rows: Ints = (drops["place"] & np.uint64((1 << _ROW_BITS) - 1)).astype(np.int64)
-    return rows
+def indices_of(drops: Records) -> Ints:
+    indices: Ints = (drops["place"] & np.uint64((1 << _INDEX_BITS) - 1)).astype(np.int64)
+    return indices
 
 
 def with_drops(block: Episodes, info: BlockInfo, drops: Records) -> Episodes:
     """The block with these outcomes; the same object if they change nothing."""
     drops = drops.take(np.argsort(drops["outcome"], kind="stable"))
-    rows, before = rows_of(drops), block.per_turn("outcome")
+    indices, before = indices_of(drops), block.per_turn("outcome")
     outcomes = before.copy()
-    np.maximum.at(outcomes, rows, drops["outcome"])
+    np.maximum.at(outcomes, indices, drops["outcome"])
     # A budget turns away whole conversations.
     refused = np.zeros(len(block), np.bool_)
     refused[block.owner[outcomes == Outcome.OVER_BUDGET]] = True
@@ -120,7 +120,7 @@ def with_drops(block: Episodes, info: BlockInfo, drops: Records) -> Episodes:
         return block
     sources = info.source_numbers(block.turns["duplicate_of"]).astype(np.int32)
     duplicates = drops["outcome"] == Outcome.DUPLICATE
-    sources[rows[duplicates]] = drops["duplicate_of"][duplicates]
+    sources[indices[duplicates]] = drops["duplicate_of"][duplicates]
     named = pa.DictionaryArray.from_arrays(pa.array(sources, mask=sources < 0), pa.array(info.sources))
     return block.with_outcomes(outcomes, named)
 
@@ -131,38 +131,42 @@ class NotedDrops(NamedTuple):
 
 
 def usable(block: Episodes) -> Flags:
-    """The conversations that are compared. No comparison changes which they are, so its order is free."""
+    """The conversations that are compared. No comparison changes that, so they may run in any order."""
     return block.owns(*WANTED)
 
 
 def drops_of_matches(block: Episodes, info: BlockInfo, matches: Records) -> NotedDrops:
-    """From confirmed MATCHes. A conversation keeps the first note that it gets, unless its reason changes."""
+    """The drops for confirmed MATCHes. A conversation keeps its first note, unless its reason changes."""
     matches = matches.take(np.lexsort([matches["crosses"], matches["place"]]))
     matches = matches[changes(matches["place"])]
-    rows, crosses = rows_of(matches), matches["crosses"]
-    is_news = np.where(crosses, block.owns(Outcome.KEPT)[rows], ~block.owns(Outcome.NEAR_DUPLICATE)[rows])
-    matches, rows, crosses = matches[is_news], rows[is_news], crosses[is_news]
+    indices, crosses = indices_of(matches), matches["crosses"]
+    is_news = np.where(
+        crosses, block.owns(Outcome.KEPT)[indices], ~block.owns(Outcome.NEAR_DUPLICATE)[indices]
+    )
+    matches, indices, crosses = matches[is_news], indices[is_news], crosses[is_news]
     outcomes = np.where(crosses, Outcome.LEAK, Outcome.NEAR_DUPLICATE)
-    return _noted(block, info, rows, outcomes, **{key: matches[key].copy() for key in ("like", "similarity")})
+    return _noted(
+        block, info, indices, outcomes, **{key: matches[key].copy() for key in ("like", "similarity")}
+    )
 
 
 def drops_of_holders(
-    block: Episodes, info: BlockInfo, rows: Ints, items: list[tuple[str, int]]
+    block: Episodes, info: BlockInfo, indices: Ints, items: list[tuple[str, int]]
 ) -> NotedDrops:
-    """From the conversations that hold a protected item, with the set and number of each one's."""
-    return _noted(block, info, rows, Outcome.PROTECTED, holds=items)
+    """The drops for conversations that hold a protected item. `items` has the set and number of each."""
+    return _noted(block, info, indices, Outcome.PROTECTED, holds=items)
 
 
-def drops_of_stages(block: Episodes, info: BlockInfo, rows: Ints, verdicts: pa.Table) -> NotedDrops:
-    """From the notes of later stages of these conversations, which are all of one kind."""
+def drops_of_stages(block: Episodes, info: BlockInfo, indices: Ints, verdicts: pa.Table) -> NotedDrops:
+    """The drops for conversations whose later stages were dropped, all for the same kind of reason."""
     notes = {name: verdicts[name].to_pylist() for name in NOTE_SCHEMA.names if name in verdicts.column_names}
-    return _noted(block, info, rows, Outcome.LEAK if "like" in notes else Outcome.PROTECTED, **notes)
+    return _noted(block, info, indices, Outcome.LEAK if "like" in notes else Outcome.PROTECTED, **notes)
 
 
-def _noted(block: Episodes, info: BlockInfo, rows: Ints, why: Ints | Outcome, **notes: Any) -> NotedDrops:
+def _noted(block: Episodes, info: BlockInfo, indices: Ints, why: Ints | Outcome, **notes: Any) -> NotedDrops:
     """Drops what is wanted of these conversations, and puts their notes among those of the block."""
     verdicts, latest, columns = np.zeros(len(block), np.uint8), np.arange(len(block)), {}
-    verdicts[rows], latest[rows] = why, len(block) + np.arange(len(rows))
+    verdicts[indices], latest[indices] = why, len(block) + np.arange(len(indices))
     for name, given in notes.items():
         kind = NOTE_SCHEMA.field(name).type
         has_some = name in block.conversations.column_names

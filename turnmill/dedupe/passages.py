@@ -55,7 +55,7 @@ class Passages(NamedTuple):
 
 
 def passages_of(block: Conversations, words: Iterable[Words], shorter_than: int) -> Iterator[Passages]:
-    """One for each part of the block's `words`. Sentences are kept if they have fewer words than given."""
+    """The passages of each part of the block's `words`, with sentences of under `shorter_than` words."""
     every, start = turn_texts(block.turns), 0
     for some in words:
         texts = every.slice(start, some.offsets[-1])

@@ -68,7 +68,7 @@ class ItemIndex:
 
     @classmethod
     def of(cls, turns: Ragged, offsets: Ints) -> Self:
-        """From the words of some turns, and where the turns of each item begin."""
+        """The index of items whose turns have these words. `offsets` say where the turns of each begin."""
         items = turns.joined(offsets)
         long = np.flatnonzero(items.sizes >= RUN_WORDS)
         whole_runs, (short, short_hashes) = (
@@ -138,10 +138,10 @@ class ItemIndex:
 
     @cached_property
     def _postings(self) -> Ragged:
-        """For each distinct hash, the rows of its runs that are not common."""
+        """For each distinct hash, the indices of its runs that are not common."""
         (hashes, numbers), rare = self._distinct, np.flatnonzero(~self.runs["common"])
-        rows = rare[np.argsort(numbers[rare], kind="stable")]
-        return Ragged(rows.view(np.uint64), offsets_of(np.bincount(numbers[rare], minlength=len(hashes))))
+        postings = rare[np.argsort(numbers[rare], kind="stable")]
+        return Ragged(postings.view(np.uint64), offsets_of(np.bincount(numbers[rare], minlength=len(hashes))))
 
     def _found(self, passages: Passages) -> Ragged:
         """For each conversation, the numbers of the hashes that it has, in order."""
@@ -168,8 +168,8 @@ class ItemIndex:
     def _held(self, found: Ragged) -> tuple[Ints, Ints]:
         """The pairs of a conversation and an item that it holds, in order."""
         holders, numbers = owners(found.offsets), found.hashes.view(np.int64)
-        rows = self._postings.take(numbers)
-        pairs = np.sort(np.repeat(holders, rows.sizes) << 32 | rows.hashes.view(np.int64))
+        postings = self._postings.take(numbers)
+        pairs = np.sort(np.repeat(holders, postings.sizes) << 32 | postings.hashes.view(np.int64))
         near, items, words = _covered(pairs >> 32, self.runs.take(pairs & 0xFFFFFFFF))
         is_held = words >= self.needed[items]
         unsure = np.flatnonzero(~is_held & (words + self.common_words[items] >= self.needed[items]))

@@ -14,7 +14,7 @@ from turnmill.episodes.outcomes import Outcome
 
 
 class _Quota(CrossBlockFilter):
-    """Of the rows with one key, the `room` with the lowest ranks stay."""
+    """A limit on the records with one key. As many as it has `room` for stay, the lowest ranks first."""
 
     KEY = np.dtype([("key", "<u8"), ("rank", "<u8"), ("place", "<u8"), ("room", "<i8")])
     OUTCOME: ClassVar[Outcome]
@@ -46,12 +46,12 @@ class ContinuationCap(_Quota):
         return self._cap is not None and info.split == "train"
 
     def keys(self, block: Episodes, info: BlockInfo) -> tuple[Records, Records]:
-        rows = block.rows(Outcome.KEPT)
-        # Committed episodes rank first, since training rows never change.
-        ranks = scramble(block.per_turn("check")[rows]) | np.uint64(1) if info.is_new else 0
-        digests = block.per_turn("digest")[rows]
+        ends = block.rows(Outcome.KEPT)
+        # Committed episodes rank first, since what is in training never changes.
+        ranks = scramble(block.per_turn("check")[ends]) | np.uint64(1) if info.is_new else 0
+        digests = block.per_turn("digest")[ends]
         keys, surplus = self._sample(
-            records(self.KEY, key=digests, rank=ranks, place=info.places(rows), room=self._cap)
+            records(self.KEY, key=digests, rank=ranks, place=info.places(ends), room=self._cap)
         )
         return keys, self._as_drops(surplus)
 

@@ -101,7 +101,7 @@ def _jaccard(sets: Ragged, ones: Ints, others: Ints) -> NDArray[np.float64]:
 
 
 def _distinct(shingles: Ragged) -> Ragged:
-    """There are fewer texts than labels, since `conversation_words` gives only so many at a time."""
+    """The distinct shingles of each text. `conversation_words` gives fewer texts at a time than labels."""
     labelled = np.sort(_labelled(shingles))
     is_first = changes(labelled)
     return Ragged(labelled[is_first] << np.uint64(_LABEL_BITS), offsets_of(is_first)[shingles.offsets])

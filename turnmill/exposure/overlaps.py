@@ -31,10 +31,10 @@ class _Described(NamedTuple):
 
 
 def overlaps_of(store: Store, catalog: Catalog, locations: Iterable[Location]) -> dict[Location, Answer]:
-    """For each of the conversations that has a note: itself as `dropped`, and one of two things.
+    """Why each of these conversations was dropped, where it has a note.
 
-    Either the item that it `holds`, or the conversation that it is `like`, with their `similarity`. That one
-    may be a near-duplicate too, so the `survivor` is the one at the end of the chain.
+    An answer has the `dropped` conversation, and either the item that it `holds`, or the conversation that it
+    is `like` and their `similarity`. That one may be a near-duplicate too, so the `survivor` ends the chain.
     """
     answers: dict[Location, Answer] = {}
     # The content to find next, and where the chain has got to.

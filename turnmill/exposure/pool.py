@@ -30,7 +30,7 @@ from turnmill.core.arrays import (
 from turnmill.core.blocks import FIELD_PREFIX, Kind
 from turnmill.core.errors import UsageError
 from turnmill.core.fingerprints import combine, text_digests
-from turnmill.core.hashes import frequent_rows, in_order, is_among
+from turnmill.core.hashes import in_order, is_among, where_frequent
 from turnmill.core.partitions import Parcel, partition_count, partitions_of
 from turnmill.core.strings import trim
 from turnmill.dataset.catalog import Pool
@@ -107,7 +107,7 @@ class PairRouter(NamedTuple):
 
     @classmethod
     def of(cls, pairs: Pairs) -> "PairRouter":
-        busy = frequent_rows(pairs.cell)
+        busy = where_frequent(pairs.cell)
         _, cells, sizes, is_varied = _by_cell(pairs.cell[busy], pairs.pair[busy])
         return cls(len(pairs.cell), int(pairs.cohort.max(initial=0)) + 1, cells[is_varied], sizes[is_varied])
 
@@ -180,7 +180,7 @@ def _by_cell(cells: Hashes, pairs: Hashes) -> tuple[Ints, Hashes, Ints, Flags]:
 
 def _totalled(pairs: Pairs) -> Pairs:
     """One record for each frequent pair and cohort, so that a pair repeated a million times sends few."""
-    busy = frequent_rows(pairs.pair)
+    busy = where_frequent(pairs.pair)
     if not len(busy):
         return pairs
     order, keys = in_order(pairs.pair[busy] + pairs.cohort[busy].astype(np.uint64) * _ODD)
