@@ -1,12 +1,14 @@
 """What was dropped for a conversation comes back when that one goes, and only then."""
 
 import json
+from unittest import mock
 
 import pytest
 
 from tests.building import build, chat, read_pairs, read_rows, remove, write_messages, write_rows
 from tests.removal.searching import files_with
-from turnmill.commit.verify import find_damage
+from turnmill.commit import readmission
+from turnmill.commit.verify import find_damage, unscreened_leaks
 from turnmill.dataset.folder import Store
 
 pytestmark = pytest.mark.slow
@@ -100,6 +102,23 @@ def test_validation_avoids_what_a_late_row_has_retired(tmp_path, logs, out):
     write_rows(logs / "b.csv", [("r", 2, "assistant", "there")])
     build([logs, {"path": held, "split": "validation"}], out)
     assert (read_pairs(out), read_pairs(out, "validation")) == ([("Hi", "Hello there")], [("Shut?", "No")])
+
+
+def test_a_twin_that_format_2_let_into_validation_is_reported_and_dropped(tmp_path, logs, out):
+    write_rows(logs / "a.csv", [("r", 0, "user", "Hi"), ("r", 1, "assistant", "Hello")])
+    held = write_messages(tmp_path / "held.jsonl", [chat("Hi", "Hello"), chat("Shut?", "No")])
+    sources = [logs, {"path": held, "split": "validation"}]
+    build(sources, out)
+    write_rows(logs / "b.csv", [("r", 2, "assistant", "there")])
+    with mock.patch.object(readmission, "_stage_shown", return_value=None):
+        catalog = build(sources, out)
+    assert unscreened_leaks(Store(str(out)), catalog) == 1
+    write_rows(logs / "c.csv", [("s", 0, "user", "Open?"), ("s", 1, "assistant", "Yes")])
+    catalog = build(sources, out)
+    assert (read_pairs(out, "validation"), unscreened_leaks(Store(str(out)), catalog)) == (
+        [("Shut?", "No")],
+        0,
+    )
 
 
 def test_a_leak_returns_if_its_twin_was_never_in_training(tmp_path, out):

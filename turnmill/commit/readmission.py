@@ -25,6 +25,7 @@ from turnmill.dataset.shown import SHOWN_COLUMNS, Shown, no_longer_live
 from turnmill.dedupe.candidates import SKETCH
 from turnmill.dedupe.duplicates import OPENING_COLUMNS, opens_training
 from turnmill.dedupe.filter import DROP, BlockInfo, by_block, drops_of_matches, indices_of, usable
+from turnmill.dedupe.similarity import MATCH
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 
@@ -84,14 +85,15 @@ def with_copies(draft: Draft, results: list[Revised]) -> Draft:
 
 
 def plan_dropping_shown(draft: Draft, near_duplicates: float | None) -> Iterator[Callable[[], Numbered]]:
-    """Hold the new and reopened validation blocks against the training episodes that are no longer live."""
-    # Format 2 let such episodes into validation, so the first commit after it looks at every block.
-    is_upgrade = draft.has_new_data and draft.catalog.format_version < FORMAT_VERSION
+    """Hold validation against the training episodes that are no longer live.
+
+    Committed blocks take part too, since format 2 let the twins of such episodes into validation.
+    """
     blocks = [each for each in stored_blocks(draft) if each.record.split == "validation" and each.record.kept]
-    if (blocks := [each for each in blocks if each.info.is_new or is_upgrade]) and (
-        shown := _stage_shown(draft)
-    ):
-        yield from (partial(_drop_shown, each, shown, near_duplicates) for each in blocks)
+    if draft.has_new_data and blocks and (shown := _stage_shown(draft)):
+        is_upgrade = draft.catalog.format_version < FORMAT_VERSION
+        for each in blocks:
+            yield partial(_drop_shown, each, shown, near_duplicates, compares=each.info.is_new or is_upgrade)
 
 
 def _stage_shown(draft: Draft) -> StoredFile | None:
@@ -99,15 +101,18 @@ def _stage_shown(draft: Draft) -> StoredFile | None:
     return shown.save(draft.store, f"{STAGING}/shown-") if len(shown.hashes) else None
 
 
-def _drop_shown(stored: StoredBlock, staged: StoredFile, near_duplicates: float | None) -> Numbered:
+def _drop_shown(
+    stored: StoredBlock, staged: StoredFile, near_duplicates: float | None, compares: bool
+) -> Numbered:
     block, shown = stored.load(("like", "similarity", *SHOWN_COLUMNS)), Shown.load(stored.store, staged)
-    assert stored.record.sketches
-    sketches = np.frombuffer(stored.store.get(stored.record.sketches), SKETCH)
-    matches = shown.matches(sketches, stored.info.places(np.arange(len(block))), near_duplicates)
+    matches = np.zeros(0, MATCH)
+    if compares and stored.record.sketches:
+        sketches = np.frombuffer(stored.store.get(stored.record.sketches), SKETCH)
+        matches = shown.matches(sketches, stored.info.places(np.arange(len(block))), near_duplicates)
     drops, notes = drops_of_matches(block, stored.info, matches)
     leaks = stored.info.places(np.flatnonzero(block.has_outcome(Outcome.KEPT) & shown.gives_away(block)))
     drops = np.concatenate([drops, records(DROP, place=leaks, outcome=Outcome.LEAK)], dtype=DROP)
-    return stored.info.number, stored.apply(drops, **notes)
+    return stored.info.number, stored.apply(drops, **notes) if len(drops) else stored.record
 
 
 def _lost_hashes(before: Episodes, after: Episodes, split: str, is_capped: bool) -> Hashes:

@@ -27,7 +27,8 @@ from turnmill.dataset.funnel import funnel_sums
 from turnmill.dataset.parquet import episodes_digest, manifest_steps, numbered_blocks
 from turnmill.dataset.plans import load_whole_plan
 from turnmill.dataset.reader_files import ReaderFile, blocks_by_file, encode_file
-from turnmill.dataset.scan import in_parallel
+from turnmill.dataset.scan import ScannedBlock, in_parallel, scan
+from turnmill.dataset.shown import SHOWN_COLUMNS, no_longer_live
 from turnmill.dataset.tables import decode_tables
 from turnmill.dedupe.candidates import BAND, CANDIDATE, Thresholds, find_candidates, likeliest
 from turnmill.dedupe.duplicates import Duplicates
@@ -63,8 +64,20 @@ def has_pending_run(store: Store) -> bool:
 
 
 def unscreened_leaks(store: Store, catalog: Catalog) -> int:
-    """The near leaks of a dataset whose builder did not look for them. They are no damage to it."""
-    return 0 if catalog.screening.near_leaks else _count_near_leaks(store, catalog)
+    """The validation conversations that leak in a way for which the dataset's builder did not look.
+
+    They are no damage to it. Format 2 did not look for the twins of retired episodes.
+    """
+    near = 0 if catalog.screening.near_leaks else _count_near_leaks(store, catalog)
+    if not catalog.episodes("validation"):
+        return near
+    shown = no_longer_live(store, catalog)
+
+    def leaking(each: ScannedBlock) -> int:
+        leaks = each.block.has_outcome(Outcome.KEPT) & shown.gives_away(each.block)
+        return len(np.unique(each.block.owner[leaks]))
+
+    return near + sum(scan(store, catalog, leaking, SHOWN_COLUMNS, only=lambda each: each.split != "train"))
 
 
 @contextmanager

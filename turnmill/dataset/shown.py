@@ -60,8 +60,8 @@ class Shown(NamedTuple):
     def matches(self, sketches: Records, places: Hashes, near_duplicates: float | None) -> Records:
         """MATCHes for the validation conversations with these sketches that are like a shown one."""
         thresholds = Thresholds.of(near_duplicates)._replace(within=None)
-        keys = (band_keys(each["signature"], thresholds.across) for each in (self.sketches, sketches))
-        near = self.sketches[np.isin(*keys).any(axis=1)]
+        shown, own = (band_keys(each["signature"], thresholds.across) for each in (self.sketches, sketches))
+        near = self.sketches[np.isin(shown, own).any(axis=1)]
         # Candidates name both sides by their index here, and training must come first.
         every = np.concatenate([near, sketches])
         indexes: Ints = np.flatnonzero(every["signature"].any(axis=1))
@@ -72,12 +72,12 @@ class Shown(NamedTuple):
         if not (found := list(find_candidates(bands, thresholds))):
             return np.zeros(0, MATCH)
         candidates = likeliest(np.concatenate(found))
-        own, other = every[candidates["place"]], every[candidates["earlier"]]
-        similarity = (own["signature"] == other["signature"]).mean(axis=1)
+        later, earlier = every[candidates["place"]], every[candidates["earlier"]]
+        similarity = (later["signature"] == earlier["signature"]).mean(axis=1)
         matches = records(
             MATCH,
             place=places[candidates["place"] - len(near)],
-            like=other["content"],
+            like=earlier["content"],
             similarity=similarity,
             crosses=True,
         )
