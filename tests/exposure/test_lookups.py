@@ -11,9 +11,9 @@ import pytest
 from tests.building import build, chat, message_lines, read_rows, write_messages
 from tests.cli.conftest import turnmill  # noqa: F401
 from turnmill import Exposure
+from turnmill.core.arrays import in_order
 from turnmill.core.blocks import with_columns
 from turnmill.core.errors import UsageError
-from turnmill.core.hashes import in_order
 from turnmill.dataset.folder import Store
 from turnmill.exposure.view import BlockExposure
 

@@ -17,8 +17,8 @@ from apache_beam.testing.util import assert_that, equal_to
 from tests.building import build, chat, message_lines, read_summary
 from tests.reference import pool_histogram
 from turnmill.config import ExposureSettings
+from turnmill.core.arrays import in_order
 from turnmill.core.errors import UsageError
-from turnmill.core.hashes import in_order
 from turnmill.exposure.pool import PAIR, PairRouter, Pairs, add_pools, count_partition, possible_pairs
 from turnmill.storage.files import Files
 from turnmill.transforms import CountPool

@@ -11,10 +11,9 @@ from io import RawIOBase
 import numpy as np
 import pyarrow as pa
 
-from turnmill.core.arrays import Hashes, changes, offsets_of, run_offsets, values, whole
+from turnmill.core.arrays import Hashes, changes, in_order, offsets_of, run_offsets, values, whole
 from turnmill.core.blocks import with_columns, without_unused_labels
 from turnmill.core.fingerprints import one_line_keys
-from turnmill.core.hashes import in_order
 from turnmill.episodes.outcomes import Outcome
 
 _NULLS = "nulls"

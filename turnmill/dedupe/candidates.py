@@ -19,13 +19,13 @@ from turnmill.core.arrays import (
     Records,
     changes,
     has_twin,
+    in_order,
     records,
     run_offsets,
     run_ranks,
     slices_by_weight,
 )
 from turnmill.core.fingerprints import combine, scramble
-from turnmill.core.hashes import in_order
 
 SHINGLE_WORDS = 5
 # Datasets store signatures, so neither their length nor the multipliers may change.

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from turnmill.core.arrays import Flags, Ints, Records, changes, has_twin, records
+from turnmill.core.arrays import Flags, Ints, Records, changes, has_twin, in_order, records
 from turnmill.core.fingerprints import openings
-from turnmill.core.hashes import in_order
 from turnmill.dedupe.filter import DROP, BlockInfo, CrossBlockFilter, DatasetInfo
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome

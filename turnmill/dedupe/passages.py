@@ -17,7 +17,7 @@ from turnmill.cleaning.turns import turn_texts
 from turnmill.cleaning.words import Ragged, Words, short_texts, words_of
 from turnmill.core.arrays import Flags, Ints, changed_where, offsets_of, owners, ranges, values
 from turnmill.core.blocks import Conversations
-from turnmill.core.patterns import matching
+from turnmill.core.strings import matching
 
 _HAS_VALUES = re.compile(r"""^\s*["\[]|[{\[]\s*["']""")
 # A string in either kind of quotes, and then whatever shows that it is a key or prose, and no value.

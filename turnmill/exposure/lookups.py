@@ -22,8 +22,7 @@ from turnmill.core.errors import UsageError
 from turnmill.core.fingerprints import text_digests
 from turnmill.core.ledger import REFUSED, TOO_LONG
 from turnmill.core.originals import ORIGINAL_ID, has_value, original_id
-from turnmill.core.patterns import checked_pattern
-from turnmill.core.strings import WHITE_SPACE
+from turnmill.core.strings import WHITE_SPACE, checked_pattern
 from turnmill.dataset.rejects import scan_rejects
 from turnmill.dataset.scan import ScannedBlock, scan
 from turnmill.dedupe.passages import matching_decoded

@@ -11,9 +11,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from turnmill.config import EpisodeSettings, ExposureSettings
-from turnmill.core.arrays import Ints, Records
+from turnmill.core.arrays import SLOTS, Ints, Records
 from turnmill.core.errors import UsageError
-from turnmill.core.hashes import SLOTS
 from turnmill.core.partitions import Parcel
 from turnmill.dataset.catalog import BlockRecord, Catalog, Measures, StoredFile
 from turnmill.dataset.folder import Draft, Store, signature

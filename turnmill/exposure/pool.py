@@ -21,16 +21,18 @@ from turnmill.core.arrays import (
     Ints,
     Records,
     changes,
+    in_order,
+    is_among,
     run_offsets,
     run_sums,
     string_offsets,
     values,
+    where_frequent,
     whole,
 )
 from turnmill.core.blocks import FIELD_PREFIX, Kind
 from turnmill.core.errors import UsageError
 from turnmill.core.fingerprints import combine, text_digests
-from turnmill.core.hashes import in_order, is_among, where_frequent
 from turnmill.core.partitions import Parcel, partition_count, partitions_of
 from turnmill.core.strings import trim
 from turnmill.dataset.catalog import Pool

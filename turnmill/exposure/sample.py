@@ -19,8 +19,7 @@ from turnmill.cleaning.turns import turn_texts
 from turnmill.core import tuning
 from turnmill.core.arrays import Ints, values, whole
 from turnmill.core.blocks import Role
-from turnmill.core.patterns import matching
-from turnmill.core.strings import trim
+from turnmill.core.strings import matching, trim
 from turnmill.dataset.catalog import BlockRecord, Catalog
 from turnmill.dataset.folder import Store
 from turnmill.dataset.plans import plan_of_rows

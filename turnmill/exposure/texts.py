@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from turnmill.core.arrays import Flags, Ints, Records, changes, records
-from turnmill.core.hashes import SLOTS, in_order, slots_of
+from turnmill.core.arrays import SLOTS, Flags, Ints, Records, changes, in_order, records, slots_of
 from turnmill.core.partitions import Parcel, partition_count, partitions_of
 from turnmill.episodes.outcomes import Outcome
 from turnmill.exposure.view import BlockExposure

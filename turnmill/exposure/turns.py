@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from turnmill.cleaning.turns import turn_texts
-from turnmill.core.arrays import Ints
+from turnmill.core.arrays import Ints, is_among
 from turnmill.core.blocks import Role
-from turnmill.core.hashes import is_among
 from turnmill.core.ledger import NO_LOSS_BY
 from turnmill.dataset.scan import Location, ScannedBlock, scan
 from turnmill.dedupe.filter import NOTE_SCHEMA

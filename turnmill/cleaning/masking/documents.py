@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from turnmill.cleaning.masking.kinds import PASSWORD_NAME, could_be_password
 from turnmill.cleaning.masking.masker import Masker
 from turnmill.core.arrays import Flags, changed_where, values
-from turnmill.core.patterns import matching
+from turnmill.core.strings import matching
 
 # In valid JSON, these are its keys, strings and numbers.
 _VALUE = re.compile(r'("(?:[^"\\]++|\\.)*+"|-?\d[\d.eE+-]*+)')

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from turnmill.core.arrays import changed_where
-from turnmill.core.patterns import matching
+from turnmill.core.strings import matching
 
 _HEX = "[0-9a-fA-F]"
 # JSON within JSON has several backslashes, and a byte that is not UTF-8 is shown as \xNN.

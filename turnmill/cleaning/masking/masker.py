@@ -15,7 +15,7 @@ from turnmill.cleaning.masking.escapes import ANY_ESCAPE, Decoded, decoded_for_h
 from turnmill.cleaning.masking.kinds import DETECTORS, Detector, KindName, digits_of, passes_luhn
 from turnmill.config.private_names import tag
 from turnmill.core.arrays import Flags, changed_where
-from turnmill.core.patterns import matching
+from turnmill.core.strings import matching
 
 Style = Literal["label", "fake"]
 

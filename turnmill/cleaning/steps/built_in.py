@@ -16,8 +16,7 @@ from turnmill.core.arrays import Flags, changed_where, offsets_of, run_any, run_
 from turnmill.core.blocks import FIELD_PREFIX, TURN_SCHEMA, Kind, Role, Turns, stacked, table_of, with_columns
 from turnmill.core.errors import UsageError
 from turnmill.core.originals import has_value
-from turnmill.core.patterns import checked_pattern, matching
-from turnmill.core.strings import WHITE_SPACE, trim
+from turnmill.core.strings import WHITE_SPACE, checked_pattern, matching, trim
 
 Pattern = Annotated[str, AfterValidator(checked_pattern)]
 RoleName = Literal["user", "assistant", "system", "tool"]

@@ -22,7 +22,7 @@ from turnmill.config.base import Names
 from turnmill.config.code import Function, describe_failure
 from turnmill.core.blocks import Conversations, Rows, Turns
 from turnmill.core.errors import ShardError, TurnmillError
-from turnmill.core.patterns import matching
+from turnmill.core.strings import matching
 
 Kinds = Annotated[tuple[KindName, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)]
 
