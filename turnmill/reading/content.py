@@ -35,7 +35,7 @@ _HOLE = bytes(4)
 
 
 def page_digests(data: bytes, start: int) -> list[int]:
-    """Of content that begins at the page boundary `start`. A digest depends on its page's place too."""
+    """A digest of each page's content and place. The data begins at the page boundary `start`."""
     view, page = memoryview(data), tuning.SHARD_PAGE_BYTES
     return [xxhash.xxh3_64_intdigest(view[at : at + page], start + at) for at in range(0, len(data), page)]
 
@@ -67,13 +67,13 @@ class Content(io.RawIOBase):
 
     @property
     def length(self) -> int | None:
-        """None for a compressed shard that has not been scanned."""
+        """The size of the content, or None for a compressed shard that has not been scanned."""
         if self._shard.content:
             return self._shard.content.length
         return None if self.compression else self._shard.size - self.hole
 
     def between(self, start: int, stop: int) -> bytes:
-        """These bytes, or as many of them as there are."""
+        """The bytes from `start` to `stop`, or as many of them as there are."""
         if not self._shard.content:
             return self._unchecked(start, stop)
         first, last = page_start(start), page_start(stop + tuning.SHARD_PAGE_BYTES - 1)

@@ -64,7 +64,7 @@ def decided(
 
 
 def decided_by_records(source: Source, records: Sequence[Any], name: str) -> Source:
-    """Likewise, by the first of a pipeline's own records."""
+    """The source with the readings that these records, which a pipeline holds in memory, need."""
     decision = Decision(source, source.wanted, in_files=False)
     with blaming(name):
         records = list(converted(batch_of(records, name), source.reader).values())
@@ -109,7 +109,7 @@ def _decide_by(opened: Iterable[tuple[ShardFile, Format]], decision: Decision) -
 
 
 def _refuse_translations(texts: Sequence[ShardFile]) -> None:
-    """Its two sides have as many lines, and names that differ only in a language."""
+    """Refuse two texts with as many lines whose names differ only in a language: they are a translation."""
     for one, other in combinations(texts, 2):
         words = [set(re.split(r"[\W_]+", each.shard.name.lower())) for each in (one, other)]
         differing = words[0] ^ words[1]

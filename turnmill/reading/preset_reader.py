@@ -101,7 +101,7 @@ def layout_of_preset(name: str, blank: Layout) -> Layout:
 
 
 def with_history(layout: Layout, records: Iterable[Any]) -> Layout:
-    """With what a source's records, from its first on, show about the history in its requests."""
+    """The layout, with what a source's first records show about the history in its requests."""
     preset = PRESETS.get(layout.preset or "")
     if layout.history or not isinstance(preset, RecordPreset):
         return layout
@@ -151,7 +151,7 @@ def _flagged(record: dict[str, Any], layout: Layout) -> LeftOut | None:
 
 
 def _requests(record: Object, preset: RecordPreset, layout: Layout) -> Iterator[Request]:
-    """Here, a reply that its record flags is not whole either."""
+    """The requests in a record. A reply that the record flags counts as not whole."""
     with suppress(RecordError, FileError):
         for each in preset.read(record) if preset.fits(record) else ():
             if isinstance(each, Request):

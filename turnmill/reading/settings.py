@@ -27,7 +27,7 @@ def refuse_unused_settings(source: Source, layouts: Sequence[Layout]) -> None:
 
 
 def without_remedies(source: Source, committed: Source) -> Source:
-    """Without what was added to get past a stop. No record that is committed would have stopped there."""
+    """The source without the settings that were added to get past a stop, which no committed record met."""
     added = {
         key for key, value in source.skip.items() if key not in committed.skip and is_unclear(key, value)
     }

@@ -103,7 +103,7 @@ def _read(parts: Iterable[_Part], decision: Decision) -> _Blocks:
 
 
 def _refuse_mostly_malformed(counts: Counter[str], last: Ledger, source: Source) -> None:
-    """Early, so that a large file of the wrong kind is not read to its end."""
+    """Stop early, so that a large file of the wrong kind is not read to its end."""
     allowed = max(MAX_HOPELESS_REJECTS, max(0.5, source.max_rejected) * counts[Count.RECORDS])
     if counts[Count.MALFORMED] > allowed and last.rejects:
         reject = last.rejects[-1]

@@ -18,7 +18,7 @@ from turnmill.reading.values import as_json, unpacked
 
 
 def batch_of(records: Sequence[Any], name: str) -> Batch:
-    """As if they were the records of a file of this name."""
+    """A batch of Python values, as if they were the records of a file of this name."""
     return ValueBatch.numbered(Shard(name, name, 0, 0.0), enumerate(map(as_record, records), 1))
 
 

@@ -99,7 +99,7 @@ def is_prose(value: Any) -> bool:
 
 
 def path_to(name: str, records: Iterable[Any]) -> Path | None:
-    """Where the first record that has this field keeps it. Case and spaces do not matter."""
+    """The path to a field, in the first record that has it. Case and spaces do not matter."""
     for record in records:
         if isinstance(record, dict) and name in record:
             return (name,)
@@ -128,7 +128,7 @@ def dotted(path: Path) -> str:
 
 
 def spelled(path: Path) -> str:
-    """As a config names it, with a backslash before a dot that is part of a key."""
+    """The path as a config names it, with a backslash before a dot that is part of a key."""
     return ".".join(key.replace(".", r"\.") for key in path)
 
 
@@ -217,7 +217,7 @@ def unpacked(value: Any) -> Any:
     return value
 
 
-# The functions of `values` for whole columns.
+# The functions below do the same for whole columns.
 
 
 def column_at(records: pa.StructArray, path: Path | None) -> pa.Array:
@@ -311,7 +311,7 @@ def _times_as_text(column: pa.Array) -> pa.Array:
 
 
 def _iso(time: datetime.datetime | datetime.time | datetime.timedelta | None, nanos: int) -> str | None:
-    """As a time in microseconds is written, with three more digits where they are not 0."""
+    """The time in ISO form, with three more digits for its nanoseconds where they are not 0."""
     if time is None:
         return None
     if isinstance(time, datetime.timedelta):

@@ -106,7 +106,7 @@ def _speaker_tag(label: str) -> str:
     return xxhash.xxh3_64_hexdigest(label.strip(WHITE_SPACE).casefold().encode())[:12]
 
 
-# Masking rejects, whose records may be broken, escaped or cut short, so that patterns would miss.
+# The record of a reject may be broken, escaped or cut short, so that patterns would miss.
 
 # What may be the start of something private: the last word, with any groups of digits before it.
 _OPEN_END = r"""(?:[+(]?\d[\d ().-]{0,40})?[^\s"'<>]{0,200}\s{0,8}\Z"""

@@ -77,7 +77,7 @@ class Decision:
         return attempt(record, self.layouts, self.placeholder)
 
     def likely_layout(self, record: Any) -> Layout | None:
-        """That of the first record with these keys, unless it is one of rows. It is what Arrow should try."""
+        """The layout for Arrow to try: that of the first record with these keys, unless it is of rows."""
         if (shape := _shape_of(record)) not in self._likely:
             tried = self.attempt(record)
             if not tried.is_fit or tried.layout.name in ("rows", "tree") or isinstance(record, LeftOut):
@@ -157,7 +157,7 @@ def may_have_rows(source: Source) -> bool:
 
 
 def attempt(record: Any, layouts: Sequence[Layout], placeholder: Layout) -> Attempt:
-    """By the first layout that the record fits."""
+    """Read a record by the first layout that it fits."""
     first = layouts[0] if layouts else placeholder
     if isinstance(record, RecordError | LeftOut):
         return Attempt(first, record) if isinstance(record, RecordError) else Attempt(placeholder, [record])
@@ -185,7 +185,7 @@ def _rank(indices: list[int], records: Sequence[Any]) -> tuple[bool, int]:
 
 
 def _are_alike(keys: _Shape, other: _Shape) -> bool:
-    """As the rows of one table are, though some leave a cell empty."""
+    """Whether two shapes could be rows of one table, of which some leave a cell empty."""
     if keys == other or isinstance(keys, type) or isinstance(other, type):
         return keys == other
     return 2 * len(keys & other) > len(keys)

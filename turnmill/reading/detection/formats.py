@@ -55,7 +55,7 @@ _FOREIGN: dict[bytes | tuple[bytes, ...], str] = {
 
 
 def detect_format(file: ShardFile, source: Source) -> Format | None:
-    """None for a file with nothing in it."""
+    """The file's format, or None for a file with nothing in it."""
     if file.is_parquet:
         return Parquet(file)
     if is_spreadsheet(file):
@@ -113,7 +113,7 @@ def _json_format(file: ShardFile, source: Source, lines: list[bytes], is_whole: 
 
 def _arrangement(document: Any, source: Source) -> Arrangement:
     may_be_preset = not source.fields.records and (is_open_to_presets(source) or source.preset in PRESETS)
-    return (may_be_preset and arrangement_of_document(document)) or arrangement_of(document, source)
+    return (may_be_preset and arrangement_of_document(document)) or _arrangement_of(document, source)
 
 
 def _mostly_json_lines(file: ShardFile) -> bool:
@@ -189,7 +189,7 @@ _MESSAGE_KEYS = {"role", "content", "from", "value", "name", *names.TRAINING_FLA
 )
 
 
-def arrangement_of(document: Any, source: Source) -> Arrangement:
+def _arrangement_of(document: Any, source: Source) -> Arrangement:
     """`document` may be only the start of the real one."""
     if name := source.fields.records:
         return Arrangement("items", path_to(name, [document]) or tuple(name.split(".")))

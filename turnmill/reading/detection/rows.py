@@ -88,7 +88,7 @@ def refuse_contrary_order(sample: Sample, layout: Layout) -> None:
 
 
 def dates_in(layout: Layout, sample: Sample, later: Iterable[Any]) -> Dates | None:
-    """It may take many rows to find a day above 12."""
+    """Whether dates have the day or the month first. It may take many rows to find a day above 12."""
     texts = _texts(sample, layout.order or ()).drop_null()
     # Minutes and seconds look like a time of day, until they pass 24.
     times = texts.filter(order.parse_order(texts, day_first=True).is_read)
@@ -130,7 +130,7 @@ def _row_id(sample: Sample) -> tuple[Path, ...]:
 
 
 def _order(sample: Sample, layout: Layout) -> tuple[Path, ...] | None:
-    """None where the rows have nothing that could be one."""
+    """The fields that order the rows, or None where no field could."""
     if layout.given.order is not None:
         paths = sample.require_all("order", "rows")
         return _with_date(sample, *paths) if len(paths) == 1 else paths

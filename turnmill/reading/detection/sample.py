@@ -64,7 +64,7 @@ class Sample:
         return path_to(name, self.records) if name else None
 
     def require(self, part: str, of: str = "records", name: str = "") -> Path:
-        """Where the field is that the config names for this part. `of` is what an error calls the records."""
+        """The path of the field that the config names for a part. An error calls the records `of`."""
         if (path := self.find(name := name or getattr(self.given, part))) is None:
             fields = f"{self.listing()}." + " Lists and columns count from 1." * ("0" in name.split("."))
             raise FileError(f"`fields.{part}` names {name!r}, but its {of} have only: {fields}")
@@ -78,7 +78,7 @@ class Sample:
         return len(set(map(as_key, found))) < len(found)
 
     def distinct(self, paths: Iterable[Path]) -> list[Path]:
-        """Without the paths that only repeat another, or stand in for it where it is absent."""
+        """The paths, less those that only repeat another or stand in for it where it is absent."""
         kept: list[Path] = []
         for path in sorted(paths, key=lambda path: -len(self.values(path))):
             if all(self._differ(path, other) for other in kept):
@@ -186,7 +186,7 @@ def _text(messages: Sample, of: str) -> Path:
 
 
 def _speaker(messages: Sample, text: Path, of: str) -> Path | None:
-    """By its name where most messages have it, and else by values that are roles."""
+    """The speaker's field: by its name if most messages have it, and else by values that are roles."""
     count, known = len(messages.records), usual_speakers(messages, text)
     changing = [path for path in known if not _is_per_conversation(messages, path)]
     dense = [path for path in changing if 2 * len(messages.values(path)) >= count and path != ("name",)]
@@ -207,7 +207,7 @@ def _speaker(messages: Sample, text: Path, of: str) -> Path | None:
 
 
 def _is_per_conversation(messages: Sample, path: Path) -> bool:
-    """As a `user_id` is, when a log copies it to the bot's rows too."""
+    """Whether a field is the same throughout a conversation, as a `user_id` that the bot's rows repeat."""
     ids = [*map(messages.find, messages.given.id or ())] or messages.filled(names.CONVERSATION_ID)[:1]
     if not ids or plain_name(path[-1]) in names.USUAL_SPEAKERS:
         return False

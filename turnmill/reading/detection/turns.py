@@ -205,7 +205,7 @@ def pairs_layout(sample: Sample) -> Layout | None:
 
 
 def refuse_objects(sample: Sample, context: Path, reply: Path) -> None:
-    """For a side that is an object of no known shape, every record would be rejected."""
+    """Refuse a pair whose side is an object of no known shape, since every record would be rejected."""
     for part, path in (("context", context), ("continuation", reply)):
         found = [value for value in sample.values(path) if isinstance(value, dict)]
         has_parts = any("parts" in each or "type" in each for each in found)

@@ -118,7 +118,7 @@ def _start(group: pq.RowGroupMetaData) -> int:
 
 
 def _repetitive_columns(metadata: pq.FileMetaData) -> list[str]:
-    """Those that stay encoded until a batch is measured, because their stored size says little."""
+    """The columns that stay encoded until a batch is measured, because their stored size says little."""
     strings = {each.name for each in metadata.schema.to_arrow_schema() if each.type == pa.string()}
     groups = map(metadata.row_group, range(min(metadata.num_row_groups, _GROUPS_JUDGED)))
     columns = [group.column(at) for group in groups for at in range(group.num_columns)]

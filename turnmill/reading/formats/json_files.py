@@ -120,7 +120,7 @@ def is_split_table(document: dict[str, Any]) -> bool:
 
 
 def _rows_of_columns(document: Document) -> list[Any]:
-    """Of a table in one of the ways that pandas writes it."""
+    """The records of a table, in any of the ways in which pandas writes one."""
     first, *others = chain.from_iterable(document.values())
     columns = decode_record(first)
     if isinstance(columns, RecordError) or others:

@@ -90,7 +90,7 @@ class ShardFile:
         return whole_lines(with_unix_line_ends(self.chunks(start, stop, size)))
 
     def last_lines(self, count: int) -> bytes:
-        """This many whole lines, and what follows the last line end. It stops past the limit on a record."""
+        """The last `count` whole lines and what follows them. Reading stops past the limit on a record."""
         size = _TYPICAL_LINE_BYTES
         while True:
             start = max(self.shard.size - size, 0)

@@ -230,7 +230,7 @@ def _extras(holders: pa.StructArray, layout: Layout, handled: Collection[str], i
 
 
 def _masked(holders: pa.StructArray, layout: Layout, is_message: bool, is_nested: bool = False) -> Flags:
-    """Where a weight says not to train. Any other flag that does something takes Python."""
+    """The records or messages whose weight says not to train. Any other flag needs the Python reader."""
     extras = (layout.message_extras if is_message else layout.record_extras)(holders.type.names)
     require(is_message or not (is_nested and "system" in extras))
     masked = np.zeros(len(holders), np.bool_)
@@ -266,7 +266,7 @@ def _calls(lists: pa.Array) -> pa.Array:
 
 
 def _joined_parts(lists: pa.Array) -> pa.Array:
-    """Of content whose parts are all text, and need a line end between them."""
+    """The text of each list of parts, where all are text and need a line end between them."""
     sizes, parts = _flattened(lists)
     require({*_filled_keys(parts)} == {"type", "text"})
     kinds, texts = _texts(column_at(parts, ("type",))), _texts(column_at(parts, ("text",)))

@@ -114,7 +114,7 @@ def flag_text(value: Any) -> str:
 
 
 def is_bad(value: Any) -> bool:
-    """Of the field that `fields.label` names."""
+    """Whether a value of the field that `fields.label` names rates its record as bad."""
     return value is not None and bool(re.fullmatch(rf"{_BAD}|no|negative", flag_text(value)))
 
 

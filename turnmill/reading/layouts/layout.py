@@ -138,7 +138,7 @@ class Layout:
         return self.roles_in(self.speaker[-1] if self.speaker else "")
 
     def roles_in(self, key: str) -> "Roles":
-        """Of the speakers in a field of this name. In one named `speaker`, `system` is the assistant."""
+        """The roles of the speakers in a field. In one named `speaker`, `system` is the assistant."""
         return self._roles[plain_name(key) in ("speaker", "speakers")]
 
     def message_extras(self, keys: Iterable[str]) -> Extras:

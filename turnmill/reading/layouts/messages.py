@@ -119,7 +119,7 @@ def is_special(speaker: str | None, role: int, layout: Layout) -> bool:
 
 
 def _effects(turn: Turn, layout: Layout) -> list[Effect]:
-    """Those of its flags and of a role such as `note`, which is the assistant's."""
+    """The effects of a turn's flags, and of a role such as `note`, which is the assistant's."""
     effects = [*effects_in(turn.message, layout, is_message=True)]
     if turn.role == Role.UNKNOWN and layout.speaker == ("role",) and (effect := effect_of_role(turn.speaker)):
         effects.append(effect)

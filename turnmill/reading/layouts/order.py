@@ -81,7 +81,7 @@ def parse_order(texts: pa.Array, day_first: bool | None) -> Order:
 
 
 def sort_keys(texts: list[Any], dates: str | None) -> list[Any] | None:
-    """None unless all can be read. Of dates that can be read in two ways, the way that leaves them sorted."""
+    """A key for each text, or None if one is unreadable. Ambiguous dates are read so as to be sorted."""
     if None in texts:
         return None
     # Arrow takes far longer over a few values.
@@ -166,7 +166,7 @@ def refuse_ambiguous_dates(texts: pa.Array) -> None:
 
 
 def _parse(text: str) -> tuple[int, float]:
-    """Also the forms of `_cast`, where one text that is out of range fails all of its form."""
+    """Parse one order of any form. `_cast` gives up on a whole form if one text is out of range."""
     if re.fullmatch(_INTEGER, text, re.ASCII):
         return int(text), 0.0
     if clock := re.fullmatch(r"(?:(\d{1,6}):)?(\d{1,6}):(\d\d)(\.\d+)?", text):

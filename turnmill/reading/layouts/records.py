@@ -111,7 +111,7 @@ def _add_extras(turns: list[Turn], record: dict[str, Any], layout: Layout, extra
 
 
 def _refuse_unread(turns: list[Turn], record: dict[str, Any], layout: Layout, extras: Extras) -> None:
-    """By name, since most sentences beside a conversation only describe it."""
+    """Refuse unread fields by their names, since most sentences beside a conversation only describe it."""
     second = extras.filled("rewrite", record) if layout.name in ("pairs", "rows") else None
     if second and is_prose(record[second]) and not layout.given.continuation:
         raise AmbiguityError(

@@ -135,7 +135,7 @@ def spoken_turns(rendered: list[tuple[str, str]], layout: Layout) -> list[Turn]:
 
 
 def turns_of_strings(texts: list[str], layout: Layout) -> list[Turn]:
-    """With their labels as the speakers, if most of them start with one."""
+    """A turn for each text. If most of the texts start with a label, the labels are the speakers."""
     found = [None if layout.speaker == NO_FIELD else _opening_label(text, layout.source) for text in texts]
     labelled = [label for label in found if label]
     is_chance = len(labelled) == 1 and not layout.roles[labelled[0].speaker]

@@ -141,7 +141,7 @@ def _two(item: Any) -> list[Any]:
 
 
 def time_path(message: dict[str, Any], layout: Layout) -> Path:
-    """Where a message has its time or its count, or else where its metadata has. Empty if neither has."""
+    """The path to a message's time or count, in itself or else in its metadata. Empty if it has none."""
     for path in [(), *((key,) for key in layout.message_extras(message).get("metadata", ()))]:
         holder = at(message, path)
         if isinstance(holder, dict) and (keys := layout.message_extras(holder).get("time")):
@@ -150,7 +150,7 @@ def time_path(message: dict[str, Any], layout: Layout) -> Path:
 
 
 def _in_order(items: list[Any], layout: Layout) -> list[Any]:
-    """By `fields.order`, or by the turns' own times where those go back. Of branches, the last one."""
+    """The turns sorted by `fields.order`, or by their times if those go back. Only the last branch stays."""
     if len(items) < 2 or not isinstance(items[-1], dict):
         return items
     extras = layout.message_extras(items[-1])

@@ -97,7 +97,7 @@ class Parts:
 
 
 def kind_of(part: Any) -> str | None:
-    """One of _KINDS, or None for text."""
+    """The kind of a message's part: one of _KINDS, or None for text."""
     return _kind(_type_of(part)) if isinstance(part, dict) else None
 
 

@@ -53,7 +53,7 @@ def unwrapped(content: Any, name: str, ignored: Sequence[str]) -> Any:
 
 
 def _is_part(value: Any) -> bool:
-    """Strictly, since a reply may be a list of objects that have a type of their own."""
+    """Whether a value is surely a message's part. A reply may also be a list of objects with a type."""
     kind = at(value, ("type",))
     if kind in ("text", "input_text", "output_text"):
         return {"text"} <= {*value} <= {"type", "text", "annotations"}
@@ -66,7 +66,7 @@ _CHANNEL = re.compile(r"(?s)<\|channel\|>(\w+)(.*?)<\|message\|>(.*?)(?=<\|(?:en
 
 
 def _harmony_parts(text: str) -> list[dict[str, Any]]:
-    """Of a reply that its server returned with the tokens in it."""
+    """The parts of a reply that its server returned with Harmony's tokens in it."""
     parts = []
     for channel, header, said in _CHANNEL.findall(text):
         call = harmony_call(header.partition("to=")[2].partition("<")[0].strip(), said)

@@ -50,7 +50,7 @@ def rendered_turns(text: str) -> list[tuple[str, str]]:
 
 
 def rendered_pair(prompt: str, reply: str) -> list[tuple[str, str]]:
-    """Likewise. There are none unless the prompt also stops where a turn starts or ends."""
+    """The turns of a rendered prompt and its reply. The prompt must stop where a turn starts or ends."""
     if (template := _template_of(prompt)) is None:
         return []
     turns = _turns(prompt, template)
@@ -69,7 +69,7 @@ def is_rendered(text: object) -> bool:
 
 
 def looks_rendered(text: object) -> bool:
-    """Also by a template that is not known."""
+    """Whether a template rendered the text, even a template that is not known."""
     if not isinstance(text, str):
         return False
     start = text[:_CHARACTERS_JUDGED].lstrip()
@@ -112,7 +112,7 @@ def _speaker(mark: re.Match[str]) -> str:
 
 
 def _without_closers(words: str, closes: re.Pattern[str]) -> str:
-    """Only those at the end go: `</s>` within a turn may be HTML."""
+    """The words without the closing tokens at their end. `</s>` within a turn may be HTML."""
     stop = len(words)
     for token in reversed(list(closes.finditer(words))):
         if words[token.end() : stop].strip():
@@ -148,7 +148,7 @@ def separator_in(text: str) -> str | None:
 
 
 def is_separated(value: Any) -> bool:
-    """Of a pair's side. Markers that end every turn end the text too, unless it only mentions them."""
+    """Whether a pair's side has separators. One that ends every turn must also end the text."""
     ends = (_END_OF_TURN, _END_OF_UTTERANCE)
     return isinstance(value, str) and (
         value.rstrip().endswith(ends) or separator_in(value) not in (None, *ends)

@@ -45,7 +45,7 @@ _ITEMS_JUDGED = 100
 
 
 def preset_of_file(file: ShardFile) -> FilePreset | None:
-    """Asked before the file's format is."""
+    """The preset that knows this file. It is looked for before the file's format is."""
     return next((each for each in _OF_FILES if each.fits(file)), None)
 
 

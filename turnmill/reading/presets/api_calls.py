@@ -148,7 +148,7 @@ def history_of(batches: Iterable[Sequence[Request]]) -> History | None:
     logged, resent, has_bad_replies = set[int](), set[int](), False
     for requests in batches:
         for request in requests:
-            keys = _keys([*request.messages, *request.replies])
+            keys = _message_hashes([*request.messages, *request.replies])
             logged.update(keys[len(request.messages) :])
             resent.update(keys[place] for place in resent_places(request))
             has_bad_replies |= not request.is_whole
@@ -171,8 +171,8 @@ def resent_places(request: Request) -> Iterator[int]:
             yield place
 
 
-def _keys(messages: Sequence[Message]) -> list[int]:
-    """Of each message and what it answers. A chat may change its system prompt, and drop reasoning."""
+def _message_hashes(messages: Sequence[Message]) -> list[int]:
+    """A hash of each message and its question alone, since system prompts change and reasoning is dropped."""
     keys, asked = [], 0
     for message in messages:
         keys.append(hash((asked, text_in(message.get("content")).rpartition("</think>")[2].strip())))

@@ -50,7 +50,7 @@ def text_in(content: Any) -> str:
 
 
 def role_of(item: Any) -> str | None:
-    """None for what is not a message."""
+    """The role of a message, or None for what is not a message."""
     if not isinstance(item, dict):
         return None
     if (role := item.get("role")) in _USUAL:
@@ -74,7 +74,7 @@ def unwrapped(item: Message) -> Message:
 
 
 def _message(item: Any) -> Message | None:
-    """None for a step that the vendor ran itself, such as a web search."""
+    """An item as a message, or None for a step that the vendor ran itself, such as a web search."""
     if isinstance(item, str):
         return {"role": "user", "content": item}
     if isinstance(item, list) and len(item) == 2 and isinstance(item[0], str):
@@ -219,7 +219,7 @@ class Reply(NamedTuple):
 
 
 def reply_in(response: Any) -> Reply | LeftOut | None:
-    """None for a response of no known shape, such as plain text."""
+    """The reply in a response, or None for a response of no known shape, such as plain text."""
     if isinstance(response, str):
         response = _chunks_in(response) or unpacked(response)
     if isinstance(response, list) and response:
@@ -247,7 +247,7 @@ def has_failed(call: Object) -> bool:
 
 
 def is_finished(holder: dict[str, Any]) -> bool:
-    """Of a response, a choice or a message."""
+    """Whether a response, a choice or a message shows no sign of having been cut off."""
     if holder.get("status") in ("incomplete", "in_progress"):
         return False
     reason = first_of(holder, _FINISHES)

@@ -117,7 +117,7 @@ def _read_request_log(record: Object) -> Found:
 
 
 def _request(record: Object) -> tuple[Object, list[Any]]:
-    """With its history."""
+    """The record's request, and the history in it."""
     for given in (record.value(*_REQUESTS, *_ARGUMENTS), record.object("input")):
         if given and (history := history_in(request := request_in(given))):
             return request, history

@@ -46,7 +46,7 @@ def pieces_of(posts: Iterable[Post]) -> Iterator[tuple[list[Post], bool]]:
         yield held, is_cut
 
 
-def read_channel(
+def _read_channel(
     messages: Iterable[tuple[int, Any]], channel: str, post_of: Callable[[Object], Post]
 ) -> Numbered:
     """A row for each message, so that the files of one channel or thread come together."""
@@ -111,7 +111,7 @@ def _read_slack(file: ShardFile) -> Numbered:
     head, name = json_head(file, "ts"), file.shard.name.partition(".json")[0]
     path = ("messages",) if "messages" in head else ()
     messages = json_items(file, path) if path or "[]" in head or not head else json_lines(file)
-    return read_channel(messages, name, partial(_slack_post, name, cache(partial(_slack_names, file))))
+    return _read_channel(messages, name, partial(_slack_post, name, cache(partial(_slack_names, file))))
 
 
 def _slack_post(name: str, names: Callable[[], dict[str, str]], message: Object) -> Post:
@@ -149,7 +149,7 @@ def _slack_markup_text(names: Callable[[], dict[str, str]], found: re.Match[str]
 
 
 def _slack_names(file: ShardFile) -> dict[str, str]:
-    """The members, where the source is a whole export."""
+    """The members' names by their ids, where the source is a whole export."""
     if not _DAY.match(posixpath.basename(file.shard.name)) or "/" not in file.shard.name:
         return {}
     path = posixpath.join(posixpath.dirname(posixpath.dirname(file.shard.path)), "users.json")
@@ -187,7 +187,7 @@ def _is_discord(file: ShardFile) -> bool:
 def _read_discord(file: ShardFile) -> Numbered:
     head = json_head(file, "guild")
     messages = json_items(file, ("messages",) if head and "[]" not in head else ())
-    return read_channel(messages, head.key("channel.id") or file.shard.name, _discord_post)
+    return _read_channel(messages, head.key("channel.id") or file.shard.name, _discord_post)
 
 
 def _discord_post(message: Object) -> Post:
@@ -288,7 +288,7 @@ def _read_messenger(file: ShardFile) -> Numbered:
         # A long thread is `message_1.json`, `message_2.json` and so on, each with its newest message first.
         name = re.sub(r"(?<=message)_\d+(?=\.json)", "", file.shard.name) + f"/{number}" * (number > 1)
         oldest_first = messages if thread.get("threadName") else messages[::-1]
-        yield from read_channel(oldest_first, thread.key("thread_path") or name, _messenger_post)
+        yield from _read_channel(oldest_first, thread.key("thread_path") or name, _messenger_post)
 
 
 def _messenger_post(message: Object) -> Post:

@@ -26,7 +26,7 @@ class Object(dict[str, Any]):
         return None
 
     def key(self, *names: str) -> str | None:
-        """For an id or a name."""
+        """The value as an id or a name."""
         return as_key(self.value(*names, nulls=()))
 
     def text(self, *names: str) -> str:
@@ -35,7 +35,7 @@ class Object(dict[str, Any]):
         return as_text(value) or ""
 
     def time(self, *names: str, per_unit: int = 1_000_000) -> int:
-        """In microseconds since 1970, from an ISO time or a number of units, which are seconds by default."""
+        """The microseconds since 1970, from an ISO time or a number of units (by default, seconds)."""
         text = self.key(*names) or ""
         try:
             if ":" in text:
@@ -51,18 +51,18 @@ class Object(dict[str, Any]):
         return object_in(self.value(*names))
 
     def array(self, *names: str) -> list[Any]:
-        """Empty for anything but a list."""
+        """The value if it is a list, and otherwise an empty list."""
         return value if isinstance(value := unpacked(self.value(*names)), list) else []
 
     def objects(self, *names: str) -> list["Object"]:
         return [object_in(each) for each in self.array(*names)]
 
     def first(self, *names: str) -> "Object":
-        """For a signature, which looks at one item of a list."""
+        """The first object of a list, which is all that a signature looks at."""
         return object_in(next(iter(self.array(*names)), None))
 
     def messages(self, *names: str) -> list["Object"]:
-        """For the list that holds a conversation, and so must not pass for an empty one. Oldest first."""
+        """A conversation's messages, oldest first. A missing list is an error, and not an empty one."""
         if self.keys().isdisjoint(names):
             raise RecordError(Reason.MISSING_FIELD, f"the record has no {names[-1]!r}")
         listed = unpacked(self.value(*names) or [])
@@ -74,7 +74,7 @@ class Object(dict[str, Any]):
 
 
 def object_in(value: Any) -> Object:
-    """Empty for anything but an object."""
+    """The value if it is an object or the JSON of one, and otherwise an empty object."""
     value = unpacked(value) if isinstance(value, str) else value
     return Object(value) if isinstance(value, dict) else Object()
 
@@ -176,6 +176,6 @@ def branch_to(leaf: str | None, nodes: Mapping[Any, Object], parent: str) -> dic
 
 
 def leaves_of(nodes: Mapping[Any, Object], parent: str) -> list[Any]:
-    """The last one first."""
+    """The keys of the nodes that have no children, the last one first."""
     parents = {node.key(parent) for node in nodes.values()}
     return [key for key in reversed([*nodes]) if key not in parents]
