@@ -29,10 +29,9 @@ from turnmill.reading.detection.turns import (
     turn_lists,
     turns_layout,
 )
-from turnmill.reading.layouts.flags import ERROR, flag_text, is_bad
+from turnmill.reading.layouts.flags import ERROR, flag_text, is_bad, is_trl
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.transcripts import is_transcript, is_transcript_file
-from turnmill.reading.messages.trl import is_trl
 from turnmill.reading.messages.turn_markers import is_rendered
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import AmbiguityError, FileError, setting

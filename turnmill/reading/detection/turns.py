@@ -18,8 +18,7 @@ from turnmill.reading.detection.sample import (
     with_message_fields,
 )
 from turnmill.reading.layouts.layout import Layout
-from turnmill.reading.layouts.pairs import are_messages
-from turnmill.reading.layouts.turns import speaker_list
+from turnmill.reading.layouts.turns import are_messages, speaker_list
 from turnmill.reading.messages.turn_markers import NEXT_UTTERANCE, is_separated, looks_rendered, rendered_pair
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import AmbiguityError, setting

@@ -2,16 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from turnmill.reading import names
-from turnmill.reading.messages.trl import is_trl
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import AmbiguityError, LeftOut, setting
-from turnmill.reading.values import as_key
+from turnmill.reading.values import Path, as_key
 
 if TYPE_CHECKING:
     from turnmill.reading.layouts.layout import Layout
@@ -189,3 +188,9 @@ def _record_rules(layout: "Layout", name: str, is_nested: bool) -> tuple[_Rule, 
 def _effect(name: str, text: str, rules: tuple[_Rule, ...]) -> Effect | None:
     fitting = (does for key, value, does in rules if re.fullmatch(key, name) and re.fullmatch(value, text))
     return next(fitting, None)
+
+
+def is_trl(context: Sequence[Path] | None, continuation: Path | None) -> bool:
+    """Whether a pair is named as in TRL's KTO data, which has a boolean `label` beside it."""
+    sides = [plain_name(path[-1]) for path in (*(context or ()), continuation) if path]
+    return sides == ["prompt", "completion"]

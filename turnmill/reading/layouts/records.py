@@ -10,11 +10,10 @@ from turnmill.reading.layouts.building import Conversation, Turn
 from turnmill.reading.layouts.flags import MASKING, effects_in, is_bad
 from turnmill.reading.layouts.layout import Extras, Layout
 from turnmill.reading.layouts.messages import refuse_attachment
-from turnmill.reading.layouts.pairs import read_pair, read_statement
 from turnmill.reading.layouts.rows import read_row, require_id_and_order
 from turnmill.reading.layouts.transcripts import read_transcript
 from turnmill.reading.layouts.trees import read_nested_tree
-from turnmill.reading.layouts.turns import read_turns
+from turnmill.reading.layouts.turns import read_pair, read_statement, read_turns
 from turnmill.reading.messages.content_parts import text_of
 from turnmill.reading.messages.tool_calls import tools_in
 from turnmill.reading.names import plain_name

@@ -1,6 +1,8 @@
 """Conversations that branch: messages that hold their replies, or rows that name their parent."""
 
+import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,10 +12,9 @@ from turnmill.reading.layouts.building import Conversation, Item, Turn
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.messages import has_content, turns_of
 from turnmill.reading.layouts.rows import require_utterance
-from turnmill.reading.messages.oasst import rank_of
 from turnmill.reading.problems import LeftOut, MismatchError, Reason, RecordError
 from turnmill.reading.shards import Shard
-from turnmill.reading.values import as_json, as_key, at, dotted, trimmed
+from turnmill.reading.values import as_json, as_key, at, dotted, path_to, trimmed
 
 # How tables spell "no parent".
 _NO_PARENT = ("0", "-1", "null", "none", "nan", "na")
@@ -129,8 +130,16 @@ def _branches(root: _Node, layout: Layout) -> Iterator[Conversation]:
     while waiting:
         node, depth = waiting.pop()
         path[depth:], node.is_followed = node.turns, True
-        replies = sorted(filter(_Node.is_usable, node.replies), key=lambda reply: rank_of(reply.message))
+        replies = sorted(filter(_Node.is_usable, node.replies), key=lambda reply: _rank_of(reply.message))
         followed = replies if layout.source.branches == "all" else replies[:1]
         waiting += [(reply, len(path)) for reply in reversed(followed)]
         if not followed:
             yield Conversation(list(path), family=family)
+
+
+def _rank_of(message: dict[str, Any]) -> float:
+    """OpenAssistant ranks the replies to one message from 0. A reply that nobody ranked comes last."""
+    with suppress(ValueError):
+        if not math.isnan(rank := float(as_key(at(message, path_to("rank", [message]))) or "nan")):
+            return rank
+    return math.inf
