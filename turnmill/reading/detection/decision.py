@@ -42,8 +42,9 @@ class Attempt(NamedTuple):
 
 
 class Decision:
-    """It starts as the source's stored one, and only ever grows, by the shapes that fit none of its layouts.
+    """The layouts by which a source is read, starting with those that were stored for it.
 
+    Workers use these as they are. `_detect_unfit` is the one fallback, for records that fit none of them.
     `in_files` is false for records that have no order. Those of a stream are each judged alone.
     """
 
@@ -86,10 +87,17 @@ class Decision:
         return self._likely[shape]
 
     def attempts(self, records: Sequence[Any], later: Iterable[Any] = ()) -> list[Attempt]:
-        """Raises FileError if the source has no layout yet, and none is found for most of the records."""
+        """What becomes of each record. Raises FileError if the source has no layout, and none is found."""
         if self.is_stream and len(records) > 1:
             return [self.attempts([record])[0] for record in records]
-        found, is_new = [*map(self.attempt, records)], not self.layouts
+        found = [*map(self.attempt, records)]
+        return found if all(each.is_fit for each in found) else self._detect_unfit(records, found, later)
+
+    def _detect_unfit(
+        self, records: Sequence[Any], found: list[Attempt], later: Iterable[Any]
+    ) -> list[Attempt]:
+        """Add a layout for each shape that fits none, and try its records again."""
+        is_new = not self.layouts
         refusals: dict[_Shape, tuple[int, FileError]] = {}
         for _ in range(_MOST_ATTEMPTS):
             shapes: dict[_Shape, list[int]] = defaultdict(list)
