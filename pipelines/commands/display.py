@@ -9,9 +9,8 @@ from rich.table import Table
 from turnmill.config import EpisodeSettings
 from turnmill.core.terminal import console, excerpt
 from turnmill.episodes.token_use import TokenSummary
-from turnmill.exposure.report.tokens import token_table
-from turnmill.exposure.report.warnings import Finding
-from turnmill.exposure.report.wording import counted, how_often, percentile_words, share
+from turnmill.exposure.report.findings import Finding
+from turnmill.exposure.report.wording import counted, how_often, percentile_words, share, token_table
 
 _COUNTS = 12
 

@@ -15,7 +15,7 @@ from turnmill.core.terminal import console, excerpt
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.token_use import TokenSummary
 from turnmill.exposure.api import Exposure
-from turnmill.exposure.report.warnings import wasted_tokens
+from turnmill.exposure.report.findings import wasted_tokens
 from turnmill.exposure.report.wording import counted, how_often, share
 from turnmill.exposure.turns import REASONS, Status
 from turnmill.exposure.view import Answer

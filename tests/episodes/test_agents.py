@@ -18,7 +18,7 @@ from turnmill.episodes import formats
 from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.chat import for_template
 from turnmill.episodes.columns import episode_table
-from turnmill.exposure.report.warnings import private_or_lost
+from turnmill.exposure.report.findings import private_or_lost
 from turnmill.training.export.writing import ExportFormat, export_dataset
 
 CHAT = {"format": "chat"}

@@ -21,7 +21,7 @@ from turnmill import Exposure, episode_table, open_dataset
 from turnmill.core.errors import UsageError
 from turnmill.dataset.folder import Store
 from turnmill.episodes.tokens.template import ChatTemplate
-from turnmill.exposure.report.warnings import private_or_lost
+from turnmill.exposure.report.findings import private_or_lost
 
 ALTERNATES = (
     "{% for m in messages %}{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}"

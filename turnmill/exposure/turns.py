@@ -1,34 +1,36 @@
-"""Describing single turns: where they are, what became of them, and which episode stands for a duplicate."""
+"""Describing single turns: where they are, what became of them, and what they gave way to.
+
+A duplicate gave way to an equal episode. A dropped conversation overlaps a protected item or an earlier one.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
+from itertools import chain, islice
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from turnmill.cleaning.turns import turn_texts
-from turnmill.core.arrays import Ints, is_among
+from turnmill.cleaning.words import WORD_COLUMNS
+from turnmill.core.arrays import Ints, is_among, values
 from turnmill.core.blocks import Role
+from turnmill.core.fingerprints import contents_of
 from turnmill.core.ledger import NO_LOSS_BY
-from turnmill.dataset.scan import Location, ScannedBlock, scan
-from turnmill.dedupe.filter import NOTE_SCHEMA
+from turnmill.dataset.catalog import Catalog
+from turnmill.dataset.folder import Store
+from turnmill.dataset.scan import Location, ScannedBlock, scan, scan_at
+from turnmill.dedupe.filter import NOTE_SCHEMA, usable
+from turnmill.dedupe.similarity import CONTENT_COLUMNS
 from turnmill.episodes.outcomes import DROP_REASONS, Outcome
-from turnmill.exposure.overlaps import overlaps_of
-from turnmill.exposure.view import TEXT_COLUMNS, Answer, BlockExposure, View, quoted
+from turnmill.exposure.view import QUOTED, TEXT_COLUMNS, Answer, BlockExposure, View, quoted
 
-PLACE = ("source", "conversation_id", "shard", "record", "split")
-DESCRIBED_COLUMNS = (
-    "id",
-    "source",
-    "shard",
-    "record",
-    "key",
-    "check",
-    "masked",
-    *TEXT_COLUMNS,
-    *NOTE_SCHEMA.names,
-)
+# The stored columns that say where a conversation is from, and their keys in an answer.
+_ORIGIN = {"source": "source", "id": "conversation_id", "shard": "shard", "record": "record"}
+PLACE = (*_ORIGIN.values(), "split")
+DESCRIBED_COLUMNS = (*_ORIGIN, "key", "check", "masked", *TEXT_COLUMNS, *NOTE_SCHEMA.names)
+_OVERLAP_COLUMNS = (*_ORIGIN, *NOTE_SCHEMA.names, *WORD_COLUMNS)
 
 _Fingerprint = tuple[int, int]
 
@@ -93,7 +95,7 @@ class Describer:
         times, is_retired = shown.as_continuation(), block.has_outcome(Outcome.RETIRED)
         columns = zip(
             indices.tolist(),
-            block.conversations.select(["source", "id", "shard", "record"]).take(owner).to_pylist(),
+            block.conversations.select([*_ORIGIN]).take(owner).to_pylist(),
             turn_texts(block.turns.take(indices)).to_pylist(),
             (STATUSES[code] for code in statuses(shown)[indices]),
             shown.as_context()[indices].tolist(),
@@ -173,3 +175,82 @@ def _why_no_loss(counts: Iterable[str]) -> str:
     """A turn does not keep who flagged it, so this names each that may have."""
     steps = (name.removeprefix(NO_LOSS_BY) for name in counts if name.startswith(NO_LOSS_BY))
     return f"{REASONS[Status.CONTEXT]}, given no loss by {' or '.join([*steps, 'its record'])}"
+
+
+class _Described(NamedTuple):
+    about: Answer
+    like: int | None
+    similarity: float
+    holds: Answer | None
+
+
+def overlaps_of(store: Store, catalog: Catalog, locations: Iterable[Location]) -> dict[Location, Answer]:
+    """Why each of these conversations was dropped, where it has a note.
+
+    An answer has the `dropped` conversation, and either the item that it `holds`, or the conversation that it
+    is `like` and their `similarity`. That one may be a near-duplicate too, so the `survivor` ends the chain.
+    """
+    answers: dict[Location, Answer] = {}
+    # The content to find next, and where the chain has got to.
+    sought: dict[Location, tuple[int, Location]] = {}
+    for dropped, each in _describe_conversations(store, catalog, locations).items():
+        if each.holds:
+            answers[dropped] = {"dropped": each.about, "holds": each.holds}
+        elif each.like is not None:
+            answers[dropped] = {"dropped": each.about, "similarity": round(each.similarity, 3)}
+            answers[dropped] |= {"like": None, "survivor": None}  # which stay so if it has been removed since
+            sought[dropped] = each.like, dropped
+    while sought:
+        found = _first_with(store, catalog, {content for content, _ in sought.values()})
+        described, waiting, sought = _describe_conversations(store, catalog, found.values()), sought, {}
+        for dropped, (content, latest) in waiting.items():
+            if content in found and found[content] < latest:
+                earlier = described[found[content]]
+                answers[dropped]["like"] = answers[dropped]["like"] or earlier.about
+                if earlier.like is None:
+                    answers[dropped]["survivor"] = earlier.about
+                else:
+                    sought[dropped] = earlier.like, found[content]
+    return answers
+
+
+def first_dropped(store: Store, catalog: Catalog, outcome: Outcome, count: int) -> list[Location]:
+    """The first few conversations that were dropped whole for this reason, before or after their commit."""
+    note = "holds" if outcome == Outcome.PROTECTED else "like"
+    outcomes = (outcome,) if outcome == Outcome.LEAK else (outcome, Outcome.RETIRED)
+
+    def dropped(each: ScannedBlock) -> list[Location]:
+        indices = np.flatnonzero(each.block.owns(*outcomes) & each.block.is_set(note))
+        return [(each.number, index) for index in indices[:count].tolist()]
+
+    found = scan(store, catalog, dropped, [note], only=lambda record: record.has_outcome(*outcomes))
+    return list(islice(chain.from_iterable(found), count))
+
+
+def _first_with(store: Store, catalog: Catalog, contents: set[int]) -> dict[int, Location]:
+    def equal(each: ScannedBlock) -> list[tuple[int, Location]]:
+        own = contents_of(each.block)
+        indices = np.flatnonzero(np.isin(own, np.array([*contents], np.uint64)) & usable(each.block))
+        return [(int(own[index]), (each.number, index)) for index in indices.tolist()]
+
+    found: dict[int, Location] = {}
+    for content, location in chain.from_iterable(scan(store, catalog, equal, CONTENT_COLUMNS)):
+        found.setdefault(content, location)
+        if len(found) == len(contents):
+            break
+    return found
+
+
+def _describe_conversations(
+    store: Store, catalog: Catalog, locations: Iterable[Location]
+) -> dict[Location, _Described]:
+    def describe(each: ScannedBlock, index: int) -> _Described:
+        block = each.block
+        (stored,) = block.conversations[index : index + 1].to_pylist()
+        turns = block.turns[block.offsets[index] : block.offsets[index + 1]]
+        said = turn_texts(turns.filter(values(turns["role"]) != Role.SYSTEM)[:QUOTED]).to_pylist()
+        about = {key: stored[name] for name, key in _ORIGIN.items()}
+        about |= {"split": each.record.split, "text": quoted("\n".join(said))}
+        return _Described(about, *map(stored.get, _Described._fields[1:]))
+
+    return scan_at(store, catalog, describe, _OVERLAP_COLUMNS, locations)

@@ -1,17 +1,176 @@
 """The few things in a dataset that deserve a decision, each with the setting that addresses it.
 
-The shares in this file only decide what is worth a mention. None of them is a safe limit.
+The report has them all. A run also prints those that call for another run: private data, lost data and wasted
+tokens. The shares in this file only decide what is worth a mention, and none of them is a safe limit.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
+from typing import NamedTuple
 
-from turnmill.core.ledger import Count
+from turnmill.config import EpisodeSettings
+from turnmill.core.ledger import REFUSED, TOO_LONG, Count
+from turnmill.dataset.catalog import Catalog, Measures
+from turnmill.dataset.folder import Store
+from turnmill.dataset.rejects import commonest_cause, stored_details
+from turnmill.episodes.token_use import TokenUse
 from turnmill.exposure.report.facts import Facts
-from turnmill.exposure.report.warnings import Finding, private_or_lost, wasted_tokens
-from turnmill.exposure.report.wording import counted, number, share
+from turnmill.exposure.report.wording import counted, number, private_data, share
 
 _MOST = 6
+
+
+class Finding(NamedTuple):
+    """One thing in a dataset that deserves a decision."""
+
+    headline: str
+    advice: str
+    setting: str
+    section: str  # the id of the part of the page that has the counts
+    quote: str | None = None  # users' text, which the page sets apart
+
+
+def private_or_lost(store: Store, catalog: Catalog, measures: Measures) -> Iterator[Finding]:
+    if measures.private:
+        yield Finding(
+            f"The model will train on {private_data(measures.private, measures.private_is_estimate)}",
+            "A model can repeat what it has read. Mask them, and run again with --rebuild.",
+            "steps: [mask]",
+            "private",
+        )
+    if measures.placeholders:
+        yield Finding(
+            f"The model will learn to write {counted(measures.placeholders, 'placeholder')} such as <EMAIL>",
+            "They are in replies or calls that get loss. Have mask write fake values, list the public ones "
+            "under allow, and run again with --overwrite.",
+            "mask: {style: fake, allow: [...]}",
+            "private",
+        )
+    counts = catalog.funnel()
+    if calls := counts[Count.CALLS_WITHOUT_TOOLS]:
+        yield Finding(
+            f"The model will train on {counted(calls, 'tool call')} with no tool definitions",
+            "It learns to call tools that its prompt never offered. Name a JSON file of the definitions, "
+            "and run again with --rebuild.",
+            "sources[].tools",
+            "funnel",
+        )
+    yield from _lost_records(counts)
+    yield from _lost_episodes(counts, store, catalog, measures)
+    yield from _lost_conversations(counts, catalog.settings)
+
+
+def wasted_tokens(use: TokenUse, settings: EpisodeSettings) -> Iterator[Finding]:
+    """What other settings would save, if that is more than a tenth of the tokens that a pass feeds."""
+    is_chat, section = settings.format == "chat", "tokens" if settings.tokenizer else "lengths"
+    if use.folded > 1.1 * use.unbroken and (is_chat or settings.pack):
+        cost = f"{use.folded / use.unbroken:,.1f} times the tokens"
+        if is_chat:
+            verb = "costs" if settings.pack else "with pack would cost"
+            yield Finding(
+                f"The chat template rewrites history, which {verb} {cost}",
+                "An episode folds into the next only where that one starts with its tokens. Name a template "
+                "that leaves earlier turns as they were, such as one of TRL's for training.",
+                "episodes.chat_template",
+                section,
+            )
+        else:
+            advice = "This tokenizer joins the end of a turn to its newline, so few episodes fold. Chats do."
+            yield Finding(f"Text format costs {cost}", advice, "episodes.format: chat", section)
+    elif is_chat and not settings.pack and use.fed > 1.1 * use.folded:
+        needs = [name for name in ("tokenizer", "max_tokens") if not getattr(settings, name)]
+        # Shortened windows slide here, and `pack` would make them jump.
+        about = "at least " if use.shortened else "about " if use.loss_unknown else ""
+        yield Finding(
+            f"Packing would save {about}{1 - use.folded / use.fed:.0%} of the tokens fed",
+            "Each episode is fed with its whole history again. Packed rows feed a conversation once, and "
+            "teach the same." + f" They need {' and '.join(needs)}." * bool(needs),
+            "episodes.pack: true",
+            section,
+        )
+
+
+def _lost_records(counts: Counter[str]) -> Iterator[Finding]:
+    if malformed := counts[Count.MALFORMED]:
+        yield Finding(
+            f"{number(malformed)} of {counted(counts[Count.RECORDS], 'record')} could not be read",
+            "Each is in rejects/ with its line and the reason. Mend the files, or name the fields to read.",
+            "sources[].fields",
+            "rejects",
+        )
+    if media := counts[Count.MEDIA]:
+        yield Finding(
+            f"{counted(media, 'record')} needed an image or audio",
+            "Each is in rejects/, since its text alone would teach the model to answer about what is not "
+            "there. To use one, put a description in the place of its media.",
+            "sources",
+            "rejects",
+        )
+    if late := counts[Count.LATE]:
+        yield Finding(
+            f"{counted(late, 'row')} came too late",
+            "Each sorts before a turn that was committed already, and is in rejects/. Building the dataset "
+            "again puts them in their places.",
+            "--rebuild",
+            "rejects",
+        )
+
+
+def _lost_episodes(
+    counts: Counter[str], store: Store, catalog: Catalog, measures: Measures
+) -> Iterator[Finding]:
+    if too_long := counts["too_long"]:
+        replies = counts["items"] - sum(
+            counts[each] for each in ("over_budget", "retired", "replaced", "erased")
+        )
+        most, kept = (replies // 100, "99%") if too_long > replies // 100 else (0, "all")
+        limit = measures.tokens and measures.tokens.limit_losing(most)
+        remedy = f"max_tokens: {limit} would keep {kept} of the replies." if limit else "Raise the limit."
+        yield Finding(
+            f"{counted(too_long, 'episode')} did not fit the length limit: {share(too_long, replies)} of the "
+            "replies",
+            f"{remedy} Each lost one is in rejects/ with its largest part, most often this one.",
+            "episodes.max_tokens" if catalog.settings.max_tokens else "episodes.max_context_turns",
+            "unseen",
+            commonest_cause(stored_details(store, catalog.rejects, TOO_LONG)) or None,
+        )
+    if unpaired := counts["unpaired"]:
+        yield Finding(
+            f"{counted(unpaired, 'episode')} got no loss, since a tool call or result in the context lacks "
+            "its other half",
+            "A model would learn to answer from what it never saw. Check that the logs have each call and "
+            "result under one id, and that no step removes either.",
+            "sources",
+            "funnel",
+        )
+    if refused := counts["refused"]:
+        yield Finding(
+            f"The chat template refused {counted(refused, 'episode')}",
+            "Each is in rejects/ with its cause, most often this one. Mend the roles, or the template.",
+            "episodes.chat_template",
+            "rejects",
+            commonest_cause(stored_details(store, catalog.rejects, REFUSED)) or None,
+        )
+
+
+def _lost_conversations(counts: Counter[str], settings: EpisodeSettings) -> Iterator[Finding]:
+    if (short := counts[Count.SHORT]) > 0.05 * counts[Count.CONVERSATIONS]:
+        yield Finding(
+            f"{share(short, counts[Count.CONVERSATIONS])} of conversations are too short to use",
+            f"They have fewer than {counted(settings.min_turns, 'turn')} after merging. "
+            "If that is a surprise, check the speakers with turnmill preview.",
+            "episodes.min_turns",
+            "funnel",
+        )
+    if (unused := counts[Count.NO_TARGET]) > 0.05 * counts[Count.CONVERSATIONS]:
+        yield Finding(
+            f"{share(unused, counts[Count.CONVERSATIONS])} of conversations have no turn to train on",
+            "Every turn of theirs is context only. If that is a surprise, check the roles and labels with "
+            "turnmill preview.",
+            "sources[].roles",
+            "funnel",
+        )
 
 
 def findings(facts: Facts) -> list[Finding]:

@@ -25,14 +25,14 @@ from turnmill.dataset.folder import Draft
 from turnmill.dataset.funnel import funnel_sums
 from turnmill.episodes.outcomes import DROP_REASONS, Outcome
 from turnmill.episodes.token_use import percentiles
-from turnmill.exposure.overlaps import first_dropped, overlaps_of
 from turnmill.exposure.report import wording
 from turnmill.exposure.report.facts import Facts
 from turnmill.exposure.report.findings import findings
-from turnmill.exposure.report.tokens import token_table
+from turnmill.exposure.report.wording import token_table
 from turnmill.exposure.sample import TextSample
 from turnmill.exposure.statistics import AMOUNTS, FIELD_VALUES, MOST_TURNS, Statistics
 from turnmill.exposure.texts import HeavyHitters
+from turnmill.exposure.turns import first_dropped, overlaps_of
 from turnmill.planning import Plan
 
 _SOURCES = 30
