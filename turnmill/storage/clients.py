@@ -269,4 +269,7 @@ class _ArrowReader:
     def put(self, path: str, *_: Any, **__: Any) -> NoReturn:
         raise _missing_extra(path)
 
-    upload = abort_uploads = delete = put
+    def abort_uploads(self, folder: str, names: Collection[str]) -> NoReturn:
+        raise _missing_extra(folder)
+
+    upload = delete = put
