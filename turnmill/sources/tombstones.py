@@ -1,6 +1,5 @@
 """Keeping out of a commit what `turnmill remove` has taken out of its dataset."""
 
-import csv
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -21,6 +20,7 @@ from turnmill.core.ledger import Count, Ledger, Reject
 from turnmill.core.limits import REJECT_CHARACTERS
 from turnmill.core.marks import (
     conversation_marks,
+    field_mark,
     field_marks,
     id_field_marks,
     id_marks,
@@ -116,8 +116,7 @@ class Tombstones(NamedTuple):
     def _may_have_value(self, reject: Reject, name: str, is_expected: bool) -> bool:
         """A record that is broken or cut before the field does not show whose it is."""
         shown = field_values(reject.record, name)
-        cells = pa.table({FIELD_PREFIX + name: pa.array(shown or _cells(reject.record), pa.string())})
-        if is_marked(field_marks(cells, name), self.marks).any():
+        if is_marked(np.array([field_mark(name, each) for each in shown], np.uint64), self.marks).any():
             return True
         is_cut = len(reject.record) >= REJECT_CHARACTERS or reject.reason in _BROKEN
         return is_expected and is_cut and not shown
@@ -147,12 +146,6 @@ def field_values(record: str, name: str) -> list[str]:
         with suppress(msgspec.DecodeError):
             found.append(msgspec.json.decode(value) if value.startswith('"') else value)
     return found
-
-
-def _cells(record: str) -> list[str]:
-    """The values in a quoted line of a table, whichever delimiter it has."""
-    text = record.splitlines()
-    return [cell for sign in ",;\t|" for line in csv.reader(text, delimiter=sign) for cell in line]
 
 
 def _with_blank_rejects(block: Read, must_go: Callable[[Reject], bool]) -> Read:
