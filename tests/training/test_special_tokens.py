@@ -133,3 +133,23 @@ def test_a_template_gets_arguments_in_the_form_that_it_wants(tmp_path, words, sh
     [row] = packed_rows(block)
     said = load_encoder(block.settings).tokenizer.decode([each for each in row["labels"] if each >= 0])
     assert said == f"book {arguments}<|end|>\n"
+
+
+def test_text_format_needs_no_template_that_can_be_chosen(words):
+    from transformers import AutoTokenizer
+
+    loaded = AutoTokenizer.from_pretrained(words)
+    loaded.chat_template = {"rag": TEMPLATE, "tool_use": TEMPLATE}
+    assert Encoder(loaded).example({"context": None, "continuation": "<|end|>"})["input_ids"].count(2) == 1
+
+
+@pytest.mark.parametrize("result", ["", "  indented\n", "\n<|end|> "])
+def test_a_template_that_trims_gives_the_same_tokens_with_the_shortcuts(tmp_path, words, result):
+    run = {"messages": [*plain_chat("Go", "On it")["messages"], {"role": "tool", "content": result}]}
+    run["messages"] += plain_chat("And?", "Done")["messages"]
+    shard = write_records(tmp_path / "in.jsonl", [run, agent_run(result or "a")])
+    settings = {"format": "chat", "tokenizer": words, "max_tokens": 999, "pack": True}
+    settings |= {"chat_template": TEMPLATE.replace("m.content", "m.content | trim")}
+    [quick], [plain] = (accumulated_blocks(shard, **settings, fast_tokens=each) for each in (True, False))
+    assert packed_rows(quick)
+    assert quick.turns == plain.turns

@@ -87,7 +87,7 @@ class ChatTemplate:
             named = tokenizer.chat_control_tokens
             tokens.update([each for each in added if each in str(self.source)] if named is None else named)
         # DeepSeek's tokenizers do not call the markers of their turns special.
-        with suppress(Refused):
+        with suppress(Refused, ValueError):  # text format needs no template that works
             prompt = self.apply([{"role": "user", "content": _MARK}], None, prompts=True)
             before, _, after = map(str.strip, prompt.partition(_MARK))
             tokens.update(each for each in added if before.endswith(each) or after.startswith(each))
