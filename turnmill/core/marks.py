@@ -21,22 +21,24 @@ _SAID = ("text", "reasoning", "calls")
 Block = TypeVar("Block", bound=Conversations)
 
 
-class Marks(NamedTuple):
+class ConversationMarks(NamedTuple):
     """Hashes of all that is said in each conversation. Merging its turns does not change them."""
 
     with_id: Hashes
     text: Hashes
 
 
-def conversation_marks(block: Conversations) -> Marks:
+def conversation_marks(block: Conversations) -> ConversationMarks:
     heads = block.conversations
     noted = [heads[name] if name in heads.column_names else None for name in (MARK, TEXT_MARK)]
     if all(each is not None and not each.null_count for each in noted):
-        return Marks(*map(values, noted))
+        return ConversationMarks(*map(values, noted))
     said = [text_digests(_joined(whole(block.turns[name]), block)) for name in _SAID]
     computed = combine(value_digests(heads, "id"), *said), combine(*said)
     pairs = zip(noted, computed, strict=True)
-    return Marks(*(own if each is None else values(pc.coalesce(each, pa.array(own))) for each, own in pairs))
+    return ConversationMarks(
+        *(own if each is None else values(pc.coalesce(each, pa.array(own))) for each, own in pairs)
+    )
 
 
 def with_marks(block: Block) -> Block:
