@@ -2,8 +2,8 @@
 
 import apache_beam as beam
 
-from turnmill.commit.job import Job
 from turnmill.commit.plans import Resume
+from turnmill.commit.transaction import Transaction
 from turnmill.transforms import (
     AccumulateEpisodes,
     ApplySteps,
@@ -16,7 +16,7 @@ from turnmill.transforms import (
 )
 
 
-def add_to_dataset(pipeline: beam.Pipeline, dataset: Job, resume: Resume, plan: bool = True) -> None:
+def add_to_dataset(pipeline: beam.Pipeline, dataset: Transaction, resume: Resume, plan: bool = True) -> None:
     """All in one commit. With `plan=False`, the manifests and the report wait for a later one."""
     config = dataset.config
     written = (

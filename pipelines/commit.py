@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from itertools import count
 from typing import NamedTuple
 
-from turnmill.commit.job import Job, configured
-from turnmill.commit.launch import PendingCommit, abandon, list_input, locked
+from turnmill.commit.draft import configured
 from turnmill.commit.plans import NO_RESUME, Resume, require_resumable, with_plan
 from turnmill.commit.screening import is_screened, require_no_looser
+from turnmill.commit.transaction import Transaction, list_input, locked
 from turnmill.config import Config
 from turnmill.core.errors import ShardChanged, ShardError, TurnmillError, UsageError
 from turnmill.dataset.catalog import Catalog, ShardRecord
@@ -52,17 +52,17 @@ def commit(
     if resume.from_plan and resume.from_step is None:
         raise UsageError("--plan names the plan that --from-step continues. Give the step too.")
     if runner.is_dry_run:
-        job = Job(Store(config.output, Files()), config)
-        runner.run(lambda pipeline: add_to_dataset(pipeline, job, resume))
+        transaction = Transaction(Store(config.output, Files()), config)
+        runner.run(lambda pipeline: add_to_dataset(pipeline, transaction, resume))
         return RunResult(None, None, [])
     listing = list_input(config, Files())
     with writing(config, runner) as writer:
         for attempt in count():
             try:
-                pending = PendingCommit.of(
+                transaction = Transaction.open(
                     writer.store, writer.config, listing, overwrite=overwrite, rebuild=rebuild
                 )
-                after = writer.commit(pending, resume)
+                after = writer.commit(transaction, resume)
                 break
             except ShardError as error:
                 # A listing that was made during a rotation can make a log look edited, or cut short.
@@ -70,9 +70,9 @@ def commit(
                 if attempt >= (_RETRIES if isinstance(error, ShardChanged) else listing != listed):
                     raise
         records = all_shards(writer.store, after)
-    changed = {each.shard.path for each in pending.changes.changed}
+    changed = {each.shard.path for each in transaction.changes.changed}
     copies = [record.path for record in records if record.is_copy and record.path in changed]
-    return RunResult(pending.before, after, gone_shards(listing, records), copies)
+    return RunResult(transaction.before, after, gone_shards(listing, records), copies)
 
 
 @contextmanager
@@ -88,27 +88,30 @@ def writing(config: Config, runner: Runner) -> Iterator["Writer"]:
 
 
 class Writer(NamedTuple):
+    """A command that holds an output's lock, and runs the pipeline of one transaction after another."""
+
     store: Store
     config: Config
     runner: Runner
 
-    def commit(self, pending: PendingCommit, resume: Resume, plan: bool = True) -> Catalog | None:
+    def commit(self, transaction: Transaction, resume: Resume, plan: bool = True) -> Catalog | None:
         """The dataset afterwards, unless the job goes on elsewhere. With `plan=False`, the plan waits."""
-        self.check(base := pending.base, resume)
+        base = transaction.base if transaction.base.commit else None
+        self.check(base, resume)
         # A template must write a job file even with nothing to do.
-        is_idle = not (pending.has_news or self.runner.is_template)
+        is_idle = not (transaction.has_news or self.runner.is_template)
         if base and is_idle and (not plan or self._is_planned(base, resume)):
-            pending.skip()
+            transaction.close()
             return base
-        job = pending.start()
+        transaction.begin()
         try:
-            self.runner.run(lambda pipeline: add_to_dataset(pipeline, job, resume, plan))
+            self.runner.run(lambda pipeline: add_to_dataset(pipeline, transaction, resume, plan))
         except LostContact:
             raise
         except BaseException as error:
             # After Ctrl-C, a job on another runner goes on and needs its files.
             if self.runner.is_embedded or isinstance(error, TurnmillError):
-                abandon(job)
+                transaction.abandon()
             raise
         return None if self.runner.is_detached else self.store.catalog()
 

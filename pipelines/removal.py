@@ -1,22 +1,19 @@
 """The commit of `turnmill remove`."""
 
-import uuid
 from collections.abc import Callable
 from contextlib import suppress
 
 import apache_beam as beam
 
-from turnmill.commit.launch import locked
 from turnmill.commit.plans import Resume, require_resumable
-from turnmill.commit.publish import fence, inventory, roll_back, sweep
-from turnmill.commit.recovery import recover, without_lost
 from turnmill.commit.removal.erasure import recorded_rules, without_selected
 from turnmill.commit.removal.rejects import count_rejects
 from turnmill.commit.removal.selection import Selection, Selector, as_recorded, select
+from turnmill.commit.transaction import Transaction, locked
 from turnmill.config import Config
 from turnmill.core.errors import TurnmillError
 from turnmill.dataset.catalog import Catalog
-from turnmill.dataset.folder import JOB, Draft, Store, checksum
+from turnmill.dataset.folder import Draft, Store
 from turnmill.episodes.outcomes import WANTED
 from turnmill.pipelines.runners import choose_runner
 from turnmill.storage.files import Files
@@ -35,33 +32,29 @@ def remove(output: str, selector: Selector, confirm: Confirm, from_step: int | N
     runner = choose_runner(Config.parse({"sources": [{"path": output}], "output": output}), [])
     Store(output, Files()).catalog()  # before the folder is claimed
     with locked(output, Files()) as store:
-        stored = recover(store)
-        assert stored
-        catalog = without_lost(store, store.decode(stored), inventory(store))
+        transaction = Transaction.open(store)
+        catalog = transaction.base
         selector = as_recorded(selector, store, catalog)
         selection, rejects = select(store, catalog, selector), count_rejects(store, catalog, selector)
         if not (selection.conversations or selection.rows or rejects):
             if catalog.removals:  # an earlier one may have been killed just after its commit
-                fence(store, stored)
-                _clear_leftovers(store)
+                _clear_leftovers(transaction)
             raise TurnmillError(f"Nothing in {output} matches, so nothing was removed.")
         require_resumable(catalog, catalog.batches, Resume(from_step), output)
         if not confirm(store, catalog, selection, rejects):
             return None
-        spec = uuid.uuid4().hex.encode()
-        store.files.write(store.path(JOB), spec)  # from here on, no earlier job can commit
+        transaction.begin()
         try:
-            draft = Draft(store, catalog, checksum(stored), checksum(spec), stands_in=from_step is None)
+            draft = transaction.draft()._replace(is_automatic_replan=from_step is None)
             draft = without_selected(draft, selection)
             _require_some_left(draft)
             clear_cache(cache_folder(None), output)  # now too, since a kill after the commit would leave it
             runner.run(lambda pipeline: _finish(pipeline, draft, from_step))
         except BaseException:
             with suppress(OSError, TurnmillError):
-                store.files.delete([store.path(JOB)])
-                _clear_leftovers(store)
+                _clear_leftovers(transaction)
             raise
-        _clear_leftovers(store)
+        _clear_leftovers(transaction)
         return store.catalog()
 
 
@@ -97,9 +90,7 @@ def _exposure(catalog: Catalog, files: Files) -> dict[str, object]:
     return settings
 
 
-def _clear_leftovers(store: Store) -> None:
+def _clear_leftovers(transaction: Transaction) -> None:
     """What no commit lists may hold the text too: older files, and the work of killed runs."""
-    found, catalog = inventory(store), store.catalog()
-    roll_back(store, catalog, found)
-    sweep(store, catalog, found)
-    clear_cache(cache_folder(None), store.root)
+    transaction.close()
+    clear_cache(cache_folder(None), transaction.store.root)

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
-from turnmill.commit.launch import PendingCommit
 from turnmill.commit.plans import Resume
 from turnmill.commit.publish import inventory, sweep
+from turnmill.commit.transaction import Transaction
 from turnmill.config import Source
 from turnmill.core.errors import ShardChanged, ShardError, TurnmillError, UsageError, disk_error
 from turnmill.dataset.blocks import RememberedTables
@@ -163,8 +163,8 @@ class Watcher:
         before, (store, config, _) = self._catalog, self._writer
         listing, followed = self._arrivals.listing(ready), self._arrivals.followed(ready)
         with self._tables.for_commit():
-            pending = PendingCommit.of(store, config, listing, followed=followed)
-            after = self._writer.commit(pending, Resume(self.from_step if plan else None), plan)
+            transaction = Transaction.open(store, config, listing, followed=followed)
+            after = self._writer.commit(transaction, Resume(self.from_step if plan else None), plan)
         assert after
         records = all_shards(store, after)
         for record in rotated_away(self._records, records):

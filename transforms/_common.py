@@ -13,6 +13,7 @@ from typing import Any, SupportsInt
 
 import apache_beam as beam
 from apache_beam.metrics import Metrics
+from apache_beam.pipeline import PipelineVisitor
 
 from turnmill.core.errors import TurnmillError, UsageError, disk_error, pack_error
 from turnmill.transforms._beam_internals import Stateless
@@ -39,25 +40,42 @@ def record_metrics(counts: Mapping[str, SupportsInt]) -> None:
             Metrics.counter(METRICS_NAMESPACE, str(name)).inc(int(amount))
 
 
-class _Call(Stateless, beam.DoFn):
-    """Calls a plain function, and marks its errors so that the launcher can find their message."""
+class PlainErrors:
+    """A mixin for DoFns whose errors are plain messages, or end in a token where `PackErrors` asks for it."""
+
+    packs_errors = False
+
+    def outputs_of(
+        self, function: Callable[..., Iterable[Any]], /, *args: Any, **kwargs: Any
+    ) -> Iterator[Any]:
+        try:
+            yield from function(*args, **kwargs)
+        except (TurnmillError, OSError) as error:
+            known = error if isinstance(error, TurnmillError) else disk_error(error)
+            raise RuntimeError(
+                f"{known} ({pack_error(known)})" if self.packs_errors else str(known)
+            ) from error
+
+
+class _Call(Stateless, PlainErrors, beam.DoFn):
+    """Calls a plain function."""
 
     def __init__(self, function: Callable[..., Iterable[Any]]) -> None:
         self._function = function
 
     def process(self, element, *args, **kwargs):  # type: ignore[no-untyped-def]
-        return _marking_errors(self._function, element, *args, **kwargs)
+        return self.outputs_of(self._function, element, *args, **kwargs)
 
     def infer_output_type(self, input_type: Any) -> Any:
         return beam.typehints.Any  # Beam would come to the same by tracing the bytecode
 
 
-def _marking_errors(function: Callable[..., Iterable[Any]], /, *args: Any, **kwargs: Any) -> Iterator[Any]:
-    try:
-        yield from function(*args, **kwargs)
-    except (TurnmillError, OSError) as error:
-        known = error if isinstance(error, TurnmillError) else disk_error(error)
-        raise RuntimeError(f"{known} ({pack_error(known)})") from error
+class PackErrors(PipelineVisitor):
+    """For a command's pipeline, whose launcher raises a worker's error again with `unpack_error`."""
+
+    def visit_transform(self, node: Any) -> None:
+        if isinstance(step := getattr(node.transform, "fn", None), PlainErrors):
+            step.packs_errors = True
 
 
 def flat_map(function: Callable[..., Iterable[Any]], *args: Any, **kwargs: Any) -> beam.ParDo:
@@ -70,7 +88,7 @@ def map_each(function: Callable[..., Any], *args: Any, **kwargs: Any) -> beam.Pa
     return flat_map(partial(_once, function), *args, **kwargs)
 
 
-def in_one_window(elements: beam.PCollection) -> beam.PCollection:
+def in_one_window(elements: beam.PCollection, label: str = "One window") -> beam.PCollection:
     """The elements in the global window, since a dataset is made of all of them."""
     if not elements.is_bounded:
         raise UsageError(
@@ -79,7 +97,7 @@ def in_one_window(elements: beam.PCollection) -> beam.PCollection:
         )
     if elements.windowing.is_default():
         return elements
-    return elements | "One window" >> beam.WindowInto(beam.window.GlobalWindows())
+    return elements | label >> beam.WindowInto(beam.window.GlobalWindows())
 
 
 class FanOut(beam.PTransform):

@@ -20,13 +20,12 @@ from apache_beam.typehints.typehints import normalize
 from turnmill.core import tuning
 from turnmill.core.arrays import Records
 from turnmill.core.blocks import Block, stacked
-from turnmill.core.errors import disk_error, pack_error
 from turnmill.core.partitions import RELAY_LEVELS, Parcel, Relay, route
 from turnmill.dataset.folder import STAGING, Store
 from turnmill.dataset.tables import decode_tables, encode_tables
 from turnmill.storage.files import is_remote, join
 from turnmill.transforms._beam_internals import Stateless
-from turnmill.transforms._common import flat_map
+from turnmill.transforms._common import PlainErrors, flat_map
 
 # A channel, the name of an input, where the piece goes next, and its content.
 _Piece = tuple[str, str, int | Relay, Any]
@@ -129,9 +128,7 @@ class _Spill:
             self._file.write(data)
             self._file.flush()
         except OSError as error:
-            raise RuntimeError(
-                pack_error(disk_error(OSError(error.errno, error.strerror, self._folder)))
-            ) from error
+            raise OSError(error.errno, error.strerror, self._folder) from error
         return _Spilled(self._file.name, start, len(data))
 
     def close(self) -> None:
@@ -140,7 +137,7 @@ class _Spill:
             self._file = None
 
 
-class _Send(Stateless, beam.DoFn):
+class _Send(Stateless, PlainErrors, beam.DoFn):
     def __init__(self, name: str, folder: str | None) -> None:
         self._name, self._spill, self._is_local = name, _Spill(folder), folder is not None
 
@@ -150,7 +147,7 @@ class _Send(Stateless, beam.DoFn):
         else:
             destination, value = element
             pieces = [("", self._name, destination, value)]
-        return map(_keyed_by_remainder if self._is_local else _keyed, pieces)
+        return self.outputs_of(map, _keyed_by_remainder if self._is_local else _keyed, pieces)
 
     def finish_bundle(self) -> None:
         self._spill.close()

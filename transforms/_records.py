@@ -1,42 +1,39 @@
 """From users' own records to blocks."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
 import apache_beam as beam
-import xxhash
+from apache_beam.pvalue import AsDict, AsSingleton, TaggedOutput
 from apache_beam.utils.windowed_value import WindowedValue
 
 from turnmill.cleaning.steps import apply_on_read
+from turnmill.commit.transaction import Transaction
 from turnmill.config import Source
-from turnmill.config.steps import StepRecord
-from turnmill.core import tuning
 from turnmill.core.blocks import Block, Conversations, Rows
 from turnmill.core.errors import UsageError
+from turnmill.dataset.recipe import OWN_RECORDS
 from turnmill.reading import read_records
-from turnmill.reading.deciding import decided_by_records
 from turnmill.reading.detection.decision import SAMPLE_RECORDS
+from turnmill.sources.part_reader import PartReader
 from turnmill.sources.parts import placed
+from turnmill.sources.records import RECORDS, Hashed, RecordParts, SeenRange, hashed
+from turnmill.storage.files import Files
 from turnmill.transforms._common import flat_map, in_one_window, map_each, record_metrics
-from turnmill.transforms._exchange import Exchange
-from turnmill.transforms._gather import OrderRows, assemble, rows_apart
+from turnmill.transforms._gather import OrderRows, rows_apart
+from turnmill.transforms._shards import MakeBlocks, MeetEarlierRows, staged_rows
 
-RECORDS = "records"  # the name of their source, and of their shard
 _RECORDS_AT_ONCE = 2000
-# Whatever was done to the records before is out of sight, so no config can repeat it.
-_UPSTREAM = (StepRecord("a pipeline's own records", ""),)
 
-Hashed = tuple[int, int, Any]  # a record's hash, its size, and itself
+# A part's number and its records. None stands among them so that a part with no record is read too.
+_Part = tuple[int, Iterable[Hashed | None]]
 
 
 class ReadRecords(beam.PTransform):
-    """In: records. Out: `Conversations` blocks; of unbounded records, one for each bundle and window.
-
-    A PCollection has no order, so bounded records are read in the order of their hashes, on any runner.
-    """
+    """In: records. Out: `Conversations` blocks; of unbounded records, one for each bundle and window."""
 
     def __init__(self, source: Source) -> None:
         super().__init__()
@@ -47,35 +44,58 @@ class ReadRecords(beam.PTransform):
         if not records.is_bounded:
             read = flat_map(_read_whole_conversations, source).with_output_types(Conversations)
             return records | "Batch" >> beam.ParDo(BatchInWindows()) | "Read" >> read
-        hashed = in_one_window(records) | "Hash" >> map_each(_hashed)
-        weight = beam.pvalue.AsSingleton(
-            hashed | "Size" >> map_each(itemgetter(1)) | "Weigh" >> beam.CombineGlobally(sum)
-        )
-        decided = beam.pvalue.AsSingleton(
-            hashed
-            | "First records" >> beam.combiners.Top.Of(SAMPLE_RECORDS, key=itemgetter(0), reverse=True)
-            | "Decide" >> map_each(_decided, source)
-        )
-        blocks = (
-            hashed
-            | "Choose part" >> map_each(_keyed_by_part, weight).with_output_types(tuple[int, Any])
-            | "By part" >> beam.GroupByKey()
-            | "Read"
-            >> flat_map(_read_in_order, decided, weight)
-            .with_output_types(Block)
-            .with_outputs("rows", main="whole")
-        )
+        reader = PartReader(sources, {source.name: source.wanted}, (), Files())
+        parts, *about = _in_parts(records, RecordParts(reader, source.name, RECORDS))
+        read = flat_map(_read_part, *about).with_output_types(Block).with_outputs("rows", main="whole")
+        blocks = parts | "Read" >> read
         blocks.rows.element_type, blocks.whole.element_type = Block, Conversations
-        gathered = (
-            {"rows": blocks.rows | OrderRows(sources, commit=1, store=None)}
-            | "By block" >> Exchange(None)
-            | "Assemble" >> map_each(assemble, sources).with_output_types(Conversations)
-        )
+        gathered = {"rows": blocks.rows | OrderRows(sources, commit=1, store=None)} | MakeBlocks(reader, None)
         return (
             (blocks.whole, gathered)
             | beam.Flatten()
             | "Note records" >> map_each(_noted).with_output_types(Conversations)
         )
+
+
+class ReadNewRecords(beam.PTransform):
+    """In: records. Out: the `blocks` of those that are new to a dataset, and what else the draft needs."""
+
+    def __init__(self, transaction: Transaction, source: Source) -> None:
+        super().__init__()
+        self._transaction, self._source = transaction, source
+
+    def expand(self, records: beam.PCollection) -> dict[str, beam.PCollection]:
+        transaction, name = self._transaction, self._source.name
+        reader, record = transaction.reader, transaction.base.sources.get(name)
+        known = {name: self._source.with_decision(transaction.stored_readings(self._source) or ())}
+        shard, seen = f"{RECORDS}-{transaction.commit}", record.seen if record else ()
+        parts, *about = _in_parts(records, RecordParts(reader._replace(sources=known), name, shard, seen))
+        read = flat_map(_read_new_part, *about, transaction).with_outputs("receipts", "seen", main="whole")
+        first = parts | "Read" >> read
+        first.whole.element_type = Conversations
+        start = records.pipeline | "Start" >> beam.Create([transaction])
+        rows = (start, first.receipts) | MeetEarlierRows(transaction)
+        blocks = (first.whole, {"rows": rows} | MakeBlocks(reader, transaction.store)) | beam.Flatten()
+        return {"blocks": blocks, "receipts": first.receipts, "seen": first.seen}
+
+
+def _in_parts(
+    records: beam.PCollection, unplanned: RecordParts
+) -> tuple[beam.PCollection, AsSingleton, AsDict]:
+    """The records of each part; the `RecordParts` that their size and their first ones give; parts' sizes."""
+    with_hashes = in_one_window(records) | "Hash" >> map_each(hashed)
+    weight = with_hashes | "Size" >> map_each(itemgetter(1)) | "Weigh" >> beam.CombineGlobally(sum)
+    plan = (
+        with_hashes
+        | "First records" >> beam.combiners.Top.Of(SAMPLE_RECORDS, key=itemgetter(0), reverse=True)
+        | "Decide" >> map_each(unplanned.planned_by, AsSingleton(weight))
+    )
+    keyed = with_hashes | "Choose part" >> map_each(_in_part, AsSingleton(plan)).with_output_types(
+        tuple[int, Any]
+    )
+    every_part = plan | "List parts" >> flat_map(_each_part).with_output_types(tuple[int, Any])
+    parts = (keyed, every_part) | "With every part" >> beam.Flatten() | "By part" >> beam.GroupByKey()
+    return parts, AsSingleton(plan), AsDict(keyed | "Count" >> beam.combiners.Count.PerKey())
 
 
 class BatchInWindows(beam.DoFn):
@@ -97,39 +117,44 @@ class BatchInWindows(beam.DoFn):
         return WindowedValue(records, max(timestamps), [window])
 
 
-def _hashed(record: Any) -> Hashed:
-    text = ascii(record).encode()
-    return xxhash.xxh3_64_intdigest(text) >> 1, len(text), record
+def _in_part(record: Hashed, plan: RecordParts) -> tuple[int, Hashed]:
+    return plan.part_of(record[0]), record
 
 
-def _decided(first: list[Hashed], source: Source) -> Source:
-    return decided_by_records(source, [record for _, _, record in first], RECORDS)
+def _each_part(plan: RecordParts) -> Iterator[tuple[int, None]]:
+    return ((number, None) for number in range(plan.parts))
 
 
-def _keyed_by_part(hashed: Hashed, weight: int) -> tuple[int, Any]:
-    return hashed[0] * (weight // tuning.PART_BYTES + 1) >> 63, hashed
-
-
-def _read_in_order(part: tuple[int, Iterable[Hashed]], source: Source, weight: int) -> Iterator[Any]:
-    number, hashed = part
-    records = [record for _, _, record in sorted(hashed, key=itemgetter(0))]
-    return rows_apart(_read(records, source, number), {source.name: source}, weight)
-
-
-def _read(records: Sequence[Any], source: Source, part: int = 0) -> Iterator[Conversations | Rows]:
-    for block in placed(read_records(records, source, source.wanted, RECORDS), source, part):
+def _read_part(part: _Part, plan: RecordParts, sizes: Mapping[int, int]) -> Iterator[Any]:
+    for block in plan.read(part[0], filter(None, part[1]), sizes):
+        assert not isinstance(block, SeenRange)
         record_metrics(block.ledger.counts)
-        yield apply_on_read(block, source.steps)
+        yield from rows_apart([block], plan.reader.sources, plan.weight)
+
+
+def _read_new_part(
+    part: _Part, plan: RecordParts, sizes: Mapping[int, int], transaction: Transaction
+) -> Iterator[Any]:
+    for each in plan.read(part[0], filter(None, part[1]), sizes, transaction.store):
+        if isinstance(each, SeenRange):
+            record_metrics({"read_before": sizes.get(each.number, 0) - each.new_records})
+            yield TaggedOutput("seen", each)
+        elif isinstance(each, Rows):
+            yield staged_rows(each, transaction)
+        else:
+            record_metrics(each.ledger.counts)
+            yield each
 
 
 def _noted(block: Conversations) -> Conversations:
-    return replace(block, steps=_UPSTREAM)
+    return replace(block, steps=(OWN_RECORDS,))
 
 
 def _read_whole_conversations(records: tuple[Any, ...], source: Source) -> Iterator[Conversations]:
-    for block in _read(records, source):
+    for block in placed(read_records(records, source, source.wanted, RECORDS), source, 0):
         if isinstance(block, Rows):
             raise UsageError(
                 "These records are single utterances. In a stream, apply AssembleConversations first."
             )
-        yield block
+        record_metrics(block.ledger.counts)
+        yield apply_on_read(block, source.steps)

@@ -15,8 +15,9 @@ import apache_beam as beam
 from apache_beam.pvalue import AsList, AsSingleton, TaggedOutput
 
 from turnmill.commit.earlier_rows import load_earlier_rows, plan_row_loads
-from turnmill.commit.job import Job
+from turnmill.commit.new_shards import NewShards
 from turnmill.commit.staging import finished_receipts, stage_rows
+from turnmill.commit.transaction import Transaction
 from turnmill.config import Source
 from turnmill.core.blocks import Block, Conversations, Rows
 from turnmill.dataset.folder import Store
@@ -30,30 +31,43 @@ from turnmill.transforms._gather import OrderRows, assemble, rows_apart
 
 
 class ReadNewShards(beam.PTransform):
-    """Out: the new blocks, and an empty one for each source that hands over all that is staged already."""
+    """Out: the new `blocks`, the `plan` that they were read by, and the `receipts` of all that is staged."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, transaction: Transaction) -> None:
         super().__init__()
-        self._job = job
+        self._transaction = transaction
 
-    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        job, reader = self._job, self._job.reader
-        start = begin | beam.Create([job])
-        plan = start | _PlanParts(reader)
+    def expand(self, begin: beam.pvalue.PBegin) -> dict[str, beam.PCollection]:
+        transaction, reader = self._transaction, self._transaction.reader
+        start = begin | beam.Create([transaction])
+        plan = start | "Shards" >> map_each(NewShards) | _PlanParts(reader)
         first = (
             plan
             | FanOut("Reading rows", attrgetter("parts"))
-            | "Stage rows" >> flat_map(_stage_rows, reader, job).with_outputs("receipts", main="parts")
+            | "Stage rows"
+            >> flat_map(_stage_rows, reader, transaction).with_outputs("receipts", main="parts")
         )
-        rows = (
+        rows = (start, first.receipts) | MeetEarlierRows(transaction)
+        tasks = start | "List parts" >> flat_map(partial(numbered, _in_order), AsList(first.parts))
+        blocks = {"tasks": tasks, "rows": rows} | MakeBlocks(reader, transaction.store)
+        return {"blocks": blocks, "plan": plan, "receipts": first.receipts}
+
+
+class MeetEarlierRows(beam.PTransform):
+    """In: the transaction, and the receipts of its ordered rows. Out: as from `OrderRows`."""
+
+    def __init__(self, transaction: Transaction) -> None:
+        super().__init__()
+        self._transaction = transaction
+
+    def expand(self, inputs: Any) -> beam.PCollection:
+        (start, receipts), transaction = inputs, self._transaction
+        return (
             start
-            | FanOut("Gathering rows", plan_row_loads, AsList(first.receipts))
+            | FanOut("Gathering rows", plan_row_loads, AsList(receipts))
             | "Load rows" >> flat_map(load_earlier_rows).with_output_types(Block)
-            | OrderRows(reader.sources, job.commit, job.store)
+            | OrderRows(transaction.config.sources_by_name, transaction.commit, transaction.store)
         )
-        left = AsSingleton(plan), AsList(first.parts), AsList(first.receipts)
-        tasks = start | "List parts" >> flat_map(partial(numbered, Job.left_to_read), *left)
-        return (tasks, rows) | _MakeBlocks(reader, job.store)
 
 
 class ReadAllShards(beam.PTransform):
@@ -78,11 +92,11 @@ class ReadAllShards(beam.PTransform):
         rows = first.rows | OrderRows({each.name: each for each in self._sources}, commit=1, store=None)
         left = AsSingleton(plan), AsList(first.rest)
         tasks = start | "List parts" >> flat_map(partial(numbered, AllShards.left_to_read), *left)
-        return (tasks, rows) | _MakeBlocks(reader, None)
+        return {"tasks": tasks, "rows": rows} | MakeBlocks(reader, None)
 
 
 class _PlanParts(beam.PTransform):
-    """In: one `Job` or `AllShards`. Out: the `ReadPlan` that comes of scanning its shards."""
+    """In: one `NewShards` or `AllShards`. Out: the `ReadPlan` that comes of scanning its shards."""
 
     def __init__(self, reader: PartReader | AsSingleton) -> None:
         super().__init__("PlanParts")
@@ -94,17 +108,16 @@ class _PlanParts(beam.PTransform):
         return start | "Cut into parts" >> map_each(_plan, AsList(scans))
 
 
-class _MakeBlocks(beam.PTransform):
-    """In: the parts to read and blocks to pass on; and the output of `OrderRows`. Out: blocks."""
+class MakeBlocks(beam.PTransform):
+    """In: the `rows` of `OrderRows`, and any `tasks`: parts to read and blocks to pass on. Out: blocks."""
 
     def __init__(self, reader: PartReader | AsSingleton, store: Store | None) -> None:
-        super().__init__("MakeBlocks")
+        super().__init__()
         self._reader, self._store = reader, store
 
     def expand(self, inputs: Any) -> beam.PCollection:
-        tasks, rows = inputs
         return (
-            {"tasks": tasks, "rows": rows}
+            inputs
             | "By block" >> Exchange(self._store)
             | "Read" >> flat_map(_blocks, self._reader).with_output_types(Conversations)
         )
@@ -115,21 +128,27 @@ def _scan(chunks: list[Chunk], reader: PartReader) -> bytes:
     return pickle.dumps(scan_chunks(chunks, reader.sources, reader.files))
 
 
-def _plan(start: Job | AllShards, batches: list[bytes]) -> ReadPlan:
+def _plan(start: NewShards | AllShards, batches: list[bytes]) -> ReadPlan:
     return start.read_plan([scan for batch in batches for scan in pickle.loads(batch)])
 
 
-def _stage_rows(part: Part, reader: PartReader, job: Job) -> Iterator[Any]:
-    if receipts := finished_receipts(job.store, part.name):
-        yield from (TaggedOutput("receipts", each) for each in receipts)
-        return
-    for each in reader.rows_first(part):
-        if isinstance(each, Rows):
-            record_metrics(each.ledger.counts)
-            rows, source = job.with_blank_rejects(each), reader.sources[each.source]
-            yield TaggedOutput("receipts", stage_rows(rows, source, job.store, job.commit))
-        else:
-            yield each
+def _stage_rows(part: Part, reader: PartReader, transaction: Transaction) -> Iterator[Any]:
+    if receipts := finished_receipts(transaction.store, part.name):
+        return (TaggedOutput("receipts", each) for each in receipts)
+    return (
+        staged_rows(each, transaction) if isinstance(each, Rows) else each for each in reader.rows_first(part)
+    )
+
+
+def staged_rows(rows: Rows, transaction: Transaction) -> TaggedOutput:
+    """Stores the rows, and gives their receipt for the output "receipts"."""
+    record_metrics(rows.ledger.counts)
+    rows, source = transaction.with_blank_rejects(rows), transaction.config.sources_by_name[rows.source]
+    return TaggedOutput("receipts", stage_rows(rows, source, transaction.store, transaction.commit))
+
+
+def _in_order(_: Transaction, parts: list[Part]) -> list[Part]:
+    return sorted(parts)
 
 
 def _read_rows(part: Part, reader: PartReader, weight: int) -> Iterator[Any]:
@@ -139,7 +158,7 @@ def _read_rows(part: Part, reader: PartReader, weight: int) -> Iterator[Any]:
 def _blocks(group: Group, reader: PartReader) -> Iterator[Conversations]:
     if group.values["rows"]:
         yield reader.as_gathered(assemble(group, reader.sources))
-    for task in started((0, group.values["tasks"]), "Reading"):
+    for task in started((0, group.values.get("tasks", ())), "Reading"):
         for block in reader.conversations(task) if isinstance(task, Part) else [task]:
             record_metrics(block.ledger.counts)
             yield block

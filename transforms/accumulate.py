@@ -12,7 +12,7 @@ from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.tokenizer import with_tokenizer_pinned
 from turnmill.transforms._common import map_each, record_metrics
 from turnmill.transforms._inputs import conversation_blocks
-from turnmill.transforms._upstream import Upstream, appended_configs
+from turnmill.transforms._upstream import Upstream
 
 
 class AccumulateEpisodes(beam.PTransform):
@@ -31,12 +31,13 @@ class AccumulateEpisodes(beam.PTransform):
 
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
         blocks, settings = conversation_blocks(blocks, self), with_tokenizer_pinned(self._settings)
-        if appended := appended_configs(blocks.pipeline):
-            settings = settings.with_overflow(appended[-1].episodes)
+        upstream = Upstream.of(blocks)
+        if upstream.transaction:
+            settings = settings.with_overflow(upstream.transaction.config.episodes)
         episodes = blocks | "Accumulate" >> map_each(_accumulate, settings, self._split).with_output_types(
             Episodes
         )
-        return Upstream.of(blocks)._replace(episodes=settings, split=self._split).mark(episodes, Episodes)
+        return upstream._replace(episodes=settings, split=self._split).mark(episodes, Episodes)
 
 
 def _accumulate(block: Conversations, settings: EpisodeSettings, split: SplitSettings) -> Episodes:

@@ -6,23 +6,25 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import GoogleCloudOptions
 
 from turnmill.commit.compaction import plan_compactions, with_compacted
-from turnmill.commit.draft import with_receipts
+from turnmill.commit.draft import FOREIGN_BLOCKS, draft_commit, require_appendable, with_receipts
 from turnmill.commit.earlier_versions import plan_retiring_changed
-from turnmill.commit.job import Job, draft_commit, stage_for_job
 from turnmill.commit.removal.erasure import without_removed_again
-from turnmill.commit.staging import stage_episodes
+from turnmill.commit.staging import Receipt, stage_episodes
+from turnmill.commit.transaction import Transaction
 from turnmill.config.overlap import OverlapSettings
 from turnmill.core.blocks import Place
 from turnmill.core.errors import UsageError
 from turnmill.dataset.blocks import load_block
 from turnmill.dataset.catalog import FORMAT_VERSION, Catalog
 from turnmill.dataset.folder import Draft, Store
+from turnmill.dataset.recipe import Recipe
 from turnmill.episodes.block import Episodes
 from turnmill.storage.files import Files, absolute, join
 from turnmill.transforms._common import FanOut, ForEach, in_one_window, map_each
@@ -41,7 +43,7 @@ class DedupeEpisodes(beam.PTransform):
     It also applies `max_conversations`, `max_per_continuation`, `near_duplicates` and `protect`.
     In: `Episodes` blocks, which wait as files while they are compared. Given a dataset from `append_to`,
     those are its own files, its config has the settings, committed episodes are compared too, and the output
-    is for `WriteEpisodes` alone. Otherwise they lie under `staging` (by default the pipeline's
+    is for `WriteEpisodes` and `EpisodeRows`. Otherwise they lie under `staging` (by default the pipeline's
     temp_location), and the output is `Episodes` blocks again.
     In a stream it keeps the first to arrive, across all windows and for the job's life. There it refuses
     a validation split and those four settings.
@@ -49,12 +51,16 @@ class DedupeEpisodes(beam.PTransform):
     """
 
     def __init__(
-        self, staging: Job | str | None = None, *, near_duplicates: float | None = None, protect: Any = ()
+        self,
+        staging: Transaction | str | None = None,
+        *,
+        near_duplicates: float | None = None,
+        protect: Any = (),
     ) -> None:
         super().__init__()
         given = {"near_duplicates": near_duplicates, "protect": protect}
         self._staging, self._overlap = staging, OverlapSettings.parse(given, "DedupeEpisodes").anchored("")
-        if isinstance(staging, Job) and self._overlap != OverlapSettings():
+        if isinstance(staging, Transaction) and self._overlap != OverlapSettings():
             raise UsageError(
                 "With a dataset, give near_duplicates and protect to append_to, and not to DedupeEpisodes."
             )
@@ -62,8 +68,8 @@ class DedupeEpisodes(beam.PTransform):
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
         blocks, pipeline = episode_blocks(blocks, self), blocks.pipeline
         upstream = Upstream.of(blocks)
-        if isinstance(job := self._staging, Job):
-            return upstream._replace(store=job.store).mark(blocks | DraftCommit(job, dedupes=True), Draft)
+        if isinstance(staging := self._staging, Transaction):
+            return upstream.mark(blocks | DraftCommit(staging, dedupes=True), Draft)
         if upstream.store:
             raise UsageError("Give DedupeEpisodes the dataset that ReadConversations was given.")
         if not blocks.is_bounded:
@@ -73,40 +79,80 @@ class DedupeEpisodes(beam.PTransform):
                     "LandMessages, and set them in the config of `turnmill watch`."
                 )
             return upstream.mark(blocks | DedupeStream(), Episodes)
-        blocks, store = in_one_window(blocks), Store(_staging_folder(pipeline, job), Files())
+        blocks, store = in_one_window(blocks), Store(_staging_folder(pipeline, staging), Files())
         receipts = blocks | "Stage" >> map_each(stage_episodes, store, 1)
         empty = pipeline | beam.Create([Draft(store, Catalog(FORMAT_VERSION))])
         deduped = (
             empty
             | "List blocks" >> map_each(with_receipts, beam.pvalue.AsList(receipts))
             | DropAcrossBlocks(upstream, self._overlap)
-            | FanOut("Loading", _each_block)
-            | "Load" >> map_each(_load).with_output_types(Episodes)
+            | LoadNewBlocks()
         )
         ledgers = blocks | "Keep ledgers" >> map_each(_ledger_only).with_output_types(Episodes)
         return upstream.mark((deduped, ledgers) | beam.Flatten(), Episodes)
 
 
 class DraftCommit(beam.PTransform):
-    """In: the `Episodes` blocks of a job. Out: its `Draft`, with them in the store and held to the rules."""
+    """In: a transaction's `Episodes` blocks. Out: its `Draft`, with them stored and held to the rules."""
 
-    def __init__(self, job: Job, dedupes: bool) -> None:
+    def __init__(self, transaction: Transaction, dedupes: bool) -> None:
         super().__init__()
-        self._job, self._dedupes = job, dedupes
+        self._transaction, self._dedupes = transaction, dedupes
 
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
-        job, appends = self._job, self._job.commit > 1
-        upstream = Upstream.of(blocks)._replace(store=job.store, has_validation=job.has_validation)
-        staged = beam.pvalue.AsList(in_one_window(blocks) | "Stage" >> map_each(stage_for_job, job))
-        draft = blocks.pipeline | beam.Create([job]) | "List blocks" >> map_each(draft_commit, staged)
+        upstream, appends = Upstream.of(blocks), self._transaction.commit > 1
+        transaction, recipes = _checked(self._transaction, upstream)
+        upstream = upstream._replace(has_validation=bool(transaction.base.blocks_of("validation")))
+        staged = in_one_window(blocks) | "Stage" >> map_each(_stage, transaction)
+        listed = map_each(draft_commit, recipes, *map(beam.pvalue.AsList, (staged, *chain(*upstream.found))))
+        draft = blocks.pipeline | beam.Create([transaction]) | "List blocks" >> listed
         if appends:
             draft |= ForEach("Joining small files", plan_compactions, with_compacted)
             draft |= "Note blocks" >> map_each(Draft.noting_committed)
-        if job.removals and job.removals.fields:
+        if transaction.removals and transaction.removals.fields:
             draft |= "Erase removed conversations" >> map_each(without_removed_again)
         if appends:
             draft |= ForEach("Retiring changed episodes", plan_retiring_changed, Draft.with_blocks)
-        return draft | DropAcrossBlocks(upstream, job.config.overlap, appends=appends, dedupes=self._dedupes)
+        return draft | DropAcrossBlocks(
+            upstream, transaction.config.overlap, appends=appends, dedupes=self._dedupes
+        )
+
+
+class LoadNewBlocks(beam.PTransform):
+    """In: a `Draft`. Out: the `Episodes` blocks that it adds, as its rules have left them."""
+
+    def expand(self, draft: beam.PCollection) -> beam.PCollection:
+        return (
+            draft | FanOut("Loading", _each_new_block) | "Load" >> map_each(_load).with_output_types(Episodes)
+        )
+
+
+def _checked(transaction: Transaction, upstream: Upstream) -> tuple[Transaction, dict[str, Recipe]]:
+    """The transaction with all the sources that the pipeline reads, and how it makes their episodes."""
+    of_files, sources = transaction.config.sources_by_name, upstream.sources or ()
+    if upstream.transaction is not transaction or not sources:
+        raise UsageError(FOREIGN_BLOCKS)
+    if unread := [name for name in of_files if name not in upstream.steps]:
+        raise UsageError(f"The pipeline does not read {unread[0]!r}. Apply ReadConversations(dataset) to it.")
+    if upstream.episodes is None or upstream.split is None:
+        raise UsageError(
+            "A dataset's episodes are all made alike. Give each AccumulateEpisodes the same settings."
+        )
+    record_sources = [each for each in sources if each.name not in of_files]
+    # The shards are read by one reader, and each source of records by its own.
+    if len(upstream.found) != bool(of_files) + len({each.name for each in record_sources}):
+        raise UsageError(f"{FOREIGN_BLOCKS} Read each source once, and give each its own name.")
+    transaction = transaction.with_sources(record_sources)
+    recipes = {
+        name: Recipe.of(upstream.steps[name], upstream.episodes, upstream.split)
+        for name in transaction.config.sources_by_name
+    }
+    require_appendable(transaction, recipes, [each.name for each in record_sources])
+    return transaction, recipes
+
+
+def _stage(block: Episodes, transaction: Transaction) -> Receipt:
+    return stage_episodes(transaction.with_blank_rejects(block), transaction.store, transaction.commit)
 
 
 def _staging_folder(pipeline: beam.Pipeline, given: str | None) -> str:
@@ -122,9 +168,10 @@ def _staging_folder(pipeline: beam.Pipeline, given: str | None) -> str:
     return folder
 
 
-def _each_block(draft: Draft) -> Iterator[tuple[int, Draft]]:
+def _each_new_block(draft: Draft) -> Iterator[tuple[int, Draft]]:
     for number, record in enumerate(draft.catalog.blocks):
-        yield number, draft.having(blocks=(record,), rejects=())
+        if draft.is_new(record):
+            yield number, draft.having(blocks=(record,), rejects=())
 
 
 def _load(task: tuple[int, Draft]) -> Episodes:

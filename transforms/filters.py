@@ -8,11 +8,12 @@ import apache_beam as beam
 from turnmill.cleaning.steps.python import FilterStep
 from turnmill.config.code import Function
 from turnmill.episodes.block import Episodes
-from turnmill.episodes.filters import filter_episodes, final_episode_dicts
+from turnmill.episodes.filters import filter_episodes, filter_step, final_episode_dicts
 from turnmill.episodes.outcomes import Outcome
 from turnmill.transforms._common import flat_map, map_each, record_metrics
-from turnmill.transforms._inputs import episode_blocks
-from turnmill.transforms._upstream import Upstream
+from turnmill.transforms._inputs import episode_blocks, is_dataset
+from turnmill.transforms._upstream import Upstream, as_plain_values
+from turnmill.transforms.dedupe import LoadNewBlocks
 from turnmill.transforms.steps import ApplySteps, as_function
 
 Predicate = Callable[[dict[str, Any]], object]
@@ -44,14 +45,19 @@ class FilterEpisodes(beam.PTransform):
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
         blocks = episode_blocks(blocks, self)
         kept = blocks | "Filter" >> map_each(_episodes, self._keep).with_output_types(Episodes)
-        return Upstream.of(blocks).mark(kept, Episodes)
+        return Upstream.of(blocks).with_steps(lambda _: [filter_step(self._keep)]).mark(kept, Episodes)
 
 
 class EpisodeRows(beam.PTransform):
-    """The way out of blocks, to a sink of your own. In: `Episodes` blocks. Out: a dict for each episode."""
+    """The way out of blocks, to a sink of your own. Out: a dict for each episode.
+
+    In: `Episodes` blocks; or what `DedupeEpisodes(dataset)` gives, of which it takes the new episodes.
+    """
 
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
-        return episode_blocks(blocks, self) | "Unpack" >> flat_map(final_episode_dicts)
+        is_deduped = is_dataset(blocks) and Upstream.of(blocks).transaction
+        blocks = blocks | LoadNewBlocks() if is_deduped else episode_blocks(blocks, self)
+        return as_plain_values(blocks | "Unpack" >> flat_map(final_episode_dicts))
 
 
 def _episodes(block: Episodes, keep: Function) -> Episodes:

@@ -55,8 +55,10 @@ class PlanBatches(beam.PTransform):
 
 
 def _planned(draft: Draft, settings: BatchSettings, resume: Resume) -> Draft:
-    draft = draft._replace(catalog=with_plan(draft.catalog, settings, resume, stands_in=draft.stands_in))
-    return draft.having(config=draft.catalog.config | {"batches": settings.model_dump(mode="json")})
+    catalog = with_plan(draft.catalog, settings, resume, is_automatic=draft.is_automatic_replan)
+    return draft._replace(catalog=catalog).having(
+        config=catalog.config | {"batches": settings.model_dump(mode="json")}
+    )
 
 
 def _plan_writes(draft: Draft) -> Iterator[Callable[[], list[StoredFile]]]:

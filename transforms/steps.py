@@ -1,19 +1,20 @@
 """Steps as transforms."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import apache_beam as beam
 from apache_beam.utils.python_callable import PythonCallableWithSource
 
-from turnmill.cleaning.steps.step import apply_steps, require_applied_on_read
+from turnmill.cleaning.steps.step import apply_steps, require_applied_on_read, step_records
 from turnmill.config import Source
 from turnmill.config.base import Settings
 from turnmill.config.steps import Steps, StepSettings
 from turnmill.core.blocks import Conversations, Turns
 from turnmill.transforms._common import map_each, record_metrics
 from turnmill.transforms._inputs import conversation_blocks
-from turnmill.transforms._upstream import Upstream, appended_configs
+from turnmill.transforms._upstream import Upstream
 
 
 class _Listed(Settings):
@@ -34,10 +35,11 @@ class ApplySteps(beam.PTransform):
 
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
         blocks = conversation_blocks(blocks, self)
-        for config in appended_configs(blocks.pipeline):
-            require_applied_on_read(self._steps, config.steps)
+        upstream = Upstream.of(blocks)
+        if upstream.transaction:
+            require_applied_on_read(self._steps, upstream.transaction.config.steps)
         applied = blocks | "Apply" >> map_each(_apply, self._steps).with_output_types(Turns)
-        return Upstream.of(blocks).mark(applied, Turns)
+        return upstream.with_steps(partial(step_records, self._steps, False)).mark(applied, Turns)
 
 
 class MapConversations(ApplySteps):

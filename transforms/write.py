@@ -1,5 +1,6 @@
 """Writing episodes as a dataset."""
 
+import uuid
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -7,10 +8,10 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.pvalue import AsList, AsSingleton
 
-from turnmill.commit.draft import as_first_commit, new_dataset, require_episodes
-from turnmill.commit.job import Job
+from turnmill.commit.draft import as_first_commit, require_episodes
 from turnmill.commit.publish import publish
 from turnmill.commit.staging import Receipt, stage_episodes
+from turnmill.commit.transaction import Transaction, draft_of_new
 from turnmill.config.overlap import OverlapSettings, Screening
 from turnmill.core.errors import UsageError
 from turnmill.dataset.catalog import BlockRecord, StoredFile
@@ -20,7 +21,7 @@ from turnmill.episodes.block import Episodes
 from turnmill.storage.files import Files, absolute
 from turnmill.transforms._common import ForEach, flat_map, in_one_window, map_each, record_metrics
 from turnmill.transforms._dropping import DropAcrossBlocks
-from turnmill.transforms._inputs import episode_blocks
+from turnmill.transforms._inputs import episode_blocks, is_dataset
 from turnmill.transforms._upstream import Upstream
 from turnmill.transforms.dedupe import DraftCommit
 
@@ -37,18 +38,18 @@ class WriteEpisodes(beam.PTransform):
     Metrics: train_episodes, validation_episodes.
     """
 
-    def __init__(self, output: Job | str, *, overwrite: bool = False, commit: bool = True) -> None:
+    def __init__(self, output: Transaction | str, *, overwrite: bool = False, commit: bool = True) -> None:
         super().__init__()
-        self._job = output if isinstance(output, Job) else None
+        self._transaction = output if isinstance(output, Transaction) else None
         self._overwrite, self._commit = overwrite, commit
-        self._store = self._job.store if self._job else Store(absolute(str(output)), Files())
-        if self._job and overwrite:
+        self._store = self._transaction.store if self._transaction else Store(absolute(str(output)), Files())
+        if self._transaction and overwrite:
             raise UsageError("With a dataset, give overwrite=True to append_to, and not to WriteEpisodes.")
 
     def expand(self, episodes: beam.PCollection) -> beam.PCollection:
-        if Upstream.of(episodes).store not in (None, self._job and self._job.store):
+        if Upstream.of(episodes).transaction not in (None, self._transaction):
             raise UsageError("Give WriteEpisodes the dataset that the transforms before it were given.")
-        draft = episodes if episodes.element_type is Draft else self._staged(episode_blocks(episodes, self))
+        draft = episodes if is_dataset(episodes) else self._staged(episode_blocks(episodes, self))
         written = (
             draft | "Number" >> map_each(_numbered) | ForEach("Writing episodes", _plan_writes, _with_written)
         )
@@ -57,13 +58,13 @@ class WriteEpisodes(beam.PTransform):
 
     def _staged(self, blocks: beam.PCollection) -> beam.PCollection:
         # Budgets and caps hold even without DedupeEpisodes. After it, they find nothing more to drop.
-        if self._job:
-            return blocks | DraftCommit(self._job, dedupes=False)
+        if self._transaction:
+            return blocks | DraftCommit(self._transaction, dedupes=False)
         limits = DropAcrossBlocks(Upstream.of(blocks), OverlapSettings(), dedupes=False)
         empty = (
             blocks.pipeline
             | beam.Create([self._store])
-            | "Claim folder" >> map_each(new_dataset, self._overwrite)
+            | "Claim folder" >> map_each(draft_of_new, uuid.uuid4().hex, self._overwrite)
         )
         # As a side input, the claim comes before any file is written.
         blocks = in_one_window(blocks)
@@ -73,8 +74,6 @@ class WriteEpisodes(beam.PTransform):
 
 
 def _stage(block: Episodes, empty: Draft) -> Receipt:
-    if block.handover:
-        raise UsageError("Give WriteEpisodes the dataset that ReadConversations was given.")
     return stage_episodes(block, empty.store, commit=1)
 
 

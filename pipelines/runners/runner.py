@@ -31,6 +31,7 @@ from turnmill.core.errors import TurnmillError, unpack_error
 from turnmill.core.terminal import say
 from turnmill.pipelines.process import is_debugging
 from turnmill.transforms._beam_internals import EmbeddedRunner
+from turnmill.transforms._common import PackErrors
 
 _EXCEPTION_LINE = re.compile(r"^(?:Caused by: )?[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)
 # Below this depth are the insides of Beam's own composites.
@@ -56,6 +57,7 @@ class Runner:
         pipeline = beam.Pipeline(runner, self._options)
         try:
             build(pipeline)
+            pipeline.visit(PackErrors())
             self._launch(pipeline)
         finally:
             shutil.rmtree(pipeline.local_tempdir, ignore_errors=True)

@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 
 from tests.building import build, chat, write_messages
-from turnmill.commit.job import Job
+from turnmill.commit.transaction import Transaction
 from turnmill.commit.verify import find_damage
 from turnmill.core.errors import TurnmillError
 from turnmill.dataset.folder import CATALOG, CATALOG_COPY, Store
@@ -27,7 +27,7 @@ def stall_at_the_commit(monkeypatch, *args, **kwargs):
 
     with monkeypatch.context() as patch:
         patch.setattr(buckets, "write", stalling)
-        patch.setattr("turnmill.pipelines.commit.abandon", lambda *_: None)
+        patch.setattr(Transaction, "abandon", lambda *_: None)
         with pytest.raises(TurnmillError, match="stalled"):
             build(*args, **kwargs)
 
@@ -60,10 +60,10 @@ def test_a_stalled_job_cannot_undo_a_later_commit(bucket, logs, monkeypatch):
 def test_a_job_that_commits_during_the_next_launch_keeps_its_files(bucket, logs, monkeypatch):
     build([logs], bucket)  # a first commit would simply be restored from its copy
     write_messages(logs / "a2.jsonl", [chat("e", "f")])
-    finish, issue = stall_at_the_commit(monkeypatch, [logs], bucket), Job.issue
+    finish, begin = stall_at_the_commit(monkeypatch, [logs], bucket), Transaction.begin
     write_messages(logs / "b.jsonl", [chat("c", "d")])
     with monkeypatch.context() as patch:
-        patch.setattr(Job, "issue", lambda *args: (finish(), issue(*args))[1])
+        patch.setattr(Transaction, "begin", lambda *args: (finish(), begin(*args))[1])
         with pytest.raises(TurnmillError, match="Another run has written"):
             build([logs], bucket)
     assert whole_dataset(bucket).episodes("train") == 2

@@ -48,7 +48,7 @@ def commit_without(out, ids, *, erase):
         blocks.append(record)
     catalog = replace(catalog, commit=catalog.commit + 1, blocks=tuple(blocks))
     catalog = with_plan(
-        replace(catalog, blocks=tuple(numbered_blocks(catalog))), BatchSettings(**BATCHES), stands_in=True
+        replace(catalog, blocks=tuple(numbered_blocks(catalog))), BatchSettings(**BATCHES), is_automatic=True
     )
     publish(Draft(store, catalog, checksum(store.find(CATALOG))))
 

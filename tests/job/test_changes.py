@@ -3,7 +3,7 @@
 import pytest
 
 from tests.building import configure
-from turnmill.commit.job import configured
+from turnmill.commit.draft import configured
 from turnmill.commit.publish import write_derived_files
 from turnmill.config import Source
 from turnmill.core.errors import TurnmillError, UsageError

@@ -52,7 +52,7 @@ def test_an_object_that_is_replaced_after_its_scan_is_scanned_again_unasked(coun
             counting.put(path, counting.get(path).data.replace(b" 0", b" 7"))
         return scans[-1]
 
-    monkeypatch.setattr("turnmill.commit.job.plan_parts", replacing)
+    monkeypatch.setattr("turnmill.commit.new_shards.plan_parts", replacing)
     first = build(["gs://bucket/landed"], out)
     assert (read_pairs(out), len(scans)) == ([("user 7", "assistant 7")], 2)
     assert build(["gs://bucket/landed"], out) == first

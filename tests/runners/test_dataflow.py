@@ -15,7 +15,7 @@ from apache_beam.options.pipeline_options import StandardOptions
 from apache_beam.runners.dataflow.internal import apiclient
 from typer.testing import CliRunner
 
-from turnmill.commit import launch
+from turnmill.commit import transaction
 from turnmill.config import load_config
 from turnmill.dataset.folder import JOB
 from turnmill.pipelines import cli, commit
@@ -89,7 +89,7 @@ def bucket_on_disk(monkeypatch, tmp_path):
             ]
 
     monkeypatch.setattr(commit, "Files", Bucket)
-    monkeypatch.setattr(launch, "writer_lock", lambda output, files: writer_lock(local(output), files))
+    monkeypatch.setattr(transaction, "writer_lock", lambda output, files: writer_lock(local(output), files))
     return Bucket
 
 

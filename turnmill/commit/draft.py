@@ -1,48 +1,128 @@
 """The draft of a commit: the last catalog, with the staged blocks and their counts added."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from turnmill.commit.recovery import recover
+from turnmill.commit.new_shards import with_read_shards
+from turnmill.commit.screening import require_no_looser, with_stricter_rules
 from turnmill.commit.source_checks import check_sources
-from turnmill.commit.staging import Receipt
+from turnmill.commit.staging import Receipt, discard_receipts
+from turnmill.commit.transaction import Transaction
 from turnmill.config import Config
+from turnmill.config.steps import StepRecord
 from turnmill.core.errors import TurnmillError, UsageError
 from turnmill.core.ledger import Count, count_of_reason
-from turnmill.dataset.catalog import FORMAT_VERSION, Catalog, SourceRecord
-from turnmill.dataset.folder import Draft, Store, checksum
+from turnmill.dataset.catalog import Catalog, SourceRecord
+from turnmill.dataset.folder import Draft
 from turnmill.dataset.funnel import funnel_sums
+from turnmill.dataset.recipe import OWN_RECORDS, Recipe, effective_steps, require_same_recipes
 from turnmill.dataset.rejects import without_retracted
+from turnmill.sources.parts import ReadPlan
+from turnmill.sources.records import SeenRange
+
+# What a reader has to tell beside its blocks. Its receipts are of ordered rows and of a killed run's blocks.
+Found = ReadPlan | SeenRange | Receipt
+
+FOREIGN_BLOCKS = (
+    "A dataset takes only the blocks of ReadConversations(dataset). Read your own records with "
+    "ReadConversations(dataset, name=...), and change blocks with dataclasses.replace."
+)
 
 
-def new_dataset(store: Store, overwrite: bool) -> Draft:
-    """An empty draft in a folder that may be written to."""
-    store.claim()
-    existing = recover(store)
-    if existing is not None and not overwrite:
-        raise UsageError(f"{store.root} holds a dataset already. Pass overwrite=True, or name a new folder.")
-    if existing is not None and store.decode(existing).removals:
-        raise UsageError(
-            f"Data was removed from {store.root}, and this pipeline could bring it back. "
-            "Use append_to(..., overwrite=True), which keeps it out, or name a new folder."
+def require_appendable(
+    transaction: Transaction, recipes: Mapping[str, Recipe], record_sources: Collection[str] = ()
+) -> None:
+    """Refuse, before anything is read, a pipeline whose episodes would not fit the dataset."""
+    config, base, before = transaction.config, transaction.base, transaction.before
+    with_origins = {
+        name: recipe._replace(steps=(OWN_RECORDS, *recipe.steps)) if name in record_sources else recipe
+        for name, recipe in recipes.items()
+    }
+    require_same_recipes(with_origins, base, config.output)
+    require_no_looser(base, config.overlap)
+    for recipe in recipes.values():
+        applied = {step.checksum for step in recipe.steps}
+        if missed := [step.label for step in config.steps if step.checksum not in applied]:
+            raise UsageError(
+                f"The pipeline leaves out the config's step {missed[0]}. Apply ApplySteps(config.steps)."
+            )
+    for name, record in before.sources.items() if before and not base.commit else ():
+        if record.seen and name not in record_sources and before and before.holds_text_of(name):
+            raise TurnmillError(
+                f"--overwrite would lose data: {config.output} holds the source {name!r}, whose records came "
+                "from a pipeline. Use --rebuild, overwrite it from that pipeline, or name a new folder."
+            )
+
+
+def draft_commit(
+    transaction: Transaction,
+    recipes: Mapping[str, Recipe],
+    staged: Sequence[Receipt],
+    *found: Iterable[Found],
+) -> Draft:
+    """The draft of a transaction with the blocks that it staged, and with what its readers found."""
+    config, told = transaction.config, [each for some in found for each in some]
+    taken_up = [each for each in told if isinstance(each, Receipt)]
+    if any(each.recipe != recipes.get(each.source) for each in staged):
+        raise UsageError(FOREIGN_BLOCKS)
+    if stale := [each for each in taken_up if each.recipe not in (None, recipes[each.source])]:
+        discard_receipts(transaction.store, stale)
+        raise TurnmillError(
+            "A run that did not finish had other steps or settings. Its work is discarded now. Run again."
         )
-    return Draft(store, Catalog(FORMAT_VERSION), None if existing is None else checksum(existing))
+    catalog, growing = configured(transaction.base, config), set[str]()
+    for plan in (each for each in told if isinstance(each, ReadPlan)):
+        catalog = with_read_shards(catalog, transaction, plan)
+        growing |= {part.source for part in plan.parts}
+    ranges = sorted(each for each in told if isinstance(each, SeenRange))
+    sources = dict(catalog.sources)
+    for name in {each.source for each in ranges if each.new_records}:
+        sources[name] = replace(
+            sources[name], seen=tuple(each.hashes for each in ranges if each.source == name)
+        )
+        growing.add(name)
+    for name in growing:  # a field that new data is read without is no longer there for all of its source
+        fields, wanted = sources[name].fields, config.wanted(config.sources_by_name[name])
+        sources[name] = replace(sources[name], fields={each: fields.get(each, False) for each in wanted})
+
+    draft = transaction.draft()._replace(catalog=replace(catalog, sources=sources))
+    draft = with_receipts(draft, [*staged, *taken_up], [*recipes])
+    if draft.has_new_data:
+        # The pipeline says what it applies, so that is recorded even where no block came to show it.
+        _, episodes, split = next(iter(recipes.values()))
+        draft = draft.having(config=draft.catalog.config | {"episodes": episodes, "split": split})
+        draft = _with_steps(draft, {name: recipe.steps for name, recipe in recipes.items()}, catalog)
+    return with_stricter_rules(draft, config.overlap)
 
 
 def as_first_commit(empty: Draft, receipts: Sequence[Receipt]) -> Draft:
     """The draft of blocks that come with no config. It records the one that they amount to."""
     draft = with_receipts(empty, receipts)
-    sources = tuple(record.source for record in draft.catalog.sources.values())
-    if not sources:
+    if not (records := draft.catalog.sources):
         return draft
-    config = Config(sources=sources, output=empty.store.root)
+    draft = _with_steps(draft, {name: record.steps for name, record in records.items()}, empty.catalog)
+    config = Config(sources=tuple(record.source for record in records.values()), output=empty.store.root)
     return draft.having(config=config.recorded() | draft.catalog.config, kept=config.kept)
 
 
-def with_receipts(draft: Draft, staged: Iterable[Receipt]) -> Draft:
+def configured(catalog: Catalog, config: Config) -> Catalog:
+    """The catalog with the config's present settings."""
+    sources = dict(catalog.sources)
+    for source in config.sources:
+        sources[source.name] = replace(sources.get(source.name, SourceRecord({})), settings=source.recorded())
+    # These are recorded by the stages that apply them.
+    keys = ("episodes", "split", "batches", "exposure")
+    applied = {key: catalog.config[key] for key in keys if key in catalog.config}
+    return replace(
+        catalog, config=config.recorded() | applied, kept=catalog.kept or config.kept, sources=sources
+    )
+
+
+def with_receipts(draft: Draft, staged: Iterable[Receipt], source_order: Sequence[str] = ()) -> Draft:
     """The draft of the next commit, whose new blocks have yet to be compared with the others."""
-    receipts = sorted(staged, key=_reading_order)
+    ranks = {name: rank for rank, name in enumerate(source_order)}
+    receipts = sorted(staged, key=lambda each: (ranks.get(each.source, 0), _reading_order(each)))
     if not receipts:
         return draft
     catalog = draft.catalog
@@ -87,6 +167,14 @@ def require_episodes(catalog: Catalog) -> None:
         f"No training episodes came of {counts[Count.RECORDS]:,} records{f': {found}' if found else ''}. "
         "`turnmill preview` shows how the input is read."
     )
+
+
+def _with_steps(draft: Draft, applied: Mapping[str, Sequence[StepRecord]], base: Catalog) -> Draft:
+    sources = dict(draft.catalog.sources)
+    for name, steps in applied.items():
+        recorded = base.sources[name].steps if name in base.sources else ()
+        sources[name] = replace(sources[name], steps=effective_steps(steps, sources[name].counts, recorded))
+    return draft.having(sources=sources)
 
 
 def _reading_order(receipt: Receipt) -> tuple[int, int, str, list[str]]:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from turnmill.cleaning.gather import HISTORY, RowShare, gather_partitions
-from turnmill.commit.job import Job
 from turnmill.commit.staging import Receipt
+from turnmill.commit.transaction import Transaction
 from turnmill.core.arrays import Hashes, Records, values
 from turnmill.core.blocks import Earlier
 from turnmill.dataset.bitmap import BITMAP_KEYS, may_hold, save_bitmap
@@ -30,11 +30,11 @@ class EarlierRows(NamedTuple):
     bitmap: StoredFile | None
 
 
-def plan_row_loads(job: Job, receipts: Iterable[Receipt]) -> list[EarlierRows]:
+def plan_row_loads(transaction: Transaction, receipts: Iterable[Receipt]) -> list[EarlierRows]:
     staged = [receipt.rows for receipt in receipts if receipt.rows]
     if not staged:
         return []
-    base, loads = job.base(), []
+    base, loads = transaction.base, []
     for source in dict.fromkeys(record.source for record in staged):
         new, rows = ([each for each in some if each.source == source] for some in (staged, base.rows))
         blocks = [
@@ -42,11 +42,15 @@ def plan_row_loads(job: Job, receipts: Iterable[Receipt]) -> list[EarlierRows]:
         ]
         bitmap = None
         if rows and sum(record.bytes for record in new) <= BITMAP_KEYS * _LEAST_ROW_BYTES:
-            bitmap = save_bitmap(job.store, (_identities(job.store, record) for record in new))
+            bitmap = save_bitmap(
+                transaction.store, (_identities(transaction.store, record) for record in new)
+            )
         partitions = gather_partitions(sum(record.bytes for record in (*new, *rows)))
         every: list[RowsRecord | BlockRecord] = [*new, *rows, *blocks]
         loads += [
-            EarlierRows(job.store, source, number, record, partitions, bitmap if number >= len(new) else None)
+            EarlierRows(
+                transaction.store, source, number, record, partitions, bitmap if number >= len(new) else None
+            )
             for number, record in enumerate(every)
         ]
     return loads

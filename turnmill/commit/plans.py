@@ -25,11 +25,11 @@ NO_RESUME = Resume()
 
 
 def with_plan(
-    catalog: Catalog, settings: BatchSettings, resume: Resume = NO_RESUME, *, stands_in: bool = False
+    catalog: Catalog, settings: BatchSettings, resume: Resume = NO_RESUME, *, is_automatic: bool = False
 ) -> Catalog:
     """The catalog with the right plan last. A plan that is not the current one has no manifests yet.
 
-    A plan `stands_in` for the one before it where nobody asked for a new one, as after a removal.
+    A plan `is_automatic` where nobody asked for it, as after a removal. It stands in for the one before it.
     """
     plan = _next_plan(catalog, settings, *resume)
     content = sum(block.digest for block in catalog.blocks_of("train")) % 2**53
@@ -37,7 +37,7 @@ def with_plan(
     if catalog.plans and catalog.plan().id == plan_id:
         return catalog
     new = PlanRecord(
-        plan_id, plan, stands_in_for=_followed(catalog).id if stands_in and catalog.plans else None
+        plan_id, plan, stands_in_for=_followed(catalog).id if is_automatic and catalog.plans else None
     )
     record = next((each for each in catalog.plans if each.id == plan_id), new)
     return replace(

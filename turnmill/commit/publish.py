@@ -1,7 +1,7 @@
 """The commit: `dataset.json` is written last, and what it does not list is removed after it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
 import msgspec
@@ -43,9 +43,10 @@ def publish(draft: Draft) -> Draft:
             raise
     # A late attempt must leave alone what a newer job writes. So it lists first, and then looks for one.
     found = inventory(store)
-    if (spec := store.find(JOB)) is None or draft.spec in (None, checksum(spec)):
-        sweep(store, draft.catalog, found)
-    return Draft(store, draft.catalog, checksum(data))
+    if (job := store.find(JOB)) is None or checksum(job) == draft.token:
+        sweep(store, draft.catalog, filter(_PUBLISHED.fullmatch, found) if draft.launcher_sweeps else found)
+    token = draft.token if draft.launcher_sweeps else None
+    return Draft(store, draft.catalog, checksum(data), token, draft.launcher_sweeps)
 
 
 def _encoded(catalog: Catalog) -> bytes:
@@ -61,8 +62,7 @@ def _commit(draft: Draft, data: bytes) -> None:
 
 
 def _require_latest(draft: Draft) -> None:
-    if draft.spec:
-        draft.store.unchanged(JOB, draft.spec)
+    draft.store.unchanged(JOB, draft.token)
     draft.store.unchanged(CATALOG, draft.parent)
 
 
@@ -133,7 +133,7 @@ def roll_back(store: Store, catalog: Catalog | None, found: Inventory) -> None:
         write_derived_files(store, catalog)
 
 
-def sweep(store: Store, catalog: Catalog, found: Inventory) -> None:
+def sweep(store: Store, catalog: Catalog, found: Iterable[str]) -> None:
     """Remove every file of Turnmill's that the catalog does not list."""
     debris = [
         name for name in _unlisted(catalog, found) if _PUBLISHED.fullmatch(name) or _INTERNAL.fullmatch(name)
@@ -149,6 +149,6 @@ def uncommitted_files(store: Store, catalog: Catalog) -> list[str]:
     return [name for name in _unlisted(catalog, inventory(store)) if pattern.fullmatch(name)]
 
 
-def _unlisted(catalog: Catalog | None, found: Inventory) -> list[str]:
+def _unlisted(catalog: Catalog | None, found: Iterable[str]) -> list[str]:
     listed = {stored.path for stored in catalog.files()} if catalog else set()
     return [name for name in found if name not in listed]

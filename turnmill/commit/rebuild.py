@@ -19,6 +19,16 @@ from turnmill.sources.rebuild_input import StoredPart, stored_contents
 _APPLIED_LATER = ("keep", "split", "max_conversations", "roles", "tools")
 
 
+def with_record_sources(config: Config, catalog: Catalog | None) -> Config:
+    """The config with the sources that pipelines appended, unless only those have their steps' code."""
+    added = [
+        record.source.under(config.steps)
+        for name, record in (catalog.sources.items() if catalog else ())
+        if record.seen and name not in config.sources_by_name and not record.source.steps
+    ]
+    return config.model_copy(update={"sources": (*config.sources, *added)})
+
+
 def rebuild_start(config: Config, catalog: Catalog | None) -> Catalog:
     """The catalog with no episode yet. It still knows the shards that were read, and their counts."""
     if catalog is None:
@@ -54,7 +64,9 @@ def rebuild_start(config: Config, catalog: Catalog | None) -> Catalog:
     )
 
 
-def with_stored_parts(plan: ReadPlan, store: Store, config: Config, catalog: Catalog, salt: str) -> ReadPlan:
+def with_stored_parts(
+    plan: ReadPlan, store: Store, config: Config, catalog: Catalog, settings_hash: str
+) -> ReadPlan:
     """What is stored is read first, and then the new shards."""
     parts: list[Part] = []
     for source in config.sources:
@@ -67,7 +79,7 @@ def with_stored_parts(plan: ReadPlan, store: Store, config: Config, catalog: Cat
                 _new_roles(source, record),
             )
             for content in stored_contents(store, catalog, source.name):
-                name = signature(salt, len(parts), content)
+                name = signature(settings_hash, len(parts), content)
                 parts.append(Part(len(parts), name, source.name, (), StoredPart(store, content, *about)))
     new = (part._replace(number=len(parts) + part.number) for part in plan.parts)
     return plan._replace(parts=(*parts, *new))
@@ -79,7 +91,7 @@ def _problems(config: Config, catalog: Catalog) -> Iterator[str]:
     for name, record in catalog.sources.items():
         if source := config.sources_by_name.get(name):
             yield from _source_problems(config, catalog, source, record) if record.counts else ()
-        elif (counts := catalog.funnel(name))["items"] > counts["erased"]:
+        elif catalog.holds_text_of(name):
             yield f"it holds the source {name!r}, which the config must list, even if its files are gone"
 
 

@@ -123,6 +123,12 @@ class Config(Settings):
         require_distinct_columns(self.sources)
         return self
 
+    @classmethod
+    def without_sources(cls, settings: dict[str, Any], where: str = "") -> Self:
+        """The config of a change that reads no file, which a config file cannot ask for."""
+        config = cls.parse(settings | {"sources": [{"path": "none"}]}, where)
+        return config.model_copy(update={"sources": ()})
+
     @property
     def sources_by_name(self) -> dict[str, Source]:
         return {source.name: source for source in self.sources}

@@ -122,8 +122,6 @@ class Conversations(Block):
     steps: "tuple[StepRecord, ...]" = ()  # those that it has been through
     steps_done: int = 0  # in a rebuild, how many it had been through when it was stored
     masked_by: tuple[str, ...] = ()  # the checksums of the steps that have masked its text as rows
-    # In an empty block, what the reader has to tell the stage that stores blocks. No other looks at it.
-    handover: object = None
 
     @classmethod
     def empty(cls, **about: Any) -> Self:

@@ -53,6 +53,8 @@ TOO_SHORT, FILTERED_OUT = "too short", "filtered out"
 DROPPED_BY, TURNS_DROPPED_BY = "dropped by ", "turns dropped by "
 # Before the name of a step, this names the count of the turns that it kept as context only.
 NO_LOSS_BY = "turns given no loss by "
+# Before the name of a transform that is not Turnmill's, this names the count of the blocks that it changed.
+CHANGED_BY = "blocks changed by "
 # Before a reason, this names the count of the records and messages that a reader left out for it.
 LEFT_OUT_AS = "left out: "
 

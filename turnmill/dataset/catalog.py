@@ -143,6 +143,7 @@ class SourceRecord(Struct, frozen=True):
     reasons: dict[str, int] = field(default_factory=dict)  # of its rejects
     steps: tuple[StepRecord, ...] = ()  # that its conversations went through
     readings: tuple[dict[str, Any], ...] = ()  # how its records are read, as a config would say it
+    seen: tuple[StoredFile, ...] = ()  # the hashes of the records that pipelines have given it
 
     @property
     def source(self) -> Source:
@@ -248,9 +249,14 @@ class Catalog(Struct, frozen=True, dict=True):
             yield from filter(None, (block.conversations, block.outcomes, block.sketches, block.episodes))
         yield from (record.file for record in self.rows)
         yield from self.earlier_shards
+        yield from (stored for record in self.sources.values() for stored in record.seen)
         yield from filter(None, (*self.all_rejects(), *self.manifests, self.report, self.shown))
         if self.removals:
             yield self.removals.hashes
+
+    def holds_text_of(self, source: str) -> bool:
+        counts = self.funnel(source)
+        return counts["items"] > counts["erased"]
 
     def all_rejects(self) -> list[StoredFile]:
         return [*self.rejects, *(shard.unfinished for shard in self.shards if shard.unfinished)]

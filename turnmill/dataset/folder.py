@@ -155,13 +155,15 @@ class Draft(NamedTuple):
     store: Store
     catalog: Catalog
     parent: str | None = None  # the checksum of the dataset.json that it is to replace
-    spec: str | None = None  # the checksum of the job file that it was launched with
+    token: str | None = None  # the checksum of its transaction's job file, while the store has that
+    # Other branches of a user's pipeline may be reading the store, which is then swept after the pipeline.
+    launcher_sweeps: bool = False
     has_new_data: bool = False
     extensions: tuple[StoredFile, ...] = ()  # that list the committed conversations which it stores again
     removed: tuple[int, ...] = ()  # the marks of conversations in which a new row named a removed person
     committed: tuple[BlockRecord, ...] = ()  # those blocks as they were, to tell what they have lost
     reopened: frozenset[StoredFile] = frozenset()  # the committed blocks that are to be judged again
-    stands_in: bool = False  # nobody asked for a new plan, so `--from-step` will continue the one before it
+    is_automatic_replan: bool = False  # nobody asked for a plan, so `--from-step` continues the one before
 
     def is_new(self, record: BlockRecord | RowsRecord) -> bool:
         return self.has_new_data and record.commit == self.catalog.commit

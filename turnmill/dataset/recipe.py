@@ -1,15 +1,19 @@
 """What shapes a source's episodes after reading. It is the same in every commit of a dataset."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from turnmill.cleaning.steps import step_records
-from turnmill.config import Config, Source
+from turnmill.config import Config, EpisodeSettings, Source, SplitSettings
 from turnmill.config.steps import StepRecord
 from turnmill.core.errors import UsageError
+from turnmill.core.ledger import CHANGED_BY, DROPPED_BY
 from turnmill.core.terminal import excerpt
 from turnmill.dataset.catalog import Catalog
 from turnmill.episodes.block import Episodes
+
+# Whatever was done to a pipeline's own records before they were read is out of sight.
+OWN_RECORDS = StepRecord("a pipeline's own records", "")
 
 
 class Recipe(NamedTuple):
@@ -18,14 +22,33 @@ class Recipe(NamedTuple):
     split: dict[str, Any]
 
     @classmethod
+    def of(cls, steps: Sequence[StepRecord], episodes: EpisodeSettings, split: SplitSettings) -> Self:
+        return cls(tuple(steps), episodes.model_dump(mode="json"), split.model_dump(mode="json"))
+
+    @classmethod
     def of_block(cls, block: Episodes) -> Self:
-        return cls(block.steps, block.settings.model_dump(mode="json"), block.split.model_dump(mode="json"))
+        return cls.of(block.steps, block.settings, block.split)
 
     @classmethod
     def of_config(cls, config: Config, source: Source) -> Self:
         own = step_records(source.steps, is_own=True)
         steps = (*own, *step_records(config.steps, earlier=own))
-        return cls(steps, config.episodes.model_dump(mode="json"), config.split.model_dump(mode="json"))
+        return cls.of(steps, config.episodes, config.split)
+
+
+def effective_steps(
+    applied: Sequence[StepRecord], counts: Container[str], recorded: Sequence[StepRecord]
+) -> tuple[StepRecord, ...]:
+    """The steps to record for a source. Another's transform is one only once it has changed some block."""
+    unseen = [step for step in recorded if not step.checksum]
+    steps = [
+        step
+        for step in applied
+        if step.checksum
+        or step in (OWN_RECORDS, *unseen)
+        or any(prefix + step.name in counts for prefix in (CHANGED_BY, DROPPED_BY))
+    ]
+    return (*steps, *(step for step in unseen if step not in steps))
 
 
 def require_same_recipes(recipes: Mapping[str, Recipe], catalog: Catalog, output: str) -> None:
@@ -76,7 +99,7 @@ def _step_differences(source: str, steps: Sequence[StepRecord], catalog: Catalog
     else:
         steps = [step for step in steps if not step.is_own]
         allowed = [[step for step in each if not step.is_own] for each in read.values()]
-    if not allowed or any(_checksums(each) == _checksums(steps) for each in allowed):
+    if not allowed or any(_repeats(each, steps) for each in allowed):
         return
     before = allowed[0]
     if [step.name for step in before] == [step.name for step in steps]:
@@ -88,8 +111,16 @@ def _step_differences(source: str, steps: Sequence[StepRecord], catalog: Catalog
         yield f"steps (were {_listed(before)}, are {_listed(steps)}{advice})"
 
 
-def _checksums(steps: Sequence[StepRecord]) -> list[str]:
-    return [step.checksum for step in steps]
+def _repeats(before: Sequence[StepRecord], now: Sequence[StepRecord]) -> bool:
+    """Users' own transforms cannot be compared. Where one has changed data, a pipeline needs one too."""
+
+    def seen(steps: Sequence[StepRecord]) -> list[str]:
+        return [step.checksum for step in steps if step.checksum]
+
+    def unseen_kinds(steps: Sequence[StepRecord]) -> set[bool]:
+        return {step == OWN_RECORDS for step in steps if not step.checksum}
+
+    return seen(before) == seen(now) and unseen_kinds(before) <= unseen_kinds(now)
 
 
 def _listed(steps: Sequence[StepRecord]) -> str:

@@ -31,6 +31,10 @@ def final_episode_dicts(block: Episodes) -> Iterator[dict[str, Any]]:
     return episode_dicts(block)
 
 
+def filter_step(keep: Function) -> StepRecord:
+    return StepRecord(keep.short_name, str(keep))
+
+
 def filter_episodes(block: Episodes, keep: Function) -> Episodes:
     """It judges duplicates too, which hold the same text and may come back."""
     outcomes, judged = block.per_turn("outcome").copy(), block.has_outcome(*WANTED)
@@ -39,7 +43,7 @@ def filter_episodes(block: Episodes, keep: Function) -> Episodes:
     )
     chosen = np.array([*map(bool, map(keep.load(), episodes))], np.bool_)
     outcomes[np.flatnonzero(judged)[~chosen]] = Outcome.REMOVED
-    steps = (*block.steps, StepRecord(keep.short_name, str(keep)))
+    steps = (*block.steps, filter_step(keep))
     return replace(
         without_filtered_text(block.with_outcomes(outcomes, block.turns["duplicate_of"])), steps=steps
     )

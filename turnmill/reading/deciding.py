@@ -70,7 +70,8 @@ def decided_by_records(source: Source, records: Sequence[Any], name: str) -> Sou
         records = list(converted(batch_of(records, name), source.reader).values())
         decision.attempts(records)
         decision.layouts = [with_history(each, records) for each in decision.layouts]
-        refuse_unused_settings(source, decision.layouts)
+        if not source.decided:
+            refuse_unused_settings(source, decision.layouts)
     return source.with_decision(decision.readings)
 
 

@@ -1,6 +1,7 @@
 """Reading the parts of some sources, with the fields and the masks that their settings ask for."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 from turnmill.cleaning.steps.step import Read, apply_on_read, as_gathered
@@ -58,17 +59,23 @@ class PartReader(NamedTuple):
         return (*self.sources[source].steps, *self.shared_steps)
 
     def _blocks(self, part: Part) -> Iterator[Conversations | Rows]:
-        source, wanted = self.sources[part.source], self.wanted[part.source]
-        if part.stored or not (tombstones := self.tombstones):
-            return read_part(part, source, wanted, self.files)
+        source = self.sources[part.source]
+        read = partial(read_part, part, source, files=self.files)
+        return read(self.wanted[source.name]) if part.stored else self.without_removed(source, read)
+
+    def without_removed(
+        self, source: Source, read: Callable[[Sequence[str]], Iterator[Conversations | Rows]]
+    ) -> Iterator[Conversations | Rows]:
+        """What `read` gives for some fields, less all that `turnmill remove` has taken out."""
+        wanted = self.wanted[source.name]
+        if not (tombstones := self.tombstones):
+            return read(wanted)
         fields = tuple(dict.fromkeys((*wanted, *tombstones.record.fields)))
-        return (
-            tombstones.apply(each, source, wanted) for each in read_part(part, source, fields, self.files)
-        )
+        return (tombstones.apply(each, source, wanted) for each in read(fields))
 
 
 class AllShards(NamedTuple):
-    """The input of a pipeline that reads for no dataset. One that does has a `Job` in its place."""
+    """The input of a pipeline that reads for no dataset. One that does has `NewShards` in its place."""
 
     reader: PartReader
     shards: list[ChangedShard]

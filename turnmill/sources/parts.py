@@ -43,7 +43,7 @@ def plan_parts(
     sources: Mapping[str, Source],
     files: Files,
     committed: Committed,
-    salt: str = "",
+    settings_hash: str = "",
 ) -> ReadPlan:
     """Work items for all that is new."""
     shards, pieces, unfinished = [], [], {}
@@ -56,7 +56,7 @@ def plan_parts(
             if record.read_to < new.scanned.content.length:
                 line = record.lines + 1
                 unfinished[record] = Reject(record.name, line, "unfinished line", _UNFINISHED, tail)
-    return ReadPlan(tuple(shards), tuple(_packed(pieces, salt)), unfinished)
+    return ReadPlan(tuple(shards), tuple(_packed(pieces, settings_hash)), unfinished)
 
 
 def read_part(
@@ -95,7 +95,7 @@ def _spans(new: NewContent) -> Iterator[Span]:
         yield Span(shard, start, end, line)
 
 
-def _packed(pieces: Sequence[tuple[ShardRecord, Span]], salt: str) -> Iterator[Part]:
+def _packed(pieces: Sequence[tuple[ShardRecord, Span]], settings_hash: str) -> Iterator[Part]:
     """Consecutive spans of one source, in parts of about tuning.PART_BYTES."""
     groups: list[list[tuple[ShardRecord, Span]]] = []
     weight = 0
@@ -110,8 +110,10 @@ def _packed(pieces: Sequence[tuple[ShardRecord, Span]], salt: str) -> Iterator[P
         groups[-1].append((record, span))
         weight += _weight(span)
     for number, group in enumerate(groups):
-        name = salt and signature(
-            salt, number, [(record.source, record.name, record.checksum, span[1:]) for record, span in group]
+        name = settings_hash and signature(
+            settings_hash,
+            number,
+            [(record.source, record.name, record.checksum, span[1:]) for record, span in group],
         )
         yield Part(number, name, group[0][0].source, tuple(_joined(span for _, span in group)))
 
