@@ -236,7 +236,7 @@ def test_a_few_episodes_have_every_form_that_a_template_may_refuse(tmp_path):
         ],
         "only reasoning": [user, answer | {"content": "", "reasoning_content": "Hm."}],
         "inline reasoning": [user, answer | {"content": "<think>Hm.</think>Yes."}],
-        "result": [user, {"role": "tool", "content": "42"}, user, answer],
+        "result": [user, answer | {"weight": 0}, {"role": "tool", "content": "42"}, user, answer],
     }
     listed = [*records(100, tools=False), *({"id": name, "messages": each} for name, each in odd.items())]
     write_records(tmp_path / "logs/0.jsonl", listed)

@@ -11,6 +11,7 @@ import pytest
 from tests.building import read_rows
 from tests.training.inputs import sequences_in
 from tests.training.samples import (
+    WORDS,
     build_sample,
     manifest_steps,
     records,
@@ -46,6 +47,12 @@ def model(tmp_path_factory, tokenizer):
 def smol(tmp_path_factory, service):
     """A tiny model with the tokenizer of SmolLM2-135M-Instruct."""
     return save_model(tmp_path_factory.mktemp("smol"), service("TOKENIZER"))
+
+
+@pytest.fixture(autouse=True)
+def no_typed_special_token(monkeypatch):
+    """TRL would make a special token of it, where Turnmill reads it as text."""
+    monkeypatch.setattr("tests.training.samples.WORDS", [each for each in WORDS if each != "<|start|>"])
 
 
 def prepared_by_trl(output, model, max_length=None):
