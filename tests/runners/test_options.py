@@ -5,7 +5,7 @@ from turnmill.config import Config
 from turnmill.core.errors import UsageError
 from turnmill.pipelines.runners import choose_runner
 from turnmill.pipelines.runners.options import read_options, usable_cores
-from turnmill.storage import files
+from turnmill.storage import clients
 
 DATAFLOW = {
     "runner": "DataflowRunner",
@@ -138,7 +138,7 @@ def test_a_local_path_is_allowed_where_workers_are_here(block):
     ],
 )
 def test_a_missing_extra_is_named(monkeypatch, given, extra):
-    monkeypatch.setattr(files, "_is_installed", lambda package: False)
+    monkeypatch.setattr(clients, "has_extra", lambda scheme: False)
     with pytest.raises(UsageError, match=rf"pip install '\.\[{extra}\]'"):
         choose_runner(given, [])
 
