@@ -22,7 +22,7 @@ from turnmill.config import Source
 from turnmill.core.blocks import Block, Conversations, Rows
 from turnmill.dataset.folder import Store
 from turnmill.sources.part_reader import AllShards, PartReader
-from turnmill.sources.parts import Part, ReadPlan
+from turnmill.sources.parts import Part, Workload
 from turnmill.sources.scanning import Chunk, scan_chunks
 from turnmill.storage.files import Files
 from turnmill.transforms._common import FanOut, flat_map, map_each, numbered, record_metrics, started
@@ -31,7 +31,7 @@ from turnmill.transforms._gather import OrderRows, assemble, rows_apart
 
 
 class ReadNewShards(beam.PTransform):
-    """Out: the new `blocks`, the `plan` that they were read by, and the `receipts` of all that is staged."""
+    """Out: the new `blocks`, the `workload` that they came from, and the `receipts` of all that is staged."""
 
     def __init__(self, transaction: Transaction) -> None:
         super().__init__()
@@ -40,9 +40,9 @@ class ReadNewShards(beam.PTransform):
     def expand(self, begin: beam.pvalue.PBegin) -> dict[str, beam.PCollection]:
         transaction, reader = self._transaction, self._transaction.reader
         start = begin | beam.Create([transaction])
-        plan = start | "Shards" >> map_each(NewShards) | _PlanParts(reader)
+        workload = start | "Shards" >> map_each(NewShards) | _ScanShards(reader)
         first = (
-            plan
+            workload
             | FanOut("Reading rows", attrgetter("parts"))
             | "Stage rows"
             >> flat_map(_stage_rows, reader, transaction).with_outputs("receipts", main="parts")
@@ -50,7 +50,7 @@ class ReadNewShards(beam.PTransform):
         rows = (start, first.receipts) | MeetEarlierRows(transaction)
         tasks = start | "List parts" >> flat_map(partial(numbered, _in_order), AsList(first.parts))
         blocks = {"tasks": tasks, "rows": rows} | MakeBlocks(reader, transaction.store)
-        return {"blocks": blocks, "plan": plan, "receipts": first.receipts}
+        return {"blocks": blocks, "workload": workload, "receipts": first.receipts}
 
 
 class MeetEarlierRows(beam.PTransform):
@@ -80,23 +80,23 @@ class ReadAllShards(beam.PTransform):
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
         start = begin | beam.Create([self._sources]) | "List" >> map_each(AllShards.of, Files())
         reader = AsSingleton(start | "Reader" >> map_each(attrgetter("reader")))
-        plan = start | _PlanParts(reader)
-        weight = AsSingleton(plan | "Weigh" >> map_each(attrgetter("weight")))
+        workload = start | _ScanShards(reader)
+        weight = AsSingleton(workload | "Weigh" >> map_each(attrgetter("weight")))
         first = (
-            plan
+            workload
             | FanOut("Reading rows", attrgetter("parts"))
             | "Read rows"
             >> flat_map(_read_rows, reader, weight).with_output_types(Block).with_outputs("rows", main="rest")
         )
         first.rows.element_type, first.rest.element_type = Block, Any
         rows = first.rows | OrderRows({each.name: each for each in self._sources}, commit=1, store=None)
-        left = AsSingleton(plan), AsList(first.rest)
+        left = AsSingleton(workload), AsList(first.rest)
         tasks = start | "List parts" >> flat_map(partial(numbered, AllShards.left_to_read), *left)
         return {"tasks": tasks, "rows": rows} | MakeBlocks(reader, None)
 
 
-class _PlanParts(beam.PTransform):
-    """In: one `NewShards` or `AllShards`. Out: the `ReadPlan` that comes of scanning its shards."""
+class _ScanShards(beam.PTransform):
+    """In: one `NewShards` or `AllShards`. Out: the `Workload` that comes of scanning its shards."""
 
     def __init__(self, reader: PartReader | AsSingleton) -> None:
         super().__init__("PlanParts")
@@ -105,7 +105,7 @@ class _PlanParts(beam.PTransform):
     def expand(self, start: beam.PCollection) -> beam.PCollection:
         chunks = start | FanOut("Checking shards", methodcaller("chunks"))
         scans = chunks | "Scan" >> map_each(_scan, self._reader)
-        return start | "Cut into parts" >> map_each(_plan, AsList(scans))
+        return start | "Cut into parts" >> map_each(_workload, AsList(scans))
 
 
 class MakeBlocks(beam.PTransform):
@@ -128,8 +128,8 @@ def _scan(chunks: list[Chunk], reader: PartReader) -> bytes:
     return pickle.dumps(scan_chunks(chunks, reader.sources, reader.files))
 
 
-def _plan(start: NewShards | AllShards, batches: list[bytes]) -> ReadPlan:
-    return start.read_plan([scan for batch in batches for scan in pickle.loads(batch)])
+def _workload(start: NewShards | AllShards, batches: list[bytes]) -> Workload:
+    return start.workload([scan for batch in batches for scan in pickle.loads(batch)])
 
 
 def _stage_rows(part: Part, reader: PartReader, transaction: Transaction) -> Iterator[Any]:

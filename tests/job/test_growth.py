@@ -10,7 +10,7 @@ from turnmill.core.limits import MAX_UTTERANCES
 from turnmill.dataset.catalog import Catalog, ShardRecord
 from turnmill.dataset.folder import Store
 from turnmill.dataset.shards import all_shards, with_shards
-from turnmill.sources.parts import plan_parts
+from turnmill.sources.parts import cut_into_parts
 
 
 def test_rows_that_all_have_one_id_are_refused_before_all_are_loaded(logs, out, tune, monkeypatch):
@@ -47,12 +47,12 @@ def test_an_object_that_is_replaced_after_its_scan_is_scanned_again_unasked(coun
     path, scans = "gs://bucket/landed/00000000.jsonl", []
 
     def replacing(*arguments):
-        scans.append(plan_parts(*arguments))
+        scans.append(cut_into_parts(*arguments))
         if len(scans) == 1:
             counting.put(path, counting.get(path).data.replace(b" 0", b" 7"))
         return scans[-1]
 
-    monkeypatch.setattr("turnmill.commit.new_shards.plan_parts", replacing)
+    monkeypatch.setattr("turnmill.commit.new_shards.cut_into_parts", replacing)
     first = build(["gs://bucket/landed"], out)
     assert (read_pairs(out), len(scans)) == ([("user 7", "assistant 7")], 2)
     assert build(["gs://bucket/landed"], out) == first

@@ -24,8 +24,8 @@ from turnmill.reading.problems import FileError
 from turnmill.reading.shards import live_name
 from turnmill.sources.changes import find_changes, gone_shards, list_shards
 from turnmill.sources.matching import Committed, lost_by_overwriting
-from turnmill.sources.parts import plan_parts, read_part
-from turnmill.sources.scanning import ChangedShard, plan_chunks, scan_chunks, scanned_shards
+from turnmill.sources.parts import cut_into_parts, read_part
+from turnmill.sources.scanning import ChangedShard, cut_into_chunks, scan_chunks, scanned_shards
 from turnmill.storage.files import Files
 
 
@@ -65,7 +65,7 @@ class Intaker:
         return list_shards([self.source], self.files)
 
     def scan(self, changed):
-        chunks = [chunk for item in plan_chunks(changed) for chunk in item]
+        chunks = [chunk for item in cut_into_chunks(changed) for chunk in item]
         return list(scanned_shards(scan_chunks(chunks, {"logs": self.source}, self.files), self.files))
 
     def plan(self, follows=False):
@@ -77,7 +77,7 @@ class Intaker:
                 ChangedShard("logs", each.shard, followed=by_path.get(each.shard.path)) for each in changed
             ]
         committed = Committed(records, [each for start, stop in runs for each in records[start:stop]], 1)
-        return plan_parts(self.scan(changed), {"logs": self.source}, self.files, committed)
+        return cut_into_parts(self.scan(changed), {"logs": self.source}, self.files, committed)
 
     def commit(self, intake=None, follows=False):
         intake = intake or self.plan(follows)

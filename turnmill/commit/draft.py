@@ -18,11 +18,11 @@ from turnmill.dataset.folder import Draft
 from turnmill.dataset.funnel import funnel_sums
 from turnmill.dataset.recipe import OWN_RECORDS, Recipe, effective_steps, require_same_recipes
 from turnmill.dataset.rejects import without_retracted
-from turnmill.sources.parts import ReadPlan
+from turnmill.sources.parts import Workload
 from turnmill.sources.records import SeenRange
 
 # What a reader has to tell beside its blocks. Its receipts are of ordered rows and of a killed run's blocks.
-Found = ReadPlan | SeenRange | Receipt
+Found = Workload | SeenRange | Receipt
 
 FOREIGN_BLOCKS = (
     "A dataset takes only the blocks of ReadConversations(dataset). Read your own records with "
@@ -72,9 +72,9 @@ def draft_commit(
             "A run that did not finish had other steps or settings. Its work is discarded now. Run again."
         )
     catalog, growing = configured(transaction.base, config), set[str]()
-    for plan in (each for each in told if isinstance(each, ReadPlan)):
-        catalog = with_read_shards(catalog, transaction, plan)
-        growing |= {part.source for part in plan.parts}
+    for workload in (each for each in told if isinstance(each, Workload)):
+        catalog = with_read_shards(catalog, transaction, workload)
+        growing |= {part.source for part in workload.parts}
     ranges = sorted(each for each in told if isinstance(each, SeenRange))
     sources = dict(catalog.sources)
     for name in {each.source for each in ranges if each.new_records}:

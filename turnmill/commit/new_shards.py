@@ -16,8 +16,8 @@ from turnmill.dataset.shards import all_shards
 from turnmill.sources.changes import require_rebuildable
 from turnmill.sources.masked_paths import with_hidden_shards
 from turnmill.sources.matching import Committed, lost_by_overwriting
-from turnmill.sources.parts import ReadPlan, plan_parts
-from turnmill.sources.scanning import Chunk, ChunkScan, plan_chunks, scanned_shards
+from turnmill.sources.parts import Workload, cut_into_parts
+from turnmill.sources.scanning import Chunk, ChunkScan, cut_into_chunks, scanned_shards
 
 
 class NewShards(NamedTuple):
@@ -26,9 +26,9 @@ class NewShards(NamedTuple):
     transaction: Transaction
 
     def chunks(self) -> Iterator[list[Chunk]]:
-        return plan_chunks(self.transaction.changes.changed)
+        return cut_into_chunks(self.transaction.changes.changed)
 
-    def read_plan(self, scans: list[ChunkScan]) -> ReadPlan:
+    def workload(self, scans: list[ChunkScan]) -> Workload:
         transaction, settings_hash = self.transaction, self._settings_hash()
         store, config, before, base = (
             transaction.store,
@@ -43,10 +43,10 @@ class NewShards(NamedTuple):
         records = all_shards(store, base)
         in_place = [record for start, stop in transaction.changes.in_place for record in records[start:stop]]
         committed = Committed(records, in_place, base.commit)
-        plan = plan_parts(scanned, config.sources_by_name, store.files, committed, settings_hash)
+        workload = cut_into_parts(scanned, config.sources_by_name, store.files, committed, settings_hash)
         if before and transaction.is_rebuild:
-            return with_stored_parts(plan, store, config, before, settings_hash)
-        return plan
+            return with_stored_parts(workload, store, config, before, settings_hash)
+        return workload
 
     def _settings_hash(self) -> str:
         """A hash of the settings that shape a staged block. A rerun takes up only blocks with its own."""
@@ -64,9 +64,11 @@ class NewShards(NamedTuple):
         return signature(FORMAT_VERSION, transaction.commit, sources, recipes, transaction.removals, rebuilt)
 
 
-def with_read_shards(catalog: Catalog, transaction: Transaction, plan: ReadPlan) -> Catalog:
+def with_read_shards(catalog: Catalog, transaction: Transaction, workload: Workload) -> Catalog:
     """The catalog with the records of the shards that were read."""
-    shards = (_with_unfinished(transaction, record, plan.unfinished.get(record)) for record in plan.shards)
+    shards = (
+        _with_unfinished(transaction, record, workload.unfinished.get(record)) for record in workload.shards
+    )
     return with_hidden_shards(transaction.store, catalog, shards, transaction.config, transaction.is_rebuild)
 
 

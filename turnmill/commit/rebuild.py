@@ -12,7 +12,7 @@ from turnmill.dataset.catalog import FORMAT_VERSION, Catalog, SourceRecord
 from turnmill.dataset.folder import Store, signature
 from turnmill.dataset.funnel import funnel_sums
 from turnmill.dataset.recipe import Recipe, differences
-from turnmill.sources.parts import Part, ReadPlan
+from turnmill.sources.parts import Part, Workload
 from turnmill.sources.rebuild_input import StoredPart, stored_contents
 
 # The settings of a source that apply after it is read.
@@ -65,8 +65,8 @@ def rebuild_start(config: Config, catalog: Catalog | None) -> Catalog:
 
 
 def with_stored_parts(
-    plan: ReadPlan, store: Store, config: Config, catalog: Catalog, settings_hash: str
-) -> ReadPlan:
+    workload: Workload, store: Store, config: Config, catalog: Catalog, settings_hash: str
+) -> Workload:
     """What is stored is read first, and then the new shards."""
     parts: list[Part] = []
     for source in config.sources:
@@ -81,8 +81,8 @@ def with_stored_parts(
             for content in stored_contents(store, catalog, source.name):
                 name = signature(settings_hash, len(parts), content)
                 parts.append(Part(len(parts), name, source.name, (), StoredPart(store, content, *about)))
-    new = (part._replace(number=len(parts) + part.number) for part in plan.parts)
-    return plan._replace(parts=(*parts, *new))
+    new = (part._replace(number=len(parts) + part.number) for part in workload.parts)
+    return workload._replace(parts=(*parts, *new))
 
 
 def _problems(config: Config, catalog: Catalog) -> Iterator[str]:

@@ -14,8 +14,8 @@ from turnmill.reading.detection.decision import may_have_rows
 from turnmill.sources.changes import find_changes, list_shards, require_matches, unmatched_paths
 from turnmill.sources.masked_paths import with_hidden_names
 from turnmill.sources.matching import Committed
-from turnmill.sources.parts import Part, ReadPlan, plan_parts, read_part
-from turnmill.sources.scanning import ChangedShard, Chunk, ChunkScan, plan_chunks, scanned_shards
+from turnmill.sources.parts import Part, Workload, cut_into_parts, read_part
+from turnmill.sources.scanning import ChangedShard, Chunk, ChunkScan, cut_into_chunks, scanned_shards
 from turnmill.sources.tombstones import Tombstones
 from turnmill.storage.files import Files
 
@@ -89,16 +89,16 @@ class AllShards(NamedTuple):
         return cls(PartReader(by_name, wanted, (), files), find_changes(listing).changed)
 
     def chunks(self) -> Iterator[list[Chunk]]:
-        return plan_chunks(self.shards)
+        return cut_into_chunks(self.shards)
 
-    def read_plan(self, scans: list[ChunkScan]) -> ReadPlan:
+    def workload(self, scans: list[ChunkScan]) -> Workload:
         files = self.reader.files
-        return plan_parts(scanned_shards(scans, files), self.reader.sources, files, Committed())
+        return cut_into_parts(scanned_shards(scans, files), self.reader.sources, files, Committed())
 
-    def left_to_read(self, plan: ReadPlan, rest: list[Part | Conversations]) -> list[Any]:
+    def left_to_read(self, workload: Workload, rest: list[Part | Conversations]) -> list[Any]:
         """What is left once the rows are read, and a block for the reject of each unfinished line."""
         tasks = [*rest]
-        for number, (shard, tail) in enumerate(plan.unfinished.items(), len(plan.parts)):
+        for number, (shard, tail) in enumerate(workload.unfinished.items(), len(workload.parts)):
             ledger = Ledger().plus({Count.RECORDS: 1, Count.UNFINISHED: 1}, [tail])
             about = {"place": Place(number), "origin": self.reader.sources[shard.source], "ledger": ledger}
             tasks.append(self.reader.as_read(Conversations.empty(source=shard.source, **about)))

@@ -28,7 +28,9 @@ class Part(NamedTuple):
     stored: StoredPart | None = None  # what a rebuild reads in place of spans
 
 
-class ReadPlan(NamedTuple):
+class Workload(NamedTuple):
+    """What a scan has found to read, and the shard records that follow from reading it."""
+
     shards: tuple[ShardRecord, ...]  # each new, or in place of the committed one with its source and name
     parts: tuple[Part, ...]
     unfinished: dict[ShardRecord, Reject]  # last lines that wait for their end
@@ -38,13 +40,13 @@ class ReadPlan(NamedTuple):
         return sum(_weight(span) for part in self.parts for span in part.spans)
 
 
-def plan_parts(
+def cut_into_parts(
     scanned: Sequence[ScannedShard],
     sources: Mapping[str, Source],
     files: Files,
     committed: Committed,
     settings_hash: str = "",
-) -> ReadPlan:
+) -> Workload:
     """Work items for all that is new."""
     shards, pieces, unfinished = [], [], {}
     for name, group in groupby(scanned, lambda shard: shard.source):
@@ -56,7 +58,7 @@ def plan_parts(
             if record.read_to < new.scanned.content.length:
                 line = record.lines + 1
                 unfinished[record] = Reject(record.name, line, "unfinished line", _UNFINISHED, tail)
-    return ReadPlan(tuple(shards), tuple(_packed(pieces, settings_hash)), unfinished)
+    return Workload(tuple(shards), tuple(_packed(pieces, settings_hash)), unfinished)
 
 
 def read_part(

@@ -79,24 +79,24 @@ class ChunkScan(NamedTuple):
     damage: str = ""  # why it cannot be decompressed
 
 
-def plan_chunks(changed: Iterable[ChangedShard]) -> Iterator[list[Chunk]]:
+def cut_into_chunks(changed: Iterable[ChangedShard]) -> Iterator[list[Chunk]]:
     """The chunks of all the changed shards, in work items of even size."""
-    planned, weight, most = [], 0, page_start(tuning.SCANNED_BYTES)
+    chunks, weight, most = [], 0, page_start(tuning.SCANNED_BYTES)
     for number, each in enumerate(changed):
         path, size = each.shard.path, each.shard.size
         for start in range(0, 1 if each.followed else max(size, 1), most):
-            planned.append(Chunk(number, each, start))
+            chunks.append(Chunk(number, each, start))
             expansion = 1 if path == uncompressed_name(path) else TYPICAL_COMPRESSION
             weight += min(most, size - start) * expansion + _COST_OF_OPENING
             if weight >= most:
-                yield planned
-                planned, weight = [], 0
-    if planned:
-        yield planned
+                yield chunks
+                chunks, weight = [], 0
+    if chunks:
+        yield chunks
 
 
-def scan_chunks(planned: Iterable[Chunk], sources: Mapping[str, Source], files: Files) -> list[ChunkScan]:
-    scans = (_scan(chunk, sources[chunk.changed.source], files) for chunk in planned)
+def scan_chunks(chunks: Iterable[Chunk], sources: Mapping[str, Source], files: Files) -> list[ChunkScan]:
+    scans = (_scan(chunk, sources[chunk.changed.source], files) for chunk in chunks)
     return [scan for scan in scans if scan]
 
 
