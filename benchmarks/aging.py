@@ -11,7 +11,7 @@ from turnmill.core import tuning
 from turnmill.dataset.catalog import Catalog
 from turnmill.pipelines.commit import writing
 from turnmill.pipelines.runners import choose_runner
-from turnmill.pipelines.watcher import Watcher
+from turnmill.pipelines.watch import Watcher
 
 CATALOG = "gs://bucket/out/dataset.json"
 WRITERS = 4

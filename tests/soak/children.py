@@ -15,7 +15,7 @@ from typing import NamedTuple
 from turnmill.core.errors import TurnmillError
 from turnmill.pipelines.commit import commit, writing
 from turnmill.pipelines.runners import choose_runner
-from turnmill.pipelines.watcher import Watcher
+from turnmill.pipelines.watch import Watcher
 
 _OPERATIONS = ("open", "os.rename", "os.remove", "os.listdir")
 _PAUSE, _MESSAGE = b"\0", b"!"

@@ -9,7 +9,7 @@ import yaml
 
 from turnmill.pipelines.commit import writing
 from turnmill.pipelines.runners import choose_runner
-from turnmill.pipelines.watcher import Watcher
+from turnmill.pipelines.watch import Watcher
 
 # With this set, Google's client looks for no credentials, in child processes either.
 os.environ["PUBSUB_EMULATOR_HOST"] = os.environ.get("TURNMILL_TEST_PUBSUB", "127.0.0.1:9")
