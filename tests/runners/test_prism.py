@@ -1,4 +1,14 @@
+import apache_beam as beam
 import pytest
+
+from tests.building import read_pairs, snapshot
+from turnmill.transforms import (
+    AccumulateEpisodes,
+    DedupeEpisodes,
+    ReadConversations,
+    WriteEpisodes,
+    append_to,
+)
 
 pytestmark = pytest.mark.services
 
@@ -33,3 +43,24 @@ def test_a_workers_error_arrives_as_one_plain_message(turnmill, prism, tmp_path)
     here = turnmill("run", "cut.json", "--output", "here", code=1)
     assert "cut.json" in here.stderr
     assert turnmill("run", "cut.json", "--output", "there", *prism, code=1).stderr == here.stderr
+
+
+def test_records_are_appended_past_other_transforms(prism, tmp_path):
+    rows = [
+        {
+            "conversation_id": name,
+            "turn_id": turn,
+            "speaker": ("user", "assistant")[turn],
+            "text": f"{name}{turn}",
+        }
+        for name in "abc"
+        for turn in (1, 0)
+    ]
+    for name, flags in (("here", ["--runner=FnApiRunner"]), ("there", prism)):
+        for records in (rows[:3], rows):
+            with append_to(tmp_path / name) as dataset, beam.Pipeline(argv=[*flags]) as p:
+                read = p | beam.Create(records) | ReadConversations(dataset, name="tickets")
+                episodes = read | beam.Reshuffle() | AccumulateEpisodes() | beam.Filter(len)
+                episodes | DedupeEpisodes(dataset) | WriteEpisodes(dataset)
+    assert sorted(read_pairs(tmp_path / "there")) == [("a0", "a1"), ("b0", "b1"), ("c0", "c1")]
+    assert snapshot(tmp_path / "there") == snapshot(tmp_path / "here")

@@ -108,7 +108,8 @@ def _step_differences(source: str, steps: Sequence[StepRecord], catalog: Catalog
     else:
         is_repeatable = all(step.checksum for step in before)
         advice = "" if is_repeatable else ", and only the pipeline that built it can repeat them"
-        yield f"steps (were {_listed(before)}, are {_listed(steps)}{advice})"
+        applied = [step for step in steps if step != OWN_RECORDS]
+        yield f"steps (were {_listed(before)}, are {_listed(applied)}{advice})"
 
 
 def _repeats(before: Sequence[StepRecord], now: Sequence[StepRecord]) -> bool:
