@@ -1,4 +1,4 @@
-"""The few shapes from which all the transforms are put together.
+"""The few shapes from which all the transforms are put together, and the coder of blocks.
 
 A single element, such as a `Draft`, fans out into tasks. Their results come back to it as a side input, so
 they describe blocks or files and never hold their data.
@@ -12,10 +12,13 @@ from operator import call
 from typing import Any, SupportsInt
 
 import apache_beam as beam
+import pyarrow as pa
 from apache_beam.metrics import Metrics
 from apache_beam.pipeline import PipelineVisitor
 
+from turnmill.core.blocks import Block, Conversations, Turns
 from turnmill.core.errors import TurnmillError, UsageError, disk_error, pack_error
+from turnmill.episodes.block import Episodes
 from turnmill.transforms._beam_internals import Stateless
 
 METRICS_NAMESPACE = "turnmill"
@@ -157,3 +160,21 @@ def started(group: tuple[int, Iterable[tuple[bytes, int]]], activity: str) -> It
 def _report(activity: str, finished: int, total: int) -> None:
     for listener in _listeners:
         listener(activity, finished, total)
+
+
+class BlockCoder(beam.coders.Coder):
+    """Pickle, with a cheap size. Beam samples sizes between fused steps, by default through encoding."""
+
+    def encode(self, value: Any) -> bytes:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+
+    def decode(self, encoded: bytes) -> Any:
+        return pickle.loads(encoded)
+
+    def estimate_size(self, value: Any) -> int:
+        parts = vars(value).values() if isinstance(value, Block) else ()
+        return sum(part.get_total_buffer_size() for part in parts if isinstance(part, pa.Table))
+
+
+for _kind in (Block, Conversations, Turns, Episodes):
+    beam.coders.registry.register_coder(_kind, BlockCoder)

@@ -1,4 +1,4 @@
-"""Keeping one of each episode."""
+"""Keeping one of each episode: in a dataset, in a bounded PCollection, or in a stream."""
 
 import atexit
 import shutil
@@ -10,7 +10,9 @@ from itertools import chain
 from typing import Any
 
 import apache_beam as beam
+from apache_beam.coders import PickleCoder, VarIntCoder
 from apache_beam.options.pipeline_options import GoogleCloudOptions
+from apache_beam.transforms.userstate import BagStateSpec, ReadModifyWriteStateSpec
 
 from turnmill.commit.compaction import plan_compactions, with_compacted
 from turnmill.commit.draft import FOREIGN_BLOCKS, draft_commit, require_appendable, with_receipts
@@ -26,12 +28,11 @@ from turnmill.dataset.catalog import FORMAT_VERSION, Catalog
 from turnmill.dataset.folder import Draft, Store
 from turnmill.dataset.recipe import Recipe
 from turnmill.episodes.block import Episodes
+from turnmill.sources.streaming.dedupe import fingerprints, require_streamable, without_duplicates
 from turnmill.storage.files import Files, absolute, join
-from turnmill.transforms._common import FanOut, ForEach, in_one_window, map_each
-from turnmill.transforms._dedupe_stream import DedupeStream
+from turnmill.transforms._common import FanOut, ForEach, flat_map, in_one_window, map_each, record_metrics
 from turnmill.transforms._dropping import DropAcrossBlocks
-from turnmill.transforms._inputs import episode_blocks
-from turnmill.transforms._upstream import Upstream
+from turnmill.transforms._upstream import Upstream, episode_blocks, in_streams
 
 # Runners whose workers are processes of this machine.
 _LOCAL_RUNNERS = ("SwitchingDirectRunner", "PrismRunner", "FnApiRunner", "BundleBasedDirectRunner")
@@ -192,3 +193,76 @@ def _load(task: tuple[int, Draft]) -> Episodes:
 
 def _ledger_only(block: Episodes) -> Episodes:
     return Episodes.empty(settings=block.settings, split=block.split, is_deduped=True, **block.about())
+
+
+class DedupeStream(beam.PTransform):
+    """Only fingerprints are shuffled by value. Each block waits in one place for the answers."""
+
+    def expand(self, blocks: beam.PCollection) -> beam.PCollection:
+        # A streaming job retries a failure for ever, so refuse before it starts.
+        own = Upstream.of(blocks)
+        for upstream in in_streams(blocks.pipeline) if own.sources is None else [own]:
+            require_streamable([*(upstream.sources or ()), upstream.episodes, upstream.split])
+        sent = (
+            blocks
+            | "One window" >> beam.WindowInto(beam.window.GlobalWindows())
+            | "Send keys" >> flat_map(_send_keys).with_outputs("blocks", main="keys")
+        )
+        sent.keys.element_type = sent.blocks.element_type = beam.typehints.KV[bytes, Any]
+        answers = sent.keys | "Compare" >> beam.ParDo(_FirstSeen()).with_output_types(tuple[bytes, Any])
+        deduped = (
+            (sent.blocks, answers)
+            | beam.Flatten()
+            | "Drop" >> beam.ParDo(_DropDuplicates()).with_output_types(Episodes)
+        )
+        # Overlapping windows would copy each episode again.
+        if blocks.windowing.is_default() or isinstance(blocks.windowing.windowfn, beam.window.SlidingWindows):
+            return deduped
+        return deduped | "Windows as before" >> beam.WindowInto(blocks.windowing)
+
+
+def _send_keys(block: Episodes) -> Iterator[Any]:
+    ticket, (firsts, duplicate_of) = uuid.uuid4().bytes, fingerprints(block)
+    yield beam.pvalue.TaggedOutput("blocks", (ticket, (block, len(firsts), duplicate_of)))
+    yield from ((fingerprint, (ticket, turn, block.source)) for fingerprint, turn in firsts.items())
+
+
+class _FirstSeen(beam.DoFn):
+    FIRST_SOURCE = ReadModifyWriteStateSpec("first_source", PickleCoder())
+
+    def process(self, key, first_source=beam.DoFn.StateParam(FIRST_SOURCE)):  # type: ignore[no-untyped-def]
+        ticket, turn, source = key[1]
+        if (source_seen := first_source.read()) is None:
+            first_source.write(source)
+        yield ticket, (turn, source_seen)
+
+
+class _DropDuplicates(beam.DoFn):
+    BLOCK = BagStateSpec("block", PickleCoder())
+    DUPLICATES = BagStateSpec("duplicate_of", PickleCoder())
+    # The answers still to come. It is negative while they are ahead of their block.
+    AWAITED = ReadModifyWriteStateSpec("awaited", VarIntCoder())
+
+    def process(  # type: ignore[no-untyped-def]
+        self,
+        element,
+        waiting=beam.DoFn.StateParam(BLOCK),
+        duplicate_of=beam.DoFn.StateParam(DUPLICATES),
+        awaited=beam.DoFn.StateParam(AWAITED),
+    ):
+        match element[1]:
+            case (Episodes() as block, keys, own_duplicates):
+                waiting.add((block, own_duplicates))
+            case (turn, source_seen):
+                keys = -1
+                if source_seen is not None:
+                    duplicate_of.add((turn, source_seen))
+        if left := (awaited.read() or 0) + keys:
+            awaited.write(left)
+            return
+        ((block, own_duplicates),) = waiting.read()
+        duplicates = own_duplicates | dict(duplicate_of.read())
+        for state in (waiting, duplicate_of, awaited):
+            state.clear()
+        record_metrics({"duplicate": len(duplicates)})
+        yield without_duplicates(block, duplicates)

@@ -1,4 +1,4 @@
-"""Measuring what a plan shows."""
+"""Measuring what a plan shows, and how many episodes carry each (cell, candidate) pair."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,6 +7,9 @@ import apache_beam as beam
 
 from turnmill.commit.publish import publish
 from turnmill.config import ExposureSettings
+from turnmill.core.errors import UsageError
+from turnmill.core.partitions import Parcel
+from turnmill.dataset.catalog import Pool
 from turnmill.dataset.folder import Draft
 from turnmill.exposure.measure import (
     PAIRS,
@@ -21,16 +24,15 @@ from turnmill.exposure.measure import (
     partition_statistics,
     with_measures,
 )
-from turnmill.exposure.pool import PAIR
+from turnmill.exposure.pool import PAIR, PairRouter, Pairs, add_pools, count_partition, plain_pairs
 from turnmill.exposure.report.page import write_report
 from turnmill.exposure.sample import sample_texts
 from turnmill.exposure.statistics import Statistics
+from turnmill.exposure.summary import pool_table, sightings_of
 from turnmill.exposure.texts import TEXT
-from turnmill.transforms._common import FanOut, flat_map, map_each
+from turnmill.transforms._common import FanOut, flat_map, map_each, record_metrics
 from turnmill.transforms._exchange import Exchange, Group
-from turnmill.transforms._inputs import require_dataset
-from turnmill.transforms._upstream import Upstream
-from turnmill.transforms.pool import record_pool
+from turnmill.transforms._upstream import Upstream, require_dataset
 
 # Combining under one key is what CombineGlobally does, in four steps fewer.
 _ALL = 0
@@ -102,3 +104,69 @@ def _reported(
     record_pool(measures.pool)
     report = write_report(draft, settings, measures, statistics, routing.heavy, sample)
     return with_measures(draft, settings, measures, report)
+
+
+_BATCH = 1 << 16
+
+
+class CountPool(beam.PTransform):
+    """The pool table of any (cell, candidate) pairs, whose values are text, numbers or tuples of those.
+
+    In: a PCollection with a pair for each training example that carries it; or `{"pairs": that, "possible":
+    more}`, where a pair that is only possible counts as never shown. Out: one dict, like the `pool` of
+    `turnmill exposure --json`, with the `sightings` after `passes` passes.
+
+    Neither a cell with many candidates nor a pair with many examples makes a hot key.
+
+    Metrics: pool_cells, pool_pairs, never_shown_pairs.
+    """
+
+    def __init__(self, *, passes: float = 1) -> None:
+        super().__init__()
+        if not passes >= 0:
+            raise UsageError(f"CountPool: passes is {passes}. It must be 0 or more.")
+        self._passes = passes
+
+    def expand(self, inputs: Any) -> beam.PCollection:
+        named = inputs if isinstance(inputs, dict) else {"pairs": inputs}
+        if set(named) - {"possible"} != {"pairs"}:
+            raise UsageError(f"CountPool takes 'pairs' and perhaps 'possible', but got {list(named)}.")
+        batches = [
+            each
+            | f"Batch {name}" >> beam.BatchElements(_BATCH, _BATCH, record_metrics=False)
+            | f"Hash {name}" >> map_each(plain_pairs, name == "pairs")
+            for name, each in named.items()
+        ] | beam.Flatten()
+        router = beam.pvalue.AsSingleton(
+            batches
+            | "Find hot cells" >> map_each(PairRouter.of)
+            | "Merge hot cells" >> beam.CombineGlobally(PairRouter.merged)
+        )
+        return (
+            {"pairs": batches | "Route" >> map_each(_route, router)}
+            | "By partition" >> Exchange(store=None)
+            | "Count" >> map_each(_count_pairs, router)
+            | "Add up" >> beam.CombineGlobally(add_pools)
+            | "Table" >> map_each(_table, router, self._passes)
+        )
+
+
+def record_pool(pool: Pool) -> None:
+    record_metrics(
+        {"pool_cells": pool.cells, "pool_pairs": sum(pool.histogram), "never_shown_pairs": pool.histogram[0]}
+    )
+
+
+def _route(pairs: Pairs, router: PairRouter) -> Parcel:
+    # Batches have no order, so their content spreads them over as many numbers as there are batches.
+    return router.to_partitions(pairs, int(pairs.pair.sum()) % (router.pairs // _BATCH + 1))
+
+
+def _count_pairs(partition: Group, router: PairRouter) -> Pool:
+    return count_partition(partition.records(PAIR, "pairs"), router)
+
+
+def _table(partitions: Pool, router: PairRouter, passes: float) -> dict[str, Any]:
+    pool = router.with_hot_cells(partitions)
+    record_pool(pool)
+    return pool_table(pool) | {"sightings": sightings_of(pool, [passes])}

@@ -15,8 +15,7 @@ from turnmill.sources.changes import require_same_settings
 from turnmill.sources.records import RECORDS
 from turnmill.storage.files import absolute
 from turnmill.transforms._beam_internals import RootTransform
-from turnmill.transforms._records import ReadNewRecords, ReadRecords
-from turnmill.transforms._shards import ReadAllShards, ReadNewShards
+from turnmill.transforms._reading import ReadAllShards, ReadNewRecords, ReadNewShards, ReadRecords
 from turnmill.transforms._upstream import Upstream
 from turnmill.transforms.steps import with_own_steps
 

@@ -1,18 +1,28 @@
-"""Making episodes of turns."""
+"""Making episodes of turns, filtering them, and giving them to a user's own sink."""
 
 from typing import Any
 
 import apache_beam as beam
 
+from turnmill.cleaning.steps.python import FilterStep
 from turnmill.config import EpisodeSettings, SplitSettings
+from turnmill.config.code import Function
 from turnmill.core.blocks import Conversations
 from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.block import Episodes
+from turnmill.episodes.filters import filter_episodes, filter_step, final_episode_dicts
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.tokenizer import with_tokenizer_pinned
-from turnmill.transforms._common import map_each, record_metrics
-from turnmill.transforms._inputs import conversation_blocks
-from turnmill.transforms._upstream import Upstream
+from turnmill.transforms._common import flat_map, map_each, record_metrics
+from turnmill.transforms._upstream import (
+    Upstream,
+    as_plain_values,
+    conversation_blocks,
+    episode_blocks,
+    is_dataset,
+)
+from turnmill.transforms.dedupe import LoadNewBlocks
+from turnmill.transforms.steps import Predicate, as_function
 
 
 class AccumulateEpisodes(beam.PTransform):
@@ -46,3 +56,38 @@ def _accumulate(block: Conversations, settings: EpisodeSettings, split: SplitSet
     record_metrics(episodes.ledger.counts - block.ledger.counts)
     record_metrics({name: episodes.has_outcome(outcome).sum() for name, outcome in outcomes.items()})
     return episodes
+
+
+class FilterEpisodes(beam.PTransform):
+    """Keeps the episodes for which `keep(episode)` is true. A dropped one's turn stays in later contexts.
+
+    In and out: `Episodes` blocks. An episode is a dict of its columns and its `split`.
+    Metrics: removed.
+    """
+
+    def __init__(self, keep: Predicate | str) -> None:
+        super().__init__()
+        self._keep = FilterStep.parse({"function": as_function(keep)}, "FilterEpisodes").function
+
+    def expand(self, blocks: beam.PCollection) -> beam.PCollection:
+        blocks = episode_blocks(blocks, self)
+        kept = blocks | "Filter" >> map_each(_episodes, self._keep).with_output_types(Episodes)
+        return Upstream.of(blocks).with_steps(lambda _: [filter_step(self._keep)]).mark(kept, Episodes)
+
+
+class EpisodeRows(beam.PTransform):
+    """The way out of blocks, to a sink of your own. Out: a dict for each episode.
+
+    In: `Episodes` blocks; or what `DedupeEpisodes(dataset)` gives, of which it takes the new episodes.
+    """
+
+    def expand(self, blocks: beam.PCollection) -> beam.PCollection:
+        is_deduped = is_dataset(blocks) and Upstream.of(blocks).transaction
+        blocks = blocks | LoadNewBlocks() if is_deduped else episode_blocks(blocks, self)
+        return as_plain_values(blocks | "Unpack" >> flat_map(final_episode_dicts))
+
+
+def _episodes(block: Episodes, keep: Function) -> Episodes:
+    kept = filter_episodes(block, keep)
+    record_metrics({"removed": len(block.rows(Outcome.KEPT)) - len(kept.rows(Outcome.KEPT))})
+    return kept

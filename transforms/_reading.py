@@ -1,0 +1,383 @@
+"""Reading shards and records into blocks: all of them, or those that are new to a dataset.
+
+Ordered rows are read first, since they must meet their conversations. A shard's other parts wait as
+descriptions, and are read in the step that assembles those rows. So their blocks leave through one step, and
+pass no Flatten, at which some runners would hold every one of them.
+"""
+
+import pickle
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter, itemgetter, methodcaller
+from typing import Any
+
+import apache_beam as beam
+import numpy as np
+import pyarrow as pa
+from apache_beam.pvalue import AsDict, AsList, AsSingleton, TaggedOutput
+from apache_beam.utils.windowed_value import WindowedValue
+
+from turnmill.cleaning.gather import (
+    HISTORY,
+    RowShare,
+    assemble_conversations,
+    gather_partitions,
+    reconcile_rows,
+    refuse_overlong,
+    stamp_rows,
+)
+from turnmill.cleaning.steps import apply_on_read
+from turnmill.commit.earlier_rows import load_earlier_rows, plan_row_loads
+from turnmill.commit.new_shards import NewShards
+from turnmill.commit.staging import finished_receipts, stage_rows
+from turnmill.commit.transaction import Transaction
+from turnmill.config import Source
+from turnmill.core.blocks import Block, Conversations, Rows
+from turnmill.core.errors import UsageError
+from turnmill.core.partitions import Parcel, partitions_of
+from turnmill.dataset.folder import Store
+from turnmill.dataset.recipe import OWN_RECORDS
+from turnmill.reading import read_records
+from turnmill.reading.detection.decision import SAMPLE_RECORDS
+from turnmill.sources.part_reader import AllShards, PartReader
+from turnmill.sources.parts import Part, Workload, placed
+from turnmill.sources.records import RECORDS, Hashed, RecordParts, SeenRange, hashed
+from turnmill.sources.scanning import Chunk, scan_chunks
+from turnmill.storage.files import Files
+from turnmill.transforms._common import (
+    FanOut,
+    flat_map,
+    in_one_window,
+    map_each,
+    numbered,
+    record_metrics,
+    started,
+)
+from turnmill.transforms._exchange import Exchange, Group
+
+
+class ReadNewShards(beam.PTransform):
+    """Out: the new `blocks`, the `workload` that they came from, and the `receipts` of all that is staged."""
+
+    def __init__(self, transaction: Transaction) -> None:
+        super().__init__()
+        self._transaction = transaction
+
+    def expand(self, begin: beam.pvalue.PBegin) -> dict[str, beam.PCollection]:
+        transaction, reader = self._transaction, self._transaction.reader
+        start = begin | beam.Create([transaction])
+        workload = start | "Shards" >> map_each(NewShards) | _ScanShards(reader)
+        first = (
+            workload
+            | FanOut("Reading rows", attrgetter("parts"))
+            | "Stage rows"
+            >> flat_map(_stage_rows, reader, transaction).with_outputs("receipts", main="parts")
+        )
+        rows = (start, first.receipts) | MeetEarlierRows(transaction)
+        tasks = start | "List parts" >> flat_map(partial(numbered, _in_order), AsList(first.parts))
+        blocks = {"tasks": tasks, "rows": rows} | MakeBlocks(reader, transaction.store)
+        return {"blocks": blocks, "workload": workload, "receipts": first.receipts}
+
+
+class MeetEarlierRows(beam.PTransform):
+    """In: the transaction, and the receipts of its ordered rows. Out: as from `OrderRows`."""
+
+    def __init__(self, transaction: Transaction) -> None:
+        super().__init__()
+        self._transaction = transaction
+
+    def expand(self, inputs: Any) -> beam.PCollection:
+        (start, receipts), transaction = inputs, self._transaction
+        return (
+            start
+            | FanOut("Gathering rows", plan_row_loads, AsList(receipts))
+            | "Load rows" >> flat_map(load_earlier_rows).with_output_types(Block)
+            | OrderRows(transaction.config.sources_by_name, transaction.commit, transaction.store)
+        )
+
+
+class ReadAllShards(beam.PTransform):
+    """Out: every block. It stores nothing."""
+
+    def __init__(self, sources: Sequence[Source]) -> None:
+        super().__init__()
+        self._sources = sources
+
+    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
+        start = begin | beam.Create([self._sources]) | "List" >> map_each(AllShards.of, Files())
+        reader = AsSingleton(start | "Reader" >> map_each(attrgetter("reader")))
+        workload = start | _ScanShards(reader)
+        weight = AsSingleton(workload | "Weigh" >> map_each(attrgetter("weight")))
+        first = (
+            workload
+            | FanOut("Reading rows", attrgetter("parts"))
+            | "Read rows"
+            >> flat_map(_read_rows, reader, weight).with_output_types(Block).with_outputs("rows", main="rest")
+        )
+        first.rows.element_type, first.rest.element_type = Block, Any
+        rows = first.rows | OrderRows({each.name: each for each in self._sources}, commit=1, store=None)
+        left = AsSingleton(workload), AsList(first.rest)
+        tasks = start | "List parts" >> flat_map(partial(numbered, AllShards.left_to_read), *left)
+        return {"tasks": tasks, "rows": rows} | MakeBlocks(reader, None)
+
+
+class _ScanShards(beam.PTransform):
+    """In: one `NewShards` or `AllShards`. Out: the `Workload` that comes of scanning its shards."""
+
+    def __init__(self, reader: PartReader | AsSingleton) -> None:
+        super().__init__("PlanParts")
+        self._reader = reader
+
+    def expand(self, start: beam.PCollection) -> beam.PCollection:
+        chunks = start | FanOut("Checking shards", methodcaller("chunks"))
+        scans = chunks | "Scan" >> map_each(_scan, self._reader)
+        return start | "Cut into parts" >> map_each(_workload, AsList(scans))
+
+
+class MakeBlocks(beam.PTransform):
+    """In: the `rows` of `OrderRows`, and any `tasks`: parts to read and blocks to pass on. Out: blocks."""
+
+    def __init__(self, reader: PartReader | AsSingleton, store: Store | None) -> None:
+        super().__init__()
+        self._reader, self._store = reader, store
+
+    def expand(self, inputs: Any) -> beam.PCollection:
+        return (
+            inputs
+            | "By block" >> Exchange(self._store)
+            | "Read" >> flat_map(_blocks, self._reader).with_output_types(Conversations)
+        )
+
+
+def _scan(chunks: list[Chunk], reader: PartReader) -> bytes:
+    """Beam would pickle a list item by item, which is slow for thousands of small files."""
+    return pickle.dumps(scan_chunks(chunks, reader.sources, reader.files))
+
+
+def _workload(start: NewShards | AllShards, batches: list[bytes]) -> Workload:
+    return start.workload([scan for batch in batches for scan in pickle.loads(batch)])
+
+
+def _stage_rows(part: Part, reader: PartReader, transaction: Transaction) -> Iterator[Any]:
+    if receipts := finished_receipts(transaction.store, part.name):
+        return (TaggedOutput("receipts", each) for each in receipts)
+    return (
+        staged_rows(each, transaction) if isinstance(each, Rows) else each for each in reader.rows_first(part)
+    )
+
+
+def staged_rows(rows: Rows, transaction: Transaction) -> TaggedOutput:
+    """Stores the rows, and gives their receipt for the output "receipts"."""
+    record_metrics(rows.ledger.counts)
+    rows, source = transaction.with_blank_rejects(rows), transaction.config.sources_by_name[rows.source]
+    return TaggedOutput("receipts", stage_rows(rows, source, transaction.store, transaction.commit))
+
+
+def _in_order(_: Transaction, parts: list[Part]) -> list[Part]:
+    return sorted(parts)
+
+
+def _read_rows(part: Part, reader: PartReader, weight: int) -> Iterator[Any]:
+    return rows_apart(reader.rows_first(part), reader.sources, weight)
+
+
+def _blocks(group: Group, reader: PartReader) -> Iterator[Conversations]:
+    if group.values["rows"]:
+        yield reader.as_gathered(assemble(group, reader.sources))
+    for task in started((0, group.values.get("tasks", ())), "Reading"):
+        for block in reader.conversations(task) if isinstance(task, Part) else [task]:
+            record_metrics(block.ledger.counts)
+            yield block
+
+
+_RECORDS_AT_ONCE = 2000
+
+# A part's number and its records. None stands among them so that a part with no record is read too.
+_Part = tuple[int, Iterable[Hashed | None]]
+
+
+class ReadRecords(beam.PTransform):
+    """In: records. Out: `Conversations` blocks; of unbounded records, one for each bundle and window."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__()
+        self._source = source
+
+    def expand(self, records: beam.PCollection) -> beam.PCollection:
+        source, sources = self._source, {self._source.name: self._source}
+        if not records.is_bounded:
+            read = flat_map(_read_whole_conversations, source).with_output_types(Conversations)
+            return records | "Batch" >> beam.ParDo(BatchInWindows()) | "Read" >> read
+        reader = PartReader(sources, {source.name: source.wanted}, (), Files())
+        parts, *about = _in_parts(records, RecordParts(reader, source.name, RECORDS))
+        read = flat_map(_read_part, *about).with_output_types(Block).with_outputs("rows", main="whole")
+        blocks = parts | "Read" >> read
+        blocks.rows.element_type, blocks.whole.element_type = Block, Conversations
+        gathered = {"rows": blocks.rows | OrderRows(sources, commit=1, store=None)} | MakeBlocks(reader, None)
+        return (
+            (blocks.whole, gathered)
+            | beam.Flatten()
+            | "Note records" >> map_each(_noted).with_output_types(Conversations)
+        )
+
+
+class ReadNewRecords(beam.PTransform):
+    """In: records. Out: the `blocks` of those that are new to a dataset, and what else the draft needs."""
+
+    def __init__(self, transaction: Transaction, source: Source) -> None:
+        super().__init__()
+        self._transaction, self._source = transaction, source
+
+    def expand(self, records: beam.PCollection) -> dict[str, beam.PCollection]:
+        transaction, name = self._transaction, self._source.name
+        reader, record = transaction.reader, transaction.base.sources.get(name)
+        known = {name: self._source.with_decision(transaction.stored_readings(self._source) or ())}
+        shard, seen = f"{RECORDS}-{transaction.commit}", record.seen if record else ()
+        parts, *about = _in_parts(records, RecordParts(reader._replace(sources=known), name, shard, seen))
+        read = flat_map(_read_new_part, *about, transaction).with_outputs("receipts", "seen", main="whole")
+        first = parts | "Read" >> read
+        first.whole.element_type = Conversations
+        start = records.pipeline | "Start" >> beam.Create([transaction])
+        rows = (start, first.receipts) | MeetEarlierRows(transaction)
+        blocks = (first.whole, {"rows": rows} | MakeBlocks(reader, transaction.store)) | beam.Flatten()
+        return {"blocks": blocks, "receipts": first.receipts, "seen": first.seen}
+
+
+def _in_parts(
+    records: beam.PCollection, unplanned: RecordParts
+) -> tuple[beam.PCollection, AsSingleton, AsDict]:
+    """The records of each part; the `RecordParts` that their size and their first ones give; parts' sizes."""
+    with_hashes = in_one_window(records) | "Hash" >> map_each(hashed)
+    weight = with_hashes | "Size" >> map_each(itemgetter(1)) | "Weigh" >> beam.CombineGlobally(sum)
+    plan = (
+        with_hashes
+        | "First records" >> beam.combiners.Top.Of(SAMPLE_RECORDS, key=itemgetter(0), reverse=True)
+        | "Decide" >> map_each(unplanned.planned_by, AsSingleton(weight))
+    )
+    keyed = with_hashes | "Choose part" >> map_each(_in_part, AsSingleton(plan)).with_output_types(
+        tuple[int, Any]
+    )
+    every_part = plan | "List parts" >> flat_map(_each_part).with_output_types(tuple[int, Any])
+    parts = (keyed, every_part) | "With every part" >> beam.Flatten() | "By part" >> beam.GroupByKey()
+    return parts, AsSingleton(plan), AsDict(keyed | "Count" >> beam.combiners.Count.PerKey())
+
+
+class BatchInWindows(beam.DoFn):
+    """`beam.BatchElements` would move each batch to the end of its window, which for a stream is never."""
+
+    def start_bundle(self) -> None:
+        self._batches: dict[Any, list[Any]] = defaultdict(list)
+
+    def process(self, record, timestamp=beam.DoFn.TimestampParam, window=beam.DoFn.WindowParam):  # type: ignore[no-untyped-def]
+        self._batches[window].append((timestamp, record))
+        if len(self._batches[window]) >= _RECORDS_AT_ONCE:
+            yield self._take(window)
+
+    def finish_bundle(self) -> Iterator[WindowedValue]:
+        yield from map(self._take, list(self._batches))
+
+    def _take(self, window: Any) -> WindowedValue:
+        timestamps, records = zip(*self._batches.pop(window), strict=True)
+        return WindowedValue(records, max(timestamps), [window])
+
+
+def _in_part(record: Hashed, plan: RecordParts) -> tuple[int, Hashed]:
+    return plan.part_of(record[0]), record
+
+
+def _each_part(plan: RecordParts) -> Iterator[tuple[int, None]]:
+    return ((number, None) for number in range(plan.parts))
+
+
+def _read_part(part: _Part, plan: RecordParts, sizes: Mapping[int, int]) -> Iterator[Any]:
+    for block in plan.read(part[0], filter(None, part[1]), sizes):
+        assert not isinstance(block, SeenRange)
+        record_metrics(block.ledger.counts)
+        yield from rows_apart([block], plan.reader.sources, plan.weight)
+
+
+def _read_new_part(
+    part: _Part, plan: RecordParts, sizes: Mapping[int, int], transaction: Transaction
+) -> Iterator[Any]:
+    for each in plan.read(part[0], filter(None, part[1]), sizes, transaction.store):
+        if isinstance(each, SeenRange):
+            record_metrics({"read_before": sizes.get(each.number, 0) - each.new_records})
+            yield TaggedOutput("seen", each)
+        elif isinstance(each, Rows):
+            yield staged_rows(each, transaction)
+        else:
+            record_metrics(each.ledger.counts)
+            yield each
+
+
+def _noted(block: Conversations) -> Conversations:
+    return replace(block, steps=(OWN_RECORDS,))
+
+
+def _read_whole_conversations(records: tuple[Any, ...], source: Source) -> Iterator[Conversations]:
+    for block in placed(read_records(records, source, source.wanted, RECORDS), source, 0):
+        if isinstance(block, Rows):
+            raise UsageError(
+                "These records are single utterances. In a stream, apply AssembleConversations first."
+            )
+        record_metrics(block.ledger.counts)
+        yield apply_on_read(block, source.steps)
+
+
+class OrderRows(beam.PTransform):
+    """In: `RowShare`s. Out: rows for `assemble`, addressed to the block where their conversation begins."""
+
+    def __init__(self, sources: Mapping[str, Source], commit: int, store: Store | None) -> None:
+        super().__init__()
+        self._sources, self._commit, self._store = sources, commit, store
+
+    def expand(self, shares: beam.PCollection) -> beam.PCollection:
+        split = shares | "Split" >> flat_map(_by_conversation).with_outputs("history", main="rows")
+        return (
+            {"rows": split.rows, "history": split.history}
+            | "By conversation" >> Exchange(self._store, partial(_check_lengths, self._sources))
+            | "Reconcile" >> flat_map(_reconcile, self._sources, self._commit)
+        )
+
+
+def rows_apart(items: Iterable[Any], sources: Mapping[str, Source], weight: int) -> Iterator[Any]:
+    """Sends `Rows` that have no earlier ones to meet to the output "rows". Their ledger stays in their place.
+
+    `weight` is the size of all the input.
+    """
+    for item in items:
+        if isinstance(item, Rows):
+            source = sources[item.source]
+            number, stamped = item.place.part + item.place.block, stamp_rows(item, source, commit=1)
+            share = RowShare(source.name, number, gather_partitions(weight), stamped)
+            yield beam.pvalue.TaggedOutput("rows", share)
+            item = Conversations.empty(
+                source=source.name, ledger=item.ledger, place=item.place, origin=source
+            )
+        yield item
+
+
+def _by_conversation(share: RowShare) -> Iterator[Any]:
+    to = partitions_of(np.asarray(share.rows["identity"]), share.partitions)
+    parcel = Parcel(share.rows, to, share.number, share.source)
+    yield parcel if isinstance(share.rows, pa.Table) else beam.pvalue.TaggedOutput("history", parcel)
+
+
+def _check_lengths(sources: Mapping[str, Source], partition: Group) -> None:
+    if not sources[partition.channel].pubsub:  # no one conversation may stop a stream
+        refuse_overlong(partition.tables("rows"))
+
+
+def _reconcile(partition: Group, sources: Mapping[str, Source], commit: int) -> Iterator[Parcel]:
+    source = sources[partition.channel]
+    if partition.values["rows"]:
+        rows, history = partition.table("rows"), partition.records(HISTORY, "history")
+        yield Parcel(*reconcile_rows(rows, history, source, commit), partition.key, source.name)
+
+
+def assemble(home: Group, sources: Mapping[str, Source]) -> Conversations:
+    block = assemble_conversations(home.key, home.table("rows"), sources[home.channel])
+    record_metrics(block.ledger.counts)
+    return block
