@@ -164,5 +164,5 @@ def _notes(catalog: Catalog, selection: Selection) -> Iterator[str]:
         yield f"These sources have no {selector.field}, so they are not searched: {', '.join(unsearched)}."
     if selector.column == "shard" and len(selection.cut):
         yield "A conversation keeps its rows in other shards, and its episodes are made again from those."
-    if selector.column == "shard" and len(selection.cut) < len(selection.identities):
+    if selector.column == "shard" and len(selection.ended):
         yield "A conversation that went through steps goes whole, with its rows in other shards."

@@ -46,9 +46,15 @@ class Model:
         self._forget()
 
     def remove_shard(self, shard):
-        """Steps have mixed a conversation's rows, so with `mask` it goes whole."""
-        if self.is_masked:
-            self.removed_conversations |= {each.conversation for each in self.records if each.shard == shard}
+        """Steps have mixed a stored conversation's rows, so with `mask` those in other shards go too."""
+        names = {each.conversation for each in self.records if each.shard == shard}
+        for name in names if self.is_masked else ():
+            own = sorted(
+                (each for each in self.records if each.conversation == name), key=lambda each: each.order
+            )
+            is_stored = len(reference.merged([said for each in own for said in each.utterances])) >= 2
+            if is_stored and any(each.shard != shard for each in own):
+                self.removed_conversations.add(name)
         self._forget(shard)
 
     def _forget(self, shard=None):

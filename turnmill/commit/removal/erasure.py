@@ -137,7 +137,7 @@ class _Erasure:
         self._history: list[Records] = [np.zeros(0, HISTORY)]
         self._stored_identities: list[Hashes] = [NO_HASHES]
         self._dropped_whole: list[Hashes] = [NO_HASHES]
-        self._id_marks: list[Hashes] = [selection.identities]
+        self._id_marks: list[Hashes] = [selection.ended]
         # A row or a conversation may also be in a shard that stays, and must not be kept out there.
         selector, catalog = selection.selector, draft.catalog
         by_place = selector.field is None and (selector.column != "id" or selector.source)
@@ -187,8 +187,8 @@ class _Erasure:
         table = load_tables(self._store, record.file)["rows"]
         gone = table.filter(chosen)
         self._note_locations(gone, record.source)
-        if self._selection.selector.column not in (None, "shard"):
-            self._id_marks.append(id_marks(value_digests(gone, "id")))
+        is_ended = is_marked(values(gone["identity"]), self._selection.ended)
+        self._id_marks.append(id_marks(value_digests(gone, "id"))[is_ended])
         gone = gone.filter(gone["row_digest"].is_valid())
         marks = values(gone["row_digest"])
         self._marks.append(np.where(np.isin(marks, self._staying_rows), in_place(marks, gone), marks))
@@ -274,8 +274,7 @@ class _Erasure:
         selector, marks, fields = selection.selector, self._marks, list(before.fields if before else ())
         if before:
             marks.append(Tombstones(self._store, before).marks)
-        if selector.column not in (None, "shard"):
-            marks += self._id_marks  # later rows would go on with these conversations
+        marks += self._id_marks  # later rows would go on with these conversations
         if selector.column == "id":
             marks.append(id_marks(np.array([*map(value_digest, selector.values)], np.uint64)))
         if selector.field:

@@ -84,8 +84,8 @@ class Selection(NamedTuple):
     selector: Selector
     conversations: dict[int, Flags]
     rows: dict[int, Flags]
-    identities: Hashes  # of the conversations that lose rows
-    cut: Hashes  # those among them that keep their rows in other shards
+    ended: Hashes  # the identities of the conversations of rows that go whole and for good
+    cut: Hashes  # the identities of those that keep their rows in other shards
     counts: Counter[str]  # of the `conversations`, and of the live episodes in `train` and `validation`
 
 
@@ -146,16 +146,21 @@ def select(store: Store, catalog: Catalog, selector: Selector, also: Hashes = NO
             counts.update(own)
     whole = np.unique(np.concatenate(uncut)) if selector.column == "shard" else touched
 
-    def rows_that_go(match: tuple[int, Flags, Hashes]) -> tuple[int, Flags]:
+    def rows_that_go(match: tuple[int, Flags, Hashes]) -> tuple[int, Flags, Hashes]:
         number, chosen, _ = match
-        if len(whole):
-            identities = load_tables(store, catalog.rows[number].file, ["identity"])["rows"]["identity"]
-            chosen = chosen | is_marked(values(identities), whole)
-        return number, chosen
+        if not len(whole):
+            return number, chosen, NO_HASHES
+        identities = values(load_tables(store, catalog.rows[number].file, ["identity"])["rows"]["identity"])
+        goes_along = is_marked(identities, whole) & ~chosen
+        return number, chosen | goes_along, identities[goes_along]
 
-    going = in_parallel(rows_that_go, matched, lambda match: catalog.rows[match[0]].bytes)
-    rows = {number: chosen for number, chosen in going if chosen.any()}
-    return Selection(selector, conversations, rows, touched, np.setdiff1d(touched, whole), counts)
+    going = list(in_parallel(rows_that_go, matched, lambda match: catalog.rows[match[0]].bytes))
+    rows = {number: chosen for number, chosen, _ in going if chosen.any()}
+    # Later rows may go on with a conversation that loses only a shard's rows, as in a fresh build.
+    ended = touched
+    if selector.column in (None, "shard"):
+        ended = np.unique(np.concatenate([NO_HASHES, *(identities for *_, identities in going)]))
+    return Selection(selector, conversations, rows, ended, np.setdiff1d(touched, whole), counts)
 
 
 def unsearched_sources(catalog: Catalog, selector: Selector) -> list[str]:
