@@ -8,8 +8,8 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.pvalue import AsList, TaggedOutput
 
-from turnmill.commit.earlier_versions import plan_dropping_earlier
 from turnmill.commit.filtering import KeyTask, Numbered, filter_tasks
+from turnmill.commit.late_rows import plan_dropping_earlier
 from turnmill.commit.readmission import (
     plan_copies,
     plan_dropping_shown,

@@ -29,7 +29,7 @@ from turnmill.cleaning.gather import (
     stamp_rows,
 )
 from turnmill.cleaning.steps import apply_on_read
-from turnmill.commit.earlier_rows import load_earlier_rows, plan_row_loads
+from turnmill.commit.late_rows import load_earlier_rows, plan_row_loads
 from turnmill.commit.new_shards import NewShards
 from turnmill.commit.staging import finished_receipts, stage_rows
 from turnmill.commit.transaction import Transaction

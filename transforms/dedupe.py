@@ -16,7 +16,7 @@ from apache_beam.transforms.userstate import BagStateSpec, ReadModifyWriteStateS
 
 from turnmill.commit.compaction import plan_compactions, with_compacted
 from turnmill.commit.draft import FOREIGN_BLOCKS, draft_commit, require_appendable, with_receipts
-from turnmill.commit.earlier_versions import plan_retiring_changed
+from turnmill.commit.late_rows import plan_retiring_changed
 from turnmill.commit.removal.erasure import without_removed_again
 from turnmill.commit.staging import Receipt, stage_episodes
 from turnmill.commit.transaction import Transaction

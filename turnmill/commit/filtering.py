@@ -2,24 +2,30 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pyarrow as pa
 
-from turnmill.core.arrays import Records
+from turnmill.core.arrays import Flags, Hashes, Records
 from turnmill.core.blocks import with_columns
 from turnmill.core.partitions import Parcel, partition_count, partitions_of
-from turnmill.dataset.bitmap import BITMAP_BITS, BITMAP_KEYS, may_hold, save_bitmap
 from turnmill.dataset.blocks import COUNT_COLUMNS, load_block
 from turnmill.dataset.catalog import BlockRecord, Catalog, StoredFile
-from turnmill.dataset.folder import Draft, Store
+from turnmill.dataset.folder import STAGING, Draft, Store
 from turnmill.dataset.history import Revision, revise
 from turnmill.dedupe.filter import BlockInfo, Budget, CrossBlockFilter, DatasetInfo, with_drops
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 
 Numbered = tuple[int, BlockRecord]  # a block's place in the catalog, and its new record
+
+# With a bitmap of a small commit's hashes, committed blocks send on only what could match them.
+BITMAP_BITS = 1 << 23
+# With more keys, over an eighth of everything would pass, and one worker would take long to fill it.
+BITMAP_KEYS = BITMAP_BITS // 8
+_BITS_FOR_A_KEY = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +83,21 @@ class FilterTask(KeyTask):
 
     def key_count(self) -> int:
         return self.record.turns
+
+
+def save_bitmap(store: Store, hashes: Iterable[Hashes]) -> StoredFile:
+    every = np.concatenate([np.zeros(0, np.uint64), *hashes])
+    # Each committed block reads it, so a few keys get a small one.
+    bits = np.zeros(min(_BITS_FOR_A_KEY << len(every).bit_length(), BITMAP_BITS), np.bool_)
+    bits[every & np.uint64(len(bits) - 1)] = True
+    return store.put(f"{STAGING}/bitmap-", np.packbits(bits, bitorder="little").tobytes(), ".bin")
+
+
+def may_hold(store: Store, bitmap: StoredFile, hashes: Hashes) -> Flags:
+    """True for every hash that the bitmap was made of, and for a few others."""
+    places = hashes.astype(np.uint32) & (8 * bitmap.size - 1)
+    passes: Flags = (np.frombuffer(store.get(bitmap), np.uint8).take(places >> 3) >> (places & 7)) & 1 == 1
+    return passes
 
 
 def stored_blocks(draft: Draft) -> Iterator[StoredBlock]:

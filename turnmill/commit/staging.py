@@ -1,17 +1,19 @@
 """Putting freshly read blocks on storage, with receipts that spare a rerun from reading them again."""
 
+import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
 from turnmill.cleaning.gather import stamp_rows
-from turnmill.commit.earlier_versions import extensions_in
 from turnmill.config import Source
-from turnmill.core.blocks import FIELD_PREFIX, Conversations, Place, Rows
+from turnmill.core.arrays import Records, records
+from turnmill.core.blocks import FIELD_PREFIX, Conversations, Earlier, Place, Rows, with_columns
 from turnmill.core.errors import Damaged
 from turnmill.core.ledger import Reject, encode_rejects
 from turnmill.dataset.blocks import save_block
@@ -26,6 +28,8 @@ from turnmill.reading.settings import Speakers, speakers_in
 
 EXAMPLES = 3
 _MALFORMED = {reason.value for reason in Reason} - {Reason.MEDIA.value}
+# A conversation that was stored again, and how many of its first turns are as they were.
+EXTENSION = np.dtype([("identity", "<u8"), ("unchanged", "<i8")])
 
 
 class Receipt(msgspec.Struct, frozen=True):
@@ -48,7 +52,7 @@ class Receipt(msgspec.Struct, frozen=True):
 
 
 def stage_episodes(block: Episodes, store: Store, commit: int) -> Receipt:
-    block, extensions = extensions_in(block)
+    block, extensions = _extensions_in(block)
     validation = block.per_conversation("validation")
     blocks = tuple(
         save_block(store, block.select(chosen), split, commit)
@@ -99,6 +103,28 @@ def _intact_receipt(store: Store, data: bytes) -> Receipt | None:
 
 def discard_receipts(store: Store, receipts: Iterable[Receipt]) -> None:
     store.files.delete(store.path(_receipt_path(each.place.part_name, each.place.block)) for each in receipts)
+
+
+def _extensions_in(block: Episodes) -> tuple[Episodes, Records]:
+    """The block as it is to be stored, and its EXTENSIONs. One that a step has dropped has no turn left."""
+    unchanged = np.zeros(len(block), np.int64)
+    committed = np.flatnonzero(block.per_turn("committed"))
+    np.maximum.at(unchanged, block.owner[committed], block.position[committed] + 1)
+    extensions = records(EXTENSION, identity=np.sort(np.array(block.ledger.extended, np.uint64)))
+    earlier = block.per_conversation("earlier")
+    is_known = (earlier != Earlier.UNSEEN) & np.isin(
+        block.per_conversation("identity"), extensions["identity"]
+    )
+    places = np.searchsorted(extensions["identity"], block.per_conversation("identity")[is_known])
+    extensions["unchanged"][places] = unchanged[is_known]
+    if "kept_from" not in block.conversations.column_names:
+        return block, extensions
+    # It counts among the conversations in training here, if no earlier version keeps an episode.
+    takes_over = (earlier == Earlier.TRAINED_ON) & (block.per_conversation("kept_from") >= unchanged)
+    heads = with_columns(
+        block.conversations, earlier=np.where(takes_over, np.int8(Earlier.ADMITTED), earlier)
+    )
+    return dataclasses.replace(block, conversations=heads.drop_columns("kept_from")), extensions
 
 
 def _receipt(

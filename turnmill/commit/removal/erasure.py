@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from turnmill.cleaning.gather import HISTORY, earlier_states, gather_alone
 from turnmill.cleaning.turns import merge_speaker_turns, turn_texts
 from turnmill.commit.draft import with_receipts
-from turnmill.commit.earlier_rows import history_of
+from turnmill.commit.late_rows import history_of
 from turnmill.commit.removal.rejects import RejectTest, erase_rejects
 from turnmill.commit.removal.selection import NO_HASHES, Selection, Selector, select
 from turnmill.commit.screening import is_screened
