@@ -22,6 +22,7 @@ from turnmill.exposure.pool import possible_pairs
 from turnmill.pipelines.batch import add_to_dataset
 from turnmill.pipelines.runners import LostContact, Runner
 from turnmill.sources.changes import gone_shards
+from turnmill.sources.masked_paths import with_recorded_names
 from turnmill.storage.files import Files
 
 # Of a commit whose shards change under it. Each reuses the blocks that the last one stored.
@@ -55,6 +56,7 @@ def commit(
         transaction = Transaction(Store(config.output, Files()), config)
         runner.run(lambda pipeline: add_to_dataset(pipeline, transaction, resume))
         return RunResult(None, None, [])
+    config = config if overwrite else with_recorded_names(config, Files())
     listing = list_input(config, Files())
     with writing(config, runner) as writer:
         for attempt in count():

@@ -21,6 +21,7 @@ from turnmill.dataset.shards import all_shards
 from turnmill.pipelines.commit import Writer, writing
 from turnmill.pipelines.runners import Runner
 from turnmill.sources.changes import Listing, list_shards, require_same_settings
+from turnmill.sources.masked_paths import with_recorded_names
 from turnmill.sources.matching import rotated_away
 from turnmill.sources.streaming.arrivals import Arrivals, PolledFiles, Ready, suspects
 from turnmill.sources.streaming.inbox import Inbox
@@ -215,6 +216,7 @@ def watch(
     is_stopping: Callable[[], bool],
 ) -> None:
     """Commit what arrives until Ctrl-C or `is_stopping`, and then bring the plan up to date."""
+    config = with_recorded_names(config, Files())
     with suppress(KeyboardInterrupt), ExitStack() as lock, ExitStack() as stack:
         watcher = Watcher(lock.enter_context(writing(config, runner)), reporter, from_step)
         inboxes, subscriptions = {}, []

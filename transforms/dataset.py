@@ -27,6 +27,7 @@ from turnmill.dataset.folder import STAGING, Draft, Store
 from turnmill.dataset.parquet import manifest_ranges, numbered_blocks, write_episodes, write_manifest
 from turnmill.dataset.plans import load_plan, load_whole_plan
 from turnmill.episodes.block import Episodes
+from turnmill.sources.masked_paths import with_recorded_names
 from turnmill.storage.files import Files, absolute
 from turnmill.transforms._beam_internals import RootTransform
 from turnmill.transforms._common import ForEach, flat_map, in_one_window, map_each, record_metrics
@@ -59,6 +60,7 @@ def append_config(
 ) -> Iterator[Transaction]:
     """`append_to` with the sources and output of a config, or of its file. What it yields has `.config`."""
     config = config if isinstance(config, Config) else load_config(os.fspath(config))
+    config = config if overwrite else with_recorded_names(config, Files())
     listing = list_input(config, Files())
     with locked(config.output, Files()) as store:
         transaction = Transaction.open(store, config, listing, overwrite=overwrite)

@@ -83,3 +83,19 @@ def test_a_mask_that_a_rebuild_adds_hides_the_names_that_were_recorded(logs, out
     rebuilt = build(sources, out, steps=[MASK], rebuild=True)
     assert (sorted(read_pairs(out)), traces_in(out)) == ([("a", "b"), ("c", "d"), ("e", "f")], [])
     assert build(sources, out, steps=[MASK]).commit == rebuilt.commit
+
+
+def test_a_dataset_grows_although_the_mask_has_learnt_to_hide_its_source_and_speaker(logs, out, monkeypatch):
+    log, roles = logs / "%2B14155550103.csv", {"%2B14155550103": "user", "Shop": "assistant"}
+    rows = [("c", number, speaker, "abcd"[number]) for number, speaker in enumerate([*roles] * 2)]
+    write_rows(log, rows[:2])
+    with monkeypatch.context() as earlier_version:
+        earlier_version.setattr("turnmill.cleaning.masking.masker.decodings", lambda _: [])
+        first = build([{"path": log, "roles": roles}], out, steps=["mask"])
+    write_rows(log, rows)
+    assert (
+        [*build([{"path": log, "roles": roles}], out, steps=["mask"]).sources]
+        == [*first.sources]
+        == [log.stem]
+    )
+    assert [reply for _, reply in read_pairs(out)] == ["b", "c", "d"]

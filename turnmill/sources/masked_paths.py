@@ -8,13 +8,34 @@ from msgspec.structs import replace
 
 from turnmill.cleaning.steps.step import Read
 from turnmill.config import Config, Source
-from turnmill.config.private_names import revealer
+from turnmill.config.private_names import is_recorded_as, revealer
 from turnmill.core.blocks import Rows, label_codes, labels, with_columns
 from turnmill.dataset.catalog import Catalog, ShardRecord
 from turnmill.dataset.folder import Store
 from turnmill.dataset.shards import stored_shards, with_shards
 from turnmill.sources.scanning import ChangedShard
 from turnmill.storage.files import Files
+
+
+def with_recorded_names(config: Config, files: Files) -> Config:
+    """The config, with each source that is named after a masked path called as its dataset calls it.
+
+    A newer version's mask may hide more of a path, and that must not make its source a new one.
+    """
+    if not any(source.masks and " #" in source.name for source in config.sources):
+        return config
+    catalog = Store(config.output, files).last_commit()
+    known, sources = catalog.sources if catalog else {}, []
+    unlisted = {name: record for name, record in known.items() if name not in config.sources_by_name}
+    for source in config.sources:
+        for name, record in unlisted.items() if " #" in source.name and source.name not in known else ():
+            had_masks = {step.checksum for step in source.masks} <= {step.checksum for step in record.steps}
+            if had_masks and is_recorded_as(source.path[0], record.source.path[0]):
+                source = source.model_copy(update={"name": name})
+                del unlisted[name]
+                break
+        sources.append(source)
+    return config.model_copy(update={"sources": tuple(sources)})
 
 
 def hidden_changes(changed: Sequence[ChangedShard], config: Config) -> list[ChangedShard]:
