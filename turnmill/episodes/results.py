@@ -15,7 +15,7 @@ from turnmill.reading.values import unpacked
 _NEVER = np.iinfo(np.int64).max
 
 
-class _Call(msgspec.Struct):
+class _StoredCall(msgspec.Struct):
     id: str | None
     name: str
 
@@ -62,7 +62,7 @@ def _pairs(block: Conversations) -> _Pairs:
     columns = block.turns.select(["calls", "call_id", "name"]).take(turns).to_pydict().values()
     opens_conversation, opens_reply = changes(block.owner[turns]), ~_follows(block, Role.ASSISTANT)
     is_alone = ~opens_reply & ~np.roll(is_result & (block.position > 0), -1)
-    decode = msgspec.json.Decoder(list[_Call]).decode
+    decode = msgspec.json.Decoder(list[_StoredCall]).decode
 
     called, answered = list[int](), list[int]()
     # The numbers of the calls that a result may mean, by what it says of them.
