@@ -14,6 +14,7 @@ from turnmill.dataset.folder import Store
 from turnmill.transforms import (
     AccumulateEpisodes,
     DedupeEpisodes,
+    Drop,
     MeasureExposure,
     MergeSpeakerTurns,
     PlanBatches,
@@ -44,10 +45,10 @@ def test_transforms_that_change_nothing_give_the_bytes_of_the_command(tmp_path, 
     write_messages(logs / "a.jsonl", [chat("a", "b"), chat("c", "d")])
     sources = logs, write_messages(tmp_path / "short.jsonl", [chat("alone")])  # an empty block, with a reject
     with append_to(out, *sources) as dataset, beam.Pipeline("FnApiRunner") as p:
-        turns = p | ReadConversations(dataset) | beam.Reshuffle() | MergeSpeakerTurns()
-        halves = turns | beam.Partition(lambda block, _: len(block) % 2, 2)
+        read = p | ReadConversations(dataset) | beam.Reshuffle()
+        halves = read | beam.Partition(lambda block, _: len(block) % 2, 2)
         (
-            tuple(halves)
+            [half | f"Merge {n}" >> MergeSpeakerTurns() for n, half in enumerate(halves)]
             | beam.Flatten()
             | AccumulateEpisodes()
             | beam.Filter(len)
@@ -83,3 +84,17 @@ def test_an_error_in_a_users_pipeline_is_a_plain_message(logs):
     with pytest.raises(RuntimeError, match="No file matches") as failure, beam.Pipeline("FnApiRunner") as p:
         p | ReadConversations(logs / "none.jsonl")
     assert "turnmill-error:" not in str(failure.value)
+
+
+@pytest.mark.slow
+def test_branches_with_different_steps_are_counted_once_and_cannot_be_repeated(logs, out):
+    write_messages(logs / "a.jsonl", [chat("a", "b"), chat("c", "d")])
+    with beam.Pipeline("FnApiRunner") as p:
+        read = p | ReadConversations(logs)
+        dropping = read | "All" >> beam.Filter(len) | Drop(matches="c")
+        merging = read | "None" >> beam.Filter(lambda _: False) | MergeSpeakerTurns()
+        (dropping, merging) | beam.Flatten() | AccumulateEpisodes() | WriteEpisodes(out)
+    counts = Store(str(out)).catalog().counts
+    assert [counts.get(name) for name in ("records", "conversations", "dropped by None")] == [2, 2, None]
+    with pytest.raises(UsageError, match="only the pipeline that built it"):
+        build([logs], out, steps=[{"drop": {"matches": "c"}}])

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from msgspec.structs import replace
 
 from turnmill.commit.new_shards import with_read_shards
+from turnmill.commit.other_transforms import counted_once
 from turnmill.commit.screening import require_no_looser, with_stricter_rules
 from turnmill.commit.source_checks import check_sources
 from turnmill.commit.staging import Receipt, discard_receipts
@@ -65,7 +66,7 @@ def draft_commit(
     config, told = transaction.config, [each for some in found for each in some]
     taken_up = [each for each in told if isinstance(each, Receipt)]
     if any(each.recipe != recipes.get(each.source) for each in staged):
-        raise UsageError(FOREIGN_BLOCKS)
+        raise UsageError(f"{FOREIGN_BLOCKS} All the blocks of a source must pass through the same steps.")
     if stale := [each for each in taken_up if each.recipe not in (None, recipes[each.source])]:
         discard_receipts(transaction.store, stale)
         raise TurnmillError(
@@ -87,7 +88,7 @@ def draft_commit(
         sources[name] = replace(sources[name], fields={each: fields.get(each, False) for each in wanted})
 
     draft = transaction.draft()._replace(catalog=replace(catalog, sources=sources))
-    draft = with_receipts(draft, [*staged, *taken_up], [*recipes])
+    draft = with_receipts(draft, [*counted_once(staged), *taken_up], [*recipes])
     if draft.has_new_data:
         # The pipeline says what it applies, so that is recorded even where no block came to show it.
         _, episodes, split = next(iter(recipes.values()))
@@ -98,10 +99,14 @@ def draft_commit(
 
 def as_first_commit(empty: Draft, receipts: Sequence[Receipt]) -> Draft:
     """The draft of blocks that come with no config. It records the one that they amount to."""
-    draft = with_receipts(empty, receipts)
+    draft = with_receipts(empty, counted_once(receipts))
     if not (records := draft.catalog.sources):
         return draft
-    draft = _with_steps(draft, {name: record.steps for name, record in records.items()}, empty.catalog)
+    # Where branches applied different steps to a source, the transforms that split it stay as a step.
+    split = {
+        each.source for each in receipts if each.recipe and each.recipe.steps != records[each.source].steps
+    }
+    draft = _with_steps(draft, {name: records[name].steps for name in records.keys() - split}, empty.catalog)
     config = Config(sources=tuple(record.source for record in records.values()), output=empty.store.root)
     return draft.having(config=config.recorded() | draft.catalog.config, kept=config.kept)
 

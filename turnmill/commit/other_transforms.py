@@ -1,12 +1,13 @@
 """Telling what a user's own transforms did to blocks, by comparing those before and after them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from turnmill.cleaning.turns import merge_again
+from turnmill.commit.staging import Receipt
 from turnmill.config.steps import StepRecord
 from turnmill.core.blocks import Conversations, Turns
 from turnmill.core.ledger import CHANGED_BY, DROPPED_BY, Count, Ledger
@@ -26,9 +27,8 @@ class Trace(NamedTuple):
 def traced(block: Conversations) -> tuple[str, Trace]:
     """The block's trace, under a key that a change to its tables leaves as it is."""
     tables = {"conversations": block.conversations, "turns": block.turns}
-    key = signature(block.source, block.place[:2], sorted(block.ledger.counts.items()))
     emptied = block.select(np.zeros(len(block), np.bool_))
-    return key, Trace(checksum(encode_tables(tables, compressed=False)), len(block), emptied)
+    return _key(block), Trace(checksum(encode_tables(tables, compressed=False)), len(block), emptied)
 
 
 def account_for(before: Iterable[Trace], after: Iterable[Trace], step: str) -> Iterator[Conversations]:
@@ -47,11 +47,18 @@ def account_for(before: Iterable[Trace], after: Iterable[Trace], step: str) -> I
     for number, trace in enumerate(gone):
         dropped = max(trace.conversations - sum(each.conversations for each in new[number : number + 1]), 0)
         is_counted = isinstance(trace.emptied, Episodes)  # as used, when its episodes were made
-        total = {Count.CONVERSATIONS_USED: -dropped} if is_counted else {Count.CONVERSATIONS: dropped}
-        ledger = Ledger() if number < len(new) else trace.emptied.ledger
-        yield replace(trace.emptied, ledger=ledger.plus({DROPPED_BY + step: dropped, **total}))
+        total: dict[str, int] = (
+            {Count.CONVERSATIONS_USED: -dropped} if is_counted else {Count.CONVERSATIONS: dropped}
+        )
+        block, counts = trace.emptied, {DROPPED_BY + step: dropped, **total}
+        if number < len(new):
+            yield replace(block, ledger=Ledger().plus(counts), stands_for=())
+        else:
+            yield replace(
+                block, ledger=block.ledger.plus(counts), stands_for=(*block.stands_for, _key(block))
+            )
     for trace in new:
-        yield replace(trace.emptied, ledger=Ledger().plus({CHANGED_BY + step: 1}))
+        yield replace(trace.emptied, ledger=Ledger().plus({CHANGED_BY + step: 1}), stands_for=())
 
 
 def after_other_transforms(block: Conversations, step: StepRecord) -> Conversations:
@@ -60,4 +67,19 @@ def after_other_transforms(block: Conversations, step: StepRecord) -> Conversati
     It is masked again by a later mask, and no rerun takes it up, since the transforms' code may have changed.
     """
     merged = merge_again(block) if isinstance(block, Turns) else block
-    return replace(merged, steps=(*block.steps, step), masked_by=(), place=block.place._replace(part_name=""))
+    key, place = _key(block), block.place._replace(part_name="")
+    passed_as = block.passed_as if key in block.stands_for else (*block.passed_as, key)
+    return replace(merged, steps=(*block.steps, step), masked_by=(), place=place, passed_as=passed_as)
+
+
+def counted_once(receipts: Sequence[Receipt]) -> list[Receipt]:
+    """The receipts less the accounts of blocks that only took another branch, or that two branches missed."""
+    arrived = {key for each in receipts for key in each.passed_as}
+    accounts = (each for each in receipts if each.stands_for and arrived.isdisjoint(each.stands_for))
+    ordered = sorted(accounts, key=lambda each: sorted(each.account.counts.items()))
+    once = {each.stands_for[0]: each for each in ordered}
+    return [*(each for each in receipts if not each.stands_for), *once.values()]
+
+
+def _key(block: Conversations) -> str:
+    return signature(block.source, block.place[:2], len(block.steps), sorted(block.ledger.counts.items()))

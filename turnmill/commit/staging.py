@@ -49,6 +49,8 @@ class Receipt(msgspec.Struct, frozen=True):
     records_by_shard: tuple[tuple[str, int], ...] = ()
     malformed_by_shard: tuple[tuple[str, int], ...] = ()
     speakers: Speakers = msgspec.field(default_factory=Speakers)
+    passed_as: tuple[str, ...] = ()  # as in the block
+    stands_for: tuple[str, ...] = ()
 
 
 def stage_episodes(block: Episodes, store: Store, commit: int) -> Receipt:
@@ -62,7 +64,15 @@ def stage_episodes(block: Episodes, store: Store, commit: int) -> Receipt:
     source = block.origin or Source(path=("",), name=block.source)
     listed = store.put(f"{STAGING}/extensions-", extensions.tobytes(), ".bin") if len(extensions) else None
     return _receipt(
-        store, block, source, block.turns, recipe=Recipe.of_block(block), blocks=blocks, extensions=listed
+        store,
+        block,
+        source,
+        block.turns,
+        recipe=Recipe.of_block(block),
+        blocks=blocks,
+        extensions=listed,
+        passed_as=block.passed_as,
+        stands_for=block.stands_for,
     )
 
 

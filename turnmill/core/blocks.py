@@ -122,6 +122,8 @@ class Conversations(Block):
     steps: "tuple[StepRecord, ...]" = ()  # those that it has been through
     steps_done: int = 0  # in a rebuild, how many it had been through when it was stored
     masked_by: tuple[str, ...] = ()  # the checksums of the steps that have masked its text as rows
+    passed_as: tuple[str, ...] = ()  # its keys in `traced`, each time it came out of a user's own transforms
+    stands_for: tuple[str, ...] = ()  # the keys of the block that did not, where this one has its ledger
 
     @classmethod
     def empty(cls, **about: Any) -> Self:
