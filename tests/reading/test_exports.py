@@ -16,8 +16,18 @@ every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case["sourc
 
 
 def spelled(role, reasoning, text, calls):
-    return " ".join(
-        filter(None, [f"{role}:", reasoning and f"(thinks: {reasoning})", text, calls and "<call>"])
+    return " ".join(filter(None, [f"{role}:", reasoning and f"(thinks: {reasoning})", text, calls]))
+
+
+def spelled_chat(row):
+    return tuple(
+        spelled(
+            each["role"],
+            each.get("reasoning_content"),
+            each["content"],
+            "<call>" * len(each.get("tool_calls") or ()),
+        )
+        for each in row["prompt"] + row["completion"]
     )
 
 
@@ -27,9 +37,8 @@ def merged(turns, is_chat):
         run = list(run)
         text = " ".join(turn["text"].strip() for turn in run).strip()
         reasoning = " ".join(turn["reasoning"] for turn in run if turn["reasoning"])
-        yield (
-            spelled(Role(run[0]["role"]).name.lower(), reasoning, text, run[0]["calls"]) if is_chat else text
-        )
+        calls = run[0]["calls"] and "<call>"
+        yield (spelled(Role(run[0]["role"]).name.lower(), reasoning, text, calls) if is_chat else text)
 
 
 def openings(conversations, is_chat):
@@ -58,14 +67,7 @@ def test_episodes(case, out):
     if case["format"] == "text":
         assert sorted(read_pairs(out)) == sorted(("\n".join(turns[:-1]), turns[-1]) for turns in expected)
         return
-    found = [
-        tuple(
-            spelled(each["role"], each.get("reasoning_content"), each["content"], each.get("tool_calls"))
-            for each in row["prompt"] + row["completion"]
-        )
-        for row in read_rows(out)
-    ]
-    assert sorted(found) == sorted(expected)
+    assert sorted(map(spelled_chat, read_rows(out))) == sorted(expected)
 
 
 @pytest.mark.parametrize("has_sessions", [True, False])

@@ -1,0 +1,108 @@
+"""Agents' sessions and traces, against the episodes that they hold. Their text is invented and model-written.
+
+A case lists its `conversations`, or has a pattern that is `never` in an episode and one that is `somewhere`.
+With `may_stop`, it is also right to stop with a message that offers a setting or a `reader`.
+"""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.building import build, configure, read_rows
+from tests.reading.support import blocks_of
+from tests.reading.test_exports import openings, spelled_chat
+from turnmill.cleaning.gather import gather_alone
+from turnmill.cleaning.steps import apply_steps
+from turnmill.core.blocks import Rows
+from turnmill.core.errors import TurnmillError
+from turnmill.episodes.accumulate import accumulate_episodes
+from turnmill.episodes.columns import episode_table
+
+TRACES = Path(__file__).parent / "traces"
+NOT_READ_YET = {
+    # For the general checks
+    "anthropic_search_result.jsonl",
+    "batch_pair_a",
+    "call_as_text_a.jsonl",
+    "chat_custom_tool.jsonl",
+    "colour_codes_a.txt",
+    "dialogflow_cx.jsonl",
+    "end_token_a.jsonl",
+    "ends_at_user_a.jsonl",
+    "flat_prompt_a.jsonl",
+    "html_body_a.jsonl",
+    "incomplete_a.json",
+    "loss_flag_a.jsonl",
+    "placeholder_a.jsonl",
+    "repr_messages_a.jsonl",
+    "slot_event_a.json",
+    "span_flag_a.jsonl",
+    "system_in_own_key_a.jsonl",
+    "text_attachments_a.json",
+    # For a preset
+    "bare_attributes_a.jsonl",
+    "bedrock_llama.jsonl",
+    "call_spelling_a.json",
+    "call_with_result_a.json",
+    "chatwoot_pages.jsonl",
+    "event_log_a.jsonl",
+    "intercom_redacted.jsonl",
+    "intercom_subject.jsonl",
+    "kwargs_call_a.jsonl",
+    "langfuse_cut_off.jsonl",
+    "langfuse_single_call.jsonl",
+    "langfuse_stream_json_silent.jsonl",
+    "openinference_cut_off.jsonl",
+    "otel_log_events.jsonl",
+    "queued_prompt_a.jsonl",
+    "responses_shell_and_patch.jsonl",
+    "span_wrapper_a.json",
+    "split_reply_a.jsonl",
+    "step_observation_a.json",
+    "taken_for_no_chat_a.jsonl",
+    "thoughts_a.json",
+}
+CASES = [
+    pytest.param(case, id=name, marks=[pytest.mark.xfail] * (name in NOT_READ_YET))
+    for case in json.loads((TRACES / "cases.json").read_text())
+    for name in [case["source"]["path"]]
+]
+
+
+def spelled_episode(row):
+    return spelled_chat(row) if "prompt" in row else (*row["context"].split("\n"), row["continuation"])
+
+
+def without_a_job(source, out, **settings):
+    config = configure([source], out, **settings)
+    for block in blocks_of(config.sources[0]):
+        for reject in block.ledger.rejects:  # in so small a file, one is more than `max_rejected` allows
+            raise TurnmillError(reject.detail)
+        whole = gather_alone(block, config.sources[0]) if isinstance(block, Rows) else block
+        episodes = accumulate_episodes(apply_steps(whole, ()), config.episodes, config.split)
+        yield from episode_table(episodes).to_pylist()
+
+
+def with_a_job(source, out, **settings):
+    build([source], out, workers=1, **settings)
+    return read_rows(out)
+
+
+@pytest.mark.parametrize("rows_of", [without_a_job, pytest.param(with_a_job, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("case", CASES)
+def test_episodes(case, rows_of, out):
+    source = case["source"] | {"path": TRACES / case["source"]["path"]}
+    try:
+        episodes = {*map(spelled_episode, rows_of(source, out, episodes={"format": case["format"]}))}
+    except TurnmillError as stop:
+        if not (case.get("may_stop") and re.search(r"`(reader|[\w.]+: [^`]+)", str(stop))):
+            raise
+        return
+    assert episodes
+    if "conversations" in case:
+        assert episodes == openings(case["conversations"], case["format"] == "chat")
+    texts = [" | ".join(each) for each in episodes]
+    assert "never" not in case or not any(re.search(case["never"], text) for text in texts)
+    assert "somewhere" not in case or any(re.search(case["somewhere"], text) for text in texts)
