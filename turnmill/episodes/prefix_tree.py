@@ -1,0 +1,79 @@
+"""Several sequences as one line of tokens, in which a start that they share stands once.
+
+The line lists a tree depth first. Token q attends to token k if k <= q < ends[k], and a token's position is
+its depth. So each token sees exactly what it would see in a sequence of its own.
+
+A model's loss gives each token one label to predict. Where two sequences both have a label for a token, they
+part before it, even if they go on alike.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from turnmill.core.arrays import Ints, offsets_of
+from turnmill.episodes.tokenizer import IGNORED
+
+
+class TokenSequence(NamedTuple):
+    """As everywhere in `transformers`, the token at i - 1 is trained to predict `labels[i]`."""
+
+    input_ids: NDArray[Any]
+    labels: NDArray[Any]
+
+
+class PrefixTree(NamedTuple):
+    input_ids: Ints
+    labels: Ints
+    position_ids: Ints
+    ends: Ints  # where the tokens that attend to each one stop
+    label_origins: Ints  # each label's index in the given sequences end to end, or -1
+
+
+def sequences_of(row: Mapping[str, Any]) -> list[TokenSequence]:
+    """The sequences of a row of `token_batch`. Without `position_ids`, the row is one sequence."""
+    cuts = np.flatnonzero(np.asarray(row.get("position_ids", ())) == 0)[1:]
+    parts = (np.split(np.asarray(row[name]), cuts) for name in TokenSequence._fields)
+    return [*map(TokenSequence, *parts)]
+
+
+def branches(sequences: Sequence[TokenSequence], share: bool = True) -> Iterator[tuple[int, int]]:
+    """The number of each sequence, in the tree's order, and how many tokens it takes from the one before."""
+    if not share:
+        yield from ((number, 0) for number in range(len(sequences)))
+        return
+    before, is_taken = np.zeros(0, np.int64), np.zeros(0, np.bool_)
+    for number in sorted(range(len(sequences)), key=lambda n: sequences[n].input_ids.astype(">i4").tobytes()):
+        ids, labels = sequences[number]
+        predicts, both = np.append(labels[1:] != IGNORED, False), min(len(ids), len(before))
+        parts = (ids[:both] != before[:both]) | (predicts[:both] & is_taken[:both])
+        shared = int(parts.argmax()) if parts.any() else both
+        predicts[:shared] |= is_taken[:shared]
+        before, is_taken = ids, predicts
+        yield number, shared
+
+
+def tree_size(sequences: Sequence[TokenSequence]) -> int:
+    """The length of `prefix_tree`'s line, which is how many tokens a model computes."""
+    return sum(len(sequences[number].input_ids) - shared for number, shared in branches(sequences))
+
+
+def prefix_tree(sequences: Sequence[TokenSequence], share: bool = True) -> PrefixTree:
+    """The sequences in one line. Without `share`, they stand whole, end to end and in the given order."""
+    starts = offsets_of(np.array([len(each.input_ids) for each in sequences]))
+    tree = PrefixTree(*np.zeros((len(PrefixTree._fields), starts[-1]), np.int64))
+    tree.labels[:], tree.label_origins[:] = IGNORED, -1
+    size, path = 0, np.zeros(0, np.int64)
+    for number, shared in branches(sequences, share):
+        ids, labels = sequences[number]
+        new = np.arange(size, size + len(ids) - shared)
+        size, path = size + len(new), np.concatenate([path[:shared], new])
+        tree.input_ids[new], tree.position_ids[new] = ids[shared:], np.arange(shared, len(ids))
+        tree.ends[path] = size
+        # A label stands in the line just after the token that predicts it, whichever token is fed there.
+        predicting = np.flatnonzero(labels[1:] != IGNORED)
+        tree.labels[path[predicting] + 1] = labels[predicting + 1]
+        tree.label_origins[path[predicting] + 1] = starts[number] + predicting + 1
+    return PrefixTree(*(column[:size] for column in tree))
