@@ -117,6 +117,37 @@ def test_a_reply_after_an_unpaired_call_or_result_gets_no_loss(messages, expecte
     assert 12 not in outcomes(episodes_of(*messages, format="text"))
 
 
+def test_no_loss_on_a_call_teaches_no_stop_before_it():
+    messages = [
+        says("Wait."),
+        calls("a"),
+        calls("b"),
+        result("a"),
+        result("b"),
+        says("Done."),
+        ASKS,
+        says("Bye."),
+    ]
+    assert shown(episodes_of(*messages, steps=[{"no_loss": {"matches": "fb"}}])) == [
+        ["Wait.(a)(b)", "ok", "ok", "Done."],
+        ["Wait.(a)(b)", "ok", "ok", "Done.", "Go", "Bye."],
+    ]
+    spared = episodes_of(says("Wait."), calls("a"), steps=[{"no_loss": {"matches": "Wait"}}])
+    assert shown(spared) == [["Wait.", "(a)"]]
+
+
+@pytest.mark.parametrize("pattern", ["Zürich", r"\brm -rf", 'say "no"'])
+@pytest.mark.parametrize("is_in_call", [False, True])
+def test_a_steps_pattern_finds_the_decoded_values_of_calls_and_results(pattern, is_in_call):
+    value = json.dumps({"script": json.dumps({"run": 'cd Zürich\nrm -rf x; say "no"'})})
+    messages = [
+        calls("a", arguments=value if is_in_call else "{}"),
+        result("a", "ok" if is_in_call else value),
+    ]
+    assert len(episodes_of(*messages, steps=[{"drop": {"matches": pattern}}])) == 0
+    assert len(episodes_of(*messages, steps=[{"only": {"matches": pattern}}])) == 1
+
+
 def test_an_unanswered_call_that_a_window_leaves_out_does_no_harm():
     messages = [calls("a"), ASKS, says("1"), ASKS, says("2"), ASKS, says("3")]
     assert outcomes(episodes_of(*messages, max_context_turns=3)) == [1, 12, 1, 1]

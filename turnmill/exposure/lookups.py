@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from turnmill.cleaning.decoded import matching_decoded
 from turnmill.cleaning.turns import turn_texts
 from turnmill.core.arrays import Flags, Ints, ranges, values
 from turnmill.core.blocks import Earlier
@@ -25,7 +26,6 @@ from turnmill.core.originals import ORIGINAL_ID, has_value, original_id
 from turnmill.core.strings import WHITE_SPACE, checked_pattern
 from turnmill.dataset.rejects import scan_rejects
 from turnmill.dataset.scan import ScannedBlock, scan
-from turnmill.dedupe.passages import matching_decoded
 from turnmill.exposure.turns import DESCRIBED_COLUMNS, PLACE, REASONS, STATUSES, Describer, Status, statuses
 from turnmill.exposure.view import (
     EPISODE,

@@ -9,10 +9,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from turnmill.cleaning.decoded import matching_decoded
 from turnmill.cleaning.steps.step import Step, StepOutput
-from turnmill.cleaning.turns import turn_texts
+from turnmill.cleaning.turns import continues_reply, turn_texts
 from turnmill.cleaning.words import words_of
-from turnmill.core.arrays import Flags, changed_where, offsets_of, run_any, run_sums, values, whole
+from turnmill.core.arrays import (
+    Flags,
+    changed_where,
+    offsets_of,
+    run_any,
+    run_offsets,
+    run_sums,
+    values,
+    whole,
+)
 from turnmill.core.blocks import FIELD_PREFIX, TURN_SCHEMA, Kind, Role, Turns, stacked, table_of, with_columns
 from turnmill.core.errors import UsageError
 from turnmill.core.originals import has_value
@@ -86,9 +96,9 @@ def has_role(block: Turns, role: RoleName | None) -> Flags:
 
 def _matching_turns(block: Turns, pattern: str) -> Flags:
     """The turns with a match. The text is also tried without reasoning and calls, for the sake of ^ and $."""
-    found = matching(block.turns["text"], pattern)
+    found = matching_decoded(whole(block.turns["text"]), pattern)
     if any(block.turns[name].null_count < len(found) for name in ("reasoning", "calls")):
-        return found | matching(turn_texts(block.turns), pattern)
+        return found | matching_decoded(turn_texts(block.turns), pattern)
     return found
 
 
@@ -111,12 +121,18 @@ class OnlyStep(ConditionalStep):
 
 
 class NoLossStep(ConditionalStep):
-    """Flags each turn that meets the conditions, as `weight: 0` does in a record."""
+    """Flags each turn that meets the conditions, as `weight: 0` does in a record.
+
+    A call takes the earlier messages of its reply with it, which alone would teach a stop before the call.
+    """
 
     KIND, WRITES_TEXT = "no_loss", False
 
     def apply(self, block: Turns) -> StepOutput:
-        flagged = block.per_turn("masked") | self.chosen_turns(block)
+        chosen, opens = self.chosen_turns(block), ~continues_reply(block)
+        calls_before = offsets_of(chosen & values(block.turns["calls"].is_valid()))
+        reply_ends = run_offsets(opens)[np.cumsum(opens)]
+        flagged = block.per_turn("masked") | chosen | (calls_before[reply_ends] > calls_before[:-1])
         return StepOutput(replace(block, turns=with_columns(block.turns, masked=flagged)))
 
 
