@@ -355,3 +355,39 @@ def test_a_mask_that_the_reader_of_a_dataset_does_not_know_of_is_refused(tmp_pat
     ):
         beam.Pipeline("FnApiRunner") | ReadConversations(job) | Mask()
     assert traces_in(tmp_path / "out") == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "*Password:* {}",
+        "_Password:_ {}",
+        "*Password*: {}",
+        "<login><password>{}</password></login>",
+        "<ApiKey>{}</ApiKey>",
+        '{{"command": ["mysql", "--password", "{}"]}}',
+        '["deploy", "--api-key", "{}"]',
+        "run(['mysql', '--password', '{}'])",
+        '{{"env": [{{"name": "DB_PASSWORD", "value": "{}"}}]}}',
+        '[{{"Key": "Authorization", "Value": "Token {}"}}]',
+    ],
+)
+def test_a_secret_is_found_after_a_label_in_any_markup(text):
+    masked = mask_texts(pa.array([text.format("9944b09199c62bcf9418")]), Masker())
+    assert masked.to_pylist() == [text.format("<SECRET>")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"required": ["password", "address1"]}',
+        '["mysql", "--password", "--host", "db"]',
+        '{"flag": "--password", "position": 1}',
+        '{"name": "password_hint", "value": "my dog"}',
+        '{"name": "password", "type": "varchar(64)"}',
+        "usage: login <password> server01",
+        "<password>${DB_PASSWORD}</password>",
+    ],
+)
+def test_what_only_stands_near_a_label_stays(text):
+    assert mask_texts(pa.array([text]), Masker()).to_pylist() == [text]

@@ -31,7 +31,7 @@ class _Token(NamedTuple):
     """A key, string or number as JSON spells it."""
 
     spelling: str
-    key: str  # the one that stands right before it, if one does
+    key: str  # what names it, if anything does
     is_key: bool
 
 
@@ -141,11 +141,18 @@ def _tokens(pieces: Sequence[str]) -> list[_Token]:
     """The tokens of a document that `_VALUE` has split."""
     spellings, gaps = pieces[1::2], [each.strip() for each in pieces[::2]]
     return [
-        _Token(spelling, previous if before == ":" else "", after[:1] == ":")
-        for spelling, previous, before, after in zip(
-            spellings, ["", *spellings], gaps, gaps[1:], strict=False
-        )
+        _Token(spelling, _key_of(index, spellings, gaps), gaps[index + 1][:1] == ":")
+        for index, spelling in enumerate(spellings)
     ]
+
+
+def _key_of(index: int, spellings: Sequence[str], gaps: Sequence[str]) -> str:
+    """A value's key, the option before it in a list of arguments, or the X of {"name": X, "value": ...}."""
+    if gaps[index] == ":":
+        is_named = gaps[index - 1] == "," and spellings[index - 1].lower() == '"value"'
+        return spellings[index - 2 if is_named else index - 1]
+    is_item = gaps[index] == "," and gaps[index + 1][:1] != ":"
+    return spellings[index - 1] if is_item and spellings[index - 1].startswith('"--') else ""
 
 
 def _spellings(tokens: Sequence[_Token], changed: Mapping[_Token, str]) -> list[str]:

@@ -217,13 +217,17 @@ _PASSWORD_LABEL = (
 # The name of a field whose whole value is a password.
 PASSWORD_NAME = rf"(?i){_PASSWORD_LABEL}$"
 # Quotes, Markdown or HTML may close a label, before its colon or after it, and spaces may align its value.
-_CLOSE = r"""(?:["'`\]]|\*\*|__|</\w{1,6}>){0,2}"""
+# In XML, the label is the tag around the value.
+_CLOSE = r"""(?:["'`\]]|\*\*?|__?|</\w{1,6}>){0,2}"""
 _IS = (
-    rf"{_CLOSE}(?:[ \t]{{0,40}}(?:=>|:=|[:=])| is:? |[是は]?：|[是は])"
-    r"(?:(?:\*\*|__)(?= )|</\w{1,6}>)?[ \t]{0,40}"
+    rf"{_CLOSE}(?:[ \t]{{0,40}}(?:=>|:=|[:=])| is:? |[是は]?：|[是は]|>(?=[^<\s]{{1,128}}</))"
+    r"(?:(?:\*\*?|__?)(?= )|</\w{1,6}>)?[ \t]{0,40}"
 )
 _OPEN = r"""(?:["'`]|\*\*|<(?:b|code|strong)>)?"""
-_IS_HINT = r"""(?:</\w+>|[\\"'`*_\]\s0-9])*(?:[:=：是は]| is)"""
+_IS_HINT = r"""(?:</\w+>|[\\"'`*_\]\s0-9])*(?:[:=：是は>]| is|,[\s\\]*"value)"""
+# An option's value follows a space, or is the next item in a list of arguments.
+_AFTER_OPTION = r"""(?: |["'], ?)"""
+_AFTER_OPTION_HINT = r"""[ "'\\]"""
 
 _LOGIN = Detector(
     r"://[^\s/]*@|curl\s",
@@ -233,15 +237,17 @@ _LOGIN = Detector(
     r"""(?:[^\s:"']{0,64}:([^\s"'`<{$][^\s"'`]{2,127})|([\w-]{16,128}):(?![^\s"']))""",
 )
 _TOKEN = Detector(
-    rf"(?i:(?:{_TOKEN_LABEL}|authorization){_IS_HINT}|bearer |--[a-z-]*(?:{_TOKEN_LABEL}) )",
-    rf"(?i:(?:{_TOKEN_LABEL}){_IS}|--[a-z-]{{0,20}}(?:{_TOKEN_LABEL}) |bearer "
+    rf"(?i:(?:{_TOKEN_LABEL}|authorization){_IS_HINT}|bearer "
+    rf"|--[a-z-]*(?:{_TOKEN_LABEL}){_AFTER_OPTION_HINT})",
+    rf"(?i:(?:{_TOKEN_LABEL}){_IS}|--[a-z-]{{0,20}}(?:{_TOKEN_LABEL}){_AFTER_OPTION}|bearer "
     rf"|authorization{_IS}{_OPEN}(?:basic |token |api-?key |key |bot )?){_OPEN}"
     r"(?=[A-Za-z_+/.-]{0,64}[0-9])([A-Za-z0-9_+/.~-]{15,}[A-Za-z0-9_+/-]=*)(?![\w(])",
 )
 
 # What stands for a password in code, schemas, templates, help and forms' errors.
 _NO_PASSWORD = re.compile(
-    r"\$[A-Z_][A-Z0-9_]*|\$[a-z_]+[0-9]?|(?:\$[{(]|[<{]|%\(|~?/|[A-Z]:\\).*|%\w+%|[*•xX.]+|\[[A-Za-z ]+\]"
+    r"\$[A-Z_][A-Z0-9_]*|\$[a-z_]+[0-9]?|(?:\$[{(]|[<{]|%\(|--[a-z]|~?/|[A-Z]:\\).*"
+    r"|%\w+%|[*•xX.]+|\[[A-Za-z ]+\]"
     r"|(?i:string|none|null|true|false|required|optional|redacted|hidden|option|flag|argument|parameter"
     r"|(?:(?:your|my|the|new|user)[ _-]?)*pass(?:word)?(?:[ _-]here)?|(?=.* ).*(?:password|required|must ).*)"
 )
@@ -263,8 +269,8 @@ def _is_password(found: re.Match[str]) -> bool:
     return len(value) >= 6 and bool(re.match(r"[A-Za-z_.-]*(?:[0-9@#$%^&*]|![!-~])", value))
 
 
-_PASSWORD_HINT = rf"(?i:{_PASSWORD_LABEL}{_IS_HINT}|--[a-z-]*{_PASSWORD_LABEL} )"
-_BEFORE_PASSWORD = rf"(?i:--[a-z-]{{0,20}}{_PASSWORD_LABEL}[ =]|{_PASSWORD_LABEL}{_IS})"
+_PASSWORD_HINT = rf"(?i:{_PASSWORD_LABEL}{_IS_HINT}|--[a-z-]*{_PASSWORD_LABEL}{_AFTER_OPTION_HINT})"
+_BEFORE_PASSWORD = rf"(?i:--[a-z-]{{0,20}}{_PASSWORD_LABEL}(?:=|{_AFTER_OPTION})|{_PASSWORD_LABEL}{_IS})"
 _QUOTED_PASSWORD = Detector(
     _PASSWORD_HINT,
     # In `input("Password: ")`, the quote ends a string.
