@@ -140,7 +140,8 @@ def _lost_episodes(
             f"{counted(unpaired, 'episode')} got no loss, since a tool call or result in the context lacks "
             "its other half",
             "A model would learn to answer from what it never saw. Check that the logs have each call and "
-            "result under one id, and that no step removes either.",
+            "result under one id, and that no step removes either. Before format version 3, empty results "
+            "were not stored: --overwrite reads them from the logs.",
             "sources",
             "funnel",
         )
