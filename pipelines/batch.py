@@ -17,7 +17,7 @@ from turnmill.transforms import (
 
 
 def add_to_dataset(pipeline: beam.Pipeline, dataset: Transaction, resume: Resume, plan: bool = True) -> None:
-    """All in one commit. With `plan=False`, the manifests and the report wait for a later one."""
+    """Add what is new in one commit. With `plan=False`, the manifests and the report wait for another."""
     config = dataset.config
     written = (
         pipeline

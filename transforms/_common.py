@@ -104,14 +104,14 @@ def in_one_window(elements: beam.PCollection, label: str = "One window") -> beam
 
 
 class FanOut(beam.PTransform):
-    """From one element to the tasks that `plan` makes of it, spread over the workers."""
+    """From one element to the tasks that `make_tasks` makes of it, spread over the workers."""
 
-    def __init__(self, activity: str, plan: Callable[..., Iterable[Any]], *args: Any) -> None:
+    def __init__(self, activity: str, make_tasks: Callable[..., Iterable[Any]], *args: Any) -> None:
         super().__init__(f"Plan: {activity}")
-        self._activity, self._plan, self._args = activity, plan, args
+        self._activity, self._make_tasks, self._args = activity, make_tasks, args
 
     def expand(self, whole: beam.PCollection) -> beam.PCollection:
-        number = flat_map(partial(numbered, self._plan), *self._args).with_output_types(tuple[int, Any])
+        number = flat_map(partial(numbered, self._make_tasks), *self._args).with_output_types(tuple[int, Any])
         # Reshuffle's random keys would load the workers unevenly, as there are few tasks.
         return (
             whole
@@ -122,21 +122,23 @@ class FanOut(beam.PTransform):
 
 
 class RunTasks(FanOut):
-    """The same where each task is a callable. Out: what they return."""
+    """A `FanOut` whose tasks are callables, which it calls. Out: what they return."""
 
     def expand(self, whole: beam.PCollection) -> beam.PCollection:
         return super().expand(whole) | "Work" >> map_each(call)
 
 
 class ForEach(beam.PTransform):
-    """Runs the tasks that `plan` makes of a single element. Out: `fold(element, results)`."""
+    """Runs the tasks that `make_tasks` makes of a single element. Out: `fold(element, results)`."""
 
-    def __init__(self, activity: str, plan: Callable[..., Iterable[Any]], fold: Callable[..., Any]) -> None:
+    def __init__(
+        self, activity: str, make_tasks: Callable[..., Iterable[Any]], fold: Callable[..., Any]
+    ) -> None:
         super().__init__(activity)
-        self._plan, self._fold = plan, fold
+        self._make_tasks, self._fold = make_tasks, fold
 
     def expand(self, whole: beam.PCollection) -> beam.PCollection:
-        results = whole | RunTasks(self.label, self._plan)
+        results = whole | RunTasks(self.label, self._make_tasks)
         return whole | "Fold" >> map_each(self._fold, beam.pvalue.AsList(results))
 
 
@@ -144,9 +146,9 @@ def _once(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[A
     yield function(*args, **kwargs)
 
 
-def numbered(plan: Callable[..., Iterable[Any]], *args: Any) -> Iterator[tuple[int, Any]]:
+def numbered(make_tasks: Callable[..., Iterable[Any]], *args: Any) -> Iterator[tuple[int, Any]]:
     """Each task is pickled here, or Beam would do so at every step, to learn its size."""
-    tasks = list(plan(*args))
+    tasks = list(make_tasks(*args))
     return ((number, (pickle.dumps(task), len(tasks))) for number, task in enumerate(tasks))
 
 

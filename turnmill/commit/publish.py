@@ -100,7 +100,7 @@ def write_derived_files(store: Store, catalog: Catalog) -> None:
 
 
 def stale_derived_files(store: Store, catalog: Catalog) -> dict[str, bytes]:
-    """What those files should hold, where they do not."""
+    """What the files with fixed names should hold, where they do not."""
     derived = {CARD: dataset_card(catalog, store.find(CARD) or b"")}
     if catalog.report:
         with suppress(Damaged):  # the next commit makes it again

@@ -70,7 +70,7 @@ def is_original(stored: StoredFile) -> bool:
 
 
 def remedy_for(stored: StoredFile) -> str:
-    """For a lost or damaged original. `--overwrite` cannot do without the list of what was removed."""
+    """The advice for a lost or damaged original. Even `--overwrite` needs the list of what was removed."""
     if stored.path.startswith("store/removed/"):
         return "Restore it from a copy, or build into a new output folder and repeat each `turnmill remove`."
     return "Restore it from a copy, or build the dataset again with --overwrite."

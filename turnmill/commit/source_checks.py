@@ -29,7 +29,7 @@ _UNUSABLE = {
 
 
 def check_sources(draft: Draft, sources: Mapping[str, SourceRecord], receipts: Sequence[Receipt]) -> None:
-    """`sources` have the counts of these receipts, which the draft does not have yet."""
+    """Refuse a source that is misread. `sources` count these receipts, and the draft does not yet."""
     growing: dict[str, list[Receipt]] = {}
     for receipt in receipts:
         growing.setdefault(receipt.source, []).append(receipt)

@@ -100,7 +100,7 @@ def finished_receipts(store: Store, part_name: str) -> list[Receipt]:
 
 
 def _intact_receipt(store: Store, data: bytes) -> Receipt | None:
-    """None if it or its files were damaged while they waited. The part is then read again."""
+    """The receipt, or None if it or its files were damaged. Its part is then read again."""
     with suppress(msgspec.DecodeError, UnicodeDecodeError, Damaged):
         if not is_seal_broken(data):
             receipt = msgspec.json.decode(data, type=Receipt)

@@ -62,7 +62,7 @@ class Store:
 
     @contextmanager
     def open(self, stored: StoredFile) -> Iterator[CheckedPages | bytes]:
-        """The same, for reading some of a table's columns."""
+        """The file's checked content, for reading some of a table's columns."""
         if not stored.pages:
             yield self.get(stored)
             return
@@ -91,7 +91,7 @@ class Store:
         return data or b""
 
     def last_commit(self) -> Catalog | None:
-        """From `dataset.json`, or from its copy if it was deleted."""
+        """The catalog in `dataset.json`, or in its copy if that was deleted."""
         for name in (CATALOG, CATALOG_COPY):
             if (data := self.find(name)) is not None:
                 return self.decode(data, name)

@@ -52,7 +52,7 @@ class PartReader(NamedTuple):
         return self.as_read(block)
 
     def as_gathered(self, block: Conversations) -> Conversations:
-        """For a block that was made of its rows."""
+        """The block, which was made of rows that this reader has masked already."""
         return as_gathered(block, self._steps(block.source))
 
     def _steps(self, source: str) -> tuple[StepSettings, ...]:
