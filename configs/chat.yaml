@@ -8,6 +8,6 @@ episodes:
   format: chat
   tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct  # of the model to train; needs pip install '.[tokens]'
   max_tokens: 1024
-  pack: true  # feed each conversation once, in full rows
+  pack: tree  # feed each shared start once, in full rows
 split: {validation: 0.15}
 batches: {size: 2, epochs: 2}  # the size is in rows

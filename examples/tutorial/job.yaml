@@ -9,6 +9,6 @@ episodes:
   format: chat             # train on the assistant's turns
   tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct
   max_tokens: 256
-  pack: true               # feed each conversation once
+  pack: tree               # feed each shared start once
 split: {validation: 0.2, by: [customer]}
 batches: {size: 1, epochs: 2}

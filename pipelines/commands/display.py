@@ -72,11 +72,11 @@ def print_plan(summary: dict[str, Any]) -> None:
 
 def print_tokens(summary: TokenSummary, settings: EpisodeSettings, *, with_showings: bool = False) -> None:
     headings, lines = token_table(summary, settings, with_showings=with_showings)
-    # The two columns of showings get a table of their own, since a terminal is too narrow for all.
-    for some in (slice(-2), slice(-2, None)) if with_showings else (slice(None),):
+    # A terminal is too narrow for all the columns, so they go into several tables.
+    width = 3 if settings.pack else 4
+    for some in (slice(start, start + width) for start in range(0, len(headings), width)):
         rows = (["all" if name is None else excerpt(name, 30), *cells[some]] for name, cells in lines)
-        if headings:
-            print_table(["training source"], headings[some], rows)
+        print_table(["training source"], headings[some], rows)
     if summary.lengths:
         console().print(f"Tokens in an episode: {percentile_words(summary.lengths)}\n")
 

@@ -8,6 +8,7 @@ from tests.building import build, chat, write_messages
 from tests.report.reading import Page
 from tests.training.samples import TEMPLATE, save_tokenizer
 from turnmill import open_dataset
+from turnmill.episodes.prefix_tree import prefix_tree, sequences_of, tree_size
 
 CHATS = [
     chat("tea", "yes", "more", "no"),
@@ -58,24 +59,50 @@ def test_the_counts_are_those_of_the_rows_that_are_fed(turnmill, tmp_path, episo
         ["p90", "p99", "max"], lengths[4]
     )
 
-    line = f"logs {use['fed']} {use['with_loss']} {len(once)} {use['fill']:.1%} 1"
-    assert line in closing
+    assert use["computed"] == sum(tree_size(sequences_of(row)) for row in once)
+    assert use["computed_shown"] == sum(tree_size(sequences_of(row)) for row in shown)
+    tokens = f"{use['computed']} {use['unbroken']} {use['with_loss']}"
+    rows = f"{len(once)} {use['fill']:.1%} 1"
+    for text in closing, one_line(turnmill("exposure", "out", "--totals").out):
+        assert f"logs {tokens}" in text
+        assert f"logs {rows}" in text
     assert f"p50 {lengths[2]}, p90" in closing
-    assert line in one_line(turnmill("exposure", "out", "--totals").out)
-    assert line in " ".join(Page(tmp_path / "out").tables["tokens"][0][1])
+    assert f"logs {tokens} {rows}" in " ".join(Page(tmp_path / "out").tables["tokens"][0][1])
+
+
+def test_tree_rows_are_counted_as_they_are_fed_through_an_append_and_a_removal(turnmill, tmp_path, episodes):
+    def day(*names):
+        return [[("system", "Be kind. " * 6), *chat(name, "yes", "more", name)] for name in names]
+
+    def check():
+        use = json.loads(turnmill("exposure", "out", "--totals", "--json").out)["tokens"]["sources"]
+        data, sizes = open_dataset("out"), {}
+        for step in range(data.total_steps):
+            for row in data.token_batch(step).to_pylist():
+                sizes[tuple(row["episode_ids"])] = len(prefix_tree(sequences_of(row)).input_ids)
+        assert sum(each["computed"] for each in use.values()) == sum(sizes.values())
+        assert max(sizes.values()) <= 220 < use["logs"]["fed"] / use["logs"]["rows"]
+        assert use["logs"]["fill"] == use["logs"]["computed"] / use["logs"]["rows"] / 220
+        return sorted(each for ids in sizes for each in ids)
+
+    settings = episodes | {"max_tokens": 220, "pack": "tree", "chat_template": REWRITES}
+    turnmill("run", write_config(tmp_path, settings, logs=day("a", "b", "c", "d")))
+    assert check() == [*range(8)]
+    turnmill("run", write_config(tmp_path, settings, logs=day("a", "b", "c", "d"), more=day("e", "f")))
+    assert check() == [*range(12)]
+    turnmill("remove", "out", "--conversation", "c2", "--yes")
+    assert check() == [0, 1, 2, 3, *range(6, 12)]
 
 
 @pytest.mark.parametrize(
     ("settings", "advice"),
     [
-        ({}, "Packing would save 34% of the tokens fed"),
+        ({}, "Packing would save about 34% of the tokens fed"),
         ({"tokenizer": None}, "Packing would save about"),
-        (
-            {"chat_template": REWRITES, "max_tokens": 999, "pack": True},
-            "rewrites history, which costs 1.5 times",
-        ),
+        ({"chat_template": REWRITES, "max_tokens": 60, "pack": True}, "rewrites history, which costs 1.5"),
+        ({"chat_template": REWRITES, "max_tokens": 999, "pack": True}, "of the room in the rows"),
     ],
-    ids=range(3),
+    ids=range(4),
 )
 def test_a_run_says_what_would_save_tokens(turnmill, tmp_path, episodes, settings, advice):
     config = write_config(tmp_path, episodes | settings, logs=[chat("tea", "yes", "tea", "no")])

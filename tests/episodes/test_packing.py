@@ -4,11 +4,21 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pytest
 
 from turnmill.core.blocks import LABEL, with_columns
+from turnmill.episodes.bin_packing import best_fit
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
-from turnmill.episodes.packing import TokenRows, best_fit, episode_rows, join_blocks, row_count, with_rows
+from turnmill.episodes.packing import (
+    TokenRows,
+    episode_rows,
+    join_blocks,
+    row_count,
+    with_rows,
+    with_tree_sizes,
+)
+from turnmill.episodes.prefix_tree import prefix_tree, sequences_of
 
 X = -100
 
@@ -83,3 +93,72 @@ def test_best_fit_fills_rows_and_overfills_none():
     filled = np.bincount(best_fit(sizes, 2048), sizes)
     assert filled.max() <= 2048
     assert filled.mean() > 0.99 * 2048
+
+
+def line_lengths(block):
+    """What the trainers feed for each row."""
+    return [len(prefix_tree(sequences_of(row)).input_ids) for row in rows_of(block) if row["places"]]
+
+
+def answering(start, answer):
+    return (0, [*start, *answer], len(answer))
+
+
+def test_a_shared_start_counts_once_in_a_tree_row():
+    block = block_of(*[("a", answering([1, 2, 3, 4, 5, 6 + n], [20, 21])) for n in range(4)])
+    assert line_lengths(with_rows(block, 17)) == [11, 11]
+    assert line_lengths(with_rows(block, 17, as_trees=True)) == [17]
+    assert line_lengths(with_rows(block, 16, as_trees=True)) == [14, 8]
+
+
+def test_conversations_go_with_those_that_share_most():
+    tasks = [[task] * 100 for task in (1, 2, 3)]
+    block = block_of(*[("a", answering([*task, 10 + n], [9] * 9)) for n in range(4) for task in tasks])
+    assert episode_rows(with_rows(block, 250, as_trees=True)).tolist() == [0, 1, 2] * 4
+
+
+def test_a_conversation_over_the_limit_feeds_only_its_start_again():
+    history = [*range(100, 140)]
+    rewritten = ("a", *(answering(history[: 10 * n], [1, 2, 3, 4, 5]) for n in range(1, 5)))
+    assert episode_rows(with_rows(block_of(rewritten), 60, as_trees=True)).tolist() == [0, 0, 0, 0]
+    assert episode_rows(with_rows(block_of(rewritten), 59, as_trees=True)).tolist() == [0, 1, 1, 1]
+
+
+def random_conversation(rng, earlier):
+    """It may open like an earlier one. Each episode folds, rewrites its history, or starts a new window."""
+
+    def words(most):
+        return rng.integers(0, 2, rng.integers(1, most)).tolist()
+
+    history, episodes = earlier[rng.integers(len(earlier))][: rng.integers(150)], []
+    for _ in range(rng.integers(1, 6)):
+        kept = rng.choice([len(history), len(history), rng.integers(len(history) + 1)])
+        reused = kept if episodes and kept == len(history) else 0
+        answer = words(12)
+        history = [*history[:kept], *words(12), *answer]
+        episodes.append((reused, history[reused:], len(answer)))
+    earlier.append(history)
+    return (str(rng.choice(["a", "b"], p=[0.95, 0.05])), *episodes)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_tree_rows_fit_and_are_counted_as_they_are_fed(seed):
+    rng, earlier = np.random.default_rng(seed), [[*range(70)], [*range(5, 45)]]
+    conversations = [random_conversation(rng, earlier) for _ in range(40)]
+    block = block_of(*conversations)
+    block = dropping(block, *np.flatnonzero(rng.random(block.turns.num_rows) < 0.2))
+    limit = block.per_turn("tokens").max() + rng.integers(300)
+    packed = with_rows(block, limit, as_trees=True)
+    assert max(line_lengths(packed)) <= limit
+
+    kept, rows = packed.rows(Outcome.KEPT), episode_rows(packed)
+    sources = [conversations[number][0] for number in packed.owner[kept]]
+    assert np.unique(rows).tolist() == [*range(len({*zip(rows, sources, strict=True)}))]
+    for number in np.unique(packed.owner[kept]):
+        alone = packed.select(np.arange(len(packed)) == number)
+        if sum(len(row["labels"]) for row in rows_of(alone)) <= limit:
+            assert len(set(episode_rows(alone))) == 1
+
+    for each in packed, dropping(packed, *kept[rng.random(len(kept)) < 0.3]):
+        computed = with_tree_sizes(each).per_turn("computed")[each.rows(Outcome.KEPT)]
+        assert [size for size in np.bincount(episode_rows(each), computed) if size] == line_lengths(each)

@@ -127,7 +127,7 @@ class Life:
         self._start_again(overwrite=True)
 
     def _episode_settings(self):
-        packed = {"tokenizer": self.tokenizer, "max_tokens": 200, "pack": True}
+        packed = {"tokenizer": self.tokenizer, "max_tokens": 200, "pack": self.rng.choice([True, "tree"])}
         return self.rng.choice(EPISODE_SETTINGS) | (packed if self.rng.random() < 0.3 else {})
 
     def _start_again(self, **how):

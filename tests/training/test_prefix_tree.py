@@ -32,6 +32,11 @@ def test_a_retry_shares_a_history_that_has_loss_in_another_sequence(retried):
     assert tree_size([sequence([1, 2, 3, 4, 5], [1, 2, 4]), sequence([1, 2, 3, retried, 6], [4])]) == 7
 
 
+def test_a_retry_shares_its_history_also_where_another_reply_opens_alike():
+    other, chat = sequence([1, 2, 3], [1, 2]), sequence([1, 2, 4, 5, 6, 8], [1, 2, 5])
+    assert tree_size([other, chat, sequence([1, 2, 4, 5, 6, 7], [5])]) == 3 + 6 + 2
+
+
 @pytest.mark.parametrize("share", [True, False])
 def test_every_label_is_predicted_from_its_own_context(share):
     rng = np.random.default_rng(0)

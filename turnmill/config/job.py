@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator, model_validator
 
 from turnmill.config.base import Names, Settings
 from turnmill.config.overlap import OverlapSettings, ProtectedSets, Similarity
@@ -48,9 +48,17 @@ class EpisodeSettings(Settings):
     tokenizer_checksum: str | None = None  # filled in at launch
     max_tokens: int | None = Field(default=None, ge=2)
     overflow: Literal["drop", "window"] | None = None  # unset, as the dataset has it, or else by the format
-    pack: bool = False
+    pack: bool | Literal["tree"] = False
     chat_template: str | None = None  # a file, whose text takes its place at launch
     fast_tokens: bool = True  # changes no result
+
+    @field_validator("pack", mode="wrap")
+    @classmethod
+    def _names_every_choice(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(given)
+        except ValidationError:
+            raise ValueError(f"should be tree, true or false, not {given!r:.80}") from None
 
     @model_validator(mode="after")
     def _tokens_can_be_counted(self) -> Self:

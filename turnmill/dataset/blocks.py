@@ -17,7 +17,7 @@ from turnmill.dataset.folder import Store
 from turnmill.dataset.tables import Tables, decode_tables, encode_tables, reduced, restored, stored_names
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
-from turnmill.episodes.packing import PACKING_COLUMNS, row_count, with_rows, without_rows
+from turnmill.episodes.packing import TOKEN_COLUMNS, row_count, with_rows, with_tree_sizes, without_rows
 
 # What `Episodes.windows` and `Episodes.sizes` read.
 WINDOW_COLUMNS = ("role", "skipped", "length")
@@ -25,7 +25,7 @@ COUNT_COLUMNS = ("source", "earlier", "duplicate_of", "retired_as", "row", *WIND
 # These columns may change after a block is stored, so they go to a small file of their own.
 OUTCOME_COLUMNS = {
     "conversations": ("like", "similarity", "holds", "valid_turns"),
-    "turns": ("outcome", "duplicate_of", "retired_as", "row"),
+    "turns": ("outcome", "duplicate_of", "retired_as", "row", "computed"),
 }
 
 
@@ -115,10 +115,17 @@ def save_outcomes(store: Store, record: BlockRecord, block: Episodes) -> BlockRe
 
 
 def pack_block(store: Store, record: BlockRecord, settings: EpisodeSettings) -> BlockRecord:
-    """The record of the block with its kept episodes in rows."""
+    """The record of the block with its kept episodes in rows. Rows that it has already stay as they are.
+
+    What training rows cost is counted anew, since some may have lost episodes.
+    """
     assert settings.max_tokens
-    block = load_block(store, record, {*COUNT_COLUMNS, *PACKING_COLUMNS})
-    return save_outcomes(store, record, with_rows(block, settings.max_tokens))
+    if record.rows and record.split != "train":
+        return record
+    block = load_block(store, record, {*COUNT_COLUMNS, *TOKEN_COLUMNS})
+    if not record.rows:
+        block = with_rows(block, settings.max_tokens, as_trees=settings.pack == "tree")
+    return save_outcomes(store, record, with_tree_sizes(block) if record.split == "train" else block)
 
 
 def load_block(

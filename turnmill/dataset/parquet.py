@@ -51,7 +51,7 @@ def numbered_blocks(catalog: Catalog) -> Iterator[BlockRecord]:
 def write_episodes(
     store: Store, record: BlockRecord, settings: EpisodeSettings, kept: Sequence[str]
 ) -> BlockRecord:
-    if settings.pack and not record.rows:
+    if settings.pack:
         record = pack_block(store, record, settings)
     names = [*READ_COLUMNS, "key", "row", *(FIELD_PREFIX + name for name in kept)]
     block = load_block(store, record, names, settings)

@@ -4,12 +4,12 @@ A block stores each token once. An episode takes its first `reused` tokens from 
 has the rest in `token_ids`. Episodes that follow each other in this way are a chain. A chain's sequence
 ends with its last kept episode, and only kept episodes have labels. So dropping one changes no stored token.
 
-A row holds whole sequences of one source, which together have at most `max_tokens`. Rows are made within a
-block, once its duplicates are known. So later commits leave them as they are.
+A row holds whole sequences of one source. They have at most `max_tokens` end to end or, with `pack: tree`,
+as a prefix tree. Rows are made within a block, once its duplicates are known. So later commits leave them
+as they are.
 """
 
-from bisect import bisect_left, insort
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
@@ -28,17 +28,21 @@ from turnmill.core.arrays import (
     ranges,
     run_offsets,
     run_sums,
+    slices_by_weight,
     values,
     whole,
 )
 from turnmill.core.blocks import label_codes, stacked, with_columns
+from turnmill.episodes.bin_packing import best_fit, tree_fit
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
+from turnmill.episodes.prefix_tree import TokenSequence, sequences_of, tree_size
 from turnmill.episodes.tokenizer import IGNORED
 
-# The stored columns that `with_rows` reads, and those that `TokenRows.of` reads.
-PACKING_COLUMNS = ("source", "tokens", "reused", "row")
+# The stored columns that `TokenRows.of` reads. `with_rows` also reads the source.
 TOKEN_COLUMNS = ("tokens", "reused", "loss_tokens", "token_ids", "row")
+
+_TOKENS_AT_ONCE = 1 << 20
 
 
 class Chains(NamedTuple):
@@ -63,17 +67,29 @@ class Chains(NamedTuple):
         """For each chain, the turn whose episode is its sequence."""
         return self.turns[self.offsets[1:] - 1]
 
+    @property
+    def first_kept_turns(self) -> Ints:
+        """For each chain, the turn that has its first labels."""
+        return self.turns[self.is_kept][changes(owners(self.offsets)[self.is_kept])]
 
-def with_rows(block: Episodes, limit: int) -> Episodes:
+
+def with_rows(block: Episodes, limit: int, as_trees: bool = False) -> Episodes:
     """The block with each kept episode in a row."""
     chains = Chains.of(block)
-    sizes = block.per_turn("tokens")[chains.last_turns]
+    sizes, conversations = block.per_turn("tokens")[chains.last_turns], block.owner[chains.last_turns]
     sources = label_codes(block.conversations["source"])[0]
-    source_runs = np.cumsum(changes(sources))[block.owner[chains.last_turns]]
+    source_runs = np.cumsum(changes(sources))[conversations]
+    if as_trees:
+        inputs, firsts = _sequence_inputs(block), chains.first_kept_turns
+        prompts = block.per_turn("tokens")[firsts] - block.per_turn("loss_tokens")[firsts]
     rows, taken = np.zeros(len(sizes), np.int32), 0
     for start, stop in pairwise(run_offsets(changes(source_runs))):
-        rows[start:stop] = taken + best_fit(sizes[start:stop], limit)
-        taken = rows[start:stop].max() + 1
+        own = slice(start, stop)
+        if as_trees:
+            rows[own] = taken + tree_fit(inputs[own], prompts[own], conversations[own], limit)
+        else:
+            rows[own] = taken + best_fit(sizes[own], limit)
+        taken = rows[own].max() + 1
     per_turn = np.zeros(block.turns.num_rows, np.int32)
     per_turn[chains.turns] = rows[owners(chains.offsets)]
     column = pa.array(per_turn, mask=~block.has_outcome(Outcome.KEPT))
@@ -84,19 +100,44 @@ def without_rows(block: Episodes) -> Episodes:
     return replace(block, turns=with_columns(block.turns, row=pa.nulls(block.turns.num_rows, pa.int32())))
 
 
-def best_fit(sizes: NDArray[Any], limit: int) -> Ints:
-    """The row of each size. The largest go first, each into the fullest row that has room for it."""
-    rows, opened = np.zeros(len(sizes), np.int64), 0
-    rooms: list[tuple[int, int]] = []  # the room in a row and its number, in order
-    order = np.argsort(-sizes, kind="stable")
-    for number, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
-        if (place := bisect_left(rooms, (size, 0))) < len(rooms):
-            room, row = rooms.pop(place)
-        else:
-            room, row, opened = limit, opened, opened + 1
-        rows[number] = row
-        insort(rooms, (room - size, row))
-    return rows
+def with_tree_sizes(block: Episodes) -> Episodes:
+    """The block with the tokens of each row's prefix tree in `computed`, at the row's first kept episode."""
+    chains, kept = Chains.of(block), block.rows(Outcome.KEPT)
+    rows, firsts = np.unique(block.per_turn("row")[kept], return_index=True)
+    ends = chains.last_turns
+    weights = np.bincount(block.per_turn("row")[ends], block.per_turn("tokens")[ends]).astype(np.int64)[rows]
+    computed = np.zeros(block.turns.num_rows, np.int32)
+    computed[kept[firsts]] = [
+        tree_size(sequences)
+        for table in TokenRows.of(block).in_slices(rows, weights)
+        for sequences in _sequences_by_row(table)
+    ]
+    return replace(block, turns=with_columns(block.turns, computed=computed))
+
+
+def sequence_tables(block: Episodes) -> Iterator[pa.Table]:
+    """The block's sequences in reading order, as `TokenRows.table` would give them if each were a row."""
+    chains, rows = Chains.of(block), np.zeros(block.turns.num_rows, np.int32)
+    rows[chains.turns] = owners(chains.offsets)
+    alone = TokenRows.of(replace(block, turns=with_columns(block.turns, row=rows)))
+    sizes = block.per_turn("tokens")[chains.last_turns]
+    return alone.in_slices(np.arange(len(sizes)), sizes)
+
+
+def _sequence_inputs(block: Episodes) -> list[NDArray[Any]]:
+    return [each for table in sequence_tables(block) for each in _arrays(table["input_ids"])]
+
+
+def _sequences_by_row(table: pa.Table) -> Iterator[list[TokenSequence]]:
+    names = (*TokenSequence._fields, "position_ids")
+    for row in zip(*(_arrays(table[name]) for name in names), strict=True):
+        yield sequences_of(dict(zip(names, row, strict=True)))
+
+
+def _arrays(column: pa.ChunkedArray) -> list[NDArray[Any]]:
+    lists = whole(column)
+    flat = values(lists.values)
+    return [flat[start:stop] for start, stop in pairwise(values(lists.offsets).tolist())]
 
 
 def episode_rows(block: Episodes) -> Ints:
@@ -181,6 +222,10 @@ class TokenRows:
         return pa.table(
             {name: _lists(flat, fed_before[by_row]) for name, flat in columns.items()} | {"places": places}
         )
+
+    def in_slices(self, rows: Ints, tokens: Ints) -> Iterator[pa.Table]:
+        """The `table` of rows that have this many tokens each, in parts of a bounded size."""
+        return (self.table(rows[some]) for some in slices_by_weight(tokens, _TOKENS_AT_ONCE))
 
 
 def _lists(flat: NDArray[Any], offsets: Ints) -> pa.Array:

@@ -8,6 +8,7 @@ part before it, even if they go on alike.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,13 +40,44 @@ def sequences_of(row: Mapping[str, Any]) -> list[TokenSequence]:
     return [*map(TokenSequence, *parts)]
 
 
+def common_start(one: NDArray[Any], other: NDArray[Any]) -> int:
+    """How many tokens the two have in common at their start."""
+    differs = one[: len(other)] != other[: len(one)]
+    return int(differs.argmax()) if differs.any() else len(differs)
+
+
+def in_token_order(inputs: Sequence[NDArray[Any]]) -> tuple[list[int], list[int]]:
+    """The order that puts equal starts side by side, and the common start of each pair of neighbours."""
+    order = sorted(range(len(inputs)), key=lambda number: inputs[number].astype(">i4").tobytes())
+    return order, [common_start(inputs[one], inputs[other]) for one, other in pairwise(order)]
+
+
+def _depth_first(sequences: Sequence[TokenSequence]) -> list[int]:
+    """Token order, but where there is loss before a fork, the branch whose loss starts first goes first.
+
+    A sequence that has to part early starts a path of its own, which the rest of its branch can then share.
+    No order shares more for certain, and packing relies on that to keep a row within its limit.
+    """
+    order, depths = in_token_order([each.input_ids for each in sequences])
+    forks: list[tuple[int, int, list[int]]] = []  # the depth, and the branch before it with its first loss
+    for number, depth in zip(order, [*depths, -1], strict=False):
+        first_loss, branch = int((sequences[number].labels != IGNORED).argmax()), [number]
+        while forks and forks[-1][0] >= depth:
+            fork, earlier_loss, earlier = forks.pop()
+            goes_first = first_loss < earlier_loss and first_loss <= fork
+            branch = branch + earlier if goes_first else earlier + branch
+            first_loss = min(first_loss, earlier_loss)
+        forks.append((depth, first_loss, branch))
+    return forks[0][2] if forks else []
+
+
 def branches(sequences: Sequence[TokenSequence], share: bool = True) -> Iterator[tuple[int, int]]:
     """The number of each sequence, in the tree's order, and how many tokens it takes from the one before."""
     if not share:
         yield from ((number, 0) for number in range(len(sequences)))
         return
     before, is_taken = np.zeros(0, np.int64), np.zeros(0, np.bool_)
-    for number in sorted(range(len(sequences)), key=lambda n: sequences[n].input_ids.astype(">i4").tobytes()):
+    for number in _depth_first(sequences):
         ids, labels = sequences[number]
         predicts, both = np.append(labels[1:] != IGNORED, False), min(len(ids), len(before))
         parts = (ids[:both] != before[:both]) | (predicts[:both] & is_taken[:both])

@@ -15,7 +15,7 @@ from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.windows import Windows
 
-USE_COLUMNS = ("tokens", "loss_tokens", "reused", "row", "needed")
+USE_COLUMNS = ("tokens", "loss_tokens", "reused", "row", "computed", "needed")
 PERCENTILES = (50, 90, 99)
 
 
@@ -25,17 +25,24 @@ class TokenUse(Struct, frozen=True):
     episodes: int = 0
     rows: int = 0  # with `pack`
     shortened: int = 0  # contexts that lost turns to a limit
-    fed: int = 0
+    fed: int = 0  # as whole sequences
+    computed: int = 0  # with each row as a prefix tree; formats 1 and 2 did not count it
     with_loss: int = 0
     loss_unknown: int = 0  # episodes stored in format 1, which did not count it
     folded: int = 0  # what `pack` feeds
-    unbroken: int = 0  # what it would feed if all the episodes of a window folded
-    fed_shown: int = 0  # these two count each showing
+    unbroken: int = 0  # one sequence for each conversation, or for each of its windows
+    fed_shown: int = 0  # these three count each showing
+    computed_shown: int = 0
     with_loss_shown: int = 0
 
     @classmethod
     def total(cls, parts: Iterable["TokenUse"]) -> "TokenUse":
         return cls(*map(sum, zip(*map(astuple, parts), strict=True)))
+
+    def fill(self, settings: EpisodeSettings) -> float:
+        """How much of their limit the packed rows use."""
+        used = self.computed if settings.pack == "tree" else self.fed
+        return used / max(self.rows * (settings.max_tokens or 0), 1)
 
 
 class TokenSummary(Struct, frozen=True, omit_defaults=True):
@@ -77,15 +84,19 @@ def token_use(
         loss = block.per_turn("loss_tokens")[turns].astype(np.int64)
         chains = np.cumsum((block.per_turn("reused") == 0) & (block.per_turn("tokens") > 0))
         folded = np.where(loss > 0, _added(lengths, changes(chains[turns])), unbroken)
-    fed = folded if settings.pack else lengths
+    fed = computed = folded if settings.pack else lengths
+    if "computed" in block.turns.column_names:
+        computed = block.per_turn("computed")[turns].astype(np.int64)
     amounts = {
         "shortened": windows.first > windows.lead,
         "fed": fed,
+        "computed": computed,
         "with_loss": loss,
         "loss_unknown": (loss == 0) & (lengths > 1),
         "folded": folded,
         "unbroken": unbroken,
         "fed_shown": fed * times,
+        "computed_shown": computed * times,
         "with_loss_shown": loss * times,
     }
     codes, names = label_codes(block.conversations["source"])

@@ -100,6 +100,6 @@ def _totals(view: View) -> Answer:
     answer["fields"] = {name: totals.by_value(FIELD_PREFIX + name) for name in kept}
     if settings.tokenizer and totals.use:
         answer["tokens"] = msgspec.to_builtins(totals.tokens())
-        for use in answer["tokens"]["sources"].values() if settings.pack else ():
-            use["fill"] = use["fed"] / (use["rows"] * settings.max_tokens)
+        for name, use in totals.use.items() if settings.pack else ():
+            answer["tokens"]["sources"][name]["fill"] = use.fill(settings)
     return answer

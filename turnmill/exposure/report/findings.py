@@ -19,6 +19,10 @@ from turnmill.exposure.report.facts import Facts
 from turnmill.exposure.report.wording import counted, number, private_data, share
 
 _MOST = 6
+_TREES = (
+    "In a tree row a shared start counts once, so more sequences share it, and they teach the same. "
+    "Change the setting, and run again with --rebuild."
+)
 
 
 class Finding(NamedTuple):
@@ -64,31 +68,35 @@ def private_or_lost(store: Store, catalog: Catalog, measures: Measures) -> Itera
 def wasted_tokens(use: TokenUse, settings: EpisodeSettings) -> Iterator[Finding]:
     """What other settings would save, if that is more than a tenth of the tokens that a pass feeds."""
     is_chat, section = settings.format == "chat", "tokens" if settings.tokenizer else "lengths"
-    if use.folded > 1.1 * use.unbroken and (is_chat or settings.pack):
-        cost = f"{use.folded / use.unbroken:,.1f} times the tokens"
-        if is_chat:
-            verb = "costs" if settings.pack else "with pack would cost"
-            yield Finding(
-                f"The chat template rewrites history, which {verb} {cost}",
-                "An episode folds into the next only where that one starts with its tokens. Name a template "
-                "that leaves earlier turns as they were, such as one of TRL's for training.",
-                "episodes.chat_template",
-                section,
-            )
-        else:
-            advice = "This tokenizer joins the end of a turn to its newline, so few episodes fold. Chats do."
-            yield Finding(f"Text format costs {cost}", advice, "episodes.format: chat", section)
-    elif is_chat and not settings.pack and use.fed > 1.1 * use.folded:
-        needs = [name for name in ("tokenizer", "max_tokens") if not getattr(settings, name)]
+    computed = use.computed or use.fed
+    needs = [name for name in ("tokenizer", "max_tokens") if not getattr(settings, name)]
+    if is_chat and not settings.pack and use.fed > 1.1 * use.unbroken:
         # Shortened windows slide here, and `pack` would make them jump.
-        about = "at least " if use.shortened else "about " if use.loss_unknown else ""
+        about = "at least " if use.shortened else "about "
         yield Finding(
-            f"Packing would save {about}{1 - use.folded / use.fed:.0%} of the tokens fed",
-            "Each episode is fed with its whole history again. Packed rows feed a conversation once, and "
+            f"Packing would save {about}{1 - use.unbroken / use.fed:.0%} of the tokens fed",
+            "Each episode is fed with its whole history again. Packed rows feed a shared start once, and "
             "teach the same." + f" They need {' and '.join(needs)}." * bool(needs),
-            "episodes.pack: true",
+            "episodes.pack: tree",
             section,
         )
+    elif settings.pack and computed > 1.1 * use.unbroken:
+        cost = f"{computed / use.unbroken:,.1f} times the tokens"
+        if is_chat:
+            cause, remedy = "The chat template rewrites history, which costs", "episodes.chat_template"
+            advice = (
+                "An episode folds into the next only where that one starts with its tokens. Name a template "
+                "that leaves earlier turns as they were, such as one of TRL's for training."
+            )
+        else:
+            cause, remedy = "Text format costs", "episodes.format: chat"
+            advice = "This tokenizer joins the end of a turn to its newline, so few episodes fold. Chats do."
+        if settings.pack is True:
+            advice, remedy = _TREES, "episodes.pack: tree"
+        yield Finding(f"{cause} {cost}", advice, remedy, section)
+    elif settings.pack is True and use.fed > 1.1 * computed:
+        headline = f"Shared starts take {1 - computed / use.fed:.0%} of the room in the rows"
+        yield Finding(headline, _TREES, "episodes.pack: tree", section)
 
 
 def _lost_records(counts: Counter[str]) -> Iterator[Finding]:

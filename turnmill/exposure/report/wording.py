@@ -81,11 +81,16 @@ def _cells(use: TokenUse, settings: EpisodeSettings, with_showings: bool) -> dic
 
     cells: dict[str, str] = {}
     if settings.tokenizer:
-        cells |= {"tokens fed": number(use.fed), "with loss": loss(use.with_loss)}
+        cells |= {
+            "tokens computed": number(use.computed or use.fed),
+            "one sequence a conversation": number(use.unbroken),
+            "with loss": loss(use.with_loss),
+        }
     if settings.pack and settings.max_tokens:
-        cells |= {"rows": number(use.rows), "fill": share(use.fed, use.rows * settings.max_tokens)}
+        cells |= {"rows": number(use.rows), "fill": share(use.fill(settings))}
     if settings.max_tokens or settings.max_context_turns:
         cells["contexts shortened"] = number(use.shortened)
     if settings.tokenizer and with_showings:
-        cells |= {"fed as shown": number(use.fed_shown), "with loss as shown": loss(use.with_loss_shown)}
+        cells["computed as shown"] = number(use.computed_shown)
+        cells["with loss as shown"] = loss(use.with_loss_shown)
     return cells

@@ -1,17 +1,15 @@
 """Token ids and labels, a sequence a line, so that no trainer can let one attend to another."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from turnmill.core.arrays import Ints, owners, slices_by_weight, values, whole
-from turnmill.core.blocks import with_columns
+from turnmill.core.arrays import Ints, slices_by_weight, values, whole
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.columns import EpisodeColumns
-from turnmill.episodes.packing import Chains, TokenRows
+from turnmill.episodes.packing import sequence_tables
 from turnmill.episodes.tokenizer import load_encoder
 
 SCHEMA = pa.schema(
@@ -34,11 +32,7 @@ def block_sequences(block: Episodes, ids: Ints) -> Iterator[pa.Table]:
 
 
 def _stored(block: Episodes, ids: Ints) -> Iterator[pa.Table]:
-    chains, rows = Chains.of(block), np.zeros(block.turns.num_rows, np.int32)
-    rows[chains.turns] = owners(chains.offsets)
-    alone = TokenRows.of(replace(block, turns=with_columns(block.turns, row=rows)))
-    for some in slices_by_weight(block.per_turn("tokens")[chains.last_turns], _BYTES_AT_ONCE):
-        table = alone.table(np.arange(some.start, some.stop))
+    for table in sequence_tables(block):
         places = whole(table["places"])
         yield table.append_column(
             "episode_ids", pa.ListArray.from_arrays(places.offsets, ids[values(places.values)])
