@@ -163,6 +163,7 @@ def test_dates_times_prices_versions_sums_and_uuids_are_spared(text):
             "login --password <SECRET> --api-key <SECRET> -v",
         ),
         ("DB_PASSWORD=swordfish ?password=Hunter22&n=1", "DB_PASSWORD=<SECRET> ?password=<SECRET>&n=1"),
+        ("DB_PASS=swordfish boarding_pass=AB1234", "DB_PASS=<SECRET> boarding_pass=AB1234"),
         ("curl -s \\\n -u 'ann:swordfish' x", "curl -s \\\n -u 'ann:<SECRET>' x"),
         (f"curl -u {BODY}: x", "curl -u <SECRET>: x"),
         ("a@example.com,b@example.com?cc=c@example.com", "<EMAIL>,<EMAIL>?cc=<EMAIL>"),

@@ -211,7 +211,8 @@ _ISSUED_KEY = Detector(
 
 _TOKEN_LABEL = "api[ _.-]?key|secret(?:[ _.-]?key)?|(?:access|account)[ _.-]?key|token"
 _PASSWORD_LABEL = (
-    "(?:passwor[dt]|passwd|pwd|passphrase|contraseña|mot de passe|密码|密碼|パスワード)"
+    "(?:passwor[dt]|passwd|pwd|passphrase|contraseña|mot de passe|密码|密碼|パスワード"
+    "|(?:db|ftp|smtp|mail|admin|root|user|redis|mysql)_pass)"
     "(?:[ _-]?(?:confirmation|confirm|again|repeat|new|old|[12]))?"
 )
 # The name of a field whose whole value is a password.
