@@ -1,6 +1,7 @@
 # Each target sets up what it needs in .venv. Only Python 3.11 or later is required.
 PYTHON ?= python3
 KILLS ?= 100
+LIVES ?= 100
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
@@ -22,8 +23,9 @@ lint: setup
 bench: setup
 	$(BIN)/python -m benchmarks
 
-# Takes about a second for each kill: make soak KILLS=1000
+# Takes a few seconds for each life, and one for each kill: make soak LIVES=1000 KILLS=1000
 soak: setup
+	$(BIN)/python -m tests.lives --lives $(LIVES)
 	$(BIN)/python -m tests.soak --kills $(KILLS)
 
 setup: .venv/.dev

@@ -122,8 +122,8 @@ class Life:
         self._start_again(rebuild=True)
 
     def overwrite(self):
-        """Chats may now go by their ticket, which is their id in capitals."""
-        self.sources["chats"]["fields"] = self.rng.choice([{}, {"id": "ticket"}])
+        """Chats may now go by their reference, which is their id in capitals."""
+        self.sources["chats"]["fields"] = self.rng.choice([{}, {"id": "reference"}])
         self._start_again(overwrite=True)
 
     def _episode_settings(self):

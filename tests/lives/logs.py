@@ -82,7 +82,7 @@ class Logs:
             messages = [{"role": who, "content": text} for who, text in record.utterances]
             if record.is_rejected:
                 messages[-1]["content"] = [{"type": "image_url", "image_url": {"url": "a.png"}}]
-            line = {"id": record.conversation, "ticket": record.conversation.upper(), "messages": messages}
+            line = {"id": record.conversation, "reference": record.conversation.upper(), "messages": messages}
             if record.order is not None:
                 line = {"conversation_id": record.conversation, "turn": record.order, **messages[0]}
             (self.folder / record.shard).parent.mkdir(parents=True, exist_ok=True)
