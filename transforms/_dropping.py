@@ -9,11 +9,11 @@ import apache_beam as beam
 from apache_beam.pvalue import AsList, TaggedOutput
 
 from turnmill.commit.filtering import KeyTask, Numbered, filter_tasks
-from turnmill.commit.late_rows import plan_dropping_earlier
+from turnmill.commit.late_rows import drop_earlier_tasks
 from turnmill.commit.readmission import (
-    plan_copies,
-    plan_dropping_shown,
-    plan_reopening,
+    copy_tasks,
+    drop_shown_tasks,
+    reopening_tasks,
     with_copies,
     with_reopened,
 )
@@ -57,11 +57,11 @@ class DropAcrossBlocks(beam.PTransform):
         if appends and overlap.protect:
             draft |= _drop_earlier_versions("Retiring protected conversations", Outcome.PROTECTED)
         if appends and compares:
-            draft |= ForEach("Reopening drops", partial(plan_reopening, will_compare=True), with_reopened)
+            draft |= ForEach("Reopening drops", partial(reopening_tasks, will_compare=True), with_reopened)
         if compares:
             draft |= DropAlike(overlap.near_duplicates, store)
         if appends and compares:
-            shown = partial(plan_dropping_shown, near_duplicates=overlap.near_duplicates)
+            shown = partial(drop_shown_tasks, near_duplicates=overlap.near_duplicates)
             draft |= ForEach(
                 "Finding leaks of retired episodes", shown, partial(_counting_drops, Draft.with_blocks)
             )
@@ -124,9 +124,9 @@ class Readmit(beam.PTransform):
     """In and out: a `Draft`. It gains the episodes that were dropped for those which it has lost."""
 
     def expand(self, draft: beam.PCollection) -> beam.PCollection:
-        results = AsList(draft | RunTasks("Finding episodes to bring back", plan_reopening))
+        results = AsList(draft | RunTasks("Finding episodes to bring back", reopening_tasks))
         reopened = draft | "Reopen" >> map_each(with_reopened, results)
-        copies = reopened | RunTasks("Bringing episodes back", plan_copies, results)
+        copies = reopened | RunTasks("Bringing episodes back", copy_tasks, results)
         return reopened | "Add copies" >> map_each(with_copies, AsList(copies))
 
 
@@ -145,7 +145,7 @@ class _MatchKeys(beam.PTransform):
 
 
 def _drop_earlier_versions(activity: str, reason: Outcome) -> ForEach:
-    plan = partial(plan_dropping_earlier, reason=reason)
+    plan = partial(drop_earlier_tasks, reason=reason)
     return ForEach(activity, plan, partial(_counting_drops, Draft.with_blocks))
 
 

@@ -29,7 +29,7 @@ from turnmill.cleaning.gather import (
     stamp_rows,
 )
 from turnmill.cleaning.steps import apply_on_read
-from turnmill.commit.late_rows import load_earlier_rows, plan_row_loads
+from turnmill.commit.late_rows import load_earlier_rows, row_load_tasks
 from turnmill.commit.new_shards import NewShards
 from turnmill.commit.staging import finished_receipts, stage_rows
 from turnmill.commit.transaction import Transaction
@@ -92,7 +92,7 @@ class MeetEarlierRows(beam.PTransform):
         (start, receipts), transaction = inputs, self._transaction
         return (
             start
-            | FanOut("Gathering rows", plan_row_loads, AsList(receipts))
+            | FanOut("Gathering rows", row_load_tasks, AsList(receipts))
             | "Load rows" >> flat_map(load_earlier_rows).with_output_types(Block)
             | OrderRows(transaction.config.sources_by_name, transaction.commit, transaction.store)
         )

@@ -14,9 +14,9 @@ from apache_beam.coders import PickleCoder, VarIntCoder
 from apache_beam.options.pipeline_options import GoogleCloudOptions
 from apache_beam.transforms.userstate import BagStateSpec, ReadModifyWriteStateSpec
 
-from turnmill.commit.compaction import plan_compactions, with_compacted
+from turnmill.commit.compaction import compaction_tasks, with_compacted
 from turnmill.commit.draft import FOREIGN_BLOCKS, draft_commit, require_appendable, with_receipts
-from turnmill.commit.late_rows import plan_retiring_changed
+from turnmill.commit.late_rows import retire_changed_tasks
 from turnmill.commit.removal.erasure import without_removed_again
 from turnmill.commit.staging import Receipt, stage_episodes
 from turnmill.commit.transaction import Transaction
@@ -108,12 +108,12 @@ class DraftCommit(beam.PTransform):
         listed = map_each(draft_commit, recipes, *map(beam.pvalue.AsList, (staged, *chain(*upstream.found))))
         draft = blocks.pipeline | beam.Create([transaction]) | "List blocks" >> listed
         if appends:
-            draft |= ForEach("Joining small files", plan_compactions, with_compacted)
+            draft |= ForEach("Joining small files", compaction_tasks, with_compacted)
             draft |= "Note blocks" >> map_each(Draft.noting_committed)
         if transaction.removals and transaction.removals.fields:
             draft |= "Erase removed conversations" >> map_each(without_removed_again)
         if appends:
-            draft |= ForEach("Retiring changed episodes", plan_retiring_changed, Draft.with_blocks)
+            draft |= ForEach("Retiring changed episodes", retire_changed_tasks, Draft.with_blocks)
         return draft | DropAcrossBlocks(
             upstream, transaction.config.overlap, appends=appends, dedupes=self._dedupes
         )

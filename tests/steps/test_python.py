@@ -78,7 +78,10 @@ def test_a_conversation_that_is_returned_unchanged_keeps_all_that_it_had():
         merge_speaker_turns(block_of(records)),
         applied(records, lambda conversation: conversation),
     )
-    assert after.conversations.drop_columns("mark").to_pylist() == before.conversations.to_pylist()
+    assert (
+        after.conversations.drop_columns(["mark", "text_mark"]).to_pylist()
+        == before.conversations.to_pylist()
+    )
     assert list(conversation_dicts(after)) == list(conversation_dicts(before))
     assert next(conversation_dicts(after))["turns"][1]["tool_calls"] == [
         {"id": "c1", "name": "f", "arguments": {"x": 1.5, "é": [None]}}

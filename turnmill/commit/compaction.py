@@ -25,7 +25,7 @@ _SMALL_BYTES = 2 << 20
 Compacted = tuple[str, tuple[int, ...], Any]
 
 
-def plan_compactions(draft: Draft) -> Iterator[Callable[[], Compacted]]:
+def compaction_tasks(draft: Draft) -> Iterator[Callable[[], Compacted]]:
     """Runs of small, committed neighbours. Only a commit that adds data tidies up."""
     catalog = draft.catalog
     series = defaultdict[tuple[str, str], list[tuple[int, int]]](list)  # the place and size of each member

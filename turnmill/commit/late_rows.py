@@ -46,7 +46,7 @@ class EarlierRows(NamedTuple):
     bitmap: StoredFile | None
 
 
-def plan_row_loads(transaction: Transaction, receipts: Iterable[Receipt]) -> list[EarlierRows]:
+def row_load_tasks(transaction: Transaction, receipts: Iterable[Receipt]) -> list[EarlierRows]:
     staged = [receipt.rows for receipt in receipts if receipt.rows]
     if not staged:
         return []
@@ -104,7 +104,7 @@ def history_of(block: Episodes) -> Records:
     return gathered
 
 
-def plan_retiring_changed(draft: Draft) -> Iterator[Callable[[], Numbered]]:
+def retire_changed_tasks(draft: Draft) -> Iterator[Callable[[], Numbered]]:
     if not draft.extensions:
         return
     extensions = np.frombuffer(b"".join(map(draft.store.get, draft.extensions)), EXTENSION)
@@ -128,7 +128,7 @@ def _retire_changed(stored: StoredBlock, listed: StoredFile) -> Numbered:
     return stored.info.number, stored.revise(block, superseded(block, changed)).record
 
 
-def plan_dropping_earlier(draft: Draft, reason: Outcome) -> Iterator[Callable[[], Numbered]]:
+def drop_earlier_tasks(draft: Draft, reason: Outcome) -> Iterator[Callable[[], Numbered]]:
     """Drop the earlier versions of the conversations that were dropped whole for this reason."""
     blocks = [each for each in stored_blocks(draft) if each.record.is_gathered and draft.has_new_data]
     if found := [table for each in blocks for table in _dropped_versions(each, reason)]:

@@ -40,7 +40,7 @@ Reopened = tuple[int, BlockRecord, Records]  # a block's number, its new record,
 Revised = tuple[int, Revision]
 
 
-def plan_reopening(draft: Draft, will_compare: bool = False) -> Iterator[Callable[[], Reopened]]:
+def reopening_tasks(draft: Draft, will_compare: bool = False) -> Iterator[Callable[[], Reopened]]:
     """Every committed block, if some of them have lost episodes since the draft was begun.
 
     With `will_compare`, alike conversations have yet to be looked for.
@@ -71,7 +71,7 @@ def with_reopened(draft: Draft, results: list[Reopened]) -> Draft:
     return draft.with_blocks(changed.items())._replace(reopened=reopened)
 
 
-def plan_copies(draft: Draft, results: list[Reopened]) -> Iterator[Callable[[], Revised]]:
+def copy_tasks(draft: Draft, results: list[Reopened]) -> Iterator[Callable[[], Revised]]:
     blocks = list(stored_blocks(draft))
     admitted = _admitted(np.concatenate([np.zeros(0, WAITING), *(each for *_, each in results)]))
     for number, some in by_block(admitted[~admitted["is_kept"]]):
@@ -84,7 +84,7 @@ def with_copies(draft: Draft, results: list[Revised]) -> Draft:
     return with_revisions(draft, results)._replace(committed=(), reopened=reopened)
 
 
-def plan_dropping_shown(draft: Draft, near_duplicates: float | None) -> Iterator[Callable[[], Numbered]]:
+def drop_shown_tasks(draft: Draft, near_duplicates: float | None) -> Iterator[Callable[[], Numbered]]:
     """Hold validation against the training episodes that are no longer live.
 
     Committed blocks take part too, since format 2 let the twins of such episodes into validation.
