@@ -1,14 +1,14 @@
 """Reading shards and records into blocks: all of them, or those that are new to a dataset.
 
-Ordered rows are read first, since they must meet their conversations. A shard's other parts wait as
-descriptions, and are read in the step that assembles those rows. So their blocks leave through one step, and
-pass no Flatten, at which some runners would hold every one of them.
+Ordered rows and logged calls are read first, since they must meet the rest of their conversations. A shard's
+other parts wait as descriptions, and are read in the step that assembles those conversations. So all blocks
+leave through one step, and pass no Flatten, at which some runners would hold every one of them.
 """
 
 import pickle
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter, itemgetter, methodcaller
 from typing import Any
@@ -19,6 +19,7 @@ import pyarrow as pa
 from apache_beam.pvalue import AsDict, AsList, AsSingleton, TaggedOutput
 from apache_beam.utils.windowed_value import WindowedValue
 
+from turnmill.cleaning.calls import RESENT_START, join_alone, join_calls, link_calls, share_calls
 from turnmill.cleaning.gather import (
     HISTORY,
     RowShare,
@@ -34,13 +35,13 @@ from turnmill.commit.new_shards import NewShards
 from turnmill.commit.staging import finished_receipts, stage_rows
 from turnmill.commit.transaction import Transaction
 from turnmill.config import Source
-from turnmill.core.blocks import Block, Conversations, Rows
+from turnmill.core.blocks import Block, Conversations, Rows, has_calls
 from turnmill.core.errors import UsageError
 from turnmill.core.partitions import Parcel, partitions_of
 from turnmill.dataset.folder import Store
 from turnmill.dataset.recipe import OWN_RECORDS
 from turnmill.reading import read_records
-from turnmill.reading.detection.decision import SAMPLE_RECORDS
+from turnmill.reading.detection.decision import SAMPLE_RECORDS, has_calls_to_join
 from turnmill.sources.part_reader import AllShards, PartReader
 from turnmill.sources.parts import Part, Workload, placed
 from turnmill.sources.records import RECORDS, Hashed, RecordParts, SeenRange, hashed
@@ -69,33 +70,46 @@ class ReadNewShards(beam.PTransform):
         transaction, reader = self._transaction, self._transaction.reader
         start = begin | beam.Create([transaction])
         workload = start | "Shards" >> map_each(NewShards) | _ScanShards(reader)
+        weight = AsSingleton(workload | "Weigh" >> map_each(attrgetter("weight")))
         first = (
             workload
             | FanOut("Reading rows", attrgetter("parts"))
             | "Stage rows"
-            >> flat_map(_stage_rows, reader, transaction).with_outputs("receipts", main="parts")
+            >> flat_map(_stage_rows, reader, weight, transaction).with_outputs(
+                "receipts", "calls", main="parts"
+            )
         )
-        rows = (start, first.receipts) | MeetEarlierRows(transaction)
+        gathered = (start, first.receipts, first.calls) | MeetEarlierRows(transaction)
         tasks = start | "List parts" >> flat_map(partial(numbered, _in_order), AsList(first.parts))
-        blocks = {"tasks": tasks, "rows": rows} | MakeBlocks(reader, transaction.store)
+        blocks = {"tasks": tasks, **gathered} | MakeBlocks(reader, _spill_store(transaction))
         return {"blocks": blocks, "workload": workload, "receipts": first.receipts}
 
 
 class MeetEarlierRows(beam.PTransform):
-    """In: the transaction, and the receipts of its ordered rows. Out: as from `OrderRows`."""
+    """In: the transaction, the receipts of its ordered rows, and its calls. Out: as from `Gather`."""
 
     def __init__(self, transaction: Transaction) -> None:
         super().__init__()
         self._transaction = transaction
 
-    def expand(self, inputs: Any) -> beam.PCollection:
-        (start, receipts), transaction = inputs, self._transaction
-        return (
+    def expand(self, inputs: Any) -> Any:
+        (start, receipts, calls), transaction = inputs, self._transaction
+        rows = (
             start
             | FanOut("Gathering rows", row_load_tasks, AsList(receipts))
             | "Load rows" >> flat_map(load_earlier_rows).with_output_types(Block)
-            | OrderRows(transaction.config.sources_by_name, transaction.commit, transaction.store)
         )
+        return (rows, calls) | Gather(
+            transaction.config.sources_by_name, transaction.commit, _spill_store(transaction)
+        )
+
+
+def _spill_store(transaction: Transaction) -> Store | None:
+    """Calls are not masked until they are joined, so under a mask they wait outside the dataset's folder."""
+    config = transaction.config
+    steps = (step for source in config.sources for step in (*source.steps, *config.steps))
+    may_wait = any(has_calls_to_join(each) or not each.decided for each in config.sources)
+    return None if may_wait and any(step.HIDES_TEXT for step in steps) else transaction.store
 
 
 class ReadAllShards(beam.PTransform):
@@ -114,13 +128,17 @@ class ReadAllShards(beam.PTransform):
             workload
             | FanOut("Reading rows", attrgetter("parts"))
             | "Read rows"
-            >> flat_map(_read_rows, reader, weight).with_output_types(Block).with_outputs("rows", main="rest")
+            >> flat_map(_read_rows, reader, weight)
+            .with_output_types(Block)
+            .with_outputs("rows", "calls", main="rest")
         )
         first.rows.element_type, first.rest.element_type = Block, Any
-        rows = first.rows | OrderRows({each.name: each for each in self._sources}, commit=1, store=None)
+        gathered = (first.rows, first.calls) | Gather(
+            {each.name: each for each in self._sources}, commit=1, store=None
+        )
         left = AsSingleton(workload), AsList(first.rest)
         tasks = start | "List parts" >> flat_map(partial(numbered, AllShards.left_to_read), *left)
-        return {"tasks": tasks, "rows": rows} | MakeBlocks(reader, None)
+        return {"tasks": tasks, **gathered} | MakeBlocks(reader, None)
 
 
 class _ScanShards(beam.PTransform):
@@ -137,7 +155,7 @@ class _ScanShards(beam.PTransform):
 
 
 class MakeBlocks(beam.PTransform):
-    """In: the `rows` of `OrderRows`, and any `tasks`: parts to read and blocks to pass on. Out: blocks."""
+    """In: the outputs of `Gather`, and any `tasks`: parts to read and blocks to pass on. Out: blocks."""
 
     def __init__(self, reader: PartReader | AsSingleton, store: Store | None) -> None:
         super().__init__()
@@ -160,12 +178,11 @@ def _workload(start: NewShards | AllShards, batches: list[bytes]) -> Workload:
     return start.workload([scan for batch in batches for scan in pickle.loads(batch)])
 
 
-def _stage_rows(part: Part, reader: PartReader, transaction: Transaction) -> Iterator[Any]:
+def _stage_rows(part: Part, reader: PartReader, weight: int, transaction: Transaction) -> Iterator[Any]:
     if receipts := finished_receipts(transaction.store, part.name):
         return (TaggedOutput("receipts", each) for each in receipts)
-    return (
-        staged_rows(each, transaction) if isinstance(each, Rows) else each for each in reader.rows_first(part)
-    )
+    items = _calls_apart(reader.rows_first(part), weight)
+    return (staged_rows(each, transaction) if isinstance(each, Rows) else each for each in items)
 
 
 def staged_rows(rows: Rows, transaction: Transaction) -> TaggedOutput:
@@ -184,7 +201,9 @@ def _read_rows(part: Part, reader: PartReader, weight: int) -> Iterator[Any]:
 
 
 def _blocks(group: Group, reader: PartReader) -> Iterator[Conversations]:
-    if group.values["rows"]:
+    if group.values["waiting"]:
+        yield _chats(group)
+    elif group.values["rows"]:
         yield reader.as_gathered(assemble(group, reader.sources))
     for task in started((0, group.values.get("tasks", ())), "Reading"):
         for block in reader.conversations(task) if isinstance(task, Part) else [task]:
@@ -212,10 +231,14 @@ class ReadRecords(beam.PTransform):
             return records | "Batch" >> beam.ParDo(BatchInWindows()) | "Read" >> read
         reader = PartReader(sources, {source.name: source.wanted}, (), Files())
         parts, *about = _in_parts(records, RecordParts(reader, source.name, RECORDS))
-        read = flat_map(_read_part, *about).with_output_types(Block).with_outputs("rows", main="whole")
+        read = (
+            flat_map(_read_part, *about).with_output_types(Block).with_outputs("rows", "calls", main="whole")
+        )
         blocks = parts | "Read" >> read
         blocks.rows.element_type, blocks.whole.element_type = Block, Conversations
-        gathered = {"rows": blocks.rows | OrderRows(sources, commit=1, store=None)} | MakeBlocks(reader, None)
+        gathered = (
+            (blocks.rows, blocks.calls) | Gather(sources, commit=1, store=None) | MakeBlocks(reader, None)
+        )
         return (
             (blocks.whole, gathered)
             | beam.Flatten()
@@ -236,12 +259,14 @@ class ReadNewRecords(beam.PTransform):
         known = {name: self._source.with_decision(transaction.stored_readings(self._source) or ())}
         shard, seen = f"{RECORDS}-{transaction.commit}", record.seen if record else ()
         parts, *about = _in_parts(records, RecordParts(reader._replace(sources=known), name, shard, seen))
-        read = flat_map(_read_new_part, *about, transaction).with_outputs("receipts", "seen", main="whole")
+        read = flat_map(_read_new_part, *about, transaction).with_outputs(
+            "receipts", "seen", "calls", main="whole"
+        )
         first = parts | "Read" >> read
         first.whole.element_type = Conversations
         start = records.pipeline | "Start" >> beam.Create([transaction])
-        rows = (start, first.receipts) | MeetEarlierRows(transaction)
-        blocks = (first.whole, {"rows": rows} | MakeBlocks(reader, transaction.store)) | beam.Flatten()
+        gathered = (start, first.receipts, first.calls) | MeetEarlierRows(transaction)
+        blocks = (first.whole, gathered | MakeBlocks(reader, _spill_store(transaction))) | beam.Flatten()
         return {"blocks": blocks, "receipts": first.receipts, "seen": first.seen}
 
 
@@ -294,7 +319,8 @@ def _each_part(plan: RecordParts) -> Iterator[tuple[int, None]]:
 def _read_part(part: _Part, plan: RecordParts, sizes: Mapping[int, int]) -> Iterator[Any]:
     for block in plan.read(part[0], filter(None, part[1]), sizes):
         assert not isinstance(block, SeenRange)
-        record_metrics(block.ledger.counts)
+        if not has_calls(block):  # which are counted once they are joined
+            record_metrics(block.ledger.counts)
         yield from rows_apart([block], plan.reader.sources, plan.weight)
 
 
@@ -307,6 +333,8 @@ def _read_new_part(
             yield TaggedOutput("seen", each)
         elif isinstance(each, Rows):
             yield staged_rows(each, transaction)
+        elif has_calls(each):
+            yield from _calls_apart([each], plan.weight)
         else:
             record_metrics(each.ledger.counts)
             yield each
@@ -322,24 +350,34 @@ def _read_whole_conversations(records: tuple[Any, ...], source: Source) -> Itera
             raise UsageError(
                 "These records are single utterances. In a stream, apply AssembleConversations first."
             )
-        record_metrics(block.ledger.counts)
-        yield apply_on_read(block, source.steps)
+        chats = join_alone(block)
+        record_metrics(chats.ledger.counts)
+        yield apply_on_read(chats, source.steps)
 
 
-class OrderRows(beam.PTransform):
-    """In: `RowShare`s. Out: rows for `assemble`, addressed to the block where their conversation begins."""
+class Gather(beam.PTransform):
+    """In: `RowShare`s and `_Calls`. Out: parcels for the blocks in which conversations are put together.
+
+    The `rows` are ordered rows, or the turns of continued calls. The blocks of calls are `waiting`.
+    """
 
     def __init__(self, sources: Mapping[str, Source], commit: int, store: Store | None) -> None:
         super().__init__()
         self._sources, self._commit, self._store = sources, commit, store
 
-    def expand(self, shares: beam.PCollection) -> beam.PCollection:
+    def expand(self, inputs: Any) -> Any:
+        shares, calls = inputs
+        calls.element_type = Block
         split = shares | "Split" >> flat_map(_by_conversation).with_outputs("history", main="rows")
-        return (
-            {"rows": split.rows, "history": split.history}
+        shared = calls | "Fingerprint calls" >> flat_map(_by_link).with_outputs(
+            "added", "starts", main="waiting"
+        )
+        rows = (
+            {"rows": split.rows, "history": split.history, "added": shared.added, "starts": shared.starts}
             | "By conversation" >> Exchange(self._store, partial(_check_lengths, self._sources))
             | "Reconcile" >> flat_map(_reconcile, self._sources, self._commit)
         )
+        return {"rows": rows, "waiting": shared.waiting}
 
 
 def rows_apart(items: Iterable[Any], sources: Mapping[str, Source], weight: int) -> Iterator[Any]:
@@ -347,7 +385,7 @@ def rows_apart(items: Iterable[Any], sources: Mapping[str, Source], weight: int)
 
     `weight` is the size of all the input.
     """
-    for item in items:
+    for item in _calls_apart(items, weight):
         if isinstance(item, Rows):
             source = sources[item.source]
             number, stamped = item.place.part + item.place.block, stamp_rows(item, source, commit=1)
@@ -359,6 +397,38 @@ def rows_apart(items: Iterable[Any], sources: Mapping[str, Source], weight: int)
         yield item
 
 
+@dataclass(frozen=True)
+class _Calls(Block):
+    block: Conversations
+    partitions: int
+
+
+def _calls_apart(items: Iterable[Any], weight: int) -> Iterator[Any]:
+    """Sends the blocks of logged calls to the output "calls". `weight` is the size of all the input."""
+    # Of a call, little more than its id and its reasoning is shuffled.
+    partitions = gather_partitions(weight // 4)
+    return (TaggedOutput("calls", _Calls(each, partitions)) if has_calls(each) else each for each in items)
+
+
+def _by_link(calls: _Calls) -> Iterator[Any]:
+    # The chats of a part depend on the other parts, so a rerun must not take up one part alone.
+    place, source = calls.block.place._replace(part_name=""), calls.block.source
+    waiting, added, starts = share_calls(replace(calls.block, place=place))
+    for name, records in (("added", added), ("starts", starts)):
+        to = partitions_of(np.asarray(records["link"]), calls.partitions)
+        yield TaggedOutput(name, Parcel(records, to, place.part + place.block, source))
+    # As a parcel it waits on disk, where a runner would hold it in memory.
+    packed = pa.table({"block": pa.array([pickle.dumps(waiting)], pa.large_binary())})
+    yield Parcel(packed, np.array([place.number]), place.part + place.block, source)
+
+
+def _chats(home: Group) -> Conversations:
+    waiting = pickle.loads(home.table("waiting")["block"][0].as_buffer())
+    block = join_calls(waiting, home.table("rows") if home.values["rows"] else None)
+    record_metrics(block.ledger.counts)
+    return block
+
+
 def _by_conversation(share: RowShare) -> Iterator[Any]:
     to = partitions_of(np.asarray(share.rows["identity"]), share.partitions)
     parcel = Parcel(share.rows, to, share.number, share.source)
@@ -366,7 +436,8 @@ def _by_conversation(share: RowShare) -> Iterator[Any]:
 
 
 def _check_lengths(sources: Mapping[str, Source], partition: Group) -> None:
-    if not sources[partition.channel].pubsub:  # no one conversation may stop a stream
+    # No one conversation may stop a stream.
+    if partition.values["rows"] and not sources[partition.channel].pubsub:
         refuse_overlong(partition.tables("rows"))
 
 
@@ -375,6 +446,9 @@ def _reconcile(partition: Group, sources: Mapping[str, Source], commit: int) -> 
     if partition.values["rows"]:
         rows, history = partition.table("rows"), partition.records(HISTORY, "history")
         yield Parcel(*reconcile_rows(rows, history, source, commit), partition.key, source.name)
+    if partition.values["added"]:
+        added, starts = partition.table("added"), partition.records(RESENT_START, "starts")
+        yield Parcel(*link_calls(added, starts), partition.key, source.name)
 
 
 def assemble(home: Group, sources: Mapping[str, Source]) -> Conversations:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import pytest
 import yaml
 
+from turnmill.cleaning.calls import join_alone
 from turnmill.config import Source
 from turnmill.core.blocks import FIELD_PREFIX, Role, Rows
 from turnmill.core.errors import ShardError
@@ -47,6 +48,7 @@ class Read:
     def of(cls, blocks):
         found = cls([], [], Counter(), [])
         for block in blocks:
+            block = join_alone(block)
             found.counts.update(block.ledger.counts)
             found.rejects += block.ledger.rejects
             if isinstance(block, Rows):

@@ -62,7 +62,8 @@ def test_reading(case):
 @pytest.mark.slow
 @every_case
 def test_episodes(case, out):
-    build([EXPORTS / case["source"]["path"]], out, workers=1, episodes={"format": case["format"]})
+    source = case["source"] | {"path": EXPORTS / case["source"]["path"]}
+    build([source], out, workers=1, episodes={"format": case["format"]})
     expected = openings(case["conversations"], case["format"] == "chat")
     if case["format"] == "text":
         assert sorted(read_pairs(out)) == sorted(("\n".join(turns[:-1]), turns[-1]) for turns in expected)

@@ -32,6 +32,7 @@ from turnmill.core.arrays import (
     whole,
 )
 from turnmill.core.blocks import (
+    BLOCK_BITS,
     CONVERSATION_SCHEMA,
     FIELD_PREFIX,
     TURN_SCHEMA,
@@ -66,7 +67,7 @@ _JOINS_REPLIES = "joins_replies"
 HAS_PARTED_REPLIES = "has_parted_replies"
 
 # A row's `arrival` packs its part, its block and its row, which orders the rows of one commit.
-_ROW_BITS, _BLOCK_BITS = 24, 16
+_ROW_BITS = 24
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def identities_of(rows: pa.Table, source: Source) -> Hashes:
 def stamp_rows(rows: Rows, source: Source, commit: int) -> pa.Table:
     """The rows, with when each arrived."""
     table = rows.table
-    first = ((rows.place.part << _BLOCK_BITS) + rows.place.block) << _ROW_BITS
+    first = rows.place.number << _ROW_BITS
     identity = identities_of(table, source)
     stamps = {"commit": np.full(len(table), commit), "arrival": first + np.arange(len(table))}
     flags = dict.fromkeys((MAY_BE_LATE, _JOINS_REPLIES), np.ones(len(table), np.bool_))
@@ -194,7 +195,7 @@ def assemble_conversations(home_block: int, rows: pa.Table, source: Source) -> C
         rows.select([*TURN_SCHEMA.names, *fields]),
         source.name,
         ledger,
-        Place(*divmod(home_block, 1 << _BLOCK_BITS)),
+        Place(*divmod(home_block, 1 << BLOCK_BITS)),
         source,
     )
     block = _without_split_turns(block, is_old)

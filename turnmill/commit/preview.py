@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from turnmill.cleaning.calls import join_alone
 from turnmill.cleaning.gather import gather_alone
 from turnmill.cleaning.steps import apply_on_read, apply_steps
 from turnmill.cleaning.turns import keep_turns, turn_texts
 from turnmill.commit.source_checks import describe_yield
 from turnmill.config import Config, Fields, Reading, Source
 from turnmill.core.arrays import values
-from turnmill.core.blocks import Conversations, Role, Rows
+from turnmill.core.blocks import Conversations, Role
 from turnmill.core.errors import TurnmillError
 from turnmill.core.ledger import Ledger
 from turnmill.episodes.accumulate import accumulate_episodes
@@ -93,7 +94,9 @@ def _start_of(opened: OpenShard, decision: Decision) -> Conversations | None:
             if len(batches) == _BATCHES or sum(map(len, batches)) >= _RECORDS:
                 break
     block = next(read_batches(batches, decision, opened.layout), None) if batches else None
-    return gather_alone(block, decision.source) if isinstance(block, Rows) else block
+    if isinstance(block, Conversations):
+        return join_alone(block)
+    return gather_alone(block, decision.source) if block else None
 
 
 def _first_conversation(block: Conversations) -> Conversations:

@@ -89,11 +89,33 @@ ROW_SCHEMA = pa.schema(
     ]
 )
 
+# What the conversations of a block with logged calls carry, until the calls of each chat are joined.
+LOGGED_CALL_SCHEMA = pa.schema(
+    [("is_call", pa.bool_()), ("request_id", pa.string()), ("session", pa.string())]
+)
+# Until then its turns have this column: true for a reply that stands in a request's history.
+IS_RESENT = "is_resent"
+
+# What the turns of a joined chat carry. The first four are those of the call that added the turn, and are
+# null where that call is not in the conversation.
+CALL_SCHEMA = pa.schema(
+    [
+        ("id", pa.string()),  # as for a conversation: the call's session, or else its own id
+        ("request_id", pa.string()),
+        ("shard", LABEL),
+        ("record", pa.int64()),
+        ("opening", pa.uint64()),  # of a reply: a hash of the chat so far, which later calls share
+    ]
+)
+
 # Rows that are ordered by a time of day have one more column: how much their `order` grows in a day.
 DAY_LENGTH = "day_length"
 
 # A field that the config asks for is one more LABEL column of the turns, under this prefix.
 FIELD_PREFIX = "field:"
+
+
+BLOCK_BITS = 16
 
 
 class Place(NamedTuple):
@@ -103,6 +125,11 @@ class Place(NamedTuple):
     block: int = 0
     is_last: bool = True  # of its part
     part_name: str = ""  # follows from the part's content
+
+    @property
+    def number(self) -> int:
+        """Both numbers in one, which orders the blocks of a commit."""
+        return (self.part << BLOCK_BITS) + self.block
 
 
 class Block:
@@ -164,6 +191,16 @@ class Conversations(Block):
     def per_conversation(self, name: str) -> NDArray[Any]:
         return _filled(self.conversations[name])
 
+    def origins(self, turns: Ints) -> pa.Table:
+        """The `id`, `shard` and `record` of some turns: their own call's, or else their conversation's."""
+        names = ["id", "shard", "record"]
+        heads = self.conversations.select(names)
+        if "record" not in self.turns.column_names:
+            return heads.take(self.owner[turns])
+        has_call = values(self.turns["record"].is_valid())[turns]
+        both = stacked([heads, self.turns.select(names)])
+        return both.take(np.where(has_call, len(heads) + turns, self.owner[turns]))
+
     def select(self, chosen: Flags) -> Self:
         """The chosen conversations. The caller accounts for the others."""
         if chosen.all():
@@ -188,6 +225,11 @@ class Rows(Block):
     place: Place = field(default_factory=Place)
 
 
+def has_calls(block: object) -> bool:
+    """Whether this is a block with logged calls that are yet to be joined into chats."""
+    return isinstance(block, Conversations) and IS_RESENT in block.turns.column_names
+
+
 def table_of(schema: pa.Schema, columns: Mapping[str, Any], rows: int) -> pa.Table:
     """A table of `schema`, null where `columns` has nothing, and then the other `columns` as they are."""
     known = {
@@ -204,9 +246,11 @@ def with_columns(table: pa.Table, **columns: Any) -> pa.Table:
     return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | columns)
 
 
-def labels(codes: NDArray[Any], names: Sequence[str]) -> pa.Array:
+def labels(codes: NDArray[Any], names: Sequence[str], is_null: Flags | None = None) -> pa.Array:
     """A LABEL column in which each code stands for one of the names."""
-    return pa.DictionaryArray.from_arrays(codes.astype(np.int32, copy=False), pa.array(names, pa.string()))
+    return pa.DictionaryArray.from_arrays(
+        codes.astype(np.int32, copy=False), pa.array(names, pa.string()), mask=is_null
+    )
 
 
 def label_codes(column: pa.Array | pa.ChunkedArray) -> tuple[NDArray[np.int32], list[str]]:

@@ -61,6 +61,11 @@ def opening_marks(block: Conversations, number: int) -> Hashes:
     return combine(value_digests(block.conversations.slice(number, 1), "id"), *said)
 
 
+def call_marks(openings: Hashes, calls: pa.Table) -> Hashes:
+    """The marks of logged calls, from the `opening` of each one's reply and its `request_id`."""
+    return combine(openings, value_digests(calls, "request_id"))
+
+
 def line_marks(texts: Hashes, heads: pa.Table) -> Hashes:
     """The marks of texts at their lines, which still match once ids are read from another field.
 

@@ -8,12 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from turnmill.core.arrays import Flags, Hashes, values, whole
-from turnmill.core.blocks import with_columns
+from turnmill.core.blocks import CALL_SCHEMA, with_columns
 from turnmill.core.fingerprints import text_digests
 from turnmill.core.strings import trim
 
 ORIGINAL_PREFIX = "original:"
 ORIGINAL_ID = ORIGINAL_PREFIX + "id"
+# All that the turns of a joined chat have of their calls, masked or not.
+CALL_COLUMNS = (*CALL_SCHEMA.names, ORIGINAL_ID, ORIGINAL_PREFIX + "request_id")
 
 
 def value_digest(value: str) -> int:

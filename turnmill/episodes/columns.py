@@ -33,7 +33,7 @@ class EpisodeColumns:
     """Builds a table of any of a block's kept episodes.
 
     It needs only its `tables`, which hold each turn once and may be mapped from a file: `episodes`,
-    `conversations`, `fields`, and either `lines` or `messages`.
+    `conversations`, `fields`, and either `lines` or `messages`. Joined chats also have `calls`.
     """
 
     def __init__(self, tables: dict[str, pa.Table]) -> None:
@@ -59,6 +59,8 @@ class EpisodeColumns:
             text = {"lines": pa.table({"line": Transcript.of(turn_texts(block.turns)).lines})}
         episodes = pa.table({name: column.astype(np.int32) for name, column in numbers.items()})
         fields = pa.table({name: _field(block, name, targets) for name in kept})
+        if "record" in block.turns.column_names:
+            text["calls"] = block.origins(targets)
         return cls({"episodes": episodes, "conversations": about, "fields": fields, **text})
 
     def __len__(self) -> int:
@@ -87,6 +89,10 @@ class EpisodeColumns:
         if shared:
             about = with_columns(about, id=whole(about["id"]).dictionary_encode())
         about = about.drop_columns("start").take(numbers["owner"][places])
+        if "calls" in self.tables:
+            own = self.tables["calls"].take(places)
+            ids_of_calls = whole(own["id"]).dictionary_encode() if shared else own["id"]
+            about = with_columns(about, id=ids_of_calls, shard=own["shard"], record=own["record"])
         sides = self._chat(windows, about, shared) if "messages" in self.tables else self._text(windows)
         columns: dict[str, Any] = {
             "episode_id": ids,

@@ -24,6 +24,7 @@ from turnmill.core.fingerprints import text_digests
 from turnmill.core.ledger import REFUSED, TOO_LONG
 from turnmill.core.originals import ORIGINAL_ID, has_value, original_id
 from turnmill.core.strings import WHITE_SPACE, checked_pattern
+from turnmill.dataset.chats import CHAT_COLUMNS, find_chats
 from turnmill.dataset.rejects import scan_rejects
 from turnmill.dataset.scan import ScannedBlock, scan
 from turnmill.exposure.turns import DESCRIBED_COLUMNS, PLACE, REASONS, STATUSES, Describer, Status, statuses
@@ -215,18 +216,19 @@ def _matching_turns(view: View, pattern: str) -> Iterator[_Matches]:
 
 def _conversations(view: View, conversation_id: str) -> Iterator[_Matches]:
     """The blocks that have such a conversation. Of the others, only the ids are read."""
+    chats = find_chats(view.store, view.catalog, [conversation_id])
 
     def has_id(scanned: ScannedBlock) -> tuple[int, Ints]:
         heads = scanned.block.conversations
         chosen = values(pc.equal(heads["id"], conversation_id).fill_null(False))
         if ORIGINAL_ID in heads.column_names:
             chosen = chosen | has_value(heads, "id", conversation_id)
-        return scanned.number, np.flatnonzero(chosen)
+        return scanned.number, np.flatnonzero(chosen | chats.conversations(scanned.block))
 
     def with_chosen(shown: BlockExposure) -> _Matches:
         return shown, np.isin(np.arange(len(shown.block)), found[shown.number])
 
-    found = {n: own for n, own in scan(view.store, view.catalog, has_id, ["id", ORIGINAL_ID]) if len(own)}
+    found = {n: own for n, own in scan(view.store, view.catalog, has_id, CHAT_COLUMNS) if len(own)}
     return view.scan(with_chosen, "identity", "earlier", "committed", only=found)
 
 

@@ -95,7 +95,9 @@ class Describer:
         times, is_retired = shown.as_continuation(), block.has_outcome(Outcome.RETIRED)
         columns = zip(
             indices.tolist(),
-            block.conversations.select([*_ORIGIN]).take(owner).to_pylist(),
+            block.origins(indices)
+            .add_column(0, "source", block.conversations["source"].take(owner))
+            .to_pylist(),
             turn_texts(block.turns.take(indices)).to_pylist(),
             (STATUSES[code] for code in statuses(shown)[indices]),
             shown.as_context()[indices].tolist(),

@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, combinations, islice
+from itertools import combinations, islice
 from typing import Any
 
 from turnmill.config import Reading, Source
@@ -14,7 +14,7 @@ from turnmill.reading.formats.batches import Format
 from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.names import LANGUAGES
 from turnmill.reading.opening import SideFile, format_of, is_plain_text, open_with, records_of
-from turnmill.reading.preset_reader import PresetFile, layout_of_preset, record_preset, with_history
+from turnmill.reading.preset_reader import PresetFile, layout_of_preset, record_preset
 from turnmill.reading.problems import FileError, blaming
 from turnmill.reading.settings import refuse_unused_settings
 from turnmill.reading.shards import Shard
@@ -69,7 +69,6 @@ def decided_by_records(source: Source, records: Sequence[Any], name: str) -> Sou
     with blaming(name):
         records = list(converted(batch_of(records, name), source.reader).values())
         decision.attempts(records)
-        decision.layouts = [with_history(each, records) for each in decision.layouts]
         if not source.decided:
             refuse_unused_settings(source, decision.layouts)
     return source.with_decision(decision.readings)
@@ -98,10 +97,6 @@ def _decide_by(opened: Iterable[tuple[ShardFile, Format]], decision: Decision) -
     except FileError as error:
         unfit = (shard for shard, each in sample if not decision.attempt(each).is_fit)
         raise ShardError(next(unfit, sample[0][0]).path, str(error)) from error
-    if not decision.source.decided:
-        decision.layouts = [
-            with_history(each, (record for _, record in chain(sample, later))) for each in decision.layouts
-        ]
     if sample and sample[0][0] != sample[-1][0]:
         # Only a single file can show that rows have no order but its own, so the first one is asked again.
         decision.layouts = [

@@ -1,7 +1,7 @@
 """Where presets meet the general reader: which of them a source may use, and what their results become."""
 
 import re
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -14,7 +14,7 @@ from turnmill.reading import names
 from turnmill.reading.formats.batches import Batch, Format, ValueBatch
 from turnmill.reading.formats.columnar import is_arrow_side_file
 from turnmill.reading.formats.shard_file import ShardFile
-from turnmill.reading.layouts.building import Conversation
+from turnmill.reading.layouts.building import Conversation, LoggedCall
 from turnmill.reading.layouts.flags import MASKING, effects_in, is_bad
 from turnmill.reading.layouts.layout import Layout, role_key
 from turnmill.reading.layouts.messages import refuse_attachment, turns_of
@@ -29,17 +29,14 @@ from turnmill.reading.presets import (
     Object,
     RecordPreset,
     Request,
-    history_of,
     preset_of_file,
     preset_of_records,
-    resent_places,
 )
-from turnmill.reading.problems import AmbiguityError, FileError, LeftOut, MismatchError, Reason, RecordError
+from turnmill.reading.problems import AmbiguityError, LeftOut, MismatchError, Reason, RecordError
 from turnmill.reading.shards import Span
 from turnmill.reading.values import as_key, at, path_of, path_to
 
 _RECORDS_AT_ONCE = 256
-_BATCHES_JUDGED = 8
 
 
 class _Results(list[Any]):
@@ -80,6 +77,10 @@ def is_of_whole_file(layout: Layout) -> bool:
     return isinstance(PRESETS.get(layout.preset or ""), FilePreset)
 
 
+def gives_calls(layout: Layout) -> bool:
+    return getattr(PRESETS.get(layout.preset or ""), "gives", None) == "calls"
+
+
 def record_preset(records: Sequence[Any], source: Source) -> RecordPreset | None:
     return preset_of_records(records) if is_open_to_presets(source) else None
 
@@ -100,19 +101,6 @@ def layout_of_preset(name: str, blank: Layout) -> Layout:
     return replace(layout, id=tuple(map(path_of, blank.source.fields.id or ())) or None)
 
 
-def with_history(layout: Layout, records: Iterable[Any]) -> Layout:
-    """The layout, with what a source's first records show about the history in its requests."""
-    preset = PRESETS.get(layout.preset or "")
-    if layout.history or not isinstance(preset, RecordPreset):
-        return layout
-    objects = (Object(record) for record in records if isinstance(record, dict))
-    batches = (
-        [each for record in islice(objects, _RECORDS_AT_ONCE) for each in _requests(record, preset, layout)]
-        for _ in range(_BATCHES_JUDGED)
-    )
-    return replace(layout, history=layout.source.history or history_of(batches))
-
-
 def read_by_preset(record: Any, layout: Layout) -> list[Conversation | LeftOut]:
     preset = PRESETS[layout.preset or ""]
     if isinstance(record, _Results):
@@ -125,15 +113,14 @@ def read_by_preset(record: Any, layout: Layout) -> list[Conversation | LeftOut]:
         raise MismatchError(Reason.OTHER_FIELDS, f"it is not from {preset.title}")
     if (reason := _flagged(record, layout)) == LeftOut.SKIPPED:
         return [LeftOut.SKIPPED]
-    found, resent = list[Conversation | LeftOut](), set[int]()
+    found: list[Conversation | LeftOut] = []
+    request = None
     for each in preset.read(Object(record)):
         if not isinstance(each, Request):
-            found.append(_converted(each, record, layout, resent))
+            found.append(_converted(each, record, layout, request))
             continue
         refuse_attachment(record, layout.record_extras(record))
-        reason = _flagged(record, layout.as_pair)
-        if (layout.source.history or layout.history) != "targets":
-            resent = {id(each.messages[place]) for place in resent_places(each)}
+        request, reason = each, _flagged(record, layout.as_pair)
     if reason and (reason == LeftOut.BAD or reason not in found):
         for turn in (turn for each in found if isinstance(each, Conversation) for turn in each.turns[-1:]):
             turn.masked, turn.left_out = True, reason
@@ -148,14 +135,6 @@ def _flagged(record: dict[str, Any], layout: Layout) -> LeftOut | None:
     if LeftOut.SKIPPED in effects:
         return LeftOut.SKIPPED
     return next((each for each in effects if each in MASKING), None)
-
-
-def _requests(record: Object, preset: RecordPreset, layout: Layout) -> Iterator[Request]:
-    """The requests in a record. A reply that the record flags counts as not whole."""
-    with suppress(RecordError, FileError):
-        for each in preset.read(record) if preset.fits(record) else ():
-            if isinstance(each, Request):
-                yield each._replace(is_whole=each.is_whole and not _flagged(record, layout.as_pair))
 
 
 def _is_event(record: dict[str, Any]) -> bool:
@@ -173,9 +152,8 @@ def _listed(found: Found | RecordError) -> _Results | RecordError:
 
 
 def _converted(
-    found: Any, record: Any, layout: Layout, resent: Container[int] = ()
+    found: Any, record: Any, layout: Layout, request: Request | None = None
 ) -> Conversation | LeftOut:
-    """`resent` has the `id` of each message that is only context."""
     if isinstance(found, LeftOut):
         return found
     record = found.get("record", record)
@@ -183,13 +161,17 @@ def _converted(
     if row and (named := layout.source.fields.id):
         row["id"] = "/".join(as_key(at(record, path_to(name, [record]))) or "" for name in named)
     turns = turns_of(row, layout) if row else turns_of_messages(found["messages"], layout)
+    resent = {*map(id, request.resent)} if request else ()
     for turn in turns:
         message, turn.message = turn.message, row or record
         # Where a message has both, its speaker only tells people of one role apart.
         has_both = "speaker" in message and "role" in message
         if has_both and role_key(turn.speaker or "") not in layout.roles.given:
             turn.role = names.ROLES.get(message["role"], turn.role)
-        if id(message) in resent and turn.role == Role.ASSISTANT and not turn.left_out:
-            turn.masked, turn.left_out = True, LeftOut.RESENT
+        if id(message) in resent and turn.role == Role.ASSISTANT:
+            turn.is_resent, turn.masked = True, turn.masked or not layout.trains_on_history
     tools = tools_in(found["tools"]) if found.get("tools") else None
-    return Conversation(turns, family=found.get("family"), tools=tools, id=found.get("id"), record=record)
+    call = LoggedCall(request.id, request.session) if request else None
+    return Conversation(
+        turns, family=found.get("family"), tools=tools, id=found.get("id"), record=record, call=call
+    )

@@ -71,17 +71,24 @@ def with_hidden_names(block: Read, source: Source) -> Read:
     """Mask the shard names in a block that a rebuild reads, which may be older than the mask."""
     if not source.masks:
         return block
-    key = "table" if isinstance(block, Rows) else "conversations"
-    codes, names = label_codes(getattr(block, key)["shard"])
-    known = [*names, *(each.shard for each in block.ledger.rejects)]
+    keys = ("table",) if isinstance(block, Rows) else ("conversations", "turns")
+    named = {
+        key: label_codes(table["shard"])
+        for key in keys
+        if "shard" in (table := getattr(block, key)).column_names
+    }
+    known = [
+        *(name for _, names in named.values() for name in names),
+        *(each.shard for each in block.ledger.rejects),
+    ]
     hidden = dict(zip(known, source.hidden_paths(known), strict=True))
     if all(name == each for name, each in hidden.items()):
         return block
     rejects = tuple(each._replace(shard=hidden[each.shard]) for each in block.ledger.rejects)
-    changes: dict[str, Any] = {
-        key: with_columns(getattr(block, key), shard=labels(codes, [hidden[name] for name in names])),
-        "ledger": dataclasses.replace(block.ledger, rejects=rejects),
-    }
+    changes: dict[str, Any] = {"ledger": dataclasses.replace(block.ledger, rejects=rejects)}
+    for key, (codes, names) in named.items():
+        shards = labels(codes, [hidden[name] for name in names], is_null=codes < 0)
+        changes[key] = with_columns(getattr(block, key), shard=shards)
     return dataclasses.replace(block, **changes)
 
 

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+from turnmill.cleaning.calls import join_alone
 from turnmill.cleaning.steps.step import Read, apply_on_read, as_gathered
 from turnmill.config import Source
 from turnmill.config.steps import StepSettings
-from turnmill.core.blocks import Conversations, Place, Rows
+from turnmill.core.blocks import Conversations, Place, Rows, has_calls
 from turnmill.core.ledger import Count, Ledger
 from turnmill.reading.deciding import decided
-from turnmill.reading.detection.decision import may_have_rows
+from turnmill.reading.detection.decision import has_calls_to_join, may_have_rows
 from turnmill.sources.changes import find_changes, list_shards, require_matches, unmatched_paths
 from turnmill.sources.masked_paths import with_hidden_names
 from turnmill.sources.matching import Committed
@@ -27,11 +28,11 @@ class PartReader(NamedTuple):
     files: Files
     tombstones: Tombstones | None = None
 
-    def rows_first(self, part: Part) -> Iterator[Rows | Part]:
-        """The part's ordered rows, and then the part itself if it has `conversations` too."""
-        has_others = not (part.stored.is_rows if part.stored else may_have_rows(self.sources[part.source]))
+    def rows_first(self, part: Part) -> Iterator[Rows | Conversations | Part]:
+        """The part's ordered rows and logged calls, and then the part itself if it has `conversations`."""
+        has_others = not self._is_read_first(part)
         for block in () if has_others else self._blocks(part):
-            if isinstance(block, Rows):
+            if isinstance(block, Rows) or has_calls(block):
                 yield self.as_read(block, part.stored.steps_done if part.stored else 0)
             else:
                 has_others = True
@@ -39,7 +40,11 @@ class PartReader(NamedTuple):
             yield part
 
     def conversations(self, part: Part) -> Iterator[Conversations]:
-        return (self.as_read(block) for block in self._blocks(part) if isinstance(block, Conversations))
+        """The blocks that `rows_first` has left."""
+        is_read_first = self._is_read_first(part)
+        for block in self._blocks(part):
+            if isinstance(block, Conversations) and not (is_read_first and has_calls(block)):
+                yield join_alone(self.as_read(block))
 
     def as_read(self, block: Read, steps_done: int = 0) -> Read:
         block = with_hidden_names(block, self.sources[block.source])
@@ -54,6 +59,10 @@ class PartReader(NamedTuple):
     def as_gathered(self, block: Conversations) -> Conversations:
         """The block, which was made of rows that this reader has masked already."""
         return as_gathered(block, self._steps(block.source))
+
+    def _is_read_first(self, part: Part) -> bool:
+        source = self.sources[part.source]
+        return part.stored.is_rows if part.stored else may_have_rows(source) or has_calls_to_join(source)
 
     def _steps(self, source: str) -> tuple[StepSettings, ...]:
         return (*self.sources[source].steps, *self.shared_steps)

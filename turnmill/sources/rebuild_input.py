@@ -27,7 +27,7 @@ from turnmill.core.blocks import (
 )
 from turnmill.core.ledger import REFUSED, TOO_LONG, Count, Ledger, Reject, count_of_reason
 from turnmill.core.marks import MARK, TEXT_MARK
-from turnmill.core.originals import ORIGINAL_ID, ORIGINAL_PREFIX, has_value
+from turnmill.core.originals import CALL_COLUMNS, ORIGINAL_ID, ORIGINAL_PREFIX, has_value
 from turnmill.dataset.blocks import load_block, load_tables
 from turnmill.dataset.catalog import BlockRecord, Catalog, RowsRecord, StoredFile
 from turnmill.dataset.folder import Store
@@ -94,7 +94,9 @@ class StoredPart(NamedTuple):
             [name for name in merged.conversations.column_names if name in known]
         )
         heads = with_columns(heads, validation=pa.nulls(len(heads), pa.bool_()))
-        fields = [name for name in block.turns.column_names if _field_of(name) in wanted]
+        fields = [
+            name for name in block.turns.column_names if _field_of(name) in wanted or name in CALL_COLUMNS
+        ]
         turns = self._with_roles(merged.turns.select([*TURN_SCHEMA.names, *fields]))
         if self.has_rows:
             return Conversations(heads, turns, source.name, steps_done=self.steps_done)

@@ -11,14 +11,16 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from turnmill.cleaning.calls import chat_openings
 from turnmill.cleaning.gather import identities_of
 from turnmill.cleaning.steps.step import Read
 from turnmill.config import Source
 from turnmill.core.arrays import Flags, Hashes, run_any, values
-from turnmill.core.blocks import FIELD_PREFIX, Conversations, Rows
+from turnmill.core.blocks import FIELD_PREFIX, IS_RESENT, Conversations, Rows, has_calls
 from turnmill.core.ledger import Count, Ledger, Reject
 from turnmill.core.limits import REJECT_CHARACTERS
 from turnmill.core.marks import (
+    call_marks,
     conversation_marks,
     field_mark,
     field_marks,
@@ -64,6 +66,8 @@ class Tombstones(NamedTuple):
         with_id, text = conversation_marks(block)
         gone = self._holds(with_id, block.conversations)
         gone |= run_any(self._has_value(block.turns), block.offsets) | self._goes_on(block)
+        if has_calls(block):
+            gone |= self._is_removed_call(block)
         # An equal text under another id is another conversation, unless the ids are now read differently.
         is_same_setting = is_marked(id_field_marks(text, source.fields.id), self.marks)
         gone |= self._holds(line_marks(text, block.conversations), block.conversations) & ~is_same_setting
@@ -130,6 +134,15 @@ class Tombstones(NamedTuple):
         for number in np.flatnonzero(found).tolist():
             found[number] = is_marked(opening_marks(block, number), self.marks).any()
         return found
+
+    def _is_removed_call(self, block: Conversations) -> Flags:
+        """The calls that were removed, and those that resend a removed chat."""
+        openings = chat_openings(block)
+        calls = block.conversations.select(["request_id", "shard", "record"]).take(block.owner)
+        is_removed = self._holds(call_marks(openings, calls), calls)
+        return run_any(
+            is_removed | (block.per_turn(IS_RESENT) & is_marked(openings, self.marks)), block.offsets
+        )
 
     def _has_value(self, turns: pa.Table) -> Flags:
         found = np.zeros(len(turns), np.bool_)

@@ -87,7 +87,8 @@ def test_tools(said, tmp_path, result, text):
     }
     record = {"request": request, "response": answer("Yes.")}
     steps = [f"assistant: {FRIDAY}", f"tool: {text}"]
-    assert said("request_log", record).chats == [["system: Be brief.", EXCHANGE[0], *steps, EXCHANGE[1]]]
+    found = said("request_log", record, history="targets")
+    assert found.chats == [["system: Be brief.", EXCHANGE[0], *steps, EXCHANGE[1]]]
     (conversation,) = read(write(tmp_path, "log.jsonl", lines(record))).conversations
     assert json.loads(conversation["tools"]) == [
         {"type": "function", "function": {"name": "slots", "parameters": {"type": "object"}}}

@@ -172,7 +172,9 @@ def test_call_that_gives_no_target(said, fields, reason):
 
 
 def test_history_before_a_cut_reply_is_kept(said):
-    found = said("request_log", {"messages": LATER, "response": completion("On", "length")})
+    found = said(
+        "request_log", {"messages": LATER, "response": completion("On", "length")}, history="targets"
+    )
     assert found[:2] == ([[*EXCHANGE, "user: And Monday?"]], {"reply cut off": 1})
 
 
@@ -242,7 +244,8 @@ def test_unknown_json_is_a_reply_only_where_json_was_asked_for(said):
 )
 def test_system_prompt_reasoning_and_tools(said, record):
     steps = [f"assistant: (thinks: Look.) {FRIDAY}", "tool: noon"]
-    assert said("request_log", record).chats == [["system: Be brief.", EXCHANGE[0], *steps, EXCHANGE[1]]]
+    found = said("request_log", record, history="targets")
+    assert found.chats == [["system: Be brief.", EXCHANGE[0], *steps, EXCHANGE[1]]]
 
 
 def test_streamed_call_is_put_together(said):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.building import build, read_pairs
-from tests.reading.support import chat, lines, write
-from turnmill.reading.detection.decision import SAMPLE_RECORDS
+from tests.reading.support import chat, lines, source_of
+from turnmill.config import Reading
+from turnmill.reading import read_records
 
 
 def call(*texts, finish="stop"):
@@ -28,18 +28,15 @@ def test_reply_that_was_cut_off_is_no_target_when_it_is_resent(said, files, sett
     assert (found.chats, found.left_out) == ([RESENT], {"reply cut off": 1, "reply resent as history": 1})
 
 
-def test_history_is_a_target_where_the_log_lacks_its_requests(said):
-    assert said("request_log", call("Other?", "N", finish="length"), NEXT).chats == [WHOLE]
-    assert said("request_log", call("Free?", "No."), NEXT).chats[1] == WHOLE
+def test_history_is_context_also_where_the_log_lacks_its_requests(said):
+    assert said("request_log", NEXT)[:2] == ([RESENT], {"reply resent as history": 1})
+    assert said("request_log", call("Free?", "No."), NEXT).chats[1] == RESENT
 
 
-def test_history_is_context_in_a_partial_log_that_resends_a_cut_off_reply(said):
-    assert said("request_log", CUT, NEXT, call("Open?", "Yes.", "Until?", "Six.")).chats[0] == RESENT
-
-
-def test_history_is_context_in_a_log_that_opens_with_first_requests_only(said):
-    firsts = [call(f"Free on day {day}?", "Yes.") for day in range(2 * SAMPLE_RECORDS)]
-    assert said("request_log", *firsts, CUT, NEXT).chats[-1] == RESENT
+def test_greeting_has_no_call_of_its_own(said):
+    record = call("Free?", "Yes.")
+    record["request"]["messages"].insert(0, {"role": "assistant", "content": "Welcome!"})
+    assert said("request_log", record).chats[0][0] == "assistant: (no loss) Welcome!"
 
 
 @pytest.mark.parametrize(
@@ -48,18 +45,13 @@ def test_history_is_context_in_a_log_that_opens_with_first_requests_only(said):
 def test_resent_reply_that_says_it_was_cut_off_is_no_target(said, mark):
     record = call("Free?", "It is fr", "Go on.", "Free at noon.")
     record["request"]["messages"][1] |= mark | {"content": [{"type": "output_text", "text": "It is fr"}]}
-    assert said("request_log", record).chats == [RESENT]
+    assert said("request_log", record, history="targets").chats == [RESENT]
 
 
-@pytest.mark.parametrize("first", [CUT, call("Free?", "It is fr") | {"feedback": "thumbs_down"}])
-def test_history_is_context_in_a_busy_log_that_opens_with_the_middle_of_chats(said, first):
-    middles = [call(f"Free on day {day}?", "Yes.", "When?", "Noon.") for day in range(2 * SAMPLE_RECORDS)]
-    assert said("request_log", first, *middles, NEXT).chats[-1] == RESENT
-
-
-def test_history_is_a_target_in_a_partial_log_whose_replies_are_all_whole(said):
-    found = said("request_log", call("Free?", "It is fr"), NEXT, call("Open?", "Yes.", "Until?", "Six."))
-    assert found.chats[1] == WHOLE
+@pytest.mark.parametrize("history", ["context", "targets"])
+def test_reply_that_was_rated_bad_is_no_target_when_it_is_resent(said, history):
+    bad = call("Free?", "It is fr") | {"feedback": "thumbs_down"}
+    assert said("request_log", NEXT, bad, history=history).chats == [RESENT]
 
 
 def test_setting_decides_what_history_is(said):
@@ -72,13 +64,11 @@ def test_whole_conversation_among_the_calls_keeps_its_targets(said):
     assert said("request_log", whole, preset="request_log", history="context").chats == [WHOLE]
 
 
-def test_later_commit_keeps_the_decision(tmp_path, out):
-    first = lines(call("Open?", "Yes."), call("Open?", "Yes.", "Until?", "Six."), CUT)
-    for name, content in (("a.jsonl", first), ("b.jsonl", lines(NEXT))):
-        build(
-            [write(tmp_path / "log", name, content).parent],
-            out,
-            workers=1,
-            episodes={"format": "text", "targets": "assistant"},
-        )
-    assert sorted(reply for _, reply in read_pairs(out)) == ["Free at noon.", "Six.", "Yes."]
+def test_only_the_config_makes_history_a_target():
+    stored = [Reading(preset="request_log", history="targets")]
+    for source, expected in (
+        (source_of("x").with_decision(stored), True),
+        (source_of("x", readings=stored), False),
+    ):
+        (block,) = read_records([NEXT], source, (), "x")
+        assert block.per_turn("masked")[1] == expected

@@ -95,11 +95,12 @@ def test_langsmith(said):
         run("length"),
         wrapped | {"extra": {"metadata": {"thread_id": "t"}}},
         wrapped | {"error": "RateLimitError()", "outputs": None},
+        history="targets",
     )
-    assert found.chats == [WITH_TOOL, WITH_TOOL[:-1], EXCHANGE]
+    assert found.chats == [WITH_TOOL, EXCHANGE]  # the whole run goes on from the one that was cut off
     assert found.left_out == {"not a chat request": 1, "reply cut off": 1, "failed call": 1}
-    assert found.families[0] == found.families[1] != "project"
-    assert found.families[2] == "t"
+    assert found.families[0] != "project"
+    assert found.families[1] == "t"
 
 
 def parted(role, finish=None, **part):
@@ -132,7 +133,7 @@ def test_otlp_holds_many_spans_in_a_record(said):
         typed(span(**{"gen_ai.conversation.id": "s"})),
         typed(span("length")),
     ]
-    found = said("opentelemetry", {"resourceSpans": [{"scopeSpans": [{"spans": spans}]}]})
+    found = said("opentelemetry", {"resourceSpans": [{"scopeSpans": [{"spans": spans}]}]}, history="targets")
     assert found.chats == [["system: Be brief.", *WITH_TOOL], ["system: Be brief.", *WITH_TOOL[:-1]]]
     assert found.left_out == {"not a chat request": 2, "failed call": 1, "reply cut off": 1}
     assert found.families[0] == "s"

@@ -43,7 +43,7 @@ def mask_table(table: pa.Table, masker: Masker) -> pa.Table:
             table = with_columns(table, name=_each_distinct(column, masker))
         elif name == "speaker":
             table = with_columns(table, speaker=_speakers(table, masker))
-        elif name == "id" or name.startswith(FIELD_PREFIX):
+        elif name in ("id", "request_id") or name.startswith(FIELD_PREFIX):
             mask = partial(mask_named, names=name.removeprefix(FIELD_PREFIX), masker=masker)
             table = with_masked(table, name, _each_distinct(column, mask))
     return table

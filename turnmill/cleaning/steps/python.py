@@ -25,7 +25,7 @@ from turnmill.core.blocks import (
 )
 from turnmill.core.errors import ShardError
 from turnmill.core.ledger import FILTERED_OUT
-from turnmill.core.originals import ORIGINAL_PREFIX
+from turnmill.core.originals import CALL_COLUMNS, ORIGINAL_PREFIX
 from turnmill.core.terminal import excerpt
 
 
@@ -90,6 +90,8 @@ Conversation = dict[str, Any]
 _ROLES = {role.name.lower(): role.value for role in Role}
 # The keys that a turn has only where they apply, and the column of each.
 _OPTIONAL = {"name": "name", "reasoning": "reasoning", "tool_call_id": "call_id"}
+# In a log of calls, the key under which a turn has what ties it to its own call.
+_LOGGED_CALL = "logged_call"
 
 
 class _ToolCall(msgspec.Struct):
@@ -121,6 +123,9 @@ def conversation_dicts(block: Turns, texts: pa.Array | None = None) -> Iterator[
             turns[index][key] = value
     for index, calls in _present(block.turns["calls"]):
         turns[index]["tool_calls"] = msgspec.json.decode(calls)
+    if names := _call_columns(block):
+        for turn, call in zip(turns, block.turns.select(names).to_pylist(), strict=True):
+            turn[_LOGGED_CALL] = call
     for index in np.flatnonzero(block.per_turn("masked")).tolist():
         turns[index]["loss"] = False
     for index in np.flatnonzero(block.per_turn("committed")).tolist():
@@ -170,6 +175,11 @@ def with_dicts(block: Turns, conversations: Sequence[Conversation]) -> Turns:
     }
     for name, column in _original_columns(block).items():
         columns[column] = pa.array([getattr(turn.get(name), "original", None) for turn in turns], pa.uint64())
+    if names := _call_columns(block):
+        calls = pa.Table.from_pylist(
+            [turn.get(_LOGGED_CALL) or {} for turn in turns], block.turns.select(names).schema
+        )
+        columns |= zip(names, calls.columns, strict=True)
     heads = with_columns(
         block.conversations,
         id=strings("id", conversations),
@@ -179,6 +189,10 @@ def with_dicts(block: Turns, conversations: Sequence[Conversation]) -> Turns:
         ),
     )
     return replace(block, conversations=heads, turns=table_of(TURN_SCHEMA, columns, len(turns)))
+
+
+def _call_columns(block: Turns) -> list[str]:
+    return [name for name in CALL_COLUMNS if name in block.turns.column_names]
 
 
 def _original_columns(block: Turns) -> dict[str, str]:

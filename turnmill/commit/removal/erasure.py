@@ -19,12 +19,13 @@ from turnmill.commit.screening import is_screened
 from turnmill.commit.staging import Receipt, save_rows, stage_episodes
 from turnmill.config import EpisodeSettings, Source
 from turnmill.config.overlap import OverlapSettings
-from turnmill.core.arrays import Flags, Hashes, Ints, Records, offsets_of, run_sums, values
+from turnmill.core.arrays import Flags, Hashes, Ints, Records, offsets_of, run_any, run_sums, values
 from turnmill.core.blocks import Earlier, Rows, Turns, stacked, with_columns
 from turnmill.core.errors import TurnmillError
 from turnmill.core.fingerprints import combine, contents_of, text_digests
 from turnmill.core.ledger import Ledger
 from turnmill.core.marks import (
+    call_marks,
     conversation_marks,
     field_mark,
     id_field_marks,
@@ -36,6 +37,7 @@ from turnmill.core.marks import (
 from turnmill.core.originals import ORIGINAL_ID, has_value, value_digest, value_digests
 from turnmill.dataset.blocks import load_block, load_tables
 from turnmill.dataset.catalog import BlockRecord, Catalog, Removals, RowsRecord, StoredFile
+from turnmill.dataset.chats import is_joined, own_replies
 from turnmill.dataset.folder import Draft
 from turnmill.dataset.history import Revision, erase, with_revisions
 from turnmill.dataset.rejects import Location
@@ -202,6 +204,8 @@ class _Erasure:
         self._stored_identities.append(block.per_conversation("identity")[chosen & is_gathered])
         gone = block.select(chosen & ~is_gathered)
         self._note_locations(gone.conversations)
+        if is_joined(gone):
+            gone = gone.select(~self._mark_calls(gone))
         if self._selection.selector.field is None and len(gone):
             self._mark_conversations(gone)
 
@@ -214,6 +218,20 @@ class _Erasure:
         revision, block = erase(self._store, record, self._commit, block, turns)
         self._history.append(history_of(block))
         return revision
+
+    def _mark_calls(self, gone: Episodes) -> Flags:
+        """Marks the calls of joined chats, since they are read one by one. Returns which those chats are."""
+        selector, replies = self._selection.selector, own_replies(gone)
+        are_chats = run_any(replies, gone.offsets)
+        if selector.field:  # without an id, the mark would keep out an equal call of someone else's
+            replies &= values(gone.turns["request_id"].is_valid())
+        elif selector.column == "shard":
+            replies &= selector.has_value(gone.turns)
+        calls = gone.turns.filter(replies)
+        marks = call_marks(values(calls["opening"]), calls)
+        has_equal = np.isin(_content_hashes(gone), self._staying_conversations)[gone.owner[replies]]
+        self._marks.append(np.where(has_equal, in_place(marks, calls), marks))
+        return are_chats
 
     def _mark_conversations(self, gone: Episodes) -> None:
         heads, (with_id, text) = gone.conversations, conversation_marks(gone)
@@ -277,6 +295,7 @@ class _Erasure:
         marks += self._id_marks  # later rows would go on with these conversations
         if selector.column == "id":
             marks.append(id_marks(np.array([*map(value_digest, selector.values)], np.uint64)))
+            marks.append(selector.chats.openings)  # later calls would resend these chats
         if selector.field:
             marks.append(np.array([field_mark(selector.field, each) for each in selector.values], np.uint64))
             fields.append(selector.field)

@@ -14,10 +14,11 @@ from turnmill.core.blocks import FIELD_PREFIX, Earlier, Role
 from turnmill.core.errors import UsageError
 from turnmill.core.fingerprints import contents_of, openings
 from turnmill.core.marks import is_marked
-from turnmill.core.originals import ORIGINAL_PREFIX, has_value
+from turnmill.core.originals import CALL_COLUMNS, ORIGINAL_PREFIX, has_value
 from turnmill.core.strings import WHITE_SPACE
 from turnmill.dataset.blocks import load_tables
 from turnmill.dataset.catalog import BlockRecord, Catalog
+from turnmill.dataset.chats import NO_CHATS, Chats, find_chats
 from turnmill.dataset.folder import Store
 from turnmill.dataset.scan import ScannedBlock, in_parallel, scan
 from turnmill.dataset.shards import stored_shards
@@ -34,6 +35,7 @@ class Selector:
     column: str | None  # "id", "shard" or a field's; with none, the source alone decides
     values: tuple[str, ...] = ()
     source: str | None = None
+    chats: Chats = NO_CHATS  # those that its ids name, in logs of calls
 
     @classmethod
     def of(
@@ -62,6 +64,8 @@ class Selector:
 
     @property
     def columns(self) -> tuple[str, ...]:
+        if self.column == "id":
+            return CALL_COLUMNS
         return (self.column, ORIGINAL_PREFIX + self.column) if self.column else ()
 
     def has_value(self, table: pa.Table) -> Flags:
@@ -70,11 +74,10 @@ class Selector:
         return has_value(table, self.column, *self.values)
 
     def conversations(self, block: Episodes) -> Flags:
-        found = (
-            run_any(self.has_value(block.turns), block.offsets)
-            if self.field
-            else self.has_value(block.conversations)
-        )
+        """The turns of a joined chat have the ids and shards of their own calls, and any one selects it."""
+        found = self.has_value(block.conversations) | run_any(self.has_value(block.turns), block.offsets)
+        if self.column == "id":
+            found |= self.chats.conversations(block)
         return found & has_value(block.conversations, "source", self.source) if self.source else found
 
 
@@ -110,6 +113,8 @@ def as_recorded(selector: Selector, store: Store, catalog: Catalog) -> Selector:
 def select(store: Store, catalog: Catalog, selector: Selector, also: Hashes = NO_HASHES) -> Selection:
     """What the selector matches, and `also` the conversations of rows that have these identities."""
     _require_known(catalog, selector)
+    if selector.column == "id" and selector.values:
+        selector = replace(selector, chats=find_chats(store, catalog, selector.values, selector.source))
 
     def matching_rows(number: int) -> tuple[int, Flags, Hashes]:
         table = load_tables(store, catalog.rows[number].file, ("identity", *selector.columns))["rows"]

@@ -15,7 +15,7 @@ from turnmill.reading.layouts.building import Conversation
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.records import read_record
 from turnmill.reading.names import plain_name
-from turnmill.reading.preset_reader import layout_of_preset, read_by_preset, record_preset
+from turnmill.reading.preset_reader import gives_calls, layout_of_preset, read_by_preset, record_preset
 from turnmill.reading.problems import FileError, LeftOut, MismatchError, Reason, RecordError
 from turnmill.reading.values import is_blank
 
@@ -61,7 +61,7 @@ class Decision:
         named = [Reading(preset=source.preset)] if source.preset not in (None, "none") else []
         for reading in (*source.decided, *named, *source.readings):
             if reading.preset:
-                self.add(replace(layout_of_preset(reading.preset, self.placeholder), history=reading.history))
+                self.add(layout_of_preset(reading.preset, self.placeholder))
             else:
                 self.add(Layout.of(reading, source, self._wanted))
 
@@ -162,6 +162,11 @@ def may_have_rows(source: Source) -> bool:
     """Whether reading may give rows that have to be gathered, which a job must know before it reads."""
     is_undecided = not source.decided or source.pubsub is not None
     return is_undecided or any(each.is_gathered for each in Decision(source).layouts)
+
+
+def has_calls_to_join(source: Source) -> bool:
+    """Whether the source is known to be a log of calls, whose chats may lie in any of its parts."""
+    return any(map(gives_calls, Decision(source).layouts))
 
 
 def attempt(record: Any, layouts: Sequence[Layout], placeholder: Layout) -> Attempt:

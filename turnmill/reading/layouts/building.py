@@ -3,7 +3,7 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -13,6 +13,8 @@ from turnmill.core.arrays import offsets_of, owners, values
 from turnmill.core.blocks import (
     CONVERSATION_SCHEMA,
     FIELD_PREFIX,
+    IS_RESENT,
+    LOGGED_CALL_SCHEMA,
     TURN_SCHEMA,
     Conversations,
     Kind,
@@ -44,6 +46,7 @@ class Turn(msgspec.Struct, gc=False):
     call_id: str | None = None
     masked: bool = False
     left_out: LeftOut | None = None  # why it has no words, or is masked
+    is_resent: bool = False  # it is a reply in the history of a logged call
 
     def is_blank(self) -> bool:
         return not (trimmed(self.text) or self.calls or trimmed(self.reasoning or ""))
@@ -51,6 +54,11 @@ class Turn(msgspec.Struct, gc=False):
     def is_empty(self) -> bool:
         """A blank tool result still answers its call."""
         return self.role != Role.TOOL and self.is_blank()
+
+
+class LoggedCall(NamedTuple):
+    request_id: str | None
+    session: str | None
 
 
 class Conversation(msgspec.Struct):
@@ -63,6 +71,7 @@ class Conversation(msgspec.Struct):
     shard: str = ""
     number: int = 0
     index: int = 0  # of its record in the batch
+    call: LoggedCall | None = None  # where the conversation is one call to a model
     is_media: bool = False  # it stands in for a rejected row, as ROW_SCHEMA describes
 
 
@@ -125,7 +134,15 @@ def _block(found: Collected, layout: Layout) -> Conversations:
         "tools": [each.tools for each in conversations],
         "family": [each.family for each in conversations],
     }
-    return conversations_block(heads, turn_columns(conversations, layout), ledger, layout)
+    turns = turn_columns(conversations, layout)
+    if any(calls := [each.call for each in conversations]):
+        listed = [{"is_call": True, **each._asdict()} if each else {} for each in calls]
+        table = pa.Table.from_pylist(listed, LOGGED_CALL_SCHEMA)
+        heads |= zip(table.column_names, table.columns, strict=True)
+        turns[IS_RESENT] = np.array(
+            [turn.is_resent for each in conversations for turn in each.turns], np.bool_
+        )
+    return conversations_block(heads, turns, ledger, layout)
 
 
 def turn_columns(conversations: Sequence[Conversation], layout: Layout) -> Columns:

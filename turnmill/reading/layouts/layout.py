@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from typing import Any, Self
 
 from turnmill.config import Fields, Reading, Source
-from turnmill.config.source import Dates, History, LayoutName
+from turnmill.config.source import Dates, LayoutName
 from turnmill.core.blocks import Role
 from turnmill.reading import names
 from turnmill.reading.layouts.flags import is_flag
@@ -59,7 +59,6 @@ class Layout:
     reasoning: Path | None = None
     label: Path | None = None
     dates: Dates | None = None
-    history: History | None = field(default=None, compare=False)
     fill_down: bool = False
     ignore: tuple[str, ...] = ()
 
@@ -77,7 +76,7 @@ class Layout:
     @cached_property
     def reading(self) -> Reading:
         if self.preset:
-            return Reading(preset=self.preset, history=self.history)
+            return Reading(preset=self.preset)
         fields: dict[str, Any] = {}
         for name in _PATHS:
             if (part := getattr(self, name)) is not None and name in ("id", "order", "context"):
@@ -127,6 +126,12 @@ class Layout:
         """Beside a role, `author` and `sender` name the person as `name` does."""
         is_role = self.speaker and plain_name(self.speaker[-1]) == "role"
         return "person" if is_role and self.given.speaker is None else "name"
+
+    @cached_property
+    def trains_on_history(self) -> bool:
+        """Only the config can ask for that. An older dataset may have a guess among its stored readings."""
+        listed = (each.history for each in self.source.readings if each.preset == self.preset)
+        return (self.source.history or next(listed, None)) == "targets"
 
     @cached_property
     def as_pair(self) -> "Layout":

@@ -5,7 +5,6 @@ from typing import Any
 
 from turnmill.reading.formats.json_files import Arrangement
 from turnmill.reading.formats.shard_file import ShardFile
-from turnmill.reading.presets.api_calls import history_of, resent_places
 from turnmill.reading.presets.assistants import CHATGPT, CLAUDE, CLAUDE_CODE
 from turnmill.reading.presets.gateways import BEDROCK, LITELLM, REQUEST_LOG
 from turnmill.reading.presets.group_chats import DISCORD, MESSENGER, SLACK
@@ -25,10 +24,8 @@ __all__ = [
     "RecordPreset",
     "Request",
     "arrangement_of_document",
-    "history_of",
     "preset_of_file",
     "preset_of_records",
-    "resent_places",
 ]
 
 # Where two fit, the earlier one wins.

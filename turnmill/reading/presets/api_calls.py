@@ -1,11 +1,9 @@
 """One call to a model as a conversation: the history in its request, and the reply in its response."""
 
-from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import xxhash
 
-from turnmill.config.source import History
 from turnmill.reading.presets.api_messages import Reply, messages_of, reply_in, role_of, text_in, text_reply
 from turnmill.reading.presets.preset import Chat, Found, LeftOut, Message, Object, Request, object_in
 from turnmill.reading.problems import Reason, RecordError
@@ -35,17 +33,20 @@ def read_call(request: Any, response: Any, call_id: Any, session: Any, is_whole:
         return [reply]
     left_out = [LeftOut.OTHER_BRANCH] * reply.other_choices
     messages, said = messages_of(history, left_out), messages_of(reply.items, left_out)
-    sent = Request(tuple(messages), said, is_whole and reply.is_whole)
     session = as_key(session)
+    is_whole = is_whole and reply.is_whole
+    # A last message of the assistant's is the start of the new reply.
+    earlier = messages[:-1] if is_whole else messages
+    sent = Request(as_key(call_id), session, [each for each in earlier if each["role"] == "assistant"])
     family = session or _family([*messages, *said])
-    if sent.is_whole:
+    if is_whole:
         messages = _with_reply(messages, said, reply.continues)
     else:
         left_out.insert(0, LeftOut.CUT_OFF)
         if not any(message["role"] == "assistant" for message in messages):
             return [sent, *left_out]
     settings = Object(request | request.object("config")) if "config" in request else request
-    chat = Chat(messages=_with_system(messages, settings), id=session or as_key(call_id), family=family)
+    chat = Chat(messages=_with_system(messages, settings), id=session or sent.id, family=family)
     chat["tools"] = settings.value("tools", "functions", "toolConfig.tools")
     return [sent, chat, *left_out]
 
@@ -133,48 +134,3 @@ def _with_reply(history: list[Message], said: list[Message], continues: bool) ->
     if start == rest:  # the program added the reply to its list before it logged the list
         return [*history[:-1], *said]
     return [*history[:-1], {"role": "assistant", "content": start + rest}] if continues else [*history, *said]
-
-
-# The replies that a chat's later requests send again as history. Only a reply's own request shows that it was
-# cut off or rated bad, so a reply is a target there alone. The exception is a log that shows that it lacks
-# those requests. There, history is the only copy.
-
-# Some chats were under way when the log began.
-_MISSING_SHARE = 0.1
-
-
-def history_of(batches: Iterable[Sequence[Request]]) -> History | None:
-    """What a log's first requests show, if they resend any reply. It reads on while that is in doubt."""
-    logged, resent, has_bad_replies = set[int](), set[int](), False
-    for requests in batches:
-        for request in requests:
-            keys = _message_hashes([*request.messages, *request.replies])
-            logged.update(keys[len(request.messages) :])
-            resent.update(keys[place] for place in resent_places(request))
-            has_bad_replies |= not request.is_whole
-        if not resent:
-            return None
-        # A busy log opens with the middle of many chats. One reply that comes back shows that bad ones will.
-        if len(resent - logged) <= _MISSING_SHARE * len(resent) or (has_bad_replies and resent & logged):
-            return "context"
-        if not (has_bad_replies or resent & logged):
-            break
-    return "targets" if resent else None
-
-
-def resent_places(request: Request) -> Iterator[int]:
-    """A greeting answers no request, and a last message of the assistant's is the start of the new reply."""
-    is_asked = False
-    for place, message in enumerate(request.messages[:-1]):
-        is_asked = is_asked or message["role"] == "user"
-        if is_asked and message["role"] == "assistant":
-            yield place
-
-
-def _message_hashes(messages: Sequence[Message]) -> list[int]:
-    """A hash of each message and its question alone, since system prompts change and reasoning is dropped."""
-    keys, asked = [], 0
-    for message in messages:
-        keys.append(hash((asked, text_in(message.get("content")).rpartition("</think>")[2].strip())))
-        asked = keys[-1] if message["role"] == "user" else asked
-    return keys

@@ -50,7 +50,7 @@ def _is_latest_turn_only(record: Object, sent: Object) -> bool:
     return is_short or any(mark in written for mark in _OMITTED)
 
 
-LITELLM = RecordPreset("litellm", "a LiteLLM log", _is_litellm, _read_litellm)
+LITELLM = RecordPreset("litellm", "a LiteLLM log", _is_litellm, _read_litellm, gives="calls")
 
 
 # Amazon Bedrock's log of model invocations, as it writes it to S3.
@@ -71,7 +71,9 @@ def _read_bedrock(record: Object) -> Found:
     return read_call(request, response, record.get("requestId"), session_in(record.get("requestMetadata")))
 
 
-BEDROCK = RecordPreset("bedrock", "a Bedrock log", _is_bedrock, _read_bedrock, _BEDROCK_SIDE_FILES)
+BEDROCK = RecordPreset(
+    "bedrock", "a Bedrock log", _is_bedrock, _read_bedrock, _BEDROCK_SIDE_FILES, gives="calls"
+)
 
 
 # A program's or a gateway's own log of calls to OpenAI, Anthropic, Gemini and APIs like theirs.
@@ -136,5 +138,5 @@ def _response(record: Object) -> Any:
 
 
 REQUEST_LOG = RecordPreset(
-    "request_log", "a log of requests and responses", _is_request_log, _read_request_log
+    "request_log", "a log of requests and responses", _is_request_log, _read_request_log, gives="calls"
 )

@@ -105,11 +105,11 @@ class Row(TypedDict):
 
 
 class Request(NamedTuple):
-    """What a call to a model sent and got, also if that was cut off. Its Chat has the same objects."""
+    """Says that the Chat after it, if there is one, is a single call to a model."""
 
-    messages: tuple[Message, ...]
-    replies: list[Message]
-    is_whole: bool
+    id: str | None
+    session: str | None
+    resent: list[Message]  # the earlier replies among the Chat's messages, as the same objects
 
 
 # What became of one record. With no Chat or Row among them, the whole record is left out.
@@ -126,7 +126,7 @@ class RecordPreset(NamedTuple):
     fits: Callable[[Object], bool]
     read: Callable[[Object], Found]  # raises RecordError for a record that becomes a reject
     side_files: str | None = None  # a pattern for the paths of an export's files that hold no conversations
-    gives: Literal["turns", "rows"] = "turns"  # Chats or Rows
+    gives: Literal["turns", "rows", "calls"] = "turns"  # Chats, Rows, or Chats after their Requests
 
 
 class FilePreset(NamedTuple):

@@ -51,7 +51,9 @@ def _unquoted(value: Any) -> Any:
     return decode_json(value) if isinstance(value, str) and _QUOTED.fullmatch(value) else value
 
 
-LANGFUSE = RecordPreset("langfuse", "a Langfuse export", _is_langfuse, _read_langfuse, _LANGFUSE_SIDE_FILES)
+LANGFUSE = RecordPreset(
+    "langfuse", "a Langfuse export", _is_langfuse, _read_langfuse, _LANGFUSE_SIDE_FILES, gives="calls"
+)
 
 
 # LangSmith's runs, listed flat or nested in their traces.
@@ -77,7 +79,7 @@ def _read_langsmith(record: Object) -> Found:
             yield from read_call(request, response, run.get("id"), session_in(run.value("extra.metadata")))
 
 
-LANGSMITH = RecordPreset("langsmith", "a LangSmith export", _is_langsmith, _read_langsmith)
+LANGSMITH = RecordPreset("langsmith", "a LangSmith export", _is_langsmith, _read_langsmith, gives="calls")
 
 
 # OpenTelemetry spans and events of model calls, in OTLP's JSON or with their attributes as an object. The
@@ -188,4 +190,6 @@ def _messages_in_events(events: list[Object]) -> tuple[list[Any], dict[str, Any]
     return told, {"choices": choices}
 
 
-OPENTELEMETRY = RecordPreset("opentelemetry", "OpenTelemetry spans", _is_opentelemetry, _read_opentelemetry)
+OPENTELEMETRY = RecordPreset(
+    "opentelemetry", "OpenTelemetry spans", _is_opentelemetry, _read_opentelemetry, gives="calls"
+)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from turnmill.cleaning.calls import join_alone
 from turnmill.cleaning.gather import HISTORY, assemble_conversations, reconcile_rows, stamp_rows
 from turnmill.config import Source
 from turnmill.core.arrays import runs_of, values
@@ -19,7 +20,7 @@ def read_whole_messages(messages: Sequence[Message], source: Source) -> Iterator
     """The blocks of messages that wait for no other. Unusable ones are rejects in their ledgers."""
     for block in read_messages(messages, source):
         if isinstance(block, Conversations):
-            yield replace(block, origin=source)
+            yield join_alone(replace(block, origin=source))
 
 
 def new_in(release: Sequence[Message], earlier: Sequence[Sequence[Message]]) -> list[Message]:
