@@ -43,26 +43,15 @@ NOT_READ_YET = {
     "text_attachments_a.json",
     # For a preset
     "bare_attributes_a.jsonl",
-    "bedrock_llama.jsonl",
-    "call_spelling_a.json",
-    "call_with_result_a.json",
     "chatwoot_pages.jsonl",
-    "event_log_a.jsonl",
     "intercom_redacted.jsonl",
     "intercom_subject.jsonl",
-    "kwargs_call_a.jsonl",
     "langfuse_cut_off.jsonl",
-    "langfuse_single_call.jsonl",
     "langfuse_stream_json_silent.jsonl",
     "openinference_cut_off.jsonl",
     "otel_log_events.jsonl",
-    "queued_prompt_a.jsonl",
-    "responses_shell_and_patch.jsonl",
     "span_wrapper_a.json",
-    "split_reply_a.jsonl",
-    "step_observation_a.json",
     "taken_for_no_chat_a.jsonl",
-    "thoughts_a.json",
 }
 CASES = [
     pytest.param(case, id=name, marks=[pytest.mark.xfail] * (name in NOT_READ_YET))

@@ -1,7 +1,6 @@
 """The exports of ChatGPT and Claude, and Claude Code's sessions."""
 
 from tests.reading.presets.calls import EXCHANGE, FRIDAY
-from tests.reading.support import lines
 from turnmill.reading.problems import Reason
 
 USE = {"type": "tool_use", "id": "c1", "name": "slots", "input": {"day": "Friday"}}
@@ -119,27 +118,3 @@ def test_claude_text_loses_the_placeholders_of_its_tools(said):
         [[EXCHANGE[0], "assistant: Let me look.\n\nYes."]],
         {"step of a hosted tool": 1},
     )
-
-
-def test_claude_code_joins_a_message_and_its_parallel_calls(said):
-    def line(key, parent, role, content, reply=None):
-        message = {"id": reply, "role": role, "content": content}
-        return {"type": role, "uuid": key, "parentUuid": parent, "sessionId": "s", "message": message}
-
-    session = lines(
-        {"type": "file-history-snapshot"},
-        line("a", None, "user", "<command-name>/clear</command-name>"),
-        line("b", "a", "user", "Free on Friday?"),
-        line("x", "b", "assistant", [{"type": "text", "text": "No."}], "r0"),
-        line("c", "b", "assistant", [USE], "r1"),
-        line("d", "c", "assistant", [USE | {"id": "c2"}], "r1"),
-        line("e", "c", "user", [{"type": "tool_result", "tool_use_id": "c1", "content": "noon"}]),
-        line("f", "d", "user", [{"type": "tool_result", "tool_use_id": "c2", "content": "one"}]),
-        line("g", "f", "assistant", [{"type": "text", "text": "Yes."}], "r2"),
-        line("h", "g", "assistant", [{"type": "text", "text": "API Error"}]) | {"isApiErrorMessage": True},
-    )
-    found = said("claude_code", files={"s.jsonl": session})
-    assert found.chats == [
-        [EXCHANGE[0], f"assistant: {FRIDAY} {FRIDAY}", "tool: noon", "tool: one", EXCHANGE[1]]
-    ]
-    assert found.left_out == {"system notice": 2, "discarded branch": 1, "failed call": 1}

@@ -5,7 +5,9 @@ from typing import Any
 
 from turnmill.reading.formats.json_files import Arrangement
 from turnmill.reading.formats.shard_file import ShardFile
-from turnmill.reading.presets.assistants import CHATGPT, CLAUDE, CLAUDE_CODE
+from turnmill.reading.presets.agent_runs import ATIF, SWE_AGENT
+from turnmill.reading.presets.assistants import CHATGPT, CLAUDE
+from turnmill.reading.presets.coding_agents import CLAUDE_CODE, CODEX, GEMINI_CLI, PI
 from turnmill.reading.presets.gateways import BEDROCK, LITELLM, REQUEST_LOG
 from turnmill.reading.presets.group_chats import DISCORD, MESSENGER, SLACK
 from turnmill.reading.presets.help_desks import CHATWOOT, CHATWOOT_MESSAGES, INTERCOM, ZENDESK
@@ -30,7 +32,7 @@ __all__ = [
 
 # Where two fit, the earlier one wins.
 _ALL: tuple[RecordPreset | FilePreset, ...] = (
-    *(CHATGPT, CLAUDE, CLAUDE_CODE),
+    *(CHATGPT, CLAUDE, CLAUDE_CODE, CODEX, PI, GEMINI_CLI, ATIF, SWE_AGENT),
     *(SLACK, DISCORD, MESSENGER, WHATSAPP, SUBTITLES, OTTER, PARLAI),
     *(ZENDESK, INTERCOM, CHATWOOT, CHATWOOT_MESSAGES),
     *(LITELLM, LANGFUSE, LANGSMITH, OPENTELEMETRY, BEDROCK, REQUEST_LOG),

@@ -12,6 +12,8 @@ from turnmill.reading.values import as_key, as_text, at, first_of, is_prose, unp
 
 _ROLES = {"human": "user", "ai": "assistant", "model": "assistant", "function": "tool", "developer": "system"}
 _USUAL = ("user", "assistant", "system", "tool")
+_TOOL_ITEM = re.compile(r"(\w+?)_(call|call_output|output)")
+_LANGCHAIN_KEYS = frozenset(("additional_kwargs", "invalid_tool_calls"))
 _LANGCHAIN_TYPES = ("human", "ai", "system", "tool", "function")
 
 
@@ -21,29 +23,30 @@ def messages_of(items: list[Any], left_out: list[LeftOut]) -> list[Message]:
     follows_step = False
     for item in items:
         is_plain = type(item) is dict and type(item.get("content")) is str and item.get("role") in _USUAL
-        if (message := item if is_plain else _message(item)) is None:
+        is_plain = is_plain and _LANGCHAIN_KEYS.isdisjoint(item)
+        if (message := item if is_plain else _message(item := _as_function_item(item))) is None:
             left_out.append(LeftOut.HOSTED_TOOL)
             continue
         is_step = not is_plain and not role_of(item) and kind_of(item) in ("call", "thought")
         if is_step or (follows_step and message["role"] == "assistant"):
-            add_parts(messages, "assistant", message["content"])
+            _add_parts(messages, "assistant", message["content"])
         else:
             messages.append(message)
         follows_step = is_step
     return messages
 
 
-def add_parts(messages: list[Message], role: str, content: Any) -> None:
+def _add_parts(messages: list[Message], role: str, content: Any) -> None:
     """Add to the last message if it has this role, so that reasoning stays with the call that it led to."""
     last = messages.pop() if messages and messages[-1]["role"] == role else {"role": role}
-    messages.append(last | {"content": [*_as_parts(last.get("content")), *_as_parts(content)]})
+    messages.append(last | {"content": [*as_parts(last.get("content")), *as_parts(content)]})
 
 
 def text_in(content: Any) -> str:
     """The words of a message, without its reasoning, calls and media."""
     if isinstance(content, str):
         return content
-    parts = (each for each in _as_parts(content) if isinstance(each, dict) and not each.get("thought"))
+    parts = (each for each in as_parts(content) if isinstance(each, dict) and not each.get("thought"))
     said = (each for each in parts if "text" in str(each.get("type") or "text"))
     texts = (first_of(each, ("text", "content")) for each in said)
     return "".join(text for text in texts if isinstance(text, str))
@@ -69,7 +72,12 @@ def unwrapped(item: Message) -> Message:
     inner = item if "content" in item else object_in(first_of(item, ("kwargs", "data"))) or item
     if "additional_kwargs" in inner and (extras := object_in(inner["additional_kwargs"])):
         kept = ("tool_calls", "function_call", "refusal", "reasoning_content", "tool_call_id")
-        return inner | {key: extras[key] for key in kept if key in extras and not inner.get(key)}
+        inner = inner | {key: extras[key] for key in kept if key in extras and not inner.get(key)}
+    if invalid := inner.get(
+        "invalid_tool_calls"
+    ):  # whose arguments are not JSON, often since they were cut off
+        calls = at(inner, ("additional_kwargs", "tool_calls")) or [*(inner.get("tool_calls") or ()), *invalid]
+        return inner | {"tool_calls": calls, "invalid_tool_calls": None, "incomplete": True}
     return inner
 
 
@@ -96,6 +104,24 @@ def _message(item: Any) -> Message | None:
     return kept | {"role": role, "content": content or message.get("refusal")}
 
 
+def _as_function_item(item: Any) -> Any:
+    """The Responses API has items of their own for tools such as `shell`, which the caller runs.
+
+    Those that OpenAI runs itself have no `call_id`.
+    """
+    found = _TOOL_ITEM.fullmatch(str(at(item, ("type",)))) if kind_of(item) is None else None
+    call_id = found and first_of(item, ("call_id", "id") if found[1] == "local_shell" else ("call_id",))
+    if not (found and call_id):
+        return item
+    if found[2] == "call":
+        arguments = first_of(item, ("action", "actions", "operation", "arguments"))
+        return {"type": "function_call", "call_id": call_id, "name": found[1], "arguments": arguments}
+    if found[1] == "computer":
+        raise RecordError(Reason.MEDIA, "a tool's result is a screenshot")
+    output = first_of(item, ("output", "tools", "status"))
+    return {"type": "function_call_output", "call_id": call_id, "output": output}
+
+
 def _bare_item(item: Message) -> Message | None:
     name, kind = str(item.get("type")), kind_of(item)
     if name == "image_generation_call":
@@ -109,7 +135,8 @@ def _bare_item(item: Message) -> Message | None:
     raise RecordError(Reason.MISSING_FIELD, "a message has no role")
 
 
-def _as_parts(content: Any) -> list[Any]:
+def as_parts(content: Any) -> list[Any]:
+    content = [content] if isinstance(content, dict) else content
     if isinstance(content, list):
         return [{"type": "text", "text": each} if isinstance(each, str) else each for each in content]
     return [] if content is None else [{"type": "text", "text": as_text(content)}]
@@ -206,9 +233,13 @@ _FINISHED = re.compile(
 )
 _FAILURES = ("error", "errored", "failure", "failed", "timeout", "cancelled", "canceled", "expired")
 _PARTS = ("text", "tool_use", "thinking", "redacted_thinking")
-_ITEMS = ("reasoning", "function_call")
 _WRAPPERS = ("body", "message", "output", "response", "result", "content")
-_TEXTS = ("content", "text", "output_text", "completion", "output", "response", "reply", "answer")
+# No API has these, but a program's log may, and so may a reply that was asked to be JSON.
+_ANSWERS = ("reply", "answer")
+_ABOUT_CALLS = re.compile(
+    r"\w*(id|model|usage|tokens|_reason|status|created)|(time|latency|duration|cost|meta)\w*"
+)
+_TEXTS = ("content", "text", "output_text", "completion", "generation", "output", "response", *_ANSWERS)
 
 
 class Reply(NamedTuple):
@@ -234,6 +265,8 @@ def text_reply(response: Any) -> Reply | None:
         key = next((key for key in _TEXTS if isinstance(value.get(key), str)), None)
         if key is None or any(is_prose(other) for name, other in value.items() if name != key):
             return None
+        if key in _ANSWERS and not all(_ABOUT_CALLS.fullmatch(name.lower()) for name in value.keys() - {key}):
+            return None
         return Reply([{"role": "assistant", "content": value[key]}], is_finished(value))
     return None if isinstance(value, list) else Reply([{"role": "assistant", "content": response}])
 
@@ -252,7 +285,7 @@ def is_finished(holder: dict[str, Any]) -> bool:
         return False
     reason = first_of(holder, _FINISHES)
     if not reason and "response_metadata" in holder:
-        reason = object_in(holder["response_metadata"]).value(*_FINISHES)
+        return is_finished(object_in(holder["response_metadata"]))
     return not reason or bool(_FINISHED.fullmatch(plain_name(as_key(reason) or "")))
 
 
@@ -262,11 +295,17 @@ def _in_list(items: list[Any]) -> Reply | LeftOut | None:
         return _in_object(_assembled(items) if is_stream else Object(items[0]))
     if all(role_of(each) == "assistant" and "type" not in each for each in items):
         return _of_message(items[0], items[0], len(items) - 1)  # tracers list each choice
-    if any(role_of(each) == "assistant" or at(each, ("type",)) in _ITEMS for each in items):
+    if any(role_of(each) == "assistant" or _is_output_item(each) for each in items):
         return Reply(items, all(is_finished(unwrapped(object_in(each))) for each in items))
     if all(at(each, ("type",)) in _PARTS for each in items):
         return Reply([{"role": "assistant", "content": items}])
     return None
+
+
+def _is_output_item(item: Any) -> bool:
+    """Whether it is reasoning or a call, as OpenAI's Responses lists them beside the message."""
+    kind = str(at(item, ("type",)))
+    return kind in ("reasoning", "function_call") or (kind.endswith("_call") and "call_id" in item)
 
 
 def _in_object(response: Object) -> Reply | LeftOut | None:
@@ -279,6 +318,8 @@ def _in_object(response: Object) -> Reply | LeftOut | None:
         return _of_choice(Object(choices[0]), response, len(choices) - 1)
     if "done" in response and _is_chunk(response):
         return _in_object(_assembled([response]))
+    if _is_output_item(response):  # a tracer may log the only item of a response without its list
+        return _in_list([dict(response)])
     if role_of(response) == "assistant":
         return _of_message(response, response)._replace(continues=_continues(response))
     if response.get("object") in ("list", "embedding") or isinstance(response.get("results"), list):

@@ -18,6 +18,7 @@ from turnmill.reading.values import Path
 
 # Every part of every file is shown to each signature, so these keep a plain log from being searched.
 _OPENS_JSON = re.compile(rb'[\s\[]*\{\s*"')
+_INDENTED = re.compile(rb"\s*\{[ \t]*\r?\n")
 _BETWEEN_VALUES = re.compile(rb"\}\r?\n\{")
 
 
@@ -45,6 +46,11 @@ def json_items(file: ShardFile, path: Path | None) -> Iterator[tuple[int, Any]]:
 
 def json_lines(file: ShardFile) -> Iterator[tuple[int, Any]]:
     return numbered(JsonLines(file), file)
+
+
+def json_values(file: ShardFile) -> Iterator[tuple[int, Any]]:
+    """The file's values, which have a line each unless they are indented."""
+    return json_items(file, None) if _INDENTED.match(file.head) else json_lines(file)
 
 
 def numbered(found: Format, file: ShardFile) -> Iterator[tuple[int, Any]]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
-from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict, cast
 
 from turnmill.reading.formats.shard_file import ShardFile as ShardFile
+from turnmill.reading.messages.content_parts import kind_of
 from turnmill.reading.problems import LeftOut as LeftOut
 from turnmill.reading.problems import Reason, RecordError
-from turnmill.reading.values import as_key, as_text, is_blank, unpacked
+from turnmill.reading.values import as_key, as_text, first_of, is_blank, unpacked
 
 
 class Object(dict[str, Any]):
@@ -61,6 +62,10 @@ class Object(dict[str, Any]):
         """The first object of a list, which is all that a signature looks at."""
         return object_in(next(iter(self.array(*names)), None))
 
+    def without(self, *names: str) -> dict[str, Any]:
+        """The fields that a preset does not know go on to the message reader, which accounts for them."""
+        return {key: value for key, value in self.items() if key not in names}
+
     def messages(self, *names: str) -> list["Object"]:
         """A conversation's messages, oldest first. A missing list is an error, and not an empty one."""
         if self.keys().isdisjoint(names):
@@ -80,7 +85,7 @@ def object_in(value: Any) -> Object:
 
 
 # As in a `messages` list: `role` or `speaker`, and `content`. It may have `name`, `reasoning_content`,
-# `tool_calls`, `tool_call_id` and `weight`.
+# `tool_calls`, `tool_call_id`, `incomplete` and `weight`.
 Message = dict[str, Any]
 
 
@@ -91,6 +96,7 @@ class Chat(TypedDict):
     id: NotRequired[str | None]
     family: NotRequired[str | None]  # conversations of one family share a split
     tools: NotRequired[Any]
+    record: NotRequired[Any]  # where `keep` and `split.by` find their fields
 
 
 class Row(TypedDict):
@@ -160,10 +166,37 @@ def chat_until_media(
             yield LeftOut.AFTER_MEDIA
         else:
             messages.append(each)
-            yield from [LeftOut.CUT_OFF] * (each.get("weight") == 0)
     if is_blind and not any(message["role"] == "assistant" for message in messages):
         raise RecordError(Reason.MEDIA, "an image or a file comes before the first reply")
     yield Chat(messages=messages, id=chat_id, family=family)
+
+
+# What a model had before it at one time. An agent's session starts a new one when it compacts its history.
+Context = list[Message | LeftOut]
+
+
+def chats_of_session(
+    contexts: list[Context], chat_id: str | None, family: str | None, tools: Any = None, record: Any = None
+) -> Found:
+    """A conversation for each context, up to its first image."""
+    for context in contexts:
+        said = [MEDIA if _has_media(each) else each for each in context]
+        try:
+            *left_out, chat = chat_until_media(said, chat_id, family)
+        except RecordError:
+            if len(contexts) == 1:
+                raise
+            yield from [LeftOut.AFTER_MEDIA] * len(said)
+            continue
+        yield from left_out
+        if isinstance(chat, dict) and chat.get("messages"):
+            yield cast(Chat, {**chat, "tools": tools} | ({"record": record} if record else {}))
+
+
+def _has_media(holder: Any) -> bool:
+    """Whether a message has a part that is media, also within a tool's result."""
+    parts = first_of(holder, ("content", "output")) if isinstance(holder, dict) else None
+    return isinstance(parts, list) and any(kind_of(part) == "media" or _has_media(part) for part in parts)
 
 
 def branch_to(leaf: str | None, nodes: Mapping[Any, Object], parent: str) -> dict[Any, Object]:
