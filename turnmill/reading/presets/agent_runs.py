@@ -12,6 +12,7 @@ from turnmill.reading.presets.preset import (
     Message,
     Object,
     RecordPreset,
+    as_context,
     chats_of_session,
 )
 
@@ -93,9 +94,9 @@ def _agent_step(step: Object, results: list[Object]) -> Iterator[Message | LeftO
     ]
     reply = _atif_message(step) | {"tool_calls": calls, "incomplete": not is_finished(step.object("extra"))}
     if step.get("is_copied_context") or step.get("llm_call_count") == 0:
-        reply["weight"] = 0
-        yield LeftOut.RESENT if step.get("is_copied_context") else LeftOut.SCRIPTED
-    yield reply
+        yield from as_context(reply, LeftOut.RESENT if step.get("is_copied_context") else LeftOut.SCRIPTED)
+    else:
+        yield reply
     # Commands typed into one terminal share its output, which names none of them and follows the last.
     answered = [each.key("source_call_id") for each in results]
     waiting = [call for call in calls if call["id"] is None or call["id"] not in answered]
@@ -147,7 +148,7 @@ def _swe_messages(entry: Object) -> Iterator[Message | LeftOut]:
         yield LeftOut.SCRIPTED
     else:
         message["content"] = [*entry.array("thinking_blocks"), *as_parts(entry.get("content"))]
-        yield from [message | {"weight": 0}, LeftOut.SCRIPTED] if entry.get("is_demo") else [message]
+        yield from as_context(message, LeftOut.SCRIPTED) if entry.get("is_demo") else [message]
 
 
 def _swe_tools(settings: Object) -> list[Message]:

@@ -16,6 +16,7 @@ from turnmill.reading.presets.preset import (
     Numbered,
     Object,
     ShardFile,
+    as_context,
     branch_to,
     chats_of_session,
     object_in,
@@ -44,7 +45,7 @@ def _as_history(kept: Context) -> Said:
     """What a compaction carries over. Its replies get loss in the context in which they were written."""
     for each in kept:
         if isinstance(each, dict):
-            yield from [each | {"weight": 0}, LeftOut.RESENT] if each["role"] == "assistant" else [each]
+            yield from as_context(each, LeftOut.RESENT) if each["role"] == "assistant" else [each]
 
 
 def _user(content: Any) -> Message:
@@ -162,7 +163,8 @@ def _prompts(prompts: list[Any], is_needed: bool) -> Said:
     typed = [each for each in prompts if not _NOTICE.match(text_in(each))]
     if is_needed and prompts and not typed:
         typed = [" ".join(_TYPED.findall(text_in(prompts[-1]))) or prompts[-1]]
-    yield from [*map(_user, typed), *[LeftOut.NOTICE] * (len(prompts) - len(typed))]
+    yield from map(_user, typed)
+    yield from [LeftOut.NOTICE] * (len(prompts) - len(typed))
 
 
 CLAUDE_CODE = FilePreset(
@@ -311,7 +313,7 @@ PI = FilePreset("pi", "a pi session", _is_pi, _read_pi)
 
 # Gemini CLI saves a session as one object, or as lines that add, rewrite or take back its messages.
 
-_GEMINI_READ = ("id", "type", "toolCalls", "thoughts")
+_GEMINI_READ = ("id", "is_copied", "type", "toolCalls", "thoughts")
 _GEMINI_METADATA = ("timestamp", "model", "tokens", "displayContent")
 _GEMINI_SIDE_FILES = r"(^|/)(logs\.json|shell_history|\.project_root)$|(^|/)(checkpoints|tool-outputs|bin)/"
 
@@ -338,7 +340,7 @@ def _read_gemini_session(lines: list[Object]) -> Found:
         elif given := line.objects("$set.messages", "messages"):
             listed = {each.key("id") or str(at): each for at, each in enumerate(given)}
             if any(each.get("type") == "gemini" for key, each in messages.items() if key not in listed):
-                contexts.append({key: Object(each, weight=0) for key, each in listed.items()})
+                contexts.append({key: Object(each, is_copied=True) for key, each in listed.items()})
             else:  # old results may have been blanked since, but the replies were written from the first ones
                 contexts[-1] = {key: messages.get(key, each) for key, each in listed.items()}
     session = lines[0].key("sessionId")
@@ -354,11 +356,11 @@ def _gemini_messages(entries: list[Object]) -> Said:
         if entry.get("type") in ("info", "warning", "error") or (entry.get("type") == "user" and is_command):
             yield LeftOut.NOTICE
         elif entry.get("type") == "user":
-            yield Object(others).without("weight") | _user([*_unanswered(parts, answered)])
+            yield others | _user([*_unanswered(parts, answered)])
         else:
             answered.clear()
-            yield others | {"role": "assistant", "content": _gemini_reply(entry, parts)}
-            yield from [LeftOut.RESENT] * ("weight" in entry)
+            reply = others | {"role": "assistant", "content": _gemini_reply(entry, parts)}
+            yield from _as_history([reply]) if "is_copied" in entry else [reply]
             results = [part for call in entry.objects("toolCalls") for part in _gemini_result(call)]
             yield from [_user([*_unanswered(results, answered)])] * bool(results)
 

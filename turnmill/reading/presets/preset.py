@@ -175,6 +175,11 @@ def chat_until_media(
 Context = list[Message | LeftOut]
 
 
+def as_context(reply: Message, reason: LeftOut) -> Context:
+    """The reply without loss, and the reason under which that is counted."""
+    return [reply | {"weight": 0}, reason]
+
+
 def chats_of_session(
     contexts: list[Context], chat_id: str | None, family: str | None, tools: Any = None, record: Any = None
 ) -> Found:
