@@ -1,7 +1,7 @@
 """One commit of `run` or `watch`: whether there is anything to do, and running the pipeline."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import count
 from typing import NamedTuple
 
@@ -23,10 +23,13 @@ from turnmill.pipelines.batch import add_to_dataset
 from turnmill.pipelines.runners import LostContact, Runner
 from turnmill.sources.changes import gone_shards
 from turnmill.sources.masked_paths import with_recorded_names
+from turnmill.sources.scanning import TYPICAL_COMPRESSION
 from turnmill.storage.files import Files
 
 # Of a commit whose shards change under it. Each reuses the blocks that the last one stored.
 _RETRIES = 10
+# A commit with no plan reads only the fingerprints of stored blocks, and a watch has those in memory.
+_COMPARED_SHARE = 1 / 64
 
 
 class RunResult(NamedTuple):
@@ -85,8 +88,16 @@ def writing(config: Config, runner: Runner) -> Iterator["Writer"]:
         next(possible_pairs(config.exposure, Files()), None)  # its first rows show a wrong path or column
     for each in config.overlap.protect:
         read_items(each, Files())  # fails now, and not once all the input has been read
-    with locked(config.output, Files()) as store:
+    with locked(config.output, Files()) as store, closing(runner):
         yield Writer(store, config, runner)
+
+
+def weight_of(transaction: Transaction, plan: bool = True) -> int:
+    """About how much work a transaction is, in bytes of logs. Stored blocks are compared and measured too."""
+    catalog = transaction.before if transaction.is_rebuild and transaction.before else transaction.base
+    stored = sum(record.conversations.size for record in catalog.blocks)
+    share = TYPICAL_COMPRESSION if transaction.is_rebuild else 1 if plan else _COMPARED_SHARE
+    return sum(each.weight for each in transaction.changes.changed) + int(stored * share)
 
 
 class Writer(NamedTuple):
@@ -106,8 +117,9 @@ class Writer(NamedTuple):
             transaction.close()
             return base
         transaction.begin()
+        weight = weight_of(transaction, plan)
         try:
-            self.runner.run(lambda pipeline: add_to_dataset(pipeline, transaction, resume, plan))
+            self.runner.run(lambda pipeline: add_to_dataset(pipeline, transaction, resume, plan), weight)
         except LostContact:
             raise
         except BaseException as error:

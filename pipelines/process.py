@@ -33,9 +33,7 @@ def main() -> None:
 
 
 def _run() -> None:
-    _reuse_freed_memory()
-    # No command multiplies matrices, and OpenBLAS would start a thread for each core.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    set_up_process()
     with importing():
         import pyarrow
 
@@ -43,6 +41,15 @@ def _run() -> None:
 
         pyarrow.array([])  # Arrow looks for pandas at its first array, and never again
     cli.main()
+
+
+def set_up_process() -> None:
+    """Call it before Arrow and NumPy are imported."""
+    _reuse_freed_memory()
+    # These libraries would start threads that no command needs, and a process with threads cannot be forked.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("JE_ARROW_MALLOC_CONF", "background_thread:false")
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The commit of `turnmill remove`."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import apache_beam as beam
 
@@ -15,6 +15,7 @@ from turnmill.core.errors import TurnmillError
 from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.folder import Draft, Store
 from turnmill.episodes.outcomes import WANTED
+from turnmill.pipelines.commit import weight_of
 from turnmill.pipelines.runners import choose_runner
 from turnmill.storage.files import Files
 from turnmill.training.cache import cache_folder, clear_cache
@@ -31,7 +32,7 @@ def remove(output: str, selector: Selector, confirm: Confirm, from_step: int | N
     # It reads no source, and runs on this machine.
     runner = choose_runner(Config.parse({"sources": [{"path": output}], "output": output}), [])
     Store(output, Files()).catalog()  # before the folder is claimed
-    with locked(output, Files()) as store:
+    with locked(output, Files()) as store, closing(runner):
         transaction = Transaction.open(store)
         catalog = transaction.base
         selector = as_recorded(selector, store, catalog)
@@ -49,7 +50,7 @@ def remove(output: str, selector: Selector, confirm: Confirm, from_step: int | N
             draft = without_selected(draft, selection)
             _require_some_left(draft)
             clear_cache(cache_folder(None), output)  # now too, since a kill after the commit would leave it
-            runner.run(lambda pipeline: _finish(pipeline, draft, from_step))
+            runner.run(lambda pipeline: _finish(pipeline, draft, from_step), weight_of(transaction))
         except BaseException:
             with suppress(OSError, TurnmillError):
                 _clear_leftovers(transaction)

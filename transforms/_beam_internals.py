@@ -4,25 +4,29 @@ A user's own pipeline meets only `file_system_options`, `RootTransform` and `Sta
 commands.
 """
 
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+import pickle
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import apache_beam as beam
 from apache_beam.io.filesystems import FileSystems
 from apache_beam.metrics import monitoring_infos
 from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions
-from apache_beam.pipeline import PipelineVisitor
 from apache_beam.portability.api import beam_fn_api_pb2
+from apache_beam.runners.portability.fn_api_runner.execution import GroupingBuffer
 from apache_beam.runners.portability.fn_api_runner.fn_runner import BundleManager, FnApiRunner
+from apache_beam.runners.portability.fn_api_runner.worker_handlers import EmbeddedWorkerHandler, StateServicer
 from apache_beam.runners.worker import statesampler
 from apache_beam.transforms.core import get_function_args_defaults
-from apache_beam.typehints.typecheck import AbstractDoFnWrapper
 
-_worker = threading.local()
+# Calls each of the functions in another process, and gives their results in order.
+Spread = Callable[[Sequence[Callable[[], Any]]], list[Any]]
+# Each group of a GroupByKey is a bundle of its own, up to this many, so a free worker can take the next.
+_MOST_BUNDLES = 1024
 
 
 def file_system_options() -> PipelineOptions | None:
@@ -66,22 +70,30 @@ def _arguments(method: Callable[..., Any]) -> tuple[list[str], list[Any]]:
 
 
 class EmbeddedRunner(FnApiRunner):
-    """FnApiRunner, with each stage's bundles on threads that it can stop and wait for. It opens no socket."""
+    """FnApiRunner, with the bundles of each stage given to `spread`, or else run on the calling thread.
 
-    def __init__(self, workers: int) -> None:
+    Beam's own worker processes listen on every interface, and the runner hangs when one is killed.
+    """
+
+    def __init__(self, spread: Spread | None = None) -> None:
         super().__init__()
-        self._workers = workers
+        self._spread = spread
 
     def run_pipeline(self, pipeline: beam.Pipeline, options: Any) -> Any:
-        pipeline.visit(_AddStops())
-        with _without_sampling(), ThreadPoolExecutor(self._workers, "turnmill-worker") as self._threads:
-            return super().run_pipeline(pipeline, options)
+        try:
+            with _without_sampling():
+                return super().run_pipeline(pipeline, options)
+        except RuntimeError as error:
+            # Beam wraps whatever interrupts a step.
+            if isinstance(error.__context__, KeyboardInterrupt):
+                raise KeyboardInterrupt from None
+            raise
 
     def _get_bundle_manager(self, stage: Any) -> Any:
-        # One key must not be worked on twice at once, so Beam runs a stateful stage on its own thread.
+        # State and timers stay with the runner, so a stage that has them stays in its process.
         if stage.stage.is_stateful():
             return super()._get_bundle_manager(stage)
-        return _ParallelBundles(stage, self._threads)
+        return _Bundles(stage, self._spread)
 
 
 class _Unsampled(statesampler.StateSampler):
@@ -106,76 +118,106 @@ def _without_sampling() -> Iterator[None]:
         statesampler.StateSampler = sampled
 
 
-class _ParallelBundles:
-    """In place of Beam's ParallelBundleManager, which leaves its threads at work after a failure or Ctrl-C.
+class _Bundles:
+    """In place of Beam's bundle managers, which deal out a stage's elements in advance.
 
-    That one also sets up each stage once for each worker, even with nothing to give it. Most stages have
-    one element, so on many cores a small job would take many times as long.
+    Those also set a stage up when it has no element, as most have in a small job.
     """
 
-    def __init__(self, stage: Any, threads: ThreadPoolExecutor) -> None:
-        self._stage, self._threads = stage, threads
-        self._tokens = FnApiRunner.get_cache_token_generator(static=False)
+    def __init__(self, stage: Any, spread: Spread | None) -> None:
+        self._stage, self._spread = stage, spread
 
-    def process_bundle(self, inputs: Mapping[str, Any], *rest: Any, **more: Any) -> tuple[Any, list[Any]]:
-        shares = zip(*(buffer.partition(self._stage.num_workers) for buffer in inputs.values()), strict=True)
-        bundles, stopping = [], threading.Event()
-        try:
-            for share in shares:
-                if any(map(any, share)):
-                    named = dict(zip(inputs, share, strict=True))
-                    bundles.append(self._threads.submit(self._process, stopping, named, *rest, **more))
-            finished = wait(bundles, return_when=FIRST_EXCEPTION).done
-        finally:
-            stopping.set()
-            wait(bundles)
-        return _merged([bundle.result() for bundle in bundles if bundle in finished]), []
-
-    def _process(self, stopping: threading.Event, *args: Any, **kwargs: Any) -> Any:
-        _worker.stopping = stopping
-        manager = BundleManager(self._stage, cache_token_generator=self._tokens)
-        return manager.process_bundle(*args, **kwargs)[0]
+    def process_bundle(
+        self, inputs: Mapping[str, Any], outputs: Mapping[str, bytes], *timers: Any, **more: Any
+    ) -> tuple[Any, list[Any]]:
+        stage, most = self._stage, _MOST_BUNDLES if self._spread else 1
+        shares = [(name, data) for name, buffer in inputs.items() for data in _shares(buffer, most) if data]
+        if not shares:
+            return beam_fn_api_pb2.InstructionResponse(), []
+        if len(shares) == 1 or not self._spread:
+            here = BundleManager(stage, cache_token_generator=FnApiRunner.get_cache_token_generator(False))
+            return here.process_bundle(inputs, outputs, *timers, **more)  # type: ignore[no-any-return]
+        work = partial(_process_bundle, _pickled_stage(stage), [*outputs])
+        results = self._spread([partial(work, dict.fromkeys(inputs, b"") | dict([each])) for each in shares])
+        # In the order of the shares, so that nothing depends on which worker was first.
+        for _, made in results:
+            for name, data in made:
+                stage.get_buffer(outputs[name], name).append(data)
+        return _merged(response for response, _ in results), []
 
 
-def _merged(responses: Iterable[Any]) -> Any:
-    merged = beam_fn_api_pb2.InstructionResponse()
-    for response in responses:
-        merged.MergeFrom(response)
-    metrics = list(monitoring_infos.consolidate(merged.process_bundle.monitoring_infos))
-    del merged.process_bundle.monitoring_infos[:]
-    merged.process_bundle.monitoring_infos.extend(metrics)
+def _shares(buffer: Any, most: int) -> Iterable[bytes]:
+    """A buffer's encoded elements, in pieces. Any but a GroupByKey's come as earlier bundles wrote them."""
+    if isinstance(buffer, GroupingBuffer):
+        return (data for share in buffer.partition(max(min(len(buffer._table), most), 1)) for data in share)
+    return iter(buffer)
+
+
+def _pickled_stage(stage: Any) -> bytes:
+    """A stage's steps and side inputs, and an id by which a worker tells it from the last one."""
+    descriptor, side_inputs = stage.process_bundle_descriptor, {}
+    for encoded, values in stage.execution_context.state_servicer._state.items():
+        key = beam_fn_api_pb2.StateKey.FromString(encoded)
+        if getattr(key, key.WhichOneof("type")).transform_id in descriptor.transforms:
+            side_inputs[encoded] = values
+    return pickle.dumps((descriptor.SerializeToString(), side_inputs, uuid.uuid4().bytes))
+
+
+class _StageWorker(EmbeddedWorkerHandler):
+    """Beam's in-memory worker, for the bundles of one stage."""
+
+    def __init__(self, stage: bytes) -> None:
+        encoded, side_inputs, _ = pickle.loads(stage)
+        descriptor, state = beam_fn_api_pb2.ProcessBundleDescriptor.FromString(encoded), StateServicer()
+        state._state.update(side_inputs)
+        known = SimpleNamespace(_process_bundle_descriptors={descriptor.id: descriptor})
+        super().__init__(None, state, None, known)
+        self.stage = stage
+        self.request = beam_fn_api_pb2.ProcessBundleRequest(process_bundle_descriptor_id=descriptor.id)
+
+
+_last_worker: list[_StageWorker] = []
+
+
+def _worker_for(stage: bytes) -> _StageWorker:
+    """A process sets a stage up for the first of its bundles, and tears it down when the next stage comes."""
+    if _last_worker and _last_worker[0].stage != stage:
+        _last_worker.pop().stop_worker()
+    if not _last_worker:
+        _last_worker.append(_StageWorker(stage))
+    return _last_worker[0]
+
+
+def _process_bundle(
+    stage: bytes, outputs: list[str], inputs: Mapping[str, bytes]
+) -> tuple[bytes, list[tuple[str, bytes]]]:
+    """Runs in a worker process. Gives Beam's response, and the encoded elements of each output."""
+    worker, bundle = _worker_for(stage), uuid.uuid4().hex
+    for name, data in inputs.items():
+        stream = worker.data_conn.output_stream(bundle, name)
+        stream.write(data)
+        stream.close()
+    with _without_sampling():
+        request = beam_fn_api_pb2.InstructionRequest(instruction_id=bundle, process_bundle=worker.request)
+        response = worker.push(request).get()
+    # Beam's own metrics of each step would cost the launcher more to add up than all else in a bundle.
+    response.process_bundle.ClearField("monitoring_data")
+    _keep_metrics(response, filter(monitoring_infos.is_user_monitoring_info, _metrics_of(response)))
+    made = [(each.transform_id, each.data) for each in worker.data_conn.input_elements(bundle, outputs)]
+    return response.SerializeToString(), made
+
+
+def _merged(responses: Iterable[bytes]) -> Any:
+    merged = beam_fn_api_pb2.InstructionResponse.FromString(b"".join(responses))
+    _keep_metrics(merged, monitoring_infos.consolidate(_metrics_of(merged)))
     return merged
 
 
-class _Stopped(BaseException):
-    """Passes through a DoFn's own error handling, as KeyboardInterrupt does."""
+def _metrics_of(response: Any) -> Any:
+    return response.process_bundle.monitoring_infos
 
 
-class _StoppableDoFn(Stateless, AbstractDoFnWrapper):
-    """Looks for a stop before each element and after each output."""
-
-    def wrapper(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Iterator[Any] | None:
-        _stop_if_asked()
-        outputs = method(*args, **kwargs)
-        return None if outputs is None else _until_stopped(outputs)
-
-
-def _until_stopped(outputs: Iterable[Any]) -> Iterator[Any]:
-    for output in outputs:
-        yield output
-        _stop_if_asked()
-
-
-def _stop_if_asked() -> None:
-    if hasattr(_worker, "stopping") and _worker.stopping.is_set():
-        raise _Stopped("The run is stopping.")
-
-
-class _AddStops(PipelineVisitor):
-    def visit_transform(self, node: Any) -> None:
-        step = node.transform
-        # Beam reads state, timers and restrictions off a DoFn's own class, where a wrapper would hide them.
-        if isinstance(step, beam.ParDo) and not isinstance(step.dofn, _StoppableDoFn):
-            signature = step._signature
-            if not signature.is_stateful_dofn() and not signature.is_splittable_dofn():
-                step.fn = step.dofn = _StoppableDoFn(step.dofn)
+def _keep_metrics(response: Any, metrics: Iterable[Any]) -> None:
+    kept = list(metrics)
+    del _metrics_of(response)[:]
+    _metrics_of(response).extend(kept)

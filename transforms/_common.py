@@ -29,7 +29,7 @@ _listeners: list[Callable[[str, int, int], None]] = []
 
 @contextmanager
 def listening(listener: Callable[[str, int, int], None]) -> Iterator[None]:
-    """Progress for a launcher whose workers are its own threads. Runners show no metrics until the end."""
+    """Hear of the progress that is reported in this process. Runners show no metrics until the end."""
     _listeners.append(listener)
     try:
         yield
@@ -154,14 +154,14 @@ def numbered(make_tasks: Callable[..., Iterable[Any]], *args: Any) -> Iterator[t
 
 def started(group: tuple[int, Iterable[tuple[bytes, int]]], activity: str) -> Iterator[Any]:
     for task, total in group[1]:
-        _report(activity, 0, total)
+        report_progress(activity, 0, total)
         yield pickle.loads(task)
-        _report(activity, 1, total)
+        report_progress(activity, 1, total)
 
 
-def _report(activity: str, finished: int, total: int) -> None:
-    for listener in _listeners:
-        listener(activity, finished, total)
+def report_progress(activity: str, finished: int, total: int) -> None:
+    if _listeners:  # only the last, since a forked worker also has copies of the launcher's
+        _listeners[-1](activity, finished, total)
 
 
 class BlockCoder(beam.coders.Coder):

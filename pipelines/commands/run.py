@@ -10,7 +10,6 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
 from turnmill.commit.plans import Resume
 from turnmill.config import Config
-from turnmill.config.code import Function
 from turnmill.core.ledger import LEFT_OUT_AS, NO_LOSS_BY, Count
 from turnmill.core.terminal import console, excerpt, plain, say, warn
 from turnmill.dataset.catalog import Catalog
@@ -74,16 +73,11 @@ def run(
     if run_streams(config, flags, may_start=not (overwrite or rebuild) and from_step is None):
         return
     runner = choose_runner(config, flags)
-    with without_torch(not _has_own_code(config)), progress_bar(shown=runner.is_embedded):
+    with without_torch(not config.has_own_code), progress_bar(shown=runner.is_embedded):
         outcome = commit(
             config, runner=runner, overwrite=overwrite, rebuild=rebuild, resume=Resume(from_step, plan)
         )
     print_outcome(outcome, config.output, overwritten=overwrite or rebuild)
-
-
-def _has_own_code(config: Config) -> bool:
-    steps = (*config.steps, *(step for source in config.sources for step in source.steps))
-    return any(isinstance(value, Function) for settings in (*config.sources, *steps) for _, value in settings)
 
 
 def _may_use_cloud(config: Config, flags: list[str]) -> bool:
@@ -104,13 +98,19 @@ def progress_bar(shown: bool) -> Iterator[None]:
     task = bar.add_task("Starting", total=None)
 
     def advance(activity: str, finished: int, total: int) -> None:
+        if not bar.live.is_started:
+            bar.start()  # only now, since workers cannot be forked once its thread runs
         restarts = activity != bar.tasks[0].description
         bar.update(
             task, description=activity, total=total, advance=finished, completed=0 if restarts else None
         )
 
-    with bar, listening(advance):
-        yield
+    try:
+        with listening(advance):
+            yield
+    finally:
+        if bar.live.is_started:
+            bar.stop()
 
 
 def print_outcome(outcome: "RunResult", output: str, *, overwritten: bool) -> None:

@@ -20,6 +20,7 @@ from apache_beam.runners.runner import PipelineRunner
 from turnmill.config import Config
 from turnmill.core.errors import UsageError
 from turnmill.pipelines.runners.dataflow import DataflowLauncher, check_job, check_options
+from turnmill.pipelines.runners.embedded import EmbeddedLauncher
 from turnmill.pipelines.runners.options import read_options
 from turnmill.pipelines.runners.runner import Runner
 from turnmill.storage.clients import BUCKET_EXTRAS, require_extra
@@ -32,7 +33,7 @@ _THIS_MACHINE = re.compile(
 
 def choose_runner(config: Config, flags: Sequence[str], *, streaming: bool = False) -> Runner:
     """The runner that the config's `beam:` block and `flags` name. Raises UsageError if it cannot work."""
-    runner, options = read_options(config.beam, flags)
+    runner, options, workers = read_options(config.beam, flags)
     # One config may serve a streaming job and the bounded commits beside it.
     options.view_as(StandardOptions).streaming = streaming
     extras = {"tokens"} if config.episodes.tokenizer else set()
@@ -50,6 +51,8 @@ def choose_runner(config: Config, flags: Sequence[str], *, streaming: bool = Fal
     if problems := PipelineOptionsValidator(options, runner).validate():
         raise UsageError(f"A Beam option is wrong: {' '.join(problems)}")
     FileSystems.set_options(options)
+    if isinstance(runner, FnApiRunner):
+        return EmbeddedLauncher(options, workers, config.has_own_code)
     kind = DataflowLauncher if is_dataflow(runner) else Runner
     return kind(type(runner), options, extras if has_own_workers else None)
 

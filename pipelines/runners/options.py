@@ -3,12 +3,8 @@
 import argparse
 import difflib
 import json
-import math
-import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from itertools import zip_longest
-from pathlib import Path
 from typing import Any, NoReturn
 
 from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions, StandardOptions, TestOptions
@@ -18,10 +14,11 @@ from apache_beam.runners.runner import PipelineRunner, create_runner
 
 from turnmill.core.errors import UsageError
 from turnmill.core.terminal import console, plain
+from turnmill.pipelines.runners.embedded import Workers
 
 # Beam's own DirectRunner would download Prism first.
 _EMBEDDED_NAMES = ("direct", "switchingdirect", "bundlebaseddirect", "testdirect", "fnapi")
-# Zero stands for every usable core.
+# Zero stands for as many as the machine can take.
 _DEFAULTS = ("--direct_num_workers=0",)
 _CHOICES = "Leave runner out to run here, or use DataflowRunner, FlinkRunner, SparkRunner or PrismRunner."
 
@@ -52,41 +49,39 @@ class _Options(PipelineOptions):
         return {name: value for name, value in super().__getstate__().items() if name != "_views"}
 
 
-def read_options(block: Mapping[str, Any], flags: Sequence[str]) -> tuple[PipelineRunner, PipelineOptions]:
-    """The runner and its options, where a flag overrides the block."""
+def read_options(
+    block: Mapping[str, Any], flags: Sequence[str]
+) -> tuple[PipelineRunner, PipelineOptions, Workers]:
+    """The runner, its options and its workers, where a flag overrides the block."""
     parser = _beam_parser()
     known = parser._option_string_actions
     given = [*_DEFAULTS, *_as_flags(block, known), *_with_dry_run_value(flags)]
-    _, unknown = parser.parse_known_args(given)
+    parser.set_defaults(direct_running_mode=None)
+    parsed, unknown = parser.parse_known_args(given)
     options = _Options(given)
     # To Beam any text is true, "false" too.
     trial = options.view_as(TestOptions)
     trial.dry_run = str(trial.dry_run).lower() not in ("none", "false")
     runner = _named_runner(options.view_as(StandardOptions).runner or "DirectRunner")
     _check_unknown(unknown, list(known), has_own_options=isinstance(runner, PortableRunner))
-    _use_threads(options)
-    return runner, options
+    is_embedded = isinstance(runner, FnApiRunner)
+    return runner, options, _workers(options, parsed.direct_running_mode) if is_embedded else Workers()
 
 
-def _use_threads(options: PipelineOptions) -> None:
+def _workers(options: PipelineOptions, mode: str | None) -> Workers:
+    """What the options ask of the embedded runner, which Beam itself is then not to act on."""
     direct = options.view_as(DirectOptions)
-    if direct.direct_num_workers < 0:
+    count = int(direct.direct_num_workers)
+    if count < 0:
         raise UsageError("direct_num_workers is negative. Give 1 or more, or 0 for all cores.")
-    direct.direct_num_workers = direct.direct_num_workers or usable_cores()
-    # The other modes listen on every interface, and hang when a worker is killed.
-    direct.direct_running_mode = "in_memory"
-
-
-def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
-    """The cores that this process may use, within its affinity and its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        # No limit reads as "max" in version 2, and as -1 in version 1.
-        with suppress(OSError, ValueError):
-            quota, period = (int(word) for name in names for word in (cgroups / name).read_text().split())
-            if quota > 0:
-                return min(cores, math.ceil(quota / period))
-    return cores
+    if mode == "multi_threading" or (mode == "in_memory" and count > 1):
+        asked = mode if mode == "multi_threading" else f"{mode} with {count} workers"
+        raise UsageError(
+            f"direct_running_mode is {asked}, but Turnmill's workers are processes, and not threads. Leave "
+            "direct_running_mode out, or give --direct_num_workers=1 in its place to stay in one process."
+        )
+    direct.direct_num_workers, direct.direct_running_mode = 1, "in_memory"
+    return Workers(1 if mode == "in_memory" else count, always=mode == "multi_processing")
 
 
 def _with_dry_run_value(flags: Sequence[str]) -> Iterator[str]:

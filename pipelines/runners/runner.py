@@ -15,7 +15,6 @@ from typing import Any
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import (
-    DirectOptions,
     PipelineOptions,
     SetupOptions,
     TestOptions,
@@ -30,7 +29,6 @@ import turnmill
 from turnmill.core.errors import TurnmillError, unpack_error
 from turnmill.core.terminal import say
 from turnmill.pipelines.process import is_debugging
-from turnmill.transforms._beam_internals import EmbeddedRunner
 from turnmill.transforms._common import PackErrors
 
 _EXCEPTION_LINE = re.compile(r"^(?:Caused by: )?[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)
@@ -49,18 +47,25 @@ class Runner:
         self._kind, self._options, self._extras = kind, options, extras
         self.is_embedded = issubclass(kind, FnApiRunner)
         self.is_dry_run = bool(options.view_as(TestOptions).dry_run)
-        self.workers = int(options.view_as(DirectOptions).direct_num_workers)  # the embedded runner's threads
 
-    def run(self, build: Callable[[beam.Pipeline], object]) -> None:
-        """Run the pipeline that `build` fills, and wait for it. A dry run prints its graph."""
-        runner = EmbeddedRunner(self.workers) if self.is_embedded else self._kind()
-        pipeline = beam.Pipeline(runner, self._options)
+    def run(self, build: Callable[[beam.Pipeline], object], weight: int = 0) -> None:
+        """Run the pipeline that `build` fills, and wait for it. A dry run prints its graph.
+
+        `weight` is about how much work the pipeline is, in bytes of logs.
+        """
+        pipeline = beam.Pipeline(self._beam_runner(weight), self._options)
         try:
             build(pipeline)
             pipeline.visit(PackErrors())
             self._launch(pipeline)
         finally:
             shutil.rmtree(pipeline.local_tempdir, ignore_errors=True)
+
+    def close(self) -> None:
+        """End any workers that were kept for the next `run`."""
+
+    def _beam_runner(self, weight: int) -> PipelineRunner:
+        return self._kind()
 
     def _launch(self, pipeline: beam.Pipeline) -> None:
         try:

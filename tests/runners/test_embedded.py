@@ -1,85 +1,63 @@
-import itertools
 import os
-import signal
-import subprocess
-import sys
 import tempfile
 import threading
-import time
+from contextlib import closing
 
 import apache_beam as beam
 import pytest
 from apache_beam.options.pipeline_options import PipelineOptions
-from apache_beam.testing.util import assert_that, equal_to
 
 from turnmill.config import config_for_paths
-from turnmill.core.errors import ShardError, TurnmillError, pack_error
-from turnmill.pipelines.runners import choose_runner
-from turnmill.pipelines.runners.options import usable_cores
+from turnmill.core import tuning
+from turnmill.core.errors import TurnmillError
+from turnmill.pipelines.runners import choose_runner, embedded, machine
 from turnmill.transforms._exchange import runs_in_one_process
 
 
 def runner(*flags):
-    return choose_runner(config_for_paths(["logs"], "out"), ["--direct_num_workers=2", *flags])
+    return choose_runner(config_for_paths(["logs"], "out"), flags)
 
 
-@pytest.mark.parametrize("mode", ["in_memory", "multi_processing"])
-def test_work_is_spread_over_threads_of_this_process(tmp_path, mode):
-    def meet(name):
-        # Neither element can finish unless the other has started.
-        (tmp_path / name).touch()
-        for _ in range(1000):
-            if len(list(tmp_path.iterdir())) == 2:
-                return os.getpid()
-            time.sleep(0.01)
-        return None
+@pytest.mark.parametrize(
+    ("flags", "weights", "started"),
+    [
+        ([], [1 << 20], []),
+        ([], [40 << 20, 1 << 20, 30 << 20], [11]),
+        ([], [40 << 20, 1 << 30, 1 << 30], [11, 16]),
+        (["--direct_num_workers=32"], [1 << 30], [32]),
+        (["--direct_num_workers=1"], [1 << 30], []),
+        (["--direct_running_mode=in_memory"], [1 << 30], []),
+        (["--direct_running_mode=multi_processing"], [0, 0], [16]),
+    ],
+)
+def test_workers_are_started_for_large_jobs_and_kept(monkeypatch, flags, weights, started):
+    sizes = []
 
-    def build(pipeline):
-        assert runs_in_one_process(pipeline)
-        assert_that(pipeline | beam.Create(["a", "b"]) | beam.Map(meet), equal_to([os.getpid()] * 2))
+    class Counted:
+        def __init__(self, size, **_):
+            sizes.append(size)
+            self.size = size
 
-    runner(f"--direct_running_mode={mode}").run(build)
+        def close(self):
+            pass
 
-
-def test_side_inputs_tags_and_bundle_ends_survive_the_stop_checks():
-    class Split(beam.DoFn):
-        def start_bundle(self):
-            self.seen = 0
-
-        def process(self, number, offset, window=beam.DoFn.WindowParam):
-            self.seen += 1
-            yield beam.pvalue.TaggedOutput("odd", number + offset) if number % 2 else number
-
-        def finish_bundle(self):
-            yield beam.pvalue.TaggedOutput("seen", beam.window.GlobalWindows.windowed_value(self.seen))
-
-    def build(pipeline):
-        offset = beam.pvalue.AsSingleton(pipeline | "Offset" >> beam.Create([10]))
-        parts = pipeline | beam.Create(range(4)) | beam.ParDo(Split(), offset).with_outputs(main="even")
-        assert_that(parts.even, equal_to([0, 2]), "Even")
-        assert_that(parts.odd, equal_to([11, 13]), "Odd")
-        assert_that(parts.seen | beam.CombineGlobally(sum), equal_to([4]), "Seen")
-
-    runner().run(build)
+    monkeypatch.setattr(embedded, "WorkerPool", Counted)
+    monkeypatch.setattr(embedded, "affordable_workers", lambda: 16)
+    with closing(runner(*flags)) as again:
+        for weight in weights:
+            again.run(lambda pipeline: pipeline | beam.Create([0]), weight)
+    assert sizes == started
 
 
-@pytest.mark.parametrize("failing", [0, 1])
-def test_a_failure_stops_the_other_thread_before_the_run_returns(tmp_path, failing):
-    started, ended = tmp_path / "started", tmp_path / "ended"
+def test_a_small_job_runs_on_the_calling_thread_which_ctrl_c_interrupts():
+    here = os.getpid(), threading.get_ident()
 
-    def work(number):
-        while number == failing:
-            if started.exists():
-                raise RuntimeError(pack_error(ShardError("a.jsonl", "it is cut short")))
-            time.sleep(0.01)
-        started.touch()
-        time.sleep(0.3)
-        ended.touch()
-        yield from itertools.count()
+    def interrupted(_):
+        assert (os.getpid(), threading.get_ident()) == here
+        raise KeyboardInterrupt
 
-    with pytest.raises(ShardError, match=r"^a\.jsonl: it is cut short$"):
-        runner().run(lambda pipeline: pipeline | beam.Create([0, 1]) | beam.FlatMap(work))
-    assert ended.exists()
+    with pytest.raises(KeyboardInterrupt):
+        runner().run(lambda pipeline: pipeline | beam.Create([0, 1]) | beam.Map(interrupted) | beam.Map(str))
 
 
 def test_any_other_failure_is_one_plain_message():
@@ -97,44 +75,6 @@ def test_repeated_runs_leave_no_threads_or_files(tmp_path, monkeypatch):
         threads.append(threading.active_count())
     assert threads[-1] <= threads[0] + 1
     assert list(tmp_path.iterdir()) == []
-
-
-ENDLESS = """
-from turnmill.pipelines.process import set_up_logging
-
-set_up_logging()
-
-import itertools, signal, sys, apache_beam as beam
-from turnmill.config import config_for_paths
-from turnmill.pipelines.runners import choose_runner
-
-# A shell's background jobs start with SIGINT ignored.
-signal.signal(signal.SIGINT, signal.default_int_handler)
-
-def count(_):
-    print("working", flush=True)
-    for number in itertools.count():
-        yield number
-
-try:
-    choose_runner(config_for_paths(["logs"], "out"), ["--direct_num_workers=2"]).run(
-        lambda pipeline: pipeline | beam.Create([0, 1]) | beam.FlatMap(count)
-    )
-except KeyboardInterrupt:
-    sys.exit(130)
-"""
-
-
-def test_ctrl_c_ends_the_run_and_beam_stays_off_the_terminal():
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", ENDLESS], text=True, **pipes) as process:
-        try:
-            assert process.stdout.readline().startswith("working")
-            process.send_signal(signal.SIGINT)
-            assert process.communicate(timeout=60)[1] == ""
-        finally:
-            process.kill()
-    assert process.returncode == 130
 
 
 def test_a_dry_run_prints_the_steps_and_runs_none(capsys):
@@ -158,20 +98,49 @@ def test_which_runners_stay_in_one_process(name, flags, expected):
     assert runs_in_one_process(beam.Pipeline(name, PipelineOptions(flags))) is expected
 
 
+def with_cgroups(root, membership, limits):
+    files = {"proc/self/cgroup": membership} | {
+        f"sys/fs/cgroup/{name}": text for name, text in limits.items()
+    }
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text + "\n")
+    return root
+
+
 @pytest.mark.parametrize(
-    ("limits", "cores"),
+    ("membership", "limits", "cores"),
     [
-        ({}, 8),
-        ({"cpu.max": "max 100000"}, 8),
-        ({"cpu.max": "250000 100000"}, 3),
-        ({"cpu.max": "6400000 100000"}, 8),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
-        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ("0::/", {}, 8),
+        ("0::/", {"cpu.max": "max 100000"}, 8),
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/", {"cpu.max": "6400000 100000"}, 8),
+        ("0::/job/step", {"job/cpu.max": "200000 100000", "job/step/cpu.max": "max 100000"}, 2),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
+        ("3:cpu,cpuacct:/docker/a", {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
     ],
 )
-def test_cores_are_those_of_the_container(tmp_path, monkeypatch, limits, cores):
+def test_cores_are_those_of_the_container(tmp_path, monkeypatch, membership, limits, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    (tmp_path / "cpu").mkdir()
-    for name, text in limits.items():
-        (tmp_path / name).write_text(text + "\n")
-    assert usable_cores(tmp_path) == cores
+    assert machine.usable_cores(with_cgroups(tmp_path, membership, limits)) == cores
+
+
+@pytest.mark.parametrize(
+    ("membership", "name"),
+    [
+        ("0::/job/step", "job/memory.max"),
+        ("0::/", "memory.high"),
+        ("4:memory:/a", "memory/memory.limit_in_bytes"),
+    ],
+)
+def test_memory_is_that_of_the_container(tmp_path, membership, name):
+    assert machine.usable_memory(with_cgroups(tmp_path, membership, {name: "max"})) > 1000
+    assert machine.usable_memory(with_cgroups(tmp_path, membership, {name: "1000"})) < 1000
+
+
+@pytest.mark.parametrize(("room", "workers"), [(0, 1), (3.5, 3), (100, 8)])
+def test_there_are_no_more_workers_than_fit_in_memory(monkeypatch, tune, room, workers):
+    tune(WORKER_BYTES=1 << 40)
+    monkeypatch.setattr(machine, "usable_cores", lambda: 8)
+    monkeypatch.setattr(machine, "usable_memory", lambda: int(room * tuning.WORKER_BYTES))
+    assert machine.affordable_workers() == workers

@@ -4,7 +4,7 @@ from apache_beam.options.pipeline_options import DebugOptions, GoogleCloudOption
 from turnmill.config import Config
 from turnmill.core.errors import UsageError
 from turnmill.pipelines.runners import choose_runner
-from turnmill.pipelines.runners.options import read_options, usable_cores
+from turnmill.pipelines.runners.options import read_options
 from turnmill.storage import clients
 
 DATAFLOW = {
@@ -23,12 +23,12 @@ def config(beam=None, path="gs://my-bucket/logs", output="gs://my-bucket/out", *
 @pytest.mark.parametrize("flags", [[], ["--runner=DirectRunner"], ["--runner", "direct"]])
 def test_the_default_is_embedded_on_every_core(flags):
     runner = choose_runner(config(), flags)
-    assert (runner.is_embedded, runner.is_dry_run, runner.workers) == (True, False, usable_cores())
+    assert (runner.is_embedded, runner.is_dry_run, runner.workers.count) == (True, False, 0)
 
 
 def test_a_flag_overrides_the_block():
-    assert choose_runner(config({"direct_num_workers": 3}), []).workers == 3
-    assert choose_runner(config({"direct_num_workers": 3}), ["--direct_num_workers", "1"]).workers == 1
+    assert choose_runner(config({"direct_num_workers": 3}), []).workers.count == 3
+    assert choose_runner(config({"direct_num_workers": 3}), ["--direct_num_workers", "1"]).workers.count == 1
     assert choose_runner(config(DATAFLOW), ["--runner=DirectRunner"]).is_embedded
 
 
@@ -41,7 +41,7 @@ def test_the_block_takes_switches_lists_and_maps():
         "labels": {"team": "ml"},
         "subnetwork": None,
     }
-    _, options = read_options(block, [])
+    _, options, _ = read_options(block, [])
     cloud, workers = options.view_as(GoogleCloudOptions), options.view_as(WorkerOptions)
     assert (workers.use_public_ips, workers.subnetwork) == (False, None)
     assert (cloud.enable_streaming_engine, cloud.update, cloud.labels) == (True, False, ['{"team": "ml"}'])
@@ -72,6 +72,8 @@ def test_a_dry_run_is_asked_for_in_any_usual_way(block, flags, expected):
         ({}, ["--region=x", "stray"], "'stray' belongs to no option"),
         ({}, ["--direct_num_workers=two"], "direct_num_workers: invalid int"),
         ({}, ["--direct_num_workers=-1"], "Give 1 or more"),
+        ({"direct_running_mode": "multi_threading"}, [], "workers are processes"),
+        ({"direct_num_workers": 4}, ["--direct_running_mode=in_memory"], "in_memory with 4 workers"),
         ({"runner": "DaskRunner"}, [], "DaskRunner skips branches"),
         ({"runner": "apache_beam.runners.dask.dask_runner.DaskRunner"}, [], "DaskRunner skips branches"),
         ({"runner": "Flunk"}, [], "There is no runner 'Flunk'"),

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator, model_validator
 
 from turnmill.config.base import Names, Settings
+from turnmill.config.code import Function
 from turnmill.config.overlap import OverlapSettings, ProtectedSets, Similarity
 from turnmill.config.source import Source, Watch
 from turnmill.config.steps import Steps
@@ -163,6 +164,12 @@ class Config(Settings):
             *([tokenizer] if os.path.isabs(tokenizer) or is_remote(tokenizer) else []),
             *([template] if is_remote(template) else []),
         ]
+
+    @property
+    def has_own_code(self) -> bool:
+        """Whether a step or a source names a function of the user's."""
+        steps = (*self.steps, *(step for source in self.sources for step in source.steps))
+        return any(isinstance(value, Function) for each in (*self.sources, *steps) for _, value in each)
 
     def recorded(self) -> dict[str, Any]:
         """The settings for dataset.json, without `beam`, which may hold credentials, `watch` and `output`."""

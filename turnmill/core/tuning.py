@@ -13,9 +13,16 @@ GATHER_PARTITION_BYTES = 8 << 20
 FAN_OUT = 67
 # No partition is meant to be this large, so its rows may all have one id.
 LARGE_GROUP_BYTES = 96 << 20
-# Threads hand over the GIL at each call to Arrow or NumPy, so fewer and larger blocks are quicker. At this
-# size a second thread adds about 110 MB.
+# Fewer and larger blocks are quicker, and pack better. A smaller input has smaller parts, down to the second
+# size, so that it still has about this many and many cores have work. The cores themselves play no part.
 PART_BYTES = 16 << 20
+LEAST_PART_BYTES = 4 << 20
+PARTS = 32
+# A job of this much input gains from forked workers, and one of the second size from new interpreters.
+POOLED_BYTES = 6 << 20
+SPAWNED_BYTES = 24 << 20
+# What a worker needs for a part of the full size, beyond its modules and its tokenizer.
+WORKER_BYTES = 400 << 20
 # A shard's checksum is the sum of its pages' digests, so this size is part of the format.
 SHARD_PAGE_BYTES = 256 << 10
 SCANNED_BYTES = 32 << 20

@@ -61,6 +61,14 @@ def cut_into_parts(
     return Workload(tuple(shards), tuple(_packed(pieces, settings_hash)), unfinished)
 
 
+def part_bytes(weight: int) -> int:
+    """The size of the parts of so much input. It goes in steps, so a rerun mostly finds the same parts."""
+    size = tuning.LEAST_PART_BYTES
+    while 2 * size * tuning.PARTS <= weight:
+        size *= 2
+    return min(size, tuning.PART_BYTES)
+
+
 def read_part(
     part: Part, source: Source, wanted: Sequence[str], files: Files
 ) -> Iterator[Conversations | Rows]:
@@ -98,15 +106,11 @@ def _spans(new: NewContent) -> Iterator[Span]:
 
 
 def _packed(pieces: Sequence[tuple[ShardRecord, Span]], settings_hash: str) -> Iterator[Part]:
-    """Consecutive spans of one source, in parts of about tuning.PART_BYTES."""
+    """Consecutive spans of one source, in parts of about one size."""
     groups: list[list[tuple[ShardRecord, Span]]] = []
-    weight = 0
+    weight, size = 0, part_bytes(sum(_weight(span) for _, span in pieces))
     for record, span in pieces:
-        if (
-            not groups
-            or groups[-1][0][0].source != record.source
-            or weight + _weight(span) / 2 > tuning.PART_BYTES
-        ):
+        if not groups or groups[-1][0][0].source != record.source or weight + _weight(span) / 2 > size:
             groups.append([])
             weight = 0
         groups[-1].append((record, span))

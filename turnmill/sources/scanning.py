@@ -50,6 +50,14 @@ class ChangedShard(msgspec.Struct, frozen=True):
     # From a watch that has followed this very file since it committed it. Then only the ends are compared.
     followed: ShardRecord | None = None
 
+    @property
+    def weight(self) -> int:
+        """About how much work it is to read, in bytes of plain text."""
+        size = self.shard.size - (self.followed.size if self.followed else 0)
+        path = self.shard.path
+        is_packed = path != uncompressed_name(path) or path.lower().endswith(".parquet")
+        return max(size, 0) * (TYPICAL_COMPRESSION if is_packed else 1) + _COST_OF_OPENING
+
 
 class Chunk(NamedTuple):
     number: int  # of the changed shard, in reading order
@@ -102,7 +110,7 @@ def scan_chunks(chunks: Iterable[Chunk], sources: Mapping[str, Source], files: F
 
 def cut_bytes() -> int:
     """About how far apart a shard's cuts are."""
-    return tuning.PART_BYTES // 3
+    return min(tuning.LEAST_PART_BYTES, tuning.PART_BYTES) // 3
 
 
 def _scan(chunk: Chunk, source: Source, files: Files) -> ChunkScan | None:

@@ -1,0 +1,78 @@
+"""The default runner: Beam's FnApiRunner in this process, and a pool of processes for a large job."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import apache_beam as beam
+from apache_beam.io.filesystems import FileSystems
+from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from apache_beam.runners.runner import PipelineRunner
+
+from turnmill.core import tuning
+from turnmill.pipelines.pool import WorkerPool, is_safe_to_fork
+from turnmill.pipelines.runners.machine import affordable_workers
+from turnmill.pipelines.runners.runner import Runner
+from turnmill.transforms._beam_internals import EmbeddedRunner
+from turnmill.transforms._common import listening, report_progress
+
+
+class Workers(NamedTuple):
+    count: int = 0  # the most that may be started, or 0 for as many as the machine can take
+    always: bool = False  # even for a job that is too small to gain from them
+
+
+class EmbeddedLauncher(Runner):
+    """Starts its pool for the first job that is large enough, and keeps it for later ones until `close`."""
+
+    def __init__(self, options: PipelineOptions, workers: Workers, has_own_code: bool) -> None:
+        super().__init__(FnApiRunner, options, extras=None)
+        self.workers, self._has_own_code = workers, has_own_code
+        self._pool: WorkerPool | None = None
+
+    def run(self, build: Callable[[beam.Pipeline], object], weight: int = 0) -> None:
+        try:
+            super().run(build, weight)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        pool, self._pool = self._pool, None
+        if pool:
+            pool.close()
+
+    def _beam_runner(self, weight: int) -> PipelineRunner:
+        # A user's file may open a connection or a device as it is imported, which copies must not share.
+        fork = is_safe_to_fork() and not self._has_own_code
+        worthwhile = tuning.POOLED_BYTES if fork or self._pool else tuning.SPAWNED_BYTES
+        if self.is_dry_run or not (weight >= worthwhile or self.workers.always):
+            return EmbeddedRunner()
+        size = self.workers.count or affordable_workers()
+        if not self.workers.always:
+            size = min(size, weight // tuning.LEAST_PART_BYTES + 1)
+        if size > (self._pool.size if self._pool else 0 if self.workers.always else 1):
+            self.close()
+            self._pool = WorkerPool(size, fork=fork, prepare=partial(_prepare_worker, self._options))
+        return EmbeddedRunner(partial(_spread, self._pool) if self._pool else None)
+
+
+def _prepare_worker(options: PipelineOptions) -> None:
+    FileSystems.set_options(options)  # they hold the credentials for buckets
+
+
+def _spread(pool: WorkerPool, bundles: Sequence[Callable[[], Any]]) -> list[Any]:
+    results = {}
+    for index, (result, progress) in pool.as_completed([partial(_reporting, each) for each in bundles]):
+        results[index] = result
+        for report in progress:
+            report_progress(*report)
+    return [results[index] for index in range(len(bundles))]
+
+
+def _reporting(bundle: Callable[[], Any]) -> tuple[Any, list[tuple[Any, ...]]]:
+    """A bundle's result, and the progress that it reported in its worker."""
+    progress: list[tuple[Any, ...]] = []
+    with listening(lambda *report: progress.append(report)):
+        return bundle(), progress
