@@ -47,7 +47,7 @@ class WorkerPool:
         start = (_start_forked, ()) if fork else (_start_spawned, (pickle.dumps(prepare), unused, hidden))
         with _starting_workers():
             context = multiprocessing.get_context("fork" if fork else "spawn")
-            self._executor = ProcessPoolExecutor(size, context, *start)  # type: ignore[call-overload]
+            self._executor = ProcessPoolExecutor(size, context, *start)
         # The executor starts its processes on demand. Now, they get ready while the pipeline is built.
         self._submit([os.getpid] * size)
 
@@ -73,7 +73,7 @@ class WorkerPool:
         for process in self._processes():
             process.kill()
         # The executor would wait for ever for the rest of a result that a worker had begun to send.
-        self._executor._result_queue._writer.close()
+        self._executor._result_queue._writer.close()  # type: ignore[attr-defined]
         self._executor.shutdown()
 
     def _submit(self, tasks: Sequence[Callable[[], _Result]]) -> list[Future[_Result]]:

@@ -150,7 +150,7 @@ def _shares(buffer: Any, most: int) -> Iterable[bytes]:
     """A buffer's encoded elements, in pieces. Any but a GroupByKey's come as earlier bundles wrote them."""
     if isinstance(buffer, GroupingBuffer):
         return (data for share in buffer.partition(max(min(len(buffer._table), most), 1)) for data in share)
-    return iter(buffer)
+    return list(buffer)
 
 
 def _pickled_stage(stage: Any) -> bytes:

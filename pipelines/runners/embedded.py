@@ -19,7 +19,7 @@ from turnmill.transforms._common import listening, report_progress
 
 
 class Workers(NamedTuple):
-    count: int = 0  # the most that may be started, or 0 for as many as the machine can take
+    most: int = 0  # or 0 for as many as the machine can take
     always: bool = False  # even for a job that is too small to gain from them
 
 
@@ -49,7 +49,7 @@ class EmbeddedLauncher(Runner):
         worthwhile = tuning.POOLED_BYTES if fork or self._pool else tuning.SPAWNED_BYTES
         if self.is_dry_run or not (weight >= worthwhile or self.workers.always):
             return EmbeddedRunner()
-        size = self.workers.count or affordable_workers()
+        size = self.workers.most or affordable_workers()
         if not self.workers.always:
             size = min(size, weight // tuning.LEAST_PART_BYTES + 1)
         if size > (self._pool.size if self._pool else 0 if self.workers.always else 1):

@@ -23,12 +23,12 @@ def config(beam=None, path="gs://my-bucket/logs", output="gs://my-bucket/out", *
 @pytest.mark.parametrize("flags", [[], ["--runner=DirectRunner"], ["--runner", "direct"]])
 def test_the_default_is_embedded_on_every_core(flags):
     runner = choose_runner(config(), flags)
-    assert (runner.is_embedded, runner.is_dry_run, runner.workers.count) == (True, False, 0)
+    assert (runner.is_embedded, runner.is_dry_run, runner.workers.most) == (True, False, 0)
 
 
 def test_a_flag_overrides_the_block():
-    assert choose_runner(config({"direct_num_workers": 3}), []).workers.count == 3
-    assert choose_runner(config({"direct_num_workers": 3}), ["--direct_num_workers", "1"]).workers.count == 1
+    assert choose_runner(config({"direct_num_workers": 3}), []).workers.most == 3
+    assert choose_runner(config({"direct_num_workers": 3}), ["--direct_num_workers", "1"]).workers.most == 1
     assert choose_runner(config(DATAFLOW), ["--runner=DirectRunner"]).is_embedded
 
 
