@@ -41,17 +41,6 @@ NOT_READ_YET = {
     "span_flag_a.jsonl",
     "system_in_own_key_a.jsonl",
     "text_attachments_a.json",
-    # For a preset
-    "bare_attributes_a.jsonl",
-    "chatwoot_pages.jsonl",
-    "intercom_redacted.jsonl",
-    "intercom_subject.jsonl",
-    "langfuse_cut_off.jsonl",
-    "langfuse_stream_json_silent.jsonl",
-    "openinference_cut_off.jsonl",
-    "otel_log_events.jsonl",
-    "span_wrapper_a.json",
-    "taken_for_no_chat_a.jsonl",
 }
 CASES = [
     pytest.param(case, id=name, marks=[pytest.mark.xfail] * (name in NOT_READ_YET))

@@ -5,7 +5,7 @@ import zipfile
 import pyarrow as pa
 import pytest
 
-from tests.reading.support import source_of
+from tests.reading.support import read, source_of
 from turnmill.reading.formats.columnar import Arrow, is_arrow
 from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.formats.spreadsheet import Spreadsheet, is_spreadsheet
@@ -28,7 +28,7 @@ def records_of(found, stored):
 
 def cell(value, place):
     if isinstance(value, str):
-        return f'<c r="{place}" t="inlineStr"><is><t>{value}</t></is></c>'
+        return f'<c r="{place}" t="inlineStr"><is><t xml:space="preserve">{value}</t></is></c>'
     return "" if value is None else f'<c r="{place}"><v>{value}</v></c>'
 
 
@@ -109,3 +109,23 @@ def test_arrow_file_or_stream(tmp_path, writer):
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(FileError, match="damaged or truncated Arrow"):
         records_of(Arrow(stored_at(path)), stored)
+
+
+@pytest.mark.parametrize("is_workbook", [True, False])
+def test_only_a_tool_result_keeps_its_white_space(tmp_path, is_workbook):
+    rows = [
+        ["id", "role", "content"],
+        ["1", "user", " Show it. "],
+        ["1", "tool", "  return 1 "],
+        ["1 ", "tool", " 2"],
+    ]
+    if is_workbook:
+        workbook(tmp_path, {"Chats": rows})
+    else:
+        (tmp_path / "a.csv").write_text("".join(",".join(row) + "\n" for row in rows))
+    assert [turn["text"] for turn in read(tmp_path).turns[0]] == ["Show it.", "  return 1 ", "2"]
+
+
+def test_a_space_after_each_comma_is_no_part_of_a_result(tmp_path):
+    (tmp_path / "a.csv").write_text("role, content\nuser, Show it.\ntool, 2\n")
+    assert [turn["text"] for turn in read(tmp_path, fields={"id": []}).turns[0]] == ["Show it.", "2"]

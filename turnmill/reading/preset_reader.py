@@ -104,7 +104,7 @@ def layout_of_preset(name: str, blank: Layout) -> Layout:
 def read_by_preset(record: Any, layout: Layout) -> list[Conversation | LeftOut]:
     preset = PRESETS[layout.preset or ""]
     if isinstance(record, _Results):
-        return [_converted(each, None, layout) for each in record]
+        return _all_converted(record, None, layout)
     if not (
         isinstance(preset, RecordPreset)
         and isinstance(record, dict)
@@ -113,14 +113,11 @@ def read_by_preset(record: Any, layout: Layout) -> list[Conversation | LeftOut]:
         raise MismatchError(Reason.OTHER_FIELDS, f"it is not from {preset.title}")
     if (reason := _flagged(record, layout)) == LeftOut.SKIPPED:
         return [LeftOut.SKIPPED]
-    found: list[Conversation | LeftOut] = []
-    request = None
-    for each in preset.read(Object(record)):
-        if not isinstance(each, Request):
-            found.append(_converted(each, record, layout, request))
-            continue
+    results = [*preset.read(Object(record))]
+    if any(isinstance(each, Request) for each in results):
         refuse_attachment(record, layout.record_extras(record))
-        request, reason = each, _flagged(record, layout.as_pair)
+        reason = _flagged(record, layout.as_pair)
+    found = _all_converted(results, record, layout)
     if reason and (reason == LeftOut.BAD or reason not in found):
         for turn in (turn for each in found if isinstance(each, Conversation) for turn in each.turns[-1:]):
             turn.masked, turn.left_out = True, reason
@@ -149,6 +146,16 @@ def _listed(found: Found | RecordError) -> _Results | RecordError:
         return found if isinstance(found, RecordError) else _Results(found)
     except RecordError as error:
         return error
+
+
+def _all_converted(results: list[Any], record: Any, layout: Layout) -> list[Conversation | LeftOut]:
+    found, request = [], None
+    for each in results:
+        if isinstance(each, Request):
+            request = each
+        else:
+            found.append(_converted(each, record, layout, request))
+    return found
 
 
 def _converted(

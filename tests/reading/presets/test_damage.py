@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.reading.support import source_of, write
+from tests.reading.support import lines, read, source_of, write
 from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.presets import preset_of_file, preset_of_records
 from turnmill.reading.presets.preset import Object
@@ -57,3 +57,18 @@ def test_damaged_message_is_read_or_rejected(tmp_path, name):
     stored = ShardFile(find_shards(source_of(path), Files())[0], Files(), "utf-8")
     outcomes = {isinstance(found, RecordError) for _, found in preset_of_file(stored).read(stored)}
     assert outcomes == {False, True}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("call_spelling_a.json", "call_with_result_a.json", "event_log_a.jsonl", "queued_prompt_a.jsonl"),
+        *("otel_log_events.jsonl", "span_wrapper_a.json", "responses_shell_and_patch.jsonl"),
+    ],
+)
+def test_damaged_trace_is_read_or_rejected(tmp_path, name):
+    text = (EXPORTS.parent / "traces" / name).read_text()
+    records = [json.loads(each) for each in ([text] if name.endswith(".json") else text.splitlines())]
+    broken = (each for record in records for each in damaged(record))
+    found = read(write(tmp_path, "a.jsonl", lines(*records, *broken)))
+    assert found.conversations or found.rejects

@@ -147,3 +147,76 @@ def test_chatwoot_rows_join_those_that_were_read_without_the_preset(tmp_path):
 )
 def test_html_text(html, text):
     assert html_text(html) == text
+
+
+@pytest.mark.parametrize(
+    ("subject", "asked"),
+    [
+        ("Is the kiln free?", "Is the kiln free?\n\nOn Friday, I mean."),
+        ("On Friday, I...", "On Friday, I mean."),
+        ("Kiln", "On Friday, I mean."),
+    ],
+)
+@pytest.mark.parametrize("desk", ["zendesk", "intercom", "chatwoot", "chatwoot_messages"])
+def test_a_subject_that_says_something_opens_the_question(said, desk, subject, asked):
+    body, email = "On Friday, I mean.", {"content_attributes": {"email": {"subject": subject}}}
+    messages = [chatwoot(1, body) | email, chatwoot(2, "Yes.")]
+    record = {
+        "zendesk": {"subject": subject, "comments": [comment(1, 5, body), comment(2, 9, "Yes.")]},
+        "intercom": intercom({"body": body, "subject": f"<p>{subject}</p>"}, ("admin", "Yes.", {})),
+        "chatwoot": {"messages": messages},
+        "chatwoot_messages": {"payload": messages},
+    }[desk]
+    assert said(desk, record).chats == [[f"user: {asked}", EXCHANGE[1]]]
+
+
+def chatwoot(number, text):
+    """The customer writes the odd ones."""
+    kind = {"message_type": 1 - number % 2, "private": False}
+    return {"id": number, "conversation_id": 7, "created_at": 1700000000, "content": text, **kind}
+
+
+def intercom(opening, *parts, **about):
+    listed = [{"author": {"type": who}, "body": body, **more} for who, body, more in parts]
+    source = opening | {"author": {"type": "user"}}
+    return {"source": source, "conversation_parts": {"conversation_parts": listed, **about}}
+
+
+@pytest.mark.parametrize("desk", ["zendesk", "intercom", "chatwoot", "chatwoot_messages"])
+def test_no_reply_is_kept_whose_question_was_deleted(said, desk):
+    texts = ["Free on Friday?", "Yes.", "▇▇▇ ▇▇", "Cancelled."]
+    messages = [chatwoot(at, text) for at, text in enumerate(texts, 1)]
+    messages[2]["content_attributes"] = {"deleted": True}
+    parts = [("admin", "Yes.", {}), ("user", "Gone", {"redacted": True}), ("admin", "Cancelled.", {})]
+    record = {
+        "zendesk": {"comments": [comment(at, at % 2, text) for at, text in enumerate(texts)]},
+        "intercom": intercom({"body": texts[0]}, *parts),
+        "chatwoot": {"messages": messages},
+        "chatwoot_messages": {"payload": messages},
+    }[desk]
+    assert said(desk, record)[:2] == ([EXCHANGE], {"deleted message": 1, "follows a deleted message": 1})
+
+
+def test_zendesk_reply_with_a_redaction_is_only_context(said):
+    found = said("zendesk", {"comments": [comment(1, 5, "Free on Friday?"), comment(2, 9, "Call ▇▇▇.")]})
+    assert found.chats == [[EXCHANGE[0], "assistant: (no loss) Call ▇▇▇."]]
+
+
+def test_chatwoot_pages_join_across_files(said):
+    pages = {
+        "a.json": {"payload": [chatwoot(2, "Yes.")]},
+        "b.json": {"payload": [chatwoot(1, "Free on Friday?")]},
+    }
+    assert said("chatwoot_messages", files=pages).chats == [EXCHANGE]
+
+
+def test_a_page_without_the_start_of_its_conversation_is_left_out(said):
+    comments = [comment(1, 5, "Free on Friday?"), comment(2, 9, "Yes.")]
+    pages = [
+        {"comments": comments, "next_page": "?page=2"},
+        {"comments": comments, "previous_page": "?page=1"},
+        {"comments": comments[::-1], "next_page": "?page=2"},
+    ]
+    assert said("zendesk", *pages)[:2] == ([EXCHANGE], {"text missing from the log": 2})
+    long = intercom({"body": "Hello"}, *[("admin", "Yes.", {})] * 500, total_count=640)
+    assert said("intercom", long)[:2] == ([], {"text missing from the log": 1})

@@ -335,3 +335,19 @@ def test_requests_of_a_chat_are_one_family_even_if_the_system_prompt_changes(sai
 )
 def test_training_sets_are_no_logs(record):
     assert preset_of_records([record]) is None
+
+
+def test_responses_tools_that_the_caller_runs_are_calls(said):
+    steps = [
+        {"type": "web_search_call", "id": "w", "status": "completed"},
+        {"type": "shell_call", "call_id": "a", "action": {"commands": ["cal"]}},
+        {"type": "apply_patch_call", "call_id": "b", "operation": {"path": "a"}},
+        {"type": "shell_call_output", "call_id": "a", "output": [{"stdout": "May"}]},
+        {"type": "apply_patch_call_output", "call_id": "b", "status": "failed"},
+    ]
+    found = said(
+        "request_log", {"request": {"input": [*ASKED, *steps]}, "response": completion()}, history="targets"
+    )
+    called = 'assistant: <shell {"commands": ["cal"]}> <apply_patch {"path": "a"}>'
+    assert found.chats == [[EXCHANGE[0], called, 'tool: [{"stdout":"May"}]', "tool: failed", EXCHANGE[1]]]
+    assert found.left_out == {"step of a hosted tool": 1}

@@ -5,6 +5,8 @@ import json
 import pytest
 
 from tests.reading.presets.calls import ASKED, CALL, EXCHANGE, FRIDAY, as_cells, completion
+from tests.reading.support import read
+from turnmill.reading.problems import Reason
 
 REPLY = {"role": "assistant", "content": "Yes."}
 WITH_TOOL = [EXCHANGE[0], f"assistant: {FRIDAY}", "tool: noon", EXCHANGE[1]]
@@ -192,3 +194,133 @@ def test_otlp_event_with_structured_messages_keeps_its_numbers(said):
 )
 def test_earlier_conventions_of_opentelemetry(said, record):
     assert said("opentelemetry", record).chats == [EXCHANGE]
+
+
+def generation(output, asked=ASKED, **more):
+    return {"type": "GENERATION", "input": asked, "output": output, **more}
+
+
+def test_langfuse_with_langchain_and_anthropic_tools(said, tmp_path):
+    tool = {"name": "slots", "input_schema": {"type": "object"}}
+    called = {"role": "assistant", "content": "", "additional_kwargs": {"tool_calls": [CALL]}}
+    history = [*ASKED, called, {"role": "tool", "content": "noon", "tool_call_id": "c1"}]
+    (chat,) = said("langfuse", generation(REPLY, [*history, {"role": "tool", "content": tool}])).chats
+    assert [each.replace("(no loss) ", "") for each in chat] == WITH_TOOL
+    assert json.loads(read(tmp_path).conversations[0]["tools"])[0]["function"]["name"] == "slots"
+
+
+@pytest.mark.parametrize("output", ['{"answer":"No","sure":true}', {"answer": "No", "sure": True}])
+def test_langfuse_reply_that_is_json_is_whole_or_rejected(said, output):
+    found = said("langfuse", generation(output, metadata={"finish_reason": "stop"}), generation(output))
+    assert found[::2] == ([[EXCHANGE[0], 'assistant: {"answer":"No","sure":true}']], [Reason.WRONG_TYPE])
+
+
+def test_langchain_call_that_could_not_be_parsed_gets_no_loss(said):
+    broken = {
+        "role": "assistant",
+        "content": "",
+        "invalid_tool_calls": [{"name": "slots", "args": '{"da', "id": "c"}],
+    }
+    assert said("langfuse", generation(broken)).chats == [
+        [EXCHANGE[0], 'assistant: (no loss) <slots "{\\"da">']
+    ]
+
+
+FLAT = {
+    "llm.input_messages.0.message.role": "user",
+    "llm.input_messages.0.message.content": "Free on Friday?",
+    "llm.output_messages.0.message.role": "assistant",
+    "llm.output_messages.0.message.content": "Yes.",
+}
+LLM_RUN = {"run_type": "llm", "inputs": {"messages": ASKED}, "outputs": REPLY}
+
+
+@pytest.mark.parametrize(
+    ("preset", "record"),
+    [
+        ("langsmith", LLM_RUN | {"extra": {"invocation_params": {"max_tokens": 2}}, "completion_tokens": 2}),
+        ("langsmith", LLM_RUN | {"outputs": REPLY | {"response_metadata": {"status": "incomplete"}}}),
+        ("opentelemetry", {"attributes": FLAT | {"llm.finish_reason": "length"}}),
+        ("opentelemetry", {"attributes": FLAT | {"gen_ai.response.finish_reasons": "length"}}),
+        ("opentelemetry", {"attributes": FLAT | {"output.value": json.dumps(completion(finish="length"))}}),
+        (
+            "opentelemetry",
+            {"attributes": FLAT | {"gen_ai.request.max_tokens": 2, "gen_ai.usage.output_tokens": 2}},
+        ),
+    ],
+)
+def test_each_sign_of_a_cut_off_reply(said, preset, record):
+    assert said(preset, record)[:2] == ([], {"reply cut off": 1})
+
+
+def pairs(attributes):
+    return [{"key": key, "value": {"stringValue": value}} for key, value in attributes.items()]
+
+
+TAGS = [{"key": key, "type": "string", "value": value} for key, value in FLAT.items()]
+TEMPO = {
+    "batches": [
+        {"instrumentationLibrarySpans": [{"spans": [{"attributes": []}, {"attributes": pairs(FLAT)}]}]}
+    ]
+}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"data": [{"traceID": "t", "spans": [{"tags": []}, {"tags": TAGS}]}]},
+        TEMPO,
+        {"trace": {"resourceSpans": [{"scopeSpans": [{"spans": [{"attributes": pairs(FLAT)}]}]}]}},
+        {"SpanId": "a", "SpanAttributes": FLAT},
+        {f"attributes.{key}": value for key, value in FLAT.items()}
+        | {"attributes.llm.input_messages.1.message.role": ""},
+        {
+            "attributes": {
+                "llm": {"input_messages": [{"message": ASKED[0]}], "output_messages": [{"message": REPLY}]}
+            }
+        },
+    ],
+)
+def test_spans_in_each_wrapper(said, record):
+    assert said("opentelemetry", record).chats == [EXCHANGE]
+
+
+def test_phoenix_table_with_a_call(said):
+    call = {"tool_call.function.name": "slots", "tool_call.function.arguments": {"day": "Friday"}}
+    asked = [
+        {
+            "message.role": "user",
+            "message.contents": [{"message_content": {"type": "text", "text": "Free on Friday?"}}],
+        }
+    ]
+    row = {
+        "attributes.llm.input_messages": asked,
+        "attributes.llm.output_messages": [{"message.role": "assistant", "message.tool_calls": [call]}],
+    }
+    assert said("opentelemetry", as_cells(row)).chats == [WITH_TOOL[:2]]
+
+
+@pytest.mark.parametrize("is_otlp", [True, False])
+def test_log_records_of_two_calls_across_lines(said, is_otlp):
+    def event(span, name, **body):
+        if not is_otlp:
+            return {"span_id": span, "attributes": {"event.name": f"gen_ai.{name}"}, "body": body}
+        record = {"spanId": span, "eventName": f"gen_ai.{name}", "body": {"stringValue": json.dumps(body)}}
+        return {"resourceLogs": [{"scopeLogs": [{"logRecords": [record]}]}]}
+
+    found = said(
+        "opentelemetry_logs",
+        event("a", "system.message", content="Be brief."),
+        event("b", "user.message", content="And Monday?"),
+        event("a", "user.message", content="Free on Friday?"),
+        event("a", "choice", index=0, finish_reason="stop", message=REPLY),
+        event("a", "choice", index=1, finish_reason="stop", message=REPLY),
+        event("b", "choice", index=0, finish_reason="length", message=REPLY),
+        event("c", "user.message"),
+        event("c", "choice", index=0, finish_reason="stop", message={"role": "assistant"}),
+        event("d", "user.message", content="Hello?"),
+    )
+    assert found.chats == [["system: Be brief.", *EXCHANGE]]
+    assert found.left_out == dict.fromkeys(
+        ["discarded branch", "reply cut off", "text missing from the log", "failed call"], 1
+    )

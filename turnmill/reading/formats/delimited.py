@@ -14,12 +14,13 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from turnmill.core.arrays import Ints, string_offsets, values, whole
+from turnmill.core.blocks import Role
 from turnmill.core.ledger import Reject
 from turnmill.core.limits import BATCH_BYTES, HEAD_BYTES, MAX_COLUMNS, MAX_RECORD_BYTES, MAX_VALUES
 from turnmill.core.strings import trim
 from turnmill.reading.formats.batches import ArrowBatch, Batch, Format, reject_of
 from turnmill.reading.formats.shard_file import ShardFile, is_utf8, refuse_other_encoding
-from turnmill.reading.names import KNOWN, plain_name
+from turnmill.reading.names import KNOWN, ROLES, plain_name
 from turnmill.reading.problems import AmbiguityError, FileError, Reason, RecordError, too_large
 from turnmill.reading.shards import Shard, Span
 from turnmill.reading.values import is_prose, trimmed
@@ -140,6 +141,7 @@ def _distinct(header: Sequence[str]) -> tuple[str, ...]:
 _NEWLINE, _QUOTE = b'\n"'
 # What closes a table that was copied from a chat or a README.
 _FENCE = ["```"]
+_TOOL = "^({})$".format("|".join("_?".join(name) for name, role in ROLES.items() if role == Role.TOOL))
 
 
 class _Parsed(NamedTuple):
@@ -157,6 +159,8 @@ class Delimited(Format):
         self._file, self.dialect = file, dialect
         self.name = "TSV" if dialect.delimiter == "\t" else "CSV"
         self.splitting = file.growth
+        above = file.head.split(b"\n", dialect.skipped_lines)[: dialect.skipped_lines]
+        self._is_padded = any(f"{dialect.delimiter} ".encode() in header for header in above[-1:])
 
     def batches(self, span: Span) -> Iterator[Batch]:
         return self._batches(self._file.lines(span.start, span.stop), span.first_line)
@@ -204,7 +208,7 @@ class Delimited(Format):
 
     def _batch(self, parsed: _Parsed, first_line: int) -> Batch:
         """Empty rows are no records. Nor is the header again, as in files that were joined."""
-        columns = [trim(column) for column in parsed.columns]
+        columns = [*map(trim, parsed.columns)] if self._is_padded else trimmed_cells(parsed.columns)
         kept = np.logical_or.reduce([np.diff(string_offsets(column)) > 0 for column in columns])
         if len(self.dialect.header) > 1:
             named = zip(columns, self.dialect.header, strict=True)
@@ -301,6 +305,23 @@ class Delimited(Format):
         if any(map(trimmed, row[width:])) or (len(row) < width and (not header or any(header[len(row) :]))):
             raise RecordError(Reason.BAD_ROW, f"it has {len(row)} cells, and the table {width} columns")
         return row + [""] * (width - len(row))
+
+
+def trimmed_cells(columns: list[pa.Array]) -> list[pa.Array]:
+    """The columns without white space around their cells, except a tool's result, which may be indented.
+
+    That is the only padded cell in a row whose speaker is a tool. If others are too, the file is padded.
+    """
+    cells = [trim(column) for column in columns]
+    padded = [
+        np.diff(string_offsets(a)) != np.diff(string_offsets(b)) for a, b in zip(columns, cells, strict=True)
+    ]
+    if not len(rows := np.flatnonzero(np.sum(padded, axis=0) == 1)):
+        return cells
+    is_result = np.zeros(len(padded[0]), np.bool_)
+    for column in columns:
+        is_result[rows] |= values(pc.match_substring_regex(column.take(rows), _TOOL, ignore_case=True))
+    return [pc.if_else(is_result, *each) for each in zip(columns, cells, strict=True)]
 
 
 def _quotes_whole_cells(array: np.ndarray, quotes: Ints, delimiter: str) -> bool:

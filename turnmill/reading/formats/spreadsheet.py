@@ -16,7 +16,7 @@ from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, Shee
 from turnmill.config import Source
 from turnmill.core.limits import MAX_SHEET_CELLS, MAX_WORKBOOK_BYTES, MB
 from turnmill.reading.formats.batches import ArrowBatch, Batch, Format
-from turnmill.reading.formats.delimited import Dialect, dialect_of
+from turnmill.reading.formats.delimited import Dialect, dialect_of, trimmed_cells
 from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.problems import AmbiguityError, FileError
 from turnmill.reading.shards import Span
@@ -59,12 +59,16 @@ class Spreadsheet(Format):
         before = 0
         for _, dialect, rows in self._tables:
             numbered = islice(enumerate(rows, before + 1), dialect.skipped_lines, None)
-            filled = ((at, row) for at, row in numbered if any(row) and tuple(row) != dialect.header)
+            filled = ((at, row) for at, row in numbered if _is_record(row, dialect))
             while part := dict(islice(filled, _BATCH_ROWS)):
                 columns = [pa.array(cells, pa.string()) for cells in zip(*part.values(), strict=True)]
-                records = pa.StructArray.from_arrays(columns, dialect.columns)
+                records = pa.StructArray.from_arrays(trimmed_cells(columns), dialect.columns)
                 yield ArrowBatch(shards=[span.shard], numbers=np.fromiter(part, np.int64), records=records)
             before += len(rows)
+
+
+def _is_record(row: list[str], dialect: Dialect) -> bool:
+    return any(cells := tuple(map(trimmed, row))) and cells != dialect.header
 
 
 def _sheets(file: ShardFile, wanted: str | None) -> list[CalamineSheet]:
@@ -115,4 +119,4 @@ def _text(cell: Any) -> str:
     """Excel stores 12 as 12.0, and shows 15 digits of any number."""
     if isinstance(cell, bool):
         return str(cell).upper()
-    return f"{cell:.15g}" if isinstance(cell, float) else trimmed(as_text(cell) or "")
+    return f"{cell:.15g}" if isinstance(cell, float) else as_text(cell) or ""

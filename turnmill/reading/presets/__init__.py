@@ -12,9 +12,10 @@ from turnmill.reading.presets.gateways import BEDROCK, LITELLM, REQUEST_LOG
 from turnmill.reading.presets.group_chats import DISCORD, MESSENGER, SLACK
 from turnmill.reading.presets.help_desks import CHATWOOT, CHATWOOT_MESSAGES, INTERCOM, ZENDESK
 from turnmill.reading.presets.meetings import OTTER, SUBTITLES
+from turnmill.reading.presets.opentelemetry import OPENTELEMETRY, OPENTELEMETRY_LOGS
 from turnmill.reading.presets.parlai import PARLAI
 from turnmill.reading.presets.preset import FilePreset, Found, Object, RecordPreset, Request
-from turnmill.reading.presets.tracers import LANGFUSE, LANGSMITH, OPENTELEMETRY
+from turnmill.reading.presets.tracers import LANGFUSE, LANGSMITH
 from turnmill.reading.presets.whatsapp import WHATSAPP
 
 __all__ = [
@@ -34,8 +35,8 @@ __all__ = [
 _ALL: tuple[RecordPreset | FilePreset, ...] = (
     *(CHATGPT, CLAUDE, CLAUDE_CODE, CODEX, PI, GEMINI_CLI, ATIF, SWE_AGENT),
     *(SLACK, DISCORD, MESSENGER, WHATSAPP, SUBTITLES, OTTER, PARLAI),
-    *(ZENDESK, INTERCOM, CHATWOOT, CHATWOOT_MESSAGES),
-    *(LITELLM, LANGFUSE, LANGSMITH, OPENTELEMETRY, BEDROCK, REQUEST_LOG),
+    *(ZENDESK, INTERCOM, CHATWOOT_MESSAGES, CHATWOOT),
+    *(LITELLM, LANGFUSE, LANGSMITH, OPENTELEMETRY, OPENTELEMETRY_LOGS, BEDROCK, REQUEST_LOG),
 )
 PRESETS = {each.name: each for each in _ALL}
 _OF_FILES = [each for each in _ALL if isinstance(each, FilePreset)]

@@ -232,6 +232,7 @@ _FINISHED = re.compile(
     "|completed?|finish(ed)?|done|success|normal|1|unspecified|unknown|none|null|nan)*+"
 )
 _FAILURES = ("error", "errored", "failure", "failed", "timeout", "cancelled", "canceled", "expired")
+_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens", "maxTokens")
 _PARTS = ("text", "tool_use", "thinking", "redacted_thinking")
 _WRAPPERS = ("body", "message", "output", "response", "result", "content")
 # No API has these, but a program's log may, and so may a reply that was asked to be JSON.
@@ -287,6 +288,12 @@ def is_finished(holder: dict[str, Any]) -> bool:
     if not reason and "response_metadata" in holder:
         return is_finished(object_in(holder["response_metadata"]))
     return not reason or bool(_FINISHED.fullmatch(plain_name(as_key(reason) or "")))
+
+
+def reached_limit(parameters: Object, *counts: Any) -> bool:
+    """Whether a count of a reply's tokens shows that it was cut off, where a log has no finish reason."""
+    limit = parameters.key(*_LIMITS)
+    return limit is not None and limit in map(as_key, counts)
 
 
 def _in_list(items: list[Any]) -> Reply | LeftOut | None:

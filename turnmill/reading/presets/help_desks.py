@@ -1,10 +1,11 @@
 """The tickets and conversations of help desks: Zendesk, Intercom and Chatwoot."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from turnmill.reading.messages.html_text import html_text
 from turnmill.reading.presets.preset import (
+    DELETED,
     MEDIA,
     Found,
     LeftOut,
@@ -12,9 +13,25 @@ from turnmill.reading.presets.preset import (
     Object,
     RecordPreset,
     Row,
+    as_context,
     chat_until_media,
+    gap_at,
 )
-from turnmill.reading.values import as_key, as_text
+from turnmill.reading.values import as_key, as_text, is_prose
+
+
+def _with_subject(said: Iterable[Message | LeftOut], subject: str) -> Iterator[Message | LeftOut]:
+    """An email may ask its question in the subject. A mere title, or the start of the text, is left out."""
+    start = " ".join(subject.removesuffix("...").split()) if is_prose(subject) else ""
+    for each in said:
+        if start and isinstance(each, dict):
+            is_question = each["role"] == "user" and isinstance(each["content"], str)
+            is_new = is_question and start not in " ".join(each["content"].split())
+            yield each | {"content": f"{subject}\n\n{each['content']}"} if is_new else each
+            start = ""
+        else:
+            yield each
+
 
 # Zendesk's tickets with their comments, from its JSON export or its API.
 
@@ -26,6 +43,7 @@ _VISITOR = re.compile(r"(Visitor|Web User) \w+")
 # Zendesk's own description of a ticket that a chat opened, and its default name for a trigger's greeting.
 _CHAT_TITLE = re.compile(r"(?:Conversation|Chat) with (.{1,80})(\s+URL: \S*)?\s*")
 _TRIGGER = "Customer Service"
+_REDACTED = "▇"
 
 
 def _is_zendesk(record: Object) -> bool:
@@ -34,11 +52,22 @@ def _is_zendesk(record: Object) -> bool:
 
 def _read_zendesk(record: Object) -> Found:
     ticket, comments = Object(record | record.object("ticket")), record.messages("comments")
+    if _lacks_earlier_comments(record):
+        return [LeftOut.NO_HISTORY]
     customers = _customers(ticket, comments)
     if comments and comments[0].key("author_id") not in customers:
         comments[:0] = _opening(ticket, comments)
     said = (each for comment in comments for each in _zendesk_messages(comment, customers, ticket))
-    return chat_until_media(said, ticket.key("id", "ticket_id"))
+    subject = "" if _CHAT_TITLE.fullmatch(subject := ticket.text("subject")) else subject
+    return chat_until_media(_with_subject(said, subject), ticket.key("id", "ticket_id"))
+
+
+def _lacks_earlier_comments(page: Object) -> bool:
+    """The API gives a long ticket in pages, which do not name it. They may start with the newest comment."""
+    times = [each.time("created_at") for each in page.objects("comments") if each.key("created_at")]
+    if times and times[0] > times[-1]:
+        return bool(page.value("next_page", "meta.has_more"))
+    return bool(page.value("previous_page"))
 
 
 def _opening(ticket: Object, comments: list[Object]) -> list[Object]:
@@ -75,8 +104,12 @@ def _zendesk_messages(
         yield LeftOut.NOTICE
     elif author in customers and (comment.get("attachments") or "![" in comment.text("body")):
         yield MEDIA
+    elif author in customers:
+        is_gone = _REDACTED in text and not text.replace(_REDACTED, "").strip()
+        yield DELETED if is_gone else {"role": "user", "speaker": author, "content": text}
     else:
-        yield {"role": "user" if author in customers else "assistant", "speaker": author, "content": text}
+        reply = {"role": "assistant", "speaker": author, "content": text}
+        yield from as_context(reply, LeftOut.NO_HISTORY) if _REDACTED in text else [reply]
 
 
 def _live_chat(transcript: str, ticket: Object) -> Iterator[Message | LeftOut]:
@@ -111,14 +144,23 @@ def _is_intercom(record: Object) -> bool:
 
 def _read_intercom(record: Object) -> Found:
     parts = (record.object("conversation_parts") or record).messages("conversation_parts")
-    return chat_until_media(map(_intercom_message, [record.object(*_OPENING), *parts]), record.key("id"))
+    # The API gives only the latest 500 parts.
+    if isinstance(count := record.value("conversation_parts.total_count"), int) and count > len(parts) >= 500:
+        return [LeftOut.NO_HISTORY]
+    opening = record.object(*_OPENING)
+    subject = html_text(opening.text("subject"))
+    if not opening.get("body"):
+        opening["body"] = subject
+    return chat_until_media(
+        _with_subject(map(_intercom_message, [opening, *parts]), subject), record.key("id")
+    )
 
 
 def _intercom_message(part: Object) -> Message | LeftOut:
     body, is_customer = part.text("body"), part.value("author.type") in _CUSTOMERS
     has_media = bool(part.get("attachments")) or "<img" in body
     if part.get("redacted"):
-        return LeftOut.DELETED
+        return DELETED if is_customer else LeftOut.DELETED
     if not body and not has_media:
         return LeftOut.NOTICE
     if not is_customer and part.get("part_type", "comment") not in _SENT:
@@ -151,7 +193,7 @@ def _chatwoot_message(message: Object) -> Message | LeftOut:
     if str(message.get("private")).lower() in ("true", "t", "1"):
         return LeftOut.PRIVATE
     if _DELETED.search(as_text(message.get("content_attributes")) or ""):
-        return LeftOut.DELETED
+        return DELETED if role == "user" else LeftOut.DELETED
     if role is None:
         return LeftOut.NOTICE
     if role == "user" and message.get("attachments"):
@@ -170,25 +212,50 @@ def _is_chatwoot(record: Object) -> bool:
 
 def _read_chatwoot(record: Object) -> Found:
     chat_id = record.key("id") or record.first("messages", "payload").key("conversation_id")
-    return chat_until_media(map(_chatwoot_message, record.messages("messages", "payload")), chat_id)
+    messages = record.messages("messages", "payload")
+    subject = record.text("additional_attributes.mail_subject") or _email_subject(messages)
+    return chat_until_media(_with_subject(map(_chatwoot_message, messages), subject), chat_id)
+
+
+def _email_subject(messages: list[Object]) -> str:
+    """The first message's, unless it shows that the message answers an earlier one."""
+    subject = messages[0].text("content_attributes.email.subject") if messages else ""
+    return "" if subject.lower().startswith("re:") else subject
 
 
 CHATWOOT = RecordPreset("chatwoot", "Chatwoot conversations", _is_chatwoot, _read_chatwoot)
 
 
-# Chatwoot's table of messages, as its database exports it.
+# Chatwoot's messages one by one: in its database's table, or in the pages that its API cuts them into.
 
 
 def _is_chatwoot_table(record: Object) -> bool:
-    return {"conversation_id", "created_at", "private"} <= record.keys() and _is_chatwoot_message(record)
+    message = record.first("payload") or record
+    return {"conversation_id", "created_at", "private"} <= message.keys() and _is_chatwoot_message(message)
 
 
 def _read_chatwoot_table(record: Object) -> Found:
-    if isinstance(said := _chatwoot_message(record), LeftOut):
-        return [said]
-    speaker = record.key("sender_type") or ("Contact" if said["role"] == "user" else "User")
-    chat_id, time = record.key("conversation_id"), record.get("created_at")
-    return [Row(id=chat_id, order=time, speaker=speaker, role=said["role"], content=record.text("content"))]
+    is_page = "payload" in record
+    messages = record.messages("payload") if is_page else [record]
+    said = [*_with_subject(map(_chatwoot_message, messages), _email_subject(messages))]
+    gap = None
+    for message, each in zip(messages, said, strict=True):
+        gap = gap or gap_at(each)
+        if isinstance(each, LeftOut):
+            yield each
+            continue
+        if gap:
+            yield LeftOut.DELETED if each is DELETED else gap
+            continue
+        # A page has its times in whole seconds, so only the ids give the order.
+        yield Row(
+            id=message.key("conversation_id"),
+            order=message.value("id" if is_page else "created_at", "created_at"),
+            speaker=message.key("sender_type") or ("Contact" if each["role"] == "user" else "User"),
+            role=each["role"],
+            content=each["content"],
+            record=message,
+        )
 
 
 CHATWOOT_MESSAGES = RecordPreset(

@@ -143,30 +143,37 @@ class FilePreset(NamedTuple):
     fits: Callable[[ShardFile], bool]  # looks only at the name and the head
     read: Callable[[ShardFile], Numbered]
     side_files: str | None = None
-    gives: Literal["turns", "rows"] = "turns"
+    gives: Literal["turns", "rows", "calls"] = "turns"
 
 
 # A conversation between a user and an assistant, who may be a model or an agent at a help desk.
 
 # Stands for a message with an image or a file that the assistant saw, and that an episode would lack.
 MEDIA: Message = {"role": "user", "content": [{"type": "file"}]}
+# Stands for a message that the user sent and that was deleted since.
+DELETED: Message = {"role": "user", "content": [{"type": "file"}]}
+
+
+def gap_at(message: Message | LeftOut) -> LeftOut | None:
+    """Why all that follows this message is left out, if it is."""
+    return LeftOut.AFTER_MEDIA if message is MEDIA else LeftOut.AFTER_DELETED if message is DELETED else None
 
 
 def chat_until_media(
     said: Iterable[Message | LeftOut], chat_id: str | None, family: str | None = None
 ) -> Found:
-    """What follows missing media may answer it, so only the replies before it are kept."""
+    """What follows missing media or a deleted question may answer it, so only the replies before are kept."""
     messages: list[Message] = []
-    is_blind = False
+    gap = None
     for each in said:
-        is_blind = is_blind or each is MEDIA
+        gap = gap or gap_at(each)
         if isinstance(each, LeftOut):
             yield each
-        elif is_blind:
-            yield LeftOut.AFTER_MEDIA
+        elif gap:
+            yield LeftOut.DELETED if each is DELETED else gap
         else:
             messages.append(each)
-    if is_blind and not any(message["role"] == "assistant" for message in messages):
+    if gap == LeftOut.AFTER_MEDIA and not any(message["role"] == "assistant" for message in messages):
         raise RecordError(Reason.MEDIA, "an image or a file comes before the first reply")
     yield Chat(messages=messages, id=chat_id, family=family)
 

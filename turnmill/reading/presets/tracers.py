@@ -1,16 +1,18 @@
-"""The traces of Langfuse, LangSmith and OpenTelemetry, of which only the calls to models are read."""
+"""The traces of Langfuse and LangSmith, of which only the calls to models are read."""
 
 import re
 from typing import Any
 
 from turnmill.reading.presets.api_calls import history_in, read_call, request_in, session_in
-from turnmill.reading.presets.api_messages import has_failed, is_finished
-from turnmill.reading.presets.preset import Found, LeftOut, Object, RecordPreset, object_in
-from turnmill.reading.values import at, decode_json, first_of, unpacked
+from turnmill.reading.presets.api_messages import Reply, has_failed, is_finished, reached_limit, reply_in
+from turnmill.reading.presets.preset import Found, LeftOut, Object, RecordPreset
+from turnmill.reading.problems import Reason, RecordError
+from turnmill.reading.values import as_text, at, decode_json
 
 # Langfuse's observations, as its API, its tables and its exports to storage give them.
 
 _TYPES = ("GENERATION", "SPAN", "EVENT", "AGENT", "TOOL", "CHAIN", "RETRIEVER", "EMBEDDING")
+_DEFINES = {"function", "parameters", "input_schema", "function_declarations", "toolSpec"}
 _QUOTED = re.compile(r'"(?:[^"\\\n]|\\.)*+"')
 _LANGFUSE_SIDE_FILES = r"(^|/)(traces|scores|manifests)/\d{4}-\d\d-\d\dT"
 
@@ -27,23 +29,53 @@ def _read_langfuse(record: Object) -> Found:
 
 def _read_observation(record: Object, trace: Object) -> Found:
     """The spans around a generation repeat its question and answer, without the prompt that led to it."""
-    if record.get("type") != "GENERATION":
+    if record.get("type") != "GENERATION" or "embedding" in str(record.get("name")).lower():
         return [LeftOut.NO_CHAT]
     if record.get("level") == "ERROR":
         return [LeftOut.FAILED]
     parameters = record.object("modelParameters", "model_parameters")
     request = Object(parameters | request_in(_unquoted(record.value("input"))))
-    # The LangChain integration lists the tool definitions after the messages.
-    history = history_in(request)
-    if tools := [each["content"] for each in history if at(each, ("content", "type")) == "function"]:
-        messages = [each for each in history if at(each, ("content", "type")) != "function"]
-        request.update(messages=messages, tools=tools)
-    # Langfuse keeps no finish reason, so the count of tokens has to show a reply that was cut off.
-    used = record.object("usageDetails", "usage_details", "usage").key("output")
-    limit = parameters.key("max_tokens", "max_completion_tokens", "max_output_tokens")
-    is_whole = limit is None or limit != (used or record.key("completionTokens", "outputUsage"))
-    session = session_in(record, trace, record.get("metadata"))
-    return read_call(request, _unquoted(record.value("output")), record.get("id"), session, is_whole)
+    history, metadata = history_in(request), record.object("metadata")
+    if tools := [each["content"] for each in history if _is_definition(each)]:
+        request.update(messages=[each for each in history if not _is_definition(each)], tools=tools)
+    response = _unquoted(record.value("output"))
+    # Of a streamed reply there are only its words, which may be JSON.
+    is_bare = response and metadata.value("finish_reason", "response_format", "text_format")
+    if is_bare and not isinstance(reply_in(response), Reply):
+        response = {"role": "assistant", "content": as_text(response)}
+    is_whole = is_finished(metadata) and not reached_limit(parameters, *_output_tokens(record))
+    return _read_generation(
+        request, response, record.get("id"), session_in(record, trace, metadata), is_whole
+    )
+
+
+def _is_definition(message: Any) -> bool:
+    """The LangChain integration lists the tool definitions after the messages, as the model takes them."""
+    content = at(message, ("content",))
+    if not isinstance(content, dict) or message.get("tool_call_id"):
+        return False
+    return content.get("type") == "function" or (
+        message.get("role") == "tool" and bool(content.keys() & _DEFINES)
+    )
+
+
+def _output_tokens(record: Object) -> tuple[Any, int]:
+    """The reply's tokens without and with those of its reasoning, which Langfuse counts apart."""
+    usage = record.object("usageDetails", "usage_details", "usage")
+    counts = (count for name, count in usage.items() if name.startswith("output") and isinstance(count, int))
+    return usage.get("output") or record.value("completionTokens", "outputUsage"), sum(counts)
+
+
+def _read_generation(request: Object, response: Any, call_id: Any, session: Any, is_whole: bool) -> Found:
+    """A program may trace its own function as a generation, whose arguments are not what the model saw."""
+    if response and not history_in(request):
+        if "messages" in request:  # the tracer was told to hide them
+            return [LeftOut.NO_HISTORY]
+        detail = (
+            "a reply's request has no messages in a known place. Convert it with `reader: FILE:FUNCTION`."
+        )
+        raise RecordError(Reason.MISSING_FIELD, detail)
+    return read_call(request, response, call_id, session, is_whole)
 
 
 def _unquoted(value: Any) -> Any:
@@ -73,123 +105,14 @@ def _read_langsmith(record: Object) -> Found:
         elif has_failed(run):
             yield LeftOut.FAILED
         else:
-            request = run.object("extra.invocation_params") | request_in(run.get("inputs"))
+            request = Object(run.object("extra.invocation_params") | request_in(run.object("inputs") or None))
             response = run.array("outputs.messages")[-1:] or run.object("outputs")
             # The run's own `session_id` is that of its project.
-            yield from read_call(request, response, run.get("id"), session_in(run.value("extra.metadata")))
+            session = session_in(run.value("extra.metadata"))
+            is_whole = not reached_limit(
+                request, run.value("completion_tokens", "outputs.usage_metadata.output_tokens")
+            )
+            yield from _read_generation(request, response, run.get("id"), session, is_whole)
 
 
 LANGSMITH = RecordPreset("langsmith", "a LangSmith export", _is_langsmith, _read_langsmith, gives="calls")
-
-
-# OpenTelemetry spans and events of model calls, in OTLP's JSON or with their attributes as an object. The
-# messages are in `gen_ai.input.messages`, or in one event each as before that, or in numbered attributes as
-# OpenLLMetry and OpenInference write them.
-
-_NESTING = (("resourceSpans", "scopeSpans", "spans"), ("resourceLogs", "scopeLogs", "logRecords"))
-_CHATS = ("chat", "generate_content", "text_completion", None)
-_INPUTS = ("gen_ai.input.messages", "gen_ai.prompt", "llm.input_messages")
-_OUTPUTS = ("gen_ai.output.messages", "gen_ai.completion", "llm.output_messages")
-
-
-def _is_opentelemetry(record: Object) -> bool:
-    if any(path[0] in record for path in _NESTING):
-        return True
-    is_span = "attributes" in record or "gen_ai.input.messages" in record
-    return is_span and any(key.startswith(("gen_ai.", "llm.input_messages")) for key in _attributes(record))
-
-
-def _read_opentelemetry(record: Object) -> Found:
-    spans = [record]
-    for path in _NESTING:
-        for key in path if path[0] in record else ():
-            spans = [inner for outer in spans for inner in outer.objects(key)]
-    return [found for span in spans for found in _read_span(span)]
-
-
-def _read_span(span: Object) -> Found:
-    events = span.objects("events")
-    fields = Object(item for each in (*events, span) for item in _attributes(each).items())
-    # An agent's span has its question and its answer, without the steps between them.
-    if fields.get("gen_ai.operation.name") not in _CHATS:
-        return [LeftOut.NO_CHAT]
-    status = span.value("status.code", "status.status_code", "status_code")
-    if fields.get("error.type") or status == 2 or "ERROR" in str(status).upper():
-        return [LeftOut.FAILED]
-    told, chosen = _messages_in_events(events)
-    request = {
-        "messages": _listed(fields, _INPUTS) or told,
-        "system": unpacked(fields.get("gen_ai.system_instructions")),
-        "tools": _listed(fields, ("gen_ai.tool.definitions", "llm.request.functions", "llm.tools")),
-    }
-    is_whole = is_finished(
-        {"finish_reason": next(iter(fields.array("gen_ai.response.finish_reasons")), None)}
-    )
-    session = fields.value("gen_ai.conversation.id", "session.id")
-    span_id = span.value("context.spanId", "spanId", "context.span_id", "span_id")
-    return read_call(request, _listed(fields, _OUTPUTS) or chosen, span_id, session, is_whole)
-
-
-def _attributes(span: Object) -> Object:
-    """OTLP has them as a list of keys and values."""
-    return _pairs(span.objects("attributes")) or object_in(span.get("attributes", span))
-
-
-def _pairs(pairs: list[Object]) -> Object:
-    return Object((str(pair.get("key")), _plain(pair.get("value"))) for pair in pairs)
-
-
-def _plain(value: Any) -> Any:
-    """OTLP wraps each value in an object that names its type, and writes an integer as a string."""
-    if not isinstance(value, dict):
-        return value
-    if "kvlistValue" in value:
-        return dict(_pairs(Object(value).objects("kvlistValue.values")))
-    if "arrayValue" in value:
-        return [_plain(each) for each in Object(value).array("arrayValue.values")]
-    number = str(value.get("intValue"))[:20]
-    return int(number) if number.removeprefix("-").isdecimal() else next(iter(value.values()), None)
-
-
-def _listed(fields: Object, names: tuple[str, ...]) -> Any:
-    """An attribute's list, also where it is spread over keys such as `NAME.0.role`."""
-    if (whole := fields.value(*names)) is not None:
-        return whole
-    for name in names:
-        spread = [(key[len(name) + 1 :], fields[key]) for key in fields if key.startswith(name + ".")]
-        if isinstance(found := _nested(spread), list):
-            return found
-    return None
-
-
-def _nested(spread: list[tuple[str, Any]], depth: int = 8) -> Any:
-    groups: dict[str, list[tuple[str, Any]]] = {}
-    for path, value in spread:
-        if not path or not depth:
-            return value
-        key, _, rest = path.partition(".")
-        groups.setdefault("content" if key == "contents" else key, []).append((rest, value))
-    found = {key: _nested(inner, depth - 1) for key, inner in groups.items()}
-    if found and all(key.isdecimal() for key in found):
-        return [found[key] for key in sorted(found, key=lambda key: (len(key), key))]
-    # OpenInference names the kind of each item once more.
-    return first_of(found, ("message", "tool_call", "message_content", "tool", "json_schema")) or found
-
-
-def _messages_in_events(events: list[Object]) -> tuple[list[Any], dict[str, Any]]:
-    """The request's messages, and the response."""
-    told, choices = [], []
-    for event in events:
-        body = _attributes(event)
-        body = body.object("gen_ai.event.content") or body
-        match str(event.get("name")).split("."):
-            case ["gen_ai", role, "message"]:
-                told.append({"role": role, "tool_call_id": body.get("id"), **body})
-            case ["gen_ai", "choice"]:
-                choices.append(body | {"message": body.object("message") or {"content": body.get("message")}})
-    return told, {"choices": choices}
-
-
-OPENTELEMETRY = RecordPreset(
-    "opentelemetry", "OpenTelemetry spans", _is_opentelemetry, _read_opentelemetry, gives="calls"
-)
