@@ -140,7 +140,8 @@ def check_each_call_is_an_episode(rows, records):
         reply = record["response"]["choices"][0]["message"]
         return tuple(each["content"] for each in (*record["request"]["messages"], reply))
 
-    good = {each["request_id"]: said(each) for each in records if "feedback" not in each}
+    bad = {said(each) for each in records if "feedback" in each}
+    good = {each["request_id"]: said(each) for each in records if said(each) not in bad}
     found = {
         row["conversation_id"]: tuple(m["content"] for m in row["prompt"] + row["completion"]) for row in rows
     }

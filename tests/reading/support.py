@@ -10,7 +10,7 @@ import yaml
 
 from turnmill.cleaning.calls import join_alone
 from turnmill.config import Source
-from turnmill.core.blocks import FIELD_PREFIX, Role, Rows
+from turnmill.core.blocks import FIELD_PREFIX, Rating, Role, Rows
 from turnmill.core.errors import ShardError
 from turnmill.reading import Span, find_shards, read_spans
 from turnmill.reading.deciding import decided
@@ -121,3 +121,7 @@ def suggested(message):
             *outer, key = name.split(".")
             (offers[-1].setdefault("fields", {}) if outer else offers[-1])[key] = yaml.safe_load(value)
     return offers
+
+
+def has_no_loss(turn):
+    return turn["masked"] or turn.get("rating") == Rating.BAD

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.reading.support import chat, lines, read, refusal, write
+from tests.reading.support import chat, has_no_loss, lines, read, refusal, write
 from turnmill.core.errors import ShardError
 
 TRL = {"prompt": "a", "completion": "b"}
@@ -11,7 +11,7 @@ CHAT = chat("a", "b")
 
 
 def masked(path, **settings):
-    return [turns[-1]["masked"] for turns in read(path, **settings).turns]
+    return [has_no_loss(turns[-1]) for turns in read(path, **settings).turns]
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def masked(path, **settings):
 )
 def test_record_marked_as_undesirable_is_not_trained_on(tmp_path, record, fields, is_masked):
     (turns,) = read(write(tmp_path, "a.jsonl", lines(record)), fields=fields).turns
-    assert [turn["masked"] for turn in turns] == [is_masked] * 2
+    assert [*map(has_no_loss, turns)] == [is_masked] * 2
 
 
 @pytest.mark.parametrize("before", [0, 1, 150])

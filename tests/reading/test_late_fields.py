@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.reading.support import chat, lines, read, refusal, write
+from tests.reading.support import chat, has_no_loss, lines, read, refusal, write
 from turnmill.reading.problems import Reason
 
 Q, A = "Where is my order?", "It ships today."
@@ -43,7 +43,7 @@ def test_late_field_is_read(late, usual, last, script):
 def test_late_flags_and_calls(late):
     reply = {"role": "assistant", "content": A}
     assert read(late(chat(Q, A), {"messages": [reply | {"weight": 0}]})).turns[-1][0]["masked"]
-    assert read(late(chat(Q, A), chat(Q, A, kto_tag=False))).turns[-1][1]["masked"]
+    assert has_no_loss(read(late(chat(Q, A), chat(Q, A, kto_tag=False))).turns[-1][1])
     for key in ("tool_calls", "toolCalls"):
         found = read(late(chat(Q, A), {"messages": [reply | {key: [{"name": "f"}]}]}))
         assert found.turns[-1][0]["calls"] == '[{"id":null,"name":"f","arguments":{}}]'

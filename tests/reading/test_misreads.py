@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.reading.support import chat, lines, read, refusal, suggested, write
+from tests.reading.support import chat, has_no_loss, lines, read, refusal, suggested, write
 from turnmill.core.ledger import LEFT_OUT_AS
 
 Q, A, Q2, A2, NOTE = (
@@ -46,7 +46,7 @@ def path_to(request, tmp_path):
 def spelled(found):
     """The last conversation, with what its turns hold beside their text."""
     return [
-        f"{line}{' <call>' * bool(turn['calls'])}{' (no loss)' * turn['masked']}"
+        f"{line}{' <call>' * bool(turn['calls'])}{' (no loss)' * has_no_loss(turn)}"
         + (f" (thinks: {turn['reasoning']})" if turn["reasoning"] else "")
         for line, turn in zip(found.script[-1], found.turns[-1], strict=True)
     ]

@@ -9,9 +9,10 @@ from turnmill.config import EpisodeSettings, SplitSettings
 from turnmill.dataset.blocks import COUNT_COLUMNS, load_block, save_block
 from turnmill.dataset.catalog import FORMAT_VERSION, Catalog
 from turnmill.dataset.folder import Draft, Store
-from turnmill.dataset.history import revise, verdicts, with_revisions
+from turnmill.dataset.history import revise, with_revisions
 from turnmill.dataset.parquet import numbered_blocks
 from turnmill.episodes.accumulate import accumulate_episodes
+from turnmill.episodes.block import verdicts
 from turnmill.episodes.outcomes import Outcome
 
 

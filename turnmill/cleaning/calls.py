@@ -42,9 +42,11 @@ from turnmill.core.blocks import (
     FIELD_PREFIX,
     IS_RESENT,
     LOGGED_CALL_SCHEMA,
+    RATING,
     Conversations,
     Role,
     has_calls,
+    logged_ratings,
     stacked,
     with_columns,
 )
@@ -85,6 +87,7 @@ def share_calls(block: Conversations) -> SharedCalls:
         **dict(zip(own.column_names, own.columns, strict=True)),
         opening=pa.array(said, mask=~(is_call & is_reply)),
         link=links,
+        **{RATING: logged_ratings(block.turns)},
     )
     chosen, home = np.flatnonzero(is_added), block.place.number
     text = whole(turns["text"])
@@ -130,7 +133,7 @@ def join_calls(waiting: Conversations, linked: pa.Table | None) -> Conversations
     return replace(
         block,
         conversations=block.conversations.drop_columns(LOGGED_CALL_SCHEMA.names),
-        turns=block.turns.drop_columns([IS_RESENT, "link"]),
+        turns=block.turns.drop_columns([IS_RESENT, "link", *[RATING] * (not block.per_turn(RATING).any())]),
         ledger=block.ledger.plus({LEFT_OUT_AS + LeftOut.RESENT: resent}),
     )
 
@@ -220,14 +223,14 @@ def _joined(block: Conversations, linked: pa.Table) -> Conversations:
 def _facts(turns: pa.Table) -> list[str]:
     """The columns that a turn takes from the call which added it."""
     fields = [name for name in turns.column_names if name.startswith(FIELD_PREFIX)]
-    return [*CALL_SCHEMA.names, "masked", "reasoning", IS_RESENT, *fields]
+    return [*CALL_SCHEMA.names, "masked", RATING, "reasoning", IS_RESENT, *fields]
 
 
 def _identities(replies: pa.Table) -> Hashes:
     """A hash of all that tells one call from another which says the same."""
     fields = [name for name in replies.column_names if name.startswith(FIELD_PREFIX)]
     named = (text_digests(replies[name]) for name in ("id", "request_id", "text", "reasoning", *fields))
-    return combine(values(replies["masked"]).astype(np.uint64), *named)
+    return combine(*(values(replies[name]).astype(np.uint64) for name in ("masked", RATING)), *named)
 
 
 def _with_columns_as(block: Conversations, convert: Callable[[pa.Array], pa.Array]) -> Conversations:

@@ -35,6 +35,7 @@ from turnmill.core.blocks import (
     BLOCK_BITS,
     CONVERSATION_SCHEMA,
     FIELD_PREFIX,
+    RATING,
     TURN_SCHEMA,
     Block,
     Conversations,
@@ -192,7 +193,7 @@ def assemble_conversations(home_block: int, rows: pa.Table, source: Source) -> C
     ]
     block = Conversations(
         table_of(CONVERSATION_SCHEMA, columns, len(sizes)),
-        rows.select([*TURN_SCHEMA.names, *fields]),
+        rows.select([*TURN_SCHEMA.names, *fields, *{RATING} & {*rows.column_names}]),
         source.name,
         ledger,
         Place(*divmod(home_block, 1 << BLOCK_BITS)),

@@ -22,7 +22,17 @@ from turnmill.core.arrays import (
     values,
     whole,
 )
-from turnmill.core.blocks import Conversations, Kind, Role, Turns, label_codes, with_columns
+from turnmill.core.blocks import (
+    RATING,
+    Conversations,
+    Kind,
+    Rating,
+    Role,
+    Turns,
+    label_codes,
+    logged_ratings,
+    with_columns,
+)
 from turnmill.core.ledger import Count
 from turnmill.core.marks import with_marks
 from turnmill.core.strings import WHITE_SPACE, trim
@@ -109,14 +119,14 @@ def continues_turn(block: Conversations) -> Flags:
         & values(block.turns["calls"].is_null())
         & (block.per_conversation("kind") == Kind.DIALOGUE)[block.owner]
     )
-    continues: Flags = mergeable & ~changes(block.owner, speaker, name, block.per_turn("masked"), mergeable)
+    continues: Flags = mergeable & ~changes(block.owner, speaker, name, _flags(block), mergeable)
     return continues
 
 
 def continues_reply(block: Conversations) -> Flags:
     """The turns that chat format joins to the one before: the assistant's, of one name and one flag."""
     is_reply = block.per_turn("role") == Role.ASSISTANT
-    keys = (block.owner, is_reply, _folded(block.turns["name"]), block.per_turn("masked"))
+    keys = (block.owner, is_reply, _folded(block.turns["name"]), _flags(block))
     continues: Flags = is_reply & ~changes(*keys)
     return continues
 
@@ -124,6 +134,13 @@ def continues_reply(block: Conversations) -> Flags:
 def join_turns(block: Conversations, opens: Flags) -> Conversations:
     """The block with one turn for each run that begins where `opens` is true."""
     return block if opens.all() else _with_turns(block, _joined(block.turns, opens), opens)
+
+
+def _flags(block: Conversations) -> Ints:
+    """A number for each utterance, which differs where one is to be trained on and another is not."""
+    ratings = logged_ratings(block.turns)
+    flags: Ints = np.where(block.per_turn("masked"), -1, ratings * (ratings != Rating.GOOD))
+    return flags
 
 
 def _folded(column: pa.ChunkedArray) -> Ints:
@@ -137,6 +154,9 @@ def _folded(column: pa.ChunkedArray) -> Ints:
 def _joined(turns: pa.Table, opens: Flags) -> pa.Table:
     """One turn for each run, which takes what it does not join from its first utterance."""
     offsets = run_offsets(opens)
+    if RATING in turns.column_names:  # a good rating of any part is one of the whole
+        ratings = np.maximum.reduceat(logged_ratings(turns), offsets[:-1])
+        turns = with_columns(turns, **{RATING: np.repeat(ratings, np.diff(offsets))})
     rest = turns.drop_columns(["text", "reasoning", "calls", "committed"])
     return with_columns(
         pa.table({name: _filtered(whole(rest[name]), opens) for name in rest.column_names}),

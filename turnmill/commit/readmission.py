@@ -26,7 +26,7 @@ from turnmill.dedupe.candidates import SKETCH
 from turnmill.dedupe.duplicates import OPENING_COLUMNS, opens_training
 from turnmill.dedupe.filter import DROP, BlockInfo, by_block, drops_of_matches, indices_of, usable
 from turnmill.dedupe.similarity import MATCH
-from turnmill.episodes.block import Episodes
+from turnmill.episodes.block import Episodes, verdicts
 from turnmill.episodes.outcomes import Outcome
 
 # A dropped episode whose kept twin has gone, or a twin that `is_kept` still. `room` is how many may be kept.
@@ -35,6 +35,8 @@ WAITING = np.dtype([("key", "<u8"), ("place", "<u8"), ("room", "<i8"), ("is_kept
 _COLUMNS = ("key", "similarity", *OPENING_COLUMNS, *COUNT_COLUMNS)
 # The outcomes of an episode that others may have been dropped for.
 _STANDING = (Outcome.KEPT, Outcome.CAPPED, Outcome.LEAK, Outcome.NEAR_DUPLICATE)
+# The verdicts of an episode that waits for an equal one to go, or to lose its bad rating.
+_TWINS = (Outcome.DUPLICATE, Outcome.EQUALS_BAD)
 
 Reopened = tuple[int, BlockRecord, Records]  # a block's number, its new record, and its WAITING episodes
 Revised = tuple[int, Revision]
@@ -118,6 +120,7 @@ def _drop_shown(
 def _lost_hashes(before: Episodes, after: Episodes, split: str, is_capped: bool) -> Hashes:
     """The hashes for which the block no longer keeps others out: of episodes, openings and continuations."""
     is_lost = before.has_outcome(*_STANDING) & (after.per_turn("outcome") != before.per_turn("outcome"))
+    is_lost |= (verdicts(before) == Outcome.BAD) & (verdicts(after) != Outcome.BAD)
     digests = before.per_turn("digest")
     prefixes = openings(before, digests)
     # Near-duplicates name the whole conversation that they are like, which is its last opening.
@@ -150,7 +153,7 @@ def _reopen(
         hashes = block.per_turn("key"), openings(block, block.per_turn("digest"))
         is_free = np.isin(hashes, lost).any(axis=0) & ~block.is_set("like")[block.owner]
         is_free &= ~shown.gives_away(block)
-        outcomes[is_free & block.has_outcome(Outcome.LEAK, Outcome.DUPLICATE)] = Outcome.KEPT
+        outcomes[is_free & block.has_outcome(Outcome.LEAK, *_TWINS)] = Outcome.KEPT
     if not np.array_equal(outcomes, block.per_turn("outcome")):
         block = block.with_outcomes(outcomes, _duplicate_of(block, outcomes == Outcome.DUPLICATE))
         record = stored.revise(was, block).record
@@ -173,12 +176,15 @@ def _without_notes(block: Episodes, chosen: Flags) -> Episodes:
 
 def _waiting(block: Episodes, info: BlockInfo, lost: Hashes) -> Records:
     """A duplicate waits for its fingerprint, and a capped episode for its continuation."""
-    equal, capped = block.rows(Outcome.KEPT, Outcome.CAPPED, Outcome.DUPLICATE), block.rows(Outcome.CAPPED)
+    standing, capped = verdicts(block), block.rows(Outcome.CAPPED)
+    # A bad episode keeps its equals out, as a kept one does.
+    is_kept = block.has_outcome(Outcome.KEPT, Outcome.CAPPED) | (standing == Outcome.BAD)
+    equal = np.flatnonzero(is_kept | np.isin(standing, _TWINS))
     keys = np.concatenate([block.per_turn("key")[equal], block.per_turn("digest")[capped]])
     times = np.searchsorted(lost, keys, "right") - np.searchsorted(lost, keys)
     waiting = records(WAITING, key=keys, place=info.places(np.concatenate([equal, capped])), room=times)
     waiting["room"][: len(equal)] = 1
-    waiting["is_kept"][: len(equal)] = block.has_outcome(Outcome.KEPT, Outcome.CAPPED)[equal]
+    waiting["is_kept"][: len(equal)] = is_kept[equal]
     return _admitted(waiting[times > 0])
 
 

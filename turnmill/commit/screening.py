@@ -23,7 +23,7 @@ from turnmill.cleaning.words import Words, conversation_words
 from turnmill.commit.filtering import KeyTask, Numbered, StoredBlock, stored_blocks, with_partitions
 from turnmill.config.overlap import OverlapSettings, ProtectedRecord
 from turnmill.core import tuning
-from turnmill.core.arrays import Flags, Records, offsets_of, records, slices_by_weight, values
+from turnmill.core.arrays import Flags, Records, offsets_of, records, run_any, slices_by_weight, values
 from turnmill.core.errors import UsageError
 from turnmill.core.partitions import Parcel
 from turnmill.dataset.catalog import BlockRecord, Catalog, StoredFile
@@ -35,7 +35,14 @@ from turnmill.dedupe.candidates import (
     band_count,
     bands_of,
 )
-from turnmill.dedupe.filter import drops_of_holders, drops_of_matches, indices_of, to_blocks, usable
+from turnmill.dedupe.filter import (
+    drops_of_holders,
+    drops_of_matches,
+    indices_of,
+    is_rated_out,
+    to_blocks,
+    usable,
+)
 from turnmill.dedupe.protected import RULE_VERSION, RUN, ItemIndex, Items, index_of, read_items
 from turnmill.dedupe.similarity import SHINGLE_COLUMNS, confirm, shingle_sets, sketches_of
 from turnmill.episodes.block import Episodes
@@ -147,7 +154,8 @@ def _protect(
     stored: StoredBlock, block: Episodes, words: list[Words], protection: Protection
 ) -> tuple[BlockRecord, tuple[ProtectedRecord, ...]]:
     is_spared = np.isin(values(block.conversations["source"].cast(pa.string())), protection.spared)
-    is_open = (usable(block) | block.owns(Outcome.PROTECTED)) & ~is_spared
+    is_open = usable(block) | block.owns(Outcome.PROTECTED) | run_any(is_rated_out(block), block.offsets)
+    is_open &= ~is_spared
     # The index numbers the items through all the sets.
     offsets = offsets_of(np.array([each.items for each in protection.sets], np.int64))
     first, found = np.full(len(block), -1), np.zeros(offsets[-1], np.bool_)

@@ -32,6 +32,16 @@ class Role(IntEnum):
     TOOL = 4
 
 
+class Rating(IntEnum):
+    """What is known of how good a reply was."""
+
+    NONE = 0
+    GOOD = 1
+    BAD = 2
+    CORRECTED = 3  # it is bad, and feedback has the reply that should have been given
+    CORRECTION = 4  # it is that reply
+
+
 class Earlier(IntEnum):
     """What earlier commits made of a conversation that this one extends."""
 
@@ -110,6 +120,9 @@ CALL_SCHEMA = pa.schema(
 
 # Rows that are ordered by a time of day have one more column: how much their `order` grows in a day.
 DAY_LENGTH = "day_length"
+
+# Turns that their own records rate have one more column, of `Rating`s.
+RATING = "rating"
 
 # A field that the config asks for is one more LABEL column of the turns, under this prefix.
 FIELD_PREFIX = "field:"
@@ -228,6 +241,11 @@ class Rows(Block):
 def has_calls(block: object) -> bool:
     """Whether this is a block with logged calls that are yet to be joined into chats."""
     return isinstance(block, Conversations) and IS_RESENT in block.turns.column_names
+
+
+def logged_ratings(turns: pa.Table) -> NDArray[np.int8]:
+    """The `Rating` that each turn was read with."""
+    return _filled(turns[RATING]) if RATING in turns.column_names else np.zeros(len(turns), np.int8)
 
 
 def table_of(schema: pa.Schema, columns: Mapping[str, Any], rows: int) -> pa.Table:

@@ -11,21 +11,22 @@ from msgspec.structs import replace
 from turnmill.config import EpisodeSettings
 from turnmill.core import tuning
 from turnmill.core.arrays import changes, run_offsets
-from turnmill.core.blocks import Earlier, label_codes, with_columns
+from turnmill.core.blocks import Earlier, Rating, label_codes, with_columns
 from turnmill.dataset.catalog import BlockRecord, SourceCounts, StoredFile
 from turnmill.dataset.folder import Store
 from turnmill.dataset.tables import Tables, decode_tables, encode_tables, reduced, restored, stored_names
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.packing import TOKEN_COLUMNS, row_count, with_rows, with_tree_sizes, without_rows
+from turnmill.episodes.ratings import FEEDBACK, RATING_COLUMNS, counted_ratings
 
 # What `Episodes.windows` and `Episodes.sizes` read.
 WINDOW_COLUMNS = ("role", "skipped", "length")
-COUNT_COLUMNS = ("source", "earlier", "duplicate_of", "retired_as", "row", *WINDOW_COLUMNS)
+COUNT_COLUMNS = ("source", "earlier", "duplicate_of", "row", *WINDOW_COLUMNS, *RATING_COLUMNS)
 # These columns may change after a block is stored, so they go to a small file of their own.
 OUTCOME_COLUMNS = {
     "conversations": ("like", "similarity", "holds", "valid_turns"),
-    "turns": ("outcome", "duplicate_of", "retired_as", "row", "computed"),
+    "turns": ("outcome", "duplicate_of", "retired_as", "row", "computed", FEEDBACK),
 }
 
 
@@ -135,7 +136,7 @@ def load_block(
     settings: EpisodeSettings | None = None,
 ) -> Episodes:
     """The block with its latest outcomes, and either all its columns or the named ones."""
-    names = None if columns is None else {"size", "valid_turns", "outcome", *columns}
+    names = None if columns is None else {"size", "valid_turns", "outcome", "retired_as", *columns}
     if names and "skipped" in names:
         names.add("pinned")  # it says where the skipped turns begin
     tables = load_tables(store, record.conversations, names)
@@ -171,12 +172,13 @@ def count_outcomes(block: Episodes) -> tuple[SourceCounts, ...]:
     )
     owners = block.owns(Outcome.KEPT) & (earlier != Earlier.TRAINED_ON)
     kept = block.rows(Outcome.KEPT)
-    sizes = block.sizes(block.windows(kept))
+    sizes, ratings = block.sizes(block.windows(kept)), counted_ratings(block)
 
     tallies = []
     for start, stop in pairwise(run_offsets(changes(codes))):
         rows = block.offsets[[start, stop]]
         counts = np.bincount(outcomes[slice(*rows)], minlength=max(Outcome) + 1)
+        rated = np.bincount(ratings[slice(*rows)], minlength=len(Rating))
         tallies.append(
             SourceCounts(
                 source=names[codes[start]],
@@ -187,6 +189,7 @@ def count_outcomes(block: Episodes) -> tuple[SourceCounts, ...]:
                 conversations=int(owners[start:stop].sum()),
                 bytes=int(sizes[slice(*np.searchsorted(kept, rows))].sum()),
                 rows=row_count(block, rows[1]) - row_count(block, rows[0]),
+                ratings={each.name.lower(): int(rated[each]) for each in Rating if each and rated[each]},
             )
         )
     return tuple(tallies)

@@ -55,7 +55,7 @@ class ShardRecord(Struct, frozen=True, omit_defaults=True):
         return self.read_to > 0 and not (self.is_copy or self.is_removed or self.is_stray)
 
 
-class SourceCounts(Struct, frozen=True):
+class SourceCounts(Struct, frozen=True, omit_defaults=True):
     """What became of a run of one source's conversations in a block."""
 
     source: str
@@ -64,6 +64,7 @@ class SourceCounts(Struct, frozen=True):
     conversations: int  # those that own their first kept episode here
     bytes: int  # of the kept episodes
     rows: int = 0  # packed ones, with any that were left empty
+    ratings: dict[str, int] = {}  # how many episodes have each `Rating`
 
     @property
     def kept(self) -> int:

@@ -28,7 +28,7 @@ from turnmill.dataset.blocks import load_block, save_block, save_outcomes
 from turnmill.dataset.catalog import BlockRecord
 from turnmill.dataset.folder import Draft, Store
 from turnmill.dataset.shown import Shown, shown_in
-from turnmill.episodes.block import Episodes
+from turnmill.episodes.block import Episodes, verdicts
 from turnmill.episodes.erasing import erased
 from turnmill.episodes.outcomes import Outcome
 from turnmill.planning.rows import Gaps, Retirement, as_runs
@@ -44,14 +44,6 @@ class Revision(NamedTuple):
     added: tuple[BlockRecord, ...] = ()  # new blocks of the same split
     is_reopened: bool = False  # it gained episodes in place, which have yet to meet the filters
     shown: Shown | None = None  # what validation must go on avoiding of the episodes that were erased
-
-
-def verdicts(block: Episodes) -> NDArray[np.uint8]:
-    """The outcome that each turn would have if ids did not matter. For a retired one, that is why it left."""
-    outcomes, is_retired = block.per_turn("outcome"), block.has_outcome(Outcome.RETIRED)
-    # Formats 1 and 2 recorded no reason.
-    reasons = block.per_turn("retired_as") if "retired_as" in block.turns.column_names else np.uint8(0)
-    return np.where(is_retired, np.where(reasons, reasons, Outcome.REPLACED), outcomes).astype(np.uint8)
 
 
 def revise(

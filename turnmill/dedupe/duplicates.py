@@ -5,14 +5,14 @@ import numpy as np
 from turnmill.core.arrays import Flags, Ints, Records, changes, has_twin, in_order, records
 from turnmill.core.fingerprints import openings
 from turnmill.dedupe.filter import DROP, BlockInfo, CrossBlockFilter, DatasetInfo
-from turnmill.episodes.block import Episodes
+from turnmill.episodes.block import Episodes, verdicts
 from turnmill.episodes.outcomes import Outcome
 
 OPENING_COLUMNS = ("digest", "like", "holds")
 
 
 class Duplicates(CrossBlockFilter):
-    """Keeps the first of equal episodes.
+    """Keeps the first of equal episodes, or none if one of them was rated bad.
 
     Committed blocks send their keys again at every commit, so appends and one run give the same result.
     """
@@ -26,6 +26,7 @@ class Duplicates(CrossBlockFilter):
             ("source", "<i4"),
             ("validation", "?"),
             ("is_opening", "?"),
+            ("is_bad", "?"),
         ],
         align=True,
     )
@@ -38,7 +39,8 @@ class Duplicates(CrossBlockFilter):
         return True
 
     def keys(self, block: Episodes, info: BlockInfo) -> tuple[Records, Records]:
-        ends = block.rows(Outcome.KEPT, Outcome.CAPPED, Outcome.LEAK)
+        is_bad = verdicts(block) == Outcome.BAD
+        ends = np.flatnonzero(block.has_outcome(Outcome.KEPT, Outcome.CAPPED, Outcome.LEAK) | is_bad)
         keys = records(
             self.KEY,
             key=block.per_turn("key")[ends],
@@ -46,6 +48,7 @@ class Duplicates(CrossBlockFilter):
             place=info.places(ends),
             source=info.source_numbers(block.conversations["source"])[block.owner[ends]],
             validation=info.split == "validation",
+            is_bad=is_bad[ends],
         )
         drops = np.zeros(0, DROP)
         if info.is_new:
@@ -53,7 +56,9 @@ class Duplicates(CrossBlockFilter):
             stands = ~np.isin(keys["place"], drops["place"], kind="table")
             keys, ends = keys.compress(stands), ends[stands]
         if self._has_validation:
-            keys = np.concatenate([keys, self._opening_keys(info, block, ends)], dtype=self.KEY)
+            keys = np.concatenate(
+                [keys, self._opening_keys(info, block, ends[~is_bad[ends]])], dtype=self.KEY
+            )
         return keys, drops
 
     def _opening_keys(self, info: BlockInfo, block: Episodes, ends: Ints) -> Records:
@@ -86,7 +91,9 @@ class Duplicates(CrossBlockFilter):
             duplicate_of=np.where(repeats_own_source, equal["source"], first["source"]),
             outcome=np.where(leaks, Outcome.LEAK, Outcome.DUPLICATE),
         )
-        dropped: Records = drops[is_repeat | leaks]
+        has_bad = np.isin(group, group[equal["is_bad"]])
+        drops["outcome"][has_bad] = Outcome.EQUALS_BAD
+        dropped: Records = drops[np.where(has_bad, ~equal["is_bad"], is_repeat | leaks)]
         return dropped
 
 

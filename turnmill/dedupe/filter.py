@@ -16,8 +16,8 @@ from turnmill.config import EpisodeSettings
 from turnmill.core.arrays import Flags, Hashes, Ints, Records, changes, records, whole
 from turnmill.core.blocks import label_codes
 from turnmill.core.partitions import Parcel
-from turnmill.episodes.block import Episodes
-from turnmill.episodes.outcomes import WANTED, Outcome
+from turnmill.episodes.block import Episodes, verdicts
+from turnmill.episodes.outcomes import RATED_OUT, WANTED, Outcome
 
 # A place is a block's number and a turn's index. Training blocks are numbered first, so the lowest
 # place is the first in a training conversation, or else the first of all.
@@ -111,6 +111,9 @@ def with_drops(block: Episodes, info: BlockInfo, drops: Records) -> Episodes:
     drops = drops.take(np.argsort(drops["outcome"], kind="stable"))
     indices, before = indices_of(drops), block.per_turn("outcome")
     outcomes = before.copy()
+    # The rules on whole conversations go before those on ratings, whatever their numbers.
+    is_whole = np.isin(drops["outcome"], (Outcome.OVER_BUDGET, Outcome.PROTECTED))
+    outcomes[indices[is_whole & is_rated_out(block)[indices]]] = Outcome.KEPT
     np.maximum.at(outcomes, indices, drops["outcome"])
     # A budget turns away whole conversations.
     refused = np.zeros(len(block), np.bool_)
@@ -135,6 +138,11 @@ def usable(block: Episodes) -> Flags:
     return block.owns(*WANTED)
 
 
+def is_rated_out(block: Episodes) -> Flags:
+    """The turns whose episodes a rating keeps out. They may come back, and exports of pairs hold them."""
+    return np.isin(verdicts(block), (*RATED_OUT, Outcome.EQUALS_BAD))
+
+
 def drops_of_matches(block: Episodes, info: BlockInfo, matches: Records) -> NotedDrops:
     """The drops for confirmed MATCHes. A conversation keeps its first note, unless its reason changes."""
     matches = matches.take(np.lexsort([matches["crosses"], matches["place"]]))
@@ -157,20 +165,22 @@ def drops_of_holders(
     return _noted(block, info, indices, Outcome.PROTECTED, holds=items)
 
 
-def drops_of_stages(block: Episodes, info: BlockInfo, indices: Ints, verdicts: pa.Table) -> NotedDrops:
+def drops_of_stages(block: Episodes, info: BlockInfo, indices: Ints, later: pa.Table) -> NotedDrops:
     """The drops for conversations whose later stages were dropped, all for the same kind of reason."""
-    notes = {name: verdicts[name].to_pylist() for name in NOTE_SCHEMA.names if name in verdicts.column_names}
+    notes = {name: later[name].to_pylist() for name in NOTE_SCHEMA.names if name in later.column_names}
     return _noted(block, info, indices, Outcome.LEAK if "like" in notes else Outcome.PROTECTED, **notes)
 
 
 def _noted(block: Episodes, info: BlockInfo, indices: Ints, why: Ints | Outcome, **notes: Any) -> NotedDrops:
     """Drops what is wanted of these conversations, and puts their notes among those of the block."""
-    verdicts, latest, columns = np.zeros(len(block), np.uint8), np.arange(len(block)), {}
-    verdicts[indices], latest[indices] = why, len(block) + np.arange(len(indices))
+    reasons, latest, columns = np.zeros(len(block), np.uint8), np.arange(len(block)), {}
+    reasons[indices], latest[indices] = why, len(block) + np.arange(len(indices))
     for name, given in notes.items():
         kind = NOTE_SCHEMA.field(name).type
         has_some = name in block.conversations.column_names
         before = whole(block.conversations[name]) if has_some else pa.nulls(len(block), kind)
         columns[name] = pa.concat_arrays([before, pa.array(given, kind)]).take(latest)
-    turns = np.flatnonzero(block.has_outcome(*WANTED) & (verdicts > 0)[block.owner])
-    return NotedDrops(records(DROP, place=info.places(turns), outcome=verdicts[block.owner[turns]]), columns)
+    reasons = reasons[block.owner]
+    goes = np.where(is_rated_out(block), reasons == Outcome.PROTECTED, block.has_outcome(*WANTED))
+    turns = np.flatnonzero(goes & (reasons > 0))
+    return NotedDrops(records(DROP, place=info.places(turns), outcome=reasons[turns]), columns)

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from turnmill.cleaning.turns import trim_turns, turn_texts
 from turnmill.config import EpisodeSettings, SplitSettings
 from turnmill.core.arrays import Hashes, Ints, string_offsets, values, whole
-from turnmill.core.blocks import Conversations, Earlier, Turns, table_of, with_columns
+from turnmill.core.blocks import RATING, Conversations, Earlier, Turns, table_of, with_columns
 from turnmill.core.fingerprints import Sequences, combine, text_digests
 from turnmill.core.ledger import REFUSED, TOO_LONG, Count, Reject
 from turnmill.episodes.block import EPISODE_SCHEMA, Episodes, tools_of
 from turnmill.episodes.outcomes import Outcome
+from turnmill.episodes.ratings import rated_outcomes
 from turnmill.episodes.results import has_unpaired
 from turnmill.episodes.targets import choose_split, count_outcomes, find_targets, rejects_of, usable_in_format
 from turnmill.episodes.tokens.fitting import fit_windows
@@ -78,13 +79,17 @@ def accumulate_episodes(block: Conversations, settings: EpisodeSettings, split: 
         *_rejects(block, texts, targets, TOO_LONG, too_long),
         *_rejects(block, texts, targets, REFUSED, refusals),
     ]
-    return Episodes(
+    episodes = Episodes(
         conversations=with_columns(block.conversations, validation=choose_split(block, turns[0], split)),
         turns=with_columns(block.turns, **{name: added[name] for name in added.column_names}),
         settings=settings,
         split=split,
         **block.about(ledger=block.ledger.plus(counts, rejects)),
     )
+    needs_good = False
+    if not (needs_good or RATING in block.turns.column_names):
+        return episodes
+    return episodes.with_outcomes(rated_outcomes(episodes, needs_good))
 
 
 def _windows(block: Conversations, targets: Ints, settings: EpisodeSettings) -> Windows:

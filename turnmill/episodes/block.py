@@ -120,3 +120,11 @@ class Episodes(Conversations):
         """The block with these outcomes. Without `duplicate_of`, that column stays as it is."""
         named = {} if duplicate_of is None else {"duplicate_of": duplicate_of}
         return replace(self, turns=with_columns(self.turns, outcome=outcomes, **named))
+
+
+def verdicts(block: Episodes) -> NDArray[np.uint8]:
+    """The outcome that each turn would have if ids did not matter. For a retired one, that is why it left."""
+    outcomes, is_retired = block.per_turn("outcome"), block.has_outcome(Outcome.RETIRED)
+    # Formats 1 and 2 recorded no reason.
+    reasons = block.per_turn("retired_as") if "retired_as" in block.turns.column_names else np.uint8(0)
+    return np.where(is_retired, np.where(reasons, reasons, Outcome.REPLACED), outcomes).astype(np.uint8)

@@ -9,7 +9,7 @@ import pyarrow as pa
 from turnmill.core.arrays import Flags, run_any, whole
 from turnmill.core.blocks import with_columns, without_unused_labels
 from turnmill.episodes.block import LOGGED, Episodes
-from turnmill.episodes.outcomes import WANTED, Outcome
+from turnmill.episodes.outcomes import RATED_OUT, WANTED, Outcome
 from turnmill.episodes.packing import Chains
 
 # All that an erased turn keeps, and all that a conversation keeps once it has no other turns.
@@ -30,7 +30,7 @@ def erased(block: Episodes, turns: Flags) -> Episodes:
 
 def without_filtered_text(block: Episodes) -> Episodes:
     """Where an episode was filtered out, its conversation keeps only the turns that others need."""
-    start, lead, first, target = block.windows(block.rows(*WANTED))
+    start, lead, first, target = block.windows(block.rows(*WANTED, *RATED_OUT))
     size = block.turns.num_rows + 1
     opened, closed = (
         np.bincount(np.concatenate(each), minlength=size) for each in ([start, first], [lead, target + 1])
@@ -42,7 +42,7 @@ def without_filtered_text(block: Episodes) -> Episodes:
     )
     if "token_ids" in turns.column_names:
         unread = is_touched.copy()
-        unread[Chains.of(block, WANTED).turns] = False
+        unread[Chains.of(block, (*WANTED, *RATED_OUT)).turns] = False
         turns = _blanked(turns, unread, ("token_ids",))
     # A family is often the text of the first turn.
     heads = _blanked(block.conversations, unneeded[block.offsets[:-1]], ("family",))

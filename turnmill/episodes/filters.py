@@ -12,7 +12,7 @@ from turnmill.core.errors import UsageError
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.columns import episode_tables
 from turnmill.episodes.erasing import without_filtered_text
-from turnmill.episodes.outcomes import WANTED, Outcome
+from turnmill.episodes.outcomes import RATED_OUT, WANTED, Outcome
 
 
 def episode_dicts(block: Episodes) -> Iterator[dict[str, Any]]:
@@ -36,8 +36,8 @@ def filter_step(keep: Function) -> StepRecord:
 
 
 def filter_episodes(block: Episodes, keep: Function) -> Episodes:
-    """It judges duplicates too, which hold the same text and may come back."""
-    outcomes, judged = block.per_turn("outcome").copy(), block.has_outcome(*WANTED)
+    """It judges duplicates and bad replies too, since they may come back."""
+    outcomes, judged = block.per_turn("outcome").copy(), block.has_outcome(*WANTED, *RATED_OUT)
     episodes = episode_dicts(
         block.with_outcomes(judged * np.uint8(Outcome.KEPT), block.turns["duplicate_of"])
     )

@@ -23,6 +23,9 @@ class Outcome(IntEnum):
     RETIRED = 13  # it has a training id, and earlier plans still show it
     ERASED = 14
     REPLACED = 15  # it has no training id, and a later version or copy of its conversation stands for it
+    BAD = 16  # its reply was rated bad, or corrected
+    EQUALS_BAD = 17  # another episode with its context and reply was
+    UNRATED = 18  # its source requires a good rating
 
     @property
     def label(self) -> str:
@@ -30,7 +33,16 @@ class Outcome(IntEnum):
 
 
 # The outcomes of an episode that is in the dataset, or would be were it not for others.
-WANTED = (Outcome.KEPT, Outcome.CAPPED, Outcome.LEAK, Outcome.DUPLICATE, Outcome.NEAR_DUPLICATE)
+WANTED = (
+    Outcome.KEPT,
+    Outcome.CAPPED,
+    Outcome.LEAK,
+    Outcome.DUPLICATE,
+    Outcome.NEAR_DUPLICATE,
+    Outcome.EQUALS_BAD,
+)
+# The outcomes of an episode that only its own rating keeps out. Later feedback may change that.
+RATED_OUT = (Outcome.BAD, Outcome.UNRATED)
 
 
 class DropReason(NamedTuple):
@@ -53,12 +65,15 @@ DROP_REASONS = {
     Outcome.OVER_BUDGET: DropReason(
         "over max_conversations", "over budget (max_conversations)", "sources[].max_conversations"
     ),
+    Outcome.BAD: DropReason("rated bad or corrected", "rated bad", "sources[].feedback"),
+    Outcome.UNRATED: DropReason("not rated good", "not rated good", "sources[].feedback.require"),
     Outcome.PROTECTED: DropReason(
         "with a protected item", "its conversation holds a protected item", "protect"
     ),
     Outcome.NEAR_DUPLICATE: DropReason(
         "in near-duplicates", "its conversation is a near-duplicate", "near_duplicates"
     ),
+    Outcome.EQUALS_BAD: DropReason("equal to one rated bad", "equal to an episode that was rated bad"),
     Outcome.DUPLICATE: DropReason("duplicates", "a duplicate"),
     Outcome.LEAK: DropReason(
         "leaks, dropped from validation", "held out, then dropped as a leak", "split.by"

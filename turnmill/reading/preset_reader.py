@@ -15,7 +15,7 @@ from turnmill.reading.formats.batches import Batch, Format, ValueBatch
 from turnmill.reading.formats.columnar import is_arrow_side_file
 from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.layouts.building import Conversation, LoggedCall
-from turnmill.reading.layouts.flags import MASKING, effects_in, is_bad
+from turnmill.reading.layouts.flags import MASKING, Effect, effects_in, label_effects, rating_in
 from turnmill.reading.layouts.layout import Layout, role_key
 from turnmill.reading.layouts.messages import refuse_attachment, turns_of
 from turnmill.reading.layouts.turns import turns_of_messages
@@ -111,27 +111,25 @@ def read_by_preset(record: Any, layout: Layout) -> list[Conversation | LeftOut]:
         and (layout.source.preset or _is_event(record) or preset.fits(Object(record)))
     ):
         raise MismatchError(Reason.OTHER_FIELDS, f"it is not from {preset.title}")
-    if (reason := _flagged(record, layout)) == LeftOut.SKIPPED:
+    if LeftOut.SKIPPED in (effects := _flagged(record, layout)):
         return [LeftOut.SKIPPED]
     results = [*preset.read(Object(record))]
     if any(isinstance(each, Request) for each in results):
         refuse_attachment(record, layout.record_extras(record))
-        reason = _flagged(record, layout.as_pair)
+        effects = _flagged(record, layout.as_pair)
     found = _all_converted(results, record, layout)
-    if reason and (reason == LeftOut.BAD or reason not in found):
-        for turn in (turn for each in found if isinstance(each, Conversation) for turn in each.turns[-1:]):
-            turn.masked, turn.left_out = True, reason
+    reasons = [each for each in effects if isinstance(each, LeftOut) and each not in found]
+    masking = [each for each in reasons if each in MASKING]
+    for turn in (turn for each in found if isinstance(each, Conversation) for turn in each.turns[-1:]):
+        turn.masked, turn.rating = turn.masked or bool(masking), max(turn.rating, rating_in(effects))
+        turn.left_out = LeftOut.BAD if LeftOut.BAD in effects else next(iter(masking), turn.left_out)
     return found
 
 
-def _flagged(record: dict[str, Any], layout: Layout) -> LeftOut | None:
-    """Why the record's own fields say to skip it, or else to give its last reply no loss."""
-    effects = [each for each in effects_in(record, layout, is_message=False) if isinstance(each, LeftOut)]
-    if (label := layout.source.fields.label) and is_bad(at(record, path_to(label, [record]))):
-        effects.append(LeftOut.BAD)
-    if LeftOut.SKIPPED in effects:
-        return LeftOut.SKIPPED
-    return next((each for each in effects if each in MASKING), None)
+def _flagged(record: dict[str, Any], layout: Layout) -> list[Effect]:
+    """What the record's own fields say: to skip it, or how to treat its last reply."""
+    effects, label = [*effects_in(record, layout, is_message=False)], layout.source.fields.label
+    return effects + label_effects(at(record, path_to(label, [record]))) if label else effects
 
 
 def _is_event(record: dict[str, Any]) -> bool:

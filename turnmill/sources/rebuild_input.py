@@ -16,6 +16,7 @@ from turnmill.core.arrays import Ints, changes, ranges, run_offsets, values
 from turnmill.core.blocks import (
     CONVERSATION_SCHEMA,
     FIELD_PREFIX,
+    RATING,
     TURN_SCHEMA,
     Conversations,
     Role,
@@ -95,7 +96,9 @@ class StoredPart(NamedTuple):
         )
         heads = with_columns(heads, validation=pa.nulls(len(heads), pa.bool_()))
         fields = [
-            name for name in block.turns.column_names if _field_of(name) in wanted or name in CALL_COLUMNS
+            name
+            for name in block.turns.column_names
+            if _field_of(name) in wanted or name in (RATING, *CALL_COLUMNS)
         ]
         turns = self._with_roles(merged.turns.select([*TURN_SCHEMA.names, *fields]))
         if self.has_rows:

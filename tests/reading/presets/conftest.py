@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.reading.support import lines, read, source_of, write
+from tests.reading.support import has_no_loss, lines, read, source_of, write
 from turnmill.core.blocks import Role
 from turnmill.core.ledger import LEFT_OUT_AS
 from turnmill.reading import find_shards
@@ -23,7 +23,7 @@ class Said(NamedTuple):
 def spelled(turn):
     who = Role(turn["role"]).name.lower() if turn["role"] else turn["speaker"]
     calls = json.loads(turn["calls"] or "[]")
-    marks = [turn["masked"] and "(no loss)", turn["reasoning"] and f"(thinks: {turn['reasoning']})"]
+    marks = [has_no_loss(turn) and "(no loss)", turn["reasoning"] and f"(thinks: {turn['reasoning']})"]
     parts = [turn["text"].strip(), *(f"<{call['name']} {json.dumps(call['arguments'])}>" for call in calls)]
     return " ".join(filter(None, [f"{who}:", *marks, *parts]))
 

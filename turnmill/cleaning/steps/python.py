@@ -15,11 +15,14 @@ from turnmill.config.code import Function, describe_failure
 from turnmill.core.blocks import (
     FIELD_PREFIX,
     LABEL,
+    RATING,
     TURN_SCHEMA,
     Kind,
+    Rating,
     Role,
     Turns,
     labels,
+    logged_ratings,
     table_of,
     with_columns,
 )
@@ -88,6 +91,7 @@ class FilterStep(PythonStep):
 Conversation = dict[str, Any]
 
 _ROLES = {role.name.lower(): role.value for role in Role}
+_RATINGS = {rating.name.lower(): rating.value for rating in (Rating.GOOD, Rating.BAD)}
 # The keys that a turn has only where they apply, and the column of each.
 _OPTIONAL = {"name": "name", "reasoning": "reasoning", "tool_call_id": "call_id"}
 # In a log of calls, the key under which a turn has what ties it to its own call.
@@ -128,6 +132,11 @@ def conversation_dicts(block: Turns, texts: pa.Array | None = None) -> Iterator[
             turn[_LOGGED_CALL] = call
     for index in np.flatnonzero(block.per_turn("masked")).tolist():
         turns[index]["loss"] = False
+    ratings = logged_ratings(block.turns) * ~block.per_turn("masked")
+    for index in np.flatnonzero(ratings).tolist():
+        # A function that knows only of `loss` must not turn a bad reply into a target.
+        turns[index] |= {"loss": False} if ratings[index] == Rating.BAD else {}
+        turns[index]["rated"] = Rating(ratings[index]).name.lower()
     for index in np.flatnonzero(block.per_turn("committed")).tolist():
         turns[index]["committed"] = True
     heads = block.conversations.select(["id", "source", "kind"]).to_pylist()
@@ -168,11 +177,13 @@ def with_dicts(block: Turns, conversations: Sequence[Conversation]) -> Turns:
         "role": [_ROLES[turn.get("role", "unknown")] for turn in turns],
         "text": [turn["text"] for turn in turns],
         "calls": [_calls(turn) if turn.get("tool_calls") else None for turn in turns],
-        "masked": [None if turn.get("loss", True) else True for turn in turns],
+        "masked": [None if turn.get("loss", True) or turn.get("rated") == "bad" else True for turn in turns],
         "committed": [turn.get("committed") for turn in turns],
         **{column: strings(key) for key, column in _OPTIONAL.items() if key not in block.fields},
         **{FIELD_PREFIX + name: strings(name).cast(LABEL) for name in block.fields},
     }
+    if any(ratings := [_RATINGS.get(str(turn.get("rated")), 0) for turn in turns]):
+        columns[RATING] = pa.array(ratings, pa.int8())
     for name, column in _original_columns(block).items():
         columns[column] = pa.array([getattr(turn.get(name), "original", None) for turn in turns], pa.uint64())
     if names := _call_columns(block):

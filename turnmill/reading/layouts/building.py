@@ -15,9 +15,11 @@ from turnmill.core.blocks import (
     FIELD_PREFIX,
     IS_RESENT,
     LOGGED_CALL_SCHEMA,
+    RATING,
     TURN_SCHEMA,
     Conversations,
     Kind,
+    Rating,
     Role,
     labels,
     table_of,
@@ -45,6 +47,7 @@ class Turn(msgspec.Struct, gc=False):
     calls: str | None = None
     call_id: str | None = None
     masked: bool = False
+    rating: Rating = Rating.NONE
     left_out: LeftOut | None = None  # why it has no words, or is masked
     is_resent: bool = False  # it is a reply in the history of a logged call
 
@@ -157,6 +160,8 @@ def turn_columns(conversations: Sequence[Conversation], layout: Layout) -> Colum
         "call_id": _strings([turn.call_id for turn in turns]),
         "masked": np.array([turn.masked for turn in turns], np.bool_),
     }
+    if any(ratings := [turn.rating for turn in turns]):
+        columns[RATING] = np.array(ratings, np.int8)
     for name in layout.wanted:
         texts = (text for each in conversations for text in _field_of_turns(each, name))
         columns[FIELD_PREFIX + name] = pa.array(texts, pa.string()).dictionary_encode()

@@ -7,6 +7,7 @@ from enum import Enum, auto
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
+from turnmill.core.blocks import Rating
 from turnmill.reading import names
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import AmbiguityError, LeftOut, setting
@@ -18,18 +19,20 @@ if TYPE_CHECKING:
 
 class Flag(Enum):
     NO_LOSS = auto()
+    GOOD = auto()  # the reply is rated good
     REASONING = auto()  # the text is the model's reasoning, and not its reply
     UNCLEAR = auto()
     UNCLEAR_LABEL = auto()  # it may rate the reply, or be a class or a measure
 
 
 Effect = Flag | LeftOut
-# What has one of these stays as context. What has another reason to be left out goes.
-MASKING = (Flag.NO_LOSS, LeftOut.BAD, LeftOut.CUT_OFF, LeftOut.FAILED)
+# What has one of these stays as context, as does a bad reply. What has another reason to be left out goes.
+MASKING = (Flag.NO_LOSS, LeftOut.CUT_OFF, LeftOut.FAILED)
 
 _LONGEST_FLAG = 40
 _YES, _NO = r"true|yes|y|1", r"false|no|n|0"
 _BAD_WORDS = r"bad|(thumbs?)?down(voted?)?|disliked?|rejected|incorrect|wrong|(un|not)helpful|👎"
+_GOOD_WORDS = r"good|(thumbs?)?up(voted?)?|liked?|accepted|approved|correct|helpful|👍"
 # A thumb down is often -1.
 _BAD = rf"false|0|-1|{_BAD_WORDS}"
 _KIND = r"(message|msg|part|comment|content|event|sub)?(type|kind)|visibility|audience|channel"
@@ -48,6 +51,8 @@ _Rule = tuple[str, str, Effect]
 _RATINGS: tuple[_Rule, ...] = (
     (_RATING, rf"{_BAD_WORDS}|negative|-1", LeftOut.BAD),
     (r"label|quality|verdict|grade", _BAD_WORDS, LeftOut.BAD),
+    (_RATING, rf"{_GOOD_WORDS}|positive", Flag.GOOD),
+    (r"label|quality|verdict|grade", _GOOD_WORDS, Flag.GOOD),
     (r"(finish|stop|done)reason", r"length|max(output)?tokens|contentfilter|error", LeftOut.CUT_OFF),
     (r"(donot|no)train(ing)?|excluded?(fromtraining)?|opt(ed)?out", _YES, Flag.UNCLEAR),
     (r"(usefor)?train(able|ing|on)?|(training)?consent", r"false|no", Flag.UNCLEAR),
@@ -85,7 +90,7 @@ _OF_CHAT_MESSAGES: tuple[_Rule, ...] = (
     ("status", "cancell?ed|stopped", LeftOut.CUT_OFF),
     ("type|kind", _OTHER_KIND, Flag.UNCLEAR),
 )
-_OF_RECORDS: tuple[_Rule, ...] = (("ktotag", _BAD, LeftOut.BAD), *_RATINGS)
+_OF_RECORDS: tuple[_Rule, ...] = (("ktotag", _BAD, LeftOut.BAD), ("ktotag", "true|1", Flag.GOOD), *_RATINGS)
 _OF_REPLIES: tuple[_Rule, ...] = (
     ("label", _BAD, Flag.UNCLEAR_LABEL),
     (r"(is|was)?(correct|good|helpful|liked|thumbsup)", r"false|no", Flag.UNCLEAR_LABEL),
@@ -97,7 +102,11 @@ _OF_PAIRS: tuple[_Rule, ...] = (
     ("(is)?success(ful)?|ok", "false", LeftOut.FAILED),
     *_OF_CALLS,
 )
-_OF_TRL: tuple[_Rule, ...] = (("label", "false", LeftOut.BAD), ("weight", r"false|0", Flag.NO_LOSS))
+_OF_TRL: tuple[_Rule, ...] = (
+    ("label", "false", LeftOut.BAD),
+    ("label", "true", Flag.GOOD),
+    ("weight", r"false|0", Flag.NO_LOSS),
+)
 _ANY_NAME = re.compile("|".join(key for key, *_ in _OF_CHAT_MESSAGES + _OF_RECORDS + _OF_REPLIES + _OF_PAIRS))
 
 
@@ -112,9 +121,22 @@ def flag_text(value: Any) -> str:
     return {"t": "true", "f": "false"}.get(text, text)  # as PostgreSQL writes them
 
 
+def label_effects(value: Any) -> list[Effect]:
+    """What a value does in a field that is known to rate a reply, as `fields.label` is."""
+    if value is None:
+        return []
+    text = flag_text(value)
+    if re.fullmatch(rf"{_BAD}|no|negative", text):
+        return [LeftOut.BAD]
+    return [Flag.GOOD] if re.fullmatch(rf"true|1|yes|positive|{_GOOD_WORDS}", text) else []
+
+
 def is_bad(value: Any) -> bool:
-    """Whether a value of the field that `fields.label` names rates its record as bad."""
-    return value is not None and bool(re.fullmatch(rf"{_BAD}|no|negative", flag_text(value)))
+    return LeftOut.BAD in label_effects(value)
+
+
+def rating_in(effects: Sequence[Effect | None]) -> Rating:
+    return Rating.BAD if LeftOut.BAD in effects else Rating.GOOD if Flag.GOOD in effects else Rating.NONE
 
 
 def is_unclear(key: str, value: Any) -> bool:

@@ -9,7 +9,15 @@ from msgspec.structs import replace
 from turnmill.core.blocks import Role
 from turnmill.reading import names
 from turnmill.reading.layouts.building import Turn
-from turnmill.reading.layouts.flags import MASKING, Effect, Flag, effect_of_role, effects_in, is_bad
+from turnmill.reading.layouts.flags import (
+    MASKING,
+    Effect,
+    Flag,
+    effect_of_role,
+    effects_in,
+    label_effects,
+    rating_in,
+)
 from turnmill.reading.layouts.layout import Extras, Layout
 from turnmill.reading.messages.content_parts import Parts, joined, result_text
 from turnmill.reading.messages.envelopes import (
@@ -124,19 +132,20 @@ def _effects(turn: Turn, layout: Layout) -> list[Effect]:
     if turn.role == Role.UNKNOWN and layout.speaker == ("role",) and (effect := effect_of_role(turn.speaker)):
         effects.append(effect)
         turn.role = Role.ASSISTANT
-    if layout.name in ("rows", "tree") and is_bad(at(turn.message, layout.label)):
-        effects.append(LeftOut.BAD)
+    if layout.name in ("rows", "tree"):
+        effects += label_effects(at(turn.message, layout.label))
     if turn.role == Role.TOOL:  # whose failure is part of the conversation
         return [each for each in effects if each not in (LeftOut.FAILED, LeftOut.CUT_OFF)]
     return effects
 
 
 def dropped_for(effects: Sequence[Effect]) -> LeftOut | None:
-    return next((each for each in effects if isinstance(each, LeftOut) and each not in MASKING), None)
+    reasons = (each for each in effects if isinstance(each, LeftOut))
+    return next((each for each in reasons if each not in (*MASKING, LeftOut.BAD)), None)
 
 
 def apply_flags(turn: Turn, effects: Sequence[Effect]) -> None:
-    turn.masked = any(each in MASKING for each in effects)
+    turn.masked, turn.rating = any(each in MASKING for each in effects), rating_in(effects)
     turn.left_out = next((each for each in effects if isinstance(each, LeftOut)), None)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from turnmill.core.blocks import Kind, Role
 from turnmill.reading import names
 from turnmill.reading.layouts.building import Conversation, Turn
-from turnmill.reading.layouts.flags import MASKING, effects_in, is_bad
+from turnmill.reading.layouts.flags import MASKING, effects_in, label_effects, rating_in
 from turnmill.reading.layouts.layout import Extras, Layout
 from turnmill.reading.layouts.messages import refuse_attachment
 from turnmill.reading.layouts.rows import read_row, require_id_and_order
@@ -45,7 +45,7 @@ def read_record(record: Any, layout: Layout) -> Iterable[Conversation | LeftOut]
         return [conversation]
     _refuse_other_shape(turns, beside, layout, extras)
     effects = [*effects_in(beside, layout, is_message=False)]
-    effects += [LeftOut.BAD] * is_bad(at(record, layout.label))
+    effects += label_effects(at(record, layout.label))
     if LeftOut.SKIPPED in effects:
         return [LeftOut.SKIPPED]
     _refuse_media(turns, beside, extras)
@@ -53,8 +53,11 @@ def read_record(record: Any, layout: Layout) -> Iterable[Conversation | LeftOut]
         conversation.tools = tools_in(extras.value("tools", beside))
         _add_extras(turns, beside, layout, extras)
         _refuse_unread(turns, beside, layout, extras)
-    for turn in turns if any(each in MASKING for each in effects) else ():
-        turn.masked = True
+    for turn in turns if effects else ():
+        # A pair's rating is that of its reply. It says nothing of the replies in its context.
+        is_rated = turn is turns[-1] if layout.continuation else turn.role in (Role.ASSISTANT, Role.UNKNOWN)
+        turn.masked |= any(each in MASKING for each in effects) or (LeftOut.BAD in effects and not is_rated)
+        turn.rating = max(turn.rating, rating_in(effects if is_rated else ()))
     left_out = [each for each in effects if isinstance(each, LeftOut)][:1]
     return [conversation, *left_out, *[LeftOut.REJECTED] * bool(extras.filled("rejected", beside))]
 
