@@ -279,3 +279,36 @@ def test_gemini_cli_rewrites_takes_back_and_compresses(said):
         EXCHANGE,
         ["user: So far.", "assistant: (no loss) Got it.", ASKED, "assistant: Noon."],
     ]
+
+
+@pytest.mark.parametrize("is_attached", [True, False])
+def test_claude_code_prompt_that_left_the_queue_is_read_once(said, is_attached):
+    attached = [{"type": "attachment", "attachment": {"prompt": "And Monday?"}}] * is_attached
+    session = claude_code(line("user", "Free on Friday?"), *attached, line("assistant", text("Yes."), "r1"))
+    session.insert(1, {"type": "queue-operation", "operation": "remove", "content": "And Monday?"})
+    assert said("claude_code", *session).chats == [[ASKED, "user: And Monday?", SAID]]
+
+
+def test_claude_code_prompt_between_reminders_is_kept(said):
+    asked = "<system-reminder>a</system-reminder> When? <system-reminder>b</system-reminder>"
+    session = claude_code(line("user", "Free on Friday?"), line("user", asked))
+    assert said("claude_code", *session).chats == [[ASKED, f"user: {asked}"]]
+
+
+def test_codex_prompt_that_is_only_an_event(said):
+    asked = item("event_msg", type="user_message", message="Free on Friday?")
+    assert said(
+        "codex", META, asked, item("event_msg", type="agent_message", message="Yes."), TURN[1]
+    ).chats == [EXCHANGE]
+
+
+def test_pi_line_with_a_missing_parent_and_a_result_in_a_result(said):
+    answer = {
+        "role": "toolResult",
+        "toolCallId": "c1",
+        "content": [{"type": "toolResult", "content": "noon"}],
+    }
+    stray = {"type": "message", "parentId": "c1", "message": answer}
+    assert said("pi", *pi(PI_ASKED, pi_reply(PI_CALL, "toolUse"), stray, pi_reply(text("Yes.")))).chats == [
+        CALLED
+    ]

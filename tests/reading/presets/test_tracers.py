@@ -324,3 +324,18 @@ def test_log_records_of_two_calls_across_lines(said, is_otlp):
     assert found.left_out == dict.fromkeys(
         ["discarded branch", "reply cut off", "text missing from the log", "failed call"], 1
     )
+
+
+def test_log_records_in_geminis_spelling_beside_their_spans(said):
+    def event(name, role, text):
+        body = json.dumps({"content": {"role": role, "parts": [{"text": text}]}})
+        return {"spanId": "a", "eventName": f"gen_ai.{name}", "body": {"stringValue": body}}
+
+    asked = event("user.message", "user", "Free on Friday?")
+    events = [event("user.message", "model", "Hello."), asked, event("choice", "model", "Yes.")]
+    record = {
+        "resourceSpans": [{"scopeSpans": [{"spans": [{"spanId": "a"}]}]}],
+        "resourceLogs": [{"scopeLogs": [{"logRecords": events}]}],
+    }
+    found = said("opentelemetry_logs", files={"a.json": record}, history="targets")
+    assert found.chats == [["assistant: Hello.", *EXCHANGE]]

@@ -119,6 +119,8 @@ def result_text(result: dict[str, Any]) -> str:
     if parts and "toolUseId" in result:
         texts = (text_of([each]) if at(each, ("json",)) is None else as_json(each["json"]) for each in parts)
         return joined([*texts])
+    if parts and all(isinstance(at(part, ("type",)), str) and kind_of(part) == "result" for part in parts):
+        return joined([*map(result_text, parts)])
     kinds = [plain_name(str(at(part, ("type",)))) for part in parts]
     if parts and all(re.fullmatch("(in|out)?(put)?(text|image|imageurl|audio)", kind) for kind in kinds):
         return text_of(content)

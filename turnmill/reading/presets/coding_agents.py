@@ -57,8 +57,8 @@ def _user(content: Any) -> Message:
 _LINES_JUDGED = 200
 # What the program writes in the user's name.
 _NOTICE = re.compile(
-    r"(?s)\s*(<(local-)?command-|Caveat: The messages below|<system-reminder>.*</system-reminder>\s*$"
-    r"|\[Request interrupted)"
+    r"(?s)\s*(<(local-)?command-|Caveat: The messages below|\[Request interrupted"
+    r"|(?>\s*<system-reminder>.*?</system-reminder>)+\s*$)"
 )
 _TYPED = re.compile(r"(?s)<command-(?:name|args)>(.*?)</command-")
 _CLAUDE_CODE_METADATA = ("id", "type", "model", "usage", "stop_reason", "stop_sequence", "stop_details")
@@ -79,13 +79,18 @@ def _read_claude_code(file: ShardFile) -> Numbered:
     """A conversation for each line with no parent: the first, that after a compaction, and a subagent's."""
     trees: dict[int, dict[str, Object]] = {}
     roots: dict[str | None, int] = {}
-    last = Object()
-    for number, record in json_values(file):
-        line = object_in(record)
+    last, records = Object(), [(number, record, object_in(record)) for number, record in json_values(file)]
+    linked = {text_in(_attached(line)) for *_, line in records if "attachment" in line}
+    for number, record, line in records:
         if (key := line.key("uuid")) is not None and key not in roots:
             roots[key] = roots.get(line.key("parentUuid"), number)
             trees.setdefault(roots[key], {})[key] = last = line
-        elif key is None and _attached(line):  # some versions link a queued prompt to no line
+        elif (
+            key is None
+            and (prompt := _attached(line))
+            and ("attachment" in line or text_in(prompt) not in linked)
+        ):
+            # Some versions link a queued prompt to no line, and some show it only as it leaves the queue.
             last.setdefault("queued", []).append(line)
         else:
             yield number, record if isinstance(record, RecordError) else [LeftOut.NOTICE]
@@ -148,6 +153,8 @@ def _claude_code_messages(lines: list[Object]) -> Said:
 
 def _attached(line: Object) -> Any:
     """A prompt that was typed while the agent worked, or a file that a prompt mentions."""
+    if line.get("type") == "queue-operation" and line.get("operation") == "remove":
+        return line.get("content")
     return line.value("attachment.prompt", "attachment.content.file.content")
 
 
@@ -160,7 +167,7 @@ def _continues(line: Object, before: Object, is_interleaved: bool) -> bool:
 
 def _prompts(prompts: list[Any], is_needed: bool) -> Said:
     """A command gives way to the prompt that it stands for. A notice stays if it is all that was asked."""
-    typed = [each for each in prompts if not _NOTICE.match(text_in(each))]
+    typed = [each for each in prompts if not all(_NOTICE.match(text_in([part])) for part in each)]
     if is_needed and prompts and not typed:
         typed = [" ".join(_TYPED.findall(text_in(prompts[-1]))) or prompts[-1]]
     yield from map(_user, typed)
@@ -176,6 +183,7 @@ CLAUDE_CODE = FilePreset(
 
 # What Codex tells the model in the user's name, which starts no turn.
 _INJECTED = re.compile(r"\s*(<[a-z_]+>|# AGENTS\.md instructions)")
+_EVENT_ROLES = {"user_message": "user", "agent_message": "assistant"}
 _CODEX_SIDE_FILES = r"(^|/)(history|session_index)\.jsonl$"
 
 
@@ -195,7 +203,7 @@ def _read_rollout(lines: list[Object]) -> Found:
     about, left_out = lines[0].object("payload") or lines[0], list[LeftOut]()
     # For each context, the items that a compaction carried over and those that followed.
     spells: list[tuple[list[Object], list[Object]]] = [([], [])]
-    for line in lines[1:]:
+    for line in _with_lone_events(lines[1:]):
         item, (kept, items) = line.object("payload") or line, spells[-1]
         is_item = line.get("type") == "response_item" or ("type" in line and item is line)
         if is_item and item.get("type") != "ghost_snapshot":
@@ -226,6 +234,18 @@ def _read_rollout(lines: list[Object]) -> Found:
     ]
     yield from left_out
     yield from chats_of_session(contexts, about.key("id"), about.key("forked_from_id", "id"), tools, about)
+
+
+def _with_lone_events(lines: list[Object]) -> Iterator[Object]:
+    """The events of a role stand in for its messages where a file has none of those."""
+    roles = {line.key("payload.role") for line in lines if line.get("type") == "response_item"}
+    for line in lines:
+        role = line.get("type") == "event_msg" and _EVENT_ROLES.get(line.text("payload.type"))
+        yield (
+            Object(type="message", role=role, content=line.value("payload.message"))
+            if role and role not in roles
+            else line
+        )
 
 
 def _summary(compacted: Object, before: list[Object]) -> list[Object]:
@@ -267,8 +287,12 @@ def _read_pi(file: ShardFile) -> Numbered:
 
 
 def _read_pi_session(lines: list[Object]) -> Found:
-    linked = (Object({"id": at, "parentId": at - 1} | line) for at, line in enumerate(lines[1:], 1))
-    entries = {entry.key("id"): entry for entry in linked}
+    entries: dict[str | None, Object] = {}
+    for place, line in enumerate(lines[1:], 1):
+        # A line whose parent is missing follows the line before it.
+        is_linked = line.key("parentId") in entries or line.get("parentId", "") is None
+        parent = line.get("parentId") if is_linked else next(reversed(entries), None)
+        entries[line.key("id") or str(place)] = Object(line, parentId=parent)
     branch = branch_to(next(reversed(entries), None), entries, "parentId")
     yield from [LeftOut.OTHER_BRANCH] * (len(entries) - len(branch))
     contexts: list[Context] = [[]]
@@ -281,8 +305,8 @@ def _read_pi_session(lines: list[Object]) -> Found:
         else:
             contexts[-1].append(said.setdefault(key, _pi_message(entry)))
     # A fork names its parent's file, whose name ends with the parent's id.
-    parent = re.sub(r".*_|\.jsonl$", "", lines[0].text("parentSession", "branchedFrom"))
-    yield from chats_of_session(contexts, lines[0].key("id"), parent or lines[0].key("id"), record=lines[0])
+    forked = re.sub(r".*_|\.jsonl$", "", lines[0].text("parentSession", "branchedFrom"))
+    yield from chats_of_session(contexts, lines[0].key("id"), forked or lines[0].key("id"), record=lines[0])
 
 
 def _pi_message(entry: Object) -> Message | LeftOut:

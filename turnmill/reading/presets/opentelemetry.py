@@ -23,7 +23,7 @@ from turnmill.reading.presets.preset import (
     object_in,
 )
 from turnmill.reading.problems import RecordError
-from turnmill.reading.values import as_key, first_of, is_blank, unpacked
+from turnmill.reading.values import as_key, at, first_of, is_blank, unpacked
 
 # The keys under which an export nests its spans. `data` is Jaeger's, and `batches` and `trace` are Tempo's.
 _OTLP = ("resourceSpans", "resourceLogs", "resource_spans", "resource_logs")
@@ -66,10 +66,8 @@ def _read_opentelemetry(record: Object) -> Found:
 
 def _spans(record: Object) -> Iterator[Object]:
     """The spans or log records that a record holds, or else the record itself."""
-    keys = (key for key in _NESTING if key in record and record.keys().isdisjoint(_ATTRIBUTES))
-    inner = next(
-        filter(None, (record.objects(key) or [*filter(None, [record.object(key)])] for key in keys)), None
-    )
+    keys = [key for key in _NESTING if key in record and record.keys().isdisjoint(_ATTRIBUTES)]
+    inner = [each for key in keys for each in record.objects(key) or [record.object(key)] if each]
     yield from (span for each in inner for span in _spans(each)) if inner else [record]
 
 
@@ -105,7 +103,7 @@ def _read_span(span: Object, events: list[Object]) -> Found:
         return [LeftOut.FAILED]
     told, chosen = _messages_in_events(events)
     if told and not any(
-        first_of(each, ("content", "tool_calls")) for each in told
+        first_of(each, ("content", "parts", "tool_calls")) for each in told
     ):  # content was not captured
         return [LeftOut.NO_HISTORY]
     parameters = fields.object("llm.invocation_parameters")
@@ -218,9 +216,13 @@ def _messages_in_events(events: list[Object]) -> tuple[list[Any], dict[str, Any]
     for event, name in ((each, name) for each in events if (name := _event_in(each))):
         body = _body(event)
         if name[1]:
-            told.append({"role": name[1], "tool_call_id": body.get("id"), **body})
+            # Google's agents call every event a user's, and have the true role within the content.
+            inner = body["content"] if isinstance(at(body, ("content", "parts")), list) else body
+            told.append({"role": name[1], "tool_call_id": body.get("id"), **inner})
         else:
-            choices.append(body | {"message": body.object("message") or {"content": body.get("message")}})
+            said = body.value("message", "content")  # Gemini's choices have a message in `content`
+            is_message = isinstance(said, dict) or ("message" in body and object_in(said))
+            choices.append(body | {"message": object_in(said) if is_message else {"content": said}})
     return told, {"choices": choices}
 
 
