@@ -15,6 +15,7 @@ from turnmill.reading.formats.columnar import Parquet
 from turnmill.reading.formats.delimited import Delimited
 from turnmill.reading.formats.plain_text import TextLines, WholeText
 from turnmill.reading.formats.shard_file import ShardFile
+from turnmill.reading.formats.stretches import batches_in_stretch
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.names import KNOWN, plain_name
 from turnmill.reading.preset_reader import PresetFile, file_preset, is_side_file, layout_of_preset
@@ -39,12 +40,20 @@ class OpenShard(NamedTuple):
         """How it may be cut into spans: at any line, between row groups, where it grew, or not at all."""
         return "whole" if self.layout.needs_whole_file else self.format.splitting
 
+    @property
+    def has_stretches(self) -> bool:
+        """Whether workers can share a span of it that cannot be cut."""
+        return self.format.is_streamed and not (self.layout.needs_whole_file or self.file.is_small)
+
     def batches(self, span: Span) -> Iterator[Batch]:
         layout, form = self.layout, self.format
         needs_all = layout.name in ("rows", "tree") or layout.preset or layout.source.reader
         if isinstance(form, Parquet) and not needs_all:
             return form.batches(span, self._is_needed)
-        return (converted(batch, layout.source.reader) for batch in form.batches(span))
+        found = (
+            batches_in_stretch(self.file, form, span, layout.source) if span.stretch else form.batches(span)
+        )
+        return (converted(batch, layout.source.reader) for batch in found)
 
     def _is_needed(self, column: str) -> bool:
         """Whether it could change the result."""

@@ -99,6 +99,7 @@ class Span(NamedTuple):
     start: int
     stop: int
     first_line: int  # from 1
+    stretch: tuple[int, int] | None = None  # the share that is wanted, where it must all be read in order
 
 
 def find_shards(source: Source, files: Files, output: str | None = None) -> list[Shard]:

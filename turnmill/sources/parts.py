@@ -17,6 +17,7 @@ from turnmill.sources.rebuild_input import StoredPart
 from turnmill.sources.scanning import TYPICAL_COMPRESSION, ScannedShard, cut_bytes
 from turnmill.storage.files import Files
 
+_UNSHARED_STRETCHES = 2.5
 _UNFINISHED = "the file ends inside this record, which a later run reads once it is whole"
 
 
@@ -48,17 +49,26 @@ def cut_into_parts(
     settings_hash: str = "",
 ) -> Workload:
     """Work items for all that is new."""
-    shards, pieces, unfinished = [], [], {}
+    shards, found, unfinished = [], [], {}
     for name, group in groupby(scanned, lambda shard: shard.source):
         records, contents = record_shards(list(group), committed.of(name), sources[name], files)
         shards += records
         for new in contents:
             record, tail = new.record, new.scanned.end.tail_text
-            pieces += [(record, span) for span in _spans(new)]
+            found += [(record, span, new.scanned.end.has_stretches) for span in _spans(new)]
             if record.read_to < new.scanned.content.length:
                 line = record.lines + 1
                 unfinished[record] = Reject(record.name, line, "unfinished line", _UNFINISHED, tail)
-    return Workload(tuple(shards), tuple(_packed(pieces, settings_hash)), unfinished)
+    weight = sum(_weight(span) for _, span, _ in found)
+    size = part_bytes(weight)
+    # A worker may have to pass over all that lies before its stretch, so their number has a bound.
+    stretch = size * max(weight // (size * tuning.PARTS), 1)
+    pieces = [
+        (record, piece)
+        for record, span, has_stretches in found
+        for piece in (_stretches(span, stretch) if has_stretches else [span])
+    ]
+    return Workload(tuple(shards), tuple(_packed(pieces, size, settings_hash)), unfinished)
 
 
 def part_bytes(weight: int) -> int:
@@ -105,10 +115,18 @@ def _spans(new: NewContent) -> Iterator[Span]:
         yield Span(shard, start, end, line)
 
 
-def _packed(pieces: Sequence[tuple[ShardRecord, Span]], settings_hash: str) -> Iterator[Part]:
-    """Consecutive spans of one source, in parts of about one size."""
+def _stretches(span: Span, size: int) -> list[Span]:
+    """The span in stretches of this size, if it is so large that it would keep other workers waiting."""
+    if span.stop - span.start <= _UNSHARED_STRETCHES * size:
+        return [span]
+    starts = range(span.start, span.stop, size)
+    return [span._replace(stretch=(start, min(start + size, span.stop))) for start in starts]
+
+
+def _packed(pieces: Sequence[tuple[ShardRecord, Span]], size: int, settings_hash: str) -> Iterator[Part]:
+    """Consecutive spans of one source, in parts of about this size."""
     groups: list[list[tuple[ShardRecord, Span]]] = []
-    weight, size = 0, part_bytes(sum(_weight(span) for _, span in pieces))
+    weight = 0
     for record, span in pieces:
         if not groups or groups[-1][0][0].source != record.source or weight + _weight(span) / 2 > size:
             groups.append([])
@@ -127,12 +145,15 @@ def _packed(pieces: Sequence[tuple[ShardRecord, Span]], settings_hash: str) -> I
 def _joined(spans: Iterable[Span]) -> Iterator[Span]:
     for _, group in groupby(spans, lambda span: span.shard.path):
         neighbours = list(group)
-        (shard, start, _, line), stop = neighbours[0], neighbours[-1].stop
-        yield Span(
-            shard._replace(content=shard.content and shard.content.narrowed(start, stop)), start, stop, line
-        )
+        first, last = neighbours[0], neighbours[-1]
+        if first.stretch and last.stretch:
+            yield first._replace(stretch=(first.stretch[0], last.stretch[1]))
+        else:
+            content = first.shard.content and first.shard.content.narrowed(first.start, last.stop)
+            yield first._replace(shard=first.shard._replace(content=content), stop=last.stop)
 
 
 def _weight(span: Span) -> int:
     is_parquet = span.shard.path.lower().endswith(".parquet")
-    return (span.stop - span.start) * (TYPICAL_COMPRESSION if is_parquet else 1)
+    start, stop = span.stretch or (span.start, span.stop)
+    return (stop - start) * (TYPICAL_COMPRESSION if is_parquet else 1)

@@ -74,6 +74,7 @@ class ShardEnd(NamedTuple):
     tail_text: str = ""
     ends_row: bool = False
     is_stray: bool = False
+    has_stretches: bool = False
 
 
 class ChunkScan(NamedTuple):
@@ -181,7 +182,7 @@ def _end_of(
     if opened and isinstance(opened.format, SideFile):
         return ShardEnd(is_stray=True)
     if not opened or scanned.compression:
-        return ShardEnd()
+        return ShardEnd(has_stretches=bool(opened and opened.has_stretches))
     how, tail, ends_row = opened.splitting, b"", False
     if how == "lines" or (how == "appended" and (changed.is_open or followed)):
         with blaming(changed.shard.path):
@@ -191,7 +192,14 @@ def _end_of(
     if how == "appended" and not changed.is_open:
         tail = b""
     text = tail[:REJECT_CHARACTERS].decode("utf-8-sig", errors="backslashreplace")
-    return ShardEnd(how, len(tail), tail.count(b"\n"), text, ends_row)
+    return ShardEnd(
+        how,
+        len(tail),
+        tail.count(b"\n"),
+        text,
+        ends_row,
+        has_stretches=opened.has_stretches and how != "lines",
+    )
 
 
 class ScannedShard:

@@ -106,6 +106,7 @@ class Format(ABC):
 
     name: str
     splitting: Splitting = "whole"
+    is_streamed = False  # its batches come as the file's chunks are read
 
     @abstractmethod
     def batches(self, span: Span) -> Iterator[Batch]:

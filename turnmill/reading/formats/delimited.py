@@ -153,6 +153,8 @@ class _Parsed(NamedTuple):
 
 
 class Delimited(Format):
+    is_streamed = True
+
     def __init__(self, file: ShardFile, dialect: Dialect) -> None:
         if len(dialect.columns) > MAX_COLUMNS:
             raise FileError(f"has more than {MAX_COLUMNS:,} columns, which is the limit.")

@@ -18,7 +18,7 @@ from turnmill.reading.values import Path, dotted, json_problem
 
 
 class JsonLines(Format):
-    name = "JSON Lines"
+    name, is_streamed = "JSON Lines", True
 
     def __init__(self, file: ShardFile) -> None:
         self._file = file
@@ -64,6 +64,7 @@ class JsonDocument(Format):
             # One record has to fit in memory, and what lies past the head may show that it is several.
             first = next(chain.from_iterable(Document(file.chunks()).values()))
             self.arrangement = arrange(_start_of(first))
+        self.is_streamed = self.arrangement.kind != "columns"
 
     def batches(self, span: Span) -> Iterator[Batch]:
         document, first = Document(self._file.chunks()), 1

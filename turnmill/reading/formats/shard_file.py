@@ -27,6 +27,7 @@ class ShardFile:
 
     def __init__(self, shard: Shard, files: Files, encoding: str) -> None:
         self.files, self._listed = files, shard
+        self.read_to = 0  # where the last chunk that was read ends in the content
         self.encoding = codecs.lookup(encoding).name.removesuffix("-sig")
         with Content(shard, files) as content:
             self.compression, self.hole, length = content.compression, content.hole, content.length
@@ -103,7 +104,9 @@ class ShardFile:
 
     def _content(self, start: int, stop: int | None, size: int) -> Iterator[bytes]:
         with Content(self._listed, self.files) as content:
-            yield from content.chunks(start, stop, size)
+            for chunk in content.chunks(start, stop, size):
+                self.read_to = start = start + len(chunk)
+                yield chunk
 
     def _transcoded(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         try:
