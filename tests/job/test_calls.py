@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import partial
 
 import apache_beam as beam
 import pytest
@@ -117,6 +118,11 @@ def test_reply_keeps_its_reasoning_and_its_result_still_answers_it(own):
     assert json.loads(reply["calls"])[0]["id"] == answer["call_id"]
 
 
+def test_reasoning_in_the_first_reply_does_not_part_a_chat_from_its_split():
+    first, second = joined(call("r1", "a", "<think>Hm.</think>b")), joined(call("r2", *"abcd"))
+    assert first.conversations[0]["family"] == second.conversations[0]["family"]
+
+
 def test_whole_conversation_among_calls_is_not_joined():
     whole = {"id": "w", "messages": call("", *"abcdx")["request"]["messages"]}
     source = source_of("x", preset="request_log")
@@ -217,6 +223,43 @@ def test_any_call_names_its_chat_in_every_commit(tmp_path, out, steps):
     assert (trained(out), files_with(out, "my rash")) == (staying, [])
     append(4, overwrite=True)
     assert (trained(out), files_with(out, "my rash")) == (staying, [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("steps", [[], STEPS])
+def test_removing_a_shard_leaves_the_calls_of_the_others(tmp_path, out, steps):
+    records = random_calls(random.Random(2))
+    for record in records[::3]:
+        record["response"]["choices"][0]["message"]["reasoning_content"] = "secret thought"
+        record["model"] = "secret model"
+    for number in range(3):
+        write(tmp_path / "log", f"{number}.jsonl", lines(*records[number::3]))
+    run = partial(
+        build, [{"path": tmp_path / "log", "keep": ["model"]}], out, workers=1, episodes=CHAT, steps=steps
+    )
+    run()
+    staying = [*records[1::3], *records[2::3]]
+    for change in (
+        partial(remove, out, shards=["0.jsonl"]),
+        partial(run, rebuild=True),
+        partial(run, overwrite=True),
+    ):
+        change()
+        check_each_call_is_an_episode(read_rows(out), staying)
+        assert files_with(out, "secret thought", "secret model") == []
+
+
+def test_removal_reaches_the_reject_of_a_later_call(tmp_path, out):
+    image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}
+    records = [
+        call("r1", "my rash", "Show me"),
+        call("r2", "my rash", "Show me", image, "Oh"),
+        call("r3", *"ab"),
+    ]
+    records.append(call("r4", "my cat", "Show me", image, "Oh"))
+    build([write(tmp_path, "log.jsonl", lines(*records))], out, workers=1, episodes=CHAT)
+    remove(out, conversations=["r1"])
+    assert files_with(out, "my rash") == [] != files_with(out, "my cat")
 
 
 @pytest.mark.slow

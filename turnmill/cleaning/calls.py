@@ -38,7 +38,6 @@ from turnmill.core.arrays import (
     whole,
 )
 from turnmill.core.blocks import (
-    CALL_SCHEMA,
     FIELD_PREFIX,
     IS_RESENT,
     LOGGED_CALL_SCHEMA,
@@ -52,6 +51,7 @@ from turnmill.core.blocks import (
 )
 from turnmill.core.fingerprints import combine, openings, text_digests
 from turnmill.core.ledger import LEFT_OUT_AS, Count
+from turnmill.core.originals import ORIGINAL_ID, ORIGINAL_PREFIX
 from turnmill.core.strings import trim
 from turnmill.reading.messages.tool_calls import decoded_arguments
 from turnmill.reading.problems import LeftOut
@@ -61,7 +61,9 @@ RESENT_START = np.dtype([("link", "<u8"), ("home", "<i8")])
 
 _END_OF_THOUGHT = "</think>"
 # The columns that calls resend. A waiting block holds each of their values once.
-_RESENT_TURNS, _RESENT_HEADS = ("text", "reasoning", "calls"), ("tools",)
+_RESENT_TURNS, _RESENT_HEADS = ("text", "calls"), ("tools",)
+# The columns that a turn has from the last call of its chat. It takes all others from the call that added it.
+_AS_RESENT = ("speaker", "name", "role", "text", "calls", "call_id", "committed", "link")
 _CALL_BITS = 24
 
 
@@ -93,7 +95,7 @@ def share_calls(block: Conversations) -> SharedCalls:
     text = whole(turns["text"])
     has_thought = (is_reply & _has_thought(text))[chosen]
     added = with_columns(
-        turns.select(_facts(turns)).take(chosen),
+        _facts(turns).take(chosen),
         # A request seldom resends the reasoning that stood in a reply's text. All other text is equal.
         text=text.take(pa.array(chosen, mask=~has_thought)).dictionary_decode(),
         link=links[last[chosen]],
@@ -144,6 +146,38 @@ def join_alone(block: Conversations) -> Conversations:
         return block
     waiting, added, starts = share_calls(block)
     return join_calls(waiting, link_calls(added, starts)[0])
+
+
+def without_calls(block: Conversations, gone: Flags) -> Conversations:
+    """Joined chats as their other calls give them. `gone` flags the turns that the calls to leave out added.
+
+    Such a turn stays where a later call resends it, but gets no loss and keeps nothing of its own call.
+    """
+    stays = values(block.turns["record"].is_valid()) & ~gone
+    following = np.minimum.accumulate(np.where(stays, np.arange(len(stays)), len(stays))[::-1])[::-1]
+    is_said = following < block.offsets[1:][block.owner]
+    is_resent, turns, own = ~stays & is_said, block.turns, np.arange(len(stays))
+    is_reply = is_resent & gone & (block.per_turn("role") == Role.ASSISTANT)
+    columns = {
+        name: turns[name].take(
+            np.where(is_resent, following, own)
+            if name.removeprefix(ORIGINAL_PREFIX).startswith(FIELD_PREFIX)
+            else pa.array(own, mask=is_resent)
+        )
+        for name in _facts(turns).column_names
+        if name not in ("opening", RATING)
+    }
+    text = whole(turns["text"])
+    columns |= {
+        "masked": block.per_turn("masked") | is_reply,
+        "text": changed_where(text, is_reply & _has_thought(text.dictionary_encode()), _after_thought),
+    }
+    left = keep_turns(replace(block, turns=with_columns(turns, **columns)), is_said)
+    left = left.select(np.diff(left.offsets) > 0)
+    # A conversation is named by its last call.
+    last = left.turns.take(left.offsets[1:] - 1)
+    named = {name: last[name] for name in ("id", ORIGINAL_ID, "shard", "record") if name in last.column_names}
+    return replace(left, conversations=with_columns(left.conversations, **named))
 
 
 def chat_openings(block: Conversations) -> Hashes:
@@ -204,9 +238,8 @@ def _joined(block: Conversations, linked: pa.Table) -> Conversations:
     sizes = np.diff(offsets)[found]
     rows, origins = ranges(offsets[found], sizes), np.arange(block.turns.num_rows)
     origins[turns[owners(offsets_of(sizes))] - values(linked["back"])[rows]] = len(origins) + rows
-    own, names = _with_columns_as(block, lambda column: column.cast(pa.string())), _facts(block.turns)
-    theirs = linked.select(names).cast(own.turns.select(names).schema)
-    facts = stacked([own.turns.select(names), theirs]).take(origins)
+    own = _with_columns_as(block, lambda column: column.cast(pa.string()))
+    facts = stacked([_facts(own.turns), _facts(linked.drop_columns(["back", "call"]))]).take(origins)
 
     is_linked = origins >= len(origins)
     is_reply = is_linked & (block.per_turn("role") == Role.ASSISTANT)
@@ -216,21 +249,18 @@ def _joined(block: Conversations, linked: pa.Table) -> Conversations:
         text = pc.coalesce(
             whole(linked["text"]).take(pa.array(origins - len(origins), mask=~is_linked)), text
         )
-    columns = dict(zip(names, facts.columns, strict=True))
+    columns = dict(zip(facts.column_names, facts.columns, strict=True))
     return replace(own, turns=with_columns(own.turns, **columns, text=text), ledger=ledger)
 
 
-def _facts(turns: pa.Table) -> list[str]:
-    """The columns that a turn takes from the call which added it."""
-    fields = [name for name in turns.column_names if name.startswith(FIELD_PREFIX)]
-    return [*CALL_SCHEMA.names, "masked", RATING, "reasoning", IS_RESENT, *fields]
+def _facts(turns: pa.Table) -> pa.Table:
+    return turns.select([name for name in turns.column_names if name not in _AS_RESENT])
 
 
 def _identities(replies: pa.Table) -> Hashes:
-    """A hash of all that tells one call from another which says the same."""
-    fields = [name for name in replies.column_names if name.startswith(FIELD_PREFIX)]
-    named = (text_digests(replies[name]) for name in ("id", "request_id", "text", "reasoning", *fields))
-    return combine(*(values(replies[name]).astype(np.uint64) for name in ("masked", RATING)), *named)
+    """A hash of all that tells one call from another which says the same, apart from where it was logged."""
+    about = replies.drop_columns(["shard", "record", "opening", "link", "back", "call"])
+    return combine(*(text_digests(column.cast(pa.string())) for column in about.columns))
 
 
 def _with_columns_as(block: Conversations, convert: Callable[[pa.Array], pa.Array]) -> Conversations:

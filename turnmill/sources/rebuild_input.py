@@ -89,18 +89,9 @@ class StoredPart(NamedTuple):
             places.append(own[chosen])
         block = _in_order(blocks, np.concatenate(places))
 
-        known = {*CONVERSATION_SCHEMA.names, ORIGINAL_ID, MARK, TEXT_MARK}
-        merged = as_merged(block)
-        heads = merged.conversations.select(
-            [name for name in merged.conversations.column_names if name in known]
-        )
-        heads = with_columns(heads, validation=pa.nulls(len(heads), pa.bool_()))
-        fields = [
-            name
-            for name in block.turns.column_names
-            if _field_of(name) in wanted or name in (RATING, *CALL_COLUMNS)
-        ]
-        turns = self._with_roles(merged.turns.select([*TURN_SCHEMA.names, *fields]))
+        merged = as_input(block, wanted)
+        heads = with_columns(merged.conversations, validation=pa.nulls(len(merged), pa.bool_()))
+        turns = self._with_roles(merged.turns)
         if self.has_rows:
             return Conversations(heads, turns, source.name, steps_done=self.steps_done)
         counts = count_outcomes(block, ~block.has_outcome(Outcome.CONTEXT)) | {
@@ -131,6 +122,18 @@ class StoredPart(NamedTuple):
         codes, names = label_codes(turns["speaker"])
         mapped = np.array([*(roles.get(role_key(name), -1) for name in names), -1], np.int8)[codes]
         return with_columns(turns, role=np.where(mapped < 0, values(turns["role"].fill_null(0)), mapped))
+
+
+def as_input(block: Episodes, wanted: Sequence[str]) -> Conversations:
+    """A stored block without all that was decided about its episodes, and with the wanted fields only."""
+    merged, known = as_merged(block), {*CONVERSATION_SCHEMA.names, ORIGINAL_ID, MARK, TEXT_MARK}
+    heads = merged.conversations.select([name for name in merged.conversations.column_names if name in known])
+    fields = [
+        name
+        for name in block.turns.column_names
+        if _field_of(name) in wanted or name in (RATING, *CALL_COLUMNS)
+    ]
+    return replace(merged, conversations=heads, turns=merged.turns.select([*TURN_SCHEMA.names, *fields]))
 
 
 def stored_contents(

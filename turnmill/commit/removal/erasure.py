@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
+from turnmill.cleaning.calls import without_calls
 from turnmill.cleaning.gather import HISTORY, earlier_states, gather_alone
 from turnmill.cleaning.turns import merge_speaker_turns, turn_texts
 from turnmill.commit.draft import with_receipts
@@ -19,8 +20,8 @@ from turnmill.commit.screening import is_screened
 from turnmill.commit.staging import Receipt, save_rows, stage_episodes
 from turnmill.config import EpisodeSettings, Source
 from turnmill.config.overlap import OverlapSettings
-from turnmill.core.arrays import Flags, Hashes, Ints, Records, offsets_of, run_any, run_sums, values
-from turnmill.core.blocks import Earlier, Rows, Turns, stacked, with_columns
+from turnmill.core.arrays import Flags, Hashes, Ints, Records, changes, offsets_of, run_any, run_sums, values
+from turnmill.core.blocks import Earlier, Role, Rows, Turns, stacked, with_columns
 from turnmill.core.errors import TurnmillError
 from turnmill.core.fingerprints import combine, contents_of, text_digests
 from turnmill.core.ledger import Ledger
@@ -47,8 +48,11 @@ from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.formats import in_format
 from turnmill.episodes.outcomes import WANTED, Outcome
+from turnmill.sources.rebuild_input import as_input
 from turnmill.sources.tombstones import Tombstones
 from turnmill.storage.files import Files
+
+_QUOTED_CHARACTERS = 20
 
 
 def without_selected(draft: Draft, selection: Selection) -> Draft:
@@ -139,6 +143,8 @@ class _Erasure:
         self._history: list[Records] = [np.zeros(0, HISTORY)]
         self._stored_identities: list[Hashes] = [NO_HASHES]
         self._dropped_whole: list[Hashes] = [NO_HASHES]
+        self._openers: set[str] = set()
+        self._cut_chats: list[Episodes] = []
         self._id_marks: list[Hashes] = [selection.ended]
         # A row or a conversation may also be in a shard that stays, and must not be kept out there.
         selector, catalog = selection.selector, draft.catalog
@@ -205,7 +211,9 @@ class _Erasure:
         gone = block.select(chosen & ~is_gathered)
         self._note_locations(gone.conversations)
         if is_joined(gone):
-            gone = gone.select(~self._mark_calls(gone))
+            are_chats = self._mark_calls(gone)
+            self._cut_chats += [gone.select(are_chats)] * (self._selection.selector.column == "shard")
+            gone = gone.select(~are_chats)
         if self._selection.selector.field is None and len(gone):
             self._mark_conversations(gone)
 
@@ -227,6 +235,8 @@ class _Erasure:
             replies &= values(gone.turns["request_id"].is_valid())
         elif selector.column == "shard":
             replies &= selector.has_value(gone.turns)
+        else:
+            self._openers.update(_first_words(gone.select(are_chats)) if selector.column else ())
         calls = gone.turns.filter(replies)
         marks = call_marks(values(calls["opening"]), calls)
         has_equal = np.isin(_content_hashes(gone), self._staying_conversations)[gone.owner[replies]]
@@ -245,12 +255,31 @@ class _Erasure:
 
     def _stage_remainders(self) -> Iterator[Receipt]:
         catalog, stored = self._catalog, np.concatenate(self._stored_identities)
+        lacks_sets = (
+            bool(catalog.screening.protected) and not recorded_rules(catalog, self._store.files).protect
+        )
+        for turns in (each for chats in self._cut_chats for each in self._other_calls(chats, lacks_sets)):
+            yield stage_episodes(
+                accumulate_episodes(turns, catalog.settings, catalog.split), self._store, self._commit
+            )
         for remainders in self._remainders.values():
             if len(turns := remainders.to_store(self._history, stored)):
                 episodes = accumulate_episodes(turns, catalog.settings, catalog.split)
-                if catalog.screening.protected and not recorded_rules(catalog, self._store.files).protect:
+                if lacks_sets:
                     episodes = _still_protected(episodes, np.concatenate(self._dropped_whole))
                 yield stage_episodes(episodes, self._store, self._commit)
+
+    def _other_calls(self, chats: Episodes, lacks_sets: bool) -> Iterator[Turns]:
+        """For each source, what the calls in other shards give of some chats, which its steps have seen."""
+        # A copy has its original in another block, and a filter has taken text that cannot be restored.
+        is_lost = chats.is_set("is_copy") | chats.owns(Outcome.REMOVED)
+        is_lost |= lacks_sets & (chats.is_set("holds") | chats.owns(Outcome.PROTECTED))
+        for name, record in self._catalog.sources.items():
+            own = as_input(
+                chats.select(has_value(chats.conversations, "source", name) & ~is_lost), chats.fields
+            )
+            if len(own) and len(left := without_calls(own, self._selection.selector.has_value(own.turns))):
+                yield Turns(left.conversations, left.turns, name, origin=record.source, steps=record.steps)
 
     def _note_locations(self, table: pa.Table, source: str | None = None) -> None:
         """Note the records whose rejects must go too. The rejects of a whole shard or source go anyway."""
@@ -262,7 +291,7 @@ class _Erasure:
 
     def _without_rejects(self, draft: Draft) -> Draft:
         test = RejectTest.of(
-            self._selection.selector, self._catalog, np.unique(np.concatenate(self._id_marks))
+            self._selection.selector, self._catalog, np.unique(np.concatenate(self._id_marks)), self._openers
         )
 
         def erase(stored: StoredFile) -> StoredFile:
@@ -301,6 +330,13 @@ class _Erasure:
             fields.append(selector.field)
         stored = self._store.put("store/removed/", np.unique(np.concatenate(marks)).tobytes(), ".bin")
         return Removals(stored, tuple(dict.fromkeys(fields)))
+
+
+def _first_words(chats: Episodes) -> list[str]:
+    """How the first message of each chat's user begins. A reject quotes only the start of its record."""
+    asked = np.flatnonzero(chats.per_turn("role") == Role.USER)
+    texts = chats.turns["text"].take(asked[changes(chats.owner[asked])]).to_pylist()
+    return [text[:_QUOTED_CHARACTERS] for text in texts if text]
 
 
 def _still_protected(block: Episodes, identities: Hashes) -> Episodes:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -27,25 +27,19 @@ class RejectTest(NamedTuple):
     mentions: Callable[[str], object]
     hashes: frozenset[str]
     ids: Hashes  # the sorted marks of the ids of selected conversations of rows
+    quotes: Callable[[str], object]  # whether a record has the first words of a selected chat of calls
 
     @classmethod
-    def of(cls, selector: Selector, catalog: Catalog, ids: Hashes = NO_HASHES) -> "RejectTest":
-        spellings = {
-            spelling
-            for value in selector.values
-            for spelling in (
-                value,
-                value.replace('"', '""'),
-                *(json.dumps(value, ensure_ascii=each)[1:-1] for each in (False, True)),
-            )
-        }
-        either = "|".join(map(re.escape, sorted(spellings))) or "(?!)"  # with no values, nothing matches
-        pattern = re.compile(rf"(?<![\w-])(?:{either})(?![\w-])")
+    def of(
+        cls, selector: Selector, catalog: Catalog, ids: Hashes = NO_HASHES, openers: Collection[str] = ()
+    ) -> "RejectTest":
+        mentions = re.compile(rf"(?<![\w-])(?:{_any_spelling(selector.values)})(?![\w-])")
+        quotes = re.compile(_any_spelling(openers))
         field = selector.field
         hashes = (
             spelled([field_mark(field, each)]) if field else original_id(each) for each in selector.values
         )
-        return cls(selector, catalog, pattern.search, frozenset(hashes), ids)
+        return cls(selector, catalog, mentions.search, frozenset(hashes), ids, quotes.search)
 
     def __call__(self, reject: Line) -> bool | None:
         column, values, source = self.selector.column, self.selector.values, self.selector.source
@@ -56,10 +50,16 @@ class RejectTest(NamedTuple):
             return column is None or reject["shard"] in values
         if len(self.ids) and self._has_id(reject):
             return True
-        if column == "id" and reject["conversation_id"] is not None:
-            return reject["conversation_id"] in values or reject.get("original_id") in self.hashes
         if column == "id":
-            return bool(self.mentions(record))
+            named = reject["conversation_id"]
+            if (
+                self.mentions(record)
+                if named is None
+                else named in values or reject.get("original_id") in self.hashes
+            ):
+                return True
+            # A rejected call of the chat has an id of its own, and resends the chat's text.
+            return None if self.quotes(record) else False
         return self._has_field(reject, self.selector.field or "")
 
     def _has_id(self, reject: Line) -> bool:
@@ -78,6 +78,20 @@ class RejectTest(NamedTuple):
         # A step may have masked the value, and a record that is cut may have lost it.
         shows = field_values(record, name) and not source.steps and len(record) < REJECT_CHARACTERS
         return False if shows or not record or name not in source.fields else None
+
+
+def _any_spelling(texts: Iterable[str]) -> str:
+    """A pattern for any of the texts, as CSV or JSON may have them. With no texts, nothing matches."""
+    spellings = {
+        spelling
+        for text in texts
+        for spelling in (
+            text,
+            text.replace('"', '""'),
+            *(json.dumps(text, ensure_ascii=each)[1:-1] for each in (False, True)),
+        )
+    }
+    return "|".join(map(re.escape, sorted(spellings))) or "(?!)"
 
 
 def count_rejects(store: Store, catalog: Catalog, selector: Selector) -> int:

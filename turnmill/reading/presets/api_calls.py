@@ -78,11 +78,11 @@ def session_in(*holders: Any) -> Any:
 
 
 def _family(messages: list[Message]) -> str:
-    """A hash of the first exchange, which later requests repeat. They may change the system prompt."""
+    """A hash of the first exchange, which later requests repeat. Not so its system prompt or reasoning."""
     opening = []
     for message in messages:
         if (role := message["role"]) != "system":
-            opening.append(text_in(message.get("content")))
+            opening.append(text_in(message.get("content")).rpartition("</think>")[2])
         if role == "assistant" and len(opening) > 1:
             break
     return xxhash.xxh3_128_hexdigest("".join("".join(opening).split()).encode())
