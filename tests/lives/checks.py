@@ -13,6 +13,11 @@ def key_of(row):
     return tuple((each["role"], each["content"]) for each in row["prompt"]), row["completion"][0]["content"]
 
 
+def conversation_of(named):
+    """The model's name for a conversation, from its id, its ticket or the id of one of its calls."""
+    return named.lower().partition("+")[0]
+
+
 def check_split(rows, bounds, cap=None):
     keys = {key_of(row) for row in rows}
     assert len(keys) == len(rows), "an episode is there twice"
@@ -84,14 +89,20 @@ class Replay:
         step = self.rng.choice([len(steps), self.rng.randint(0, len(steps))])
         times = Counter(each for batch in steps[:step] for each in batch)
         findable = [
-            each for each, (_, owner) in self.episodes.items() if owner.lower() not in erased_conversations
+            each
+            for each, (_, owner) in self.episodes.items()
+            if conversation_of(owner) not in erased_conversations
         ]
         retired = [each for each in findable if each not in self.live]
         for number in {self.rng.choice(each) for each in (findable, retired) if each}:
             (_, text), conversation = self.episodes[number]
             where = f"at step {step} of plan {plan}"
             assert seen.episode(number, step)["times"] == times[number], f"episode {number} {where}"
-            its = [each for each in findable if self.episodes[each][1] == conversation]
+            its = [
+                each
+                for each in findable
+                if conversation_of(self.episodes[each][1]) == conversation_of(conversation)
+            ]
             found = seen.conversation(conversation, step)["times"]
             assert found == sum(times[each] for each in its), f"conversation {conversation} {where}"
             ending = [each for each, ((_, last), _) in self.episodes.items() if last == text]

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from unittest import mock
 
 from tests.building import build, chat, message_records, read_rows, remove
-from tests.lives.checks import Replay, check_split, key_of
+from tests.lives.checks import Replay, check_split, conversation_of, key_of
 from tests.lives.logs import CUSTOMERS, LIVE_LOG, PROTECTED, Logs, is_private
 from tests.lives.model import Model
 from tests.removal.searching import files_with
@@ -86,6 +86,11 @@ class Life:
         self.model.add(self.logs.rows())
         self._run()
 
+    def calls(self):
+        self.sources.setdefault("calls", {})
+        self.model.add(self.logs.calls())
+        self._run()
+
     def rotate(self):
         """The live log gains lines that have not been read when it is rotated."""
         self.model.add(self.logs.day(self.sources))
@@ -109,11 +114,13 @@ class Life:
 
     def remove_conversation(self):
         _, conversation = self.replay.episodes[self.rng.choice(sorted(self.replay.live))]
-        self.model.remove_conversation(conversation.lower())
+        self.model.remove_conversation(conversation_of(conversation))
         self._remove(conversations=[conversation])
 
     def remove_shard(self):
-        if shards := sorted({each.shard for each in self.model.records} - {LIVE_LOG}):
+        """The model does not know that a call's text stays in the history of later calls."""
+        whole = {each.shard for each in self.model.records if not each.shard.startswith("calls/")}
+        if shards := sorted(whole - {LIVE_LOG}):
             self.model.remove_shard(shard := self.rng.choice(shards))
             self._remove(shards=[shard.partition("/")[2]])
 
@@ -184,6 +191,7 @@ class Life:
 OPERATIONS = {
     Life.append: 3,
     Life.late_rows: 4,
+    Life.calls: 4,
     Life.rotate: 1,
     Life.protect_more: 2,
     Life.drop_near_duplicates: 0.5,

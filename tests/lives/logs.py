@@ -23,6 +23,7 @@ class Logs:
         self.folder, self.rng, self.is_masked = folder, rng, is_masked
         self.names_customer_once, self.days = names_customer_once, 0
         self.orders = {}  # for each conversation of rows, those that are yet to come
+        self.chats = {}  # for each chat of calls, its messages so far
         self.addresses = set()
 
     def day(self, sources):
@@ -46,6 +47,25 @@ class Logs:
                 order, is_first = self.orders[name].pop(0), False
                 records.append(Record(f"rows/r{self.days}.jsonl", name, customer, self._said([order]), order))
         return self._written(records)
+
+    def calls(self):
+        """Writes calls that start chats or go on with them, shuffled over two files."""
+        self.days += 1
+        records = []
+        for number in self.rng.choices(range(2 + self.days), k=7):
+            name, customer = f"k{number}", CUSTOMERS[number % 8]
+            history = self.chats.setdefault(name, [])
+            if len(history) + 2 > MOST_UTTERANCES:
+                continue
+            said = (("user", self._private()), ("assistant", self.rng.choice(["a", self._private()])))
+            shard = f"calls/k{self.days}{self.rng.choice('ab')}.jsonl"
+            records.append(Record(shard, name, customer, said, len(history)))
+            history += [{"role": who, "content": text} for who, text in said]
+        for record in self.rng.sample(records, len(records)):
+            *messages, reply = self.chats[record.conversation][: record.order + 2]
+            line = {"request": {"messages": messages}, "response": {"choices": [{"message": reply}]}}
+            self._write(record, line | {"request_id": f"{record.conversation}+{record.order}"})
+        return records
 
     def rotate(self):
         """As logrotate does, with or without compression."""
@@ -85,7 +105,10 @@ class Logs:
             line = {"id": record.conversation, "reference": record.conversation.upper(), "messages": messages}
             if record.order is not None:
                 line = {"conversation_id": record.conversation, "turn": record.order, **messages[0]}
-            (self.folder / record.shard).parent.mkdir(parents=True, exist_ok=True)
-            with open(self.folder / record.shard, "a") as file:
-                print(json.dumps(line | {"customer": record.customer}), file=file)
+            self._write(record, line)
         return records
+
+    def _write(self, record, line):
+        (self.folder / record.shard).parent.mkdir(parents=True, exist_ok=True)
+        with open(self.folder / record.shard, "a") as file:
+            print(json.dumps(line | {"customer": record.customer}), file=file)

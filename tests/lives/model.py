@@ -9,7 +9,7 @@ from tests.overlap.brute import shingles
 
 
 class Record(NamedTuple):
-    """A whole conversation or, with an `order`, one utterance of it."""
+    """A whole conversation or, with an `order`, one utterance of it or what one call added to it."""
 
     shard: str  # starts with its source
     conversation: str
