@@ -167,9 +167,13 @@ def test_codex_compaction_starts_a_conversation_in_the_same_split(said, compacte
     assert (found.chats, len(set(found.families))) == (chats, 1)
 
 
-def test_a_line_that_is_cut_off_costs_only_itself(said):
-    found = said("codex", files={"r.jsonl": lines(META, *TURN) + '{"type": "resp\n'})
-    assert found[::2] == ([EXCHANGE], [Reason.NOT_JSON])
+def test_no_reply_is_kept_that_may_answer_a_damaged_line(said):
+    found = said("codex", files={"r.jsonl": lines(META, *TURN) + '{"type": "resp\n' + lines(TURN[1])})
+    assert found[:3] == ([EXCHANGE], {"text missing from the log": 1}, [Reason.NOT_JSON])
+    asked, reply = line("user", "Free on Friday?"), line("assistant", text("Yes."))
+    session = claude_code(asked, reply, asked, reply)
+    found = said("claude_code", files={"r.jsonl": lines(*session[:2]) + '{"type": "us\n' + lines(session[3])})
+    assert found[:3] == ([EXCHANGE], {"text missing from the log": 1}, [Reason.NOT_JSON])
 
 
 def pi(*entries, is_linked=True):
@@ -312,3 +316,20 @@ def test_pi_line_with_a_missing_parent_and_a_result_in_a_result(said):
     assert said("pi", *pi(PI_ASKED, pi_reply(PI_CALL, "toolUse"), stray, pi_reply(text("Yes.")))).chats == [
         CALLED
     ]
+
+
+@pytest.mark.parametrize("as_list", [True, False])
+@pytest.mark.parametrize(
+    ("preset", "session"),
+    [
+        ("codex", [item("session_meta", id="f", forked_from_id="s"), META, *TURN]),
+        ("pi", pi(PI_ASKED, pi_reply(text("Yes.")))),
+        ("gemini_cli", [HEADER, *GEMINI]),
+        ("gemini_cli", [HEADER | {"messages": GEMINI}]),
+    ],
+)
+def test_sessions_that_were_joined_into_one_file_stay_apart(said, preset, session, as_list):
+    assert (
+        said(preset, files={"a.json": session * 2 if as_list else lines(*session * 2)}).chats
+        == [EXCHANGE] * 2
+    )

@@ -15,6 +15,7 @@ from turnmill.reading.presets.preset import (
     as_context,
     chats_of_session,
 )
+from turnmill.reading.problems import Reason, RecordError
 
 # The Agent Trajectory Interchange Format, in which a step has a reply, its calls and their results.
 
@@ -43,6 +44,8 @@ def _read_atif(record: Object) -> Found:
         # A converted Claude Code session has its subagents' steps among its own.
         threads: dict[str | None, list[Object]] = defaultdict(list)
         for step in trajectory.messages("steps"):
+            if step.get("source") not in ("system", "user", "agent"):
+                raise RecordError(Reason.UNUSABLE, "a step's `source` is none of system, user and agent")
             is_aside = step.value("extra.is_sidechain")
             threads[step.key("extra.agent_id", "extra.is_sidechain") if is_aside else None].append(step)
         contexts = [context for steps in threads.values() for context in _atif_contexts(steps)]
@@ -93,7 +96,7 @@ def _agent_step(step: Object, results: list[Object]) -> Iterator[Message | LeftO
         for each in step.objects("tool_calls")
     ]
     reply = _atif_message(step) | {"tool_calls": calls, "incomplete": not is_finished(step.object("extra"))}
-    if step.get("is_copied_context") or step.get("llm_call_count") == 0:
+    if step.get("is_copied_context") or step.key("llm_call_count") == "0":
         yield from as_context(reply, LeftOut.RESENT if step.get("is_copied_context") else LeftOut.SCRIPTED)
     else:
         yield reply

@@ -6,7 +6,7 @@ from typing import Any
 
 from turnmill.reading.messages.content_parts import kind_of
 from turnmill.reading.presets.api_messages import as_parts, is_finished, messages_of, text_in
-from turnmill.reading.presets.files import json_head, json_values
+from turnmill.reading.presets.files import first_values, json_values
 from turnmill.reading.presets.preset import (
     Context,
     FilePreset,
@@ -27,18 +27,28 @@ Said = Iterator[Message | LeftOut]
 
 
 def _sessions(
-    file: ShardFile, session_of: Callable[[Object], Any], read: Callable[[list[Object]], Found]
+    file: ShardFile, is_header: Callable[[Object], bool], read: Callable[[list[Object]], Found]
 ) -> Numbered:
-    """Each session's lines, read together. A file may have several, each from the line that names it."""
-    sessions: dict[str | None, tuple[int, list[Object]]] = {}
-    session = None
+    """Each session's lines, read together. Where files were joined, each session starts with its header.
+
+    A header right after another starts none: a fork of Codex's repeats that of its parent there.
+    """
+    sessions: list[tuple[int, list[Object]]] = []
+    is_broken = False
     for number, record in json_values(file):
         if isinstance(record, RecordError):
+            is_broken = bool(sessions)
             yield number, record
+            continue
+        line, last = object_in(record), sessions[-1][1][-1] if sessions else None
+        if last is None or (is_header(line) and ("messages" in line or not is_header(last))):
+            sessions.append((number, []))
+            is_broken = False
+        if is_broken:  # what follows a damaged line may answer it
+            yield number, [LeftOut.NO_HISTORY]
         else:
-            session = session_of(line := object_in(record)) or session
-            sessions.setdefault(session, (number, []))[1].append(line)
-    yield from ((number, read(lines)) for number, lines in sessions.values())
+            sessions[-1][1].append(line)
+    yield from ((number, read(lines)) for number, lines in sessions)
 
 
 def _as_history(kept: Context) -> Said:
@@ -54,7 +64,6 @@ def _user(content: Any) -> Message:
 
 # Claude Code writes a line for each part of a message, linked to the line before it.
 
-_LINES_JUDGED = 200
 # What the program writes in the user's name.
 _NOTICE = re.compile(
     r"(?s)\s*(<(local-)?command-|Caveat: The messages below|\[Request interrupted"
@@ -67,11 +76,9 @@ _CLAUDE_CODE_SIDE_FILES = r"(^|/)(tool-results/|memory/|sessions-index\.json$)|\
 
 def _is_claude_code(file: ShardFile) -> bool:
     """Summaries and snapshots may come before the first message."""
-    lines = file.head.splitlines()[:_LINES_JUDGED] if b'"parentUuid"' in file.head else ()
-    records = (object_in(line.decode(errors="replace")) for line in lines)
     return any(
         {"parentUuid", "sessionId", "uuid"} <= record.keys() and "parts" not in record.object("message")
-        for record in records
+        for record in first_values(file, "parentUuid")
     )
 
 
@@ -101,8 +108,12 @@ def _read_tree(lines: dict[str, Object]) -> Found:
     kept = [*_kept_lines(lines)]
     yield from [LeftOut.OTHER_BRANCH] * (len(lines) - len(kept))
     said = [*_claude_code_messages([each for line in kept for each in (line, *line.get("queued", ()))])]
-    session = next(iter(lines.values())).key("sessionId")
-    yield from chats_of_session([said], session, session)
+    root, first = next(iter(lines.values())), next((each for each in said if isinstance(each, dict)), {})
+    is_answer = first.get("role") == "assistant" or "result" in map(kind_of, as_parts(first.get("content")))
+    if is_answer and root.get("parentUuid"):  # the line that it answers is missing or damaged
+        yield LeftOut.NO_HISTORY
+    else:
+        yield from chats_of_session([said], root.key("sessionId"), root.key("sessionId"))
 
 
 def _kept_lines(lines: dict[str, Object]) -> Iterator[Object]:
@@ -123,10 +134,10 @@ def _claude_code_messages(lines: list[Object]) -> Said:
     reply, written, prompts, is_answered = Message(), Object(), list[Any](), False
     for line in lines:
         message = line.object("message")
-        parts = as_parts(message.get("content") if line.get("type") == "user" else _attached(line))
+        parts = as_parts(message.get("content") if message else _attached(line))
         if line.get("isApiErrorMessage") or message.get("model") == "<synthetic>":
             yield LeftOut.FAILED
-        elif line.get("type") == "assistant":
+        elif "assistant" in (line.get("type"), message.get("role")):
             if not _continues(line, written, is_interleaved=is_answered or bool(prompts)):
                 yield from _prompts(prompts, is_needed=not is_answered)
                 prompts, is_answered = [], False
@@ -189,14 +200,16 @@ _CODEX_SIDE_FILES = r"(^|/)(history|session_index)\.jsonl$"
 
 def _is_codex(file: ShardFile) -> bool:
     """The first versions wrote the items bare, after a line with the session's id."""
-    if json_head(file, "session_meta").get("type") == "session_meta":
-        return "payload" in json_head(file, "payload")
-    return b'"record_type":"state"' in file.head and "id" in json_head(file, "instructions")
+    if any(
+        line.get("type") == "session_meta" and "payload" in line
+        for line in first_values(file, "session_meta")
+    ):
+        return True
+    return any(line == {"record_type": "state"} for line in first_values(file, "record_type"))
 
 
 def _read_codex(file: ShardFile) -> Numbered:
-    """A fork's file has its parent's first line too, right after its own."""
-    return _sessions(file, lambda _: None, _read_rollout)
+    return _sessions(file, lambda line: line.get("type") == "session_meta", _read_rollout)
 
 
 def _read_rollout(lines: list[Object]) -> Found:
@@ -278,12 +291,12 @@ _PI_METADATA = ("timestamp", "api", "provider", "model", "usage", "errorMessage"
 
 
 def _is_pi(file: ShardFile) -> bool:
-    first = json_head(file, "cwd")
-    return first.get("type") == "session" and {"id", "timestamp", "cwd"} <= first.keys()
+    headers = (line for line in first_values(file, "session") if line.get("type") == "session")
+    return any({"id", "timestamp", "cwd"} <= header.keys() for header in headers)
 
 
 def _read_pi(file: ShardFile) -> Numbered:
-    return _sessions(file, lambda line: line.get("type") == "session" and line.key("id"), _read_pi_session)
+    return _sessions(file, lambda line: line.get("type") == "session", _read_pi_session)
 
 
 def _read_pi_session(lines: list[Object]) -> Found:
@@ -343,11 +356,14 @@ _GEMINI_SIDE_FILES = r"(^|/)(logs\.json|shell_history|\.project_root)$|(^|/)(che
 
 
 def _is_gemini(file: ShardFile) -> bool:
-    return {"sessionId", "projectHash"} <= json_head(file, "projectHash").keys()
+    return any(
+        {"sessionId", "projectHash"} <= line.keys() and "type" not in line
+        for line in first_values(file, "projectHash")
+    )
 
 
 def _read_gemini(file: ShardFile) -> Numbered:
-    return _sessions(file, lambda line: line.key("sessionId"), _read_gemini_session)
+    return _sessions(file, lambda line: "projectHash" in line, _read_gemini_session)
 
 
 def _read_gemini_session(lines: list[Object]) -> Found:

@@ -11,15 +11,17 @@ from turnmill.reading.formats.batches import Format
 from turnmill.reading.formats.json_files import Arrangement, JsonDocument, JsonLines
 from turnmill.reading.formats.json_scanner import completed
 from turnmill.reading.formats.shard_file import ShardFile, refuse_other_encoding
-from turnmill.reading.presets.preset import Object
+from turnmill.reading.presets.preset import Object, object_in
 from turnmill.reading.problems import FileError
 from turnmill.reading.shards import Span
 from turnmill.reading.values import Path
 
 # Every part of every file is shown to each signature, so these keep a plain log from being searched.
 _OPENS_JSON = re.compile(rb'[\s\[]*\{\s*"')
-_INDENTED = re.compile(rb"\s*\{[ \t]*\r?\n")
+_OPENS_LIST = re.compile(rb"\s*\[\s*\{")
+_INDENTED = re.compile(rb"\s*\{[ \t]*[\r\n]")
 _BETWEEN_VALUES = re.compile(rb"\}\r?\n\{")
+_VALUES_JUDGED = 200
 
 
 def json_head(file: ShardFile, key: str) -> Object:
@@ -49,8 +51,22 @@ def json_lines(file: ShardFile) -> Iterator[tuple[int, Any]]:
 
 
 def json_values(file: ShardFile) -> Iterator[tuple[int, Any]]:
-    """The file's values, which have a line each unless they are indented."""
+    """The file's objects: one a line, indented, or in a list."""
+    if _OPENS_LIST.match(file.head):
+        return json_items(file, ())
     return json_items(file, None) if _INDENTED.match(file.head) else json_lines(file)
+
+
+def first_values(file: ShardFile, word: str) -> list[Object]:
+    """The first of `json_values`, as far as the head goes. There are none unless it has the word."""
+    if f'"{word}"'.encode() not in file.head:
+        return []
+    if _OPENS_LIST.match(file.head):
+        return _first_value(file.head).objects("[]")[:_VALUES_JUDGED]
+    # A long first line may go on past the head.
+    if _INDENTED.match(file.head) or len(lines := file.head.splitlines()) == 1:
+        return [_first_value(file.head)]
+    return [object_in(line.decode(errors="replace")) for line in lines[:_VALUES_JUDGED]]
 
 
 def numbered(found: Format, file: ShardFile) -> Iterator[tuple[int, Any]]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from turnmill.reading.presets.api_calls import read_call
 from turnmill.reading.presets.api_messages import Reply, is_finished, reached_limit, reply_in
-from turnmill.reading.presets.files import json_head, json_values
+from turnmill.reading.presets.files import first_values, json_values
 from turnmill.reading.presets.preset import (
     FilePreset,
     Found,
@@ -235,13 +235,7 @@ OPENTELEMETRY = RecordPreset(
 
 
 def _is_log(file: ShardFile) -> bool:
-    has_events = b'"gen_ai.user.message"' in file.head or b'"gen_ai.system.message"' in file.head
-    lines = file.head.splitlines() if has_events and file.head.lstrip().startswith(b"{") else ()
-    records = (
-        [json_head(file, "body"), *(object_in(line.decode(errors="replace")) for line in lines)]
-        if lines
-        else []
-    )
+    records = first_values(file, "gen_ai.user.message") or first_values(file, "gen_ai.system.message")
     return any(_event_in(span) for record in records for span in _spans(record))
 
 
