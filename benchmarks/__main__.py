@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks import corpus
+from benchmarks.continuing import compare_continuing
 from benchmarks.measure import Cost, measure, median_cost
 from benchmarks.packing import compare_packing, packed_episodes
 from benchmarks.profiling import print_gil_share
@@ -235,6 +236,10 @@ def rebuild(bench: Bench) -> None:
         print(f"{words[0]}: {cost.seconds:.1f} s, {cost.megabytes:,.0f} MB")
 
 
+def continuing(bench: Bench) -> None:
+    compare_continuing(bench.work)
+
+
 def _size(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
@@ -258,6 +263,7 @@ def main() -> None:
             scale_cleaned,
             append,
             rebuild,
+            continuing,
         )
     }
     parser = argparse.ArgumentParser(prog="python -m benchmarks")

@@ -6,7 +6,7 @@ from itertools import count
 from typing import NamedTuple
 
 from turnmill.commit.draft import configured
-from turnmill.commit.plans import NO_RESUME, Resume, require_resumable, with_plan
+from turnmill.commit.plans import NO_RESUME, Resume, has_plan, require_resumable
 from turnmill.commit.screening import is_screened, require_no_looser
 from turnmill.commit.transaction import Transaction, list_input, locked
 from turnmill.config import Config
@@ -141,5 +141,7 @@ class Writer(NamedTuple):
     def _is_planned(self, catalog: Catalog, resume: Resume) -> bool:
         if not is_screened(catalog, self.config.overlap, self.store.files):
             return False
-        planned = with_plan(configured(catalog, self.config), self.config.batches, resume)
-        return bool(planned.manifests) and is_measured(Draft(self.store, planned), self.config.exposure)
+        planned = configured(catalog, self.config)
+        if not (planned.manifests and has_plan(self.store, planned, self.config.batches, resume)):
+            return False
+        return is_measured(Draft(self.store, planned), self.config.exposure)

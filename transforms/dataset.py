@@ -221,7 +221,7 @@ class PlanBatches(beam.PTransform):
 
 
 def _planned(draft: Draft, settings: BatchSettings, resume: Resume) -> Draft:
-    catalog = with_plan(draft.catalog, settings, resume, is_automatic=draft.is_automatic_replan)
+    catalog = with_plan(draft.store, draft.catalog, settings, resume, is_automatic=draft.is_automatic_replan)
     return draft._replace(catalog=catalog).having(
         config=catalog.config | {"batches": settings.model_dump(mode="json")}
     )

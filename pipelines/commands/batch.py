@@ -36,7 +36,7 @@ def batch(
     """Show the episodes of one training step."""
     store = Store(absolute(dataset))
     catalog = store.catalog()
-    record, steps = catalog.plan(plan), plan_of_rows(catalog, plan)
+    record, steps = catalog.plan(plan), plan_of_rows(store, catalog, plan)
     step = _plan_step(step, logged_step, steps.total_steps)
     (rows, is_padding), as_of = steps.rows(step, rank, world_size), steps.segment_at(step).as_of
     sizes, ids = planned_episodes(store, catalog, rows, as_of)

@@ -149,7 +149,7 @@ def _showings(store: Store, catalog: Catalog, plan_id: str, selection: Selection
     def selected(shown: BlockExposure) -> Records:
         return shown.episodes(selection.conversations[shown.number][shown.block.owner[shown.ends]])
 
-    plan = plan_of_rows(catalog, plan_id)
+    plan = plan_of_rows(store, catalog, plan_id)
     view = View(store, catalog, plan, plan.total_steps)
     episodes = np.concatenate([*view.scan(selected, only=selection.conversations)])
     total, steps = int(episodes["times"].sum()), view.listing([view.earliest(episodes)])["steps"]

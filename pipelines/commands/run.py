@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from msgspec.structs import replace
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
 from turnmill.commit.plans import Resume
@@ -15,6 +16,7 @@ from turnmill.core.terminal import console, excerpt, plain, say, warn
 from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.folder import Store
 from turnmill.dataset.funnel import funnel_sums
+from turnmill.dataset.mixture import Taught, showings_in_a_pass, taught
 from turnmill.exposure.report.findings import private_or_lost, wasted_tokens
 from turnmill.exposure.report.wording import counted, share
 from turnmill.exposure.summary import summarize
@@ -123,15 +125,33 @@ def print_outcome(outcome: "RunResult", output: str, *, overwritten: bool) -> No
     if after is None:
         return
     say(f"{_news(None if overwritten else before, after)} {output}. See report.html there.\n")
-    summary, measures = summarize(after), after.plan().measures
+    store = Store(absolute(output))
+    summary, measures = summarize(store, after), after.plan().measures
     assert measures  # or there would be no summary
-    print_findings(private_or_lost(Store(absolute(output)), after, measures))
-    if measures.tokens:
-        print_findings(wasted_tokens(measures.tokens.total, after.settings))
+    repeats, tokens = showings_in_a_pass(store, after), measures.tokens
+    print_findings(private_or_lost(store, after, measures))
+    if tokens:
+        tokens = replace(
+            tokens, sources={name: use.repeated(repeats.get(name, 1)) for name, use in tokens.sources.items()}
+        )
+        print_findings(wasted_tokens(tokens.total, after.settings))
     print_plan(summary)
-    if measures.tokens:
-        print_tokens(measures.tokens, after.settings)
+    if len(repeats) > 1 or set(repeats.values()) != {1}:
+        print_mixture(repeats, taught(store, after))
+    if tokens:
+        print_tokens(tokens, after.settings)
     print_funnel(after)
+
+
+def print_mixture(repeats: dict[str, float], of_sources: Taught) -> None:
+    """What each source teaches in a pass, the largest first."""
+    amounts = Counter({name: round(of_sources.amounts[name] * times) for name, times in repeats.items()})
+    unit = "tokens with loss" if of_sources.is_in_tokens else "bytes of continuations"
+    rows = (
+        [excerpt(name, 30), f"{repeats[name]:.4g}", f"{amount:,}", share(amount, amounts.total())]
+        for name, amount in amounts.most_common()
+    )
+    print_table(["training source"], ["repeat", f"{unit} in a pass", "share"], rows)
 
 
 def print_funnel(catalog: Catalog) -> None:

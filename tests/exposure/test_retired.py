@@ -48,7 +48,10 @@ def commit_without(out, ids, *, erase):
         blocks.append(record)
     catalog = replace(catalog, commit=catalog.commit + 1, blocks=tuple(blocks))
     catalog = with_plan(
-        replace(catalog, blocks=tuple(numbered_blocks(catalog))), BatchSettings(**BATCHES), is_automatic=True
+        store,
+        replace(catalog, blocks=tuple(numbered_blocks(catalog))),
+        BatchSettings(**BATCHES),
+        is_automatic=True,
     )
     publish(Draft(store, catalog, checksum(store.find(CATALOG))))
 

@@ -84,7 +84,7 @@ def test_new_batch_settings_only_plan_again(logs, out):
     first = build([logs], out)
     second = build([logs], out, batches={"size": 2})
     assert second.blocks == first.blocks
-    assert [record.plan.total_steps for record in second.plans] == [1, 2]
+    assert [second.plan(each.id).plan.total_steps for each in second.plans] == [1, 2]
     assert len(read_rows(out, "manifests")) == 4
 
 

@@ -57,6 +57,18 @@ class Replay:
             assert listed[step] == [each for each in batch if each in self.live], f"manifest of step {step}"
         assert self.live <= {each for batch in steps for each in batch}, "an episode is never shown"
 
+    def check_top_up(self, rows, from_step, batches, sources):
+        """Each episode gets the showings that it lacks. With `replay: 0`, it gets no more."""
+        lines = read_rows(self.output, "manifests")
+        before = Counter(line["episode_id"] for line in lines if line["step"] < from_step)
+        after = Counter(
+            each["episode_id"] for each in lines if each["step"] >= from_step and not each["is_padding"]
+        )
+        for row in rows:
+            number, due = row["episode_id"], sources[row["source"]].get("repeat", 1) * batches["epochs"]
+            if due == batches["epochs"] and (before[number] < due or not batches["replay"]):
+                assert after[number] == max(due - before[number], 0), f"top-up of episode {number}"
+
     def shown(self):
         """The episodes that any plan has shown."""
         return {self.episodes[each][0] for steps in self.plans.values() for batch in steps for each in batch}

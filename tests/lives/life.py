@@ -74,6 +74,7 @@ class Life:
             "episodes": self._episode_settings(),
             "protect": [],
         }
+        self.settings["batches"]["replay"] = rng.choice([None, 0, 0.5])
         self.logs = Logs(folder / "logs", rng, is_masked, names_customer_once=split != "hash")
         self.model = Model(is_masked, held_out_customers() if split == "hash" else set())
         self.replay, self.automatic_plans = Replay(self.output, rng), set()
@@ -177,6 +178,8 @@ class Life:
         check_split(train, of_train, self.settings["episodes"].get("max_per_continuation"))
         check_split(validation, of_validation)
         self.replay.follow(train, from_step)
+        if from_step and (batches := self.settings["batches"])["replay"] is not None:
+            self.replay.check_top_up(train, from_step, batches, self.sources)
         assert not self.replay.shown() & {key_of(row) for row in validation}, "validation was trained on"
         self.replay.check({each.conversation for each in self.model.erased})
 

@@ -106,7 +106,7 @@ def stale_derived_files(store: Store, catalog: Catalog) -> dict[str, bytes]:
         with suppress(Damaged):  # the next commit makes it again
             derived[REPORT] = store.get(catalog.report)
     if catalog.plans and catalog.plan().measures:
-        derived[SUMMARY] = msgspec.json.encode(summarize(catalog)) + b"\n"
+        derived[SUMMARY] = msgspec.json.encode(summarize(store, catalog)) + b"\n"
     # Last, so that a commit which is recovered from it has all its files.
     if catalog.format_version == FORMAT_VERSION:
         derived[CATALOG_COPY] = _encoded(catalog)

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from msgspec.structs import replace
 
 from turnmill.commit.filtering import FilterTask, concerned_blocks
 from turnmill.commit.publish import CARD, stale_derived_files, uncommitted_files
@@ -146,7 +147,10 @@ def _block_problems(store: Store, catalog: Catalog) -> list[str]:
 def _record_problems(
     store: Store, record: BlockRecord, numbered: BlockRecord, block: Episodes
 ) -> Iterator[str]:
-    if count_outcomes(block) != record.tallies:
+    tallies = count_outcomes(block)
+    if not record.counts_what_it_teaches:
+        tallies = tuple(replace(each, continuation_bytes=0, loss_tokens=0) for each in tallies)
+    if tallies != record.tallies:
         yield f"{record.conversations.path} does not have the counts that {CATALOG} gives it."
     elif record.kept and (record != numbered or not _has_its_ids(store, record)):
         yield f"The {record.split} episodes from id {numbered.first_id:,} on are missing or misnumbered."

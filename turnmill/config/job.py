@@ -101,6 +101,7 @@ class BatchSettings(Settings):
     epochs: int = Field(default=1, ge=1)
     passes_per_epoch: int = Field(default=1, ge=1)
     seed: int = 0
+    replay: float | None = Field(default=None, ge=0)
 
 
 class ExposureSettings(Settings):
@@ -130,6 +131,12 @@ class Config(Settings):
             if uses > 1:
                 raise ValueError(f"{uses} sources are named {name!r}. Give each its own name.")
         require_distinct_columns(self.sources)
+        shares = [source.share for source in self.sources if source.split != "validation"]
+        if (total := round(sum(filter(None, shares)), 9)) > 1 or (total == 1 and None in shares):
+            raise ValueError(
+                f"The shares of the sources add up to {total:g}. Lower them to 1 in all, or to less where "
+                "some source has no share."
+            )
         return self
 
     @classmethod

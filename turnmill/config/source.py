@@ -171,6 +171,7 @@ class Source(Reading):
     max_rejected: float = Field(default=0.05, ge=0, le=1)
     max_conversations: int | None = Field(default=None, ge=1)
     repeat: float = Field(default=1.0, gt=0)
+    share: float | None = Field(default=None, gt=0, le=1)
     pubsub: PubSub | None = None
     _decided: tuple[Reading, ...] = PrivateAttr(())
     _shared_masks: tuple[StepSettings, ...] = PrivateAttr(())  # among its config's steps
@@ -203,6 +204,12 @@ class Source(Reading):
         except (LookupError, UnicodeError):
             raise ValueError(f"{name!r} is not a known encoding. Try utf-8, utf-16 or cp1252.") from None
         return name
+
+    @model_validator(mode="after")
+    def _has_one_weight(self) -> "Source":
+        if self.share and self.repeat != 1:
+            raise ValueError("share sets the source's repeat. Leave out one of the two.")
+        return self
 
     @model_validator(mode="after")
     def _named_after_path(self) -> "Source":
@@ -266,7 +273,7 @@ class Source(Reading):
 
     def reading_settings(self) -> dict[str, Any]:
         """The settings that shape this source's episodes, and so cannot change between commits."""
-        free = {"path", "name", "max_rejected", "repeat", "pubsub"}
+        free = {"path", "name", "max_rejected", "repeat", "share", "pubsub"}
         if self.on_clash == "keep_both":
             free.add("on_clash")  # it only lets through what would have failed
         return self.recorded(exclude=free, exclude_defaults=True)

@@ -22,7 +22,7 @@ from turnmill.episodes.ratings import FEEDBACK, RATING_COLUMNS, counted_ratings
 
 # What `Episodes.windows` and `Episodes.sizes` read.
 WINDOW_COLUMNS = ("role", "skipped", "length")
-COUNT_COLUMNS = ("source", "earlier", "duplicate_of", "row", *WINDOW_COLUMNS, *RATING_COLUMNS)
+COUNT_COLUMNS = ("source", "earlier", "duplicate_of", "row", "loss_tokens", *WINDOW_COLUMNS, *RATING_COLUMNS)
 # These columns may change after a block is stored, so they go to a small file of their own.
 OUTCOME_COLUMNS = {
     "conversations": ("like", "similarity", "holds", "valid_turns"),
@@ -173,10 +173,13 @@ def count_outcomes(block: Episodes) -> tuple[SourceCounts, ...]:
     owners = block.owns(Outcome.KEPT) & (earlier != Earlier.TRAINED_ON)
     kept = block.rows(Outcome.KEPT)
     sizes, ratings = block.sizes(block.windows(kept)), counted_ratings(block)
+    lengths = block.per_turn("length")[kept]
+    loss = block.per_turn("loss_tokens")[kept] if "loss_tokens" in block.turns.column_names else 0 * kept
 
     tallies = []
     for start, stop in pairwise(run_offsets(changes(codes))):
         rows = block.offsets[[start, stop]]
+        own = slice(*np.searchsorted(kept, rows))
         counts = np.bincount(outcomes[slice(*rows)], minlength=max(Outcome) + 1)
         rated = np.bincount(ratings[slice(*rows)], minlength=len(Rating))
         tallies.append(
@@ -187,9 +190,11 @@ def count_outcomes(block: Episodes) -> tuple[SourceCounts, ...]:
                 },
                 admitted=int(admitted[start:stop].sum()),
                 conversations=int(owners[start:stop].sum()),
-                bytes=int(sizes[slice(*np.searchsorted(kept, rows))].sum()),
+                bytes=int(sizes[own].sum()),
                 rows=row_count(block, rows[1]) - row_count(block, rows[0]),
                 ratings={each.name.lower(): int(rated[each]) for each in Rating if each and rated[each]},
+                continuation_bytes=int(lengths[own].sum()),
+                loss_tokens=int(loss[own].sum()),
             )
         )
     return tuple(tallies)

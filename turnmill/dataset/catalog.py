@@ -18,8 +18,10 @@ from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.token_use import TokenSummary
 from turnmill.planning import Plan
 from turnmill.planning.rows import Gaps, Retirement
+from turnmill.planning.segment import Segment, TopUp
 
 FORMAT_VERSION = 3
+PLAN_FILES = "store/plans/"
 
 
 class StoredFile(Struct, frozen=True, omit_defaults=True):
@@ -65,6 +67,9 @@ class SourceCounts(Struct, frozen=True, omit_defaults=True):
     bytes: int  # of the kept episodes
     rows: int = 0  # packed ones, with any that were left empty
     ratings: dict[str, int] = {}  # how many episodes have each `Rating`
+    # These two say what the kept episodes teach.
+    continuation_bytes: int = 0
+    loss_tokens: int = 0
 
     @property
     def kept(self) -> int:
@@ -102,6 +107,11 @@ class BlockRecord(Struct, frozen=True):
     @property
     def rows(self) -> int:
         return sum(tally.rows for tally in self.tallies)
+
+    @property
+    def counts_what_it_teaches(self) -> bool:
+        """Whether its tallies have `continuation_bytes` and `loss_tokens`. Formats 1 and 2 lack them."""
+        return not self.kept or any(tally.continuation_bytes for tally in self.tallies)
 
     @property
     def next_id(self) -> int:
@@ -178,8 +188,27 @@ class Measures(Struct, frozen=True):
 class PlanRecord(Struct, frozen=True):
     id: str  # follows from the plan and from the training episodes that it orders
     plan: Plan  # of rows alone: `load_plan` adds the episodes that they hold
-    measures: Measures | None = None
+    measures: Measures | None = None  # `load_measures` also finds those of an earlier plan
     stands_in_for: str | None = None  # the plan that it replaced unasked, which `--from-step` continues
+
+
+class LastSegments(Struct, frozen=True):
+    segments: tuple[Segment, ...]
+
+
+class PlanEntry(Struct, frozen=True, omit_defaults=True):
+    """A `PlanRecord` as it is stored. Only what it adds is here, or plans would grow with their square."""
+
+    id: str
+    plan: LastSegments
+    continues: str | None = None  # the plan that has its earlier segments
+    measures: Measures | None = None
+    measures_file: StoredFile | None = None  # in their place, once it is no longer the current plan
+    stands_in_for: str | None = None
+
+
+def top_up_file(top_up: TopUp) -> StoredFile:
+    return StoredFile(f"{PLAN_FILES}{top_up.checksum}.arrow", top_up.size, top_up.checksum)
 
 
 class Removals(Struct, frozen=True):
@@ -206,7 +235,7 @@ class Catalog(Struct, frozen=True, dict=True):
     report: StoredFile | None = None
     removals: Removals | None = None
     shown: StoredFile | None = None  # the hashes of erased training episodes, which validation avoids
-    plans: tuple[PlanRecord, ...] = ()  # the current one is last
+    plans: tuple[PlanEntry, ...] = ()  # the current one is last
 
     @cached_property
     def settings(self) -> EpisodeSettings:
@@ -239,11 +268,27 @@ class Catalog(Struct, frozen=True, dict=True):
         """The plan with this id, or the current one."""
         if not self.plans:
             raise UsageError("The dataset has no batch plan yet. Run `turnmill run`, or apply PlanBatches.")
-        for record in reversed(self.plans):
-            if plan_id in (None, record.id):
-                return record
-        known = ", ".join(record.id for record in self.plans[-10:])
-        raise UsageError(f"The dataset has no plan {plan_id!r}. Its latest plans are: {known}.")
+        wanted = self.plans[-1].id if plan_id is None else plan_id
+        if wanted not in self._entries:
+            known = ", ".join(entry.id for entry in self.plans[-10:])
+            raise UsageError(f"The dataset has no plan {plan_id!r}. Its latest plans are: {known}.")
+        if wanted not in self._records:
+            entry = link = self._entries[wanted]
+            segments = [*reversed(entry.plan.segments)]
+            while link.continues:
+                link, start = self._entries[link.continues], segments[-1].first_step
+                segments += (each for each in reversed(link.plan.segments) if each.first_step < start)
+            plan = Plan(tuple(reversed(segments)))
+            self._records[wanted] = PlanRecord(entry.id, plan, entry.measures, entry.stands_in_for)
+        return self._records[wanted]
+
+    @cached_property
+    def _entries(self) -> dict[str, PlanEntry]:
+        return {entry.id: entry for entry in self.plans}
+
+    @cached_property
+    def _records(self) -> dict[str, PlanRecord]:
+        return {}
 
     def files(self) -> Iterator[StoredFile]:
         for block in self.blocks:
@@ -254,6 +299,9 @@ class Catalog(Struct, frozen=True, dict=True):
         yield from filter(None, (*self.all_rejects(), *self.manifests, self.report, self.shown))
         if self.removals:
             yield self.removals.hashes
+        top_ups = (each.top_up for entry in self.plans for each in entry.plan.segments if each.top_up)
+        measures = (entry.measures_file for entry in self.plans if entry.measures_file)
+        yield from dict.fromkeys([*map(top_up_file, top_ups), *measures])
 
     def holds_text_of(self, source: str) -> bool:
         counts = self.funnel(source)

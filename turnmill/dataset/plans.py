@@ -1,21 +1,33 @@
 """A dataset's plans, together with the episodes that their rows hold."""
 
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
+import pyarrow as pa
 
 from turnmill.core.arrays import Ints, offsets_of, ranges, split_by, values
 from turnmill.dataset.blocks import load_tables
-from turnmill.dataset.catalog import BlockRecord, Catalog
+from turnmill.dataset.catalog import BlockRecord, Catalog, Measures, top_up_file
 from turnmill.dataset.folder import Store
 from turnmill.dataset.scan import in_parallel
+from turnmill.dataset.tables import decode_tables, encode_tables
 from turnmill.episodes.outcomes import Outcome
 from turnmill.planning import Plan
 from turnmill.planning.rows import Gaps, Retirement, RowTable
+from turnmill.planning.segment import Segment, TopUp
+from turnmill.planning.top_ups import TopUpRows
+
+# Every task that counts showings goes through all of a plan's top-ups in order, so a process keeps them. When
+# they do not fit, the latest goes: to drop the oldest would lose each one just before its next use.
+_LOADED_ROWS = 1 << 23
+_loaded: dict[str, TopUpRows] = {}
+_loading = threading.Lock()
 
 
 class RowIndex(NamedTuple):
@@ -91,6 +103,48 @@ class PackedRows(RowTable):
         return ((self._loaders[part](), own) for part, own in split_by(np.arange(len(numbers)), parts))
 
 
+def encode_top_up(listed: TopUpRows) -> pa.Buffer:
+    # Distances compress far better than the numbers of the rows.
+    tables = {
+        "rows": {"distance": np.diff(listed.rows, prepend=0), "count": listed.counts},
+        "padding": {"place": listed.pads},
+        "runs": {"start": listed.run_starts, "sightings": listed.run_sightings},
+    }
+    return encode_tables({name: pa.table(columns) for name, columns in tables.items()})
+
+
+class TopUpFiles:
+    """Loads the lists of a dataset's top-ups."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._held = store, dict[str, bytes]()
+
+    def hold(self, segments: Iterable[Segment]) -> None:
+        """Keep the segments' files in memory, so that they outlast a commit that replaces the dataset."""
+        for top_up in (segment.top_up for segment in segments):
+            if top_up and top_up.checksum not in self._held:
+                self._held[top_up.checksum] = self._store.get(top_up_file(top_up))
+
+    def __call__(self, top_up: TopUp) -> TopUpRows:
+        with _loading:
+            if (listed := _loaded.get(top_up.checksum)) is None:
+                data = self._held.get(top_up.checksum) or self._store.get(top_up_file(top_up))
+                rows, padding, runs = map(decode_tables(data).__getitem__, ("rows", "padding", "runs"))
+                columns = rows["count"], padding["place"], runs["start"], runs["sightings"]
+                listed = TopUpRows(np.cumsum(values(rows["distance"])), *map(values, columns))
+                while _loaded and sum(len(each.rows) for each in _loaded.values()) > _LOADED_ROWS:
+                    _loaded.popitem()
+                _loaded[top_up.checksum] = listed
+            return listed
+
+
+def load_measures(store: Store, catalog: Catalog, plan_id: str | None = None) -> Measures | None:
+    """What was measured when this plan was last the current one."""
+    record = catalog.plan(plan_id)
+    stored = next(entry.measures_file for entry in catalog.plans if entry.id == record.id)
+    return msgspec.json.decode(store.get(stored), type=Measures) if stored else record.measures
+
+
 def retirements(catalog: Catalog) -> list[Retirement]:
     return [each for record in catalog.blocks for each in record.retired]
 
@@ -98,9 +152,11 @@ def retirements(catalog: Catalog) -> list[Retirement]:
 def load_plan(store: Store, catalog: Catalog, plan_id: str | None = None) -> Plan:
     """The plan with this id, or the current one. With packing, it reads the blocks that a question needs."""
     if not catalog.settings.pack:
-        return plan_of_rows(catalog, plan_id)
+        return plan_of_rows(store, catalog, plan_id)
     parts = [(each, partial(_load_index, store, each)) for each in catalog.blocks_of("train") if each.kept]
-    return catalog.plan(plan_id).plan.over(PackedRows(catalog, retirements(catalog), parts))
+    return catalog.plan(plan_id).plan.over(
+        PackedRows(catalog, retirements(catalog), parts), TopUpFiles(store)
+    )
 
 
 def load_whole_plan(store: Store, catalog: Catalog) -> Plan:
@@ -110,7 +166,7 @@ def load_whole_plan(store: Store, catalog: Catalog) -> Plan:
     """
     records = [record for record in catalog.blocks_of("train") if record.kept]
     if not (catalog.settings.pack and records):
-        return plan_of_rows(catalog)
+        return plan_of_rows(store, catalog)
     with tempfile.TemporaryFile(prefix="turnmill-") as file:
         for _, _, *columns in in_parallel(partial(_load_index, store), records, lambda each: each.weight):
             file.write(np.array(columns, np.int64).tobytes())
@@ -121,12 +177,12 @@ def load_whole_plan(store: Store, catalog: Catalog) -> Plan:
         (record, partial(RowIndex, record.first_id, record.first_row, *own.reshape(-1, record.kept)))
         for record, own in zip(records, np.split(mapped, bounds[1:-1]), strict=True)
     ]
-    return catalog.plan().plan.over(PackedRows(catalog, retirements(catalog), parts))
+    return catalog.plan().plan.over(PackedRows(catalog, retirements(catalog), parts), TopUpFiles(store))
 
 
-def plan_of_rows(catalog: Catalog, plan_id: str | None = None) -> Plan:
-    """The plan for whoever knows the rows already. It reads nothing, and is small enough to send about."""
-    return catalog.plan(plan_id).plan.over(RowTable(retirements(catalog)))
+def plan_of_rows(store: Store, catalog: Catalog, plan_id: str | None = None) -> Plan:
+    """The plan for whoever knows the rows already. It reads no block, and is small enough to send about."""
+    return catalog.plan(plan_id).plan.over(RowTable(retirements(catalog)), TopUpFiles(store))
 
 
 def live_rows(catalog: Catalog) -> list[tuple[str, int]]:

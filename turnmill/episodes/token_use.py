@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from turnmill.config import EpisodeSettings
 from turnmill.core.arrays import Flags, Ints, changes, run_offsets
@@ -38,6 +38,11 @@ class TokenUse(Struct, frozen=True):
     @classmethod
     def total(cls, parts: Iterable["TokenUse"]) -> "TokenUse":
         return cls(*map(sum, zip(*map(astuple, parts), strict=True)))
+
+    def repeated(self, times: float) -> "TokenUse":
+        """The tokens and rows of a pass that shows each row this often."""
+        names = ("rows", "fed", "computed", "with_loss", "folded", "unbroken")
+        return replace(self, **{name: round(getattr(self, name) * times) for name in names})
 
     def fill(self, settings: EpisodeSettings) -> float:
         """How much of their limit the packed rows use."""

@@ -38,7 +38,7 @@ class Exposure:
 
     def summary(self, step: int | None = None) -> Answer:
         """Progress, the episodes by their number of showings, and the pool table."""
-        return summarize(self._catalog, self._record, step, self._plan)
+        return summarize(self._store, self._catalog, self._record, step, self._plan)
 
     def episode(self, episode_id: int, step: int | None = None, *, world_size: int = 1) -> Answer:
         """The `times` that a training episode has been shown, with all its `steps` and `ranks`."""

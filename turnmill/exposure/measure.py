@@ -116,7 +116,7 @@ def measure_tasks(draft: Draft, settings: ExposureSettings) -> Iterator[MeasureT
     """All that there is to measure, unless the measures are up to date."""
     if is_measured(draft, settings):
         return
-    store, catalog, plan = draft.store, draft.catalog, plan_of_rows(draft.catalog)
+    store, catalog, plan = draft.store, draft.catalog, plan_of_rows(draft.store, draft.catalog)
     for name in (*settings.cell, *settings.candidate):
         if not any(name in source.fields for source in catalog.sources.values()):
             raise UsageError(
@@ -158,8 +158,9 @@ def measures_of(
 
 def with_measures(draft: Draft, settings: ExposureSettings, measures: Measures, report: StoredFile) -> Draft:
     draft = draft.having(report=report)
-    record = replace(draft.catalog.plan(), measures=replace(measures, signature=_signature(draft, settings)))
-    return draft.having(plans=(*draft.catalog.plans[:-1], record))
+    *earlier, current = draft.catalog.plans
+    measures = replace(measures, signature=_signature(draft, settings))
+    return draft.having(plans=(*earlier, replace(current, measures=measures, measures_file=None)))
 
 
 def _signature(draft: Draft, settings: ExposureSettings) -> str:

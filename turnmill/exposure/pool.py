@@ -65,14 +65,13 @@ class Cohorts(NamedTuple):
 
     @classmethod
     def of(cls, plan: Plan) -> "Cohorts":
-        bounds, last = [], plan.parts[-1]
-        for part in plan.parts:
-            sources = (start for share in part.segment.shares for start, _ in share.ranges)
-            bounds.append(part.gaps.numbers(np.array([0, part.segment.episodes, *sources])))
+        last = plan.parts[-1]
+        bounds = [np.append(part.run_starts(), part.row_stop) for part in plan.parts]
         # Each run starts at a row that the last segment has, since the others have histories of their own.
         firsts = np.unique(last.gaps.places(np.concatenate(bounds)))
         starts = last.gaps.numbers(firsts[firsts < last.segment.episodes])
-        histories = np.column_stack([plan.row_sightings(starts, part.stop) for part in plan.parts])
+        passes = [(part, (part.stop - part.start) / part.steps_per_pass) for part in plan.parts]
+        histories = np.column_stack([part.sightings(starts) * count for part, count in passes]).cumsum(axis=1)
         _, first, of_run = np.unique(histories, axis=0, return_index=True, return_inverse=True)
         return cls(starts, of_run.ravel(), starts[first])
 

@@ -50,7 +50,7 @@ class TextSample(NamedTuple):
 
 
 def sample_texts(store: Store, catalog: Catalog) -> TextSample:
-    plan, chosen = plan_of_rows(catalog), dict(_chosen_blocks(catalog.blocks))
+    plan, chosen = plan_of_rows(store, catalog), dict(_chosen_blocks(catalog.blocks))
     view = View(store, catalog, plan, plan.total_steps, with_retired=False)
     stored = sum(catalog.blocks[number].weight for number in chosen)
     private: dict[str, float] = defaultdict(float)

@@ -7,20 +7,26 @@ from numpy.typing import ArrayLike
 
 from turnmill.core.errors import UsageError
 from turnmill.dataset.catalog import Catalog, PlanRecord, Pool
-from turnmill.dataset.plans import plan_of_rows
+from turnmill.dataset.folder import Store
+from turnmill.dataset.plans import load_measures, plan_of_rows
 from turnmill.exposure.pool import Cohorts
 from turnmill.planning import Plan
 
 
 def summarize(
-    catalog: Catalog, record: PlanRecord | None = None, step: int | None = None, loaded: Plan | None = None
+    store: Store,
+    catalog: Catalog,
+    record: PlanRecord | None = None,
+    step: int | None = None,
+    loaded: Plan | None = None,
 ) -> dict[str, Any]:
     """What `turnmill exposure --json` prints: by default, for the end of the current plan as it was measured.
 
     Another step, and what is left of the plan's episodes, take the plan as `load_plan` gives it.
     """
     record = record or catalog.plan()
-    plan, measures = loaded or plan_of_rows(catalog, record.id), record.measures
+    plan = loaded or plan_of_rows(store, catalog, record.id)
+    measures = record.measures or load_measures(store, catalog, record.id)
     if measures is None:
         raise UsageError(
             "The plan's exposure has not been measured. Run `turnmill run`, or apply MeasureExposure."

@@ -9,6 +9,7 @@ Rows are known here by their *places* in the segment, which count from 0 without
 pass count from 0 through its batches, padding included.
 """
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
@@ -18,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from turnmill.core.arrays import Flags, Ints, offsets_of, ranges, runs_of
-from turnmill.planning.rows import Gaps
+from turnmill.planning.rows import Gaps, RowTable
 from turnmill.planning.segment import Segment, Share
 from turnmill.planning.shuffle import CHUNK, Shuffle, chunks, shuffle
 
@@ -254,14 +255,24 @@ def _matches(wanted: Ints, listed: Ints) -> tuple[Ints, Ints]:
     return np.repeat(hits, counts), order[ranges(firsts[hits], counts)]
 
 
-class SegmentSteps:
-    """The plan's steps from `start` to `stop` - 1. `gaps` turn the segment's places into rows."""
+class PlanPart(ABC):
+    """The plan's steps from `start` to `stop` - 1, which one segment runs."""
 
-    def __init__(self, segment: Segment, stop: int, first_epoch: int, gaps: Gaps) -> None:
-        self.segment, self.start, self.stop, self.gaps = segment, segment.first_step, stop, gaps
-        self.steps_per_pass, self.steps_per_epoch = segment.steps_per_pass, segment.steps_per_epoch
-        self.row_stop = int(gaps.numbers(np.array([segment.episodes - 1]))[0]) + 1
-        self._first_epoch, self._mixture = first_epoch, mixture_of(segment)
+    def __init__(self, segment: Segment, stop: int, first_epoch: int, table: RowTable) -> None:
+        self.segment, self.start, self.stop = segment, segment.first_step, stop
+        # A top-up has no steps at all where no row lacks a showing.
+        self.steps_per_pass = max(segment.steps_per_pass, 1)
+        self.steps_per_epoch = self.steps_per_pass * segment.passes_per_epoch
+        self._first_epoch, self._table = first_epoch, table
+
+    @cached_property
+    def gaps(self) -> Gaps:
+        """The rows that were empty when the segment was planned."""
+        return self._table.empty_rows(self.segment.as_of)
+
+    @cached_property
+    def row_stop(self) -> int:
+        return int(self.gaps.numbers(np.array([self.segment.episodes - 1]))[0]) + 1
 
     def epoch_of(self, steps: Any) -> Any:
         return self._first_epoch + (steps - self.start) // self.steps_per_epoch
@@ -275,8 +286,43 @@ class SegmentSteps:
         start = skipped * size + rank * own
         return rows[start : start + own].copy(), is_padding[start : start + own].copy()
 
+    @abstractmethod
     def batches(self, steps: range) -> Iterator[tuple[Ints, Flags]]:
         """The rows and the padding flags of these steps, a pass at a time."""
+
+    @abstractmethod
+    def places_of(self, rows: Ints) -> Iterator[tuple[Ints | slice, Ints]]:
+        """In chunks, which of these ascending, distinct rows the segment shows, and their places in it."""
+
+    @abstractmethod
+    def showings(self, places: Ints, stop: int) -> Iterator[tuple[Ints, Ints, Ints, Flags]]:
+        """(index into `places`, step, slot, is_padding) of the showings before step `stop`."""
+
+    @abstractmethod
+    def first_steps(self, places: Ints, stop: int) -> Ints:
+        """The step before `stop` that first shows each row, or NEVER."""
+
+    @abstractmethod
+    def times(self, places: Ints, step: int) -> Ints:
+        """The showings of each row before `step`, padding included."""
+
+    @abstractmethod
+    def sightings(self, rows: Ints) -> NDArray[np.float64]:
+        """The expected showings of any rows in one pass, without padding."""
+
+    @abstractmethod
+    def run_starts(self) -> Ints:
+        """The first rows of runs within which `sightings` is the same."""
+
+
+class SegmentSteps(PlanPart):
+    """The steps of whole passes. `gaps` turn the segment's places into rows."""
+
+    @cached_property
+    def _mixture(self) -> Mixture:
+        return mixture_of(self.segment)
+
+    def batches(self, steps: range) -> Iterator[tuple[Ints, Flags]]:
         for first, order, size in self._passes(steps):
             skipped = max(0, steps.start - first) * self.segment.batch_size
             is_padding = np.zeros(size - skipped, np.bool_)
@@ -284,7 +330,6 @@ class SegmentSteps:
             yield self.gaps.numbers(order.places(skipped, size)), is_padding
 
     def places_of(self, rows: Ints) -> Iterator[tuple[Ints | slice, Ints]]:
-        """In chunks, which of the rows the segment has, and their places in it."""
         for start in range(0, len(rows), CHUNK):
             some = rows[start : start + CHUNK]
             is_own = some < self.row_stop
@@ -296,14 +341,12 @@ class SegmentSteps:
                 yield start + np.flatnonzero(is_own), self.gaps.places(some[is_own])
 
     def showings(self, places: Ints, stop: int) -> Iterator[tuple[Ints, Ints, Ints, Flags]]:
-        """(index into `places`, step, slot, is_padding) of the showings before step `stop`."""
         for first, order, size in self._passes(range(self.start, stop)):
             for found, positions in order.find(places, size):
                 steps, slots = np.divmod(positions, self.segment.batch_size)
                 yield found, first + steps, slots, positions >= self._mixture.slots
 
     def first_steps(self, places: Ints, stop: int) -> Ints:
-        """The step before `stop` that first shows each row, or NEVER."""
         firsts = np.full(len(places), NEVER)
         for first, order, size in self._passes(range(self.start, stop)):
             if not len(unseen := np.flatnonzero(firsts == NEVER)):
@@ -326,11 +369,18 @@ class SegmentSteps:
                 np.add.at(times, found, 1)
         return times
 
-    def repeats(self, places: Ints) -> NDArray[np.float64]:
-        repeats = np.empty(len(places))
-        for source, own in self._mixture.by_place(places):
-            repeats[own] = source.repeat
-        return repeats
+    def sightings(self, rows: Ints) -> NDArray[np.float64]:
+        sightings = np.zeros(len(rows))
+        for some, places in self.places_of(rows):
+            repeats = np.empty(len(places))
+            for source, own in self._mixture.by_place(places):
+                repeats[own] = source.repeat
+            sightings[some] = repeats
+        return sightings
+
+    def run_starts(self) -> Ints:
+        sources = (start for share in self.segment.shares for start, _ in share.ranges)
+        return self.gaps.numbers(np.array([0, *sources]))
 
     def shown(self, step: int) -> Counter[int] | None:
         """How many rows have each number of showings, or None if that takes a look at every row."""
@@ -360,6 +410,6 @@ class SegmentSteps:
 
 
 @lru_cache(maxsize=8)
-def _first_batches(part: SegmentSteps, start: int, steps: int) -> tuple[Ints, Flags]:
+def _first_batches(part: PlanPart, start: int, steps: int) -> tuple[Ints, Flags]:
     """This many steps from `start`, as far as its pass goes."""
     return next(part.batches(range(start, start + steps)))

@@ -16,9 +16,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from turnmill.core.arrays import Flags, Ints, ranges
 from turnmill.core.errors import UsageError
-from turnmill.planning.passes import NEVER, SegmentSteps
+from turnmill.planning.passes import NEVER, PlanPart, SegmentSteps
 from turnmill.planning.rows import RowTable
 from turnmill.planning.segment import Segment
+from turnmill.planning.top_ups import TopUpLoader, TopUpRows, TopUpSteps, top_up_rows
 
 MANIFEST_SCHEMA = pa.schema(
     [*((name, pa.int64()) for name in ("epoch", "step", "slot", "episode_id")), ("is_padding", pa.bool_())]
@@ -99,9 +100,10 @@ class Plan(msgspec.Struct, frozen=True, dict=True):
     def id(self) -> str:
         segments = msgspec.to_builtins(self.segments)
         for segment in segments:
-            # Format 1 had no such field, and its plans keep their ids.
-            if not segment["as_of"]:
-                del segment["as_of"]
+            # Earlier formats had no such fields, and their plans keep their ids.
+            for name in ("as_of", "top_up"):
+                if not segment[name]:
+                    del segment[name]
         return hashlib.sha256(msgspec.json.encode({"segments": segments})).hexdigest()[:12]
 
     def continued(self, segment: Segment) -> Self:
@@ -109,9 +111,31 @@ class Plan(msgspec.Struct, frozen=True, dict=True):
         earlier = (kept for kept in self.segments if kept.first_step < segment.first_step)
         return type(self)((*earlier, segment), *msgspec.structs.astuple(self)[1:])
 
-    def over(self, table: RowTable) -> "Plan":
-        """The same order of rows, which hold the episodes that the table says."""
-        return _DatasetPlan(self.segments, table)
+    def keeps(self, other: "Plan", step: int) -> bool:
+        """Whether its steps before `step` are those of another plan of the same dataset."""
+
+        def deciding(plan: Plan) -> list[Segment]:
+            # More epochs change none of the earlier batches.
+            return [
+                msgspec.structs.replace(each, epochs=1) for each in plan.segments if each.first_step < step
+            ]
+
+        return step <= min(self.total_steps, other.total_steps) and deciding(self) == deciding(other)
+
+    def top_up(self, segment: Segment, replay: float) -> TopUpRows:
+        """What to show in place of a segment, given the steps of this plan that come before it."""
+        rows = self.table.empty_rows(segment.as_of).numbers(np.arange(segment.episodes))
+        stops = np.unique([part.row_stop for part, _ in self.spans(0, segment.first_step)])
+        ages = len(stops) - np.searchsorted(stops, rows, "right")
+        return top_up_rows(segment, rows, self._times(rows, segment.first_step), ages, replay)
+
+    def over(self, table: RowTable, load: TopUpLoader | None = None) -> "Plan":
+        """The same order of rows, which hold the episodes that the table says. `load` reads its top-ups."""
+        return _DatasetPlan(self.segments, table, load)
+
+    @property
+    def _loader(self) -> TopUpLoader:
+        return _needs_dataset
 
     @cached_property
     def table(self) -> RowTable:
@@ -139,11 +163,12 @@ class Plan(msgspec.Struct, frozen=True, dict=True):
         return self.segments[-1].first_step + self.segments[-1].steps
 
     @cached_property
-    def parts(self) -> list[SegmentSteps]:
+    def parts(self) -> list[PlanPart]:
         stops = [*(segment.first_step for segment in self.segments[1:]), self.total_steps]
-        parts, epoch = [], 0
+        parts, epoch = list[PlanPart](), 0
         for segment, stop in zip(self.segments, stops, strict=True):
-            parts.append(SegmentSteps(segment, stop, epoch, self.table.empty_rows(segment.as_of)))
+            where = segment, stop, epoch, self.table
+            parts.append(TopUpSteps(*where, self._loader) if segment.top_up else SegmentSteps(*where))
             epoch = parts[-1].epoch_of(stop - 1) + 1
         return parts
 
@@ -157,14 +182,14 @@ class Plan(msgspec.Struct, frozen=True, dict=True):
             )
         return operator.index(step)
 
-    def part_at(self, step: int) -> SegmentSteps:
+    def part_at(self, step: int) -> PlanPart:
         """The part that runs `step`; at the plan's end, the last."""
         return self.parts[bisect_right(self.parts, step, key=_START) - 1]
 
     def segment_at(self, step: int) -> Segment:
         return self.part_at(self.checked_step(step)).segment
 
-    def spans(self, start: int, stop: int) -> Iterator[tuple[SegmentSteps, range]]:
+    def spans(self, start: int, stop: int) -> Iterator[tuple[PlanPart, range]]:
         """Each part that runs some of the steps from `start` to `stop` - 1, and which."""
         stop = self.checked_step(stop)
         start = self.checked_step(start, last=stop)
@@ -228,6 +253,13 @@ class Plan(msgspec.Struct, frozen=True, dict=True):
         return self.row_times(self.table.rows_of(self._checked_ids(episode_ids)), step)
 
     def row_times(self, rows: Ints, step: int) -> Ints:
+        if not any(segment.top_up for segment in self.segments):
+            return self._times(rows, step)
+        distinct, index = np.unique(rows, return_inverse=True)
+        return self._times(distinct, step)[index]
+
+    def _times(self, rows: Ints, step: int) -> Ints:
+        """The showings of rows, which a top-up needs to be ascending and distinct."""
         times = np.zeros(len(rows), np.int64)
         for part, steps in self.spans(0, step):
             for own, places in part.places_of(rows):
@@ -241,8 +273,7 @@ class Plan(msgspec.Struct, frozen=True, dict=True):
     def row_sightings(self, rows: Ints, step: int) -> NDArray[np.float64]:
         sightings = np.zeros(len(rows))
         for part, steps in self.spans(0, step):
-            for own, places in part.places_of(rows):
-                sightings[own] += part.repeats(places) * (len(steps) / part.steps_per_pass)
+            sightings += part.sightings(rows) * (len(steps) / part.steps_per_pass)
         return sightings
 
     def showings_of(self, episode_ids: ArrayLike, stop_step: int) -> Showings:
@@ -266,11 +297,12 @@ class Plan(msgspec.Struct, frozen=True, dict=True):
     def shown(self, step: int) -> dict[int, int]:
         """For each number of showings at `step`, in ascending order, how many episodes have it."""
         step, first = self.checked_step(step), self.parts[0]
-        shown = first.shown(step) if self.rows_are_episodes and step <= first.stop else None
+        is_plain = self.rows_are_episodes and step <= first.stop
+        shown = first.shown(step) if is_plain and isinstance(first, SegmentSteps) else None
         if shown is None:
             shown = Counter()
             for rows, sizes in self.table.sizes(self.row_stop):
-                times = np.repeat(self.row_times(rows, step), sizes)
+                times = np.repeat(self._times(rows, step), sizes)
                 shown.update(dict(np.transpose(np.unique(times, return_counts=True)).tolist()))
         else:
             shown[0] += self.episodes - first.segment.episodes
@@ -313,7 +345,16 @@ class _DatasetPlan(Plan, frozen=True):
     """A class apart, since only a plan's segments are ever stored."""
 
     row_table: RowTable
+    load: TopUpLoader | None
 
     @property
     def table(self) -> RowTable:
         return self.row_table
+
+    @property
+    def _loader(self) -> TopUpLoader:
+        return self.load or _needs_dataset
+
+
+def _needs_dataset(_: object) -> TopUpRows:
+    raise UsageError("This plan lists some of its rows in its dataset. Use `open_dataset(DIR).plan`.")

@@ -16,6 +16,8 @@ MAX_SLOTS = 10**12
 MAX_BATCH_SIZE = 10**7
 # Counts of steps and showings are 64-bit integers.
 MAX_SHOWINGS = 10**18
+# Planning a top-up takes about 100 bytes for each row of the dataset.
+MAX_TOPPED_UP = 10**8
 
 
 class Share(msgspec.Struct, frozen=True):
@@ -40,6 +42,15 @@ class Share(msgspec.Struct, frozen=True):
         return max(1, round(self.repeat * self.episodes))
 
 
+class TopUp(msgspec.Struct, frozen=True):
+    """What a segment has in place of whole passes, where it shows only what rows lack. See `top_ups`."""
+
+    slots: int
+    basis: str  # a checksum of the ordinary segment that it stands for
+    checksum: str  # of the stored list of its rows
+    size: int  # of that file
+
+
 class Segment(msgspec.Struct, frozen=True, cache_hash=True):
     """Whole epochs over rows 0 to `episodes` - 1. `shares` is empty when every repeat is 1.
 
@@ -55,6 +66,7 @@ class Segment(msgspec.Struct, frozen=True, cache_hash=True):
     seed: int
     shares: tuple[Share, ...] = ()
     as_of: int = 0
+    top_up: TopUp | None = None
 
     def __post_init__(self) -> None:
         if self.episodes < 1:
@@ -77,6 +89,8 @@ class Segment(msgspec.Struct, frozen=True, cache_hash=True):
     @property
     def slots(self) -> int:
         """The showings in a pass, without padding."""
+        if self.top_up:
+            return self.top_up.slots
         return sum(share.slots for share in self.shares) or self.episodes
 
     @property

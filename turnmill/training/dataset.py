@@ -15,6 +15,7 @@ from turnmill.core import tuning
 from turnmill.core.arrays import Ints, offsets_of
 from turnmill.core.errors import UsageError
 from turnmill.dataset.folder import Store
+from turnmill.dataset.plans import TopUpFiles
 from turnmill.episodes.tokenizer import load_encoder
 from turnmill.planning import RowSlots
 from turnmill.planning.rows import Gaps, RowTable
@@ -71,7 +72,9 @@ class Dataset:
     def __init__(self, snapshot: Snapshot, plan: str | None = None, state: State | None = None) -> None:
         catalog = snapshot.catalog
         record, self.start_step = pinned_plan(catalog, plan, state)
-        self.plan, self.plan_id = record.plan.over(snapshot.table()), record.id
+        self._top_ups = TopUpFiles(snapshot.store)
+        self._top_ups.hold(record.plan.segments[-1:])
+        self.plan, self.plan_id = record.plan.over(snapshot.table(), self._top_ups), record.id
         self.total_steps = record.plan.total_steps
         self.settings: EpisodeSettings = catalog.settings
         self._snapshot, self._asked_plan = snapshot, plan
@@ -127,6 +130,7 @@ class Dataset:
 
     def require(self, steps: range) -> None:
         """Refuse if one of these steps held an episode that has since been removed."""
+        self._top_ups.hold(part.segment for part, _ in self.plan.spans(steps.start, steps.stop))
         self._planned.require(steps)
 
     def validation_batches(

@@ -9,7 +9,6 @@ from turnmill.core.errors import TurnmillError, UsageError
 from turnmill.dataset.catalog import Catalog, PlanRecord
 from turnmill.planning import Plan, RowSlots
 from turnmill.planning.rows import Gaps, RowTable
-from turnmill.planning.segment import Segment
 from turnmill.training.snapshot import Snapshot
 
 
@@ -26,26 +25,21 @@ def pinned_plan(catalog: Catalog, plan_id: str | None, state: State | None) -> t
         state = msgspec.convert(state, State)
     except msgspec.ValidationError as error:
         raise UsageError(f"That is not a reader's state: {error}. Pass what `state()` returned.") from None
-    saved = next((each for each in catalog.plans if each.id == state["plan"]), None)
-    if saved is None:
+    if not any(each.id == state["plan"] for each in catalog.plans):
         raise TurnmillError(
             f"The saved state follows plan {state['plan']}, which this dataset does not have: it is another "
             "dataset, or was overwritten since. Open the dataset that the job started on, or start afresh."
         )
+    saved = catalog.plan(state["plan"])
     step = saved.plan.checked_step(state["step"])
     chosen = saved if plan_id is None else catalog.plan(plan_id)
-    if _segments_before(chosen.plan, step) != _segments_before(saved.plan, step):
+    if not chosen.plan.keeps(saved.plan, step):
         raise UsageError(
             f"Plan {chosen.id} differs from the saved plan {saved.id} before step {step}, so a job cannot "
             "move over to it. "
             f"`turnmill run CONFIG --from-step {step} --plan {saved.id}` makes one that it can."
         )
     return chosen, step
-
-
-def _segments_before(plan: Plan, step: int) -> list[Segment]:
-    """What decides the batches before `step`. More epochs change none of them."""
-    return [msgspec.structs.replace(each, epochs=1) for each in plan.segments if each.first_step < step]
 
 
 class PlannedSteps:

@@ -56,7 +56,7 @@ class Facts:
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        return summarize(self.catalog, replace(self.catalog.plan(), measures=self.measures))
+        return summarize(self.store, self.catalog, replace(self.catalog.plan(), measures=self.measures))
 
     @cached_property
     def counts(self) -> Counter[str]:

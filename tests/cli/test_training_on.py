@@ -1,0 +1,94 @@
+"""`batches.replay` and `share`, through whole commits."""
+
+import json
+from collections import Counter
+
+import pytest
+
+from tests.building import build, chat, read_rows, remove, write_messages
+from tests.training.samples import save_tokenizer
+from turnmill import Exposure, open_dataset
+from turnmill.config import Config
+from turnmill.core.errors import UsageError
+
+
+def day(folder, number, count, answer="yes"):
+    folder.mkdir(exist_ok=True)
+    chats = [chat(f"{folder.name} {number} {each}", answer) for each in range(count)]
+    return write_messages(folder / f"{number}.jsonl", chats)
+
+
+def planned(output, start=0):
+    lines = read_rows(output, "manifests")
+    return Counter(line["episode_id"] for line in lines if line["step"] >= start and not line["is_padding"])
+
+
+def test_a_continued_plan_shows_what_is_new_and_a_little_of_the_old(tmp_path):
+    logs, out = tmp_path / "logs", tmp_path / "out"
+
+    def run(**how):
+        build([logs], out, workers=1, batches={"size": 4, "replay": 0.25}, **how)
+        return open_dataset(out)
+
+    day(logs, 0, 20)
+    first, summary = run(), Exposure(out).summary()
+    day(logs, 1, 8)
+    second = run(from_step=3)
+    seen = {each for step in range(3) for each in first.batch(step)["episode_id"].to_pylist()}
+    later = planned(out, 3)
+    assert set(later) - seen == set(range(28)) - seen
+    assert (later.total(), max(later.values())) == (16 + 4, 1)
+    assert run().plan_id == run(from_step=3).plan_id == second.plan_id
+
+    remove(out, conversations=["c19"], from_step=5)
+    assert set(planned(out)) == set(range(28)) - {19}
+    assert Exposure(out, first.plan_id).summary()["pool"] == summary["pool"]
+    stored = json.loads((out / "dataset.json").read_text())["plans"]
+    assert [(len(each["plan"]["segments"]), "measures" in each) for each in stored] == [
+        (1, False),
+        (1, False),
+        (1, True),
+    ]
+
+    # A reader outlasts its dataset, and with it the files of the plan.
+    reader = open_dataset(out)
+    batches = reader.batches(5)
+    run(overwrite=True)
+    assert len([*batches]) == reader.total_steps - 5
+
+
+@pytest.mark.parametrize("has_tokens", [False, True])
+def test_share_is_of_what_gets_loss(turnmill, tmp_path, has_tokens):
+    day(tmp_path / "support", 0, 60, answer="yes")
+    day(tmp_path / "general", 0, 40, answer="a much longer answer")
+    sources = [{"path": "support", "repeat": 2}, {"path": "general", "share": 0.3}]
+    episodes = {"tokenizer": save_tokenizer(tmp_path / "bytes", size=0)} if has_tokens else {}
+    config = {"sources": sources, "output": "out", "episodes": episodes, "batches": {"size": 1}}
+    (tmp_path / "job.yaml").write_text(json.dumps(config))
+    closing = " ".join(turnmill("run", "job.yaml").out.split())
+
+    data, taught, fed = open_dataset("out"), Counter(), Counter()
+    for step in range(data.total_steps):
+        [episode] = data.batch(step).to_pylist()
+        taught[episode["source"]] += len(episode["continuation"]) + has_tokens  # the end token
+        fed[episode["source"]] += episode.get("tokens", 0)
+    part = taught["general"] / taught.total()
+    assert part == pytest.approx(0.3, abs=0.015)
+    assert f"support 2 {taught['support']} {1 - part:.1%}" in closing
+    assert f"{taught['general']} {part:.1%}" in closing
+    assert not has_tokens or f"support {fed['support']:,} " in closing
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [
+        ([{"share": 0.5, "repeat": 2}, {}], "Leave out one of the two"),
+        ([{"share": 0.7}, {"share": 0.4}], "add up to 1.1"),
+        ([{"share": 1}, {}], "add up to 1\\."),
+        ([{"share": 30}, {}], "less than or equal to 1"),
+    ],
+)
+def test_shares_that_cannot_be_met_are_refused(weights, message):
+    sources = [{"path": name, **own} for name, own in zip("ab", weights, strict=True)]
+    with pytest.raises(UsageError, match=message):
+        Config.parse({"sources": sources, "output": "out"})
