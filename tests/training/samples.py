@@ -52,8 +52,8 @@ TEMPLATE = (
 )
 
 
-def save_tokenizer(folder, template=TEMPLATE, size=300, by_words=False):
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+def save_tokenizer(folder, template=TEMPLATE, size=300, by_words=False, added=()):
+    from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
     from transformers import PreTrainedTokenizerFast
 
     inner = Tokenizer(models.BPE())
@@ -72,6 +72,7 @@ def save_tokenizer(folder, template=TEMPLATE, size=300, by_words=False):
     inner.train_from_iterator(texts, trainer)
     inner.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>", eos_token="<|end|>")
+    tokenizer.add_tokens([AddedToken(each, normalized=False) for each in added])
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
     return str(folder)

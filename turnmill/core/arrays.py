@@ -177,3 +177,9 @@ def is_among(hashes: Hashes, ordered: Hashes) -> Flags:
     some = hashes[maybe]
     found[maybe] = ordered.take(np.searchsorted(ordered, some), mode="clip") == some
     return found
+
+
+def distinct_runs(numbers: NDArray[Any], offsets: Ints) -> pa.DictionaryArray:
+    """Runs of numbers, each distinct one held once, as the bytes of 32-bit integers."""
+    buffers = [None, pa.py_buffer(offsets.astype(np.int64) * 4), pa.py_buffer(numbers.astype(np.int32))]
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers).dictionary_encode()

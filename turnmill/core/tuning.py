@@ -65,6 +65,8 @@ SAMPLED_BLOCK_BYTES = 12 << 20
 SAMPLED_TEXT_BYTES = 2 << 20
 # The bytes of the episodes that are tokenized together, each counted with its context.
 ENCODED_BYTES_AT_ONCE = 8 << 20
+# A block keeps this much of the pieces that it has rendered and tokenized, for its later episodes.
+PIECE_BYTES_KEPT = 32 << 20
 MANIFEST_LINES_A_FILE = 1 << 21
 # With packing, each task that writes manifests reads every block, so they must not grow in number too.
 MANIFEST_TASKS = 16

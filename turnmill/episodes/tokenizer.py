@@ -76,12 +76,12 @@ class Encoder:
         return Rendered(prompt, prompt + continuation + (self.tokenizer.eos_token or ""))
 
     def tokenize_text(self, context: str | None, continuation: str) -> Tokenized:
-        return self._tokenized(self.render_text(context, continuation), special=True)
+        return self.tokenize(self.render_text(context, continuation), special=True)
 
     def tokenize_chat(self, messages: list[Message], tools: Any) -> Tokenized:
         rendered = self.template.render(messages, tools)
         omission = self.template.omission(messages, tools, rendered)
-        return self._tokenized(rendered, special=False)._replace(omission=omission)
+        return self.tokenize(rendered, special=False)._replace(omission=omission)
 
     def ids(self, texts: list[str], special: bool) -> list[list[int]]:
         """The tokens of each text. With `special`, the tokenizer adds its own around them."""
@@ -101,7 +101,7 @@ class Encoder:
         parts = [self.tokenizer.get_vocab(), template, probe]
         return xxhash.xxh3_64_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
-    def _tokenized(self, rendered: Rendered, special: bool) -> Tokenized:
+    def tokenize(self, rendered: Rendered, special: bool) -> Tokenized:
         prompt, ids = self.ids([*rendered], special)
         # A token may span the join, so the continuation starts where the two differ. A first token has no
         # loss: nothing comes before it to predict it, and in a row another sequence would.

@@ -13,7 +13,8 @@ from turnmill.core import tuning
 from turnmill.core.arrays import Ints, offsets_of, ranges, slices_by_weight, string_offsets, values
 from turnmill.core.blocks import Conversations
 from turnmill.episodes.block import tools_of
-from turnmill.episodes.tokens.splitting import PieceLists, Splitter, listed_windows
+from turnmill.episodes.tokens.messages import BlockMessages, listed_windows
+from turnmill.episodes.tokens.splitting import PieceLists, Splitter
 from turnmill.episodes.windows import Windows
 
 # What a turn adds beyond its text, about. This shapes guesses and slices only: every count is exact.
@@ -33,8 +34,11 @@ ENCODED = pa.schema(
 class BlockEncoder:
     """Encodes many windows of a block's turns in a call."""
 
-    def __init__(self, block: Conversations, texts: pa.Array, settings: EpisodeSettings) -> None:
-        self.splitter, self._settings = Splitter(block, texts, settings), settings
+    def __init__(
+        self, block: Conversations, texts: pa.Array, settings: EpisodeSettings, *, splices: bool
+    ) -> None:
+        self.splitter = Splitter(BlockMessages.of(block, texts, settings), settings, splices=splices)
+        self._settings = settings
         self.bytes_before = offsets_of(np.diff(string_offsets(texts)) + _BYTES_A_TURN)
         tools = tools_of(block)
         self._tool_bytes = pc.binary_length(tools.dictionary).take(tools.indices).fill_null(0).to_numpy()

@@ -21,14 +21,17 @@ from turnmill.core.arrays import Ints, changes, offsets_of, run_offsets, values
 from turnmill.core.blocks import Conversations, Role
 from turnmill.core.errors import TurnmillError
 from turnmill.episodes.tokens.encoding import BlockEncoder
-from turnmill.episodes.tokens.splitting import ChatEpisodes, Window, listed_windows
+from turnmill.episodes.tokens.messages import Window, listed_windows
 from turnmill.episodes.tokens.template import SHORTEST, Refused
 from turnmill.episodes.windows import Windows, is_emptied, whole_windows
 
 BYTES_A_TOKEN = 4.0  # shapes only the first guess at a window
 
-# Each block holds this many of its episodes to the encoder, and its longest.
+# Each block checks at most this many of its episodes, and its longest.
 _SAMPLE = 24
+# Those that are rendered whole for that, and those that the encoder tokenizes too, have at most this share of
+# the block's bytes. So the check costs the same however the input is cut up, but for a few KB in each block.
+_RENDERED_SHARE, _TOKENIZED_SHARE, _LEAST_CHECKED_BYTES = 1 / 32, 1 / 1024, 8 << 10
 # Of the episodes that are far too long, one is counted each time a conversation has grown by this factor.
 _GROWTH = 1.05
 
@@ -175,7 +178,26 @@ def fit_windows(
 
     `committed` are those that earlier commits made of the same conversations. They decide where windows jump.
     """
-    encoder, limit = BlockEncoder(block, texts, settings), settings.max_tokens or math.inf
+    for splices in (True, False):
+        encoder = BlockEncoder(block, texts, settings, splices=splices)
+        fitted = _fitted(block, texts, encoder, windows, settings, committed)
+        if _sample_agrees(encoder, fitted, settings):
+            return fitted
+    raise TurnmillError(
+        f"The quick way of making tokens does not give those of {settings.tokenizer} on this "
+        "data. Set episodes.fast_tokens: false, which is slower, and run again."
+    )
+
+
+def _fitted(
+    block: Conversations,
+    texts: pa.Array,
+    encoder: BlockEncoder,
+    windows: Windows,
+    settings: EpisodeSettings,
+    committed: Windows,
+) -> Fitted:
+    limit = settings.max_tokens or math.inf
     owner, is_open = block.owner[windows.target], ~is_emptied(windows)
     looks_long = is_open & (encoder.bytes_of(windows) > 1.5 * BYTES_A_TOKEN * limit)
     needed, is_searched = np.zeros(len(owner), np.int64), np.zeros(len(block), np.bool_)
@@ -207,7 +229,6 @@ def fit_windows(
     causes = _why_too_long(block, texts, encoder, windows.take(over), limit)
     too_long = dict(zip(over.tolist(), causes, strict=True))
     is_open[over] = is_open[values(encoded["episode"])] = False
-    _check_sample(encoder, windows, encoded, settings)
     refused = np.flatnonzero(is_open)
     reasons = (encoder.splitter.refusals[window] for window in listed_windows(windows.take(refused)))
     return Fitted(windows, encoded, needed, too_long, dict(zip(refused.tolist(), reasons, strict=True)))
@@ -264,16 +285,16 @@ def _why_too_long(
     """
     if not len(windows.target):
         return
-    episodes, before = encoder.splitter.episodes, offsets_of(_turn_lengths(block, texts, encoder, windows))
+    splitter, before = encoder.splitter, offsets_of(_turn_lengths(block, texts, encoder, windows))
     prompts_end = whole_windows(block, windows.target).lead.tolist()
 
     @cache
     def opening(start: int, stop: int) -> tuple[int, str]:
-        if isinstance(episodes, ChatEpisodes):
-            messages, tools = episodes.chat((start, stop, stop, stop))
-            given = ["the system prompt"] * (stop > start) + ["the tool definitions"] * bool(tools)
+        if splitter.messages.is_chat:
+            messages, tools = splitter.messages.chat((start, stop, stop, stop))
+            given = ["the system prompt"] * (stop > start) + ["the tool definitions"] * (tools >= 0)
             with suppress(Refused):
-                tokenized = episodes.encoder.tokenize_chat([*messages[: stop - start], *SHORTEST], tools)
+                tokenized = splitter.tokenize([*messages[: stop - start], *SHORTEST], tools)
                 return tokenized.start, " and ".join(given) or "the template's own text"
         return before[stop] - before[start], "the system prompt"
 
@@ -288,22 +309,28 @@ def _why_too_long(
         yield f"{part}: {tokens:,} tokens, where max_tokens is {limit:,} for the whole episode"
 
 
-def _check_sample(
-    encoder: BlockEncoder, windows: Windows, encoded: pa.Table, settings: EpisodeSettings
-) -> None:
-    """Stop if the shortcuts give other tokens than the encoder: some outside the sample will be wrong too."""
-    if not settings.fast_tokens or not len(encoded):
-        return
+def _sample_agrees(encoder: BlockEncoder, fitted: Fitted, settings: EpisodeSettings) -> bool:
+    """Whether some episodes have the same tokens without the shortcuts. If not, others are wrong too."""
+    encoded, splitter = fitted.encoded, encoder.splitter
+    if splitter.is_slow or not len(encoded):
+        return True
     episodes, tokens, loss, reused = (values(column) for column in encoded.columns[:4])
-    sample = np.unique([*range(0, len(encoded), len(encoded) // _SAMPLE + 1), tokens.argmax()])
-    for line, window in zip(sample, listed_windows(windows.take(episodes[sample])), strict=True):
+    lines = np.unique([*range(0, len(encoded), len(encoded) // _SAMPLE + 1), tokens.argmax()])
+    lines = lines[np.argsort(tokens[lines], kind="stable")]
+    windows = fitted.windows.take(episodes[lines])
+    spent = offsets_of(encoder.bytes_of(windows))[:-1] - _LEAST_CHECKED_BYTES
+    shares = spent / encoder.bytes_before[-1]
+    for line, window, share in zip(lines, listed_windows(windows), shares, strict=True):
+        if share > _RENDERED_SHARE and line != lines[-1]:
+            continue
         try:
-            ids, start, omission = encoder.splitter.episodes.tokenize(window)
+            chat = splitter.messages.chat(window)
+            ids, start, omission = splitter.tokenize(*chat, plainly=share < _TOKENIZED_SHARE)
         except Refused:
-            ids, start, omission = [], 0, None
+            return False
         counts_agree = (len(ids), len(ids) - start, omission) == (tokens[line], loss[line], None)
-        if not counts_agree or (settings.pack and encoded["token_ids"][line].as_py() != ids[reused[line] :]):
-            raise TurnmillError(
-                f"The quick way of making tokens does not give those of {settings.tokenizer} on this "
-                "data. Set episodes.fast_tokens: false, which is slower, and run again."
-            )
+        if not counts_agree or (
+            settings.pack and values(encoded["token_ids"][line].values).tolist() != ids[reused[line] :]
+        ):
+            return False
+    return True

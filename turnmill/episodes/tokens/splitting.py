@@ -1,112 +1,34 @@
 """A block's episodes as lists of pieces. A piece is tokenized once, however many episodes it is in."""
 
-import json
-from collections.abc import Callable, Iterable
-from functools import cache, lru_cache
-from itertools import chain, repeat
+from functools import cache
 from threading import Lock
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from turnmill.config import EpisodeSettings
-from turnmill.core.arrays import Flags, Ints, offsets_of, ranges, split_by, values, whole
-from turnmill.core.blocks import Conversations
-from turnmill.episodes.block import tools_of
-from turnmill.episodes.chat import Message, for_template, message_lists, message_table
-from turnmill.episodes.tokenizer import Encoder, Tokenized, load_encoder
-from turnmill.episodes.tokens.pieces import TOKEN_IDS, Frame, Pieces, Skeleton, Skeletons
-from turnmill.episodes.tokens.template import Refused, Rendered, shared_start
+from turnmill.core import tuning
+from turnmill.core.arrays import Flags, Ints, distinct_runs, offsets_of, ranges, values
+from turnmill.episodes.chat import Message
+from turnmill.episodes.tokenizer import Encoder, Tokenized
+from turnmill.episodes.tokens.messages import BlockMessages, Window, listed_windows
+from turnmill.episodes.tokens.pieces import TOKEN_IDS, Pieces
+from turnmill.episodes.tokens.placeholders import COPYING_LINES, Copying, Shapes, copying_of, spells_mark
+from turnmill.episodes.tokens.skeletons import (
+    FRAME_SHIFT,
+    MESSAGE_MASK,
+    SYSTEM_PROMPT,
+    Frame,
+    Skeleton,
+    Skeletons,
+    can_be_spliced,
+)
+from turnmill.episodes.tokens.template import Refused, shared_start
 from turnmill.episodes.windows import Windows
 
-# The `start`, `lead`, `first` and `target` of one of `Windows`.
-Window = tuple[int, int, int, int]
-
-_TURNS_AT_ONCE = 64  # become Python objects together
-_CHUNKS_KEPT = 256
-_TOOLS_KEPT = 64
-
 _preparing = Lock()
-
-# The pieces of an episode's prompt, those of its whole text, and what the template leaves out of it.
-_Split = tuple[list[int], list[int], str | None]
-
-
-class TextEpisodes:
-    """Gives the encoder a block's episodes in text format, escaped and one at a time."""
-
-    def __init__(self, block: Conversations, texts: pa.Array, settings: EpisodeSettings) -> None:
-        self.encoder = load_encoder(settings)
-        self.texts = self.encoder.escaper.escape_all(texts)
-        self.roles = np.zeros(len(texts), np.int8)
-
-    def are_bare(self) -> Flags:
-        """The turns that are a role and a text, and no more."""
-        return np.ones(len(self.texts), np.bool_)
-
-    def render(self, window: Window) -> Rendered:
-        return self.encoder.render_text(*self._sides(window))
-
-    def omission(self, window: Window, rendered: Rendered) -> str | None:
-        return None
-
-    def tokenize(self, window: Window) -> Tokenized:
-        return self.encoder.tokenize_text(*self._sides(window))
-
-    def _sides(self, window: Window) -> tuple[str | None, str]:
-        start, lead, first, target = window
-        *context, continuation = (
-            self.texts[start:lead].to_pylist() + self.texts[first : target + 1].to_pylist()
-        )
-        return "\n".join(context) if context else None, continuation
-
-
-class ChatEpisodes:
-    """Gives the encoder a block's chat episodes, escaped and one at a time. It may raise `Refused`."""
-
-    def __init__(self, block: Conversations, texts: pa.Array, settings: EpisodeSettings) -> None:
-        self.encoder, self._block, self._table = load_encoder(settings), block, message_table(block)
-        self.texts = self.encoder.escaper.escape_all(whole(self._table["content"]))
-        self.roles = values(self._table["role"])
-        self._offered = tools_of(block)
-        self._tools = lru_cache(_TOOLS_KEPT)(self._escaped_tools)
-        self._chunks: dict[int, list[Message]] = {}
-
-    def are_bare(self) -> Flags:
-        bare: Flags = np.append(values(self._offered.is_null())[self._block.owner], False)
-        for name in set(self._table.column_names) - {"role", "content"}:
-            bare &= values(self._table[name].is_null())
-        return bare
-
-    def render(self, window: Window) -> Rendered:
-        return self.encoder.template.render(*self.chat(window))
-
-    def omission(self, window: Window, rendered: Rendered) -> str | None:
-        return self.encoder.template.omission(*self.chat(window), rendered)
-
-    def tokenize(self, window: Window) -> Tokenized:
-        return self.encoder.tokenize_chat(*self.chat(window))
-
-    def chat(self, window: Window) -> tuple[list[Message], Any]:
-        start, lead, first, target = window
-        prompt = [*range(start, lead), *range(first, target)] or [len(self._table) - 1]  # the blank message
-        tools = self._offered[self._block.owner[target]].as_py()
-        return [*map(self._message, (*prompt, target))], tools and self._tools(tools)
-
-    def _escaped_tools(self, tools: str) -> Any:
-        return self.encoder.escaper.escape(json.loads(tools))
-
-    def _message(self, turn: int) -> Message:
-        chunk, place = divmod(turn, _TURNS_AT_ONCE)
-        if chunk not in self._chunks:
-            if len(self._chunks) == _CHUNKS_KEPT:
-                self._chunks.clear()
-            turns = np.arange(turn - place, min(turn - place + _TURNS_AT_ONCE, len(self._table)))
-            listed = message_lists(self._table, turns, np.array([0, len(turns)]), shared=False)
-            self._chunks[chunk] = self.encoder.escaper.escape([*map(for_template, listed.values.to_pylist())])
-        return self._chunks[chunk][place]
 
 
 class PieceLists(NamedTuple):
@@ -124,152 +46,198 @@ class PieceLists(NamedTuple):
 
 
 class Splitter:
-    """Splits any windows of a block's turns."""
+    """Splits any windows of a block's turns. Without `splices`, each skeleton is rendered whole."""
 
-    def __init__(self, block: Conversations, texts: pa.Array, settings: EpisodeSettings) -> None:
-        is_chat = settings.format == "chat"
-        self.episodes = (ChatEpisodes if is_chat else TextEpisodes)(block, texts, settings)
+    def __init__(self, messages: BlockMessages, settings: EpisodeSettings, *, splices: bool) -> None:
+        self.messages = messages
         # Why a window gives no episode. One that only leaves something out has pieces, and can be measured.
         self.refusals: dict[Window, str] = {}
-        self._is_chat = is_chat
-        self._is_slow = not settings.fast_tokens or self.episodes.encoder.tokenizer.split_special_tokens
-        if not self._is_slow:
+        self.is_slow = not settings.fast_tokens or messages.encoder.tokenizer.split_special_tokens
+        if not self.is_slow:
             with _preparing:
-                self._pieces, self._skeletons = _prepared(self.episodes.encoder, is_chat)
-            unsuited = ~(self.episodes.are_bare() & self._skeletons.suit(self.episodes.texts))
-            self._unsuited_before = offsets_of(unsuited)
+                self._pieces, self._copying, is_local = _prepared(messages.encoder, messages.is_chat)
+            self._splices = splices and is_local
+            self._shapes: dict[bool, Shapes] = {}
+            self._forget()
 
     def split(self, windows: Windows, *, seeks_omissions: bool) -> PieceLists:
-        if self._is_slow:
-            return self._tokenized(windows)
-        before, (start, lead, first, target) = self._unsuited_before, windows
-        suited = np.flatnonzero(
-            (before[lead] == before[start]) & (before[target + 1] == before[first]) & (target > start)
-        )
-        filled, found = self._filled(windows.take(suited))
-        others = np.setdiff1d(np.arange(len(target)), suited[found], assume_unique=True)
-        rendered = self._rendered(windows.take(others), seeks_omissions)
-        order = np.argsort(np.concatenate([suited[found], others]), kind="stable")
-        rendered = rendered._replace(
-            numbers=rendered.numbers + len(filled.pieces), start=rendered.start + len(filled.numbers)
-        )
-        numbers, *per_episode = map(np.concatenate, zip(filled[1:], rendered[1:], strict=True))
-        pieces = pa.concat_arrays([filled.pieces, rendered.pieces])
-        return PieceLists(pieces, numbers, *(column[order] for column in per_episode))
+        lists, problems = self._whole(windows) if self.is_slow else self._filled(windows)
+        for place, problem in problems.items():
+            if seeks_omissions or not lists.size[place]:
+                start, lead, first, target = (int(column[place]) for column in windows)
+                self.refusals[start, lead, first, target] = problem
+        return lists
+
+    def tokenize(self, messages: list[Message], tools: int, *, plainly: bool = False) -> Tokenized:
+        """One episode, rendered whole. With `plainly`, its tokens are the encoder's own."""
+        rendered, special = self.messages.render(messages, tools), not self.messages.is_chat
+        omission = self.messages.omission(messages, tools, rendered)
+        if plainly or self.is_slow:
+            return self.messages.encoder.tokenize(rendered, special)._replace(omission=omission)
+        prompt, ids = (values(each.values).tolist() for each in self._pieces.tokenize([*rendered], special))
+        return Tokenized(ids, max(shared_start(prompt, ids), 1), omission)
 
     def lengths(self, texts: pa.Array) -> Ints:
         """How many tokens each of these texts of users has on its own."""
-        encoder = self.episodes.encoder
+        encoder = self.messages.encoder
         escaped = encoder.escaper.escape_all(texts).to_pylist()
-        if self._is_slow:
+        if self.is_slow:
             return np.array([*map(len, encoder.ids(escaped, False) if escaped else [])], np.int64)
         return np.diff(values(self._pieces.tokenize(escaped).offsets))
 
-    def _filled(self, windows: Windows) -> tuple[PieceLists, Ints]:
-        """The lists of the windows whose roles have a skeleton, and which those are."""
-        start, lead, first, target = windows
-        spans = np.column_stack([lead - start, target + 1 - first])
-        turns = ranges(np.column_stack([start, first]).ravel(), spans.ravel())
-        offsets = offsets_of(spans.sum(axis=1))
-        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(self.episodes.roles[turns])]
-        roles = pa.Array.from_buffers(pa.large_binary(), len(target), buffers).dictionary_encode()
-        skeletons = [*map(self._skeletons.of_roles, roles.dictionary.to_pylist())]
-        frames, lines, sizes = _stacked(skeletons)
-        found = np.flatnonzero(sizes[values(roles.indices), 0])
-        kinds = values(roles.indices)[found]
-        count, size, shared = sizes[kinds].T
-
-        # A piece is known by its frame and by the turns in its slots.
-        chosen, own_turns = ranges(offsets_of(sizes[:, 0])[kinds], count), np.repeat(offsets[found], count)
-        frame, opening, closing = (column[chosen] for column in lines)
-        span = len(self.episodes.texts)
-        keys = pa.array((frame * span + turns[own_turns + opening]) * span + turns[own_turns + closing])
-        distinct = keys.dictionary_encode()
-        pieces, places = self._tokenize_frames(frames, values(distinct.dictionary), span)
-        numbers = places[values(distinct.indices)]
-        return PieceLists(pieces, numbers, offsets_of(count)[:-1], size, shared, count - size), found
-
-    def _tokenize_frames(self, frames: list[Frame], keys: Ints, span: int) -> tuple[pa.Array, Ints]:
-        """The token ids of these pieces, frame by frame, and the place of each piece among them."""
-        tokenized, places, count = [pa.array([], TOKEN_IDS)], np.zeros(len(keys), np.int64), 0
-        for number, own in split_by(np.arange(len(keys)), keys // span**2):
-            (head, *words), is_special = frames[number]
-            slots = (self.episodes.texts.take(turns % span) for turns in (keys[own] // span, keys[own]))
-            parts = [part for pair in zip(words, slots, strict=False) for part in reversed(pair)]
-            texts = pc.binary_join_element_wise(head, *parts, "").to_pylist() if words else [head]
-            tokenized.append(self._pieces.tokenize(texts, is_special))
-            places[own] = count + np.arange(len(texts))
-            count += len(texts)
-        return pa.concat_arrays(tokenized), places
-
-    def _rendered(self, windows: Windows, seeks_omissions: bool) -> PieceLists:
-        """Each episode rendered on its own, and cut into pieces."""
-        known: dict[tuple[str, bool], int] = {}  # each piece, and whether it gets special tokens
-
-        def numbered(text: str) -> list[int]:
-            pieces = zip(self._pieces.cut(text), chain([not self._is_chat], repeat(False)), strict=False)
-            return [known.setdefault(piece, len(known)) for piece in pieces]
-
-        def split(window: Window) -> _Split:
-            rendered = self.episodes.render(window)
-            omission = self.episodes.omission(window, rendered) if seeks_omissions else None
-            return numbered(rendered.prompt), numbered(rendered.text), omission
-
-        lists = self._one_by_one(windows, split)
-        flags = np.array([flag for _, flag in known], np.bool_)
-        tokenized = [
-            self._pieces.tokenize([text for text, own in known if own == flag], flag)
-            for flag in (False, True)
-        ]
-        pieces = pa.concat_arrays(tokenized).take(np.argsort(np.argsort(flags, kind="stable")))
-        return PieceLists(pieces, *lists)
-
-    def _tokenized(self, windows: Windows) -> PieceLists:
+    def _whole(self, windows: Windows) -> tuple[PieceLists, dict[int, str]]:
         """Each episode as the encoder gives it, in two pieces."""
         pieces: list[list[int]] = []
-
-        def split(window: Window) -> _Split:
-            ids, start, omission = self.episodes.tokenize(window)
-            pieces.extend((ids[:start], ids[start:]))
-            return [len(pieces) - 2], [len(pieces) - 2, len(pieces) - 1], omission
-
-        lists = self._one_by_one(windows, split)
-        return PieceLists(pa.array(pieces, TOKEN_IDS), *lists)
-
-    def _one_by_one(self, windows: Windows, split: Callable[[Window], _Split]) -> list[Ints]:
-        """All of PieceLists but the pieces themselves."""
-        numbers: list[int] = []
-        lines = []
-        for window in listed_windows(windows):
+        problems = {}
+        for place, window in enumerate(listed_windows(windows)):
             try:
-                prompt, text, refusal = split(window)
+                ids, start, problem = self.tokenize(*self.messages.chat(window))
             except Refused as error:
-                prompt, text, refusal = [], [], str(error)
-            if refusal is not None:
-                self.refusals[window] = refusal
-            shared = shared_start(prompt, text)
-            lines.append((len(numbers), len(text), shared, len(prompt) - shared))
-            numbers += text + prompt[shared:]
-        return [np.array(numbers, np.int64), *np.array(lines, np.int64).reshape(-1, 4).T]
+                ids, start, problem = [], 0, str(error)
+            pieces += ids[:start], ids[start:]
+            if problem is not None:
+                problems[place] = problem
+        numbers, is_shown = np.arange(len(pieces)), np.array([*map(bool, pieces[::2])], np.int64)
+        lists = numbers, numbers[::2], 2 * is_shown, is_shown, 0 * is_shown
+        return PieceLists(pa.array(pieces, TOKEN_IDS), *lists), problems
+
+    def _filled(self, windows: Windows) -> tuple[PieceLists, dict[int, str]]:
+        if self._store.size + sum(each.size for each in self._skeletons.values()) > tuning.PIECE_BYTES_KEPT:
+            self._forget()
+        numbers, columns, refused = self._listed(windows, literal=False)
+        # The template may have refused or changed a placeholder, and take the text that it stands for.
+        if again := [place for place, each in refused.items() if not each.text]:
+            more, own, still = self._listed(windows.take(np.array(again)), literal=True)
+            own[0] += len(numbers)
+            numbers, columns[:, again] = np.concatenate([numbers, more]), own
+            refused = {place: each for place, each in refused.items() if each.text}
+            refused |= {again[place]: each for place, each in still.items()}
+        problems = {place: each.refusal or each.omission or "" for place, each in refused.items()}
+        return PieceLists(self._store.pieces(), numbers, *columns), problems
+
+    def _listed(self, windows: Windows, literal: bool) -> tuple[Ints, Ints, dict[int, Skeleton]]:
+        """The `numbers` of PieceLists, its other columns, and the skeletons that have a problem."""
+        skeletons, (turns, offsets) = self._skeletons_of(literal), self.messages.turns(windows)
+        offered = self.messages.offered[windows.target]
+        described = np.insert(skeletons.shapes.of_turns[turns], offsets[:-1], offered)
+        distinct = distinct_runs(described, offsets + np.arange(len(offsets)))
+        runs = (memoryview(each).cast("i") for each in distinct.dictionary.to_pylist())
+        found, kinds = [skeletons.of(run[0], tuple(run[1:])) for run in runs], values(distinct.indices)
+
+        sizes = np.array([(len(each.text), each.shared, len(each.prompt_end)) for each in found], np.int64)
+        stacked = np.frombuffer(b"".join(each.text + each.prompt_end for each in found), np.int64)
+        starts = offsets_of(sizes[:, 0] + sizes[:, 2])[kinds]
+        sizes[[each.refusal is not None for each in found]] = 0
+        counts = (sizes[:, 0] + sizes[:, 2])[kinds]
+        pieces, openings = stacked[ranges(starts, counts)], np.repeat(offsets[:-1], counts)
+        numbers = self._numbers(skeletons, literal, pieces, turns, openings)
+        has_problem = np.array([(each.refusal, each.omission) != (None, None) for each in found])[kinds]
+        refused = {place: found[kinds[place]] for place in np.flatnonzero(has_problem).tolist()}
+        return numbers, np.vstack([offsets_of(counts)[:-1], sizes[kinds].T]), refused
+
+    def _numbers(
+        self, skeletons: Skeletons, literal: bool, pieces: Ints, turns: Ints, openings: Ints
+    ) -> Ints:
+        """The numbers in the store of these pieces, whose episodes open at these places among `turns`."""
+        frame, first, span = (
+            pieces >> FRAME_SHIFT,
+            openings + (pieces & MESSAGE_MASK),
+            len(self.messages.table),
+        )
+        used = pa.array(frame).dictionary_encode()
+        frames = [skeletons.frames[each] for each in used.dictionary.to_pylist()]
+        kind = values(used.indices)
+        reach = np.array([max(each.reach, 0) for each in frames], np.int64)[kind]
+        has_slots = np.array([bool(each.slots) for each in frames], np.bool_)[kind]
+        # A piece is known by its frame, and by the first and the last turn that it shows.
+        keys = (2 * frame + literal) * span**2 + (turns[first] * span + turns[first + reach]) * has_slots
+        distinct = pa.array(keys).dictionary_encode()
+        keys, example = values(distinct.dictionary), np.zeros(len(distinct.dictionary), np.int64)
+        example[values(distinct.indices)] = np.arange(len(pieces))
+        numbers = self._store.numbers(keys)
+        is_special = np.array([each.is_special for each in frames], np.bool_)[kind[example]]
+        is_new: Flags = numbers < 0
+        for special in (False, True):
+            if len(new := np.flatnonzero(is_new & (is_special == special))):
+                own = example[new]
+                texts = _texts(skeletons.shapes, frames, kind[own], turns, openings[own], first[own])
+                numbers[new] = self._store.add(keys[new], self._pieces.tokenize(texts, special))
+        return numbers.take(values(distinct.indices))
+
+    def _skeletons_of(self, literal: bool) -> Skeletons:
+        messages = self.messages
+        if literal not in self._shapes:
+            is_forged = spells_mark(messages.definitions)
+            self._shapes[literal] = Shapes(
+                messages.table, messages.encoder.escaper, self._copying, literal=literal or is_forged
+            )
+        if literal not in self._skeletons:
+            shapes = self._shapes[literal]
+            self._skeletons[literal] = Skeletons(shapes, messages, self._pieces, splices=self._splices)
+        return self._skeletons[literal]
+
+    def _forget(self) -> None:
+        self._store, self._skeletons = _TokenStore(), dict[bool, Skeletons]()
 
 
-def listed_windows(windows: Windows) -> Iterable[Window]:
-    return zip(*(column.tolist() for column in windows), strict=True)
+def _texts(
+    shapes: Shapes, frames: list[Frame], kinds: Ints, turns: Ints, openings: Ints, first: Ints
+) -> list[str]:
+    """The text of pieces with these kinds of frame, given where their episodes and their messages start."""
+    words = pa.array([word for each in frames for word in each.words], pa.string())
+    # Each word gets the slot after it. What stands in for a frame's last is left out below.
+    slots = np.array([slot for each in frames for slot in (*each.slots, (0, 0, 0))], np.int64)
+    sizes = np.array([len(each.words) for each in frames], np.int64)
+    lines, counts = ranges(offsets_of(sizes)[kinds], sizes[kinds]), sizes[kinds]
+    message, part, call = slots[lines].T
+    place = np.where(
+        message == SYSTEM_PROMPT, np.repeat(openings, counts), np.repeat(first, counts) + message
+    )
+    chosen, offsets = shapes.places(turns[place], part, call), offsets_of(counts)
+    chosen[offsets[1:] - 1] = len(shapes.roles) - 1  # the text of the blank message
+    pairs = pc.binary_join_element_wise(words.take(lines), shapes.texts.take(chosen), "")
+    texts: list[str] = pc.binary_join(pa.LargeListArray.from_arrays(offsets, pairs), "").to_pylist()
+    return texts
+
+
+class _TokenStore:
+    """The tokens of pieces, each under a key. Pieces are numbered as they come."""
+
+    def __init__(self) -> None:
+        self._keys, self._numbers = np.array([np.iinfo(np.int64).max]), np.array([-1])  # in order of the keys
+        self._offsets, self._ids = np.zeros(1, np.int64), np.zeros(0, np.int32)
+
+    @property
+    def size(self) -> int:
+        return int(self._offsets[-1]) * self._ids.itemsize
+
+    def pieces(self) -> pa.Array:
+        return pa.LargeListArray.from_arrays(self._offsets, self._ids[: self._offsets[-1]])
+
+    def numbers(self, keys: Ints) -> Ints:
+        """The number of each key's piece, or -1."""
+        places = np.searchsorted(self._keys, keys)
+        return np.where(self._keys[places] == keys, self._numbers[places], -1)
+
+    def add(self, keys: Ints, pieces: pa.Array) -> Ints:
+        numbers, order = len(self._offsets) - 1 + np.arange(len(keys)), np.argsort(keys)
+        places = np.searchsorted(self._keys, keys[order])
+        self._keys = np.insert(self._keys, places, keys[order])
+        self._numbers = np.insert(self._numbers, places, numbers[order])
+        ids, used = values(pieces.flatten()), self._offsets[-1]
+        if used + len(ids) > len(self._ids):
+            self._ids, old = np.empty(2 * (used + len(ids)), np.int32), self._ids
+            self._ids[:used] = old[:used]
+        self._ids[used : used + len(ids)] = ids
+        self._offsets = np.append(self._offsets, used + np.cumsum(values(pieces.value_lengths())))
+        return numbers
 
 
 @cache
-def _prepared(encoder: Encoder, is_chat: bool) -> tuple[Pieces, Skeletons]:
+def _prepared(encoder: Encoder, is_chat: bool) -> tuple[Pieces, Copying, bool]:
+    """What is learnt of an encoder once in a process. The last is whether its skeletons can be spliced."""
     pieces = Pieces(encoder, is_chat)
-    return pieces, Skeletons(encoder, pieces, is_chat)
-
-
-def _stacked(skeletons: list[Skeleton | None]) -> tuple[list[Frame], Ints, Ints]:
-    """Their frames, the columns of their pieces end to end, and each one's count, `size` and `shared`."""
-    frames: dict[Frame, int] = {}
-    lines, sizes = [np.zeros((0, 3), np.int64)], np.zeros((len(skeletons), 3), np.int64)
-    for number, skeleton in enumerate(skeletons):
-        if skeleton:
-            renumbered = np.array([frames.setdefault(frame, len(frames)) for frame in skeleton.frames])
-            lines.append(np.column_stack([renumbered[skeleton.pieces[:, 0]], skeleton.pieces[:, 1:]]))
-            sizes[number] = len(skeleton.pieces), skeleton.size, skeleton.shared
-    return list(frames), np.concatenate(lines).T.copy(), sizes
+    if not is_chat:
+        return pieces, COPYING_LINES, True
+    copying = copying_of(encoder.template)
+    return pieces, copying, can_be_spliced(encoder, pieces, copying)

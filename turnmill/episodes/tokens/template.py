@@ -16,7 +16,7 @@ from turnmill.episodes.chat import Message
 _OTHER_TEMPLATE = "Name another template as episodes.chat_template"
 _FOR_TOOLS = f"{_OTHER_TEMPLATE}, one that supports tools, or set episodes.format: text."
 _CALL_LEFT_OUT = f"it ends in a tool call, which the template leaves out. {_FOR_TOOLS}"
-_CONTEXT_LEFT_OUT = f"its context has a tool call or result, which the template leaves out. {_FOR_TOOLS}"
+CONTEXT_LEFT_OUT = f"its context has a tool call or result, which the template leaves out. {_FOR_TOOLS}"
 _REASONING_LEFT_OUT = f"it ends in nothing but reasoning, which the template leaves out. {_OTHER_TEMPLATE}."
 _ANSWER_LEFT_OUT = f"the template leaves out the text of its answer. {_OTHER_TEMPLATE}."
 _NO_END = (
@@ -47,10 +47,26 @@ _TOOL = {
 }
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": _ARGUMENTS}}
 _CALLING: list[Message] = [SHORTEST[0], {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
+TOOLS = [{"type": "function", "function": _TOOL}]
+AGENT_RUN: list[Message] = [
+    *_CALLING,
+    {"role": "tool", "content": "?", "name": "probe", "tool_call_id": _CALL["id"]},
+    SHORTEST[1] | {"tool_calls": [_CALL | {"id": "call00002"}]},
+    {"role": "tool", "content": "?", "tool_call_id": "call00002"},
+    SHORTEST[1] | {"reasoning_content": "So."},
+]
 
 
 class Refused(UsageError):
     """The chat template cannot show an episode as it is."""
+
+
+class OpensOtherwise(Refused):
+    """The template writes the episode as `text`, which does not start with its prompt."""
+
+    def __init__(self, *args: object, text: str = "") -> None:
+        super().__init__(*args)
+        self.text = text
 
 
 class Rendered(NamedTuple):
@@ -108,7 +124,7 @@ class ChatTemplate:
         _, *answered = self._answered([*history, answer], tools).split(_MARK)
         if len(opening) == len(answered) == 1 and (said := _continuation(opening[0], answered[0])):
             return Rendered(prompt, prompt + said + end)
-        raise Refused(_OTHER_OPENING)
+        raise OpensOtherwise(_OTHER_OPENING, text=text)
 
     def missing_end(self, answer: Message) -> str:
         """The token that teaches the model to stop, or "" if the template closes an answer with one."""
@@ -145,7 +161,7 @@ class ChatTemplate:
         else:
             reasoning = marked(answer.get("reasoning_content", ""), _REASONING_LEFT_OUT)
             answer = answer | {"reasoning_content": reasoning}
-        text = self.apply([*(with_marks(each, _CONTEXT_LEFT_OUT) for each in context), answer], tools)
+        text = self.apply([*(with_marks(each, CONTEXT_LEFT_OUT) for each in context), answer], tools)
         return next((absence for mark, absence in needed.items() if mark not in text), None)
 
     def _apply(self, messages: list[Message], tools: Any, prompts: bool = False) -> str:
@@ -165,7 +181,7 @@ class ChatTemplate:
     def _wants_arguments_as_text(self, has_tools: bool) -> bool:
         """Whether the template copies JSON text, and fails on an object or prints Python's repr of it."""
         if has_tools not in self._wants_text:
-            tools = [{"type": "function", "function": _TOOL}] if has_tools else None
+            tools = TOOLS if has_tools else None
             of_object = of_text = ""
             with suppress(Refused):
                 of_object = self._apply(_CALLING, tools)

@@ -1,0 +1,76 @@
+"""A block's episodes as the messages that are rendered, one episode at a time."""
+
+import json
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from turnmill.config import EpisodeSettings
+from turnmill.core.arrays import Ints, offsets_of, ranges, values
+from turnmill.core.blocks import LABEL, Conversations
+from turnmill.episodes.block import tools_of
+from turnmill.episodes.chat import Message, for_template, message_lists, message_table
+from turnmill.episodes.tokenizer import Encoder, load_encoder
+from turnmill.episodes.tokens.template import Rendered
+from turnmill.episodes.windows import Windows
+
+# The `start`, `lead`, `first` and `target` of one of `Windows`.
+Window = tuple[int, int, int, int]
+
+_TOOLS_KEPT = 64
+
+
+class BlockMessages:
+    """A block's turns as messages, in either format. Rendering them may raise `Refused`."""
+
+    def __init__(self, encoder: Encoder, table: pa.Table, tools: pa.DictionaryArray, is_chat: bool) -> None:
+        """`table` is a `message_table`, and `tools` has the JSON of those on offer at each turn."""
+        self.encoder, self.table, self.is_chat = encoder, table, is_chat
+        self.definitions = tools.dictionary
+        self.offered = values(tools.indices.fill_null(-1))  # the number of each turn's definitions, or -1
+        self._tools = lru_cache(_TOOLS_KEPT)(self._escaped_tools)
+
+    @classmethod
+    def of(cls, block: Conversations, texts: pa.Array, settings: EpisodeSettings) -> Self:
+        if settings.format == "chat":
+            return cls(load_encoder(settings), message_table(block), tools_of(block).take(block.owner), True)
+        lines = pa.concat_arrays([texts, pa.array([""], texts.type)])
+        table = pa.table({"role": np.zeros(len(lines), np.int8), "content": lines})
+        return cls(load_encoder(settings), table, pa.nulls(len(texts), LABEL), False)
+
+    def turns(self, windows: Windows) -> tuple[Ints, Ints]:
+        """The messages of the episodes end to end, and where each episode starts among them."""
+        start, lead, first, target = windows
+        is_bare = (target == start) & self.is_chat  # a bare statement answers the table's blank message
+        starts = np.column_stack([np.where(is_bare, len(self.table) - 1, start), first])
+        sizes = np.column_stack([lead - start + is_bare, target + 1 - first])
+        return ranges(starts.ravel(), sizes.ravel()), offsets_of(sizes.sum(axis=1))
+
+    def chat(self, window: Window) -> tuple[list[Message], int]:
+        """An episode's messages, escaped, and the number of its tools."""
+        listed = message_lists(self.table, *self.turns(Windows(*np.array([window]).T)), shared=False)
+        messages = self.encoder.escaper.escape([*map(for_template, listed.values.to_pylist())])
+        return messages, int(self.offered[window[-1]])
+
+    def render(self, messages: list[Message], tools: int) -> Rendered:
+        if self.is_chat:
+            return self.encoder.template.render(messages, self._tools(tools))
+        *context, continuation = (each["content"] for each in messages)
+        return self.encoder.render_text("\n".join(context) if context else None, continuation)
+
+    def omission(self, messages: list[Message], tools: int, rendered: Rendered) -> str | None:
+        return (
+            self.encoder.template.omission(messages, self._tools(tools), rendered) if self.is_chat else None
+        )
+
+    def _escaped_tools(self, number: int) -> Any:
+        return (
+            None if number < 0 else self.encoder.escaper.escape(json.loads(self.definitions[number].as_py()))
+        )
+
+
+def listed_windows(windows: Windows) -> Iterable[Window]:
+    return zip(*(column.tolist() for column in windows), strict=True)

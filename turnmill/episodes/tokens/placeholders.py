@@ -1,0 +1,269 @@
+"""Messages in which a placeholder stands for each text that the chat template only copies.
+
+Such a message is a shape. A block has few shapes, so a template need see few messages. A text that the
+template may look into, such as one with `</think>` in it, stays in its shape as it is.
+"""
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from enum import IntEnum
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from jinja2 import Environment
+
+from turnmill.core.arrays import Flags, Ints, distinct_runs, offsets_of, string_offsets, values, whole
+from turnmill.core.blocks import Role
+from turnmill.episodes.chat import Message
+from turnmill.episodes.tokens.escaping import Escaper, arrow_literal
+from turnmill.episodes.tokens.pieces import JOINS_A_NEWLINE
+from turnmill.episodes.tokens.template import AGENT_RUN, SHORTEST, TOOLS, ChatTemplate, Refused
+
+
+class Text(IntEnum):
+    """The texts that a message has. Each of its calls has the last three."""
+
+    CONTENT = 0
+    REASONING_CONTENT = 1
+    NAME = 2
+    TOOL_CALL_ID = 3
+    CALL_ID = 4
+    FUNCTION = 5
+    ARGUMENTS = 6
+
+
+class Slot(NamedTuple):
+    """What a placeholder stands for."""
+
+    message: int
+    part: int
+    call: int
+
+
+_MARK = "Zq9slot"
+# Escaping, a change of case or of white space, and splitting all leave a placeholder broken.
+_FILLING = " \"'\\<&>é\t  \r\n\n\n.,:_-"
+_SPACES = "".join(each for each in map(chr, range(0x3001)) if each.isspace())
+_JSON = json.JSONEncoder(ensure_ascii=False)
+_MARKUP = re.compile(r"[<\[/].*\w")
+
+
+def _placeholder(name: str, is_object: bool) -> Any:
+    text = f"{_MARK}{name}{_FILLING}Zq9end"
+    return {text: _FILLING, "A": [1.5, None, {"b": True, "a": {}}]} if is_object else text
+
+
+def _as_written(value: Any) -> str:
+    """A text, or arguments as the `tojson` of templates writes them."""
+    return value if isinstance(value, str) else _JSON.encode(value)
+
+
+_PLACEHOLDER = re.compile(
+    "|".join(
+        re.escape(_as_written(_placeholder("NAME", is_object))).replace("NAME", r"(\d+x\d+x\d+)")
+        for is_object in (True, False)
+    )
+)
+
+
+def words_and_slots(text: str) -> tuple[list[str], list[Slot]]:
+    """The words around the placeholders of a rendered text, and what those stand for."""
+    split = _PLACEHOLDER.split(text)
+    if any(_MARK.lower() in each.lower() for each in split[::3]):
+        raise Refused("The template changes a text that it copied before.")
+    names = zip(split[1::3], split[2::3], strict=True)
+    return split[::3], [Slot(*map(int, (one or other).split("x"))) for one, other in names]
+
+
+def _replaced(message: Message, number: int, new: Callable[[Slot, Any], Any]) -> Message:
+    """The message with a new value for each of its parts."""
+    result = dict(message)
+    for part in (Text.CONTENT, Text.REASONING_CONTENT, Text.NAME, Text.TOOL_CALL_ID):
+        if (key := part.name.lower()) in message:
+            result[key] = new(Slot(number, part, 0), message[key])
+    if "tool_calls" in message:
+        result["tool_calls"] = [
+            {
+                "id": new(Slot(number, Text.CALL_ID, place), call["id"]),
+                "type": "function",
+                "function": {
+                    "name": new(Slot(number, Text.FUNCTION, place), call["function"]["name"]),
+                    "arguments": new(Slot(number, Text.ARGUMENTS, place), call["function"]["arguments"]),
+                },
+            }
+            for place, call in enumerate(message["tool_calls"])
+        ]
+    return result
+
+
+def _placeholder_for(slot: Slot) -> Any:
+    return _placeholder("{}x{:d}x{}".format(*slot), slot.part == Text.ARGUMENTS)
+
+
+class Copying(NamedTuple):
+    """Which texts can take the place of a placeholder."""
+
+    parts: Collection[tuple[Text, Role]]
+    suspects: str  # a pattern for the texts among those that cannot
+
+
+COPYING_LINES = Copying([(Text.CONTENT, Role.UNKNOWN)], f"^$|^[{JOINS_A_NEWLINE}]")
+
+
+def copying_of(template: ChatTemplate) -> Copying:
+    """What the template is seen to copy, but for texts with a string from its source that it may seek."""
+    probes = list(_probes(template))
+    sources = [*template.source.values()] if isinstance(template.source, dict) else [template.source or ""]
+    seen = {part for probe in probes for part in probe.parts}
+    parts = {part for part in seen if all(probe.copies([part]) for probe in probes)}
+    if any("tool_call_id" in each for each in sources):  # it may match a result with its call
+        parts = {each for each in parts if each[0] not in (Text.CALL_ID, Text.TOOL_CALL_ID)}
+    texts = [each for each in parts if each[0] in (Text.CONTENT, Text.REASONING_CONTENT)]
+
+    tokens = (token for each in sources for token in Environment().lexer.tokenize(each))
+    suspects = ["^$"]
+    for string in sorted({token.value.strip() for token in tokens if token.test("string")} - {""}):
+        said = f"{string} a {string} b {string}"
+        is_sought = _MARKUP.search(string) or not all(probe.copies(texts, said) for probe in probes)
+        suspects.append(arrow_literal(string) if is_sought else f"^{arrow_literal(string)}$")
+    return Copying(parts, "|".join(suspects))
+
+
+class _Probe:
+    """A short chat, which shows whether a template writes texts where it writes their placeholders."""
+
+    def __init__(self, template: ChatTemplate, messages: list[Message], tools: Any) -> None:
+        self._template, self._messages, self._tools = template, messages, tools
+        self._roles = [Role[each["role"].upper()] for each in messages]
+        self._values: dict[Slot, Any] = {}
+        self._applied(self._values.setdefault)
+        self.parts = {self._part(slot) for slot in self._values}
+        self._skeleton = cache(self._with_placeholders)
+
+    def copies(self, parts: Collection[tuple[Text, Role]], text: str | None = None) -> bool:
+        """Whether these parts come out as their placeholders do, as they are or if they all say `text`."""
+        said = {slot: text or own for slot, own in self._values.items() if own and self._part(slot) in parts}
+        try:
+            (words, slots), rendered = self._skeleton(*said), self._applied(said.get)
+        except Refused:
+            return False
+        filled = (_as_written(said[slot]) + word for slot, word in zip(slots, words[1:], strict=True))
+        return rendered == words[0] + "".join(filled)
+
+    def _with_placeholders(self, *slots: Slot) -> tuple[list[str], list[Slot]]:
+        return words_and_slots(self._applied({slot: _placeholder_for(slot) for slot in slots}.get))
+
+    def _applied(self, new: Callable[[Slot, Any], Any]) -> str:
+        messages = [_replaced(each, number, new) for number, each in enumerate(self._messages)]
+        return self._template.apply(messages, self._tools)
+
+    def _part(self, slot: Slot) -> tuple[Text, Role]:
+        return Text(slot.part), self._roles[slot.message]
+
+
+def _probes(template: ChatTemplate) -> Iterator[_Probe]:
+    """A chat and an agent's run, each if the template takes it, and with a system prompt if it takes that."""
+    asked, answer = SHORTEST[0] | {"name": "Ann"}, SHORTEST[1] | {"name": "Bob", "reasoning_content": "So."}
+    system: Message = {"role": "system", "content": "?", "name": "Cy"}
+    for messages, tools in (([asked, answer] * 2, None), (AGENT_RUN, TOOLS)):
+        for opening in ([system], []):
+            with suppress(Refused):
+                yield _Probe(template, opening + messages, tools)
+                break
+
+
+class Shapes:
+    """The shapes of a `message_table`, and its `texts`. A `literal` shape has no placeholders."""
+
+    def __init__(self, table: pa.Table, escaper: Escaper, copying: Copying, *, literal: bool) -> None:
+        self.roles = roles = values(table["role"])
+        keys = {part: part.name.lower() for part in Text if part.name.lower() in table.column_names}
+        columns = {part: escaper.escape_all(whole(table[key])) for part, key in keys.items()}
+        self._calls_before, is_object = np.zeros(len(table) + 1, np.int64), np.zeros(0, np.bool_)
+        if "tool_calls" in table.column_names:
+            calls = whole(table["tool_calls"])
+            self._calls_before = offsets_of(values(calls.value_lengths().fill_null(0)))
+            ids, _, functions = calls.flatten().flatten()
+            names, arguments = functions.flatten()
+            decoded = escaper.escape([*map(json.loads, arguments.to_pylist())])
+            is_object = np.array([isinstance(each, dict) and bool(each) for each in decoded], np.bool_)
+            columns[Text.CALL_ID], columns[Text.FUNCTION] = map(escaper.escape_all, (ids, names))
+            columns[Text.ARGUMENTS] = pa.array(map(_JSON.encode, decoded), pa.string())
+        # A user's text that spells the mark could pass for a placeholder.
+        self.is_literal = literal or any(map(spells_mark, columns.values()))
+
+        callers, texts = np.repeat(roles, np.diff(self._calls_before)), list[pa.Array]()
+        self._forms: dict[Text, pa.DictionaryArray] = {}
+        self._starts = np.zeros(len(Text), np.int64)
+        for part, column in columns.items():
+            text = pc.utf8_trim(column, _SPACES)
+            suits: Flags = ~values(pc.match_substring_regex(text, copying.suspects).fill_null(True))
+            copied = [role for each, role in copying.parts if each == part]
+            is_slot = suits & np.isin(roles if part < Text.CALL_ID else callers, copied)
+            is_slot &= (is_object if part == Text.ARGUMENTS else True) & (not self.is_literal)
+            if part == Text.CONTENT:
+                self.is_plain = suits
+            self._forms[part] = _forms(column, text, is_slot)
+            self._starts[part] = sum(map(len, texts))
+            texts.append(text)
+        self.texts = pa.concat_arrays(texts)
+        self.of_turns, self.examples = self._numbered()
+
+    def message(self, shape: int, number: int) -> Message:
+        """The message of this shape, as the template gets it in this place of a chat."""
+
+        def value(slot: Slot, form: str | None) -> Any:
+            if form is None or self.is_literal or _MARK not in form:
+                return json.loads(form or "") if slot.part == Text.ARGUMENTS else form
+            placeholder = _placeholder_for(slot)
+            return placeholder if slot.part == Text.ARGUMENTS else form.replace(_MARK, placeholder)
+
+        return _replaced(self._form_of(int(self.examples[shape])), number, value)
+
+    def places(self, turns: Ints, parts: Ints, calls: Ints) -> Ints:
+        """Where these parts of turns are among `texts`."""
+        rows = np.where(parts < Text.CALL_ID, turns, self._calls_before[turns] + calls)
+        places: Ints = self._starts[parts] + rows
+        return places
+
+    def _form_of(self, turn: int) -> Message:
+        forms = self._forms
+        message = {part.name.lower(): forms[part][turn].as_py() for part in forms if part < Text.CALL_ID}
+        for row in range(*self._calls_before[turn : turn + 2]):
+            id, name, arguments = (forms[part][row].as_py() for part in forms if part >= Text.CALL_ID)
+            message.setdefault("tool_calls", []).append(
+                {"id": id, "function": {"name": name, "arguments": arguments}}
+            )
+        present = {key: value for key, value in message.items() if value is not None}
+        return {"role": Role(self.roles[turn]).name.lower()} | present
+
+    def _numbered(self) -> tuple[Ints, Ints]:
+        """The number of each turn's shape, and a turn of each shape."""
+        codes = {part: values(forms.indices.fill_null(-1)) for part, forms in self._forms.items()}
+        columns = [self.roles, *(codes[part] for part in codes if part < Text.CALL_ID)]
+        if of_calls := [codes[part] for part in codes if part >= Text.CALL_ID]:
+            calls = distinct_runs(np.column_stack(of_calls).ravel(), self._calls_before * len(of_calls))
+            columns.append(values(calls.indices))
+        offsets = np.arange(len(self.roles) + 1) * len(columns)
+        shapes = distinct_runs(np.column_stack(columns).ravel(), offsets)
+        examples = np.zeros(len(shapes.dictionary), np.int64)
+        examples[values(shapes.indices)] = np.arange(len(self.roles))
+        return values(shapes.indices), examples
+
+
+def spells_mark(texts: pa.Array) -> bool:
+    return bool(pc.match_substring_regex(texts, _MARK).true_count)
+
+
+def _forms(column: pa.Array, trimmed: pa.Array, is_slot: Flags) -> pa.DictionaryArray:
+    """The column with the mark for each slot. White space around it stays, as a template may strip that."""
+    forms = pc.if_else(is_slot, _MARK, column)
+    if (is_padded := is_slot & (np.diff(string_offsets(column)) != np.diff(string_offsets(trimmed)))).any():
+        padded = [each.replace(each.strip(), _MARK, 1) for each in column.filter(is_padded).to_pylist()]
+        forms = pc.replace_with_mask(forms, pa.array(is_padded), pa.array(padded, forms.type))
+    return forms.dictionary_encode()
