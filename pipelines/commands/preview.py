@@ -1,5 +1,6 @@
 """`turnmill preview`."""
 
+import textwrap
 from typing import Any
 
 import yaml
@@ -16,6 +17,7 @@ from turnmill.storage.files import Files
 _OUTPUT = "turnmill-out"
 _WIDTH = 100
 _SHOWN_SPEAKERS = 12
+_SHOWN_FIELDS = 60
 _SHOWN_EPISODES = 4
 _SHOWN_REJECTS = 3
 
@@ -31,6 +33,7 @@ def preview(
         found = preview_source(source, config, Files())
         sections = (
             _reading(found),
+            _fields(found),
             _speakers(found),
             _conversation(found),
             _episodes(found),
@@ -80,6 +83,13 @@ def _reading(found: Preview) -> list[str]:
         f"Source {excerpt(found.source.name)}",
         *(f"  {name:<13}{excerpt(value, _WIDTH)}" for name, value in rows),
     ]
+
+
+def _fields(found: Preview) -> list[str]:
+    names = [excerpt(name, _WIDTH // 2) for name in found.fields[:_SHOWN_FIELDS]]
+    more = f", and {len(found.fields) - len(names):,} more" * (len(found.fields) > len(names))
+    lines = textwrap.wrap(", ".join(names) + more, _WIDTH, break_long_words=False, break_on_hyphens=False)
+    return ["Fields that `keep` can name", *(f"  {line}" for line in lines)] if lines else []
 
 
 def _speakers(found: Preview) -> list[str]:

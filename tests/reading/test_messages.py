@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.reading.support import chat, lines, read, write
+from tests.reading.support import chat, lines, read, refusal, write
 from turnmill.core.blocks import Kind, Role
 from turnmill.reading.problems import Reason
 
@@ -216,10 +216,9 @@ def test_kinds(one):
     assert kinds == [Kind.DIALOGUE, Kind.FACT, Kind.DIALOGUE, Kind.EXPERIENCE]
 
 
-def test_words_under_another_key_are_rejected_and_not_dropped(tmp_path):
+def test_words_under_another_key_are_not_dropped(tmp_path):
     odd = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "said": "Hello there."}]}
-    found = read(write(tmp_path, "a.jsonl", lines(chat("a", "b"), odd)))
-    assert (found.texts, found.reasons) == ([["a", "b"]], [(2, "missing field")])
+    assert "text in 'said'" in refusal(write(tmp_path, "a.jsonl", lines(chat("a", "b"), odd)))
 
     row = {"chat_id": 1, "speaker": "a"}
     found = read(write(tmp_path, "b.jsonl", lines(*[row | {"text": "Hi"}] * 2, row | {"content": "Hello."})))

@@ -161,13 +161,21 @@ def test_what_is_left_out_is_counted(path_to, name):
 
 
 @pytest.mark.parametrize("name", STOPPED)
-def test_what_would_be_left_unread_stops_the_run_wherever_it_is(path_to, tmp_path, name):
+def test_what_would_be_left_unread_stops_the_run(tmp_path, name):
     record, field, script = STOPPED[name]
-    message = refusal(path_to(record))
+    message = refusal(write(tmp_path, "a.jsonl", lines(record)))
     assert repr(field) in message
     results = [read(write(tmp_path, "b.jsonl", lines(record)), **each) for each in suggested(message)]
     assert spelled(results[0]) == script
     assert all(each.turns and not each.rejects for each in results)
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_one_late_record_is_a_reject_and_stops_nothing(tmp_path, name):
+    record, field, _ = STOPPED[name]
+    found = read(write(tmp_path, "a.jsonl", lines(*[chat("a", "b")] * 300, record)))
+    assert (len(found.turns), found.reasons) == (300, [(301, "needs a setting")])
+    assert repr(field) in found.rejects[0].detail
 
 
 @pytest.mark.parametrize(

@@ -21,32 +21,7 @@ from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.columns import episode_table
 
 TRACES = Path(__file__).parent / "traces"
-NOT_READ_YET = {
-    # For the general checks
-    "anthropic_search_result.jsonl",
-    "batch_pair_a",
-    "call_as_text_a.jsonl",
-    "chat_custom_tool.jsonl",
-    "colour_codes_a.txt",
-    "dialogflow_cx.jsonl",
-    "end_token_a.jsonl",
-    "ends_at_user_a.jsonl",
-    "flat_prompt_a.jsonl",
-    "html_body_a.jsonl",
-    "incomplete_a.json",
-    "loss_flag_a.jsonl",
-    "placeholder_a.jsonl",
-    "repr_messages_a.jsonl",
-    "slot_event_a.json",
-    "span_flag_a.jsonl",
-    "system_in_own_key_a.jsonl",
-    "text_attachments_a.json",
-}
-CASES = [
-    pytest.param(case, id=name, marks=[pytest.mark.xfail] * (name in NOT_READ_YET))
-    for case in json.loads((TRACES / "cases.json").read_text())
-    for name in [case["source"]["path"]]
-]
+CASES = json.loads((TRACES / "cases.json").read_text())
 
 
 def spelled_episode(row):
@@ -69,7 +44,7 @@ def with_a_job(source, out, **settings):
 
 
 @pytest.mark.parametrize("rows_of", [without_a_job, pytest.param(with_a_job, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["source"]["path"])
 def test_episodes(case, rows_of, out):
     source = case["source"] | {"path": TRACES / case["source"]["path"]}
     try:
@@ -81,6 +56,6 @@ def test_episodes(case, rows_of, out):
     assert episodes
     if "conversations" in case:
         assert episodes == openings(case["conversations"], case["format"] == "chat")
-    texts = [" | ".join(each) for each in episodes]
+    texts = [" | ".join(each).replace("\n", " ") for each in episodes]
     assert "never" not in case or not any(re.search(case["never"], text) for text in texts)
     assert "somewhere" not in case or any(re.search(case["somewhere"], text) for text in texts)

@@ -18,7 +18,7 @@ from turnmill.core.errors import TurnmillError
 from turnmill.core.ledger import Ledger
 from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.columns import episode_table
-from turnmill.reading.deciding import decided
+from turnmill.reading.deciding import decided, field_names
 from turnmill.reading.detection.decision import Decision
 from turnmill.reading.formats.batches import Batch
 from turnmill.reading.formats.json_files import JsonDocument
@@ -52,6 +52,7 @@ class Preview:
     length: int  # of the first conversation, in merged turns
     turns: list[tuple[Speaker, str]]  # the first of them
     episodes: list[tuple[str | None, str]]  # the contexts and continuations that those give
+    fields: list[str]  # those that `keep` and the steps can name
     losses: list[str]  # among the episodes of the first conversations, under the config's own settings
 
 
@@ -82,6 +83,7 @@ def preview_source(source: Source, config: Config, files: Files) -> Preview:
         length=first.turns.num_rows,
         turns=list(zip(_speakers(shown), turn_texts(shown.turns).to_pylist(), strict=True)),
         episodes=_episodes(shown, config),
+        fields=field_names(opened, decision),
         losses=_losses(merged, config),
     )
 

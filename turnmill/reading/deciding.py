@@ -9,19 +9,26 @@ from typing import Any
 
 from turnmill.config import Reading, Source
 from turnmill.core.errors import ShardError
-from turnmill.reading.detection.decision import SAMPLE_RECORDS, Decision
+from turnmill.reading.detection.decision import SAMPLE_RECORDS, Attempt, Decision
+from turnmill.reading.detection.sample import Sample, is_scalar
 from turnmill.reading.formats.batches import Format
 from turnmill.reading.formats.shard_file import ShardFile
+from turnmill.reading.layouts.building import Conversation
 from turnmill.reading.names import LANGUAGES
-from turnmill.reading.opening import SideFile, format_of, is_plain_text, open_with, records_of
+from turnmill.reading.opening import OpenShard, SideFile, format_of, is_plain_text, open_with, records_of
 from turnmill.reading.preset_reader import PresetFile, layout_of_preset, record_preset
-from turnmill.reading.problems import FileError, blaming
+from turnmill.reading.problems import AmbiguityError, FileError, LeftOut, RecordError, blaming
 from turnmill.reading.settings import refuse_unused_settings
 from turnmill.reading.shards import Shard
+from turnmill.reading.suggestions import with_suggestions_tried
 from turnmill.reading.user_records import batch_of, converted
+from turnmill.reading.values import spelled
 from turnmill.storage.files import Files
 
 _SAMPLED_FILES = 32
+# A file of a preset's own format is read whole.
+_SAMPLED_PRESET_FILES = 4
+_SEARCHED_FOR_FIELDS = 2_000
 # How far to look for a day above 12, or for a third class.
 _SEARCHED_RECORDS = 500_000
 
@@ -38,9 +45,22 @@ def decided(
     Its first records decide, whichever files they are in. The starts of some other files may add shapes.
     `stored` is None for a source that has never been read.
     """
-    decision = Decision(source.with_decision(stored or ()), wanted)
-    if decision.is_stream:
-        return decision.source
+    source = source.with_decision(stored or ())
+    if source.pubsub:
+        return source
+    try:
+        return _decided(source, shards, files, wanted, stored is None)[0]
+    except ShardError as stop:
+        raise with_suggestions_tried(
+            stop, source, lambda other: _decided(other, shards, files, wanted, stored is None)[1]
+        ) from stop.__cause__
+
+
+def _decided(
+    source: Source, shards: Sequence[Shard], files: Files, wanted: Sequence[str], is_new: bool
+) -> tuple[Source, list[Attempt]]:
+    """The source with its readings, and what those make of its first records."""
+    decision = Decision(source, wanted)
     by_extension = {posixpath.splitext(shard.name)[1]: shard for shard in reversed(shards)}
     chosen = {*by_extension.values(), *shards[:8], *shards[:: len(shards) // _SAMPLED_FILES + 1]}
     sampled = list(_opened([shard for shard in shards if shard in chosen], decision, files))
@@ -51,27 +71,84 @@ def decided(
             decision.add(layout_of_preset(preset.name, decision.placeholder))
     has_records = not all(is_plain_text(*each) for each in sampled)
     first = _opened(shards[:SAMPLE_RECORDS], decision, files)
-    _decide_by((each for each in first if not (has_records and is_plain_text(*each))), decision)
+    tried = _decide_by((each for each in first if not (has_records and is_plain_text(*each))), decision)
     for file, _ in sorted(sampled, key=lambda each: is_plain_text(*each)):
-        with suppress(ShardError):
+        try:
             open_with(decision, file.shard, files)
+        except ShardError as error:  # reading the file will report any other problem
+            if isinstance(error.__cause__, AmbiguityError):
+                raise
+    for file, found in [each for each in sampled if isinstance(each[1], PresetFile)][:_SAMPLED_PRESET_FILES]:
+        with suppress(FileError, ShardError):
+            attempts = map(decision.attempt, records_of(file, found, source))
+            tried += [
+                (file.shard.path, each) for each in islice(filter(_has_turns, attempts), SAMPLE_RECORDS)
+            ]
+    _refuse_unsettled(tried, 0 if is_new else source.max_rejected)
     if source.layout == "auto" and not has_records and [each.name for each in decision.layouts] == ["text"]:
         _refuse_translations([file for file, _ in sampled])
-    if stored is None and sampled:
+    if is_new and sampled:
         with blaming(sampled[0][0].shard.path):
             refuse_unused_settings(source, decision.layouts)
-    return source.with_decision(decision.readings)
+    return source.with_decision(decision.readings), [each for _, each in tried]
 
 
 def decided_by_records(source: Source, records: Sequence[Any], name: str) -> Source:
     """The source with the readings that these records, which a pipeline holds in memory, need."""
+    try:
+        return _decided_by_records(source, records, name)[0]
+    except ShardError as stop:
+        raise with_suggestions_tried(
+            stop, source, lambda other: _decided_by_records(other, records, name)[1]
+        ) from stop.__cause__
+
+
+def _decided_by_records(source: Source, records: Sequence[Any], name: str) -> tuple[Source, list[Attempt]]:
     decision = Decision(source, source.wanted, in_files=False)
     with blaming(name):
         records = list(converted(batch_of(records, name), source.reader).values())
-        decision.attempts(records)
+        tried = decision.attempts(records)
         if not source.decided:
             refuse_unused_settings(source, decision.layouts)
-    return source.with_decision(decision.readings)
+    if not decision.is_stream:
+        _refuse_unsettled([(name, each) for each in tried], source.max_rejected if source.decided else 0)
+    return source.with_decision(decision.readings), tried
+
+
+def field_names(opened: OpenShard, decision: Decision) -> list[str]:
+    """The fields with one value in a file's first records and their messages, as `keep` names them."""
+    records = islice(records_of(opened.file, opened.format, decision.source), _SEARCHED_FOR_FIELDS)
+    holders: list[Any] = []
+    for record in records:
+        layout, found = decision.attempt(record)
+        for each in () if isinstance(found, RecordError | FileError) else islice(found, SAMPLE_RECORDS):
+            if isinstance(each, Conversation):
+                holders += [
+                    each.record if layout.preset else record,
+                    *(turn.message for turn in each.turns[:9]),
+                ]
+        if len(holders) > _SEARCHED_FOR_FIELDS:
+            break
+    sample = Sample([each for each in holders if isinstance(each, dict)], decision.source)
+    said = {
+        path for each in decision.layouts for path in (each.text, each.continuation, *(each.context or ()))
+    }
+    paths = (path for path, found in sample.fields.items() if any(map(is_scalar, found)) and path not in said)
+    return [spelled(path) for path in sorted(paths, key=len)]
+
+
+def _refuse_unsettled(tried: Sequence[tuple[str, Attempt]], tolerated: float) -> None:
+    """Stop if more than this share of the first records need a setting. Workers only reject such records."""
+    found = [(place, path, each.found) for place, (path, each) in enumerate(tried)]
+    unsettled = [(place, path, error) for place, path, error in found if isinstance(error, AmbiguityError)]
+    if len(unsettled) > tolerated * len(tried):
+        place, path, error = unsettled[0]
+        error.place, before = place, sum(path == other for other, _ in tried[:place])
+        raise ShardError(path, f"{error} See record {before + 1}.") from error
+
+
+def _has_turns(tried: Attempt) -> bool:
+    return not (isinstance(tried.found, list) and all(isinstance(each, LeftOut) for each in tried.found))
 
 
 def _opened(shards: Iterable[Shard], decision: Decision, files: Files) -> Iterator[tuple[ShardFile, Format]]:
@@ -88,12 +165,13 @@ def _records(file: ShardFile, found: Format, source: Source) -> Iterator[Any]:
         yield from () if isinstance(found, PresetFile) else records_of(file, found, source)
 
 
-def _decide_by(opened: Iterable[tuple[ShardFile, Format]], decision: Decision) -> None:
+def _decide_by(opened: Iterable[tuple[ShardFile, Format]], decision: Decision) -> list[tuple[str, Attempt]]:
+    """Gives what becomes of each of the first records, after the path of its file."""
     later = ((file.shard, each) for file, found in opened for each in _records(file, found, decision.source))
     sample, given = list(islice(later, SAMPLE_RECORDS)), [*decision.layouts]
     try:
         searched = (record for _, record in islice(later, _SEARCHED_RECORDS))
-        decision.attempts([record for _, record in sample], searched)
+        tried = decision.attempts([record for _, record in sample], searched)
     except FileError as error:
         unfit = (shard for shard, each in sample if not decision.attempt(each).is_fit)
         raise ShardError(next(unfit, sample[0][0]).path, str(error)) from error
@@ -102,6 +180,7 @@ def _decide_by(opened: Iterable[tuple[ShardFile, Format]], decision: Decision) -
         decision.layouts = [
             each for each in decision.layouts if each.preset or each.order != () or each in given
         ]
+    return [(shard.path, each) for (shard, _), each in zip(sample, tried, strict=True)]
 
 
 def _refuse_translations(texts: Sequence[ShardFile]) -> None:

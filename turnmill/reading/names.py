@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from enum import Enum, auto
 from functools import lru_cache
 
 from turnmill.core.blocks import Role
@@ -11,6 +12,11 @@ from turnmill.core.blocks import Role
 def plain_name(name: str) -> str:
     """What `Conversation ID`, `conversationId` and `conversation_id` have in common."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def words_of(name: str) -> list[str]:
+    """The words of `tool_calls`, `Tool calls` or `toolCalls`."""
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
 
 
 def _names(text: str) -> tuple[str, ...]:
@@ -36,7 +42,7 @@ REJECTED = _names("""
 
 TEXT = _names("""
     text content message utterance value body msg parts sentence statement comment line transcript dialogue
-    message_text message_body message_content utterance_text""")
+    body_text plain_body text_body plain_text message_text message_body message_content utterance_text""")
 SPEAKER = _names("""
     role from speaker author sender speaker_role sender_role author_role speaker_type sender_type author_type
     speaker_id speaker_idx spk sender_id author_id speaker_name sender_name author_name speaker_nickname
@@ -132,6 +138,8 @@ OPENING = _names("opening first_mes greeting") + _joined(
 )
 TRAINING_FLAGS = _names("weight loss loss_weight")
 _REASONING = _names("reasoning_content reasoning thinking")
+_THOUGHTS = _names("thought thoughts reasoning_text reasoning_details thinking_blocks chain_of_thought")
+OBSERVATIONS = _names("observation observations")
 _IMAGES = _names("image images")
 _RECORDINGS = _names("audio audios video videos")
 _ATTACHMENTS = _names("""
@@ -140,7 +148,8 @@ _ATTACHMENTS = _names("""
     file_ids image_base64 image_b64 image_data image_paths has_image has_attachment has_attachments""")
 _REWRITTEN = _joined("corrected edited revised improved preferred", "response reply answer output completion")
 _METADATA = _names("""
-    metadata meta config settings feedback user_feedback annotation response_metadata additional_kwargs""")
+    metadata meta config settings feedback user_feedback annotation response_metadata additional_kwargs
+    extra extras provider_specific_fields""")
 
 # What a field may be, by its name, where a layout does not name it. The first records need not show it.
 IN_MESSAGE = {
@@ -154,12 +163,14 @@ IN_MESSAGE = {
     "order": (*POSITION, *TIME),
     "parent": _names("parent_id parent_message_id parent parent_uuid parent_message_uuid"),
     "refusal": ("refusal",),
-    "reasoning": _REASONING,
-    "calls": _names("tool_calls function_call function_calls"),
+    "reasoning": (*_REASONING, *_THOUGHTS),
+    "calls": _names("tool_calls function_call function_calls tool_call tool_uses"),
+    "results": OBSERVATIONS + _joined("tool function", "results result outputs output responses response"),
+    "system": SYSTEM_PROMPT,
+    "tools": _names("tools functions"),
     "api": ("api",),
     "call_id": _names("tool_call_id"),
     "recipient": ("recipient",),
-    "reply": (*PLAIN_REPLIES, *_names("answer tool_invocations tool_results tool_outputs")),
     "image": _IMAGES,
     "recording": _RECORDINGS,
     "attachment": _ATTACHMENTS,
@@ -183,6 +194,7 @@ IN_RECORD = {
     "speakers": SPEAKER_LISTS,
     "reasoning": _REASONING,
     "tools": _names("tools functions"),
+    "steps": (*IN_MESSAGE["calls"], *IN_MESSAGE["results"], *_names("tool_invocations intermediate_steps")),
     "image": _IMAGES,
     "recording": _RECORDINGS,
     "attachment": _ATTACHMENTS,
@@ -206,6 +218,56 @@ LANGUAGES = _names("""
     src source tgt trg target ref en eng de deu fr fra es spa it ita pt por nl nld ru rus zh zho ja jpn ko kor
     ar arb ara hi hin tr tur pl pol cs ces sv swe fi fin ro ron uk ukr vi vie he heb el ell da dan hu hun th
     tha id ind fa fas sw swa""")
+
+
+class Use(Enum):
+    """What the name of a field that is not read says about its value."""
+
+    UNKNOWN = auto()
+    METADATA = auto()  # it describes the message, whatever it holds
+    HOLDER = auto()  # of metadata, among which a step or reasoning may be
+    STEP = auto()  # a tool's call or result
+    REASONING = auto()
+    CODE = auto()  # it need not be a sentence to matter
+
+
+# A field describes its message if the last word of its name is one of these, or is the plural of one.
+_DESCRIBING = frozenset((*METADATA, *SPEAKER, *_names("""
+    key ref hash token signature version path file filename href slug email phone address location city
+    country region locale timezone ip browser device os platform client channel app page referrer header
+    at on ts day duration latency cost price usage count stat metric logprob embedding vector param option
+    model provider engine reason error exception warning stack traceback state stage priority level severity
+    kind class format style tone mood subject summary summaries description caption note comment remark
+    feedback review reaction eval evaluation grade moderation safety flag filter annotation attr attribute
+    property properties segment span frame slot entity entities keyword categories citation reference mention
+    quote button suggestion replies team group queue department company organization product
+    customer contact assignee owner profile recipient to cc bcc info translation target transliteration html
+    preview snippet config setting apis event""")))  # fmt: skip
+# These first words mark another version of the text, or what went wrong with it.
+_DESCRIBING_FIRST = _names("""
+    meta metadata error status html rendered display formatted original translated normalized clean cleaned
+    delex delexed masked redacted edited quoted suggested ticket""")
+_CODE = _names("output result stdout stderr command cmd code script patch diff sql action")
+_STEP = re.compile(
+    r"(tool|function|mcp)(call|use|invocation|execution|result|response|output|return)s?|observations?"
+)
+_NOT_SAID = ("speaker", "person", "time", "order", "variant", "parent", "image", "recording", "attachment")
+
+
+@lru_cache(maxsize=4096)
+def use_of(key: str) -> Use:
+    name = plain_name(key)
+    words = words_of(key) or [""]
+    if _STEP.fullmatch(name):
+        return Use.STEP
+    if name in IN_MESSAGE["reasoning"]:
+        return Use.REASONING
+    if name in _METADATA:
+        return Use.HOLDER
+    is_describing = words[0] in _DESCRIBING_FIRST or {words[-1], words[-1].removesuffix("s")} & _DESCRIBING
+    if is_describing or any(name in IN_MESSAGE[group] for group in _NOT_SAID):
+        return Use.METADATA
+    return Use.CODE if name in _CODE else Use.UNKNOWN
 
 
 def is_role(speaker: object) -> bool:

@@ -18,6 +18,7 @@ from turnmill.reading.layouts.building import Conversation, LoggedCall
 from turnmill.reading.layouts.flags import MASKING, Effect, effects_in, label_effects, rating_in
 from turnmill.reading.layouts.layout import Layout, role_key
 from turnmill.reading.layouts.messages import refuse_attachment, turns_of
+from turnmill.reading.layouts.structure import checked
 from turnmill.reading.layouts.turns import turns_of_messages
 from turnmill.reading.messages.tool_calls import tools_in
 from turnmill.reading.names import plain_name
@@ -167,6 +168,7 @@ def _converted(
         row["id"] = "/".join(as_key(at(record, path_to(name, [record]))) or "" for name in named)
     turns = turns_of(row, layout) if row else turns_of_messages(found["messages"], layout)
     resent = {*map(id, request.resent)} if request else ()
+    turns = checked(turns, layout)
     for turn in turns:
         message, turn.message = turn.message, row or record
         # Where a message has both, its speaker only tells people of one role apart.

@@ -27,6 +27,7 @@ class Reason(StrEnum):
     NO_LABELS = "no speaker labels"
     BAD_LINK = "not linked to a tree"
     MEDIA = "needs an image, audio or other media"
+    UNSETTLED = "needs a setting"
     UNUSABLE = "unusable message"
 
 
@@ -74,6 +75,12 @@ class FileError(Exception):
 
 class AmbiguityError(FileError):
     """The records are of a known kind, but only a setting can say how to read them."""
+
+    place = 0  # of the record that it is about, among the first ones
+
+    def as_reject(self) -> RecordError:
+        """Among a source's first records it stops the run. One that comes later must not fail a long run."""
+        return RecordError(Reason.UNSETTLED, f"it {self}")
 
 
 def setting(name: str, value: str | Sequence[str]) -> str:

@@ -26,7 +26,15 @@ from turnmill.reading.layouts.rows import filled_down, group_rows, rows_of_colum
 from turnmill.reading.layouts.trees import read_linked_rows
 from turnmill.reading.opening import open_with
 from turnmill.reading.preset_reader import is_of_whole_file
-from turnmill.reading.problems import FileError, LeftOut, MismatchError, Reason, RecordError, blaming
+from turnmill.reading.problems import (
+    AmbiguityError,
+    FileError,
+    LeftOut,
+    MismatchError,
+    Reason,
+    RecordError,
+    blaming,
+)
 from turnmill.reading.shards import Shard, Span
 from turnmill.reading.user_records import batch_of, converted
 from turnmill.storage.files import Files
@@ -222,7 +230,9 @@ class _BatchReader:
         """A record's conversations and counts, or its reject."""
         (layout, found), key = tried, batch.keys[index] if batch.keys else None
         shard, number = batch.shard(index), int(batch.numbers[index])
-        if isinstance(found, FileError):
+        if isinstance(found, AmbiguityError):
+            found = found.as_reject()
+        elif isinstance(found, FileError):
             if not self.decision.is_stream:  # which no one message may stop
                 raise ShardError(shard.path, f"{found} See record {number}.") from found
             found = RecordError(Reason.UNUSABLE, f"it {found}")

@@ -27,6 +27,10 @@ Path = tuple[str, ...]
 NO_FIELD: Path = ("",)
 
 _LONGEST_PYTHON = 1 << 20
+_CHARACTERS_JUDGED = 300
+_CLOSED = re.compile(r"[.?!\u3002\uff1f\uff01\u061f\u0964][\"')\s]*$")
+# Thai, Japanese and Chinese put no spaces between words.
+_UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff]")
 
 
 class SpelledNumber(float):
@@ -96,6 +100,16 @@ def is_prose(value: Any) -> bool:
         or is_unspaced
         or value.rstrip().endswith((".", "?", "!", "。", "\uff1f", "\uff01"))
     )
+
+
+def is_sentence(text: str) -> bool:
+    """Stricter than `is_prose`, since a name, an address or a date also has several words."""
+    start, is_closed = text[:_CHARACTERS_JUDGED], bool(_CLOSED.search(text[-8:])) or "\n" in text.strip()
+    if not start.isascii() and len(_UNSPACED.findall(start)) > (2 if is_closed else 11):
+        return True
+    words = [word.strip(".,;:!?\"'()").replace("'", "") for word in start.split()]
+    small = sum(word.isalpha() and not word[0].isupper() for word in words)
+    return small > 3 or (is_closed and small > 0 and len(words) > 1)
 
 
 def path_to(name: str, records: Iterable[Any]) -> Path | None:

@@ -110,7 +110,7 @@ class Decision:
             alike = sorted(index for other in left if _are_alike(keys, other) for index in shapes[other])
             sample, own = ([records[at] for at in some[:SAMPLE_RECORDS]] for some in (alike, shapes[keys]))
             try:
-                self.add(self._detected(sample, own, later))
+                self.add(self._detected(sample, own, records, later))
             except FileError as error:
                 refusals[keys] = len(shapes[keys]), error
                 continue
@@ -125,18 +125,20 @@ class Decision:
                     found[index] = Attempt(found[index].layout, MismatchError(mismatch.reason, detail))
         return found
 
-    def _detected(self, alike: list[Any], own: list[Any], later: Iterable[Any]) -> Layout:
+    def _detected(
+        self, alike: list[Any], own: list[Any], among: Sequence[Any], later: Iterable[Any]
+    ) -> Layout:
         """A layout for records of one shape, judged with those like them or else alone."""
         if alike != own:
             with suppress(FileError):
-                return self._layout_for(alike, own, later)
-        return self._layout_for(own, own, later)
+                return self._layout_for(Sample(alike, self.source, among), own, later)
+        return self._layout_for(Sample(own, self.source, among), own, later)
 
-    def _layout_for(self, sample: list[Any], own: list[Any], later: Iterable[Any]) -> Layout:
-        if preset := record_preset(sample, self.source):
+    def _layout_for(self, sample: Sample, own: list[Any], later: Iterable[Any]) -> Layout:
+        if preset := record_preset(sample.records, self.source):
             layout = layout_of_preset(preset.name, self.placeholder)
         else:
-            layout = detect_layout(Sample(sample, self.source), self._wanted, later)
+            layout = detect_layout(sample, self._wanted, later)
         if layout.name == "rows" and layout.continuation and not (layout.order or self._in_files):
             layout = replace(layout, name="pairs")
         if layout.needs_whole_file and not self._in_files:

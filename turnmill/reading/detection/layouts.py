@@ -1,7 +1,7 @@
 """Choosing among the layouts."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -33,13 +33,14 @@ from turnmill.reading.layouts.flags import ERROR, flag_text, is_bad, is_trl
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.transcripts import is_transcript, is_transcript_file
 from turnmill.reading.messages.turn_markers import is_rendered
-from turnmill.reading.names import plain_name
+from turnmill.reading.names import Use, plain_name
 from turnmill.reading.problems import AmbiguityError, FileError, setting
-from turnmill.reading.values import NO_FIELD, Path, at, dotted, is_prose, path_of, unpacked
+from turnmill.reading.values import NO_FIELD, Path, at, dotted, is_prose, path_of, path_to, unpacked
 
 _TRANSCRIPTS_JUDGED = 20
 _YES_OR_NO = ("", "1", "true", "0", "-1", "false")
 _FAILURES_BY_CHANCE = 4
+_REPLY_WORDS = ("result", "choices", "candidates")
 _ADVICE = {
     "turns": "Name the list of turns in `fields.turns`.",
     "tree": "Name the link from a row to its parent in `fields.parent`. Nested messages need `replies`.",
@@ -65,10 +66,13 @@ def detect_layout(sample: Sample, wanted: tuple[str, ...], later: Iterable[Any])
     layout = as_exchanges(layout, sample) if layout.name == "pairs" else layout
     layout = replace(layout, wanted=wanted, **_optional_parts(layout, sample))
     _refuse_errors_everywhere(layout, sample)
+    if (layout.name == "rows" or layout.is_linked) and not layout.continuation:
+        layout = replace(layout, ignore=rows.copied_columns(layout, sample))
     if layout.name == "rows" and layout.order:
         return replace(layout, dates=rows.dates_in(layout, sample, later))
     labels = [] if sample.given.label or not layout.ends_in_a_reply else sample.filled(("label",))
-    return replace(layout, ignore=tuple(key for (key,) in labels if _has_classes(layout, sample, key, later)))
+    classes = (key for (key,) in labels if _has_classes(layout, sample, key, later))
+    return replace(layout, ignore=(*layout.ignore, *classes))
 
 
 def _chosen(sample: Sample, wanted: tuple[str, ...]) -> Layout | None:
@@ -148,17 +152,35 @@ def _turns_or_pair(sample: Sample, lists: list[TurnList]) -> Layout:
     if len(replies := [each for each in beside if names.is_reply(each[0])]) == 1:
         refuse_objects(sample, path, replies[0])
         return replace(turns, name="pairs", turns=(), context=(path,), continuation=replies[0])
-    # Without a reply there is nothing to train on, so any sentence may be it.
-    ignored = map(plain_name, sample.source.ignore)
-    known = (*names.METADATA, *names.SYSTEM_PROMPT, *names.CONTEXT, *names.IN_RECORD["tools"], *ignored)
-    unknown = (each for each in beside if plain_name(each[0]) not in known and turns.ends_in_a_reply)
-    replies = replies or [found for each in unknown for found in paths_to_prose(sample.values(each)[0], each)]
+    replies = replies or [*_possible_replies(sample, turns, beside)]
     if replies:
         raise AmbiguityError(
             f"has turns that stop at the user, and text beside them. Set {choices('context', [path])} and "
             f"{choices('continuation', replies)}. If there is no reply, name the turns in `fields.turns`."
         )
     return turns
+
+
+def _possible_replies(sample: Sample, turns: Layout, beside: list[Path]) -> Iterator[Path]:
+    """If turns have no reply at all, any sentence may be it. Beside an agent's run, its name must say so."""
+    lists = [each for each in map(unpacked, sample.values(turns.turns)) if isinstance(each, list) and each]
+    roles = ({turns.roles[str(at(turn, turns.speaker))] for turn in each} for each in lists)
+    are_answered = all(Role.ASSISTANT in each for each in roles)
+    asked = (*names.SYSTEM_PROMPT, *names.CONTEXT, *names.IN_RECORD["tools"])
+    for top in beside if turns.ends_in_a_reply else ():
+        for path in paths_to_prose(unpacked(sample.values(top)[0]), top):
+            is_metadata = (
+                names.use_of(key) in (Use.METADATA, Use.HOLDER) or turns.ignores(key) for key in path
+            )
+            is_named = any(
+                names.is_reply(word) or word in _REPLY_WORDS for word in names.words_of(dotted(path))
+            )
+            if (
+                not any(is_metadata)
+                and {*map(plain_name, path)}.isdisjoint(asked)
+                and (is_named or not are_answered)
+            ):
+                yield path
 
 
 def transcript_layout(sample: Sample) -> Layout | None:
@@ -194,7 +216,10 @@ def _optional_parts(layout: Layout, sample: Sample) -> dict[str, Any]:
         if (name := getattr(given, part))
     }
     if given.label is not None:
-        parts["label"] = sample.require("label") if given.label else NO_FIELD
+        found = given.label and (listed.find(given.label) or path_to(given.label, sample.among))
+        parts["label"] = (
+            (sample.find(given.label) or found or sample.require("label")) if given.label else NO_FIELD
+        )
     if given.speaker == "":
         parts["speaker"] = NO_FIELD
     if given.order == ():

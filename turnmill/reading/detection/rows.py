@@ -25,7 +25,8 @@ from turnmill.reading.detection.sample import (
 from turnmill.reading.layouts import order
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.rows import filled_down
-from turnmill.reading.names import plain_name
+from turnmill.reading.layouts.unread import in_field
+from turnmill.reading.names import Use, plain_name, use_of
 from turnmill.reading.problems import AmbiguityError
 from turnmill.reading.values import Path, as_key, at, dotted, is_prose
 
@@ -60,6 +61,18 @@ def with_id_and_order(layout: Layout, sample: Sample) -> Layout:
     is_merged = path and keys[0] and 3 * keys.count(None) > len(keys) and not sample.repeats(path)
     layout = replace(layout, fill_down=layout.source.fill_down or bool(is_merged and not layout.continuation))
     return replace(layout, order=_order(sample, layout))
+
+
+def copied_columns(layout: Layout, sample: Sample) -> tuple[str, ...]:
+    """The columns of text that all rows of a conversation repeat. They describe it, and nobody said them."""
+    extras, owners = layout.message_extras(key for (key,) in sample.top()), _owners(sample, layout).tolist()
+    parts = (*extras.get("system", ()), *extras.get("tools", ()))
+    copied = []
+    for key in (key for key in extras.get("open", ()) if use_of(key) == Use.UNKNOWN and key not in parts):
+        cells = {(owner, as_key(row.get(key))) for owner, row in zip(owners, sample.records, strict=True)}
+        if len(cells) == len({*owners}) < len(owners):
+            copied += [key] * any(any(in_field((key,), cell, layout)) for _, cell in cells)
+    return tuple(copied)
 
 
 def refuse_contrary_order(sample: Sample, layout: Layout) -> None:

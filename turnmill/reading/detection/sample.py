@@ -11,6 +11,7 @@ from turnmill.core.terminal import excerpt
 from turnmill.reading import names
 from turnmill.reading.layouts.flags import is_flag
 from turnmill.reading.layouts.layout import Layout
+from turnmill.reading.messages.html_text import html_text
 from turnmill.reading.names import CHOSEN, REJECTED, plain_name
 from turnmill.reading.problems import AmbiguityError, FileError, setting
 from turnmill.reading.values import Path, as_key, at, dotted, is_blank, is_name, is_prose, path_to, spelled
@@ -22,10 +23,13 @@ _CHOSEN = frozenset(CHOSEN)
 
 
 class Sample:
-    """`fields` has the values at each path that are not blank. `given` has what the config names."""
+    """`fields` has the values at each path that are not blank. `given` has what the config names.
 
-    def __init__(self, records: Sequence[Any], source: Source) -> None:
-        self.source, self.given = source, source.fields
+    `among` has all the first records, where these are only those of one shape.
+    """
+
+    def __init__(self, records: Sequence[Any], source: Source, among: Sequence[Any] = ()) -> None:
+        self.source, self.given, self.among = source, source.fields, among
         # Records of another type than most are left out: they will be rejects.
         kinds = Counter(type(record) for record in records if isinstance(record, dict | list | str))
         self.kind = max(kinds, key=lambda kind: (kinds[kind], kind is dict), default=None)
@@ -173,13 +177,19 @@ def has_speaker(messages: Sample) -> bool:
 def _is_content(value: Any) -> bool:
     """Text, or parts that hold it."""
     if isinstance(value, dict):
-        return "parts" in value
+        return "parts" in value or "contentType" in value
     return isinstance(value, str) or (isinstance(value, list) and isinstance(value[0], dict | str))
+
+
+def _is_html(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith("<") and html_text(value) != value
 
 
 def _text(messages: Sample, of: str) -> Path:
     prose = [path for path, found in messages.fields.items() if found and messages.mostly(path, is_prose)]
     found = messages.distinct(usual_texts(messages) or prose)
+    plain = [path for path in found if not any(map(_is_html, messages.values(path)))]
+    found = plain if len(plain) == 1 else found  # a help desk keeps each text both with and without markup
     if (text := only(found, f"text field in its {of}", "text")) is None:
         raise AmbiguityError(f"has {of} with only: {messages.listing()}. Name their text in `fields.text`.")
     return text

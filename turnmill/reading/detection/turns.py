@@ -19,6 +19,7 @@ from turnmill.reading.detection.sample import (
 )
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.turns import are_messages, speaker_list
+from turnmill.reading.messages.content_parts import has_parts
 from turnmill.reading.messages.turn_markers import NEXT_UTTERANCE, is_separated, looks_rendered, rendered_pair
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import AmbiguityError, setting
@@ -195,6 +196,7 @@ def pairs_layout(sample: Sample) -> Layout | None:
         return Layout("pairs", sample.source, context=(sides[0],), continuation=sides[1]) if sides else None
     reply = only(sample.distinct(replies), "field that could be the reply", "continuation") or ()
     _refuse_unusable_sides(sample, context[0], reply)
+    _refuse_envelopes(sample, context[0], reply)
     layout = Layout("pairs", sample.source, context=tuple(context), continuation=reply)
     turns = turn_list(sample, context[0])
     if turns and turns.has_speakers and turns.items.kind is dict:
@@ -207,8 +209,7 @@ def refuse_objects(sample: Sample, context: Path, reply: Path) -> None:
     """Refuse a pair whose side is an object of no known shape, since every record would be rejected."""
     for part, path in (("context", context), ("continuation", reply)):
         found = [value for value in sample.values(path) if isinstance(value, dict)]
-        has_parts = any("parts" in each or "type" in each for each in found)
-        is_known = has_parts or (part != "context" and any(map(are_messages, found)))
+        is_known = any(map(has_parts, found)) or (part != "context" and any(map(are_messages, found)))
         if 2 * len(found) > len(sample.records) and not is_known:
             way = choices(part, [*paths_to_prose(found[0], path)]) or f"`fields.{part}` to a field inside it"
             raise AmbiguityError(f"has an object in {dotted(path)!r}, where the words should be. Set {way}.")
@@ -241,6 +242,19 @@ def _refuse_unusable_sides(sample: Sample, context: Path, reply: Path) -> None:
                 "a turn or from a template that Turnmill does not know. Convert the pairs to `messages`, or "
                 "set `layout: pairs` to read such prompts as they are, tokens and all."
             )
+
+
+def _refuse_envelopes(sample: Sample, context: Path, reply: Path) -> None:
+    """A reply may be meant to be JSON, but not one that answers the JSON of a `request`."""
+    is_detected = sample.source.layout == "auto" and not sample.given.continuation
+    are_objects = (
+        sample.mostly(path, lambda cell: isinstance(unpacked(cell), dict)) for path in (context, reply)
+    )
+    if is_detected and plain_name(context[-1]) == "request" and all(are_objects):
+        raise AmbiguityError(
+            f"has an API's JSON in {dotted(context)!r} and {dotted(reply)!r}. Take the words out with "
+            "`reader: FILE:FUNCTION`, or set `layout: pairs` to train on the JSON."
+        )
 
 
 def _context(sample: Sample, replies: list[Path]) -> list[Path]:

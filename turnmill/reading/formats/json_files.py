@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, Literal, NamedTuple
 
 from turnmill.core import tuning
@@ -15,6 +16,9 @@ from turnmill.reading.formats.shard_file import ShardFile, whole_lines, with_uni
 from turnmill.reading.problems import AmbiguityError, FileError, RecordError
 from turnmill.reading.shards import Shard, Span
 from turnmill.reading.values import Path, dotted, json_problem
+
+# An object with more is one of records, keyed by their ids.
+_MANY_MEMBERS = 64
 
 
 class JsonLines(Format):
@@ -59,7 +63,7 @@ class JsonDocument(Format):
     def __init__(self, file: ShardFile, arrange: Callable[[Any], Arrangement], records_named: bool) -> None:
         """`arrange` judges a document from its start."""
         self._file, self._arrange, self._records_named = file, arrange, records_named
-        self.arrangement = arrange(_start_of(file.head))
+        self.arrangement = arrange(_start_of(file.head) if file.is_small else _outline(file))
         if self.arrangement.kind != "items" and not file.is_small:
             # One record has to fit in memory, and what lies past the head may show that it is several.
             first = next(chain.from_iterable(Document(file.chunks()).values()))
@@ -134,6 +138,21 @@ def _rows_of_columns(document: Document) -> list[Any]:
         ]
     lists = [list(column.values()) if isinstance(column, dict) else column for column in columns.values()]
     return [dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True)]
+
+
+def _outline(file: ShardFile) -> Any:
+    """The start of a large document, as far as possible with the shape that a small one would show."""
+    start = _start_of(file.head)
+    if isinstance(start, list):
+        return start[:-1] or start  # the last item is cut short
+    if isinstance(start, dict) and len(start) < _MANY_MEMBERS:
+        # What stands after a long list may show that the list is only a part of one record.
+        document = Document(file.chunks())
+        with suppress(FileError):  # a member that is too large for one record
+            members = chain.from_iterable(document.items())
+            for key, value in map(split_member, islice(members, _MANY_MEMBERS)):
+                start[key] = _start_of(value[:HEAD_BYTES] if value.startswith((b"[", b"{")) else value)
+    return start
 
 
 def _start_of(head: bytes) -> Any:

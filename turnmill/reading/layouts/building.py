@@ -28,11 +28,20 @@ from turnmill.core.ledger import LEFT_OUT_AS, Count, Ledger, Reject
 from turnmill.core.limits import BATCH_BYTES
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.problems import LeftOut, Reason, refuse_too_many
-from turnmill.reading.values import as_text, at, path_to, trimmed
+from turnmill.reading.values import Path, as_text, at, path_to, trimmed
 
 Columns = dict[str, Any]
 # What a turn, a conversation or a reject costs in memory beside its text.
 _OVERHEAD = 100
+
+
+class Unread(NamedTuple):
+    """Something in a message that the reader did not take."""
+
+    path: Path
+    key: str  # what `ignore` would name
+    kind: str
+    text: str  # what the turns hold if it is only a copy
 
 
 class Turn(msgspec.Struct, gc=False):
@@ -49,6 +58,8 @@ class Turn(msgspec.Struct, gc=False):
     masked: bool = False
     rating: Rating = Rating.NONE
     left_out: LeftOut | None = None  # why it has no words, or is masked
+    tools: str | None = None  # the definitions, where a message has them and not its record
+    unread: tuple[Unread, ...] = ()
     is_resent: bool = False  # it is a reply in the history of a logged call
 
     def is_blank(self) -> bool:
@@ -93,9 +104,10 @@ class Collected:
 
     def add(self, item: Item) -> None:
         if isinstance(item, Conversation):
-            if reasons := [LEFT_OUT_AS + turn.left_out for turn in item.turns if turn.left_out]:
+            if marked := [turn for turn in item.turns if turn.left_out or turn.tools]:
                 item.turns = [turn for turn in item.turns if not (turn.left_out and turn.is_empty())]
-                self.counts.update(reasons)
+                item.tools = item.tools or next((turn.tools for turn in marked if turn.tools), None)
+                self.counts.update(LEFT_OUT_AS + turn.left_out for turn in marked if turn.left_out)
             refuse_too_many(len(item.turns), f"record {item.number}")
             self.conversations.append(item)
             self.size += _OVERHEAD + sum([len(turn.text) + _OVERHEAD for turn in item.turns])

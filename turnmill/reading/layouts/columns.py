@@ -19,16 +19,18 @@ from turnmill.core.limits import MAX_UTTERANCES
 from turnmill.core.strings import trim
 from turnmill.reading.formats.batches import Batch
 from turnmill.reading.layouts.building import Columns, conversations_block, ledger_of, speaker_labels
-from turnmill.reading.layouts.flags import Flag, effect_of
+from turnmill.reading.layouts.flags import Flag, effect_of, may_forbid_training
 from turnmill.reading.layouts.layout import Extras, Layout
 from turnmill.reading.layouts.messages import PLAIN, is_special, reply_in
 from turnmill.reading.layouts.order import order_column, parse_order
+from turnmill.reading.layouts.structure import ENDS_AS_STRUCTURE, STARTS_AS_STRUCTURE, may_be_structure
 from turnmill.reading.layouts.transcripts import MAY_BE_LABELLED, is_plainly_transcript
 from turnmill.reading.layouts.turns import time_path
+from turnmill.reading.layouts.unread import in_field
 from turnmill.reading.messages.envelopes import MAY_BE_WRAPPED
-from turnmill.reading.messages.tool_calls import call_of, tools_in
+from turnmill.reading.messages.tool_calls import call_of, name_key, tools_in
 from turnmill.reading.messages.turn_markers import MAY_BE_RENDERED, MAY_BE_SEPARATED
-from turnmill.reading.names import OPENING, plain_name
+from turnmill.reading.names import OPENING, Use, plain_name, use_of
 from turnmill.reading.values import (
     Path,
     as_json,
@@ -51,6 +53,8 @@ _HANDLED = {
     "text": {"id", "session", "opening", "context"},
 }
 _HANDLED_IN_LISTS = (PLAIN - {"parent"}) | {"calls", "call_id"}
+# Whether a byte may start or end a text that is structure.
+_OPENS, _ENDS_LABEL, _CLOSES = (np.isin(np.arange(256), [*each]) for each in (b"[{<(_", b":=", b"])>"))
 
 
 class NeedsPythonError(Exception):
@@ -125,6 +129,7 @@ def _turns(records: pa.StructArray, sizes: Ints, items: pa.Array, layout: Layout
         return turns
     require("opening" not in extras and "speakers" not in extras)
     text = _texts(items)
+    _require_words(text)
     if layout.speaker and not is_blank_column(beside := column_at(records, layout.speaker)):
         lengths, speakers = _flattened(beside)
         require((lengths == sizes).all())
@@ -167,6 +172,8 @@ def _pairs(records: pa.StructArray, layout: Layout, extras: Extras) -> tuple[Int
     require(len((layout.context or [()])[0]) == 1)
     require(not pc.match_substring_regex(context, rf"{_MAY_HOLD_TURNS}|(?s)^\s*\w+:.*:\s*$").true_count)
     require(extras.keys().isdisjoint(("turns", "speaker")) or np.diff(string_offsets(trim(reply))).all())
+    _require_words(context)
+    _require_words(reply)
     system = text_column(next(iter(prompts), pa.nulls(len(records)))).fill_null("")
     present = np.ones((len(records), 3), np.bool_)
     present[:, 0] = np.diff(string_offsets(trim(system))) > 0
@@ -214,6 +221,10 @@ def message_columns(messages: pa.StructArray, layout: Layout, handled: Collectio
     if is_in_parts := pa.types.is_list(text.type):  # but a tool's list is its result, not the parts of one
         require(not tools and Role.TOOL not in columns["role"])
     columns["text"] = _joined_parts(text) if is_in_parts else _replies(text, layout)
+    _require_words(columns["text"], columns["role"])
+    unread = [key for key in extras.get("open", ()) if key not in extras.get("calls", ())]
+    require(not unread or name_key(dict.fromkeys(messages.type.names, "")) in (None, "name"))
+    require(all(_is_metadata(key, column_at(messages, (key,)), layout) for key in unread))
     people = [layout.person] if layout.person else [(key,) for key in extras.get(layout.person_group, ())]
     if people:
         require(len(people) == 1 and not speaker.null_count)
@@ -240,8 +251,12 @@ def _masked(holders: pa.StructArray, layout: Layout, is_message: bool, is_nested
         else:
             codes, distinct = label_codes(key_column(column).dictionary_encode())
             effects = [effect_of(key, each, layout, is_message, is_nested) for each in distinct]
-            require({*effects} <= {None, Flag.NO_LOSS})
-            masked |= np.array([*map(bool, effects), False])[codes]
+            require({*effects} <= {None, Flag.NO_LOSS, Flag.CALLS})
+            masked |= np.array([*(each == Flag.NO_LOSS for each in effects), False])[codes]
+            if Flag.CALLS in effects:
+                calling = np.array([*(each == Flag.CALLS for each in effects), False])[codes]
+                calls = column_at(holders, (*extras.get("calls", ["tool_calls"])[:1],)).filter(calling)
+                require(is_message and _flattened(calls)[0].all())
     for key in () if is_nested else extras.get("metadata", ()):
         if pa.types.is_struct((inner := column_at(holders, (key,))).type):
             masked |= _masked(inner, layout, is_message, is_nested=True)
@@ -259,6 +274,7 @@ def _calls(lists: pa.Array) -> pa.Array:
     """Calls as OpenAI writes them."""
     sizes, calls = _flattened(lists.drop_null())
     require(pa.types.is_struct(calls.type) and {*calls.type.names} <= {"id", "type", "index", "function"})
+    require({*_filled_keys(column_at(calls, ("function",)))} <= {"name", "arguments"})
     parts = [_texts(column_at(calls, ("function", part))).to_pylist() for part in ("name", "arguments")]
     found = list(map(call_of, _keys(column_at(calls, ("id",))).to_pylist(), *parts))
     texts = [as_json(found[a:b]) if b > a else None for a, b in pairwise(offsets_of(sizes).tolist())]
@@ -291,6 +307,40 @@ def _replies(column: pa.Array, layout: Layout) -> pa.Array:
         suspects = opens.filter(pc.match_substring_regex(opens, MAY_BE_WRAPPED)).to_pylist()
         require(all(reply_in(each, layout) is each for each in suspects))
     return text
+
+
+def _require_words(texts: pa.Array, roles: Any = None) -> None:
+    """Texts of which none is structure. A look at a few bytes of each clears nearly all."""
+    offsets, data = string_offsets(texts), np.frombuffer(texts.buffers()[2] or b" ", np.uint8)
+    starts, lasts = offsets[:-1], offsets[1:] - 1
+    opens, last = _OPENS.take(data.take(starts, mode="clip")), data.take(lasts, mode="clip")
+    for place in (4, 5, 6, 7, 10):  # where `user:`, `role=`, `content=` and the like end
+        opens |= _ENDS_LABEL.take(data.take(starts + place, mode="clip"))
+    closes = _CLOSES.take(np.where(last == ord("\n"), data.take(lasts - 1, mode="clip"), last))
+    for pattern, is_suspect in ((STARTS_AS_STRUCTURE, opens | closes), (ENDS_AS_STRUCTURE, closes)):
+        if len(rows := np.flatnonzero(is_suspect)):
+            for row in rows[values(pc.match_substring_regex(texts.take(rows), pattern))].tolist():
+                require(not may_be_structure(texts[row].as_py(), 0 if roles is None else roles[row]))
+
+
+def _is_metadata(key: str, column: pa.Array, layout: Layout) -> bool:
+    """Whether `unread.in_field` would find nothing in any value of the column."""
+    if (use := use_of(key)) == Use.METADATA or layout.ignores(key) or is_blank_column(column):
+        return True
+    while pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
+        column = column.flatten()
+    if pa.types.is_struct(column.type):
+        inner = column.type.names
+        if use == Use.HOLDER:
+            inner = [each for each in inner if use_of(each) in (Use.STEP, Use.REASONING)]
+        elif use == Use.STEP or name_key(dict.fromkeys(inner, "")) or any(map(may_forbid_training, inner)):
+            return False
+        return all(_is_metadata(each, column_at(column, (each,)), layout) for each in inner)
+    if not is_text(column):
+        return not pa.types.is_nested(column.type)
+    texts = text_column(column).drop_null()
+    suspects = texts if use == Use.STEP else texts.filter(pc.match_substring_regex(texts, r"[^!-~]|^[\[{]"))
+    return not any(any(in_field((key,), each, layout)) for each in suspects.unique().to_pylist())
 
 
 def _flattened(lists: pa.Array) -> tuple[Ints, pa.Array]:

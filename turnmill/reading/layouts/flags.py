@@ -21,6 +21,7 @@ class Flag(Enum):
     NO_LOSS = auto()
     GOOD = auto()  # the reply is rated good
     REASONING = auto()  # the text is the model's reasoning, and not its reply
+    CALLS = auto()  # the reply calls tools, so JSON in place of its text is those calls
     UNCLEAR = auto()
     UNCLEAR_LABEL = auto()  # it may rate the reply, or be a class or a measure
 
@@ -48,14 +49,36 @@ _PRIVATE = r"(private|internal|whisper)(note|comment|only)?|note|(agents?|staff|
 
 # A pattern for the field's plain name, one for its value, and what that does. The first that fits counts.
 _Rule = tuple[str, str, Effect]
+_TRAIN = r"train(ing|able)?|sft|finetun(e|ing)"
+_LEARN = rf"{_TRAIN}|loss|learn(able)?|supervised?"
+_FINISH = r"(finish|stop|done)reason"
+_STOPPED = r"length|max(output)?tokens|contentfilter|error|incomplete|aborted|interrupted"
+# A record's `stop_reason` may be that of a whole run, such as `max_turns`. A message's is its own.
+_STOPPED_EARLY = r"\w*(length|max|limit|filter|abort|cancel|timeout|safety|recitation|guardrail)\w*"
+
+
+def _against(verbs: str) -> tuple[_Rule, ...]:
+    """The flags that are spelled with one of these words, such as `should_train` and `skip_training`."""
+    allowing = rf"(is|should|do|can|used?|included?|compute|calculate|has|allow|step)?(for|in|on)?({verbs})"
+    refusing = rf"(donot|dont|not?|skip|excluded?|ignore|disable|mask)(for|from|in)?({verbs})(on)?"
+    return (
+        (rf"{allowing}(on|mask|scale|weight|flag|enabled)?", _NO, Flag.NO_LOSS),
+        (refusing, _YES, Flag.NO_LOSS),
+    )
+
+
+_AGAINST_TRAINING = _against(_LEARN)
 _RATINGS: tuple[_Rule, ...] = (
     (_RATING, rf"{_BAD_WORDS}|negative|-1", LeftOut.BAD),
     (r"label|quality|verdict|grade", _BAD_WORDS, LeftOut.BAD),
     (_RATING, rf"{_GOOD_WORDS}|positive", Flag.GOOD),
     (r"label|quality|verdict|grade", _GOOD_WORDS, Flag.GOOD),
-    (r"(finish|stop|done)reason", r"length|max(output)?tokens|contentfilter|error", LeftOut.CUT_OFF),
-    (r"(donot|no)train(ing)?|excluded?(fromtraining)?|opt(ed)?out", _YES, Flag.UNCLEAR),
-    (r"(usefor)?train(able|ing|on)?|(training)?consent", r"false|no", Flag.UNCLEAR),
+    (_FINISH, _STOPPED, LeftOut.CUT_OFF),
+    (_FINISH, "toolcalls?|tooluse|functioncall", Flag.CALLS),
+    *_against(_TRAIN),
+    # Whoever opted out may not want their words stored even as context.
+    (r"excluded?|opt(ed)?out", _YES, Flag.UNCLEAR),
+    (r"(training)?consent", r"false|no", Flag.UNCLEAR),
 )
 _FAILURES: tuple[_Rule, ...] = (
     (ERROR, _ANYTHING, LeftOut.FAILED),
@@ -68,7 +91,13 @@ _OF_CALLS: tuple[_Rule, ...] = (
     ("status|(http)?statuscode|httpstatus", r"[45]\d\d", LeftOut.FAILED),
 )
 _OF_MESSAGES: tuple[_Rule, ...] = (
-    ("|".join(names.TRAINING_FLAGS), r"false|0", Flag.NO_LOSS),
+    ("weight", r"false|0", Flag.NO_LOSS),
+    *_AGAINST_TRAINING,
+    (
+        _FINISH,
+        _STOPPED_EARLY,
+        LeftOut.CUT_OFF,
+    ),
     (rf"(is)?({_PRIVATE})", _YES, LeftOut.PRIVATE),
     (r"(is)?public|(is)?visibleto(customer|user)", _NO, LeftOut.PRIVATE),
     (_KIND, _PRIVATE, LeftOut.PRIVATE),
@@ -87,7 +116,9 @@ _OF_MESSAGES: tuple[_Rule, ...] = (
 _OF_CHAT_MESSAGES: tuple[_Rule, ...] = (
     *_OF_MESSAGES,
     *_OF_CALLS,
-    ("status", "cancell?ed|stopped", LeftOut.CUT_OFF),
+    ("status|state", "cancell?ed|stopped|partial|streaming|inprogress|generating", LeftOut.CUT_OFF),
+    (r"(is|was)?(cancell?ed|stopped|partial|cutoff)", _YES, LeftOut.CUT_OFF),
+    (r"(is|was)?(complete|finished)", "false", LeftOut.CUT_OFF),
     ("type|kind", _OTHER_KIND, Flag.UNCLEAR),
 )
 _OF_RECORDS: tuple[_Rule, ...] = (("ktotag", _BAD, LeftOut.BAD), ("ktotag", "true|1", Flag.GOOD), *_RATINGS)
@@ -110,6 +141,7 @@ _OF_TRL: tuple[_Rule, ...] = (
 _ANY_NAME = re.compile("|".join(key for key, *_ in _OF_CHAT_MESSAGES + _OF_RECORDS + _OF_REPLIES + _OF_PAIRS))
 
 
+@lru_cache(maxsize=4096)
 def is_flag(key: str) -> bool:
     return bool(_ANY_NAME.fullmatch(plain_name(key)))
 
@@ -137,6 +169,21 @@ def is_bad(value: Any) -> bool:
 
 def rating_in(effects: Sequence[Effect | None]) -> Rating:
     return Rating.BAD if LeftOut.BAD in effects else Rating.GOOD if Flag.GOOD in effects else Rating.NONE
+
+
+@lru_cache(maxsize=4096)
+def may_forbid_training(key: str) -> bool:
+    return any(forbids_training(key, value) for value in (False, True))
+
+
+def forbids_training(key: str, value: Any, is_part: bool = False) -> bool:
+    """For a field deep in a message. Outside a content part, a `weight` or a `loss` of 0 is a measure."""
+    if isinstance(value, dict | list) or not is_flag(key):
+        return False
+    name, text = plain_name(key), flag_text(value)[:_LONGEST_FLAG]
+    if name in names.TRAINING_FLAGS:
+        return is_part and text in ("false", "0")
+    return _effect(name, text, _AGAINST_TRAINING) is not None
 
 
 def is_unclear(key: str, value: Any) -> bool:

@@ -11,7 +11,7 @@ from turnmill.core.blocks import Role
 from turnmill.reading import names
 from turnmill.reading.layouts.flags import is_flag
 from turnmill.reading.names import plain_name
-from turnmill.reading.values import NO_FIELD, Path, as_key, at, is_blank, path_of, spelled, trimmed
+from turnmill.reading.values import NO_FIELD, Path, as_key, at, dotted, is_blank, path_of, spelled, trimmed
 
 _PATHS = [name for name in Fields.model_fields if name != "records"]
 _Keys = frozenset[str]
@@ -153,8 +153,17 @@ class Layout:
         return _extras(tuple(keys), False, *self._configured_keys)
 
     def unread(self, keys: Iterable[str]) -> list[str]:
-        named, ignored, _ = self._configured_keys
+        named, ignored, *_ = self._configured_keys
         return [key for key in keys if key not in named and plain_name(key) not in ignored]
+
+    def ignores(self, key: str) -> bool:
+        """Whether the config says that a field is only metadata."""
+        return plain_name(key) in self._configured_keys[1]
+
+    @cached_property
+    def text_name(self) -> str:
+        """The field that holds what is said, as `ignore` names it to have that read as it is."""
+        return dotted(self.continuation or self.text or ("content",))
 
     def id_of(self, record: Any, key: str | None = None) -> str | None:
         """`key` is what a document files the record under."""
@@ -170,14 +179,21 @@ class Layout:
         return Roles(self.source, system=Role.SYSTEM), Roles(self.source, system=Role.ASSISTANT)
 
     @cached_property
-    def _configured_keys(self) -> tuple[_Keys, _Keys, _Keys]:
+    def _configured_keys(self) -> tuple[_Keys, _Keys, _Keys, _Keys]:
+        """The keys that the layout names, and the plain names that are ignored, skipped by, or known of."""
         named = frozenset(path_of(name)[0] for name in self.reading.fields.names())
         ignored = frozenset(map(plain_name, (*self.ignore, *self.source.ignore)))
-        return named, ignored, frozenset(map(plain_name, self.source.skip))
+        # What is beside a text in an object of its own is still to be accounted for.
+        read = named - {*(self.text or ())[:-1]} | {*(self.text or ())[-1:]}
+        wanted = (path_of(name)[0] for name in (*self.wanted, *["tools"] * bool(self.source.tools)))
+        settled = frozenset(map(plain_name, (*read, *wanted)))
+        return named, ignored, frozenset(map(plain_name, self.source.skip)), settled
 
 
 @lru_cache(maxsize=4096)  # most objects of a source have the same keys
-def _extras(keys: tuple[str, ...], is_message: bool, named: _Keys, ignored: _Keys, skipped: _Keys) -> Extras:
+def _extras(
+    keys: tuple[str, ...], is_message: bool, named: _Keys, ignored: _Keys, skipped: _Keys, settled: _Keys
+) -> Extras:
     plain = {key: name for key in keys if (name := plain_name(key)) not in ignored}
     unread = [key for key in plain if key not in named]
     found = {
@@ -185,6 +201,9 @@ def _extras(keys: tuple[str, ...], is_message: bool, named: _Keys, ignored: _Key
         for group, known in (names.IN_MESSAGE if is_message else names.IN_RECORD).items()
     }
     found["flag"] = [key for key in plain if plain[key] in skipped or (key not in named and is_flag(key))]
+    if is_message:  # these may hold something that is said
+        unsettled = (key for key in plain if plain[key] not in settled and key not in found["flag"])
+        found["open"] = [key for key in unsettled if names.use_of(key) != names.Use.METADATA]
     return Extras({group: some for group, some in found.items() if some})
 
 

@@ -19,7 +19,16 @@ from turnmill.reading.layouts.flags import (
     rating_in,
 )
 from turnmill.reading.layouts.layout import Extras, Layout
-from turnmill.reading.messages.content_parts import Parts, joined, result_text
+from turnmill.reading.layouts.structure import take_calls_from_text
+from turnmill.reading.layouts.unread import account_for, in_message, in_parts
+from turnmill.reading.messages.content_parts import (
+    Parts,
+    joined,
+    own_results,
+    result_text,
+    results_beside,
+    thoughts_in,
+)
 from turnmill.reading.messages.envelopes import (
     WRAPPED_STARTS,
     harmony_call,
@@ -31,42 +40,72 @@ from turnmill.reading.messages.envelopes import (
     without_reasoning,
     words_and_calls,
 )
-from turnmill.reading.messages.tool_calls import calls_in
-from turnmill.reading.problems import AmbiguityError, LeftOut, Reason, RecordError, setting
-from turnmill.reading.values import as_json, as_key, at, first_of, is_blank, is_name, is_prose, unpacked
+from turnmill.reading.messages.tool_calls import calls_in, tools_in
+from turnmill.reading.names import plain_name
+from turnmill.reading.problems import LeftOut, Reason, RecordError, setting
+from turnmill.reading.values import as_json, as_key, at, first_of, is_blank, is_name, trimmed, unpacked
 
 # The extra fields that do not change what a message says.
-PLAIN = frozenset(("speaker", "name", "person", "text", "time", "order", "parent"))
+PLAIN = frozenset(("speaker", "name", "person", "text", "time", "order", "parent", "open"))
 _USUAL = PLAIN | {"calls", "call_id", "variant"}
 _USUAL_SPEAKERS = frozenset(("system", "user", "assistant", "human", "gpt"))
-_HOLDS_CONTENT = frozenset(("text", "refusal", "reasoning", "calls", "api", "call_id", "image", "recording"))
+_HOLDS_CONTENT = frozenset(
+    ("text", "refusal", "reasoning", "calls", "api", "call_id", "image", "recording", "results", "system")
+)
+_IN_KWARGS = ("tool_calls", "function_call", "refusal", "reasoning_content", "tool_call_id")
 
 
 def turns_of(message: dict[str, Any], layout: Layout) -> list[Turn]:
-    """One turn, unless the message also carries tool results."""
+    """One turn, unless the message also carries tool results. `structure.checked` refuses what is unread."""
+    if "additional_kwargs" in message and (lifted := _lifted(message)):
+        return [replace(turn, message=message) for turn in turns_of(message | lifted, layout)]
     extras = layout.message_extras(message)
     turn = _with_speaker(message, layout, extras)
-    if (content := at(message, layout.text)) is None:
-        content = extras.value("text", message)
+    if (content := at(message, layout.text)) is None or content == "":
+        content = _other_content(turn, content, extras)
     if "call_id" in extras:
         turn.call_id = as_key(extras.value("call_id", message))
-    if extras.keys() <= _USUAL and not layout.reasoning and not is_special(turn.speaker, turn.role, layout):
-        calls = extras.value("calls", message)
-        if (calls and content is None) or (isinstance(content, str) and not is_wrapped(content)):
-            turn.text, turn.calls = content or "", as_json(calls_in(calls)) if calls else None
-            return [turn]
-    effects = _effects(turn, layout)
-    if reason := dropped_for(effects):
+    calls, role = extras.value("calls", message), turn.role
+    is_usual = extras.keys() <= _USUAL and not (layout.reasoning or layout.label or calls)
+    if (
+        is_usual
+        and type(content) is str
+        and not (is_wrapped(content) or is_special(turn.speaker, role, layout))
+    ):
+        turn.text, turns = content, [turn]
+    elif reason := dropped_for(effects := _effects(turn, layout, extras)):
         return [Turn("", message=message, left_out=reason)]
-    _refuse_media(turn, content, extras)
-    apply_flags(turn, effects)
-    return _with_content(turn, content, Flag.REASONING in effects, layout, extras)
+    else:
+        _refuse_media(turn, content, extras)
+        apply_flags(turn, effects)
+        turns = _with_content(turn, content, calls, effects, layout, extras)
+    if "open" in extras:
+        account_for(turns, in_message(message, (content, calls), layout, extras))
+    if calls:
+        account_for(turns, in_parts(calls, (extras["calls"][0],), layout))
+    if role != Role.TOOL and isinstance(content, dict | list):
+        account_for(turns, in_parts(content, layout.text or (), layout))
+    return turns
+
+
+def _lifted(message: dict[str, Any]) -> dict[str, Any]:
+    """What LangChain keeps under `additional_kwargs`, and others in the message itself."""
+    held = ((key, at(message, ("additional_kwargs", key))) for key in _IN_KWARGS)
+    return {key: value for key, value in held if value and not message.get(key)}
+
+
+def _other_content(turn: Turn, content: Any, extras: Extras) -> Any:
+    """What a message says in another field than its layout's. An event's `value` is nothing that was said."""
+    key = extras.filled("system", turn.message) if turn.role == Role.SYSTEM else None
+    key = key or extras.filled("text", turn.message)
+    is_event = key == "value" and turn.speaker is not None and turn.role == Role.UNKNOWN
+    return content if key is None or is_event else turn.message[key]
 
 
 def turns_of_all(messages: list[dict[str, Any]], layout: Layout) -> list[Turn]:
     """`turns_of` each. Nearly all are a known speaker and one text, which needs none of its checks."""
     paths = (("role",) if layout.preset else layout.speaker or (), layout.text or ())
-    if layout.source.skip or any(len(path) != 1 for path in paths):
+    if layout.source.skip or layout.label or any(len(path) != 1 for path in paths):
         return [turn for message in messages for turn in turns_of(message, layout)]
     ((speaker_key,), (text_key,)), turns = paths, list[Turn]()
     roles = layout.roles_in(speaker_key)
@@ -126,14 +165,17 @@ def is_special(speaker: str | None, role: int, layout: Layout) -> bool:
     return is_about_tools(speaker) or (is_role and bool(effect_of_role(speaker)))
 
 
-def _effects(turn: Turn, layout: Layout) -> list[Effect]:
+def _effects(turn: Turn, layout: Layout, extras: Extras) -> list[Effect]:
     """The effects of a turn's flags, and of a role such as `note`, which is the assistant's."""
-    effects = [*effects_in(turn.message, layout, is_message=True)]
+    effects = (
+        [*effects_in(turn.message, layout, is_message=True)]
+        if "flag" in extras or "metadata" in extras
+        else []
+    )
     if turn.role == Role.UNKNOWN and layout.speaker == ("role",) and (effect := effect_of_role(turn.speaker)):
         effects.append(effect)
         turn.role = Role.ASSISTANT
-    if layout.name in ("rows", "tree"):
-        effects += label_effects(at(turn.message, layout.label))
+    effects += label_effects(at(turn.message, layout.label))
     if turn.role == Role.TOOL:  # whose failure is part of the conversation
         return [each for each in effects if each not in (LeftOut.FAILED, LeftOut.CUT_OFF)]
     return effects
@@ -149,12 +191,16 @@ def apply_flags(turn: Turn, effects: Sequence[Effect]) -> None:
     turn.left_out = next((each for each in effects if isinstance(each, LeftOut)), None)
 
 
-def _with_content(turn: Turn, content: Any, is_thought: bool, layout: Layout, extras: Extras) -> list[Turn]:
+def _with_content(
+    turn: Turn, content: Any, calls: Any, effects: Sequence[Effect], layout: Layout, extras: Extras
+) -> list[Turn]:
     message, found, results = turn.message, Parts(), []
-    if isinstance(thought := at(message, layout.reasoning) or extras.value("reasoning", message), str):
-        found.thoughts.append(thought)
-        content = without_reasoning(content, thought)
-    if calls := extras.value("calls", message):
+    if thoughts := thoughts_in(at(message, layout.reasoning) or extras.value("reasoning", message) or []):
+        content = without_reasoning(content, thoughts[0])
+        # Some agents cut their `thought` out of the reply, which still has it.
+        is_copy = isinstance(content, str) and content.startswith(thoughts[0]) and "thought" in message
+        found.thoughts += [] if is_copy else thoughts
+    if calls:
         found.calls += calls_in(calls)
     if turn.role == Role.ASSISTANT and (call := harmony_call(extras.value("recipient", message), content)):
         found.calls += calls_in(call)
@@ -170,14 +216,32 @@ def _with_content(turn: Turn, content: Any, is_thought: bool, layout: Layout, ex
     elif content is None and found.add_item(message):
         turn.role = turn.role or Role.ASSISTANT
     else:
-        _refuse_unread(message, content, layout, extras)
         is_text = turn.role in (Role.USER, Role.SYSTEM) and not isinstance(unpacked(content), list)
         found.add(content if is_text else reply_in(content, layout))
         if isinstance(refusal := extras.value("refusal", message), str) and refusal not in found.texts:
             found.texts.append(refusal)
-    if is_thought:
+    if Flag.REASONING in effects:
         found.thoughts, found.texts = [*found.thoughts, *found.texts], []
-    return [*results, *turns_of_parts(found, turn)]
+    if turn.role == Role.ASSISTANT and (calls or "results" in extras):
+        _add_results(found, message, calls, extras)
+    turns = [*results, *turns_of_parts(found, turn)]
+    if Flag.CALLS in effects and turn.role == Role.ASSISTANT:
+        take_calls_from_text(turn)
+    if "tools" in extras and layout.name != "rows":
+        turns[0].tools = tools_in(extras.value("tools", message))
+    return turns
+
+
+def _add_results(found: Parts, message: dict[str, Any], calls: Any, extras: Extras) -> None:
+    """The results within a reply. Unless they are observations, its words may have come before or after."""
+    key, has_words = extras.filled("results", message), any(map(trimmed, found.texts))
+    # One word under `observation` may be the kind of an event, whose `content` is the result.
+    is_kind = key and not calls and isinstance(message[key], str) and message[key].isidentifier()
+    if key and not is_kind and (plain_name(key) in names.OBSERVATIONS or (calls and not has_words)):
+        found.end_step()
+        found.add_results(results_beside(message[key]))
+    elif calls and not has_words:
+        found.add_results(own_results(calls))
 
 
 def turns_of_parts(parts: Parts, turn: Turn) -> list[Turn]:
@@ -194,8 +258,7 @@ def turns_of_parts(parts: Parts, turn: Turn) -> list[Turn]:
 
 
 def reply_in(content: Any, layout: Layout) -> Any:
-    name = ".".join(layout.continuation or layout.text or ("content",))
-    return unwrapped(content, name, layout.source.ignore)
+    return unwrapped(content, layout.text_name, layout.source.ignore)
 
 
 def _refuse_media(turn: Turn, content: Any, extras: Extras) -> None:
@@ -208,21 +271,19 @@ def _refuse_media(turn: Turn, content: Any, extras: Extras) -> None:
         refuse_attachment(turn.message, extras)
 
 
+def _is_stored_text(key: str, value: Any) -> bool:
+    """A log may keep each long text once, under its hash."""
+    return (
+        isinstance(value, str) and not value.startswith("data:") and bool(re.fullmatch("[0-9a-f]{4,}", key))
+    )
+
+
 def refuse_attachment(holder: dict[str, Any], extras: Extras) -> None:
     for key in extras.get("attachment", ()):
         value = unpacked(holder[key])
+        if isinstance(value, dict) and all(map(_is_stored_text, value, value.values())):
+            continue
         # A text such as `none` or `email` names no file.
         if value and (isinstance(value, dict | list) or re.search(r"(?i)[./:]\w|^[1-9]|^true$", str(value))):
             detail = f"the replies may be about its {key!r}. If they are not, set {setting('ignore', [key])}."
             raise RecordError(Reason.MEDIA, detail)
-
-
-def _refuse_unread(message: dict[str, Any], content: Any, layout: Layout, extras: Extras) -> None:
-    for key in extras.get("reply", ()):
-        value = message[key]
-        is_said = is_prose(value) or (bool(value) and isinstance(value, list) and key.startswith("tool"))
-        if is_said and value != content and not layout.given.text:
-            raise AmbiguityError(
-                f"has a message with {key!r} beside its text, which would be left unread. Convert such "
-                f"messages with `reader: FILE:FUNCTION`, or set {setting('ignore', [key])}."
-            )

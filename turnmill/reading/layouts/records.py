@@ -7,13 +7,15 @@ from typing import Any
 from turnmill.core.blocks import Kind, Role
 from turnmill.reading import names
 from turnmill.reading.layouts.building import Conversation, Turn
-from turnmill.reading.layouts.flags import MASKING, effects_in, label_effects, rating_in
+from turnmill.reading.layouts.flags import MASKING, Flag, effects_in, label_effects, rating_in
 from turnmill.reading.layouts.layout import Extras, Layout
 from turnmill.reading.layouts.messages import refuse_attachment
 from turnmill.reading.layouts.rows import read_row, require_id_and_order
+from turnmill.reading.layouts.structure import checked, take_calls_from_text
 from turnmill.reading.layouts.transcripts import read_transcript
 from turnmill.reading.layouts.trees import read_nested_tree
 from turnmill.reading.layouts.turns import read_pair, read_statement, read_turns
+from turnmill.reading.layouts.unread import account_for, in_field
 from turnmill.reading.messages.content_parts import text_of
 from turnmill.reading.messages.tool_calls import tools_in
 from turnmill.reading.names import plain_name
@@ -35,14 +37,14 @@ def read_record(record: Any, layout: Layout) -> Iterable[Conversation | LeftOut]
             return read_row(record, layout)
     conversation = _READERS.get(layout.name, read_pair)(record, layout)
     if not isinstance(record, dict):
-        return [conversation]
+        return [_checked(conversation, layout)]
     # What goes with nested turns may stand beside them, or at the top.
     path, turns, beside = layout.turns or (layout.context or [()])[0], conversation.turns, record
     if len(path) > 1 and isinstance(holder := at(record, path[:-1]), dict):
         beside = record | holder
     extras = layout.record_extras(beside)
     if extras.keys() <= {"id"} and not (layout.label or layout.system or layout.opening or layout.reasoning):
-        return [conversation]
+        return [_checked(conversation, layout)]
     _refuse_other_shape(turns, beside, layout, extras)
     effects = [*effects_in(beside, layout, is_message=False)]
     effects += label_effects(at(record, layout.label))
@@ -53,6 +55,12 @@ def read_record(record: Any, layout: Layout) -> Iterable[Conversation | LeftOut]
         conversation.tools = tools_in(extras.value("tools", beside))
         _add_extras(turns, beside, layout, extras)
         _refuse_unread(turns, beside, layout, extras)
+    if layout.continuation and turns:  # the record is the reply's message
+        if Flag.CALLS in effects:
+            take_calls_from_text(turns[-1])
+        for key in extras.get("steps", ()):
+            account_for(turns, in_field((key,), beside[key], layout, is_step=True))
+    turns = _checked(conversation, layout).turns
     for turn in turns if effects else ():
         # A pair's rating is that of its reply. It says nothing of the replies in its context.
         is_rated = turn is turns[-1] if layout.continuation else turn.role in (Role.ASSISTANT, Role.UNKNOWN)
@@ -60,6 +68,16 @@ def read_record(record: Any, layout: Layout) -> Iterable[Conversation | LeftOut]
         turn.rating = max(turn.rating, rating_in(effects if is_rated else ()))
     left_out = [each for each in effects if isinstance(each, LeftOut)][:1]
     return [conversation, *left_out, *[LeftOut.REJECTED] * bool(extras.filled("rejected", beside))]
+
+
+def _checked(conversation: Conversation, layout: Layout) -> Conversation:
+    if conversation.kind != Kind.EXPERIENCE:
+        count, conversation.turns = len(conversation.turns), checked(conversation.turns, layout)
+        if conversation.kind == Kind.FACT and (
+            len(conversation.turns) != count or conversation.turns[-1].calls
+        ):
+            conversation.kind = Kind.DIALOGUE
+    return conversation
 
 
 def _refuse_other_shape(turns: list[Turn], record: dict[str, Any], layout: Layout, extras: Extras) -> None:

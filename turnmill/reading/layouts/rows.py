@@ -52,6 +52,7 @@ from turnmill.reading.layouts.flags import effects_in
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.messages import PLAIN, dropped_for, has_content, turns_of
 from turnmill.reading.layouts.order import YEAR_LAST, day_lengths, order_column, order_text, parse_order
+from turnmill.reading.layouts.structure import checked
 from turnmill.reading.layouts.turns import are_messages
 from turnmill.reading.names import METADATA, TURNS, is_reply, plain_name
 from turnmill.reading.problems import LeftOut, MismatchError, Reason, RecordError, refuse_too_many
@@ -111,7 +112,7 @@ def read_row(row: dict[str, Any], layout: Layout) -> list[Conversation | LeftOut
         if layout.message_extras(row).filled("text", row) or (has_words and not has_content(row, layout)):
             name = dotted(layout.text or ())
             raise MismatchError(Reason.MISSING_FIELD, f"the row has words, but no {name!r}")
-    turns = turns_of(row, layout)
+    turns = checked(turns_of(row, layout), layout)
     return [turns[0].left_out] if turns[0].left_out and turns[0].is_empty() else [Conversation(turns)]
 
 

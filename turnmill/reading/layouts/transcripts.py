@@ -12,6 +12,7 @@ from turnmill.reading.layouts.building import Conversation, Turn
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.order import has_newest_first, sort_keys
 from turnmill.reading.messages.turn_markers import (
+    END_TOKEN,
     HH_RLHF_LABEL,
     HH_RLHF_OPENING,
     is_separated,
@@ -59,6 +60,9 @@ _NOTICE = re.compile(
     | [-=\u2014]{2,} \ \w.{0,60} \ [-=\u2014]{2,} \s*
     | (?:\*\*\*|-!-)\ .*\b(?:joined|left|quit)\b.*"""
 )
+# What a terminal is told, in a transcript that was saved from one.
+_COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
+_END_TOKEN = re.compile(END_TOKEN)
 _CHARACTERS_JUDGED = 20_000
 _TITLE_LINES = 5
 
@@ -80,7 +84,7 @@ def read_transcript(record: Any, layout: Layout) -> Conversation:
     if not isinstance(text, str):
         reason = Reason.MISSING_FIELD if text is None else Reason.WRONG_TYPE
         raise MismatchError(reason, f"{dotted(layout.text or ())!r} should be a transcript")
-    text = text.replace("\r\n", "\n")
+    text = _COLOUR.sub("", text).replace("\r\n", "\n")
     if separator := source.separator or separator_in(text):
         return Conversation(turns_of_strings(pieces_of(text, separator), layout))
     if rendered := rendered_turns(text):
@@ -92,7 +96,9 @@ def read_transcript(record: Any, layout: Layout) -> Conversation:
     stops = [*(label.start for label in found), len(text)]
     turns = [Turn(text[: stops[0]])] if trimmed(text[: stops[0]]) else []
     for label, stop in zip(found, stops[1:], strict=True):
-        turns.append(Turn(text[label.stop : stop], label.speaker, layout.roles[label.speaker]))
+        turns.append(
+            Turn(_END_TOKEN.sub("", text[label.stop : stop]), label.speaker, layout.roles[label.speaker])
+        )
     if _is_with_a_model(found):
         return Conversation(turns)  # whose answers may hold anything
     matches = (_STAMPED.match(text, label.start) for label in found)
@@ -153,7 +159,7 @@ def is_transcript(text: Any, source: Source, is_named: bool = False) -> bool:
         return False
     if source.separator in text if source.separator else separator_in(text) or len(rendered_turns(text)) > 1:
         return True
-    found = _labels_in(text[:_CHARACTERS_JUDGED], source)
+    found = _labels_in(text := _COLOUR.sub("", text[:_CHARACTERS_JUDGED]), source)
     if len({label.name for label in found}) < 2 or text.count("\n", 0, found[0].start) > _TITLE_LINES:
         return False
     # The headings of a form look like labels too, but they are not roles and never come back.
@@ -167,7 +173,7 @@ def is_transcript_file(text: str, source: Source) -> bool:
     """Among statements, a few lines start with `Update:` by chance."""
     if source.speakers or source.separator or separator_in(text):
         return True
-    text = text[:_CHARACTERS_JUDGED]
+    text = _COLOUR.sub("", text[:_CHARACTERS_JUDGED])
     found, lines = _labels_in(text, source), sum(bool(line.strip()) for line in text.split("\n"))
     is_dense = _with_roles(found) > 0 or 4 * len(found) >= lines
     return 1 < len(found) == lines or (is_dense and is_transcript(text, source))

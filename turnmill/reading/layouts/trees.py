@@ -12,7 +12,8 @@ from turnmill.reading.layouts.building import Conversation, Item, Turn
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.messages import has_content, turns_of
 from turnmill.reading.layouts.rows import require_utterance
-from turnmill.reading.problems import LeftOut, MismatchError, Reason, RecordError
+from turnmill.reading.layouts.structure import checked
+from turnmill.reading.problems import AmbiguityError, LeftOut, MismatchError, Reason, RecordError
 from turnmill.reading.shards import Shard
 from turnmill.reading.values import as_json, as_key, at, dotted, path_to, trimmed
 
@@ -34,18 +35,22 @@ class _Node:
         return not all(turn.is_empty() for turn in self.turns)
 
 
+def _node(message: dict[str, Any], layout: Layout, number: int = 0) -> _Node:
+    return _Node(message, checked(turns_of(message, layout), layout), number)
+
+
 def read_nested_tree(record: Any, layout: Layout) -> Iterator[Conversation]:
     message = at(record, layout.turns)
     if not isinstance(message, dict) or not has_content(message, layout):
         name = dotted(layout.turns or layout.text or ())
         raise MismatchError(Reason.MISSING_FIELD, f"the record has no {name!r}")
-    root = _Node(message, turns_of(message, layout))
+    root = _node(message, layout)
     waiting = [root]
     for node in waiting:
         replies = at(node.message, layout.replies) or []
         if not isinstance(replies, list) or not all(isinstance(reply, dict) for reply in replies):
             raise RecordError(Reason.WRONG_TYPE, "the replies are not a list of objects")
-        node.replies = [_Node(reply, turns_of(reply, layout)) for reply in replies]
+        node.replies = [_node(reply, layout) for reply in replies]
         waiting += node.replies
     return _branches(root, layout)
 
@@ -63,6 +68,8 @@ def read_linked_rows(batches: Iterable[Batch], shard: Shard, layout: Layout) -> 
                     yield Count.REPEATED_ROWS
             except RecordError as error:
                 yield batch.reject(index, error)
+            except AmbiguityError as error:
+                yield batch.reject(index, error.as_reject())
     unused = set(nodes.values())
     for root in _linked(nodes, layout):
         for each in () if root.media else _branches(root, layout):
@@ -92,7 +99,7 @@ def _add_row(nodes: dict[tuple[str, str], _Node], row: Any, number: int, layout:
         raise RecordError(Reason.MISSING_FIELD, f"the row has no {dotted(layout.message_id or ())!r}")
     require_utterance(row, layout)
     try:
-        node = _Node(row, turns_of(row, layout), number)
+        node = _node(row, layout, number)
     except RecordError as error:
         if error.reason != Reason.MEDIA:
             raise

@@ -18,7 +18,8 @@ from turnmill.reading.layouts.flags import effects_in
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.order import descend, has_newest_first, hours_of, order_text, sort_keys
 from turnmill.reading.layouts.transcripts import turns_of_strings
-from turnmill.reading.messages.content_parts import Parts, text_of
+from turnmill.reading.layouts.unread import account_for, in_message, in_parts
+from turnmill.reading.messages.content_parts import Parts, joined, text_of, thoughts_in
 from turnmill.reading.messages.turn_markers import (
     is_separated,
     looks_rendered,
@@ -59,6 +60,11 @@ def read_turns(record: Any, layout: Layout) -> Conversation:
         if items is None or not layout.turns:
             raise MismatchError(Reason.MISSING_FIELD, f"the record has no {name}")
         raise MismatchError(Reason.WRONG_TYPE, f"{name} is not a list")
+    if layout.turns[-1:] in (("choices",), ("candidates",)) and not layout.given.turns:
+        raise AmbiguityError(
+            "has a model's responses without their requests, as the output of a batch does. Join each to its "
+            "request, in one record with `request` and `response`, by a script or `reader: FILE:FUNCTION`."
+        )
     if layout.continuation:
         return Conversation([turn for item in _in_order(items, layout) for turn in _exchange(item, layout)])
     if not items or isinstance(items[0], dict):
@@ -76,12 +82,8 @@ def turns_of_messages(items: list[Any], layout: Layout) -> list[Turn]:
     if {*map(type, items)} - {dict}:
         raise RecordError(*_NO_OBJECT)
     key = layout.text[0] if layout.text else None
-    if bare := [item for item in items if key not in item and not messages.has_content(item, layout)]:
-        name = dotted(layout.text or ("text",))
-        if len(bare) == len(items):
-            raise MismatchError(Reason.MISSING_FIELD, f"no turn has {name!r}")
-        if any(is_prose(value) for item in bare for key, value in item.items() if (key,) != layout.speaker):
-            raise MismatchError(Reason.MISSING_FIELD, f"a turn has words, but no {name!r}")
+    if items and not any(key in item or messages.has_content(item, layout) for item in items):
+        raise MismatchError(Reason.MISSING_FIELD, f"no turn has {dotted(layout.text or ('text',))!r}")
     turns = messages.turns_of_all(_in_order(items, layout), layout)
     if not any(turn.call_id or turn.reasoning for turn in turns):
         return turns
@@ -93,7 +95,10 @@ def turns_of_reply(reply: Any, layout: Layout, message: Any = None) -> list[Turn
         raise RecordError(Reason.WRONG_TYPE, "the continuation is a list of several texts")
     found = Parts()
     found.add(messages.reply_in(reply, layout))
-    return messages.turns_of_parts(found, Turn("", None, Role.ASSISTANT, message))
+    turns = messages.turns_of_parts(found, Turn("", None, Role.ASSISTANT, message))
+    if not isinstance(reply, str):
+        account_for(turns, in_parts(reply, layout.continuation or (), layout))
+    return turns
 
 
 def turns_of_history(items: list[Any], layout: Layout) -> list[Turn]:
@@ -151,7 +156,10 @@ def _exchange(item: Any, layout: Layout) -> list[Turn]:
     replies = turns_of_reply(at(item, paths[-1]), layout, item)
     messages.apply_flags(replies[-1], effects)
     opening = [Turn(system, None, Role.SYSTEM, item)] if isinstance(system, str) else []
-    return [*opening, Turn(text_of(at(item, paths[0])), None, Role.USER, item), *replies]
+    extras, prompt = layout.message_extras(item), text_of(at(item, paths[0]))
+    replies[-1].reasoning = joined(thoughts_in(extras.value("reasoning", item))) or replies[-1].reasoning
+    account_for(replies, in_message(item, (), layout, extras))
+    return [*opening, Turn(prompt, None, Role.USER, item), *replies]
 
 
 def _two(item: Any) -> list[Any]:
@@ -256,7 +264,7 @@ def _with_reasoning_attached(turns: list[Turn]) -> list[Turn]:
         is_alone = last.reasoning and not (last.text or last.calls or last.left_out)
         merges = len(kept) > 1 and last.speaker and kept[-2].speaker == last.speaker and not kept[-2].calls
         if is_alone and not merges and turn.role == Role.ASSISTANT and not turn.reasoning:
-            turn.reasoning = kept.pop().reasoning
+            turn.reasoning, turn.unread = kept.pop().reasoning, last.unread + turn.unread
         kept.append(turn)
     return kept
 

@@ -5,23 +5,24 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from turnmill.reading.messages.tool_calls import calls_in
+from turnmill.reading.messages.html_text import html_text
+from turnmill.reading.messages.tool_calls import ID_KEYS, calls_in
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import Reason, RecordError
-from turnmill.reading.values import SpelledNumber, as_json, as_key, as_text, at, first_of
+from turnmill.reading.values import SpelledNumber, as_json, as_key, as_text, at, first_of, unpacked
 
 # What a part is, by the plain name of its type. The first that fits counts.
 _KINDS = {
     "call": "(server|custom|mcp)?tool(call|use)|functioncall|executablecode",
     "result": r"\w*toolresult|(server|custom)?(tool|function)(call)?(response|output)|codeexecutionresult",
     "thought": "reasoning(text|content)?|(redacted)?thinking|summarytext",
-    "wrapper": "guardcontent|citationscontent",
+    "wrapper": "guardcontent|citationscontent|searchresult",
     "mark": "stepstart|cachepoint|thoughtsignature|compaction",  # for the API, and no part of what is said
     "media": r"\w*(image|audio|video|file|document|inlinedata|assetpointer)\w*|blob|uri",
 }
-_RESULT_KEYS = ("content", "output", "response", "result", "value", "text")
+RESULT_KEYS = ("content", "output", "response", "result", "value", "text")
 _TEXT_KEYS = ("text", "value", "content", "thinking", "reasoning", "refusal", "summary", "reasoningText")
-_CALL_IDS = ("tool_use_id", "toolUseId", "tool_call_id", "toolCallId", "call_id", "id")
+_OWN_RESULT = ("result", "output", "response")
 
 
 class Result(NamedTuple):
@@ -39,7 +40,7 @@ class Parts:
 
     def add(self, content: Any) -> None:
         if isinstance(content, dict):
-            if "parts" not in content and "type" not in content:
+            if not has_parts(content):
                 raise RecordError(Reason.WRONG_TYPE, "the text is an object")
             content = content.get("parts", [content])
         if not isinstance(content, list):
@@ -69,6 +70,17 @@ class Parts:
             return False
         return True
 
+    def add_results(self, results: list[dict[str, Any]]) -> None:
+        if results and self.calls:
+            self.end_step()
+        for each in results:
+            call_id = as_key(first_of(each, ID_KEYS))
+            self.earlier.append(Result(result_text(each), as_key(each.get("name")), call_id))
+
+    def end_step(self) -> None:
+        self.earlier.append(Parts(self.texts, self.thoughts, self.calls))
+        self.texts, self.thoughts, self.calls = [], [], []
+
     def _add_part(self, part: dict[str, Any]) -> None:
         name = _type_of(part)
         kind = "thought" if part.get("thought") is True and not _kind(name) else _kind(name)
@@ -77,15 +89,13 @@ class Parts:
             part = {"name": "code_execution", "arguments": inner} if is_code else part | inner
         if kind == "call":
             self.calls += calls_in(part if part.get("value") is None else part["value"])
+            self.add_results(own_results(part))
         elif kind == "result":
-            if self.calls:
-                self.earlier.append(Parts(self.texts, self.thoughts, self.calls))
-                self.texts, self.thoughts, self.calls = [], [], []
-            call_id = as_key(first_of(part, _CALL_IDS))
-            self.earlier.append(Result(result_text(part), as_key(part.get("name")), call_id))
+            self.add_results([part])
         elif kind == "thought":
-            pieces = words if isinstance(words := _words(part), list) else [words]
-            self.thoughts += [_scalar(_words(each) if isinstance(each, dict) else each) for each in pieces]
+            self.thoughts += thoughts_in(_words(part))
+        elif kind == "media" and at(part, ("source", "type")) == "text":  # a document that is given as text
+            self.texts.append(_scalar(at(part, ("source", "data"))))
         elif kind == "wrapper":
             self.add(part.get("content") or [inner])
         elif kind == "media":
@@ -93,7 +103,38 @@ class Parts:
         elif kind is None and name != "text" and part.keys().isdisjoint(_TEXT_KEYS):
             raise RecordError(Reason.WRONG_TYPE, f"a part of a message, of type {name!r:.40}, has no text")
         elif kind is None:
-            self.texts.append(_scalar(_words(part)))
+            text = _scalar(_words(part))
+            self.texts.append(html_text(text) if name.lower() in ("html", "text/html") else text)
+
+
+def has_parts(content: dict[str, Any]) -> bool:
+    """Whether an object is a part, or holds a list of them."""
+    return "parts" in content or "type" in content or "contentType" in content
+
+
+def thoughts_in(given: Any) -> list[str]:
+    """Reasoning is a text, or a list of texts or of objects that hold one. Some of those are encrypted."""
+    pieces = given if isinstance(given, list) else [given]
+    words = ((_words(each) or each.get("description")) if isinstance(each, dict) else each for each in pieces)
+    return [each for each in words if isinstance(each, str)]
+
+
+def own_results(calls: Any) -> list[dict[str, Any]]:
+    """The results that some logs write into the calls that they answer."""
+    results = []
+    for call in calls if isinstance(calls := unpacked(calls), list) else [calls]:
+        if isinstance(call, dict) and (held := first_of(call, _OWN_RESULT)) is not None:
+            held = at(held, ("1", "functionResponse", "response")) or held
+            results.append({"id": first_of(call, ID_KEYS), "content": held})
+    return results
+
+
+def results_beside(given: Any) -> list[dict[str, Any]]:
+    """The results in a field such as `observation`: one, a list of them, or an object with that list."""
+    listed = at(given, ("results",)) or given
+    results = listed if isinstance(listed, list) else [listed]
+    is_result = (isinstance(each, dict) and first_of(each, RESULT_KEYS) is not None for each in results)
+    return [each if is_so else {"content": each} for each, is_so in zip(results, is_result, strict=True)]
 
 
 def kind_of(part: Any) -> str | None:
@@ -114,7 +155,7 @@ def text_of(content: Any) -> str:
 
 def result_text(result: dict[str, Any]) -> str:
     """A tool may answer in parts, like a person, or with any JSON. Bedrock's always answer in parts."""
-    content = first_of(result, _RESULT_KEYS)
+    content = first_of(result, RESULT_KEYS)
     parts = content if isinstance(content, list) else []
     if parts and "toolUseId" in result:
         texts = (text_of([each]) if at(each, ("json",)) is None else as_json(each["json"]) for each in parts)
@@ -139,7 +180,7 @@ def joined(texts: list[str]) -> str:
 
 def _type_of(part: dict[str, Any]) -> str:
     """Gemini's and Bedrock's parts have no type, but a key that tells. A mark may stand beside that key."""
-    if isinstance(name := part.get("type") or part.get("content_type"), str):
+    if isinstance(name := part.get("type") or part.get("content_type") or part.get("contentType"), str):
         return name
     keys = [key for key in part if part[key] is not None and _kind(key)] if part.get("text") is None else []
     return min(keys, key=lambda key: _kind(key) == "mark", default="")

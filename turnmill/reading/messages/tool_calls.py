@@ -6,6 +6,18 @@ from typing import Any
 from turnmill.reading.problems import Reason, RecordError
 from turnmill.reading.values import as_json, as_key, at, decode_json, first_of, unpacked
 
+NAME_KEYS = ("function_name", "functionName", "toolName", "tool_name", "tool", "action", "name")
+ARGUMENT_KEYS = (
+    "arguments",
+    "input",
+    "args",
+    "parameters",
+    "params",
+    "tool_input",
+    "tool_args",
+    "action_input",
+)
+ID_KEYS = ("call_id", "tool_use_id", "toolUseId", "tool_call_id", "toolCallId", "source_call_id", "id")
 _DECLARATIONS = ("function_declarations", "functionDeclarations")
 
 
@@ -15,15 +27,20 @@ def calls_in(given: Any) -> list[dict[str, Any]]:
     return [_call(unpacked(each)) for each in (given if isinstance(given, list) else [given])]
 
 
+def name_key(given: dict[str, Any]) -> str | None:
+    """The key of the tool's name, if the object is shaped like a call or a definition."""
+    if all(given.get(key) is None for key in (*ARGUMENT_KEYS, "input_schema")):
+        return None
+    return next((key for key in (*NAME_KEYS, "function") if isinstance(given.get(key), str)), None)
+
+
 def _call(given: Any) -> dict[str, Any]:
-    function = given["function"] if isinstance(at(given, ("function",)), dict) else given
-    name = first_of(function, ("name", "toolName")) if isinstance(function, dict) else None
+    inner = first_of(given, ("function", "custom")) if isinstance(given, dict) else None
+    function = inner if isinstance(inner, dict) else given
+    name = first_of(function, ("name", *NAME_KEYS, "function")) if isinstance(function, dict) else None
     if not isinstance(name, str):
         raise RecordError(Reason.BAD_CALL, "a tool call should be a JSON object with a name")
-    if given.get("result") is not None:
-        raise RecordError(Reason.BAD_CALL, "a call holds its own result. Put that in a turn, with `reader`.")
-    arguments = first_of(function, ("arguments", "input", "args", "parameters"))
-    return call_of(as_key(first_of(given, ("call_id", "toolUseId", "toolCallId", "id"))), name, arguments)
+    return call_of(as_key(first_of(given, ID_KEYS)), name, first_of(function, ARGUMENT_KEYS))
 
 
 def call_of(call_id: str | None, name: str, arguments: Any) -> dict[str, Any]:

@@ -20,6 +20,8 @@ class _Template(NamedTuple):
 # DeepSeek writes its tokens with wide bars, and low blocks for spaces.
 _BEGIN = r"<s>|<bos>|<\|(?:begin_of_text|startoftext)\|>|<\uff5cbegin\u2581of\u2581sentence\uff5c>"
 _END = r"</s>|<eos>|<\|(?:end|endoftext|end_of_text)\|>|<\uff5cend\u2581of\u2581sentence\uff5c>"
+# What a server or a template may leave at the end of a reply.
+END_TOKEN = r"(?:<\|(?:end|endoftext|end_of_text|im_end|eo[tm]_id|return)\|>|<eos>|<end_of_turn>)\s*$"
 # What opens a turn, with its speaker in a group, and what closes one.
 _TOKENS = (
     (r"<\|im_start\|> ?(\w+)(?:<\|im_sep\|>)?", r"<\|im_end\|>"),  # ChatML

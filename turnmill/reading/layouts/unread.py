@@ -1,0 +1,137 @@
+"""Accounting for every field of a message: what it holds is in the conversation's turns, or is metadata.
+
+A field is judged by its value, at any depth, unless its name says that it only describes the message.
+"""
+
+import html
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from turnmill.core.blocks import Role
+from turnmill.reading.layouts.building import Turn, Unread
+from turnmill.reading.layouts.flags import forbids_training
+from turnmill.reading.layouts.layout import Extras, Layout
+from turnmill.reading.messages.content_parts import RESULT_KEYS, kind_of
+from turnmill.reading.messages.tool_calls import ARGUMENT_KEYS, ID_KEYS, NAME_KEYS, name_key
+from turnmill.reading.names import SYSTEM_PROMPT, Use, plain_name, use_of
+from turnmill.reading.problems import AmbiguityError, setting
+from turnmill.reading.values import Path, as_json, dotted, is_sentence, unpacked
+
+_FLAG, _TEXT, _CALL = "a flag", "text", "a tool's call or definition"
+# The keys of a part or a call that the reader always takes, or that only say how the call is shown.
+_READ = frozenset(("type", "text", "value", "index", "message", *NAME_KEYS, *ARGUMENT_KEYS, *ID_KEYS))
+_WRAPPERS = ("parts", "content", "function", "custom")
+_NOTHING = re.compile(r"(?i)\W*(none|null|nan|n/a|false|true|no|yes|auto|[\d.]+)?\W*")
+_NO_WORDS = re.compile(r"<[^<>]*>|[\W_]")
+_NAMED_AT_ONCE = 4
+
+
+def account_for(turns: Sequence[Turn], found: Iterable[Unread]) -> None:
+    """Obey the flags among a message's leftovers, and note on its last turn what its turns do not hold."""
+    said = None
+    for each in found:
+        if each.kind == _FLAG:
+            for turn in turns:
+                turn.masked = True
+        elif not (said := said or _Said(turns)).holds(each.text):
+            turns[-1].unread += (each,)
+
+
+def refuse_unread(turns: Sequence[Turn], layout: Layout) -> None:
+    """Raises AmbiguityError, unless what one message left unread only repeats another."""
+    said = _Said(turns)
+    lost = ((turn, each) for turn in turns for each in turn.unread if not said.holds(each.text))
+    if (found := next(lost, None)) is None:
+        return
+    turn, first = found
+    keys = [*dict.fromkeys(each.key for each in turn.unread if not said.holds(each.text))][:_NAMED_AT_ONCE]
+    is_settable = turn.role == Role.ASSISTANT and not layout.preset and first.path == (first.key,)
+    is_text = is_settable and first.kind == _TEXT and isinstance(turn.message.get(first.key), str)
+    reasoning = f" If it is the reasoning, set {setting('fields.reasoning', first.key)}." * is_text
+    raise AmbiguityError(
+        f"has a message with {first.kind} in {dotted(first.path)!r:.80}, which would be left unread. If it "
+        f"is only metadata, set {setting('ignore', keys)}.{reasoning} To make it a part of the conversation, "
+        "convert the records with `reader: FILE:FUNCTION`."
+    )
+
+
+def in_message(
+    message: dict[str, Any], read: Sequence[Any], layout: Layout, extras: Extras
+) -> Iterator[Unread]:
+    """What a message holds beside the values in `read`, which are its content and its calls."""
+    for key in extras.get("open", ()):
+        if not any(message[key] is each for each in read) and not _is_passed_over(key, message[key], layout):
+            yield from in_field((key,), message[key], layout)
+    # Here a `name` is the speaker's, so it takes a name such as `tool` to make the message a call.
+    if "open" in extras and (name := name_key(message)) and name != "name" and not layout.ignores(name):
+        yield Unread((name,), name, _CALL, f'"name":{as_json(message[name])}')
+
+
+def _is_passed_over(key: str, value: Any, layout: Layout) -> bool:
+    """Whoever names `fields.text` has chosen it from the texts of a message, such as its translations."""
+    is_rival = isinstance(value, str) and use_of(key) == Use.UNKNOWN and not value.startswith(("[", "{"))
+    return is_rival and layout.given.text is not None and plain_name(key) not in SYSTEM_PROMPT
+
+
+def in_parts(parts: Any, path: Path, layout: Layout) -> Iterator[Unread]:
+    """What content parts or calls hold beside what the reader takes from them."""
+    for part in parts if isinstance(parts, list) else [parts]:
+        for key, value in part.items() if isinstance(part, dict) else ():
+            if key in _READ or (key in RESULT_KEYS and kind_of(part) in ("result", "mark")):
+                continue
+            if not layout.ignores(key) and forbids_training(key, value, is_part=True):
+                yield Unread((*path, key), key, _FLAG, "")
+            elif ((kind := kind_of({"type": key})) == "call" or key in _WRAPPERS) and type(value) is not str:
+                yield from in_parts(value, (*path, key), layout)
+            elif kind != "result":
+                yield from in_field((*path, key), value, layout, is_step=key in RESULT_KEYS)
+
+
+def in_field(
+    path: Path, value: Any, layout: Layout, is_step: bool = False, key: str = ""
+) -> Iterator[Unread]:
+    """In a step, such as a tool's result, any word counts. `key` is the outermost field that is not known."""
+    use = use_of(path[-1])
+    if use == Use.METADATA or layout.ignores(path[-1]):
+        return
+    if use == Use.HOLDER:
+        for inner in value if isinstance(value, dict) else ():
+            if use_of(inner) in (Use.STEP, Use.REASONING):
+                yield from in_field((*path, inner), value[inner], layout)
+        return
+    key, is_step, value = key or path[-1], is_step or use == Use.STEP, unpacked(value)
+    if isinstance(value, list):
+        for item in value:
+            yield from in_field(path, item, layout, is_step, key)
+    elif isinstance(value, str):
+        is_code = use == Use.CODE and layout.name != "rows" and " " in value
+        if not _NOTHING.fullmatch(value[:40]) if is_step else is_code or is_sentence(value):
+            yield Unread(path, key, _TEXT, value)
+    elif isinstance(value, dict) and (name := name_key(value)):
+        yield Unread(path, key, _CALL, f'"name":{as_json(value[name])}')
+    elif isinstance(value, dict):
+        for inner, held in value.items():
+            if not (is_step or layout.ignores(inner)) and forbids_training(inner, held):
+                yield Unread((*path, inner), key, _FLAG, "")
+            else:
+                yield from in_field((*path, inner), held, layout, is_step, key)
+
+
+class _Said:
+    """All that some turns hold, to look for copies in."""
+
+    def __init__(self, turns: Sequence[Turn]) -> None:
+        parts = (part for each in turns for part in (each.text, each.reasoning, each.calls, each.tools))
+        self._text, self._words = "\n".join(filter(None, parts)), ""
+
+    def holds(self, text: str) -> bool:
+        """A copy may be inside JSON, or differ in its markup, case and spacing."""
+        if text in self._text or as_json(text)[1:-1] in self._text:
+            return True
+        self._words = self._words or _bare_words(self._text)
+        return _bare_words(text) in self._words
+
+
+def _bare_words(text: str) -> str:
+    return _NO_WORDS.sub("", html.unescape(text)).casefold()
