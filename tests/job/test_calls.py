@@ -7,12 +7,15 @@ from functools import partial
 import apache_beam as beam
 import pytest
 
-from tests.building import block_of, build, read_rows, remove
+from tests.building import block_of, build, configure, read_rows, remove
 from tests.reading.support import Read, lines, source_of, write
 from tests.removal.searching import files_with
 from turnmill import Exposure
+from turnmill.cleaning.calls import join_calls
+from turnmill.commit.preview import preview_source
 from turnmill.core.blocks import Role
 from turnmill.reading import read_records
+from turnmill.storage.files import Files
 from turnmill.transforms import (
     AccumulateEpisodes,
     DedupeEpisodes,
@@ -247,6 +250,28 @@ def test_removing_a_shard_leaves_the_calls_of_the_others(tmp_path, out, steps):
         change()
         check_each_call_is_an_episode(read_rows(out), staying)
         assert files_with(out, "secret thought", "secret model") == []
+
+
+def test_calls_that_are_not_masked_yet_wait_outside_the_dataset(tmp_path, out, monkeypatch):
+    found = []
+
+    def searching(*given):
+        found.append(files_with(out, "ann@mail.example"))
+        return join_calls(*given)
+
+    monkeypatch.setattr("turnmill.transforms._reading.join_calls", searching)
+    log = write(tmp_path, "log.jsonl", lines(call("r2", "ann@mail.example", *"bcd")))
+    build([log], out, workers=1, episodes=CHAT, steps=["mask"])
+    assert found == [[]]
+    (chat,) = Exposure(out).conversation("r2")["conversations"]
+    assert "resent" in chat["turns"][1]["why"]
+
+
+def test_preview_joins_calls_and_keeps_the_setting(tmp_path, out):
+    log = write(tmp_path, "log.jsonl", lines(*calls_of("r", *"abcd")))
+    config = configure([{"path": log, "history": "targets"}], out)
+    preview = preview_source(config.sources[0], config, Files())
+    assert (preview.length, preview.source.history) == (4, "targets")
 
 
 def test_removal_reaches_the_reject_of_a_later_call(tmp_path, out):

@@ -195,7 +195,9 @@ def _added(before: SourceRecord | None, receipt: Receipt) -> SourceRecord:
         name: found or before.fields.get(name, False) for name, found in new.fields.items()
     }
     steps = receipt.recipe.steps if receipt.recipe else before.steps
-    readings = (*before.readings, *(each for each in new.readings if each not in before.readings))
+    # Format 2 stored a guess at what resent history is. Only the config says that now.
+    known = [{key: value for key, value in each.items() if key != "history"} for each in before.readings]
+    readings = (*known, *(each for each in new.readings if each not in known))
     return replace(_plus(before, new.counts, new.reasons), fields=fields, steps=steps, readings=readings)
 
 

@@ -140,5 +140,6 @@ def _spelled_out(source: Source, readings: tuple[Reading, ...], opened: OpenShar
     (reading,), form = readings, opened.format
     records = spelled(form.arrangement.path) if isinstance(form, JsonDocument) and not reading.preset else ""
     fields = source.fields.model_dump(exclude_none=True) | reading.fields.model_dump(exclude_none=True)
-    given = {"fields": Fields.parse({"records": records or None} | fields), "readings": ()}
+    given: dict[str, object] = {"fields": Fields.parse({"records": records or None} | fields), "readings": ()}
+    given["history"] = source.history
     return source.model_copy(update=dict(reading) | given | {"ignore": (*source.ignore, *reading.ignore)})

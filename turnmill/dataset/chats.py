@@ -52,6 +52,14 @@ def own_replies(block: Conversations) -> Flags:
     return found
 
 
+def resent_replies(block: Conversations) -> Flags:
+    """The replies of any block whose own call is not in their conversation."""
+    if not is_joined(block):
+        return np.zeros(block.turns.num_rows, np.bool_)
+    found: Flags = values(block.turns["opening"].is_valid()) & ~own_replies(block)
+    return found
+
+
 def find_chats(store: Store, catalog: Catalog, ids: Sequence[str], source: str | None = None) -> Chats:
     """The chats of the calls and sessions that have these ids.
 

@@ -19,6 +19,7 @@ from turnmill.core.blocks import Role
 from turnmill.core.fingerprints import contents_of
 from turnmill.core.ledger import NO_LOSS_BY
 from turnmill.dataset.catalog import Catalog
+from turnmill.dataset.chats import resent_replies
 from turnmill.dataset.folder import Store
 from turnmill.dataset.scan import Location, ScannedBlock, scan, scan_at
 from turnmill.dedupe.filter import NOTE_SCHEMA, usable
@@ -29,7 +30,7 @@ from turnmill.exposure.view import QUOTED, TEXT_COLUMNS, Answer, BlockExposure, 
 # The stored columns that say where a conversation is from, and their keys in an answer.
 _ORIGIN = {"source": "source", "id": "conversation_id", "shard": "shard", "record": "record"}
 PLACE = (*_ORIGIN.values(), "split")
-DESCRIBED_COLUMNS = (*_ORIGIN, "key", "check", "masked", *TEXT_COLUMNS, *NOTE_SCHEMA.names)
+DESCRIBED_COLUMNS = (*_ORIGIN, "key", "check", "masked", "opening", *TEXT_COLUMNS, *NOTE_SCHEMA.names)
 _OVERLAP_COLUMNS = (*_ORIGIN, *NOTE_SCHEMA.names, *WORD_COLUMNS)
 
 _Fingerprint = tuple[int, int]
@@ -105,6 +106,7 @@ class Describer:
         )
         turns, roles, has_note = [], block.per_turn("role"), block.is_set(*NOTE_SCHEMA.names)
         keys, checks, has_no_loss = map(block.per_turn, ("key", "check", "masked"))
+        is_resent = resent_replies(block)
         for index, about, text, status, as_context in columns:
             turn = dict(zip(PLACE, (*about.values(), shown.record.split), strict=True)) | {
                 "turn": int(block.position[index]),
@@ -118,7 +120,9 @@ class Describer:
             }
             if is_retired[index]:
                 turn["is_retired"] = True
-            if status == Status.CONTEXT and has_no_loss[index]:
+            if status == Status.CONTEXT and has_no_loss[index] and is_resent[index]:
+                turn["why"] = f"{REASONS[status]}, resent as the history of a later call"
+            elif status == Status.CONTEXT and has_no_loss[index]:
                 turn["why"] = _why_no_loss(self.view.catalog.sources[about["source"]].counts)
             if status in (Outcome.DUPLICATE.label, Outcome.LEAK.label):
                 self._duplicates[int(keys[index]), int(checks[index])].append(turn)
