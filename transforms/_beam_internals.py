@@ -20,7 +20,7 @@ from apache_beam.portability.api import beam_fn_api_pb2
 from apache_beam.runners.portability.fn_api_runner.execution import GroupingBuffer
 from apache_beam.runners.portability.fn_api_runner.fn_runner import BundleManager, FnApiRunner
 from apache_beam.runners.portability.fn_api_runner.worker_handlers import EmbeddedWorkerHandler, StateServicer
-from apache_beam.runners.worker import statesampler
+from apache_beam.runners.worker import sdk_worker, statesampler
 from apache_beam.transforms.core import get_function_args_defaults
 
 # Calls each of the functions in another process, and gives their results in order.
@@ -39,6 +39,11 @@ def google_session(options: PipelineOptions) -> Any:
     from apache_beam.io.gcp.gcsio import create_storage_client
 
     return create_storage_client(options, not options.view_as(GoogleCloudOptions).no_auth)._http
+
+
+def silence_loopback_workers() -> None:
+    """A worker in this process prints each traceback that it reports, even after its job has ended."""
+    sdk_worker.print = lambda *_, **__: None
 
 
 class RootTransform(beam.PTransform):

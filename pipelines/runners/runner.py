@@ -2,13 +2,11 @@
 
 import base64
 import hashlib
-import io
 import os
 import re
 import shutil
 import zipfile
 from collections.abc import Callable, Collection, Iterator, Set
-from contextlib import nullcontext, redirect_stderr
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -29,6 +27,7 @@ import turnmill
 from turnmill.core.errors import TurnmillError, unpack_error
 from turnmill.core.terminal import say
 from turnmill.pipelines.process import is_debugging
+from turnmill.transforms._beam_internals import silence_loopback_workers
 from turnmill.transforms._common import PackErrors
 
 _EXCEPTION_LINE = re.compile(r"^(?:Caused by: )?[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)
@@ -89,9 +88,9 @@ class Runner:
         return pipeline.to_runner_api()
 
     def _execute(self, pipeline: beam.Pipeline) -> None:
-        # A portable runner's worker in this process prints its tracebacks, besides reporting them.
-        with nullcontext() if self.is_embedded or is_debugging() else redirect_stderr(io.StringIO()):
-            pipeline.run().wait_until_finish()
+        if not is_debugging():
+            silence_loopback_workers()
+        pipeline.run().wait_until_finish()
 
 
 def _print_graph(graph: Any, runner_name: str) -> None:
