@@ -366,3 +366,34 @@ def test_sharegpt_as_llama_factory_writes_it(tmp_path):
     assert spelled(read(write(tmp_path, "a.jsonl", lines({"conversations": turns}))))[1:] == [
         "function_call/assistant: I will look. <call> (thinks: Hm)", "observation/tool: 9", "observation/tool: 12",
     ]  # fmt: skip
+
+
+def test_the_parts_of_a_message_are_not_its_conversation(tmp_path):
+    said = [
+        {"role": role, "content": [{"type": "text", "text": text}]}
+        for role, text in (("user", Q), ("assistant", A))
+    ]
+    said[1]["content"].append({"type": "tool_use", "id": "c1", "name": "slots", "input": {}})
+    path = write(tmp_path, "a.jsonl", lines(*({"type": "message", "message": each} for each in said)))
+    assert "`reader: FILE:FUNCTION`" in refusal(path)
+
+
+def test_a_role_names_the_speaker_where_most_events_are_calls(tmp_path):
+    events = [
+        {"type": "message", "role": "user", "text": Q},
+        {"type": "tool_call", "name": "slots", "id": "c1"},
+        {"type": "tool_result", "tool_call_id": "c1", "text": "noon"},
+    ]
+    found = read(write(tmp_path, "a.jsonl", lines({"events": events})))
+    assert spelled(found)[0] == f"user: {Q}"
+
+
+def test_requests_and_responses_are_not_read_without_their_roles(tmp_path):
+    def message(kind, *parts):
+        return {"kind": kind, "parts": [{"part_kind": name, "content": text} for name, text in parts]}
+
+    messages = [message("request", ("user-prompt", Q)), message("response", ("thinking", NOTE), ("text", A))]
+    path = write(tmp_path, "a.jsonl", lines(*[{"messages": messages}] * 2))
+    assert "'kind' could be the speaker" in refusal(path)
+    found = read(path, fields={"speaker": "kind"}, roles={"request": "user", "response": "assistant"})
+    assert spelled(found)[1] == f"response/assistant: {A} (thinks: {NOTE})"

@@ -203,7 +203,9 @@ def _speaker(messages: Sample, text: Path, of: str) -> Path | None:
     unknown = [path for path in messages.top() if path not in (text, *known)]
     labels = [path for path in unknown if sum(map(is_name, messages.fields[path])) == count]
     roles = [path for path in labels if messages.mostly(path, names.is_role)]
-    if found := dense or roles or changing:
+    # In a log of events, only the messages have a role. The `type` of the others says who speaks there.
+    sparse = [path for path in changing if path == ("role",) and messages.mostly(path, names.is_role)]
+    if found := dense or sparse or roles or changing:
         return found[0]
     # Were it left unread, nothing would merge, and nobody would be told.
     if path := next((path for path in labels if _may_be_speaker(messages, path, of)), None):
@@ -232,6 +234,7 @@ def _may_be_speaker(messages: Sample, path: Path, of: str) -> bool:
     is_telling = (
         ((is_label or name.startswith(("is", "inbound"))) and not is_flag(name))
         or any(word in name for word in ("speaker", "author", "sender"))
+        or {*map(as_key, found)} == {"request", "response"}
         or (name in names.RECORD_ID and of != "rows" and _are_speakers(found))
     )
     is_taken = name in map(plain_name, messages.given.names())

@@ -75,11 +75,20 @@ def turn_list(sample: Sample, path: Path) -> TurnList | None:
     name = plain_name(path[-1]) if path else names.TURNS[0]
     if items.kind is dict:
         has_speakers = bool(known_texts(items)) and has_speaker(items)
+        if not sample.given.turns and _are_parts(sample, path, items):
+            return None
     elif items.kind is str:
         has_speakers = name in (*names.TURNS, *names.TEXT) and _speaker_list(sample, path) is not None
     else:
         has_speakers = are_speaker_pairs(items.records) and not sample.given.text
     return TurnList(path, items, has_speakers, name in names.TURNS)
+
+
+def _are_parts(sample: Sample, path: Path, items: Sample) -> bool:
+    """Whether a list is the content of one message, whose role stands beside it."""
+    roles = sample.values((*path[:-1], "role"))
+    is_message = bool(roles) and all(map(names.is_role, roles)) and not items.filled(names.USUAL_SPEAKERS)
+    return is_message and all(map(has_parts, items.records))
 
 
 def turns_layout(sample: Sample, lists: list[TurnList]) -> Layout:

@@ -14,12 +14,14 @@ from turnmill.reading.values import SpelledNumber, as_json, as_key, as_text, at,
 # What a part is, by the plain name of its type. The first that fits counts.
 _KINDS = {
     "call": "(server|custom|mcp)?tool(call|use)|functioncall|executablecode",
-    "result": r"\w*toolresult|(server|custom)?(tool|function)(call)?(response|output)|codeexecutionresult",
+    "result": r"\w*toolresult|(server|custom)?(tool|function)(call)?(response|output|return)"
+    "|codeexecutionresult",
     "thought": "reasoning(text|content)?|(redacted)?thinking|summarytext",
     "wrapper": "guardcontent|citationscontent|searchresult",
     "mark": "stepstart|cachepoint|thoughtsignature|compaction",  # for the API, and no part of what is said
     "media": r"\w*(image|audio|video|file|document|inlinedata|assetpointer)\w*|blob|uri",
 }
+_TYPE_KEYS = ("content_type", "contentType", "part_kind")
 RESULT_KEYS = ("content", "output", "response", "result", "value", "text")
 _TEXT_KEYS = ("text", "value", "content", "thinking", "reasoning", "refusal", "summary", "reasoningText")
 _OWN_RESULT = ("result", "output", "response")
@@ -180,7 +182,7 @@ def joined(texts: list[str]) -> str:
 
 def _type_of(part: dict[str, Any]) -> str:
     """Gemini's and Bedrock's parts have no type, but a key that tells. A mark may stand beside that key."""
-    if isinstance(name := part.get("type") or part.get("content_type") or part.get("contentType"), str):
+    if isinstance(name := part.get("type") or first_of(part, _TYPE_KEYS), str):
         return name
     keys = [key for key in part if part[key] is not None and _kind(key)] if part.get("text") is None else []
     return min(keys, key=lambda key: _kind(key) == "mark", default="")
