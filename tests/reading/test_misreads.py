@@ -397,3 +397,10 @@ def test_requests_and_responses_are_not_read_without_their_roles(tmp_path):
     assert "'kind' could be the speaker" in refusal(path)
     found = read(path, fields={"speaker": "kind"}, roles={"request": "user", "response": "assistant"})
     assert spelled(found)[1] == f"response/assistant: {A} (thinks: {NOTE})"
+
+
+def test_how_a_run_ended_is_no_turn(tmp_path):
+    messages = [*chat(Q, A)["messages"], {"role": "exit", "content": "The step limit was reached."}]
+    found = read(write(tmp_path, "a.jsonl", lines({"messages": messages})))
+    assert [turn["text"] for turn in found.turns[0] if turn["text"]] == [Q, A]
+    assert found.counts[LEFT_OUT_AS + "system notice"] == 1

@@ -192,7 +192,9 @@ def is_unclear(key: str, value: Any) -> bool:
 
 
 def effect_of_role(role: str | None) -> Effect | None:
-    """Some logs give a note or a thought a role of its own."""
+    """Some logs give a note, a thought or what the program itself says a role of its own."""
+    if flag_text(role) in ("exit", "info", "notice"):
+        return LeftOut.NOTICE
     effect = _effect("type", flag_text(role), _OF_MESSAGES)
     return effect if effect in (Flag.REASONING, LeftOut.PRIVATE) else None
 
