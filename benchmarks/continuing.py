@@ -35,8 +35,8 @@ def opening_seconds(output: Path, cache: Path) -> float:
 
 
 def compare_continuing(work: Path, episodes: int = 1_000_000, days: int = 365) -> None:
-    """Each day adds a thousandth, and goes on from a step shortly before the plan's end."""
-    logs, output, daily = work / "daily", work / "continued", episodes // 1000
+    """Each day goes on from near the plan's end. It adds little, so that only the continuations differ."""
+    logs, output, daily = work / "daily", work / "continued", max(episodes // 10_000, 1)
     logs.mkdir()
     config = Config.parse(
         {"sources": [{"path": str(logs)}], "output": str(output), "batches": {"replay": 0.25}}

@@ -136,6 +136,11 @@ def print_outcome(outcome: "RunResult", output: str, *, overwritten: bool) -> No
         )
         print_findings(wasted_tokens(tokens.total, after.settings))
     print_plan(summary)
+    if (last := after.plan().plan.segments[-1]).top_up:
+        console().print(
+            f"From step {last.first_step:,}, the plan has {counted(last.steps, 'more step')}, for the "
+            "showings that episodes still lack and for batches.replay."
+        )
     if len(repeats) > 1 or set(repeats.values()) != {1}:
         print_mixture(repeats, taught(store, after))
     if tokens:

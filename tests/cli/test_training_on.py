@@ -57,6 +57,22 @@ def test_a_continued_plan_shows_what_is_new_and_a_little_of_the_old(tmp_path):
     assert len([*batches]) == reader.total_steps - 5
 
 
+def test_a_plan_in_which_nothing_is_lacking_ends(turnmill, tmp_path):
+    day(tmp_path / "logs", 0, 6)
+    config = {"sources": [{"path": "logs"}], "output": "out", "batches": {"size": 4, "replay": 1}}
+    (tmp_path / "job.yaml").write_text(json.dumps(config))
+    turnmill("run", "job.yaml")
+    assert "From step 2, the plan has 0 more steps" in turnmill("run", "job.yaml", "--from-step", 2).out
+    assert [*open_dataset("out").batches(2)] == []
+    assert Exposure("out").summary()["shown"] == {"1": 4, "2": 2}
+    day(tmp_path / "logs", 1, 1)
+    assert "From step 2, the plan has 1 more step," in turnmill("run", "job.yaml", "--from-step", 2).out
+    batch = [json.loads(line) for line in turnmill("batch", "out", "--step", 2, "--json").out.splitlines()]
+    assert len({each["episode_id"] for each in batch}) == 4
+    assert [each["is_padding"] for each in batch] == [False, False, True, True]
+    assert turnmill("verify", "out").code == 0
+
+
 @pytest.mark.parametrize("has_tokens", [False, True])
 def test_share_is_of_what_gets_loss(turnmill, tmp_path, has_tokens):
     day(tmp_path / "support", 0, 60, answer="yes")
