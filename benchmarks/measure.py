@@ -1,21 +1,26 @@
-"""Running a command, and measuring its wall time and the memory of its whole process tree."""
+"""Running a command, and measuring its time and the memory of all its processes. It needs Linux."""
 
 import os
 import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from statistics import median
 from typing import NamedTuple
 
 import psutil
 
+# Each look at a process walks its page tables, and takes a share of the cores that are being measured.
+_SECONDS_BETWEEN_SAMPLES = 0.25
+
 
 class Cost(NamedTuple):
     seconds: float
-    megabytes: float
+    megabytes: float  # at the peak, with each page that processes share counted once
+    cpu_seconds: float
+    launcher_share: float  # of the CPU time: what the first process spent itself
     printed: str
 
 
@@ -25,30 +30,34 @@ def measure(command: Sequence[object], cores: int | None = None) -> Cost:
     peaks, ended = [0], threading.Event()
     with tempfile.TemporaryFile("w+") as printed:
         start = time.perf_counter()
-        child = subprocess.Popen([*map(str, command)], stdout=printed, preexec_fn=pin)
-        sampler = threading.Thread(target=_sample, args=(psutil.Process(child.pid), peaks, ended))
+        child = psutil.Popen([*map(str, command)], stdin=subprocess.DEVNULL, stdout=printed, preexec_fn=pin)
+        sampler = threading.Thread(target=_sample, args=(child, peaks, ended), daemon=True)
         sampler.start()
-        code = child.wait()
-        seconds = time.perf_counter() - start
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)  # its times can be read until it is reaped
+        seconds, spent = time.perf_counter() - start, child.cpu_times()
         ended.set()
         sampler.join()
-        if code:
+        if child.wait():
             raise SystemExit(f"Failed: {' '.join(map(str, command))}")
         printed.seek(0)
-        return Cost(seconds, max(peaks) / 1e6, printed.read())
+        own = spent.user + spent.system
+        whole = own + spent.children_user + spent.children_system
+        return Cost(seconds, max(peaks) / 1e6, whole, own / whole, printed.read())
 
 
 def median_cost(costs: Sequence[Cost]) -> Cost:
-    return Cost(
-        median(each.seconds for each in costs), median(each.megabytes for each in costs), costs[0].printed
-    )
+    *figures, printed = zip(*costs, strict=True)
+    return Cost(*map(median, figures), printed[0])
+
+
+def in_turn(entries: Mapping[str, Callable[[], Cost]], rounds: int) -> dict[str, Cost]:
+    """The median cost of each entry. They take turns, so that a slow spell of the machine hits them all."""
+    found = [{name: entry() for name, entry in entries.items()} for _ in range(rounds)]
+    return {name: median_cost([costs[name] for costs in found]) for name in entries}
 
 
 def _sample(root: psutil.Process, peaks: list[int], ended: threading.Event) -> None:
-    tree = [root]
-    while not ended.wait(0.05):
+    while not ended.wait(_SECONDS_BETWEEN_SAMPLES):
         with suppress(psutil.Error):
-            # Finding children reads all of /proc, which would take a share of the cores being measured.
-            if len(peaks) % 10 == 0:
-                tree = [root, *root.children(recursive=True)]
-            peaks.append(sum(each.memory_info().rss for each in tree if each.is_running()))
+            tree = [root, *root.children(recursive=True)]
+            peaks.append(sum(each.memory_full_info().pss for each in tree))

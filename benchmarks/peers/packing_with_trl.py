@@ -1,6 +1,6 @@
-"""Packed rows by TRL's own tools: packing_with_trl.py CORPUS OUT TOKENIZER MAX_TOKENS.
+"""Logs to packed rows with `datasets` and TRL: packing_with_trl.py LOGS OUT TOKENIZER MAX_TOKENS.
 
-Each conversation is one sequence, cut at the limit. There is no dedupe, no loss mask and no plan.
+Each conversation is one sequence, cut at the limit. There is no masking, dedupe, split, loss mask or plan.
 """
 
 import json
@@ -11,46 +11,68 @@ from pathlib import Path
 
 os.environ["TOKENIZERS_PARALLELISM"] = "false"  # there is a process for each core
 
-from datasets import disable_progress_bars, load_dataset
+import pandas
+from datasets import Dataset, disable_progress_bars
 from transformers import AutoTokenizer
 from trl import pack_dataset
 
+ROLES = {"customer": "user", "agent": "assistant"}
 
-def one_turn_a_speaker(messages):
-    turns = []
-    for message in messages:
-        if not (text := message["content"].strip()):
-            continue
-        if turns and turns[-1]["role"] == message["role"]:
-            turns[-1]["content"] += f" {text}"
+
+def chats_in_tables(paths):
+    table = pandas.concat(map(pandas.read_csv, paths)).sort_values("timestamp", kind="stable")
+    chats = {}
+    for name, speaker, text in table[["conversation_id", "speaker", "text"]].itertuples(index=False):
+        messages = chats.setdefault(name, [])
+        if messages and messages[-1]["role"] == ROLES[speaker]:
+            messages[-1]["content"] += f" {text}"
         else:
-            turns.append({"role": message["role"], "content": text})
-    return turns
+            messages.append({"role": ROLES[speaker], "content": text})
+    return ({"json": json.dumps({"messages": messages})} for messages in chats.values())
 
 
-def sequences(chats, tokenizer):
-    rendered = tokenizer.apply_chat_template([*map(one_turn_a_speaker, chats)], tokenize=False)
+def chats_in_lines(paths):
+    """Of logged calls, only the last of each chat is kept, which holds the others."""
+    longest = {}
+    for path in paths:
+        with open(path, encoding="utf-8") as lines:
+            for line in lines:
+                if "request" not in (record := json.loads(line)):
+                    yield {"json": line}
+                    continue
+                sent, [choice] = record["request"]["messages"], record["response"]["choices"]
+                longest[json.dumps(sent[:2])] = [*sent, choice["message"]]
+    yield from ({"json": json.dumps({"messages": messages})} for messages in longest.values())
+
+
+def sequences(lines, tokenizer):
+    rendered = [
+        tokenizer.apply_chat_template(chat["messages"], tools=chat.get("tools"), tokenize=False)
+        for chat in map(json.loads, lines)
+    ]
     # The quickest call that `tokenizers` has: it keeps no offsets.
     encodings = tokenizer.backend_tokenizer.encode_batch_fast(rendered, add_special_tokens=False)
     return {"input_ids": [encoding.ids for encoding in encodings]}
 
 
-def main(corpus, out, tokenizer, limit):
+def main(logs, out, tokenizer, limit):
     disable_progress_bars()
     Path(out).mkdir(parents=True)
+    paths = tuple(sorted(map(str, Path(logs).iterdir())))
+    read = chats_in_tables if paths[0].endswith(".csv") else chats_in_lines
     with tempfile.TemporaryDirectory(dir=out) as cache:
-        chats = load_dataset("json", data_files=f"{corpus}/*.jsonl", split="train", cache_dir=cache)
-        tokenized = chats.map(
+        tokenized = Dataset.from_generator(read, gen_kwargs={"paths": paths}, cache_dir=cache).map(
             sequences,
             batched=True,
-            input_columns="messages",
-            remove_columns=chats.column_names,
+            batch_size=100,
+            input_columns="json",
+            remove_columns="json",
             fn_kwargs={"tokenizer": AutoTokenizer.from_pretrained(tokenizer)},
-            num_proc=os.cpu_count(),
+            num_proc=len(os.sched_getaffinity(0)),
         )
-        rows = pack_dataset(tokenized, int(limit), "bfd", {"num_proc": os.cpu_count()})
+        rows = pack_dataset(tokenized, int(limit), "bfd")
         rows.to_parquet(f"{out}/rows.parquet")
-        print(json.dumps({"rows": len(rows), "fed": sum(map(sum, rows["seq_lengths"]))}))
+        print(json.dumps({"rows": len(rows), "tokens": sum(map(sum, rows["seq_lengths"]))}))
 
 
 if __name__ == "__main__":
