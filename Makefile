@@ -32,7 +32,7 @@ setup: .venv/.dev
 
 # Adds a pin for each new dependency, and keeps the others. Needs uv.
 pins:
-	uv pip compile --quiet --universal --python-version 3.11 --no-annotate --extra dev --extra trainer \
+	uv pip compile --quiet --universal --python-version 3.11 --no-annotate --extra dev --extra lora \
 		--custom-compile-command "make pins" --output-file constraints.txt pyproject.toml
 
 $(BIN)/python:

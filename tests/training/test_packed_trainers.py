@@ -4,7 +4,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.building import read_rows
-from tests.training.inputs import sequences_in
+from tests.training.inputs import predictions_in
 from tests.training.samples import (
     TEMPLATE,
     build_sample,
@@ -14,7 +14,6 @@ from tests.training.samples import (
     write_records,
 )
 from turnmill import TurnmillError, open_dataset
-from turnmill.episodes.tokenizer import load_encoder
 from turnmill.training.export import ExportFormat, export_dataset
 
 pytestmark = pytest.mark.torch
@@ -24,8 +23,10 @@ import datasets  # noqa: E402
 import transformers  # noqa: E402
 import trl  # noqa: E402
 
-from tests.training.test_trainers import QUIET, make_trainer, run_example  # noqa: E402
-from turnmill.training.feeding import BatchShape, check_attention, collate_rows, reshaped  # noqa: E402
+from tests.training.families import QUIET, one_by_one, tiny_model  # noqa: E402
+from tests.training.test_trainers import make_trainer, run_example  # noqa: E402
+from turnmill.training.feeding import check_attention, collate_rows  # noqa: E402
+from turnmill.training.model_inputs import BatchShape, Feeding  # noqa: E402
 from turnmill.training.pytorch import episode_loader  # noqa: E402
 from turnmill.training.trainer import PlannedTrainer  # noqa: E402
 
@@ -45,16 +46,6 @@ def output(request, tmp_path_factory, model):
     return build_packed(tmp_path_factory.mktemp("packed"), model, request.param)
 
 
-def one_by_one(data, net, ids, split="train"):
-    """The summed loss of these episodes, and their number of tokens with loss."""
-    examples = [*map(load_encoder(data.settings).example, data.episodes(ids, split).to_pylist())]
-    losses = (
-        net(**{name: torch.tensor([each]) for name, each in example.items()}, num_items_in_batch=1).loss
-        for example in examples
-    )
-    return sum(losses), sum(label != -100 for example in examples for label in example["labels"][1:])
-
-
 def gradients(net, loss):
     return torch.cat([each.flatten() for each in torch.autograd.grad(loss, [*net.parameters()])])
 
@@ -66,16 +57,19 @@ def test_loss_and_gradients_on_rows_equal_those_on_the_episodes(output, model, a
     check_attention(net)
     inputs = next(iter(episode_loader(data, collate_rows))).to("cpu")
     ids = data.batch(0)["episode_id"].to_pylist()
-    assert len(ids) > len(sequences_in(inputs)) > len(inputs["input_ids"]) == 4
-    expected, _ = one_by_one(data, net, ids)
+    assert (
+        len(ids) > len(inputs["seq_idx"][inputs["labels"] != -100].unique()) > len(inputs["input_ids"]) == 4
+    )
+    expected = one_by_one(data, net, ids)
     expected_gradients = gradients(net, expected)
-    for batch in (inputs, reshaped(inputs, BatchShape.FLAT, 128)):
-        loss = net(**batch, num_items_in_batch=1).loss
+    flat = Feeding(BatchShape.FLAT, attention, multiple=128).by_row(data.token_batch(0).to_pylist())
+    for batch in (inputs, flat):
+        loss = net(**batch).loss
         torch.testing.assert_close(loss, expected)
-        torch.testing.assert_close(gradients(net, loss), expected_gradients, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(gradients(net, loss), expected_gradients, rtol=1e-4, atol=1e-7)
     # The comparison can tell: with a mask of ones, attention crosses the sequences.
-    crossed = net(**inputs, attention_mask=torch.ones_like(inputs["labels"]), num_items_in_batch=1).loss
-    assert (gradients(net, crossed) - expected_gradients).abs().max() > 1e-2
+    crossed = net(**inputs, attention_mask=torch.ones_like(inputs["labels"])).loss
+    assert (gradients(net, crossed) - expected_gradients).abs().max() > 1e-5
 
 
 @pytest.mark.parametrize("kind", ["plain", "sft"])
@@ -84,16 +78,16 @@ def test_trainers_log_the_losses_of_the_planned_episodes(tmp_path, output, model
     settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "use_cache": True}
     settings |= {"learning_rate": 0, "logging_steps": 1, "per_device_eval_batch_size": 64}
     trainer = make_trainer(kind, model, data, tmp_path, **settings)
-    loss, tokens = one_by_one(data, net, data.validation_ids(), "validation")
-    assert trainer.evaluate()["eval_loss"] == pytest.approx(loss.item() / tokens, rel=1e-5)
+    loss = one_by_one(data, net, data.validation_ids(), "validation")
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(loss.item(), rel=1e-5)
     trainer.train()
     logged = [each for each in trainer.state.log_history if "loss" in each]
     assert [(each["first_plan_step"], each["last_plan_step"]) for each in logged] == [
         (n, n) for n in data.steps()
     ]
     for each in logged:
-        loss, tokens = one_by_one(data, net, data.batch(each["last_plan_step"])["episode_id"].to_numpy())
-        assert each["loss"] == pytest.approx(loss.item() / tokens, rel=1e-5)
+        loss = one_by_one(data, net, data.batch(each["last_plan_step"])["episode_id"].to_numpy())
+        assert each["loss"] == pytest.approx(loss.item(), rel=1e-5)
 
 
 def test_a_model_is_saved_with_the_template_that_it_was_trained_on(tmp_path, model):
@@ -127,38 +121,25 @@ def plain_trainer(net, model, data, folder, **options):
     ],
     ids=lambda config: config.model_type,
 )
-def test_a_model_that_crosses_sequences_is_refused_rows_and_gets_padded_episodes(tmp_path, model, config):
+def test_a_model_that_crosses_sequences_is_refused_rows_and_gets_padded_sequences(tmp_path, model, config):
     net = transformers.AutoModelForCausalLM.from_config(config)
     with pytest.raises(TurnmillError, match="affected by those before it"):
         check_attention(net)
-    before = [each.clone() for each in net.parameters()]
-    trainer = plain_trainer(net, model, open_dataset(build_packed(tmp_path / "packed", model)), tmp_path)
-    for start in (trainer.evaluate, trainer.train):
-        with pytest.raises(TurnmillError, match="affected by those before it"):
-            start()
-    assert all(map(torch.equal, before, net.parameters()))
+    packed = open_dataset(build_packed(tmp_path / "packed", model))
+    seen = batches_seen(plain_trainer(net, model, packed, tmp_path))
+    assert all("attention_mask" in each and "position_ids" not in each for each in seen)
     seen = batches_seen(plain_trainer(net, model, open_dataset(build_sample(tmp_path, 4)), tmp_path))
     assert [len(each["attention_mask"]) for each in seen] == [4, 4]
 
 
-@pytest.mark.parametrize("kind", ["plain", "sft"])
-def test_without_pack_a_batch_has_no_padding(tmp_path, model, kind):
-    output = build_sample(tmp_path, 4, episodes={"format": "chat", "tokenizer": model})
-    data = open_dataset(output)
-    seen = batches_seen(make_trainer(kind, model, data, tmp_path / "trained"))
-    assert [each["input_ids"].tolist() for each in seen] == [
-        [[token for row in data.token_batch(step)["input_ids"].to_pylist() for token in row]]
-        for step in data.steps()
-    ]
-
-
-def test_long_episodes_are_dealt_into_even_lines():
-    sizes = [1500, 900, 600, 700, 800]
-    mask = torch.tensor([[1] * size + [0] * (1500 - size) for size in sizes])
-    ids = mask * torch.arange(1, 6)[:, None]
-    inputs = reshaped({"input_ids": ids, "labels": ids, "attention_mask": mask}, BatchShape.LINES)
-    assert inputs["input_ids"].shape == (3, 1500)
-    assert sorted(sequences_in(inputs)) == [[number] * size for number, size in enumerate(sizes, 1)]
+def test_a_collator_of_the_users_is_kept_and_may_flatten_only_what_the_model_keeps_apart(tmp_path, model):
+    data = open_dataset(build_sample(tmp_path, 4))
+    options = {"data_collator": transformers.DataCollatorWithFlattening()}
+    net = transformers.AutoModelForCausalLM.from_pretrained(model, use_cache=False)
+    seen = batches_seen(plain_trainer(net, model, data, tmp_path, **options))
+    assert [(each["position_ids"] == 0).sum() for each in seen] == [4, 4]
+    with pytest.raises(TurnmillError, match="affected by those before it"):
+        plain_trainer(tiny_model("bloom"), model, data, tmp_path, **options).train()
 
 
 def test_another_tokenizer_or_a_collator_is_refused(tmp_path, output, model):
@@ -167,11 +148,6 @@ def test_another_tokenizer_or_a_collator_is_refused(tmp_path, output, model):
         make_trainer("plain", other, open_dataset(output), tmp_path)
     with pytest.raises(TurnmillError, match="data_collator"):
         plain_trainer(None, model, open_dataset(output), tmp_path, data_collator=list)
-
-
-class Same(dict):
-    def __missing__(self, tokens):
-        return list(tokens)
 
 
 def test_two_processes_are_killed_and_resumed_and_see_the_manifests(tmp_path, model):
@@ -183,12 +159,12 @@ def test_two_processes_are_killed_and_resumed_and_see_the_manifests(tmp_path, mo
         assert [each for row in rows for each in row["episode_ids"]] == [
             line["episode_id"] for line in manifest if line["step"] == step
         ]
-        planned.append(sequences_in(collate_rows(rows)))
+        planned.append([sorted(predictions_in(collate_rows([row]))) for row in rows])
     arguments = [output, tmp_path / "trained", "--model", model]
-    assert run_example(tmp_path / "a", arguments, Same(), world_size=2, accumulation=2, stop=4) == planned[:4]
+    assert run_example(tmp_path / "a", arguments, world_size=2, accumulation=2, stop=4) == planned[:4]
     write_records(tmp_path / "logs/1.jsonl", records(2, 1))
     build_packed(tmp_path, model)
-    assert run_example(tmp_path / "b", arguments, Same(), world_size=1, accumulation=1) == planned[3:]
+    assert run_example(tmp_path / "b", arguments, world_size=1, accumulation=4) == planned[3:]
 
 
 def test_sft_trainer_trains_on_the_tokens_export_as_it_is(tmp_path, output, model):
@@ -200,5 +176,5 @@ def test_sft_trainer_trains_on_the_tokens_export_as_it_is(tmp_path, output, mode
         str(tmp_path), per_device_train_batch_size=len(splits["train"]), max_steps=1, **QUIET
     )
     result = trl.SFTTrainer(model, args, train_dataset=splits["train"]).train()
-    loss, tokens = one_by_one(data, net, range(data.count()))
-    assert result.training_loss == pytest.approx(loss.item() / tokens, rel=1e-5)
+    loss = one_by_one(data, net, range(data.count()))
+    assert result.training_loss == pytest.approx(loss.item(), rel=1e-5)

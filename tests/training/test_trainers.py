@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.building import read_rows
-from tests.training.inputs import sequences_in
+from tests.training.inputs import predictions_in
 from tests.training.samples import (
     WORDS,
     build_sample,
@@ -30,12 +30,12 @@ import datasets  # noqa: E402
 import transformers  # noqa: E402
 import trl  # noqa: E402
 
+from tests.training.families import QUIET  # noqa: E402
 from turnmill.training.pytorch import PlannedBatchSampler, episode_loader  # noqa: E402
 from turnmill.training.sft import PlannedSFTTrainer  # noqa: E402
 from turnmill.training.trainer import PlannedTrainer  # noqa: E402
 
 EXAMPLE = Path(__file__).parents[2] / "examples/finetune.py"
-QUIET = {"use_cpu": True, "bf16": False, "disable_tqdm": True, "dataloader_pin_memory": False}
 
 
 @pytest.fixture(scope="module")
@@ -69,8 +69,9 @@ def prepared_by_trl(output, model, max_length=None):
 
 
 def ids_by_tokens(output, model):
+    """Each episode by its last prediction."""
     rows = prepared_by_trl(output, model)
-    ids = {tuple(row["input_ids"]): row["episode_id"] for row in rows}
+    ids = {hash(tuple(row["input_ids"])): row["episode_id"] for row in rows}
     assert len(ids) == len(rows)
     return ids
 
@@ -114,12 +115,9 @@ def test_real_templates_render_tool_calls_as_the_input_has_them(tmp_path, servic
     assert tokenizer.decode(Encoder(tokenizer).example(last)["input_ids"]) == expected
 
 
-def run_example(folder, arguments, ids, *, world_size, accumulation, stop=None):
-    """The episodes that reached the model at each step. The processes die before their step number `stop`."""
-    folder.mkdir()
-    passes = -1 if stop is None else stop * accumulation
-    command = [sys.executable, Path(__file__).with_name("watched.py"), folder, passes, EXAMPLE, *arguments]
-    command += ["--accumulation", accumulation, "--save-steps", 3]
+def run_ranks(arguments, world_size):
+    """The exit status of each process."""
+    command = [sys.executable, *arguments]
     ranks = []
     for rank in range(world_size):
         place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world_size, "LOCAL_WORLD_SIZE": world_size}
@@ -129,17 +127,35 @@ def run_example(folder, arguments, ids, *, world_size, accumulation, stop=None):
             subprocess.Popen([*map(str, command)], env=os.environ | {k: str(v) for k, v in added.items()})
         )
     try:
-        assert [rank.wait(600) for rank in ranks] == [0 if stop is None else 9] * world_size
+        return [rank.wait(300) for rank in ranks]
     finally:
         for rank in ranks:
             rank.kill()
+
+
+def run_example(folder, arguments, *, world_size, accumulation, stop=None):
+    """The predictions of each rank's batches, step by step. The processes die before their step `stop`."""
+    folder.mkdir()
+    passes = -1 if stop is None else stop * accumulation
+    command = [Path(__file__).with_name("watched.py"), folder, passes, EXAMPLE, *arguments]
+    command += ["--accumulation", accumulation, "--save-steps", 3]
+    assert run_ranks(command, world_size) == [0 if stop is None else 9] * world_size
     logs = [
         [*map(json.loads, (folder / f"{rank}.jsonl").read_text().splitlines())] for rank in range(world_size)
     ]
     return [
-        [ids[tuple(row)] for log in logs for batch in log[start : start + accumulation] for row in batch]
+        [sorted(batch) for log in logs for batch in log[start : start + accumulation]]
         for start in range(0, len(logs[0]), accumulation)
     ]
+
+
+def episodes_in(predictions, ids):
+    return sorted(ids[each] for each in predictions if each in ids)
+
+
+def in_batches(episodes, size):
+    """A tree has no order within a batch."""
+    return [sorted(episodes[start : start + size]) for start in range(0, len(episodes), size)]
 
 
 @pytest.mark.parametrize(("format", "world_sizes"), [("text", (1, 1)), ("chat", (2, 2, 1))])
@@ -156,9 +172,11 @@ def test_the_example_is_killed_and_resumed_and_sees_the_manifests(tmp_path, smol
     for run, world_size in enumerate(world_sizes):
         stop = 4 if run + 1 < len(world_sizes) else None
         seen = run_example(
-            tmp_path / f"run{run}", arguments, ids, world_size=world_size, accumulation=2, stop=stop
+            tmp_path / f"run{run}", arguments, world_size=world_size, accumulation=2, stop=stop
         )
-        assert seen == planned[3 * run :][:stop]
+        assert [[episodes_in(batch, ids) for batch in step] for step in seen] == [
+            in_batches(step, 2 // world_size) for step in planned[3 * run :][:stop]
+        ]
         write_records(tmp_path / f"logs/{run + 1}.jsonl", records(2, run + 1, tools=False))
         build_sample(tmp_path, **settings)
 
@@ -181,12 +199,12 @@ def make_trainer(kind, model, data, folder, **settings):
 
 
 def train(trainer, ids, checkpoint=None):
-    """The episodes that reach the model, end to end."""
+    """The episodes that reach the model, batch by batch."""
     seen = []
 
     def note(module, _, inputs):
         if module.training:
-            seen.extend(ids[tuple(tokens)] for tokens in sequences_in(inputs))
+            seen.append(episodes_in(predictions_in(inputs), ids))
 
     trainer.model.register_forward_pre_hook(note, with_kwargs=True)
     trainer.train(checkpoint)
@@ -209,12 +227,12 @@ def test_trainers_follow_the_plan_across_epochs_and_a_resume(tmp_path, model, ki
     first = make_trainer(
         kind, model, data, folder, save_strategy="epoch", eval_strategy="epoch", dataloader_num_workers=2
     )
-    assert train(first, ids) == planned
+    assert train(first, ids) == in_batches(planned, 4)
     assert [each["step"] for each in first.state.log_history if "eval_loss" in each] == [epoch, 2 * epoch]
     second = make_trainer(
         kind, model, data, folder, per_device_train_batch_size=1, gradient_accumulation_steps=4
     )
-    assert train(second, ids, folder / f"checkpoint-{epoch}") == planned[4 * epoch :]
+    assert train(second, ids, folder / f"checkpoint-{epoch}") == in_batches(planned[4 * epoch :], 1)
 
 
 def test_a_job_moves_to_a_continued_plan_with_another_batch_size(tmp_path, model):
@@ -225,9 +243,7 @@ def test_a_job_moves_to_a_continued_plan_with_another_batch_size(tmp_path, model
     build_sample(tmp_path, size=3, from_step=2)
     data = open_dataset(output, plan=open_dataset(output).plan_id)
     trainer = make_trainer("sft", model, data, folder, per_device_train_batch_size=3)
-    assert train(trainer, ids_by_tokens(output, model), True) == [
-        each for step in manifest_steps(output)[2:] for each in step
-    ]
+    assert train(trainer, ids_by_tokens(output, model), True) == [*map(sorted, manifest_steps(output)[2:])]
 
     build_sample(tmp_path, overwrite=True)
     with pytest.raises(TurnmillError, match="overwritten since"):

@@ -9,16 +9,16 @@ import runpy
 import sys
 
 import torch
-from transformers import LlamaModel
+from transformers import LlamaForCausalLM
 
-from tests.training.inputs import sequences_in
+from tests.training.inputs import predictions_in
 
 folder, stop, *sys.argv = sys.argv[1:]
 rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 if world_size > 1:
     # A file, because the usual TCP store listens on every interface.
     torch.distributed.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=world_size)
-forward, passes = LlamaModel.forward, 0
+forward, passes = LlamaForCausalLM.__call__, 0
 
 
 def watched(self, **options):
@@ -30,9 +30,9 @@ def watched(self, **options):
             os._exit(9)
         passes += 1
         with open(f"{folder}/{rank}.jsonl", "a") as log:
-            print(json.dumps(sequences_in(options)), file=log)
+            print(json.dumps(predictions_in(options)), file=log)
     return forward(self, **options)
 
 
-LlamaModel.forward = watched
+LlamaForCausalLM.__call__ = watched
 runpy.run_path(sys.argv[0], run_name="__main__")

@@ -1,155 +1,231 @@
-"""Several sequences in one line of a tensor, and the check that a model keeps them apart.
+"""Finding by trial the fastest way in which a model can be fed exactly, and a collator that feeds it so."""
 
-A model finds where sequences start from `position_ids`. Given an attention mask or a cache as well, it
-lets each sequence attend to those before it, with no error.
-"""
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
 
-import heapq
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from enum import Enum
-from typing import Any
-
+import numpy as np
 import torch
-from torch.nn.functional import pad
+from torch import distributed
 
+from turnmill.config import EpisodeSettings
 from turnmill.core.errors import UsageError
-from turnmill.episodes.tokenizer import IGNORED
+from turnmill.core.terminal import excerpt, say
+from turnmill.episodes.prefix_tree import TokenSequence
+from turnmill.episodes.tokenizer import IGNORED, Encoder, load_encoder
+from turnmill.training.arguments import checked_example
+from turnmill.training.dataset import Dataset, require_tokenizer
+from turnmill.training.model_inputs import BatchShape, Feeding, ModelInputs, Row, collate_rows
+from turnmill.training.pytorch import of_all_ranks
+from turnmill.training.tree_attention import (
+    BLOCK,
+    DENSE,
+    FLEX,
+    accept_trees,
+    checking_flex,
+    layer_windows,
+    set_attention,
+    using_attention,
+)
 
-Row = Mapping[str, Any]
+__all__ = ["TreeCollator", "check_attention", "collate_rows"]
 
-_COLUMNS = ("input_ids", "labels", "position_ids")
-# Attention through a mask costs the square of a line's length, however short its sequences are.
-_MASKED_WIDTH = 2048
-_LINE_COUNTS_TRIED = 8
-_PROBE_TOKENS = 8
-# Changing a neighbour may move a sequence's logits by this share of what changing its own start does.
-# Kernels that batch tokens, as mixtures of experts do, round differently from call to call.
-_NOISE = 0.02
-
-
-class BatchShape(Enum):
-    LINES = "several lines of equal length"
-    FLAT = "one line"
-
-
-class ModelInputs(dict[str, Any]):
-    """The keywords of a model's forward pass."""
-
-    def to(self, device: Any) -> "ModelInputs":
-        return ModelInputs(
-            {name: each.to(device) if torch.is_tensor(each) else each for name, each in self.items()}
-        )
-
-
-def collate_rows(rows: Sequence[Row], multiple: int = 1) -> ModelInputs:
-    """Rows of `token_batch` as one batch, in which a short row is filled with a sequence without loss."""
-    lines = [{name: torch.as_tensor(row[name], dtype=torch.long) for name in _COLUMNS} for row in rows]
-    width = -(-max(len(line["labels"]) for line in lines) // multiple) * multiple
-    for line in lines:
-        missing = width - len(line["labels"])
-        line["input_ids"] = pad(line["input_ids"], (0, missing))
-        line["labels"] = pad(line["labels"], (0, missing), value=IGNORED)
-        line["position_ids"] = torch.cat([line["position_ids"], torch.arange(missing).to(line["labels"])])
-    inputs = ModelInputs({name: torch.stack([line[name] for line in lines]) for name in _COLUMNS})
-    opens = inputs["position_ids"] == 0
-    # Otherwise the end of each sequence would be trained to predict the start of the next.
-    inputs["labels"][opens] = IGNORED
-    # FlashAttention and recurrent layers take the bounds of the sequences in these forms.
-    bounds = pad(opens.flatten(), (0, 1), value=True).nonzero().flatten().int()
-    longest = int(bounds.diff().max())
-    inputs.update(cu_seq_lens_q=bounds, cu_seq_lens_k=bounds, max_length_q=longest, max_length_k=longest)
-    inputs.update(seq_idx=(opens.flatten().cumsum(0) - 1).view_as(opens).int(), use_cache=False)
-    return inputs
+_FLEX_DEVICES = ("cuda",)  # torch has no backward pass for it on a CPU
+# A line of one block would be compiled apart from all other widths.
+_FLEX_MULTIPLE = 2 * BLOCK
+_START, _TAIL = 4, 12  # tokens of a probe's sequence
+# A probe's trunk outreaches the window of 256 that GPT-Neo keeps outside its mask.
+_TRUNK = 300
+_LONGEST_WINDOW_TRIED = 4096  # where the dataset has no limit to say whether a window matters
+# The next two are shares of how far a sequence's logits move when its own start changes. This is how far
+# other neighbours may move them, which leave the kernels and their rounding as they are.
+_FROM_NEIGHBOURS = 0.02
+# And this is how far they may be from its logits alone, which other kernels compute, in 32 and in 16 bits.
+_FROM_ALONE = {False: 0.02, True: 0.3}
 
 
-def reshaped(batch: Row, shape: BatchShape, multiple: int = 1) -> ModelInputs:
-    """The sequences of a padded batch, or of `collate_rows`, with as little padding as the shape allows."""
-    sequences = list(_sequences(batch))
-    sizes = [len(each["labels"]) for each in sequences]
-    lines = [list(range(len(sizes)))] if shape is BatchShape.FLAT else _even_lines(sizes)
-    rows = [{name: torch.cat([sequences[n][name] for n in line]) for name in _COLUMNS} for line in lines]
-    return collate_rows(rows, multiple)
+class FeedingChoice(NamedTuple):
+    feeding: Feeding
+    refusals: dict[str, str]  # why each faster way is not used
+
+    def __str__(self) -> str:
+        reasons = (f" Not {way}: {reason}." for way, reason in self.refusals.items())
+        return f"Turnmill feeds {self.feeding}." + "".join(reasons)
 
 
-def safe_shape(model: Any, shapes: Sequence[BatchShape] = tuple(BatchShape)) -> BatchShape | None:
-    """The first of the shapes in which this model's sequences do not affect each other, found by trying."""
-    with _evaluating(model):
-        return next((shape for shape in shapes if _keeps_apart(model, shape)), None)
+class TreeCollator:
+    """A `collate_fn` for `episode_loader`, which gives the list of a batch's forward passes.
+
+    That is one prefix tree if the model allows, and otherwise whole sequences in passes that need no more
+    memory. The model is tried now, so make this on every rank, once the model is on its device. On a GPU it
+    switches the model to FlexAttention. `tokenizer` is needed if the dataset was built without one.
+    """
+
+    def __init__(self, model: Any, data: Dataset, tokenizer: Any = None) -> None:
+        self._settings, self._encoder = data.settings, None
+        step = min(data.start_step, data.total_steps - 1)
+        if data.settings.pack:
+            first = data.token_batch(step)
+        else:
+            if tokenizer is None:
+                require_tokenizer(data.settings)
+            template = data.settings.chat_template
+            self._encoder = load_encoder(data.settings) if tokenizer is None else Encoder(tokenizer, template)
+            first = data.batch(step)
+        choice = choose_feeding(model, data.settings, self._rows(first.slice(0, 1).to_pylist()))
+        self.feeding = choice.feeding
+        set_attention(language_model(model).config, self.feeding.attention)
+        if not distributed.is_initialized() or distributed.get_rank() == 0:
+            say(str(choice))
+
+    def __call__(self, examples: Sequence[Row]) -> list[ModelInputs]:
+        return self.feeding.passes(self._rows(examples), row_tokens(self._settings))
+
+    def _rows(self, examples: Sequence[Any]) -> Sequence[Row]:
+        return [checked_example(self._encoder, each) for each in examples] if self._encoder else examples
 
 
-def check_attention(model: Any) -> None:
+def row_tokens(settings: EpisodeSettings) -> int | None:
+    """How many tokens of a packed row a device is expected to have memory for."""
+    return settings.max_tokens if settings.pack else None
+
+
+def language_model(model: Any) -> Any:
+    """The model of `transformers` inside any wrappers, such as PEFT's or DistributedDataParallel."""
+    found = (each for each in model.modules() if hasattr(type(each), "base_model_prefix"))
+    return next(found, model)
+
+
+def choose_feeding(
+    model: Any, settings: EpisodeSettings, first: Sequence[Row], multiple: int = 1
+) -> FeedingChoice:
+    """The fastest way that is exact on every rank. `first` are the rows of this rank's first batch."""
+    inner = language_model(model)
+    text, refusals = inner.config.get_text_config(), {}
+    own, widest = text._attn_implementation, getattr(text, "max_position_embeddings", None)
+    way = partial(Feeding, attention=own, multiple=multiple, widest=widest)
+    accept_trees(inner)
+    ways = [way(BatchShape.LINES, as_trees=True), way(BatchShape.LINES), way(BatchShape.FLAT)]
+    if own not in DENSE:  # one long line costs the other kernels nothing
+        ways = [way(BatchShape.FLAT, as_trees=True), way(BatchShape.FLAT)]
+    if _device(model).type in _FLEX_DEVICES or own == FLEX:
+        flex = way(BatchShape.FLAT, attention=FLEX, as_trees=True, multiple=_FLEX_MULTIPLE)
+        ways = [flex, *(each for each in ways if not (each.as_trees and own == FLEX))]
+    for feeding in ways:
+        trials = [partial(_probe, model, feeding)]
+        if feeding.as_trees:
+            trials = [partial(_probe_trees, model, feeding, settings.max_tokens)]
+        if feeding.as_trees and feeding.attention == FLEX:
+            trials.insert(0, partial(_try_flex, model, feeding, first))
+        # The ranks agree after each trial, so that none runs the model while another has given up.
+        reasons = (reason for trial in trials for reason in of_all_ranks(_refusal(trial)) if reason)
+        if not (reason := next(reasons, None)):
+            refusals.pop(str(feeding), None)
+            return FeedingChoice(feeding, refusals)
+        refusals[str(feeding)] = reason
+    return FeedingChoice(way(BatchShape.PADDED), refusals)
+
+
+def check_attention(model: Any, shape: BatchShape = BatchShape.LINES) -> None:
     """Refuse a model that cannot be given the batches of `collate_rows`."""
-    if safe_shape(model, [BatchShape.LINES]) is None:
-        raise attention_crosses()
-
-
-def attention_crosses() -> UsageError:
-    return UsageError(
-        "In this model, a sequence is affected by those before it in its row, so it would learn from other "
-        "conversations' text. Load it with another attn_implementation, such as 'sdpa' or "
-        "'flash_attention_2', or build the dataset without episodes.pack and leave out padding_free."
-    )
-
-
-def _sequences(batch: Row) -> Iterator[dict[str, torch.Tensor]]:
-    ids, labels = batch["input_ids"], batch["labels"]
-    if "attention_mask" in batch:
-        is_real = batch["attention_mask"].bool()
-        ids, labels, sizes = ids[is_real], labels[is_real], is_real.sum(dim=1).tolist()
-    else:
-        sizes = batch["cu_seq_lens_q"].diff().tolist()
-    for own_ids, own_labels in zip(ids.flatten().split(sizes), labels.flatten().split(sizes), strict=True):
-        if "attention_mask" in batch or (own_labels != IGNORED).any():
-            yield {
-                "input_ids": own_ids,
-                "labels": own_labels,
-                "position_ids": torch.arange(len(own_ids)).to(ids),
-            }
-
-
-def _even_lines(sizes: Sequence[int]) -> list[list[int]]:
-    """The sequences in each line. Of the fewest lines that are narrow enough, or a few more, the fullest."""
-    fewest = min(-(-sum(sizes) // _MASKED_WIDTH), len(sizes))
-    counts = {*range(fewest, min(fewest + _LINE_COUNTS_TRIED, len(sizes))), len(sizes)}
-    return min((_dealt(sizes, count) for count in counts), key=lambda each: each[0])[1]
-
-
-def _dealt(sizes: Sequence[int], count: int) -> tuple[int, list[list[int]]]:
-    """The area of `count` lines, and their sequences. The longest go first, each into the shortest line."""
-    lines: list[tuple[int, list[int]]] = [(0, []) for _ in range(count)]
-    for number in sorted(range(len(sizes)), key=lambda number: -sizes[number]):
-        length, line = lines[0]
-        heapq.heapreplace(lines, (length + sizes[number], [*line, number]))
-    return count * max(lines)[0], sorted(sorted(line) for _, line in lines)
-
-
-def _keeps_apart(model: Any, shape: BatchShape) -> bool:
-    """Whether the last sequence of a batch has the same logits whatever the others are."""
-    size, device = _PROBE_TOKENS, next(model.parameters()).device
-
-    def logits(others: int, start: int) -> torch.Tensor:
-        other, own = (
-            [*range(others, others + size)],
-            [*range(start, start + size // 2), *range(60, 60 + size // 2)],
+    own = language_model(model).config.get_text_config()._attn_implementation
+    if reason := _refusal(partial(_probe, model, Feeding(shape, own))):
+        raise UsageError(
+            f"This model cannot be given several sequences in a row: {reason}. It could learn from other "
+            "conversations' text. Leave the collating to TreeCollator or a planned trainer, or load it with "
+            "another attn_implementation, such as 'sdpa' or 'flash_attention_2'."
         )
-        lines = [other + other, other + own] if shape is BatchShape.LINES else [other + own]
-        rows = [{"input_ids": ids, "labels": ids, "position_ids": [*range(size)] * 2} for ids in lines]
-        inputs = collate_rows(rows).to(device)
-        del inputs["labels"]
-        return model(**inputs)["logits"][-1, -size:].float()
 
+
+def _refusal(trial: Callable[[], None]) -> str | None:
     try:
-        first, beside_others, changed = logits(10, 40), logits(20, 40), logits(10, 50)
-    except (TypeError, ValueError):  # it does not take these keywords, or not for several lines
-        return False
-    from_own_start = (first - changed)[size // 2 :].abs().max()
-    return bool((first - beside_others).abs().max() <= _NOISE * from_own_start)
+        trial()
+    except Exception as error:  # a model may raise anything at inputs that it was not written for
+        return excerpt(" ".join(str(error).split()), 300).rstrip(".") or type(error).__name__
+    return None
+
+
+def _try_flex(model: Any, feeding: Feeding, first: Sequence[Row]) -> None:
+    inner = language_model(model)
+    layer_windows(inner.config)
+    if not inner._supports_flex_attn:
+        raise ValueError(f"{type(inner).__name__} does not support it")
+    if any(getattr(inner.config.get_text_config(), name, 0) for name in ("attention_dropout", "attn_pdrop")):
+        raise ValueError("it cannot apply the model's attention dropout")
+    _last_logits(model, feeding, feeding.by_row(first), 1)
+
+
+def _probe_trees(model: Any, feeding: Feeding, max_tokens: int | None) -> None:
+    windows = layer_windows(language_model(model).config).values()
+    reached = [each for each in windows if each and each <= (max_tokens or _LONGEST_WINDOW_TRIED)]
+    trunk = max([_TRUNK, *(window + window // 4 for window in reached)])
+    _probe(model, feeding, min(trunk, feeding.widest - _START - 3 * _TAIL) if feeding.widest else trunk)
+
+
+def _probe(model: Any, feeding: Feeding, trunk: int = _TAIL) -> None:
+    """Raise unless sequences have the logits that they have alone, whatever their neighbours are.
+
+    All three have one start. Two go on along a trunk before they part, and the third, which is laid out
+    last, parts at once. So in a tree one is deeper than any window, and one is further from its start.
+    """
+
+    def family(start: int, others: int) -> list[TokenSequence]:
+        random = np.random.default_rng(others)
+        shared = np.arange(start, start + _START)
+        deep = np.concatenate([shared, [10], random.integers(20, 100, max(trunk - 1, 0))])
+        tails = [[fork, *random.integers(20, 100, _TAIL - 1)] for fork in (10, 11)] + [range(60, 60 + _TAIL)]
+        sequences = [np.append(*parts) for parts in zip((deep, deep, shared), tails, strict=True)]
+        # The labels mark the logits that are compared. Neighbours matter most to a sequence's first tokens.
+        counts = 0, _TAIL - 1, _TAIL - 1 + _START * (not feeding.as_trees)
+        return [
+            TokenSequence(ids, np.where(np.arange(len(ids)) >= len(ids) - count, ids, IGNORED))
+            for ids, count in zip(sequences, counts, strict=True)
+        ]
+
+    def logits(way: Feeding, sequences: list[TokenSequence], lines: list[list[int]]) -> torch.Tensor:
+        inputs = way.inputs(sequences, lines)
+        marked = (inputs["labels"][-1] != IGNORED).nonzero().flatten() - 1 - inputs["labels"].shape[1]
+        return _last_logits(model, way, inputs, -int(marked[0]))[marked]
+
+    text = language_model(model).config.get_text_config()
+    alone = Feeding(BatchShape.PADDED, text._attn_implementation)
+    lines = [[0, 1, 2]] if feeding.as_trees else [[0], [1, 2]]
+    found, beside_others = (logits(feeding, family(40, others), lines) for others in (0, 1))
+    second, third = (logits(alone, family(40, 0), [[number]]) for number in (1, 2))
+    from_own_start = (logits(alone, family(50, 0), [[2]]) - third)[1 - _TAIL :].norm()
+    is_rounded = torch.is_autocast_enabled(_device(model).type) or any(
+        each.element_size() < 4 for each in model.parameters()
+    )
+    rounding = _FROM_ALONE[is_rounded] * from_own_start
+    # Experts get their tokens in batches, so other neighbours do change how they round.
+    limit = rounding if getattr(text, "num_experts_per_tok", None) else _FROM_NEIGHBOURS * from_own_start
+    if not (found - beside_others)[len(second) :].norm() <= limit:
+        raise ValueError("a sequence is affected by those before it")
+    errors = (found - torch.cat([second, third])).tensor_split([len(second)])
+    if not all(each.norm() <= rounding for each in errors):
+        raise ValueError("a sequence gets other logits than it does alone")
+
+
+def _last_logits(model: Any, feeding: Feeding, inputs: ModelInputs, count: int) -> torch.Tensor:
+    """Those of the last tokens of the last line, with no dropout, and so without drawing a random number."""
+    inputs = inputs.to(_device(model))
+    del inputs["labels"]
+    is_flex_tree = feeding.as_trees and feeding.attention == FLEX
+    with (
+        _evaluating(model),
+        using_attention(language_model(model).config, feeding.attention),
+        checking_flex() if is_flex_tree else nullcontext(),
+    ):
+        return model(**inputs, logits_to_keep=count)["logits"][-1, -count:].float().cpu()
+
+
+def _device(model: Any) -> torch.device:
+    return next(model.parameters()).device
 
 
 @contextmanager
 def _evaluating(model: Any) -> Iterator[None]:
-    """Run the model without dropout or gradients, and so without drawing a random number."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:

@@ -110,7 +110,7 @@ def episode_loader(
 ) -> DataLoader:
     """A DataLoader that follows the plan. `options`, such as `num_workers`, are DataLoader's.
 
-    `collate_fn` is given episodes, or with `pack` the rows of `token_batch`, which `collate_rows` takes.
+    `collate_fn` is given episodes, or with `pack` the rows of `token_batch`. `TreeCollator` takes either.
     """
     if not options.get("in_order", True):
         raise UsageError("in_order=False would hand out the steps in another order. Leave it out.")
@@ -123,12 +123,20 @@ def episode_loader(
     return loader
 
 
+def of_all_ranks(own: Any) -> list[Any]:
+    """What each rank passes to this call."""
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return [own]
+    gathered = [None] * distributed.get_world_size()
+    distributed.all_gather_object(gathered, own)
+    return gathered
+
+
 def _own_place(plan_id: str, start: int) -> tuple[int, int]:
     if not (distributed.is_available() and distributed.is_initialized()):
         # torchrun sets these, whether or not the script has joined its group yet.
         return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    places: list[Any] = [None] * distributed.get_world_size()
-    distributed.all_gather_object(places, f"plan {plan_id} from step {start}")
+    places = of_all_ranks(f"plan {plan_id} from step {start}")
     if len(set(places)) > 1:
         raise TurnmillError(
             f"The ranks disagree: they follow {' and '.join(sorted(set(places)))}. If the dataset is being "

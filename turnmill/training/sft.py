@@ -3,6 +3,7 @@
 from typing import Any
 
 import datasets
+from transformers import AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
 from turnmill.core.errors import UsageError
@@ -17,6 +18,8 @@ class PlannedSFTTrainer(FollowsPlan, SFTTrainer):
             raise UsageError("args must be a trl.SFTConfig.")
         if options.get("formatting_func"):
             raise UsageError("formatting_func would change the episodes. Leave it out.")
+        if options.get("processing_class") is None:
+            options["processing_class"] = _own_tokenizer(model, args)
         super().__init__(model, args, **options)
         self._check_length(args.max_length)
 
@@ -46,3 +49,13 @@ class PlannedSFTTrainer(FollowsPlan, SFTTrainer):
                 f"The dataset's tokens were counted with {settings.tokenizer}, and the trainer has another "
                 "vocabulary or chat template. Build it with the trainer's tokenizer, or set max_length=None."
             )
+
+
+def _own_tokenizer(model: Any, args: SFTConfig) -> Any:
+    """For a model that takes images too, TRL would load a processor, which needs more packages."""
+    is_name = isinstance(model, str)
+    return AutoTokenizer.from_pretrained(
+        model if is_name else model.config._name_or_path,
+        revision=(args.model_init_kwargs or {}).get("revision") if is_name else None,
+        trust_remote_code=args.trust_remote_code,
+    )
