@@ -29,6 +29,8 @@ def test_preview_shows_the_reading_and_a_config(tmp_path, capsys):
         "format CSV",
         "layout rows",
         "order sent_at",
+        "Fields that `keep` can name",
+        "ticket_id, sent_at, sender",
         "customer user 2",
         "customer: Hello. Where is it?\\x1b[2J",
         "continuation It ships today.",

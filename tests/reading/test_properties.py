@@ -61,6 +61,13 @@ ODD = [
     [{"type": "thinking", "text": "a"}],
     "tool",
     "note",
+    "It is a whole sentence.",
+    "[truncated]",
+    "a.<|im_end|>\n",
+    "System: a\nUser: b",
+    "role='user' content='a'",
+    {"train": False},
+    {"name": "f", "arguments": {"a": 1}},
 ]
 MESSAGE_KEYS = [
     "role",

@@ -42,7 +42,7 @@ REJECTED = _names("""
 
 TEXT = _names("""
     text content message utterance value body msg parts sentence statement comment line transcript dialogue
-    body_text plain_body text_body plain_text message_text message_body message_content utterance_text""")
+    message_text message_body message_content utterance_text""")
 SPEAKER = _names("""
     role from speaker author sender speaker_role sender_role author_role speaker_type sender_type author_type
     speaker_id speaker_idx spk sender_id author_id speaker_name sender_name author_name speaker_nickname
@@ -166,6 +166,7 @@ IN_MESSAGE = {
     "reasoning": (*_REASONING, *_THOUGHTS),
     "calls": _names("tool_calls function_call function_calls tool_call tool_uses"),
     "results": OBSERVATIONS + _joined("tool function", "results result outputs output responses response"),
+    "mask": ("mask",),
     "system": SYSTEM_PROMPT,
     "tools": _names("tools functions"),
     "api": ("api",),
@@ -176,6 +177,8 @@ IN_MESSAGE = {
     "attachment": _ATTACHMENTS,
     "metadata": _METADATA,
 }
+# The groups that say who sent a message and where it belongs.
+ABOUT_MESSAGE = ("speaker", "name", "person", "time", "order", "variant", "parent")
 IN_RECORD = {
     "id": (*CONVERSATION_ID, *RECORD_ID, "messageid"),
     "session": CONVERSATION_ID,
@@ -192,7 +195,7 @@ IN_RECORD = {
     "turns": _names("messages conversations"),
     "speaker": USUAL_SPEAKERS,
     "speakers": SPEAKER_LISTS,
-    "reasoning": _REASONING,
+    "reasoning": IN_MESSAGE["reasoning"],
     "tools": _names("tools functions"),
     "steps": (*IN_MESSAGE["calls"], *IN_MESSAGE["results"], *_names("tool_invocations intermediate_steps")),
     "image": _IMAGES,
@@ -242,7 +245,7 @@ _DESCRIBING = frozenset((*METADATA, *SPEAKER, *_names("""
     property properties segment span frame slot entity entities keyword categories citation reference mention
     quote button suggestion replies team group queue department company organization product
     customer contact assignee owner profile recipient to cc bcc info translation target transliteration html
-    preview snippet config setting apis event""")))  # fmt: skip
+    preview snippet config setting apis event artifact followup""")))  # fmt: skip
 # These first words mark another version of the text, or what went wrong with it.
 _DESCRIBING_FIRST = _names("""
     meta metadata error status html rendered display formatted original translated normalized clean cleaned
@@ -251,7 +254,7 @@ _CODE = _names("output result stdout stderr command cmd code script patch diff s
 _STEP = re.compile(
     r"(tool|function|mcp)(call|use|invocation|execution|result|response|output|return)s?|observations?"
 )
-_NOT_SAID = ("speaker", "person", "time", "order", "variant", "parent", "image", "recording", "attachment")
+_NOT_SAID = (*ABOUT_MESSAGE, "image", "recording", "attachment")
 
 
 @lru_cache(maxsize=4096)
@@ -264,7 +267,8 @@ def use_of(key: str) -> Use:
         return Use.REASONING
     if name in _METADATA:
         return Use.HOLDER
-    is_describing = words[0] in _DESCRIBING_FIRST or {words[-1], words[-1].removesuffix("s")} & _DESCRIBING
+    endings = (each for word in (words[-1], name) for each in (word, word.removesuffix("s")))
+    is_describing = words[0] in _DESCRIBING_FIRST or not _DESCRIBING.isdisjoint(endings)
     if is_describing or any(name in IN_MESSAGE[group] for group in _NOT_SAID):
         return Use.METADATA
     return Use.CODE if name in _CODE else Use.UNKNOWN

@@ -44,7 +44,7 @@ def with_suggestions_tried(
         return f"{suggestion[0]} (which trains on {shown})" if shown else suggestion[0]
 
     first, *others = [_SUGGESTION.sub(tried, each) for each in _CLAUSE.findall(stop.problem)] or [""]
-    kept = [first, *(each for each in others if _FAILED not in each or _SUGGESTION.search(each))]
+    kept = [first, *(each for each in others if _FAILED not in each or "`" in each)]
     return ShardError(stop.path, "".join(map(_without_failures, kept)))
 
 

@@ -153,9 +153,10 @@ class Decision:
             raise FileError(
                 "has a text with no speaker and no turns. If it is a statement, set `layout: text`."
             )
-        tried = [attempt(record, [layout], layout) for record in own]
-        if len(self.layouts) >= _MOST_LAYOUTS or not any(each.is_fit for each in tried):
-            problem = getattr(tried[0].found, "detail", "there are too many shapes").rstrip(".")
+        is_fit = any(attempt(record, [layout], layout).is_fit for record in own)
+        if len(self.layouts) >= _MOST_LAYOUTS or not is_fit:
+            first = attempt(own[0], [layout], layout).found
+            problem = getattr(first, "detail", "there are too many shapes").rstrip(".")
             raise FileError(f"has records that fit no layout. Of the first, {problem}.")
         return layout
 

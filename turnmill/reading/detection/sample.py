@@ -162,7 +162,14 @@ def usual_texts(messages: Sample) -> list[Path]:
     found = messages.filled(names.TEXT, _is_content)
     # `line` is as often a number, and a table's cells are all strings.
     worded = [path for path in found if not messages.mostly(path, lambda value: str(value)[:20].isdecimal())]
-    return worded or found or messages.named(names.TEXT)[:1]
+    # A line of a session may hold its message as an object.
+    held = (path for path, some in messages.fields.items() if len(path) == 2 and some)
+    inner = [
+        path
+        for path in held
+        if {*map(plain_name, path)} <= {*names.TEXT} and messages.mostly(path, _is_content)
+    ]
+    return worded or found or inner or messages.named(names.TEXT)[:1]
 
 
 def usual_speakers(messages: Sample, text: Path | None = None) -> list[Path]:
@@ -181,15 +188,21 @@ def _is_content(value: Any) -> bool:
     return isinstance(value, str) or (isinstance(value, list) and isinstance(value[0], dict | str))
 
 
-def _is_html(value: Any) -> bool:
-    return isinstance(value, str) and value.startswith("<") and html_text(value) != value
+def _without_markup(messages: Sample, text: Path) -> Path:
+    """The field that has the words of this one's HTML, since a help desk keeps each text both ways."""
+    marked = [each for each in messages.records if is_string(said := at(each, text)) and said.startswith("<")]
+    words = [(each, plain) for each in marked if (plain := html_text(at(each, text))) != at(each, text)]
+    for path in (path for path in messages.fields if words and path != text):
+        copies = sum(str(at(each, path)).split() == plain.split() for each, plain in words)
+        if 2 * copies > len(words) and len(messages.values(path)) >= len(messages.values(text)):
+            return path
+    return text
 
 
 def _text(messages: Sample, of: str) -> Path:
     prose = [path for path, found in messages.fields.items() if found and messages.mostly(path, is_prose)]
     found = messages.distinct(usual_texts(messages) or prose)
-    plain = [path for path in found if not any(map(_is_html, messages.values(path)))]
-    found = plain if len(plain) == 1 else found  # a help desk keeps each text both with and without markup
+    found = [*dict.fromkeys(_without_markup(messages, path) for path in found)]
     if (text := only(found, f"text field in its {of}", "text")) is None:
         raise AmbiguityError(f"has {of} with only: {messages.listing()}. Name their text in `fields.text`.")
     return text

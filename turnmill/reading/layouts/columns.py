@@ -23,7 +23,7 @@ from turnmill.reading.layouts.flags import Flag, effect_of, may_forbid_training
 from turnmill.reading.layouts.layout import Extras, Layout
 from turnmill.reading.layouts.messages import PLAIN, is_special, reply_in
 from turnmill.reading.layouts.order import order_column, parse_order
-from turnmill.reading.layouts.structure import ENDS_AS_STRUCTURE, STARTS_AS_STRUCTURE, may_be_structure
+from turnmill.reading.layouts.structure import may_be_structure
 from turnmill.reading.layouts.transcripts import MAY_BE_LABELLED, is_plainly_transcript
 from turnmill.reading.layouts.turns import time_path
 from turnmill.reading.layouts.unread import in_field
@@ -54,7 +54,11 @@ _HANDLED = {
 }
 _HANDLED_IN_LISTS = (PLAIN - {"parent"}) | {"calls", "call_id"}
 # Whether a byte may start or end a text that is structure.
-_OPENS, _ENDS_LABEL, _CLOSES = (np.isin(np.arange(256), [*each]) for each in (b"[{<(_", b":=", b"])>"))
+_OPENS, _CLOSES, _OPENS_LABEL, _ENDS_LABEL = (
+    np.isin(np.arange(256), [*each]) for each in (b"[{(_", b"])>", b"sSuUhHrca", b":=")
+)
+# Where `user:`, `role=`, `content=` and the like end.
+_LABEL_ENDS = np.array([[4], [5], [6], [7], [10]])
 
 
 class NeedsPythonError(Exception):
@@ -208,6 +212,8 @@ def message_columns(messages: pa.StructArray, layout: Layout, handled: Collectio
     """The turns of messages that hold a speaker, a name, text, calls and a weight, and little else."""
     extras = _extras(messages, layout, handled, is_message=True)
     text, speaker = column_at(messages, layout.text), column_at(messages, layout.speaker)
+    if len(layout.text or ()) > 1:
+        require(not layout.beside_text(_filled_keys(column_at(messages, (layout.text or ())[:-1]))))
     if speaker.null_count and layout.has_fallback_speaker:
         unread = [each for each in messages.type if (each.name,) not in (layout.text, *(layout.id or ()))]
         require("speaker" not in extras and not any(each.type == pa.string() for each in unread))
@@ -309,18 +315,21 @@ def _replies(column: pa.Array, layout: Layout) -> pa.Array:
     return text
 
 
-def _require_words(texts: pa.Array, roles: Any = None) -> None:
+def _require_words(texts: pa.Array, roles: Ints | None = None) -> None:
     """Texts of which none is structure. A look at a few bytes of each clears nearly all."""
     offsets, data = string_offsets(texts), np.frombuffer(texts.buffers()[2] or b" ", np.uint8)
-    starts, lasts = offsets[:-1], offsets[1:] - 1
-    opens, last = _OPENS.take(data.take(starts, mode="clip")), data.take(lasts, mode="clip")
-    for place in (4, 5, 6, 7, 10):  # where `user:`, `role=`, `content=` and the like end
-        opens |= _ENDS_LABEL.take(data.take(starts + place, mode="clip"))
-    closes = _CLOSES.take(np.where(last == ord("\n"), data.take(lasts - 1, mode="clip"), last))
-    for pattern, is_suspect in ((STARTS_AS_STRUCTURE, opens | closes), (ENDS_AS_STRUCTURE, closes)):
-        if len(rows := np.flatnonzero(is_suspect)):
-            for row in rows[values(pc.match_substring_regex(texts.take(rows), pattern))].tolist():
-                require(not may_be_structure(texts[row].as_py(), 0 if roles is None else roles[row]))
+    first, last = data.take(offsets[:-1], mode="clip"), data.take(offsets[1:] - 1, mode="clip")
+    is_suspect = _OPENS.take(first) | _CLOSES.take(last)
+    tagged, named = np.flatnonzero(first == ord("<")), np.flatnonzero(_OPENS_LABEL.take(first))
+    is_suspect[tagged] |= data.take(offsets[tagged] + 2, mode="clip") != ord("h")  # many start with "<think>"
+    is_suspect[named] |= _ENDS_LABEL.take(data.take(_LABEL_ENDS + offsets[named], mode="clip")).any(axis=0)
+    ended = np.flatnonzero(last == ord("\n"))
+    is_suspect[ended] |= data.take(offsets[ended + 1] - 2, mode="clip") == ord(">")
+    roles = np.zeros(len(texts), np.int8) if roles is None else roles
+    is_suspect &= (roles != Role.TOOL) | (np.roll(roles, 1) == Role.USER)
+    if is_suspect.any():
+        suspects = texts.filter(is_suspect).to_pylist()
+        require(not any(map(may_be_structure, suspects, roles[is_suspect].tolist())))
 
 
 def _is_metadata(key: str, column: pa.Array, layout: Layout) -> bool:
@@ -333,6 +342,7 @@ def _is_metadata(key: str, column: pa.Array, layout: Layout) -> bool:
         inner = column.type.names
         if use == Use.HOLDER:
             inner = [each for each in inner if use_of(each) in (Use.STEP, Use.REASONING)]
+            require(key != "additional_kwargs" or not _filled_keys(column.drop_null()))
         elif use == Use.STEP or name_key(dict.fromkeys(inner, "")) or any(map(may_forbid_training, inner)):
             return False
         return all(_is_metadata(each, column_at(column, (each,)), layout) for each in inner)

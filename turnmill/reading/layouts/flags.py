@@ -109,6 +109,7 @@ _OF_MESSAGES: tuple[_Rule, ...] = (
     (r"(is)?(discarded|superseded)", _YES, LeftOut.OTHER_BRANCH),
     (r"(is|was)?(hidden|draft|regenerated|replaced|retracted|system)", _YES, Flag.UNCLEAR),
     (r"(is|was)?(visible|selected|current|kept|chosen|accepted|final|active)", r"false|no", Flag.UNCLEAR),
+    (r"status|state", r"truncated|aborted|interrupted", LeftOut.CUT_OFF),
     (r"status|state", r"draft|discarded|superseded|regenerated|deleted", Flag.UNCLEAR),
     *_RATINGS,
     *_FAILURES,
@@ -128,7 +129,7 @@ _OF_REPLIES: tuple[_Rule, ...] = (
     *_FAILURES,
 )
 _OF_PAIRS: tuple[_Rule, ...] = (
-    ("loss|lossweight", r"false|0", Flag.NO_LOSS),
+    *_against("loss"),
     ("weight", r"false|0", Flag.UNCLEAR_LABEL),  # it may be that of a parcel
     ("(is)?success(ful)?|ok", "false", LeftOut.FAILED),
     *_OF_CALLS,
@@ -238,9 +239,9 @@ def effect_of(key: str, value: Any, layout: "Layout", is_message: bool, is_neste
 
 
 def _message_rules(layout: "Layout") -> tuple[_Rule, ...]:
-    if not layout.continuation and layout.speaker != ("role",):
-        return _OF_MESSAGES
-    return _OF_CHAT_MESSAGES if layout.ends_in_a_reply else _OF_MESSAGES + _OF_CALLS
+    if layout.ends_in_a_reply or (layout.preset and layout.name == "turns"):
+        return _OF_CHAT_MESSAGES
+    return _OF_MESSAGES + _OF_CALLS * (layout.speaker == ("role",))
 
 
 def _record_rules(layout: "Layout", name: str, is_nested: bool) -> tuple[_Rule, ...]:

@@ -149,6 +149,11 @@ class Layout:
     def message_extras(self, keys: Iterable[str]) -> Extras:
         return _extras(tuple(keys), True, *self._configured_keys)
 
+    def beside_text(self, keys: Iterable[str]) -> list[str]:
+        """Of an object that holds the text, as `message` may, the keys that count as the message's own."""
+        extras = self.message_extras(key for key in keys if (key,) != (self.text or ())[-1:])
+        return [key for group, some in extras.items() if group not in names.ABOUT_MESSAGE for key in some]
+
     def record_extras(self, keys: Iterable[str]) -> Extras:
         return _extras(tuple(keys), False, *self._configured_keys)
 
@@ -183,8 +188,8 @@ class Layout:
         """The keys that the layout names, and the plain names that are ignored, skipped by, or known of."""
         named = frozenset(path_of(name)[0] for name in self.reading.fields.names())
         ignored = frozenset(map(plain_name, (*self.ignore, *self.source.ignore)))
-        # What is beside a text in an object of its own is still to be accounted for.
-        read = named - {*(self.text or ())[:-1]} | {*(self.text or ())[-1:]}
+        # What lies on the way to a deep text is still to be accounted for.
+        read = named - {*(self.text or ())[:-2]} | {*(self.text or ())[-1:]}
         wanted = (path_of(name)[0] for name in (*self.wanted, *["tools"] * bool(self.source.tools)))
         settled = frozenset(map(plain_name, (*read, *wanted)))
         return named, ignored, frozenset(map(plain_name, self.source.skip)), settled

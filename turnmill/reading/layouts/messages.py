@@ -57,7 +57,8 @@ _IN_KWARGS = ("tool_calls", "function_call", "refusal", "reasoning_content", "to
 
 def turns_of(message: dict[str, Any], layout: Layout) -> list[Turn]:
     """One turn, unless the message also carries tool results. `structure.checked` refuses what is unread."""
-    if "additional_kwargs" in message and (lifted := _lifted(message)):
+    is_nested = "additional_kwargs" in message or len(layout.text or ()) > 1
+    if is_nested and (lifted := _lifted(message, layout)):
         return [replace(turn, message=message) for turn in turns_of(message | lifted, layout)]
     extras = layout.message_extras(message)
     turn = _with_speaker(message, layout, extras)
@@ -80,7 +81,7 @@ def turns_of(message: dict[str, Any], layout: Layout) -> list[Turn]:
         apply_flags(turn, effects)
         turns = _with_content(turn, content, calls, effects, layout, extras)
     if "open" in extras:
-        account_for(turns, in_message(message, (content, calls), layout, extras))
+        account_for(turns, in_message(message, (content, calls, turns[-1].reasoning), layout, extras))
     if calls:
         account_for(turns, in_parts(calls, (extras["calls"][0],), layout))
     if role != Role.TOOL and isinstance(content, dict | list):
@@ -88,10 +89,12 @@ def turns_of(message: dict[str, Any], layout: Layout) -> list[Turn]:
     return turns
 
 
-def _lifted(message: dict[str, Any]) -> dict[str, Any]:
-    """What LangChain keeps under `additional_kwargs`, and others in the message itself."""
-    held = ((key, at(message, ("additional_kwargs", key))) for key in _IN_KWARGS)
-    return {key: value for key, value in held if value and not message.get(key)}
+def _lifted(message: dict[str, Any], layout: Layout) -> dict[str, Any]:
+    """What stands beside a text in an object of its own, or under LangChain's `additional_kwargs`."""
+    held = [(key, at(message, ("additional_kwargs", key))) for key in _IN_KWARGS]
+    if isinstance(holder := at(message, (layout.text or ())[:-1] or None), dict):
+        held += [(key, holder[key]) for key in layout.beside_text(holder)]
+    return {key: value for key, value in held if not is_blank(value) and is_blank(message.get(key))}
 
 
 def _other_content(turn: Turn, content: Any, extras: Extras) -> Any:

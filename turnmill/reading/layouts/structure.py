@@ -22,30 +22,31 @@ _HIDDEN = r"omitted|not (?:logged|recorded|captured|stored|serializ)"
 _WITHIN = r"[^\[\]<>()\n]{0,60}"
 _PLACEHOLDER = (
     rf"(?i:(?:[\[<(]|__){_WITHIN}(?:{_CUT}|{_HIDDEN}|redacted){_WITHIN}(?:[\]>)]|__))\s*$"
-    r"|\[object Object\]$|<[^\n]{1,120} at 0x[0-9a-fA-F]+>$|attachment://\w+$"
+    r"|\[object Object\]$|<[^\n]{1,120} at 0x[0-9a-fA-F]+>$|<[\w.]+ object[^\n<>]{0,80}>$|attachment://\w+$"
 )
 _PRINTED = (
     r"""role=['"<].{0,40} content=|content=['"].* (?:additional_kwargs|role)="""
-    r"|\[*\w*(?:Message|Completion|Response|Generation|Choice)\w*\((?:content|role|id|text|finish_reason)="
+    r"""|(?:[\[({]*["']?\w+["']?[=:] ?)?[\[(]*"""  # the name of a list of them
+    r"\w*(?:Message|Completion|Response|Generation|Choice)\w*\((?:content|role|id|text|finish_reason)="
 )
 _SERIALIZED = (
     r"""(?:\{\s*["']messages["']:\s*)?\[?\s*\{\s*["']role["']:\s*["'](?:system|user|assistant)["']"""
 )
 _CALLS = r"""\[?\s*\{\s*["'](?:id|type|index|function|tool_calls)["']:.*["']function["']:\s*\{"""
-_LABEL = r"(?i:(system|user|human|assistant|ai)):"
+_LABEL = r"\[?(?i:(system|user|human|assistant|ai))\]?:"
 _FLATTENED = rf"{_LABEL}.*\n{_LABEL}|<\||<s>|<bos>|<start_of_turn>|\[INST\]"
 _CUT_AT_END = rf"(?i:[\[<(]{_WITHIN}(?:{_CUT}){_WITHIN}[\]>)])$"
 
-# For Arrow too, which need show Python only the texts that start or end like this.
-STARTS_AS_STRUCTURE = rf"(?s)^(?:{_PLACEHOLDER}|{_PRINTED}|{_SERIALIZED}|{_CALLS}|{_FLATTENED})"
-ENDS_AS_STRUCTURE = rf"(?:{_CUT_AT_END}|{END_TOKEN})"
+# Only a text that starts or ends like this is looked at. `columns` makes the same choice for Arrow.
 _OPENERS = (
     *("[", "{", "<", "(", "__", "role=", "content=", "attachment:"),
     *(f"{case(label)}:" for label in ("system", "user", "human") for case in (str, str.title, str.upper)),
 )
 _CLOSERS = ("]", ")", ">", ">\n")
-_STARTS, _ENDS = re.compile(STARTS_AS_STRUCTURE), re.compile(ENDS_AS_STRUCTURE)
-_LAST_CHARACTERS = 200
+_STARTS = re.compile(f"(?s){_PLACEHOLDER}|{_PRINTED}|{_SERIALIZED}|{_CALLS}|{_FLATTENED}")
+_ENDS = re.compile(f"{_CUT_AT_END}|{END_TOKEN}")
+_ARE_CALLS = re.compile(f"(?s){_CALLS}")
+_LAST_CHARACTERS = 120
 
 
 def checked(turns: list[Turn], layout: Layout) -> list[Turn]:
@@ -71,9 +72,11 @@ def checked(turns: list[Turn], layout: Layout) -> list[Turn]:
 def may_be_structure(text: str, role: int) -> bool:
     """A tool may answer with anything, and the model saw its answer as it is."""
     if role == Role.TOOL:
-        return bool(re.match(f"(?s){_CALLS}", text))
-    is_suspect = text.startswith(_OPENERS) or text.endswith(_CLOSERS)
-    return is_suspect and bool(_STARTS.match(text) or _ENDS.search(text[-_LAST_CHARACTERS:]))
+        return bool(_ARE_CALLS.match(text))
+    is_closed = text.endswith(_CLOSERS)
+    if is_closed and _ENDS.search(text[-_LAST_CHARACTERS:]):
+        return True
+    return (is_closed or text.startswith(_OPENERS)) and bool(_STARTS.match(text))
 
 
 def take_calls_from_text(turn: Turn) -> None:
@@ -128,7 +131,7 @@ def _with_prompt_taken_apart(turns: list[Turn]) -> list[Turn]:
     if [turn.role for turn in turns[first:]] != [Role.USER, Role.ASSISTANT]:
         return turns
     prompt = turns[first]
-    found = rendered_pair(prompt.text, "") if prompt.text.startswith(("<", "[")) else _labelled(prompt.text)
+    found = _labelled(prompt.text) or rendered_pair(prompt.text, "") * prompt.text.startswith(("<", "["))
     said = [(ROLES.get(who.lower(), Role.UNKNOWN), who, text) for who, text in found if trimmed(text)]
     if not said or said[-1][0] != Role.USER or not all(role for role, _, _ in said):
         return turns

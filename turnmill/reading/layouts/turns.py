@@ -85,9 +85,19 @@ def turns_of_messages(items: list[Any], layout: Layout) -> list[Turn]:
     if items and not any(key in item or messages.has_content(item, layout) for item in items):
         raise MismatchError(Reason.MISSING_FIELD, f"no turn has {dotted(layout.text or ('text',))!r}")
     turns = messages.turns_of_all(_in_order(items, layout), layout)
-    if not any(turn.call_id or turn.reasoning for turn in turns):
+    if not any(turn.call_id or turn.reasoning or "mask" in turn.message for turn in turns):
         return turns
+    if not layout.ignores("mask"):
+        _apply_masks(turns)
     return _with_reasoning_attached(_results_after_calls(turns))
+
+
+def _apply_masks(turns: list[Turn]) -> None:
+    """Some logs set `mask` on their targets, and some on all else. The user's turns show which."""
+    masks = [(turn, mask) for turn in turns if isinstance(mask := turn.message.get("mask"), bool)]
+    untrained = next((mask for turn, mask in masks if turn.role == Role.USER), True)
+    for turn, mask in masks:
+        turn.masked |= turn.role == Role.ASSISTANT and mask == untrained
 
 
 def turns_of_reply(reply: Any, layout: Layout, message: Any = None) -> list[Turn]:

@@ -12,13 +12,13 @@ from turnmill.core.blocks import Role
 from turnmill.reading.layouts.building import Turn, Unread
 from turnmill.reading.layouts.flags import forbids_training
 from turnmill.reading.layouts.layout import Extras, Layout
-from turnmill.reading.messages.content_parts import RESULT_KEYS, kind_of
+from turnmill.reading.messages.content_parts import OWN_RESULT_KEYS, RESULT_KEYS, kind_of
 from turnmill.reading.messages.tool_calls import ARGUMENT_KEYS, ID_KEYS, NAME_KEYS, name_key
 from turnmill.reading.names import SYSTEM_PROMPT, Use, plain_name, use_of
 from turnmill.reading.problems import AmbiguityError, setting
 from turnmill.reading.values import Path, as_json, dotted, is_sentence, unpacked
 
-_FLAG, _TEXT, _CALL = "a flag", "text", "a tool's call or definition"
+_FLAG, _TEXT, _CALL, _RESULT = "a flag", "text", "a tool's call or definition", "a tool's call or result"
 # The keys of a part or a call that the reader always takes, or that only say how the call is shown.
 _READ = frozenset(("type", "text", "value", "index", "message", *NAME_KEYS, *ARGUMENT_KEYS, *ID_KEYS))
 _WRAPPERS = ("parts", "content", "function", "custom")
@@ -34,18 +34,18 @@ def account_for(turns: Sequence[Turn], found: Iterable[Unread]) -> None:
         if each.kind == _FLAG:
             for turn in turns:
                 turn.masked = True
-        elif not (said := said or _Said(turns)).holds(each.text):
+        elif not (said := said or _Said(turns)).holds(each):
             turns[-1].unread += (each,)
 
 
 def refuse_unread(turns: Sequence[Turn], layout: Layout) -> None:
     """Raises AmbiguityError, unless what one message left unread only repeats another."""
     said = _Said(turns)
-    lost = ((turn, each) for turn in turns for each in turn.unread if not said.holds(each.text))
+    lost = ((turn, each) for turn in turns for each in turn.unread if not said.holds(each))
     if (found := next(lost, None)) is None:
         return
     turn, first = found
-    keys = [*dict.fromkeys(each.key for each in turn.unread if not said.holds(each.text))][:_NAMED_AT_ONCE]
+    keys = [*dict.fromkeys(each.key for each in turn.unread if not said.holds(each))][:_NAMED_AT_ONCE]
     is_settable = turn.role == Role.ASSISTANT and not layout.preset and first.path == (first.key,)
     is_text = is_settable and first.kind == _TEXT and isinstance(turn.message.get(first.key), str)
     reasoning = f" If it is the reasoning, set {setting('fields.reasoning', first.key)}." * is_text
@@ -59,10 +59,10 @@ def refuse_unread(turns: Sequence[Turn], layout: Layout) -> None:
 def in_message(
     message: dict[str, Any], read: Sequence[Any], layout: Layout, extras: Extras
 ) -> Iterator[Unread]:
-    """What a message holds beside the values in `read`, which are its content and its calls."""
+    """What a message holds beside the values in `read`, which the reader has taken."""
     for key in extras.get("open", ()):
-        if not any(message[key] is each for each in read) and not _is_passed_over(key, message[key], layout):
-            yield from in_field((key,), message[key], layout)
+        if (value := message[key]) and value not in read and not _is_passed_over(key, value, layout):
+            yield from in_field((key,), value, layout)
     # Here a `name` is the speaker's, so it takes a name such as `tool` to make the message a call.
     if "open" in extras and (name := name_key(message)) and name != "name" and not layout.ignores(name):
         yield Unread((name,), name, _CALL, f'"name":{as_json(message[name])}')
@@ -78,14 +78,16 @@ def in_parts(parts: Any, path: Path, layout: Layout) -> Iterator[Unread]:
     """What content parts or calls hold beside what the reader takes from them."""
     for part in parts if isinstance(parts, list) else [parts]:
         for key, value in part.items() if isinstance(part, dict) else ():
-            if key in _READ or (key in RESULT_KEYS and kind_of(part) in ("result", "mark")):
+            if key in _READ or (key == "function" and type(value) is dict and value.keys() <= _READ):
+                continue
+            if key in RESULT_KEYS and kind_of(part) in ("result", "mark"):
                 continue
             if not layout.ignores(key) and forbids_training(key, value, is_part=True):
                 yield Unread((*path, key), key, _FLAG, "")
             elif ((kind := kind_of({"type": key})) == "call" or key in _WRAPPERS) and type(value) is not str:
                 yield from in_parts(value, (*path, key), layout)
             elif kind != "result":
-                yield from in_field((*path, key), value, layout, is_step=key in RESULT_KEYS)
+                yield from in_field((*path, key), value, layout, is_step=key in OWN_RESULT_KEYS)
 
 
 def in_field(
@@ -107,7 +109,7 @@ def in_field(
     elif isinstance(value, str):
         is_code = use == Use.CODE and layout.name != "rows" and " " in value
         if not _NOTHING.fullmatch(value[:40]) if is_step else is_code or is_sentence(value):
-            yield Unread(path, key, _TEXT, value)
+            yield Unread(path, key, _RESULT if is_step else _TEXT, value)
     elif isinstance(value, dict) and (name := name_key(value)):
         yield Unread(path, key, _CALL, f'"name":{as_json(value[name])}')
     elif isinstance(value, dict):
@@ -122,15 +124,24 @@ class _Said:
     """All that some turns hold, to look for copies in."""
 
     def __init__(self, turns: Sequence[Turn]) -> None:
-        parts = (part for each in turns for part in (each.text, each.reasoning, each.calls, each.tools))
-        self._text, self._words = "\n".join(filter(None, parts)), ""
+        self._turns, self._texts = turns, dict[tuple[bool, bool], str]()
 
-    def holds(self, text: str) -> bool:
+    def holds(self, unread: Unread) -> bool:
         """A copy may be inside JSON, or differ in its markup, case and spacing."""
-        if text in self._text or as_json(text)[1:-1] in self._text:
+        text, is_step = unread.text, unread.kind == _RESULT
+        if text in self._text(is_step) or as_json(text)[1:-1] in self._text(is_step):
             return True
-        self._words = self._words or _bare_words(self._text)
-        return _bare_words(text) in self._words
+        return unread.kind == _TEXT and _bare_words(text) in self._text(is_step, is_bare=True)
+
+    def _text(self, is_step: bool, is_bare: bool = False) -> str:
+        """A reply that repeats a tool's result is no copy of that step."""
+        if (is_step, is_bare) not in self._texts:
+            parts = [part for each in self._turns for part in (each.calls, each.tools)]
+            for turn in self._turns:
+                parts += [turn.text, turn.reasoning] if turn.role == Role.TOOL or not is_step else []
+            text = "\n".join(filter(None, parts))
+            self._texts[is_step, is_bare] = _bare_words(text) if is_bare else text
+        return self._texts[is_step, is_bare]
 
 
 def _bare_words(text: str) -> str:

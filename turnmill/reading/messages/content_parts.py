@@ -24,7 +24,7 @@ _KINDS = {
 _TYPE_KEYS = ("content_type", "contentType", "part_kind")
 RESULT_KEYS = ("content", "output", "response", "result", "value", "text")
 _TEXT_KEYS = ("text", "value", "content", "thinking", "reasoning", "refusal", "summary", "reasoningText")
-_OWN_RESULT = ("result", "output", "response")
+OWN_RESULT_KEYS = ("result", "output", "response")
 
 
 class Result(NamedTuple):
@@ -125,7 +125,7 @@ def own_results(calls: Any) -> list[dict[str, Any]]:
     """The results that some logs write into the calls that they answer."""
     results = []
     for call in calls if isinstance(calls := unpacked(calls), list) else [calls]:
-        if isinstance(call, dict) and (held := first_of(call, _OWN_RESULT)) is not None:
+        if isinstance(call, dict) and (held := first_of(call, OWN_RESULT_KEYS)) is not None:
             held = at(held, ("1", "functionResponse", "response")) or held
             results.append({"id": first_of(call, ID_KEYS), "content": held})
     return results

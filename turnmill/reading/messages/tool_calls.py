@@ -18,6 +18,8 @@ ARGUMENT_KEYS = (
     "action_input",
 )
 ID_KEYS = ("call_id", "tool_use_id", "toolUseId", "tool_call_id", "toolCallId", "source_call_id", "id")
+_IN_CALLS = frozenset((*ARGUMENT_KEYS, "input_schema"))
+_NAMES = ("name", *NAME_KEYS, "function")
 _DECLARATIONS = ("function_declarations", "functionDeclarations")
 
 
@@ -29,7 +31,7 @@ def calls_in(given: Any) -> list[dict[str, Any]]:
 
 def name_key(given: dict[str, Any]) -> str | None:
     """The key of the tool's name, if the object is shaped like a call or a definition."""
-    if all(given.get(key) is None for key in (*ARGUMENT_KEYS, "input_schema")):
+    if given.keys().isdisjoint(_IN_CALLS) or first_of(given, _IN_CALLS) is None:
         return None
     return next((key for key in (*NAME_KEYS, "function") if isinstance(given.get(key), str)), None)
 
@@ -37,7 +39,7 @@ def name_key(given: dict[str, Any]) -> str | None:
 def _call(given: Any) -> dict[str, Any]:
     inner = first_of(given, ("function", "custom")) if isinstance(given, dict) else None
     function = inner if isinstance(inner, dict) else given
-    name = first_of(function, ("name", *NAME_KEYS, "function")) if isinstance(function, dict) else None
+    name = first_of(function, _NAMES) if isinstance(function, dict) else None
     if not isinstance(name, str):
         raise RecordError(Reason.BAD_CALL, "a tool call should be a JSON object with a name")
     return call_of(as_key(first_of(given, ID_KEYS)), name, first_of(function, ARGUMENT_KEYS))

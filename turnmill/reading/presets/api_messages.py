@@ -99,8 +99,6 @@ def _message(item: Any) -> Message | None:
         if role == "tool" and "result" in map(kind_of, content):
             role = "user"  # whose parts the message reader takes apart
     kept = {key: value for key, value in message.items() if key not in ("parts", "refusal", "type")}
-    if message.get("status") == "incomplete":  # as a flag that the message reader knows
-        kept["incomplete"] = True
     return kept | {"role": role, "content": content or message.get("refusal")}
 
 
@@ -358,6 +356,8 @@ def _of_choice(choice: Object, response: Object, others: int) -> Reply | LeftOut
 
 def _of_message(message: Message, holder: dict[str, Any], others: int = 0) -> Reply:
     message = unwrapped(message)
+    if holder.get("finish_reason") == "tool_calls" and not message.get("tool_calls"):  # they are in its text
+        message = message | {"finish_reason": "tool_calls"}
     return Reply([message | {"role": "assistant"}], is_finished(holder) and is_finished(message), others)
 
 
