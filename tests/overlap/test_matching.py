@@ -188,3 +188,10 @@ def test_short_turns_of_an_item_count_where_they_equal_a_turn():
     item = ["A latte, please.", "With oat milk.", "No, that is all."]
     whole = chat(item[0], "Which milk?", item[1], "Anything else?", item[2], "Coming up.")
     assert held([whole, chat("A mocha.", "Anything else?", item[2], "Fine.")], [item]) == {(0, 0)}
+
+
+def test_words_beyond_ascii_do_not_depend_on_the_texts_beside_them():
+    texts = ["“a”漢字b", "", "É😀e\u0301", "\u1100\u1161 가", "…", "\U00020000\U00020001x"]
+    together = words_of(pa.array(texts))
+    assert together.sizes.tolist() == [4, 0, 2, 2, 0, 3]
+    assert together.hashes.tolist() == hashed("a 漢 字 b é é 가 가 \U00020000 \U00020001 x")

@@ -4,6 +4,7 @@ A word is a run of letters, digits and underscores, without case. In scripts wit
 is a word. Datasets store sketches that are made of these hashes, so they must never change.
 """
 
+import sys
 import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from turnmill.cleaning.turns import turn_texts
 from turnmill.core.arrays import (
@@ -21,7 +23,6 @@ from turnmill.core.arrays import (
     ranges,
     slices_by_weight,
     string_offsets,
-    values,
 )
 from turnmill.core.blocks import Conversations, Role
 from turnmill.core.fingerprints import scramble
@@ -37,10 +38,13 @@ _UNSPACED = (
     "CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "HALFWIDTH KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR",
     "TIBETAN",
 )  # fmt: skip
+# The kind of each character beyond ASCII, which is learnt when it is first met, is a sum of these flags.
+_KNOWN, _IN_WORD, _STANDS_ALONE, _FOLDS = 1, 2, 4, 8
+_KINDS = np.zeros(sys.maxunicode + 1, np.uint8)
 _BYTES_A_CONVERSATION = 64
 _STEP = np.uint64(0x9E3779B97F4A7C15)
 _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
-# Lower case for ASCII's word characters, and zero for its others. `_Spacing` has dealt with the rest.
+# Lower case for ASCII's word characters, and zero for its others. Bytes beyond ASCII stay.
 _WORD_BYTES = bytes(
     byte if byte > 127 or byte == ord("_") else ord(chr(byte).lower()) * chr(byte).isalnum()
     for byte in range(256)
@@ -98,12 +102,22 @@ def conversation_words(block: Conversations) -> Iterator[Words]:
 
 
 def words_of(texts: pa.Array) -> Ragged:
-    spaced = pc.binary_join_element_wise("", _folded(texts), " ")
-    bounds = string_offsets(spaced)
-    data = spaced.buffers()[2][: bounds[-1]].to_pybytes().translate(_WORD_BYTES) + bytes(8)
-    in_word = np.frombuffer(data, np.uint8) != 0
-    edges = np.flatnonzero(in_word[1:] != in_word[:-1])
-    starts, lengths = edges[::2] + 1, edges[1::2] - edges[::2]
+    data, bounds = _end_to_end(texts)
+    places, sizes, kinds = _beyond_ascii(data)
+    if len(unfolded := np.unique(np.searchsorted(bounds, places[(kinds & _FOLDS) > 0], "right") - 1)):
+        folded = [unicodedata.normalize("NFC", text).casefold() for text in texts.take(unfolded).to_pylist()]
+        chosen = pa.array(np.isin(np.arange(len(texts)), unfolded))
+        data, bounds = _end_to_end(pc.replace_with_mask(texts, chosen, pa.array(folded, pa.string())))
+        places, sizes, kinds = _beyond_ascii(data)
+
+    in_word, is_gap = np.frombuffer(data, np.uint8) != 0, (kinds & _IN_WORD) == 0
+    in_word[ranges(places[is_gap], sizes[is_gap])] = False
+    is_cut, stands_alone = in_word[1:] != in_word[:-1], (kinds & _STANDS_ALONE) > 0
+    is_cut[places[stands_alone] - 1] = is_cut[(places + sizes)[stands_alone] - 1] = True
+    cuts = np.flatnonzero(is_cut) + 1
+    opening = np.flatnonzero(in_word[cuts])
+    starts = cuts[opening]
+    lengths = cuts[opening + 1] - starts
 
     # The eight bytes from each place on, as one number. Most words need no more.
     eights = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
@@ -143,31 +157,36 @@ def short_texts(words: Ragged, length: int) -> tuple[Ints, Hashes]:
     return short, np.add.reduceat(scramble(hashes + places * _STEP), offsets[:-1])
 
 
-class _Spacing(dict[int, str]):
-    """For `str.translate`: spaces between words. It learns each character when it first meets it."""
-
-    def __missing__(self, code: int) -> str:
-        character = chr(code)
-        name = unicodedata.name(character, "")
-        # A mark, such as a vowel sign, is part of its word. One that only picks a glyph is not.
-        is_mark = unicodedata.category(character).startswith("M") and not name.startswith("VARIATION")
-        if not (character.isalnum() or character == "_" or is_mark):
-            self[code] = " "
-        else:
-            self[code] = f" {character} " if name.startswith(_UNSPACED) else character
-        return self[code]
+def _end_to_end(texts: pa.Array) -> tuple[bytes, Ints]:
+    """The texts' bytes by `_WORD_BYTES`, with a zero before each and eight at the end, and their bounds."""
+    spaced = pc.binary_join_element_wise("", texts, " ")
+    bounds = string_offsets(spaced)
+    return spaced.buffers()[2][: bounds[-1]].to_pybytes().translate(_WORD_BYTES) + bytes(8), bounds
 
 
-_SPACING = _Spacing()
+def _beyond_ascii(data: bytes) -> tuple[Ints, Ints, NDArray[np.uint8]]:
+    """Where each such character starts in UTF-8, its bytes, and its kind."""
+    encoded = np.frombuffer(data, np.uint8)
+    places = np.flatnonzero(encoded >= 0xC0)
+    characters = encoded[encoded >= 0x80].tobytes().decode()
+    codes = np.frombuffer(characters.encode("utf-32-le"), np.uint32)
+    for code in np.unique(codes[_KINDS[codes] == 0]).tolist():
+        _KINDS[code] = _kind_of(chr(code))
+    return places, 2 + (codes >= 0x800).astype(np.int64) + (codes >= 0x10000), _KINDS[codes]
 
 
-def _folded(texts: pa.Array) -> pa.Array:
-    """The texts, in which each character beyond ASCII is part of a word, and has no case."""
-    others = pc.invert(pc.string_is_ascii(texts))
-    if not values(others).any():
-        return texts
-    folded = [
-        unicodedata.normalize("NFC", text).casefold().translate(_SPACING)
-        for text in texts.filter(others).to_pylist()
-    ]
-    return pc.replace_with_mask(texts, others, pa.array(folded, pa.string()))
+def _kind_of(character: str) -> int:
+    name, category = unicodedata.name(character, ""), unicodedata.category(character)
+    # A mark, such as a vowel sign, is part of its word. One that only picks a glyph is not.
+    in_word = character.isalnum() or (category.startswith("M") and not name.startswith("VARIATION"))
+    # Besides marks, the letters that NFC joins to the one before are Korean jamo and some beyond U+FFFF.
+    may_join = (
+        category.startswith("M") or "\u1100" <= character <= "\u11ff" or (in_word and character > "\uffff")
+    )
+    folds = may_join or unicodedata.normalize("NFC", character).casefold() != character
+    return (
+        _KNOWN
+        | _IN_WORD * in_word
+        | _STANDS_ALONE * (in_word and name.startswith(_UNSPACED))
+        | _FOLDS * folds
+    )
