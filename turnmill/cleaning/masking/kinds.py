@@ -20,10 +20,14 @@ class Detector(NamedTuple):
     exact: str  # what is private is the last group that matched, or else the whole match
     confirms: Callable[[re.Match[str]], bool] = bool
     may_run_on: bool = False  # into a number after a space, as when the next message is merged to it
+    # The characters that a match can start with. Python skips to those several times as fast as it tries
+    # the lookaround that `exact` opens with.
+    opens: str | None = None
 
     def spans(self, text: str) -> Iterator[tuple[int, int]]:
         pattern, start = re.compile(self.exact), 0
-        while found := pattern.search(text, start):
+        seek = re.compile(f"{self.opens}(?<=(?={self.exact}).)" if self.opens else self.exact).search
+        while (sought := seek(text, start)) and (found := pattern.match(text, sought.start())):
             start = found.start() + 1
             while found and not self.confirms(found):
                 space = text.rfind(" ", *found.span()) if self.may_run_on else -1
@@ -40,7 +44,8 @@ _ALNUM = rf"[^\W_{_UNSPACED}]"
 _WORD = rf"(?:[^\W{_UNSPACED}]|[\u0300-\u036f])"
 _START = rf"(?<!{_ALNUM})"
 # A number that is not part of a word, a price, a decimal or a longer dotted number.
-_NUMBER_START = rf"(?=[\d(+]){_START}(?<!\d\.)(?<![$€£¥₹])"
+_OPENS_A_NUMBER = r"[\d(+]"
+_NUMBER_START = rf"(?={_OPENS_A_NUMBER}){_START}(?<!\d\.)(?<![$€£¥₹])"
 _NUMBER_END = rf"(?!{_ALNUM}|\.\d)"
 _GAP = r"[ \xa0\u202f\u2010-\u2013.\-－]"
 _DIGIT = "[0-9０-９]"
@@ -102,6 +107,7 @@ _LONG_CARD = Detector(
     _CARD_HINT,
     rf"{_NUMBER_START}(?:\d{{4}}{_CARD_GAP}){{4}}\d{{1,3}}{_NUMBER_END}(?!/\d)",
     lambda found: bool(re.fullmatch(_ISSUED, digits_of(found[0]))) and _is_card(found),
+    opens=_OPENS_A_NUMBER,
 )
 _CARD = Detector(
     _CARD_HINT,
@@ -109,6 +115,7 @@ _CARD = Detector(
     rf"|(?:\d{{4}}{_CARD_GAP}?){{2}}\d{{4}}(?:{_CARD_GAP}?\d{{1,4}})?){_NUMBER_END}",
     _is_card,
     may_run_on=True,
+    opens=_OPENS_A_NUMBER,
 )
 
 _DATE = r"\d\d[-./ ]\d\d[-./ ](?:19|20)\d\d\b|(?:19|20)\d\d[-./ ]\d\d[-./ ]\d\d\b|\d\d\.\d\d ?- ?\d\d\.\d\d"
@@ -151,6 +158,7 @@ _TEN_DIGIT_PHONE = Detector(
     rf"{_NUMBER_START}(?<!\d-)(?<!\+\d )(?<!\+\d\d )(?<!\+\d\d\d )(?:\+?1{_GAP}?)?"
     rf"(?:\(\d{{3}}\){_GAP}?|\d{{3}}{_GAP})\d{{3}}{_GAP}\d{{4}}(?:(?=x\d)|{_NUMBER_END})(?!-\d)",
     _is_phone,
+    opens=_OPENS_A_NUMBER,
 )
 _PHONE = Detector(
     _PHONE_HINT,
@@ -158,6 +166,7 @@ _PHONE = Detector(
     rf"(?:{_GAP}\d{{2,10}}+){{0,5}}{_NUMBER_END}(?![:/-]\d)",
     _is_phone,
     may_run_on=True,
+    opens=_OPENS_A_NUMBER,
 )
 
 _VERSION_CUE = (

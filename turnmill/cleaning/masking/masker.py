@@ -68,8 +68,10 @@ class Masker:
     def suspects(self, strings: pa.Array) -> Flags:
         """The strings that may hold one of the kinds, escaped or not."""
         found = self._hinted(strings, ANY_ESCAPE)
-        if found.any():
-            found[found] = self._hinted(decoded_for_hints(strings.filter(found)))
+        escaped = found.copy()
+        escaped[found] = matching(strings.filter(found), ANY_ESCAPE)
+        if escaped.any():
+            found[escaped] = self._hinted(decoded_for_hints(strings.filter(escaped)))
         return found
 
     def replacement(self, name: str, value: str) -> str | None:
