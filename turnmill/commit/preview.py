@@ -12,7 +12,7 @@ from turnmill.cleaning.steps import apply_on_read, apply_steps
 from turnmill.cleaning.turns import keep_turns, turn_texts
 from turnmill.commit.source_checks import describe_yield
 from turnmill.config import Config, Fields, Reading, Source
-from turnmill.core.arrays import values
+from turnmill.core.arrays import string_offsets, values
 from turnmill.core.blocks import Conversations, Role
 from turnmill.core.errors import TurnmillError
 from turnmill.core.ledger import Ledger
@@ -31,7 +31,8 @@ from turnmill.storage.files import Files
 
 _RECORDS = 2_000
 _BATCHES = 4
-_TOKENIZED = 200  # conversations
+# Of the first conversations, this many are tokenized, or fewer if they have these bytes.
+_TOKENIZED, _TOKENIZED_BYTES = 200, 300_000
 SHOWN_TURNS = 12
 
 
@@ -126,7 +127,8 @@ def _episodes(block: Conversations, config: Config) -> list[tuple[str | None, st
 
 def _losses(block: Conversations, config: Config) -> list[str]:
     if config.episodes.tokenizer:
-        block = block.select(np.arange(len(block)) < _TOKENIZED)
+        before = string_offsets(turn_texts(block.turns))[block.offsets[:-1]]
+        block = block.select((np.arange(len(block)) < _TOKENIZED) & (before < _TOKENIZED_BYTES))
     try:
         return describe_yield(accumulate_episodes(block, config.episodes, config.split))
     except TurnmillError as error:
