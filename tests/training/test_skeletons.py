@@ -27,6 +27,7 @@ SPELLS_ARGUMENTS = REWRITES.replace(
     "{{ call.function.arguments | tojson }}",
     "{% for key, value in call.function.arguments.items() %}{{ key }}={{ value }}{% endfor %}",
 )
+SORTS_ARGUMENTS = SPELLS_ARGUMENTS.replace("arguments.items()", "arguments | dictsort")
 MATCHES_IDS = REWRITES.replace(
     "{{ m.name }}",
     "{{ m.name or m.role == 'tool' and m.tool_call_id == (loop.previtem.tool_calls or [{}])[0].id }}",
@@ -39,7 +40,16 @@ MARKS_THE_FIRST_CALL = REWRITES.replace(
     "{{ call.function.name }}", "{{ '!' if not ns.called }}{% set ns.called = true %}{{ call.function.name }}"
 )
 PROMPTS_TO_THINK = REWRITES.replace("assistant\n{% endif", "assistant\n({% endif")  # refuses some
-LOCAL = [TEMPLATE, REWRITES, PROMPTS_TO_THINK, SPELLS_ARGUMENTS, MATCHES_IDS, KNOWS_NO_TOOLS, REFUSES_ALL]
+LOCAL = [
+    TEMPLATE,
+    REWRITES,
+    PROMPTS_TO_THINK,
+    SPELLS_ARGUMENTS,
+    SORTS_ARGUMENTS,
+    MATCHES_IDS,
+    KNOWS_NO_TOOLS,
+    REFUSES_ALL,
+]
 
 ODD = [
     "<think>T</think>A",
@@ -65,7 +75,7 @@ def agent_run(seed, size, odd=0.0):
     while len(messages) < size:
         messages.append({"role": "user", "content": text(), **sometimes("name", "Ann")})
         for _ in range(rng.choice([0, 1, 2, 5])):
-            arguments = {"drink": text(), **sometimes("cups", [2, None])}
+            arguments = {"drink": text(), "at": "home", **sometimes("cups", [2, None])}
             function = {
                 "name": "price",
                 "arguments": json.dumps(sometimes("arguments", {}).get("arguments", arguments)),
@@ -142,7 +152,7 @@ def test_work_grows_with_the_conversation(tmp_path, tokenizer, monkeypatch, temp
     for _ in range(2):  # the first also probes the template
         sizes.clear()
         list(accumulated_blocks(shard, format="chat", tokenizer=tokenizer, chat_template=template))
-    assert sum(sizes) < 300 * (4 if template in LOCAL[:3] else 15)  # each episode whole: 75 times
+    assert sum(sizes) < 300 * (4 if template in LOCAL[:5] else 15)  # each episode whole: 75 times
 
 
 @pytest.mark.torch  # that suite has TRL

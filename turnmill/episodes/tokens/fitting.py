@@ -31,7 +31,7 @@ BYTES_A_TOKEN = 4.0  # shapes only the first guess at a window
 _SAMPLE = 24
 # Those that are rendered whole for that, and those that the encoder tokenizes too, have at most this share of
 # the block's bytes. So the check costs the same however the input is cut up, but for a few KB in each block.
-_RENDERED_SHARE, _TOKENIZED_SHARE, _LEAST_CHECKED_BYTES = 1 / 32, 1 / 1024, 8 << 10
+_RENDERED_SHARE, _TOKENIZED_SHARE, _LEAST_CHECKED_BYTES = 1 / 64, 1 / 1024, 2 << 10
 # Of the episodes that are far too long, one is counted each time a conversation has grown by this factor.
 _GROWTH = 1.05
 

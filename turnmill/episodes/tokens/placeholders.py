@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from enum import IntEnum
 from functools import cache
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +27,7 @@ from turnmill.episodes.tokens.template import AGENT_RUN, SHORTEST, TOOLS, ChatTe
 
 
 class Text(IntEnum):
-    """The texts that a message has. Each of its calls has the last three."""
+    """The texts that a message has. Each call has the middle three, and each argument the last two."""
 
     CONTENT = 0
     REASONING_CONTENT = 1
@@ -35,6 +36,12 @@ class Text(IntEnum):
     CALL_ID = 4
     FUNCTION = 5
     ARGUMENTS = 6
+    KEY = 7
+    VALUE = 8
+
+
+# Whether there is one of a text for each turn (0), for each call (1) or for each argument (2).
+_LEVELS = np.array([0, 0, 0, 0, 1, 1, 1, 2, 2])
 
 
 class Slot(NamedTuple):
@@ -42,10 +49,11 @@ class Slot(NamedTuple):
 
     message: int
     part: int
-    call: int
+    item: int  # which of the message's calls or arguments
 
 
 _MARK = "Zq9slot"
+_MARKED = re.compile(rf"{_MARK}\d*")
 # Escaping, a change of case or of white space, and splitting all leave a placeholder broken.
 _FILLING = " \"'\\<&>é\t  \r\n\n\n.,:_-"
 _SPACES = "".join(each for each in map(chr, range(0x3001)) if each.isspace())
@@ -82,7 +90,18 @@ def words_and_slots(text: str) -> tuple[list[str], list[Slot]]:
 
 def _replaced(message: Message, number: int, new: Callable[[Slot, Any], Any]) -> Message:
     """The message with a new value for each of its parts."""
-    result = dict(message)
+    result, items = dict(message), count()
+
+    def by_item(arguments: Any) -> Any:
+        if not isinstance(arguments, dict):
+            return arguments
+        return {
+            new(Slot(number, Text.KEY, item), key): (
+                new(Slot(number, Text.VALUE, item), value) if isinstance(value, str) else value
+            )
+            for (key, value), item in zip(arguments.items(), items, strict=False)
+        }
+
     for part in (Text.CONTENT, Text.REASONING_CONTENT, Text.NAME, Text.TOOL_CALL_ID):
         if (key := part.name.lower()) in message:
             result[key] = new(Slot(number, part, 0), message[key])
@@ -93,7 +112,9 @@ def _replaced(message: Message, number: int, new: Callable[[Slot, Any], Any]) ->
                 "type": "function",
                 "function": {
                     "name": new(Slot(number, Text.FUNCTION, place), call["function"]["name"]),
-                    "arguments": new(Slot(number, Text.ARGUMENTS, place), call["function"]["arguments"]),
+                    "arguments": new(
+                        Slot(number, Text.ARGUMENTS, place), by_item(call["function"]["arguments"])
+                    ),
                 },
             }
             for place, call in enumerate(message["tool_calls"])
@@ -123,7 +144,9 @@ def copying_of(template: ChatTemplate) -> Copying:
     parts = {part for part in seen if all(probe.copies([part]) for probe in probes)}
     if any("tool_call_id" in each for each in sources):  # it may match a result with its call
         parts = {each for each in parts if each[0] not in (Text.CALL_ID, Text.TOOL_CALL_ID)}
-    texts = [each for each in parts if each[0] in (Text.CONTENT, Text.REASONING_CONTENT)]
+    if (Text.ARGUMENTS, Role.ASSISTANT) in parts:  # whole, which makes for fewer shapes than one by one
+        parts = {each for each in parts if each[0] < Text.KEY}
+    texts = [each for each in parts if each[0] in (Text.CONTENT, Text.REASONING_CONTENT, Text.VALUE)]
 
     tokens = (token for each in sources for token in Environment().lexer.tokenize(each))
     suspects = ["^$"]
@@ -181,64 +204,73 @@ class Shapes:
     """The shapes of a `message_table`, and its `texts`. A `literal` shape has no placeholders."""
 
     def __init__(self, table: pa.Table, escaper: Escaper, copying: Copying, *, literal: bool) -> None:
-        self.roles = roles = values(table["role"])
+        self.roles = values(table["role"])
         keys = {part: part.name.lower() for part in Text if part.name.lower() in table.column_names}
         columns = {part: escaper.escape_all(whole(table[key])) for part, key in keys.items()}
-        self._calls_before, is_object = np.zeros(len(table) + 1, np.int64), np.zeros(0, np.bool_)
+        # For each of `_LEVELS`, the place in a column at which each turn's texts start.
+        self._rows = np.tile(np.arange(len(table) + 1, dtype=np.int32), (3, 1))
+        self._rows[1:], arguments = 0, []
         if "tool_calls" in table.column_names:
             calls = whole(table["tool_calls"])
-            self._calls_before = offsets_of(values(calls.value_lengths().fill_null(0)))
             ids, _, functions = calls.flatten().flatten()
-            names, arguments = functions.flatten()
-            decoded = escaper.escape([*map(json.loads, arguments.to_pylist())])
-            is_object = np.array([isinstance(each, dict) and bool(each) for each in decoded], np.bool_)
+            names, written = functions.flatten()
+            arguments = escaper.escape([*map(json.loads, written.to_pylist())])
+            objects = [each if isinstance(each, dict) else {} for each in arguments]
+            self._rows[1] = offsets_of(values(calls.value_lengths().fill_null(0)))
+            self._rows[2] = offsets_of(np.array([*map(len, objects)], np.int64))[self._rows[1]]
             columns[Text.CALL_ID], columns[Text.FUNCTION] = map(escaper.escape_all, (ids, names))
-            columns[Text.ARGUMENTS] = pa.array(map(_JSON.encode, decoded), pa.string())
+            columns[Text.ARGUMENTS] = pa.array(map(_JSON.encode, arguments), pa.string())
+            if any(part >= Text.KEY for part, _ in copying.parts):
+                columns[Text.KEY] = pa.array([key for each in objects for key in each], pa.string())
+                said = (
+                    value if isinstance(value, str) else None for each in objects for value in each.values()
+                )
+                columns[Text.VALUE] = pa.array(said, pa.string())
         # A user's text that spells the mark could pass for a placeholder.
         self.is_literal = literal or any(map(spells_mark, columns.values()))
 
-        callers, texts = np.repeat(roles, np.diff(self._calls_before)), list[pa.Array]()
-        self._forms: dict[Text, pa.DictionaryArray] = {}
+        forms, texts = {}, list[pa.Array]()
         self._starts = np.zeros(len(Text), np.int64)
         for part, column in columns.items():
             text = pc.utf8_trim(column, _SPACES)
             suits: Flags = ~values(pc.match_substring_regex(text, copying.suspects).fill_null(True))
-            copied = [role for each, role in copying.parts if each == part]
-            is_slot = suits & np.isin(roles if part < Text.CALL_ID else callers, copied)
-            is_slot &= (is_object if part == Text.ARGUMENTS else True) & (not self.is_literal)
             if part == Text.CONTENT:
                 self.is_plain = suits
-            self._forms[part] = _forms(column, text, is_slot)
-            self._starts[part] = sum(map(len, texts))
+            elif part == Text.ARGUMENTS:
+                suits &= np.array([*map(bool, objects)], np.bool_)
+            is_copied = np.isin(self.roles, [role for each, role in copying.parts if each == part])
+            is_slot = suits & np.repeat(is_copied & (not self.is_literal), np.diff(self._rows[_LEVELS[part]]))
+            forms[part], self._starts[part] = _forms(column, text, is_slot), sum(map(len, texts))
             texts.append(text)
+        if Text.KEY in forms:
+            forms[Text.ARGUMENTS] = _forms_by_item(arguments, forms.pop(Text.KEY), forms.pop(Text.VALUE))
+        self._forms = {part: each.dictionary_encode() for part, each in forms.items()}
         self.texts = pa.concat_arrays(texts)
         self.of_turns, self.examples = self._numbered()
 
     def message(self, shape: int, number: int) -> Message:
         """The message of this shape, as the template gets it in this place of a chat."""
 
-        def value(slot: Slot, form: str | None) -> Any:
-            if form is None or self.is_literal or _MARK not in form:
-                return json.loads(form or "") if slot.part == Text.ARGUMENTS else form
+        def value(slot: Slot, form: Any) -> Any:
+            if self.is_literal or not isinstance(form, str) or _MARK not in form:
+                return form
             placeholder = _placeholder_for(slot)
-            return placeholder if slot.part == Text.ARGUMENTS else form.replace(_MARK, placeholder)
+            return placeholder if slot.part == Text.ARGUMENTS else _MARKED.sub(lambda _: placeholder, form)
 
         return _replaced(self._form_of(int(self.examples[shape])), number, value)
 
-    def places(self, turns: Ints, parts: Ints, calls: Ints) -> Ints:
+    def places(self, turns: Ints, parts: Ints, items: Ints) -> Ints:
         """Where these parts of turns are among `texts`."""
-        rows = np.where(parts < Text.CALL_ID, turns, self._calls_before[turns] + calls)
-        places: Ints = self._starts[parts] + rows
+        places: Ints = self._starts[parts] + self._rows[_LEVELS[parts], turns] + items
         return places
 
     def _form_of(self, turn: int) -> Message:
         forms = self._forms
         message = {part.name.lower(): forms[part][turn].as_py() for part in forms if part < Text.CALL_ID}
-        for row in range(*self._calls_before[turn : turn + 2]):
+        for row in range(*self._rows[1, turn : turn + 2]):
             id, name, arguments = (forms[part][row].as_py() for part in forms if part >= Text.CALL_ID)
-            message.setdefault("tool_calls", []).append(
-                {"id": id, "function": {"name": name, "arguments": arguments}}
-            )
+            function = {"name": name, "arguments": arguments if arguments == _MARK else json.loads(arguments)}
+            message.setdefault("tool_calls", []).append({"id": id, "function": function})
         present = {key: value for key, value in message.items() if value is not None}
         return {"role": Role(self.roles[turn]).name.lower()} | present
 
@@ -247,7 +279,7 @@ class Shapes:
         codes = {part: values(forms.indices.fill_null(-1)) for part, forms in self._forms.items()}
         columns = [self.roles, *(codes[part] for part in codes if part < Text.CALL_ID)]
         if of_calls := [codes[part] for part in codes if part >= Text.CALL_ID]:
-            calls = distinct_runs(np.column_stack(of_calls).ravel(), self._calls_before * len(of_calls))
+            calls = distinct_runs(np.column_stack(of_calls).ravel(), self._rows[1] * len(of_calls))
             columns.append(values(calls.indices))
         offsets = np.arange(len(self.roles) + 1) * len(columns)
         shapes = distinct_runs(np.column_stack(columns).ravel(), offsets)
@@ -260,10 +292,26 @@ def spells_mark(texts: pa.Array) -> bool:
     return bool(pc.match_substring_regex(texts, _MARK).true_count)
 
 
-def _forms(column: pa.Array, trimmed: pa.Array, is_slot: Flags) -> pa.DictionaryArray:
+def _forms(column: pa.Array, trimmed: pa.Array, is_slot: Flags) -> pa.Array:
     """The column with the mark for each slot. White space around it stays, as a template may strip that."""
     forms = pc.if_else(is_slot, _MARK, column)
     if (is_padded := is_slot & (np.diff(string_offsets(column)) != np.diff(string_offsets(trimmed)))).any():
         padded = [each.replace(each.strip(), _MARK, 1) for each in column.filter(is_padded).to_pylist()]
         forms = pc.replace_with_mask(forms, pa.array(is_padded), pa.array(padded, forms.type))
-    return forms.dictionary_encode()
+    return forms
+
+
+def _forms_by_item(arguments: list[Any], keys: pa.Array, said: pa.Array) -> pa.Array:
+    """The JSON of each call's arguments, made of their forms. Marks in keys get numbers, to differ."""
+    items = zip(keys.to_pylist(), said.to_pylist(), strict=True)
+
+    def form(own: dict[str, Any]) -> dict[str, Any]:
+        triples = enumerate(zip(own.items(), islice(items, len(own)), strict=True))
+        return {
+            key if key == old else key.replace(_MARK, f"{_MARK}{number}"): value if text is None else text
+            for number, ((old, value), (key, text)) in triples
+        }
+
+    return pa.array(
+        [_JSON.encode(form(each) if isinstance(each, dict) else each) for each in arguments], pa.string()
+    )

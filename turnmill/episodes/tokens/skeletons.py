@@ -169,8 +169,8 @@ class Skeletons:
             shown = [slot.message for slot in slots if slot.message or not has_system]
             first = min(shown, default=0)
             counted = (
-                Slot(message - first if message or not has_system else SYSTEM_PROMPT, part, call)
-                for message, part, call in slots
+                Slot(message - first if message or not has_system else SYSTEM_PROMPT, part, item)
+                for message, part, item in slots
             )
             is_special = self._pieces.opens_specially and not number
             frame = Frame(tuple(words), tuple(counted), max(shown, default=-1) - first, is_special)

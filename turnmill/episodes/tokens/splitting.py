@@ -189,11 +189,11 @@ def _texts(
     slots = np.array([slot for each in frames for slot in (*each.slots, (0, 0, 0))], np.int64)
     sizes = np.array([len(each.words) for each in frames], np.int64)
     lines, counts = ranges(offsets_of(sizes)[kinds], sizes[kinds]), sizes[kinds]
-    message, part, call = slots[lines].T
+    message, part, item = slots[lines].T
     place = np.where(
         message == SYSTEM_PROMPT, np.repeat(openings, counts), np.repeat(first, counts) + message
     )
-    chosen, offsets = shapes.places(turns[place], part, call), offsets_of(counts)
+    chosen, offsets = shapes.places(turns[place], part, item), offsets_of(counts)
     chosen[offsets[1:] - 1] = len(shapes.roles) - 1  # the text of the blank message
     pairs = pc.binary_join_element_wise(words.take(lines), shapes.texts.take(chosen), "")
     texts: list[str] = pc.binary_join(pa.LargeListArray.from_arrays(offsets, pairs), "").to_pylist()

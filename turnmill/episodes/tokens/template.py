@@ -47,11 +47,12 @@ _TOOL = {
 }
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": _ARGUMENTS}}
 _CALLING: list[Message] = [SHORTEST[0], {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
+_UNSORTED = {"name": "probe", "arguments": {"zone": "7", "key": "Tea.", "cups": 2}}
 TOOLS = [{"type": "function", "function": _TOOL}]
 AGENT_RUN: list[Message] = [
     *_CALLING,
     {"role": "tool", "content": "?", "name": "probe", "tool_call_id": _CALL["id"]},
-    SHORTEST[1] | {"tool_calls": [_CALL | {"id": "call00002"}]},
+    SHORTEST[1] | {"tool_calls": [_CALL | {"id": "call00002", "function": _UNSORTED}]},
     {"role": "tool", "content": "?", "tool_call_id": "call00002"},
     SHORTEST[1] | {"reasoning_content": "So."},
 ]
@@ -174,7 +175,7 @@ class ChatTemplate:
                 tokenize=False,
                 chat_template=_dated(source, self._today) if self._today else source,
             )
-        except (TemplateError, TypeError) as error:
+        except (TemplateError, TypeError, AttributeError) as error:  # filters raise the last two
             raise Refused(str(error)) from error
         return text
 
