@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 import apache_beam as beam
 
 from turnmill.commit.plans import Resume, require_resumable
+from turnmill.commit.removal.corrections import count_corrections
 from turnmill.commit.removal.erasure import recorded_rules, without_selected
 from turnmill.commit.removal.rejects import count_rejects
 from turnmill.commit.removal.selection import Selection, Selector, as_recorded, select
@@ -37,7 +38,8 @@ def remove(output: str, selector: Selector, confirm: Confirm, from_step: int | N
         catalog = transaction.base
         selector = as_recorded(selector, store, catalog)
         selection, rejects = select(store, catalog, selector), count_rejects(store, catalog, selector)
-        if not (selection.conversations or selection.rows or rejects):
+        selection.counts["corrections"] = count_corrections(store, catalog, selector)
+        if not (selection.conversations or selection.rows or rejects or selection.counts["corrections"]):
             if catalog.removals:  # an earlier one may have been killed just after its commit
                 _clear_leftovers(transaction)
             raise TurnmillError(f"Nothing in {output} matches, so nothing was removed.")

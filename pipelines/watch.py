@@ -104,7 +104,7 @@ class Watcher:
             if problem != self._problem and not self.has_lost_lock:
                 self._reporter.warn(f"{problem}\nStill watching, and trying again.")
             self._problem = problem
-        has_bucket = any(is_remote(path) for source in config.sources for path in source.path)
+        has_bucket = any(is_remote(path) for source in config.inputs.values() for path in source.path)
         usual = config.watch.poll_seconds or (_BUCKET_POLL_SECONDS if has_bucket else _POLL_SECONDS)
         return max(usual, _REST_AFTER_LISTING * listing_took)
 

@@ -4,7 +4,7 @@ from turnmill.storage.buckets import prefer_clients
 from turnmill.transforms._common import BlockCoder
 from turnmill.transforms._credentials import pipeline_client
 from turnmill.transforms.dataset import OpenDataset, PlanBatches, WriteEpisodes, append_config, append_to
-from turnmill.transforms.dedupe import DedupeEpisodes
+from turnmill.transforms.dedupe import DedupeEpisodes, JoinFeedback
 from turnmill.transforms.episodes import AccumulateEpisodes, EpisodeRows, FilterEpisodes
 from turnmill.transforms.exposure import CountPool, MeasureExposure
 from turnmill.transforms.messages import AssembleConversations, LandMessages
@@ -36,6 +36,7 @@ __all__ = [
     "EpisodeRows",
     "FilterConversations",
     "FilterEpisodes",
+    "JoinFeedback",
     "LandMessages",
     "MapConversations",
     "Mask",

@@ -8,6 +8,18 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.pvalue import AsList, TaggedOutput
 
+from turnmill.commit.feedback import (
+    CHANGE,
+    REPLY,
+    SAID,
+    TEXT_REQUEST,
+    FeedbackTask,
+    JoinTask,
+    Rerated,
+    join_tasks,
+    judge,
+    with_feedback,
+)
 from turnmill.commit.filtering import KeyTask, Numbered, filter_tasks
 from turnmill.commit.late_rows import drop_earlier_tasks
 from turnmill.commit.readmission import (
@@ -50,6 +62,8 @@ class DropAcrossBlocks(beam.PTransform):
         compares = overlap.near_duplicates or (self._dedupes and upstream.may_have_validation)
         if sources is None or any(source.max_conversations for source in sources):
             draft |= ApplyFilter(SourceBudget, store)
+        if upstream.rated:
+            draft |= MatchFeedback(upstream)
         # Whole conversations go first, so that no episode is dropped as a duplicate of one of theirs.
         if compares or overlap.protect:
             screen = partial(screening_tasks, settings=overlap)
@@ -88,6 +102,35 @@ class ApplyFilter(beam.PTransform):
         found = tasks | _MatchKeys(partial(_drops_in, kind), self._store)
         changed = found | "By block" >> Exchange(self._store) | "Drop" >> flat_map(_drop)
         return draft | "Record" >> map_each(partial(_counting_drops, Draft.with_blocks), AsList(changed))
+
+
+class MatchFeedback(beam.PTransform):
+    """In and out: a `Draft`. Its replies meet its feedback, and it gains the episodes of corrections."""
+
+    def __init__(self, upstream: Upstream) -> None:
+        super().__init__()
+        self._upstream = upstream
+
+    def expand(self, draft: beam.PCollection) -> beam.PCollection:
+        upstream, store = self._upstream, self._upstream.store
+        tasks = draft | FanOut("Joining feedback", join_tasks, upstream.rated, upstream.repeatable_steps)
+        sent = tasks | "Send keys" >> flat_map(_send_named).with_outputs("task", "said", main="replies")
+        judged = (
+            {"said": sent.said, "replies": sent.replies}
+            | "By key" >> Exchange(store)
+            | "Judge" >> flat_map(_judge).with_outputs("requests", "growth", main="changes")
+        )
+        texts = (
+            {"task": sent.task, "requests": judged.requests}
+            | "By file" >> Exchange(store)
+            | "Send corrections" >> flat_map(_send_corrections)
+        )
+        rerated = (
+            {"task": sent.task, "changes": judged.changes, "texts": texts}
+            | "By block" >> Exchange(store)
+            | "Rate" >> flat_map(_rate)
+        )
+        return draft | "Record" >> map_each(with_feedback, AsList(rerated), AsList(judged.growth))
 
 
 class DropAlike(beam.PTransform):
@@ -159,6 +202,30 @@ def _counting_drops(fold: Callable[..., Draft], draft: Draft, *args: Any) -> Dra
     del change[Outcome.KEPT.label]
     record_metrics(change)
     return after
+
+
+def _send_named(task: JoinTask) -> Iterator[Any]:
+    parcel = task.to_partitions()
+    yield TaggedOutput("said", parcel) if isinstance(task.sender, FeedbackTask) else parcel
+    yield TaggedOutput("task", (task.sender.number, task.sender))
+
+
+def _judge(partition: Group) -> Iterator[Any]:
+    changes, requests, growth = judge(partition.records(SAID, "said"), partition.records(REPLY, "replies"))
+    record_metrics({"replies_rated": len(changes)})
+    yield to_blocks(changes, partition.key)
+    yield TaggedOutput("requests", to_blocks(requests, partition.key))
+    yield TaggedOutput("growth", growth)
+
+
+def _send_corrections(file: Group) -> Iterator[Parcel]:
+    if len(requests := file.records(TEXT_REQUEST, "requests")):
+        yield file.values["task"][0].texts(requests)
+
+
+def _rate(block: Group) -> Iterator[Rerated]:
+    if len(changes := block.records(CHANGE, "changes")):
+        yield block.values["task"][0].apply(changes, block.table("texts") if block.values["texts"] else None)
 
 
 def _send_keys(task: KeyTask) -> Iterator[Any]:

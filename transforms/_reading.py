@@ -32,9 +32,10 @@ from turnmill.cleaning.gather import (
 from turnmill.cleaning.steps import apply_on_read
 from turnmill.commit.late_rows import load_earlier_rows, row_load_tasks
 from turnmill.commit.new_shards import NewShards
-from turnmill.commit.staging import finished_receipts, stage_rows
+from turnmill.commit.staging import Receipt, finished_receipts, stage_feedback, stage_rows
 from turnmill.commit.transaction import Transaction
 from turnmill.config import Source
+from turnmill.config.steps import StepSettings
 from turnmill.core.blocks import Block, Conversations, Rows, has_calls
 from turnmill.core.errors import UsageError
 from turnmill.core.partitions import Parcel, partitions_of
@@ -141,6 +142,21 @@ class ReadAllShards(beam.PTransform):
         return {"tasks": tasks, **gathered} | MakeBlocks(reader, None)
 
 
+class StageFeedback(beam.PTransform):
+    """Out: the receipts of all the feedback of some sources, for a pipeline that reads for no dataset."""
+
+    def __init__(self, sources: Sequence[Source], steps: Sequence[StepSettings], store: Store) -> None:
+        super().__init__()
+        self._sources, self._steps, self._store = sources, steps, store
+
+    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
+        listed = map_each(AllShards.of_feedback, self._steps, Files())
+        start = begin | beam.Create([self._sources]) | "List" >> listed
+        reader = AsSingleton(start | "Reader" >> map_each(attrgetter("reader")))
+        parts = start | _ScanShards(reader) | FanOut("Reading feedback", attrgetter("parts"))
+        return parts | "Stage" >> flat_map(staged_feedback, reader, self._store, 1)
+
+
 class _ScanShards(beam.PTransform):
     """In: one `NewShards` or `AllShards`. Out: the `Workload` that comes of scanning its shards."""
 
@@ -181,8 +197,17 @@ def _workload(start: NewShards | AllShards, batches: list[bytes]) -> Workload:
 def _stage_rows(part: Part, reader: PartReader, weight: int, transaction: Transaction) -> Iterator[Any]:
     if receipts := finished_receipts(transaction.store, part.name):
         return (TaggedOutput("receipts", each) for each in receipts)
+    if reader.is_feedback(part):
+        receipts = [*staged_feedback(part, reader, transaction.store, transaction.commit)]
+        return (TaggedOutput("receipts", each) for each in receipts)
     items = _calls_apart(reader.rows_first(part), weight)
     return (staged_rows(each, transaction) if isinstance(each, Rows) else each for each in items)
+
+
+def staged_feedback(part: Part, reader: PartReader, store: Store, commit: int) -> Iterator[Receipt]:
+    for rows in reader.feedback(part):
+        record_metrics(rows.ledger.counts)
+        yield stage_feedback(rows, reader.sources[rows.source], store, commit)
 
 
 def staged_rows(rows: Rows, transaction: Transaction) -> TaggedOutput:

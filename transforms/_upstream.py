@@ -9,7 +9,7 @@ from apache_beam.typehints.typehints import is_consistent_with
 from turnmill.commit.other_transforms import Trace, account_for, after_other_transforms, traced
 from turnmill.commit.transaction import Transaction
 from turnmill.config import EpisodeSettings, Source, SplitSettings
-from turnmill.config.steps import StepRecord
+from turnmill.config.steps import StepRecord, StepSettings
 from turnmill.core.blocks import Conversations, Turns
 from turnmill.core.errors import UsageError
 from turnmill.dataset.folder import Draft, Store
@@ -30,6 +30,10 @@ class Upstream(NamedTuple):
     store: Store | None = None
     has_validation: bool = False  # among what the store has already
     steps: Mapping[str, Steps] = {}  # by source
+    shared_steps: (
+        tuple[StepSettings, ...] | None
+    ) = ()  # those after the sources' own, if they can be repeated
+    has_feedback: bool = False  # the sources' feedback has been joined
     transaction: Transaction | None = None  # that the blocks were read for
     found: tuple[tuple[beam.PCollection, ...], ...] = ()  # what each of its readers tells beside its blocks
 
@@ -38,6 +42,21 @@ class Upstream(NamedTuple):
         if self.has_validation or self.sources is None or self.split is None:
             return True
         return bool(self.split.validation) or any(source.split == "validation" for source in self.sources)
+
+    @property
+    def rated(self) -> tuple[Source, ...]:
+        """The sources whose feedback has yet to be joined."""
+        return () if self.has_feedback else tuple(each for each in self.sources or () if each.feedback_files)
+
+    @property
+    def repeatable_steps(self) -> dict[str, tuple[StepSettings, ...]]:
+        """By source, the steps that a correction must go through, unless only the pipeline can apply some."""
+        every = {each.name: (*each.steps, *(self.shared_steps or ())) for each in self.rated}
+        return {
+            name: steps
+            for name, steps in every.items()
+            if [each.checksum for each in self.steps.get(name, ())] == [each.checksum for each in steps]
+        }
 
     @classmethod
     def of(cls, elements: beam.PCollection) -> "Upstream":
@@ -123,6 +142,8 @@ def _merged(branches: Sequence[Upstream], has_others: bool) -> Upstream:
         next((each.store for each in branches if each.store), None),
         any(each.has_validation for each in branches),
         {name: steps for each in branches for name, steps in each.steps.items()},
+        agreed("shared_steps"),
+        all(each.has_feedback for each in branches),
         transactions[0] if transactions else None,
         tuple({id(found): found for each in branches for found in each.found}.values()),
     )

@@ -33,7 +33,7 @@ from turnmill.transforms._beam_internals import RootTransform
 from turnmill.transforms._common import ForEach, flat_map, in_one_window, map_each, record_metrics
 from turnmill.transforms._dropping import DropAcrossBlocks
 from turnmill.transforms._upstream import Upstream, episode_blocks, is_dataset, require_dataset
-from turnmill.transforms.dedupe import DraftCommit
+from turnmill.transforms.dedupe import DraftCommit, JoinFeedback
 
 
 @contextmanager
@@ -126,6 +126,8 @@ class WriteEpisodes(beam.PTransform):
         # Budgets and caps hold even without DedupeEpisodes. After it, they find nothing more to drop.
         if self._transaction:
             return blocks | DraftCommit(self._transaction, dedupes=False)
+        if Upstream.of(blocks).rated:
+            blocks |= JoinFeedback()
         limits = DropAcrossBlocks(Upstream.of(blocks), OverlapSettings(), dedupes=False)
         empty = (
             blocks.pipeline

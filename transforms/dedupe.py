@@ -31,9 +31,14 @@ from turnmill.episodes.block import Episodes
 from turnmill.sources.streaming.dedupe import fingerprints, require_streamable, without_duplicates
 from turnmill.storage.files import Files, absolute, join
 from turnmill.transforms._common import FanOut, ForEach, flat_map, in_one_window, map_each, record_metrics
-from turnmill.transforms._dropping import DropAcrossBlocks
+from turnmill.transforms._dropping import DropAcrossBlocks, MatchFeedback
+from turnmill.transforms._reading import StageFeedback
 from turnmill.transforms._upstream import Upstream, episode_blocks, in_streams
 
+_NOT_IN_A_STREAM = (
+    "Feedback is not joined inside a stream. Land the messages with LandMessages, and set `feedback` in the "
+    "config of `turnmill watch`."
+)
 # Runners whose workers are processes of this machine.
 _LOCAL_RUNNERS = ("SwitchingDirectRunner", "PrismRunner", "FnApiRunner", "BundleBasedDirectRunner")
 
@@ -41,7 +46,7 @@ _LOCAL_RUNNERS = ("SwitchingDirectRunner", "PrismRunner", "FnApiRunner", "Bundle
 class DedupeEpisodes(beam.PTransform):
     """Keeps the first of equal episodes, preferring training, and drops what would leak from validation.
 
-    It also applies `max_conversations`, `max_per_continuation`, `near_duplicates` and `protect`.
+    It also applies `max_conversations`, `max_per_continuation`, `near_duplicates`, `protect` and `feedback`.
     In: `Episodes` blocks, which wait as files while they are compared. Given a dataset from `append_to`,
     those are its own files, its config has the settings, committed episodes are compared too, and the output
     is for `WriteEpisodes` and `EpisodeRows`. Otherwise they lie under `staging` (by default the pipeline's
@@ -67,30 +72,63 @@ class DedupeEpisodes(beam.PTransform):
             )
 
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
-        blocks, pipeline = episode_blocks(blocks, self), blocks.pipeline
+        blocks = episode_blocks(blocks, self)
         upstream = Upstream.of(blocks)
         if isinstance(staging := self._staging, Transaction):
             return upstream.mark(blocks | DraftCommit(staging, dedupes=True), Draft)
         if upstream.store:
             raise UsageError("Give DedupeEpisodes the dataset that ReadConversations was given.")
         if not blocks.is_bounded:
+            if upstream.rated:
+                raise UsageError(_NOT_IN_A_STREAM)
             if self._overlap != OverlapSettings():
                 raise UsageError(
                     "near_duplicates and protect are not applied inside a stream. Land it with "
                     "LandMessages, and set them in the config of `turnmill watch`."
                 )
             return upstream.mark(blocks | DedupeStream(), Episodes)
-        blocks, store = in_one_window(blocks), Store(_staging_folder(pipeline, staging), Files())
-        receipts = blocks | "Stage" >> map_each(stage_episodes, store, 1)
-        empty = pipeline | beam.Create([Draft(store, Catalog(FORMAT_VERSION))])
-        deduped = (
-            empty
-            | "List blocks" >> map_each(with_receipts, beam.pvalue.AsList(receipts))
-            | DropAcrossBlocks(upstream, self._overlap)
-            | LoadNewBlocks()
-        )
-        ledgers = blocks | "Keep ledgers" >> map_each(_ledger_only).with_output_types(Episodes)
-        return upstream.mark((deduped, ledgers) | beam.Flatten(), Episodes)
+        return _through_files(blocks, staging, DropAcrossBlocks(upstream, self._overlap), is_deduped=True)
+
+
+class JoinFeedback(beam.PTransform):
+    """Gives each reply the rating that its source's `feedback` has, and adds the episodes of corrections.
+
+    In and out: bounded `Episodes` blocks, which wait under `staging` as they do in `DedupeEpisodes`. That
+    transform and a dataset from `append_to` do this by themselves, so it is for pipelines that keep their
+    duplicates. Metrics: feedback_rows, feedback_unreadable, feedback_skipped, replies_rated.
+    """
+
+    def __init__(self, staging: str | None = None) -> None:
+        super().__init__()
+        self._staging = staging
+
+    def expand(self, blocks: beam.PCollection) -> beam.PCollection:
+        blocks = episode_blocks(blocks, self)
+        upstream = Upstream.of(blocks)
+        if not upstream.rated:
+            raise UsageError("JoinFeedback has nothing to join. Give ReadConversations a `feedback`.")
+        if not blocks.is_bounded:
+            raise UsageError(_NOT_IN_A_STREAM)
+        if upstream.transaction:
+            return blocks  # its feedback must meet the committed replies too
+        return _through_files(blocks, self._staging, MatchFeedback(upstream), is_deduped=False)
+
+
+def _through_files(
+    blocks: beam.PCollection, staging: str | None, rules: beam.PTransform, is_deduped: bool
+) -> beam.PCollection:
+    """The blocks as these rules leave a draft of them, and of their sources' feedback."""
+    upstream, pipeline = Upstream.of(blocks), blocks.pipeline
+    blocks, store = in_one_window(blocks), Store(_staging_folder(pipeline, staging), Files())
+    receipts = blocks | "Stage" >> map_each(stage_episodes, store, 1)
+    if upstream.rated:
+        feedback = pipeline | StageFeedback(upstream.rated, upstream.shared_steps or (), store)
+        receipts = (receipts, feedback) | "With feedback" >> beam.Flatten()
+    empty = pipeline | beam.Create([Draft(store, Catalog(FORMAT_VERSION))])
+    draft = empty | "List blocks" >> map_each(with_receipts, beam.pvalue.AsList(receipts))
+    judged = draft | rules | LoadNewBlocks(is_deduped)
+    ledgers = blocks | "Keep ledgers" >> map_each(_ledger_only, is_deduped).with_output_types(Episodes)
+    return upstream._replace(has_feedback=True).mark((judged, ledgers) | beam.Flatten(), Episodes)
 
 
 class DraftCommit(beam.PTransform):
@@ -110,7 +148,7 @@ class DraftCommit(beam.PTransform):
         if appends:
             draft |= ForEach("Joining small files", compaction_tasks, with_compacted)
             draft |= "Note blocks" >> map_each(Draft.noting_committed)
-        if transaction.removals and transaction.removals.fields:
+        if transaction.removals and (transaction.removals.fields or upstream.rated):
             draft |= "Erase removed conversations" >> map_each(without_removed_again)
         if appends:
             draft |= ForEach("Retiring changed episodes", retire_changed_tasks, Draft.with_blocks)
@@ -122,9 +160,15 @@ class DraftCommit(beam.PTransform):
 class LoadNewBlocks(beam.PTransform):
     """In: a `Draft`. Out: the `Episodes` blocks that it adds, as its rules have left them."""
 
+    def __init__(self, is_deduped: bool = True) -> None:
+        super().__init__()
+        self._is_deduped = is_deduped
+
     def expand(self, draft: beam.PCollection) -> beam.PCollection:
         return (
-            draft | FanOut("Loading", _each_new_block) | "Load" >> map_each(_load).with_output_types(Episodes)
+            draft
+            | FanOut("Loading", _each_new_block)
+            | "Load" >> map_each(_load, self._is_deduped).with_output_types(Episodes)
         )
 
 
@@ -175,7 +219,7 @@ def _each_new_block(draft: Draft) -> Iterator[tuple[int, Draft]]:
             yield number, draft.having(blocks=(record,), rejects=())
 
 
-def _load(task: tuple[int, Draft]) -> Episodes:
+def _load(task: tuple[int, Draft], is_deduped: bool) -> Episodes:
     number, (store, catalog, *_) = task
     (record,) = catalog.blocks
     source = catalog.sources[name := record.tallies[0].source]
@@ -186,13 +230,13 @@ def _load(task: tuple[int, Draft]) -> Episodes:
         origin=source.source,
         steps=source.steps,
         split=catalog.split,
-        is_deduped=True,
+        is_deduped=is_deduped,
         screening=catalog.screening,
     )
 
 
-def _ledger_only(block: Episodes) -> Episodes:
-    return Episodes.empty(settings=block.settings, split=block.split, is_deduped=True, **block.about())
+def _ledger_only(block: Episodes, is_deduped: bool) -> Episodes:
+    return Episodes.empty(settings=block.settings, split=block.split, is_deduped=is_deduped, **block.about())
 
 
 class DedupeStream(beam.PTransform):

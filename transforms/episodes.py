@@ -8,6 +8,7 @@ from turnmill.cleaning.steps.python import FilterStep
 from turnmill.config import EpisodeSettings, SplitSettings
 from turnmill.config.code import Function
 from turnmill.core.blocks import Conversations
+from turnmill.core.errors import UsageError
 from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.filters import filter_episodes, filter_step, final_episode_dicts
@@ -83,6 +84,10 @@ class EpisodeRows(beam.PTransform):
 
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
         is_deduped = is_dataset(blocks) and Upstream.of(blocks).transaction
+        if not is_deduped and Upstream.of(blocks).rated:
+            raise UsageError(
+                "These episodes have feedback to meet. Apply JoinFeedback or DedupeEpisodes first."
+            )
         blocks = blocks | LoadNewBlocks() if is_deduped else episode_blocks(blocks, self)
         return as_plain_values(blocks | "Unpack" >> flat_map(final_episode_dicts))
 

@@ -100,7 +100,7 @@ def _reported(
         return draft
     [(_, statistics)], [routing] = keyed, routings
     sample = sample_texts(draft.store, draft.catalog)
-    measures = measures_of(draft.catalog, settings, statistics, routing, sample)
+    measures = measures_of(draft, settings, statistics, routing, sample)
     record_pool(measures.pool)
     report = write_report(draft, settings, measures, statistics, routing.heavy, sample)
     return with_measures(draft, settings, measures, report)

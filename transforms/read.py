@@ -13,7 +13,6 @@ from turnmill.core.blocks import Conversations
 from turnmill.core.errors import UsageError
 from turnmill.sources.changes import require_same_settings
 from turnmill.sources.records import RECORDS
-from turnmill.storage.files import absolute
 from turnmill.transforms._beam_internals import RootTransform
 from turnmill.transforms._reading import ReadAllShards, ReadNewRecords, ReadNewShards, ReadRecords
 from turnmill.transforms._upstream import Upstream
@@ -80,6 +79,8 @@ def _with_source(transaction: Transaction, source: Source) -> Transaction:
     """The transaction with a source of records, provided that the dataset read its earlier ones alike."""
     if source.name in transaction.config.sources_by_name:
         raise UsageError(f"append_to has a source named {source.name!r}. Give the records another `name`.")
+    if source.feedback_files:
+        raise UsageError("In a dataset, only a source of files can have `feedback`. Give both to append_to.")
     extended = transaction.with_sources([source])
     require_distinct_columns(extended.config.sources)
     if transaction.base.commit:
@@ -89,9 +90,10 @@ def _with_source(transaction: Transaction, source: Source) -> Transaction:
 
 def _source(given: Any, settings: dict[str, Any]) -> Source:
     if given == "":
-        return Source.parse(settings | {"path": RECORDS}, "ReadConversations")
+        source = Source.parse(settings | {"path": RECORDS}, "ReadConversations")
+        return source.model_copy(update={"feedback": source.anchored("").feedback})
     given = os.fspath(given) if isinstance(given, os.PathLike) else given
     source = Source.parse(
         (dict(given) if isinstance(given, Source) else {"path": given}) | settings, "ReadConversations"
     )
-    return source.model_copy(update={"path": tuple(map(absolute, source.path))})
+    return source.anchored("")

@@ -42,6 +42,8 @@ class ApplySteps(beam.PTransform):
         if upstream.transaction:
             require_applied_on_read(self._steps, upstream.transaction.config.steps)
         applied = blocks | "Apply" >> map_each(_apply, self._steps).with_output_types(Turns)
+        if upstream.shared_steps is not None:
+            upstream = upstream._replace(shared_steps=(*upstream.shared_steps, *self._steps))
         return upstream.with_steps(partial(step_records, self._steps, False)).mark(applied, Turns)
 
 

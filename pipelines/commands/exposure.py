@@ -130,7 +130,12 @@ def _print_episode(answer: Answer) -> None:
     lines.add_row("Continuation", excerpt(answer["text"], 200))
     lines.add_row("Shown", _showings(answer["times"], answer, answer["why"]))
     if answer.get("is_retired"):
-        lines.add_row("Retired", "This episode has been retired: no plan that was made since then shows it.")
+        why = f" It was {_why_retired(answer)}." if "retired_as" in answer else ""
+        lines.add_row(
+            "Retired", f"This episode has been retired: no plan that was made since then shows it.{why}"
+        )
+    for each in answer.get("other_plans", ()):
+        lines.add_row(f"In plan {each['plan']}", _at_steps(each))
     if answer["next_step"] is not None:
         lines.add_row("Next", f"at step {answer['next_step']}")
     console().print(lines)
@@ -259,7 +264,21 @@ def _summary(turn: Answer) -> str:
     words: str = turn["why"] or how_often(turn["times"])
     if turn.get("is_retired") and words != REASONS[Outcome.RETIRED.label]:
         words += ", and since retired"
+    if "retired_as" in turn:
+        others = (f"; plan {each['plan']} shows it {_at_steps(each)}" for each in turn["other_plans"][-1:])
+        words += f": {_why_retired(turn)}{''.join(others)}"
+    elif turn.get("rating") == "correction":
+        words += " (a correction)"
     return words if turn["episode_id"] is None else f"episode {turn['episode_id']}: {words}"
+
+
+def _why_retired(turn: Answer) -> str:
+    return "corrected" if turn.get("rating") == "corrected" else REASONS[turn["retired_as"]]
+
+
+def _at_steps(shown: Answer) -> str:
+    times, steps = shown["times"], ", ".join(map(str, shown["steps"][:_STEPS]))
+    return f"{how_often(times)}, at step{'s' * (times > 1)} {steps}{', …' * (times > _STEPS)}"
 
 
 def _place(turn: Answer) -> str:

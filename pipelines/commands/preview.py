@@ -38,6 +38,7 @@ def preview(
             _conversation(found),
             _episodes(found),
             _losses(found),
+            _feedback(found),
             _rejects(found),
         )
         print("\n\n".join("\n".join(lines) for lines in sections if lines), end="\n\n")
@@ -133,6 +134,22 @@ def _episodes(found: Preview) -> list[str]:
 def _losses(found: Preview) -> list[str]:
     lines = [f"  {plain(line)}" for line in found.losses]
     return ["Episodes of the first conversations", *lines] if lines else []
+
+
+def _feedback(found: Preview) -> list[str]:
+    if found.feedback is None:
+        return []
+    shards, counts = found.feedback
+    if not shards:
+        return ["Feedback", "  No file matches its path yet."]
+    skipped = counts[Count.FEEDBACK_SKIPPED] + counts[Count.FEEDBACK_UNREADABLE]
+    rows = {
+        "file": shards[0].name + f" (the first of {len(shards):,})" * (len(shards) > 1),
+        "read": f"{counts[Count.FEEDBACK_ROWS]:,} rows: {counts['good']:,} good, {counts['bad']:,} bad, "
+        f"{counts['corrected']:,} with a correction" + f", {skipped:,} not used" * bool(skipped),
+        "matched": f"{counts['matched']:,} of them, in the records read above",
+    }
+    return ["Feedback", *(f"  {name:<13}{excerpt(value, _WIDTH)}" for name, value in rows.items())]
 
 
 def _rejects(found: Preview) -> list[str]:

@@ -86,6 +86,7 @@ def _print_selection(store: Store, catalog: Catalog, selection: Selection, rejec
         f"{counted(counts['conversations'], 'conversation')}, with {counts['train']:,} training "
         f"and {counts['validation']:,} validation episodes",
         *[counted(rows, "stored row")] * bool(rows),
+        *[counted(counts["corrections"], "correction")] * bool(counts["corrections"]),
         *[counted(rejects, "reject")] * bool(rejects),
     ]
     say(f"This matches {'; '.join(parts)}.")

@@ -15,7 +15,7 @@ from turnmill.core.ledger import LEFT_OUT_AS, NO_LOSS_BY, Count
 from turnmill.core.terminal import console, excerpt, plain, say, warn
 from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.folder import Store
-from turnmill.dataset.funnel import funnel_sums
+from turnmill.dataset.funnel import feedback_lines, funnel_sums
 from turnmill.dataset.mixture import Taught, showings_in_a_pass, taught
 from turnmill.exposure.report.findings import private_or_lost, wasted_tokens
 from turnmill.exposure.report.wording import counted, share
@@ -180,6 +180,8 @@ def print_funnel(catalog: Catalog) -> None:
         if Count.MERGED in each.dropped:
             table.add_row("  merge share", *(_merge_share(counts) for _, counts in columns), style="dim")
         table.add_section()
+    for name, words in feedback_lines(total).items():
+        table.add_row(words, *cells(name))
     console().print(table)
 
     if len(sources) > _SOURCE_COLUMNS:

@@ -39,7 +39,8 @@ def live(folder, seed, tokenizer, operations=6):
     with mock.patch.object(tuning, "SMALL_FILES", 3):
         try:
             for number in range(operations):
-                operation = life.rng.choices([*OPERATIONS], OPERATIONS.values())[0] if number else Life.append
+                weights = OPERATIONS | (WITH_FEEDBACK if life.has_feedback else {})
+                operation = life.rng.choices([*weights], weights.values())[0] if number else Life.append
                 life.story.append(operation.__name__)
                 operation(life)
         except NothingLeft:
@@ -77,6 +78,10 @@ class Life:
         self.settings["batches"]["replay"] = rng.choice([None, 0, 0.5])
         self.logs = Logs(folder / "logs", rng, is_masked, names_customer_once=split != "hash")
         self.model = Model(is_masked, held_out_customers() if split == "hash" else set())
+        self.has_feedback = rng.random() < 0.7
+        self.model.requires_good = {"rows"} if self.has_feedback and rng.random() < 0.25 else set()
+        for source in ("chats", "rows", "calls", "held"):
+            (folder / "ratings" / source).mkdir(parents=True)
         self.replay, self.automatic_plans = Replay(self.output, rng), set()
 
     def append(self):
@@ -91,6 +96,14 @@ class Life:
         self.sources.setdefault("calls", {})
         self.model.add(self.logs.calls())
         self._run()
+
+    def rate(self):
+        self.model.feedback += self.logs.ratings([*self.model.records, *self.model.erased])
+        self._run()
+
+    def rate_and_append(self):
+        self.model.feedback += self.logs.ratings(self.model.records)
+        self.rng.choice([self.append, self.late_rows, self.calls])()
 
     def rotate(self):
         """The live log gains lines that have not been read when it is rotated."""
@@ -134,6 +147,16 @@ class Life:
         self.sources["chats"]["fields"] = self.rng.choice([{}, {"id": "reference"}])
         self._start_again(overwrite=True)
 
+    def _feedback(self, source):
+        key = {"about": "request_id" if source in ("rows", "calls") else "id"}
+        settings = {
+            "key": key,
+            "correction": "edited",
+            "order": "at",
+            "require": source in self.model.requires_good,
+        }
+        return {"path": str(self.folder / "ratings" / source), **settings} if self.has_feedback else None
+
     def _episode_settings(self):
         packed = {"tokenizer": self.tokenizer, "max_tokens": 200, "pack": self.rng.choice([True, "tree"])}
         return self.rng.choice(EPISODE_SETTINGS) | (packed if self.rng.random() < 0.3 else {})
@@ -150,8 +173,10 @@ class Life:
         if from_step := self._from_step():
             how |= {"from_step": from_step, "from_plan": self.replay.current}
         self.story[-1] += f" {how}" if how else ""
+        if not self._expected()[0].must:
+            raise NothingLeft
         sources = [
-            {"path": self.logs.folder / name, "keep": ["customer"], **own}
+            {"path": self.logs.folder / name, "keep": ["customer"], "feedback": self._feedback(name), **own}
             for name, own in self.sources.items()
         ]
         build(sources, self.output, workers=1, **how, **self.settings)
@@ -184,6 +209,7 @@ class Life:
         self.replay.check({each.conversation for each in self.model.erased})
 
         hidden = [text for each in self.model.erased for _, text in each.utterances if is_private(text)]
+        hidden += [each.correction for each in self.model.erased_corrections() if is_private(each.correction)]
         hidden += [*self.logs.addresses, *CUSTOMERS] if self.model.is_masked else []
         assert files_with(self.output, *hidden) == [], "removed or masked text is in a file"
         store = Store(str(self.output))
@@ -204,3 +230,4 @@ OPERATIONS = {
     Life.rebuild: 1,
     Life.overwrite: 1,
 }
+WITH_FEEDBACK = {Life.rate: 9, Life.rate_and_append: 4}

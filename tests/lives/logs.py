@@ -4,7 +4,7 @@ import gzip
 import json
 from string import ascii_lowercase
 
-from tests.lives.model import Record
+from tests.lives.model import Record, Said, keys_of
 
 CUSTOMERS = [f"{name}@customer.example" for name in "abcdefgh"]
 PROTECTED = ["quiz", "exam", "riddle"]
@@ -24,7 +24,7 @@ class Logs:
         self.names_customer_once, self.days = names_customer_once, 0
         self.orders = {}  # for each conversation of rows, those that are yet to come
         self.chats = {}  # for each chat of calls, its messages so far
-        self.addresses = set()
+        self.addresses, self.rated = set(), []
 
     def day(self, sources):
         """Writes a day's records, and returns them."""
@@ -67,6 +67,26 @@ class Logs:
             self._write(record, line | {"request_id": f"{record.conversation}+{record.order}"})
         return records
 
+    def ratings(self, records):
+        """Writes feedback on some of these records and on some that are yet to come, not in its order."""
+        self.days += 1
+        keys = {(each.shard.partition("/")[0], key) for each in records for key in keys_of(each)}
+        keys |= {("chats", f"c{self.days + 1}-{number}") for number in range(3)}
+        keys |= {("rows", f"{name}+{order}") for name, orders in self.orders.items() for order in orders[:1]}
+        again = [(each.source, each.key) for each in self.rng.sample(self.rated, min(len(self.rated), 5))]
+        rows = []
+        for source, key in [*self.rng.sample(sorted(keys), min(len(keys), 10)), *again]:
+            correction = self._text() if self.rng.random() < 0.35 else None
+            is_good = self.rng.choice([True, True, False, False, None])
+            rows.append(Said(source, key, is_good, correction, self.rng.randrange(10**12)))
+            score = {True: "thumbs_up", False: 0, None: None}[is_good]
+            path = self.folder.parent / f"ratings/{source}/{self.rng.choice(['app', self.days])}.jsonl"
+            with open(path, "a") as file:
+                line = {"about": key, "score": score, "edited": correction, "at": rows[-1].order}
+                print(json.dumps(line), file=file)
+        self.rated += rows
+        return rows
+
     def rotate(self):
         """As logrotate does, with or without compression."""
         live = self.folder / LIVE_LOG
@@ -105,6 +125,7 @@ class Logs:
             line = {"id": record.conversation, "reference": record.conversation.upper(), "messages": messages}
             if record.order is not None:
                 line = {"conversation_id": record.conversation, "turn": record.order, **messages[0]}
+                line["request_id"] = keys_of(record)[0]
             self._write(record, line)
         return records
 

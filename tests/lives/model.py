@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from itertools import groupby
 from typing import NamedTuple
 
 from tests import reference
@@ -26,9 +27,26 @@ class Bounds(NamedTuple):
     may: set
 
 
+class Said(NamedTuple):
+    """A row of feedback. Its key is that of one reply, or in `chats` that of a whole conversation."""
+
+    source: str
+    key: str
+    is_good: bool | None
+    correction: str | None
+    order: int
+
+
+def keys_of(record):
+    """The key of each of a record's utterances."""
+    key = record.conversation if record.order is None else f"{record.conversation}+{record.order}"
+    return [key] * len(record.utterances)
+
+
 class Model:
     def __init__(self, is_masked, held_out_customers):
         self.is_masked, self.held_out_customers = is_masked, held_out_customers
+        self.feedback, self.requires_good = [], set()
         self.records, self.erased = [], []
         self.removed_customers, self.removed_conversations = set(), set()
         self.ever_trained = set()  # every version of a training conversation, since the last rebuild
@@ -65,7 +83,7 @@ class Model:
         self.records = [each for each in self.records if each not in self.erased]
 
     def conversations(self):
-        """(source, split, merged turns) of each."""
+        """(source, split, merged turns, the keys of each turn) of each."""
         gathered = defaultdict(list)
         for record in self.records:
             if not record.is_rejected:
@@ -76,31 +94,69 @@ class Model:
             source = records[0].shard.partition("/")[0]
             is_held = source == "held" or records[0].customer in self.held_out_customers
             if len(turns := reference.merged(utterances)) >= 2:
-                yield source, "validation" if is_held else "train", tuple(turns)
+                named = zip(utterances, (key for each in records for key in keys_of(each)), strict=True)
+                keys = [{key for _, key in run} for _, run in groupby(named, lambda each: each[0][0])]
+                yield source, "validation" if is_held else "train", tuple(turns), keys
+
+    def erased_corrections(self):
+        gone = {key for record in self.erased if not record.is_rejected for key in keys_of(record)}
+        return [each for each in self.feedback if each.correction and each.key in gone]
+
+    def _rated(self, source, turns, keys):
+        """The turns that are bad, those that `require` keeps out, and the conversation of each correction."""
+        own = sorted((each for each in self.feedback if each.source == source), key=lambda each: each.order)
+        latest = {each.key: each for each in own}
+        replies = [turn for turn, (who, _) in enumerate(turns) if who == "assistant"]
+        bad, good, corrected = set(), set(), []
+        for turn in replies:
+            for said in filter(None, map(latest.get, keys[turn])):
+                {True: good, False: bad, None: set()}[said.is_good].add(turn)
+                is_last = turn == max(each for each in replies if said.key in keys[each])
+                if is_last and said.correction and (text := self._masked(said.correction)) != turns[turn][1]:
+                    bad.add(turn)
+                    if said not in self.erased_corrections():
+                        corrected.append((*turns[:turn], ("assistant", text)))
+        unrated = {*range(len(turns))} - good if source in self.requires_good else set()
+        return bad, unrated, corrected
 
     def _masked(self, text):
         return re.sub(r"\S+@\S+", "<EMAIL>", text) if self.is_masked else text
 
     def expected(self, settings, protected, near_duplicates):
         """The bounds of training, and of validation."""
-        splits = {"train": [], "validation": []}
-        for source, split, turns in self.conversations():
-            if split == "train":
-                self.ever_trained.add(turns)
-            if source == "held" or protected.isdisjoint(text for _, text in turns):
-                splits[split].append(turns)
+        splits, wanted, rated_bad = {"train": [], "validation": []}, defaultdict(set), set()
+        for source, split, whole, keys in self.conversations():
+            bad, unrated, corrected = self._rated(source, whole, keys)
+            versions = [
+                (whole, bad, bad | unrated),
+                *((each, (), range(len(each) - 1)) for each in corrected),
+            ]
+            for turns, bad, out in versions:
+                if split == "train":
+                    self.ever_trained.add(turns)
+                if source == "held" or protected.isdisjoint(text for _, text in turns):
+                    splits[split].append(turns)
+                    wanted[split, turns] |= {
+                        key for turn, key in episodes(turns, settings) if turn not in out
+                    }
+                    rated_bad |= {key for turn, key in episodes(turns, settings) if turn in bad}
         everything = [*self.ever_trained, *splits["validation"]]
 
         def is_sure(turns):
             return not near_duplicates or not any(alike(turns, each) for each in everything if each != turns)
 
-        train = Bounds(
-            must={key for turns in filter(is_sure, splits["train"]) for _, key in episodes(turns, settings)},
-            may={key for turns in splits["train"] for _, key in episodes(turns, settings)},
-        )
+        def rated_in(split, conversations):
+            return {key for turns in conversations for key in wanted[split, turns]} - rated_bad
+
+        sure = {split: [*filter(is_sure, conversations)] for split, conversations in splits.items()}
+        train = Bounds(must=rated_in("train", sure["train"]), may=rated_in("train", splits["train"]))
+        # A conversation that ratings have left with no episode is not compared with others.
+        trained = [turns for turns in sure["train"] if rated_in("train", [turns])]
         validation = Bounds(
-            must=unleaked([*filter(is_sure, splits["validation"])], self.ever_trained, settings),
-            may=unleaked(splits["validation"], [*filter(is_sure, splits["train"])], settings, surely=True),
+            must=unleaked(sure["validation"], self.ever_trained, settings)
+            & rated_in("validation", sure["validation"]),
+            may=unleaked(splits["validation"], trained, settings, surely=True)
+            & rated_in("validation", splits["validation"]),
         )
         return train, validation
 

@@ -27,15 +27,15 @@ class Dataset:
         block = episodes_of(chat("a", "b", "c", "d"), chat("e", "f"))
         self.catalog = Catalog(FORMAT_VERSION, 1, blocks=(save_block(self.store, block, split, 1),))
 
-    def judge(self, text, verdict, added=None):
+    def judge(self, text, verdict, *added):
         """A commit that gives every stored turn with this text the verdict."""
         catalog, revisions = replace(self.catalog, commit=self.catalog.commit + 1), []
         for number, record in enumerate(catalog.blocks):
             was = load_block(self.store, record, ("text", *COUNT_COLUMNS))
             now = np.where(np.array(was.turns["text"]) == text, np.uint8(verdict), verdicts(was))
-            revision = revise(self.store, record, catalog.commit, was, was.with_outcomes(now), added)
+            revision = revise(self.store, record, catalog.commit, was, was.with_outcomes(now), *added)
             revisions.append((number, revision))
-            added = None
+            added = ()
         self.draft = with_revisions(Draft(self.store, catalog), revisions)
         self.catalog = replace(self.draft.catalog, blocks=tuple(numbered_blocks(self.draft.catalog)))
 
@@ -73,7 +73,7 @@ def test_validation_changes_in_place_and_is_judged_again(tmp_path):
 @pytest.mark.parametrize(("split", "ids"), [("train", [0, 1, 3]), ("validation", [0, 1, 2])])
 def test_a_corrected_reply_is_added_at_the_end(tmp_path, split, ids):
     data = Dataset(tmp_path, split)
-    data.judge("f", Outcome.REMOVED, added=episodes_of(chat("e", "better")))
+    data.judge("f", Outcome.REMOVED, episodes_of(chat("e", "better")))
     assert data.live() == dict(zip(ids, ["b", "d", "better"], strict=True))
 
 

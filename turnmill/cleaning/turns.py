@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from turnmill.cleaning.reply_keys import with_merged_keys
 from turnmill.core.arrays import (
     Flags,
     Ints,
@@ -69,15 +70,22 @@ def _merge(block: Conversations, is_counted: bool) -> Turns:
 
 def trim_turns(block: Conversations) -> Conversations:
     """Trim the turns and drop the empty ones, except for tool results. Decode the arguments of calls."""
-    given, reasoning = whole(block.turns["text"]), whole(block.turns["reasoning"])
-    is_result = block.per_turn("role") == Role.TOOL
-    text = pc.if_else(is_result, given, trim(given)) if is_result.any() else trim(given)
-    if reasoning.null_count < len(reasoning):
-        reasoning = _null_if_empty(trim(reasoning))
-    block = with_decoded_arguments(block)
-    block = replace(block, turns=with_columns(block.turns, text=text, reasoning=reasoning))
+    block, is_result = with_decoded_arguments(block), block.per_turn("role") == Role.TOOL
+    turns = trim_columns(block.turns)
+    if is_result.any():
+        turns = with_columns(
+            turns, text=pc.if_else(is_result, whole(block.turns["text"]), whole(turns["text"]))
+        )
+    block = replace(block, turns=turns)
     stays = is_result | is_said(block.turns)
     return block if stays.all() else keep_turns(block, stays)
+
+
+def trim_columns(turns: pa.Table) -> pa.Table:
+    reasoning = whole(turns["reasoning"])
+    if reasoning.null_count < len(reasoning):
+        reasoning = _null_if_empty(trim(reasoning))
+    return with_columns(turns, text=trim(whole(turns["text"])), reasoning=reasoning)
 
 
 def is_said(turns: pa.Table) -> Flags:
@@ -133,6 +141,7 @@ def continues_reply(block: Conversations) -> Flags:
 
 def join_turns(block: Conversations, opens: Flags) -> Conversations:
     """The block with one turn for each run that begins where `opens` is true."""
+    block = with_merged_keys(block, opens)
     return block if opens.all() else _with_turns(block, _joined(block.turns, opens), opens)
 
 

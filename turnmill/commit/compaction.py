@@ -1,6 +1,6 @@
 """Joining the small files that many small commits leave. Rows and ids stay as they are."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import groupby
@@ -14,7 +14,8 @@ from turnmill.core import tuning
 from turnmill.core.arrays import slices_by_weight
 from turnmill.core.blocks import stacked
 from turnmill.dataset.blocks import load_block, load_tables, save_block
-from turnmill.dataset.catalog import BlockRecord, RowsRecord, StoredFile
+from turnmill.dataset.catalog import BlockRecord, FeedbackRecord, RowsRecord, StoredFile
+from turnmill.dataset.feedback import load_feedback, save_feedback
 from turnmill.dataset.folder import STAGING, Draft, Store
 from turnmill.dataset.rejects import load_rejects, save_rejects
 from turnmill.episodes.packing import join_blocks
@@ -35,6 +36,9 @@ def compaction_tasks(draft: Draft) -> Iterator[Callable[[], Compacted]]:
     for place, rows in enumerate(catalog.rows):
         if not draft.is_new(rows):
             series["rows", rows.source].append((place, rows.file.size))
+    for place, feedback in enumerate(catalog.feedback):
+        if not draft.is_new(feedback):
+            series["feedback", feedback.source].append((place, feedback.file.size))
     for place, rejects in enumerate(catalog.rejects):
         if not rejects.path.startswith(STAGING):
             series["rejects", ""].append((place, rejects.size))
@@ -80,6 +84,12 @@ def _join_rows(store: Store, rows: list[RowsRecord]) -> RowsRecord:
     return save_rows(store, table, rows[0].source, rows[-1].commit)
 
 
+def _join_feedback(store: Store, files: list[FeedbackRecord]) -> FeedbackRecord:
+    table = stacked([load_feedback(store, each) for each in files])
+    counts = sum((Counter(each.counts) for each in files), Counter[str]())
+    return save_feedback(store, table, files[0].source, files[-1].commit, counts)
+
+
 def _join_rejects(store: Store, files: list[StoredFile]) -> StoredFile:
     return save_rejects(store, files[0], [line for each in files for line in load_rejects(store, each)])
 
@@ -87,5 +97,6 @@ def _join_rejects(store: Store, files: list[StoredFile]) -> StoredFile:
 _JOINERS: dict[str, Callable[..., Any]] = {
     "blocks": _join_blocks,
     "rows": _join_rows,
+    "feedback": _join_feedback,
     "rejects": _join_rejects,
 }

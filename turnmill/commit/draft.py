@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from turnmill.commit.feedback import without_edited
 from turnmill.commit.new_shards import with_read_shards
 from turnmill.commit.other_transforms import counted_once
 from turnmill.commit.screening import require_no_looser, with_stricter_rules
@@ -11,6 +12,7 @@ from turnmill.commit.source_checks import check_sources
 from turnmill.commit.staging import Receipt, discard_receipts
 from turnmill.commit.transaction import Transaction
 from turnmill.config import Config
+from turnmill.config.source import FEEDBACK_OF
 from turnmill.config.steps import StepRecord
 from turnmill.core.errors import TurnmillError, UsageError
 from turnmill.core.ledger import Count, count_of_reason
@@ -72,10 +74,13 @@ def draft_commit(
         raise TurnmillError(
             "A run that did not finish had other steps or settings. Its work is discarded now. Run again."
         )
-    catalog, growing = configured(transaction.base, config), set[str]()
+    catalog, growing, edited = configured(transaction.base, config), set[str](), []
     for workload in (each for each in told if isinstance(each, Workload)):
         catalog = with_read_shards(catalog, transaction, workload)
-        growing |= {part.source for part in workload.parts}
+        growing |= {part.source for part in workload.parts} & config.sources_by_name.keys()
+        edited += [
+            each for each in workload.shards if each.is_removed and each.source.startswith(FEEDBACK_OF)
+        ]
     ranges = sorted(each for each in told if isinstance(each, SeenRange))
     sources = dict(catalog.sources)
     for name in {each.source for each in ranges if each.new_records}:
@@ -89,6 +94,7 @@ def draft_commit(
 
     draft = transaction.draft()._replace(catalog=replace(catalog, sources=sources))
     draft = with_receipts(draft, [*counted_once(staged), *taken_up], [*recipes])
+    draft = without_edited(draft, edited)
     if draft.has_new_data:
         # The pipeline says what it applies, so that is recorded even where no block came to show it.
         _, episodes, split = next(iter(recipes.values()))
@@ -140,7 +146,7 @@ def with_receipts(draft: Draft, staged: Iterable[Receipt], source_order: Sequenc
     for (name, reason), count in taken.items():
         counts = dict.fromkeys([Count.CONVERSATIONS.value, count_of_reason(reason)], -count)
         sources[name] = _plus(sources[name], counts, {reason: -count})
-    check_sources(draft, sources, receipts)
+    check_sources(draft, sources, [each for each in receipts if not each.feedback])
 
     blocks = (*catalog.blocks, *(block for receipt in receipts for block in receipt.blocks))
     recipe = next((receipt.recipe for receipt in receipts if receipt.recipe), None)
@@ -152,6 +158,7 @@ def with_receipts(draft: Draft, staged: Iterable[Receipt], source_order: Sequenc
         sources=sources,
         blocks=tuple(sorted(blocks, key=lambda block: block.split == "validation")),
         rows=(*catalog.rows, *(receipt.rows for receipt in receipts if receipt.rows)),
+        feedback=(*catalog.feedback, *(receipt.feedback for receipt in receipts if receipt.feedback)),
         rejects=(*rejects, *(receipt.rejects for receipt in receipts if receipt.rejects)),
     )
 

@@ -18,7 +18,7 @@ from turnmill.commit.filtering import BITMAP_KEYS, Numbered, StoredBlock, may_ho
 from turnmill.commit.staging import EXTENSION, Receipt
 from turnmill.commit.transaction import Transaction
 from turnmill.core.arrays import Hashes, Ints, Records, run_sums, values
-from turnmill.core.blocks import Earlier, stacked, with_columns
+from turnmill.core.blocks import RATING, Earlier, stacked, with_columns
 from turnmill.dataset.blocks import COUNT_COLUMNS, load_block, load_tables
 from turnmill.dataset.catalog import BlockRecord, RowsRecord, StoredFile
 from turnmill.dataset.folder import STAGING, Draft, Store
@@ -27,6 +27,7 @@ from turnmill.dataset.tables import encode_tables
 from turnmill.dedupe.filter import drops_of_stages, usable
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
+from turnmill.episodes.ratings import corrections_in
 
 # No row is smaller in memory, so this bounds their number.
 _LEAST_ROW_BYTES = 64
@@ -75,7 +76,7 @@ def row_load_tasks(transaction: Transaction, receipts: Iterable[Receipt]) -> lis
 def load_earlier_rows(task: EarlierRows) -> Iterator[RowShare]:
     store, source, number, record, partitions, bitmap = task
     if isinstance(record, BlockRecord):
-        history = history_of(load_block(store, record, ["identity", "validation", "like"]))
+        history = history_of(load_block(store, record, ["identity", "validation", "like", RATING]))
         history = history[may_hold(store, bitmap, history["identity"])] if bitmap else history
         yield RowShare(source, number, partitions, history)
     elif bitmap is None:
@@ -100,7 +101,7 @@ def history_of(block: Episodes) -> Records:
     history["kept_from"][block.owner[kept]] = block.position[kept]
     history["is_alike"] = block.is_set("like")
     stands = block.is_valid()[block.offsets[:-1]]
-    gathered: Records = history[block.is_set("identity") & stands]
+    gathered: Records = history[block.is_set("identity") & stands & ~corrections_in(block)]
     return gathered
 
 
@@ -140,18 +141,20 @@ def drop_earlier_tasks(draft: Draft, reason: Outcome) -> Iterator[Callable[[], N
 def _dropped_versions(stored: StoredBlock, reason: Outcome) -> Iterator[pa.Table]:
     notes, outcomes = _REASONS[reason]
     if stored.record.has_outcome(*outcomes):
-        block = stored.load(("identity", *notes))
-        if (chosen := block.is_set(notes[0]) & block.is_set("identity") & block.owns(*outcomes)).any():
+        block = stored.load(("identity", RATING, *notes))
+        is_version = block.is_set("identity") & ~corrections_in(block)
+        if (chosen := block.is_set(notes[0]) & is_version & block.owns(*outcomes)).any():
             table = with_columns(block.conversations.select(["identity", *notes]), turns=_valid_turns(block))
             yield table.filter(chosen)
 
 
 def _drop_earlier(stored: StoredBlock, listed: StoredFile, reason: Outcome) -> Numbered:
     (notes, _), dropped = _REASONS[reason], load_tables(stored.store, listed)["versions"]
-    block = stored.load(("identity", *notes))
+    block = stored.load(("identity", RATING, *notes))
     identities, own = values(dropped["identity"]), block.per_conversation("identity")
     found = np.searchsorted(identities, own).clip(max=len(identities) - 1)
     is_earlier = (identities[found] == own) & (_valid_turns(block) <= values(dropped["turns"])[found])
+    is_earlier &= ~corrections_in(block)
     if not len(rows := np.flatnonzero(is_earlier & usable(block) & ~block.is_set(notes[0]))):
         return stored.info.number, stored.record
     drops, columns = drops_of_stages(block, stored.info, rows, dropped.take(found[rows]))

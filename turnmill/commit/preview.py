@@ -1,6 +1,7 @@
 """A look at the start of a source: how it is read, and what it gives."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,14 +9,16 @@ import numpy as np
 
 from turnmill.cleaning.calls import join_alone
 from turnmill.cleaning.gather import gather_alone
+from turnmill.cleaning.reply_keys import turn_keys
 from turnmill.cleaning.steps import apply_on_read, apply_steps
-from turnmill.cleaning.turns import keep_turns, turn_texts
+from turnmill.cleaning.turns import is_said, keep_turns, turn_texts
 from turnmill.commit.source_checks import describe_yield
 from turnmill.config import Config, Fields, Reading, Source
 from turnmill.core.arrays import string_offsets, values
-from turnmill.core.blocks import Conversations, Role
-from turnmill.core.errors import TurnmillError
+from turnmill.core.blocks import Conversations, Rating, Role
+from turnmill.core.errors import TurnmillError, UsageError
 from turnmill.core.ledger import Ledger
+from turnmill.dataset.feedback import ratings_of_scores
 from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.columns import episode_table
 from turnmill.reading.deciding import decided, field_names
@@ -24,9 +27,11 @@ from turnmill.reading.formats.batches import Batch
 from turnmill.reading.formats.json_files import JsonDocument
 from turnmill.reading.opening import OpenShard, SideFile, open_with
 from turnmill.reading.problems import blaming
-from turnmill.reading.shards import Shard, find_shards
+from turnmill.reading.shards import Shard, Span
 from turnmill.reading.spans import read_batches
 from turnmill.reading.values import spelled
+from turnmill.sources.changes import Listing, list_shards
+from turnmill.sources.feedback_reader import feedback_rows
 from turnmill.storage.files import Files
 
 _RECORDS = 2_000
@@ -39,6 +44,13 @@ SHOWN_TURNS = 12
 class Speaker(NamedTuple):
     name: str | None
     role: Role
+
+
+class FeedbackPreview(NamedTuple):
+    """The first rows of a source's feedback."""
+
+    shards: Sequence[Shard]
+    counts: Counter[str]  # those of their ledger, of each rating, and of the `matched` ones
 
 
 @dataclass(frozen=True)
@@ -55,11 +67,13 @@ class Preview:
     episodes: list[tuple[str | None, str]]  # the contexts and continuations that those give
     fields: list[str]  # those that `keep` and the steps can name
     losses: list[str]  # among the episodes of the first conversations, under the config's own settings
+    feedback: FeedbackPreview | None
 
 
 def preview_source(source: Source, config: Config, files: Files) -> Preview:
     """Decides as a run would, and then reads the start of the first file that has records."""
-    shards, wanted = find_shards(source, files, config.output), config.wanted(source)
+    listing, wanted = list_shards(config.sources, files, config.output), config.wanted(source)
+    shards = listing[source.name]
     decision = Decision(decided(source, shards, files, wanted), wanted)
     for shard in shards:
         opened = open_with(decision, shard, files)
@@ -86,6 +100,33 @@ def preview_source(source: Source, config: Config, files: Files) -> Preview:
         episodes=_episodes(shown, config),
         fields=field_names(opened, decision),
         losses=_losses(merged, config),
+        feedback=_feedback(decision.source, listing, merged, files),
+    )
+
+
+def _feedback(source: Source, listing: Listing, block: Conversations, files: Files) -> FeedbackPreview | None:
+    """A row is matched if it names a turn of this block, which is only the start of the logs."""
+    if not (source.feedback and source.feedback_files):
+        return None
+    keys = turn_keys(block.turns, source, block.conversations.take(block.owner))["key"]
+    if source.feedback.key and not len(keys):
+        fields = " and ".join(map(repr, source.feedback.key.values()))
+        raise UsageError(
+            f"The first records of source {source.name!r} lack {fields}, which `feedback.key` names."
+        )
+    shards = listing[source.feedback_files.name]
+    spans = [Span(each, 0, each.size, 1) for each in shards]
+    if (rows := next(feedback_rows(spans, source, (), files, None), None)) is None:
+        return FeedbackPreview(shards, Counter())
+    ratings = ratings_of_scores(rows.table, source.feedback.good_from)
+    found = {
+        "good": ratings == Rating.GOOD,
+        "bad": ratings == Rating.BAD,
+        "corrected": is_said(rows.table),
+        "matched": np.isin(values(rows.table["key"]), keys),
+    }
+    return FeedbackPreview(
+        shards, rows.ledger.counts + Counter({name: int(each.sum()) for name, each in found.items()})
     )
 
 

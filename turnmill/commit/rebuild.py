@@ -6,17 +6,27 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from turnmill.config import Config, Source
+from turnmill.config.source import FEEDBACK_OF
 from turnmill.core.errors import UsageError
 from turnmill.core.ledger import NO_LOSS_BY, Count
 from turnmill.dataset.catalog import FORMAT_VERSION, Catalog, SourceRecord
 from turnmill.dataset.folder import Store, signature
 from turnmill.dataset.funnel import funnel_sums
 from turnmill.dataset.recipe import Recipe, differences
+from turnmill.sources.changes import unread_fields, with_feedback_as
 from turnmill.sources.parts import Part, Workload
 from turnmill.sources.rebuild_input import StoredPart, stored_contents
 
 # The settings of a source that apply after it is read.
-_APPLIED_LATER = ("keep", "split", "max_conversations", "roles", "tools")
+_APPLIED_LATER = (
+    "keep",
+    "split",
+    "max_conversations",
+    "roles",
+    "tools",
+    "feedback.good_from",
+    "feedback.require",
+)
 
 
 def with_record_sources(config: Config, catalog: Catalog | None) -> Config:
@@ -81,6 +91,13 @@ def with_stored_parts(
             for content in stored_contents(store, catalog, source.name):
                 name = signature(settings_hash, len(parts), content)
                 parts.append(Part(len(parts), name, source.name, (), StoredPart(store, content, *about)))
+    for stored in (each for each in catalog.feedback if FEEDBACK_OF + each.source in config.inputs):
+        name, steps_done = (
+            signature(settings_hash, len(parts), stored),
+            len(catalog.sources[stored.source].steps),
+        )
+        again = StoredPart(store, stored, steps_done, has_rows=False, has_new_steps=False, new_roles={})
+        parts.append(Part(len(parts), name, FEEDBACK_OF + stored.source, (), again))
     new = (part._replace(number=len(parts) + part.number) for part in workload.parts)
     return workload._replace(parts=(*parts, *new))
 
@@ -97,14 +114,13 @@ def _problems(config: Config, catalog: Catalog) -> Iterator[str]:
 
 def _source_problems(config: Config, catalog: Catalog, source: Source, record: SourceRecord) -> Iterator[str]:
     name = source.name
-    for field in config.wanted(source):
-        if field not in record.fields:
-            yield f"source {name!r} was read without the field {field!r}"
+    for field in unread_fields(config, source, record):
+        yield f"source {name!r} was read without the field {field!r}"
     before, now = (
         {key: value for key, value in each.reading_settings().items() if key not in _APPLIED_LATER}
         for each in (record.source, source)
     )
-    for change in differences("", before, now):
+    for change in differences("", before, with_feedback_as(before, now, source, catalog)):
         yield f"source {name!r} was read with another {change}"
     added, roles = _new_roles(source, record), {*source.roles.items(), *source.recorded()["roles"].items()}
     if not roles >= record.source.roles.items() or "tool" in added.values() or (added and record.steps):

@@ -24,6 +24,7 @@ from turnmill.commit.filtering import KeyTask, Numbered, StoredBlock, stored_blo
 from turnmill.config.overlap import OverlapSettings, ProtectedRecord
 from turnmill.core import tuning
 from turnmill.core.arrays import Flags, Records, offsets_of, records, run_any, slices_by_weight, values
+from turnmill.core.blocks import RATING
 from turnmill.core.errors import UsageError
 from turnmill.core.partitions import Parcel
 from turnmill.dataset.catalog import BlockRecord, Catalog, StoredFile
@@ -47,6 +48,7 @@ from turnmill.dedupe.protected import RULE_VERSION, RUN, ItemIndex, Items, index
 from turnmill.dedupe.similarity import SHINGLE_COLUMNS, confirm, shingle_sets, sketches_of
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
+from turnmill.episodes.ratings import corrections_in
 from turnmill.storage.files import Files
 
 # The conversation at `place` is wanted by the block with the number `asker`.
@@ -189,10 +191,10 @@ class CompareTask(KeyTask):
 
     def keys(self) -> tuple[Records, Records]:
         if self.record.sketches:
-            block = self.load(["is_copy"])
+            block = self.load(["is_copy", RATING])
             sketches = np.frombuffer(self.store.get(self.record.sketches), SKETCH)
         else:
-            block = self.load((*SHINGLE_COLUMNS, "is_copy"))
+            block = self.load((*SHINGLE_COLUMNS, "is_copy", RATING))
             sketches = sketches_of(block, conversation_words(block))
         is_usable = usable(block)
         indices = np.flatnonzero(
@@ -205,6 +207,7 @@ class CompareTask(KeyTask):
             validation=self.info.split == "validation",
             is_new=self.info.is_new,
             is_copy=block.is_set("is_copy")[indices],
+            is_correction=corrections_in(block)[indices],
             is_replaced=~is_usable[indices],
         )
         return bands, np.zeros(0, CANDIDATE)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 
+from turnmill.cleaning.reply_keys import id_column
 from turnmill.commit.staging import EXAMPLES, Receipt
 from turnmill.core.errors import ShardError, TurnmillError, UsageError
 from turnmill.core.ledger import REFUSED, TOO_LONG, Count
@@ -153,8 +154,16 @@ def _check_fields(sources: Mapping[str, SourceRecord]) -> None:
     read = {name: record for name, record in sources.items() if record.counts.get(Count.TURNS)}
     anywhere = {field for record in read.values() for field, found in record.fields.items() if found}
     for name, record in read.items():
+        source = record.as_read(record.source)
+        keys = source.feedback.key.values() if source.feedback else ()
         for field, found in record.fields.items():
-            if not found and (field in record.source.keep or field not in anywhere):
+            if source.feedback and field in source.feedback.log_fields and field not in source.keep:
+                if not found and field in keys and not id_column(field, source):
+                    raise UsageError(
+                        f"No record of source {name!r} has a value for {field!r}, which `feedback.key` "
+                        "names. If the logs call it otherwise, set `key: {FIELD_OF_FEEDBACK: FIELD_OF_LOG}`."
+                    )
+            elif not found and (field in record.source.keep or field not in anywhere):
                 raise UsageError(
                     f"No record of source {name!r} has a value for {field!r}, which the config names "
                     "under keep, where, split.by or exposure. Check its spelling against the data."

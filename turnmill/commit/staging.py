@@ -13,12 +13,13 @@ import pyarrow as pa
 from turnmill.cleaning.gather import stamp_rows
 from turnmill.config import Source
 from turnmill.core.arrays import Records, records
-from turnmill.core.blocks import FIELD_PREFIX, Conversations, Earlier, Place, Rows, with_columns
+from turnmill.core.blocks import FIELD_PREFIX, TURN_SCHEMA, Conversations, Earlier, Place, Rows, with_columns
 from turnmill.core.errors import Damaged
-from turnmill.core.ledger import Reject, encode_rejects
+from turnmill.core.ledger import Ledger, Reject, encode_rejects
 from turnmill.dataset.blocks import save_block
-from turnmill.dataset.catalog import BlockRecord, RowsRecord, SourceRecord, StoredFile
+from turnmill.dataset.catalog import BlockRecord, FeedbackRecord, RowsRecord, SourceRecord, StoredFile
 from turnmill.dataset.checksums import is_seal_broken, sealed
+from turnmill.dataset.feedback import save_feedback
 from turnmill.dataset.folder import STAGING, Store
 from turnmill.dataset.recipe import Recipe
 from turnmill.dataset.tables import encode_tables
@@ -43,6 +44,7 @@ class Receipt(msgspec.Struct, frozen=True):
     recipe: Recipe | None = None  # that made its blocks
     blocks: tuple[BlockRecord, ...] = ()
     rows: RowsRecord | None = None
+    feedback: FeedbackRecord | None = None
     extensions: StoredFile | None = None
     retracted: tuple[tuple[str, int], ...] = ()
     removed: tuple[int, ...] = ()
@@ -82,6 +84,13 @@ def stage_rows(rows: Rows, source: Source, store: Store, commit: int) -> Receipt
     return _receipt(store, rows, source, table, rows=record)
 
 
+def stage_feedback(rows: Rows, source: Source, store: Store, commit: int) -> Receipt:
+    """Its counts stay with its file, since a source that has counts is taken to have been read."""
+    record = save_feedback(store, rows.table, source.name, commit, rows.ledger.counts)
+    rows = dataclasses.replace(rows, ledger=Ledger(rejects=rows.ledger.rejects))
+    return _receipt(store, rows, source, TURN_SCHEMA.empty_table(), feedback=record)
+
+
 def save_rows(store: Store, table: pa.Table, source: str, commit: int) -> RowsRecord:
     return RowsRecord(
         source, commit, table.nbytes, store.put("store/rows/", encode_tables({"rows": table}), ".arrow")
@@ -104,7 +113,7 @@ def _intact_receipt(store: Store, data: bytes) -> Receipt | None:
     with suppress(msgspec.DecodeError, UnicodeDecodeError, Damaged):
         if not is_seal_broken(data):
             receipt = msgspec.json.decode(data, type=Receipt)
-            files = (receipt.rejects, receipt.rows.file if receipt.rows else None)
+            files = (receipt.rejects, *(each.file for each in (receipt.rows, receipt.feedback) if each))
             for stored in (*filter(None, files), *(each.conversations for each in receipt.blocks)):
                 store.get(stored)
             return receipt

@@ -203,7 +203,7 @@ class Transaction:
     def reader(self) -> PartReader:
         config, tombstones = self.config, Tombstones(self.store, self.removals) if self.removals else None
         wanted = {source.name: config.wanted(source) for source in config.sources}
-        return PartReader(config.sources_by_name, wanted, config.steps, self.store.files, tombstones)
+        return PartReader(config.inputs, wanted, config.steps, self.store.files, tombstones)
 
     def with_blank_rejects(self, block: Read) -> Read:
         """The block without the text of rejects that were removed before."""

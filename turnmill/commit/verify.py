@@ -39,7 +39,11 @@ from turnmill.episodes.outcomes import Outcome
 from turnmill.planning.rows import Gaps
 from turnmill.storage.lock import LOCK
 
-_BROKEN_RULES = {Outcome.DUPLICATE: "repeat earlier ones", Outcome.LEAK: "leak from training"}
+_BROKEN_RULES = {
+    Outcome.DUPLICATE: "repeat earlier ones",
+    Outcome.LEAK: "leak from training",
+    Outcome.EQUALS_BAD: "equal one that was rated bad",
+}
 
 
 def find_damage(store: Store, catalog: Catalog) -> list[str]:
@@ -120,7 +124,9 @@ def _block_problems(store: Store, catalog: Catalog) -> list[str]:
             block = task.load([*COUNT_COLUMNS, *task.rule.columns])
             keys = task.rule.keys(block, task.info)[0]
             is_training_opening = keys["is_opening"] & ~keys["validation"]
-            kept = keys[is_training_opening | block.has_outcome(Outcome.KEPT)[indices_of(keys)]]
+            kept = keys[
+                is_training_opening | keys["is_bad"] | block.has_outcome(Outcome.KEPT)[indices_of(keys)]
+            ]
             own += _record_problems(store, task.record, numbered, block)
         return kept, own
 

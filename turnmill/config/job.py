@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field
 from turnmill.config.base import Names, Settings
 from turnmill.config.code import Function
 from turnmill.config.overlap import OverlapSettings, ProtectedSets, Similarity
-from turnmill.config.source import Source, Watch
+from turnmill.config.source import Source, Watch, with_feedback_files
 from turnmill.config.steps import Steps
 from turnmill.core.errors import UsageError
 from turnmill.storage.files import is_remote
@@ -127,7 +127,9 @@ class Config(Settings):
     @model_validator(mode="after")
     def _sources_fit_together(self) -> Self:
         object.__setattr__(self, "sources", tuple(source.under(self.steps) for source in self.sources))
-        for name, uses in Counter(source.name for source in self.sources).items():
+        for name, uses in Counter(
+            each.name for own in self.sources for each in (own, own.feedback_files) if each
+        ).items():
             if uses > 1:
                 raise ValueError(f"{uses} sources are named {name!r}. Give each its own name.")
         require_distinct_columns(self.sources)
@@ -150,6 +152,11 @@ class Config(Settings):
         return {source.name: source for source in self.sources}
 
     @property
+    def inputs(self) -> dict[str, Source]:
+        """By name, the sources and their feedback."""
+        return with_feedback_files(self.sources)
+
+    @property
     def overlap(self) -> OverlapSettings:
         return OverlapSettings(near_duplicates=self.near_duplicates, protect=self.protect)
 
@@ -163,7 +170,7 @@ class Config(Settings):
         """Every path that workers open."""
         tokenizer, template = self.episodes.tokenizer or "", self.episodes.template_file or ""
         return [
-            *(path for source in self.sources for path in source.path),
+            *(path for source in self.inputs.values() for path in source.path),
             *(path for each in self.protect for path in each.path),
             self.output,
             *([self.exposure.possible] if self.exposure.possible else []),

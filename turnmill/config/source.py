@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self
@@ -12,6 +12,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo, field_
 
 from turnmill.config.base import Names, Settings
 from turnmill.config.code import Function
+from turnmill.config.feedback import Feedback
 from turnmill.config.private_names import hidden_labels, hidden_paths
 from turnmill.config.steps import Steps, StepSettings
 from turnmill.storage.files import Files, absolute
@@ -19,6 +20,9 @@ from turnmill.storage.files import Files, absolute
 LayoutName = Literal["turns", "rows", "tree", "transcript", "pairs", "text"]
 History = Literal["context", "targets"]
 Dates = Literal["day_first", "month_first", "time_of_day"]
+
+# Before the name of a source, this names its feedback in the records of shards.
+FEEDBACK_OF = "feedback of "
 
 # `[]` says that there is no such field, as it does for `id`.
 _NameOrNone = Annotated[str, BeforeValidator(lambda given: "" if given in ([], ()) else given)]
@@ -161,6 +165,7 @@ class Source(Reading):
     keep: Names = ()
     tools: Tools | None = None
     steps: Steps = ()
+    feedback: Feedback | None = None
     split: Literal["train", "validation"] | None = None
     encoding: str = "utf-8"
     delimiter: str | None = None
@@ -220,7 +225,27 @@ class Source(Reading):
     @property
     def wanted(self) -> tuple[str, ...]:
         """The fields that the source's own settings need beside the turns."""
-        return tuple(dict.fromkeys((*self.keep, *(name for step in self.steps for name in step.fields))))
+        of_steps = (name for step in self.steps for name in step.fields)
+        return tuple(
+            dict.fromkeys((*self.keep, *of_steps, *(self.feedback.log_fields if self.feedback else ())))
+        )
+
+    @property
+    def feedback_files(self) -> "FeedbackFiles | None":
+        if not ((feedback := self.feedback) and feedback.has_files):
+            return None
+        named = filter(None, (*feedback.key, feedback.score, feedback.correction, feedback.order))
+        files = FeedbackFiles.model_construct(
+            path=feedback.path or self.path,
+            name=FEEDBACK_OF + self.name,
+            # A table's first line is its header if it has such names.
+            fields=Fields(context=(*named, "score", "rating", "value", "run_id", "trace_id")),
+            steps=self.steps,
+            encoding=feedback.encoding if feedback.path else self.encoding,
+            delimiter=None if feedback.path else self.delimiter,
+        )
+        files._shared_masks = self._shared_masks
+        return files
 
     @property
     def decided(self) -> tuple[Reading, ...]:
@@ -234,7 +259,11 @@ class Source(Reading):
 
     def anchored(self, base: str) -> Self:
         """The source with absolute paths, where relative ones start at `base`."""
-        return self.model_copy(update={"path": tuple(absolute(path, base) for path in self.path)})
+        return self._with_paths(lambda paths: [absolute(path, base) for path in paths])
+
+    def _with_paths(self, change: Callable[[Sequence[str]], Sequence[str]]) -> Self:
+        feedback = self.feedback and self.feedback.model_copy(update={"path": (*change(self.feedback.path),)})
+        return self.model_copy(update={"path": (*change(self.path),), "feedback": feedback})
 
     def under(self, shared_steps: Iterable[StepSettings]) -> Self:
         """The source in a config with these steps. If it is named after its path, they mask its name too."""
@@ -253,14 +282,17 @@ class Source(Reading):
         """The source's settings, as the output may hold them."""
         hide = partial(hidden_labels, mask=partial(self._masked, False))
         hidden = {
-            "path": tuple(self.hidden_paths(self.path)),
             "roles": dict(zip(hide([*self.roles]), self.roles.values(), strict=True)),
             "speakers": tuple(hide(self.speakers)),
             "skip": {
                 key: hide([each])[0] if isinstance(each, str) else each for key, each in self.skip.items()
             },
         }
-        return self.model_copy(update=hidden).model_dump(mode="json", **dump_options)
+        return (
+            self._with_paths(self.hidden_paths)
+            .model_copy(update=hidden)
+            .model_dump(mode="json", **dump_options)
+        )
 
     @property
     def masks(self) -> list[StepSettings]:
@@ -276,7 +308,24 @@ class Source(Reading):
         free = {"path", "name", "max_rejected", "repeat", "share", "pubsub"}
         if self.on_clash == "keep_both":
             free.add("on_clash")  # it only lets through what would have failed
-        return self.recorded(exclude=free, exclude_defaults=True)
+        settings = self.recorded(exclude=free, exclude_defaults=True)
+        feedback = settings.pop("feedback", {})
+        return settings | {f"feedback.{key}": value for key, value in feedback.items() if key != "path"}
+
+
+class FeedbackFiles(Source):
+    """A source's feedback as a source of its own, so that its files are listed and followed as logs are."""
+
+    @property
+    def rated(self) -> str:
+        """The name of the source whose replies it rates."""
+        return self.name.removeprefix(FEEDBACK_OF)
+
+
+def with_feedback_files(sources: Iterable[Source]) -> dict[str, Source]:
+    """By name, all whose files are read: these sources, and then their feedback."""
+    sources = [*sources]
+    return {each.name: each for each in (*sources, *(source.feedback_files for source in sources)) if each}
 
 
 def name_after(path: str) -> str:

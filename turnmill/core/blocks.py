@@ -124,6 +124,9 @@ DAY_LENGTH = "day_length"
 # Turns that their own records rate have one more column, of `Rating`s.
 RATING = "rating"
 
+# Where a source has feedback, merged turns have a column that lists the keys of their later utterances.
+MERGED_KEYS = "merged_keys"
+
 # A field that the config asks for is one more LABEL column of the turns, under this prefix.
 FIELD_PREFIX = "field:"
 

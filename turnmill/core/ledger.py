@@ -44,6 +44,14 @@ class Count(StrEnum):
     # Nor is this: in chat format, the replies that call a tool in a conversation that defines none.
     CALLS_WITHOUT_TOOLS = "calls_without_tools"
 
+    # Nor are the counts of feedback files. A skipped row has no key, or a score of another name.
+    FEEDBACK_ROWS = "feedback_rows"
+    FEEDBACK_UNREADABLE = "feedback_unreadable"
+    FEEDBACK_SKIPPED = "feedback_skipped"
+    FEEDBACK_ABOVE_ONE = "feedback_above_one"
+    FEEDBACK_KEYS = "feedback_keys"
+    FEEDBACK_UNMATCHED = "feedback_unmatched"
+
 
 # The reasons for rejecting a single episode, whose conversation is still stored.
 TOO_LONG, REFUSED = "too long", "refused by the chat template"
@@ -55,6 +63,8 @@ DROPPED_BY, TURNS_DROPPED_BY = "dropped by ", "turns dropped by "
 NO_LOSS_BY = "turns given no loss by "
 # Before the name of a transform that is not Turnmill's, this names the count of the blocks that it changed.
 CHANGED_BY = "blocks changed by "
+# Before the name of a `Rating`, this names the count of the episodes that have it.
+RATED = "rated_"
 # Before a reason, this names the count of the records and messages that a reader left out for it.
 LEFT_OUT_AS = "left out: "
 
@@ -96,7 +106,7 @@ class Ledger:
     records: tuple[tuple[str, int], ...] = ()  # read, by shard, since small shards share a block
     readings: tuple[dict[str, Any], ...] = ()  # the source's, as far as this block's reader knew them
     extended: tuple[int, ...] = ()  # the identities of committed conversations that gained rows
-    removed: tuple[int, ...] = ()  # the marks of conversations in which a row named a removed person
+    removed: tuple[int, ...] = ()  # the marks of conversations, and of their feedback, that must go
 
     def plus(self, counts: Mapping[Any, SupportsInt], rejects: Iterable[Reject] = ()) -> "Ledger":
         added = Counter({str(count): int(amount) for count, amount in counts.items() if amount})

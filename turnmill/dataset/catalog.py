@@ -3,17 +3,17 @@
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct, field
 
-from turnmill.config import BatchSettings, EpisodeSettings, Source, SplitSettings
+from turnmill.config import BatchSettings, EpisodeSettings, Reading, Source, SplitSettings
 from turnmill.config.overlap import Screening
 from turnmill.config.steps import StepRecord
 from turnmill.core.arrays import Ints
 from turnmill.core.errors import UsageError
-from turnmill.core.ledger import Count
+from turnmill.core.ledger import RATED, Count
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.token_use import TokenSummary
 from turnmill.planning import Plan
@@ -50,7 +50,7 @@ class ShardRecord(Struct, frozen=True, omit_defaults=True):
     is_copy: bool = False  # rotation made it of another shard, which was read in its place
     is_stray: bool = False  # it lies among the data and holds none, as nohup.out does
     ends_row: bool = False  # `read_to` is known to be between two rows of its table
-    is_removed: bool = False  # by `turnmill remove`, so its file may go or change
+    is_removed: bool = False  # by `turnmill remove` or by an edit of feedback, so its file may go or change
 
     @property
     def has_own_records(self) -> bool:
@@ -147,6 +147,24 @@ class RowsRecord(Struct, frozen=True):
     file: StoredFile
 
 
+class FeedbackRecord(Struct, frozen=True):
+    """Rows of feedback files, in the order in which they were read."""
+
+    source: str
+    commit: int
+    rows: int
+    file: StoredFile
+    counts: dict[str, int]
+    names: tuple[str, ...] = ()  # of a tracer's scores
+
+
+class FeedbackKeys(NamedTuple):
+    """How many keys a source's feedback has, and how many of those name no reply yet."""
+
+    keys: int = 0
+    unmatched: int = 0
+
+
 class SourceRecord(Struct, frozen=True):
     settings: dict[str, Any]
     fields: dict[str, bool] = field(default_factory=dict)  # read beside its turns; true if ever found
@@ -159,6 +177,10 @@ class SourceRecord(Struct, frozen=True):
     @property
     def source(self) -> Source:
         return Source.parse(self.settings, is_stored=True)
+
+    def as_read(self, source: Source) -> Source:
+        """The source with the readings that its stored records have had."""
+        return source.with_decision(map(Reading.parse, self.readings))
 
 
 class Pool(Struct, frozen=True):
@@ -230,6 +252,8 @@ class Catalog(Struct, frozen=True, dict=True):
     blocks: tuple[BlockRecord, ...] = ()  # training first, each split in reading order
     screening: Screening = Screening()
     rows: tuple[RowsRecord, ...] = ()
+    feedback: tuple[FeedbackRecord, ...] = ()
+    feedback_keys: dict[str, FeedbackKeys] = field(default_factory=dict)  # by source
     rejects: tuple[StoredFile, ...] = ()
     manifests: tuple[StoredFile, ...] = ()
     report: StoredFile | None = None
@@ -294,6 +318,7 @@ class Catalog(Struct, frozen=True, dict=True):
         for block in self.blocks:
             yield from filter(None, (block.conversations, block.outcomes, block.sketches, block.episodes))
         yield from (record.file for record in self.rows)
+        yield from (record.file for record in self.feedback)
         yield from self.earlier_shards
         yield from (stored for record in self.sources.values() for stored in record.seen)
         yield from filter(None, (*self.all_rejects(), *self.manifests, self.report, self.shown))
@@ -319,9 +344,15 @@ class Catalog(Struct, frozen=True, dict=True):
         for shard in self.shards:
             if shard.unfinished and source in (None, shard.source):
                 counts.update([Count.RECORDS.value, Count.UNFINISHED.value])
+        for feedback in self.feedback:
+            counts.update(feedback.counts if source in (None, feedback.source) else {})
+        for name, (keys, unmatched) in self.feedback_keys.items():
+            if source in (None, name):
+                counts.update({Count.FEEDBACK_KEYS.value: keys, Count.FEEDBACK_UNMATCHED.value: unmatched})
         for block in self.blocks:
             for tally in block.tallies:
                 if source in (None, tally.source):
+                    counts.update({RATED + name: n for name, n in tally.ratings.items()})
                     counts["items"] += sum(tally.outcomes.values())
                     counts.update(
                         {

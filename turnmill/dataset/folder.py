@@ -11,7 +11,14 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from turnmill.core.errors import Damaged, TurnmillError, UsageError
-from turnmill.dataset.catalog import FORMAT_VERSION, BlockRecord, Catalog, RowsRecord, StoredFile
+from turnmill.dataset.catalog import (
+    FORMAT_VERSION,
+    BlockRecord,
+    Catalog,
+    FeedbackRecord,
+    RowsRecord,
+    StoredFile,
+)
 from turnmill.dataset.checksums import (
     CheckedPages,
     is_seal_broken,
@@ -160,12 +167,14 @@ class Draft(NamedTuple):
     launcher_sweeps: bool = False
     has_new_data: bool = False
     extensions: tuple[StoredFile, ...] = ()  # that list the committed conversations which it stores again
-    removed: tuple[int, ...] = ()  # the marks of conversations in which a new row named a removed person
+    removed: tuple[int, ...] = ()  # the marks of what must go since a new record named a removed person
     committed: tuple[BlockRecord, ...] = ()  # those blocks as they were, to tell what they have lost
     reopened: frozenset[StoredFile] = frozenset()  # the committed blocks that are to be judged again
+    newly_bad: frozenset[StoredFile] = frozenset()  # the blocks in which feedback has made a reply bad
+    withdrawn: tuple[FeedbackRecord, ...] = ()  # the rows that edited files of feedback held before
     is_automatic_replan: bool = False  # nobody asked for a plan, so `--from-step` continues the one before
 
-    def is_new(self, record: BlockRecord | RowsRecord) -> bool:
+    def is_new(self, record: BlockRecord | RowsRecord | FeedbackRecord) -> bool:
         return self.has_new_data and record.commit == self.catalog.commit
 
     def noting_committed(self) -> "Draft":

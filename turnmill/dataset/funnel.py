@@ -1,9 +1,9 @@
 """The counts from records in to rows out, as sums that a person can check."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from turnmill.core.ledger import DROPPED_BY, TURNS_DROPPED_BY, Count
+from turnmill.core.ledger import DROPPED_BY, RATED, TURNS_DROPPED_BY, Count
 from turnmill.episodes.outcomes import DROP_REASONS
 
 
@@ -60,6 +60,28 @@ FUNNEL = (
         {"train": "training episodes written", "validation": "validation episodes written"},
     ),
 )
+
+
+# What is known of how good the replies were. These counts are no sum, since a key may name many replies.
+FEEDBACK_COUNTS: dict[str, str] = {
+    Count.FEEDBACK_ROWS: "rows of feedback",
+    Count.FEEDBACK_UNREADABLE: "of those, unreadable",
+    Count.FEEDBACK_SKIPPED: "of those, with no key or no chosen score",
+    Count.FEEDBACK_KEYS: "keys with feedback",
+    Count.FEEDBACK_UNMATCHED: "of those, unmatched so far",
+    f"{RATED}good": "replies rated good",
+    f"{RATED}bad": "replies rated bad",
+    f"{RATED}corrected": "replies corrected",
+    f"{RATED}correction": "episodes made of corrections",
+}
+
+
+def feedback_lines(counts: Mapping[str, int]) -> dict[str, str]:
+    """The FEEDBACK_COUNTS that are worth showing."""
+    always = (
+        (Count.FEEDBACK_UNMATCHED, f"{RATED}good", f"{RATED}bad") if counts.get(Count.FEEDBACK_ROWS) else ()
+    )
+    return {name: words for name, words in FEEDBACK_COUNTS.items() if counts.get(name) or name in always}
 
 
 # How the counts of steps begin, in the sums where they stand.

@@ -31,6 +31,7 @@ from turnmill.dataset.shown import Shown, shown_in
 from turnmill.episodes.block import Episodes, verdicts
 from turnmill.episodes.erasing import erased
 from turnmill.episodes.outcomes import Outcome
+from turnmill.episodes.ratings import FEEDBACK
 from turnmill.planning.rows import Gaps, Retirement, as_runs
 
 # A turn with one of these verdicts stands for no episode, and never will again.
@@ -47,12 +48,7 @@ class Revision(NamedTuple):
 
 
 def revise(
-    store: Store,
-    record: BlockRecord,
-    commit: int,
-    was: Episodes,
-    now: Episodes,
-    added: Episodes | None = None,
+    store: Store, record: BlockRecord, commit: int, was: Episodes, now: Episodes, *added: Episodes
 ) -> Revision:
     """Store a block as it is `now`. It `was` loaded with at least COUNT_COLUMNS, and `commit` is under way.
 
@@ -63,15 +59,20 @@ def revise(
     before, asked, standing = was.per_turn("outcome"), now.per_turn("outcome"), verdicts(was)
     changes = (asked != before) & (asked != standing) & ~np.isin(standing, _SETTLED) & was.is_valid()
     gained = changes & (asked == Outcome.KEPT)
-    now, new = now.with_outcomes(np.where(changes, asked, before)), [added] if added else []
+    now, new = now.with_outcomes(np.where(changes, asked, before)), [*filter(len, added)]
     is_reopened = bool(gained.any()) and record.commit < commit and not _has_ids(record, commit)
     if _has_ids(record, commit):
         if gained.any():
-            new.insert(0, _copy(load_block(store, record), gained))
+            stored = load_block(store, record)
+            noted = {name: now.turns[name] for name in {FEEDBACK} & {*now.turns.column_names}}
+            new.insert(0, _copy(replace(stored, turns=with_columns(stored.turns, **noted)), gained))
         record = _with_retirement(record, was, changes, commit)
         now = _retired(was, now, changes, np.where(gained, np.uint8(Outcome.REPLACED), asked))
     blocks = (save_block(store, _as_derived(each), record.split, commit) for each in new)
-    return Revision(save_outcomes(store, record, now), tuple(blocks), is_reopened)
+    saved = save_outcomes(store, record, now)
+    if np.array_equal(before == Outcome.KEPT, now.has_outcome(Outcome.KEPT)) and saved.rows == record.rows:
+        saved = structs.replace(saved, episodes=record.episodes)  # its Parquet file holds the same episodes
+    return Revision(saved, tuple(blocks), is_reopened)
 
 
 def superseded(block: Episodes, turns: Flags) -> Episodes:

@@ -111,6 +111,7 @@ BAND = np.dtype(
         ("validation", "?"),
         ("is_new", "?"),
         ("is_copy", "?"),  # it was stored again, to bring back episodes under new ids
+        ("is_correction", "?"),  # it is like the conversation that it corrects, and is no near-duplicate
         ("is_replaced", "?"),  # it is not compared, and only shows where such a copy was read
     ]
 )
@@ -182,6 +183,11 @@ def _in_reading_order(bands: Records) -> Records:
 
 def _candidates(bands: Records, thresholds: Thresholds) -> Iterator[Records]:
     """The CANDIDATEs within whole bands, each of which is in reading order."""
+    if thresholds.within and bands["is_correction"].any():
+        yield from _candidates(bands, thresholds._replace(within=None))
+        if len(others := bands[~bands["is_correction"]]):
+            yield from (each[~each["crosses"]] for each in _candidates(others, thresholds))
+        return
     band, validation = np.cumsum(changes(bands["key"])) - 1, bands["validation"]
 
     # Training is numbered first, so each band has a side of training and then one of validation.

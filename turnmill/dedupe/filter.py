@@ -60,7 +60,7 @@ class BlockInfo(NamedTuple):
     is_reopened: bool = False  # it is committed, and is taken for new since some of its drops were undone
 
     def places(self, indices: Ints) -> Hashes:
-        return (indices + (self.number << _INDEX_BITS)).view(np.uint64)
+        return places_in(self.number, indices)
 
     def source_numbers(self, labels: pa.ChunkedArray) -> Ints:
         """The dataset's number for each name in a column, and -1 for null."""
@@ -90,6 +90,10 @@ class CrossBlockFilter(ABC):
     @abstractmethod
     def drops(cls, keys: Records) -> Records:
         """The DROPs among the keys of one partition."""
+
+
+def places_in(number: int, indices: Ints) -> Hashes:
+    return (indices + (number << _INDEX_BITS)).view(np.uint64)
 
 
 def to_blocks(placed: Records, sender: int) -> Parcel:

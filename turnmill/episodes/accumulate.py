@@ -86,7 +86,7 @@ def accumulate_episodes(block: Conversations, settings: EpisodeSettings, split: 
         split=split,
         **block.about(ledger=block.ledger.plus(counts, rejects)),
     )
-    needs_good = False
+    needs_good = bool(block.origin and block.origin.feedback and block.origin.feedback.require)
     if not (needs_good or RATING in block.turns.column_names):
         return episodes
     return episodes.with_outcomes(rated_outcomes(episodes, needs_good))

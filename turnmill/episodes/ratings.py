@@ -6,13 +6,14 @@ outcome of an episode, so that it can be taken back without the log.
 """
 
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from turnmill.core.arrays import Flags, Records, changes, offsets_of, records, values, whole
+from turnmill.core.arrays import Flags, Hashes, Records, changes, offsets_of, records, values, whole
 from turnmill.core.blocks import RATING, Conversations, Rating, logged_ratings, with_columns
 from turnmill.episodes.block import Episodes, verdicts
 from turnmill.episodes.outcomes import RATED_OUT, WANTED, Outcome
@@ -28,6 +29,8 @@ RATING_COLUMNS = (RATING, FEEDBACK, CORRECTS)
 NOTE = np.dtype([("turn", "<i8"), ("key", "<u8"), ("rank", "u1"), ("rating", "i1"), ("correction", "<u8")])
 _STORED = ("key", "rank", "rating", "correction")
 
+Noted = TypeVar("Noted", bound=Conversations)
+
 
 def notes_of(block: Conversations) -> Records:
     """The block's NOTEs, in the order of their turns."""
@@ -38,7 +41,7 @@ def notes_of(block: Conversations) -> Records:
     return records(NOTE, turn=turns, **{name: values(lists.flatten().field(name)) for name in _STORED})
 
 
-def with_notes(block: Episodes, notes: Records) -> Episodes:
+def with_notes(block: Noted, notes: Records) -> Noted:
     """The block with these NOTEs, each in place of any that has its turn and key."""
     every = np.concatenate([notes, notes_of(block)], dtype=NOTE)
     every = every.take(np.lexsort([every["key"], every["turn"]]))
@@ -69,6 +72,14 @@ def corrections_in(block: Conversations) -> Flags:
     flags = np.zeros(len(block), np.bool_)
     flags[block.owner[logged_ratings(block.turns) == Rating.CORRECTION]] = True
     return flags
+
+
+def replies_as_logged(block: Conversations) -> Hashes:
+    """The `digest` of each turn, or for a correction that of the reply which it replaces."""
+    digests: Hashes = block.per_turn("digest")
+    if CORRECTS not in block.turns.column_names:
+        return digests
+    return np.where(values(block.turns[CORRECTS].is_valid()), block.per_turn(CORRECTS), digests)
 
 
 def rated_outcomes(block: Episodes, needs_good: Flags | bool) -> NDArray[np.uint8]:

@@ -86,7 +86,11 @@ class Exposure:
     ) -> Answer:
         plan = self._plan
         step = plan.total_steps if step is None else plan.checked_step(step)
-        answer = lookup(View(self._store, self._catalog, plan, step, world_size), *args, **options)
+        answer = lookup(
+            View(self._store, self._catalog, plan, step, world_size, plan_id=self._record.id),
+            *args,
+            **options,
+        )
         return {"plan": self._record.id, "step": step, "total_steps": plan.total_steps} | answer
 
 

@@ -11,12 +11,17 @@ import numpy as np
 from msgspec.structs import replace
 
 from turnmill.config import EpisodeSettings, ExposureSettings
-from turnmill.core.arrays import SLOTS, Ints, Records
+from turnmill.core.arrays import SLOTS, Hashes, Ints, Records
+from turnmill.core.blocks import with_columns
 from turnmill.core.errors import UsageError
+from turnmill.core.fingerprints import text_digests
+from turnmill.core.marks import in_place
 from turnmill.core.partitions import Parcel
 from turnmill.dataset.catalog import BlockRecord, Catalog, Measures, StoredFile
 from turnmill.dataset.folder import Draft, Store, signature
 from turnmill.dataset.plans import plan_of_rows
+from turnmill.dataset.scan import ScannedBlock, scan
+from turnmill.episodes.outcomes import Outcome
 from turnmill.exposure.pool import (
     Cohorts,
     PairRouter,
@@ -137,13 +142,12 @@ def partition_statistics(
 
 
 def measures_of(
-    catalog: Catalog, settings: ExposureSettings, statistics: Statistics, routing: Routing, sample: TextSample
+    draft: Draft, settings: ExposureSettings, statistics: Statistics, routing: Routing, sample: TextSample
 ) -> Measures:
+    catalog = draft.catalog
     return Measures(
         signature="",
-        conversations=sum(
-            each.conversations for block in catalog.blocks_of("train") for each in block.tallies
-        ),
+        conversations=_trained_conversations(draft.store, catalog),
         validation=catalog.episodes("validation"),
         validation_rows=catalog.next_row("validation"),
         evaluation_batches=settings.evaluation_batches,
@@ -154,6 +158,30 @@ def measures_of(
         private_is_estimate=sample.is_estimate,
         placeholders=sample.placeholders,
     )
+
+
+def _trained_conversations(store: Store, catalog: Catalog) -> int:
+    """How many own a training episode.
+
+    A conversation may be stored several times, and the first to have an episode counts it. Feedback can take
+    that one's episodes and leave those of the others, so with feedback they are told apart anew.
+    """
+    if not catalog.feedback_keys:
+        return sum(each.conversations for block in catalog.blocks_of("train") for each in block.tallies)
+
+    def owners(each: ScannedBlock) -> tuple[Hashes, Hashes]:
+        block, heads = each.block, each.block.conversations
+        places = in_place(
+            text_digests(heads["source"]), with_columns(heads, record=block.per_conversation("record"))
+        )
+        names = np.where(block.is_set("identity"), block.per_conversation("identity"), places)
+        is_kept, is_repeat = block.owns(Outcome.KEPT), block.is_set("identity", "is_copy")
+        return names[is_kept & ~is_repeat], names[is_kept & is_repeat]
+
+    columns = ("source", "shard", "record", "identity", "is_copy")
+    found = scan(store, catalog, owners, columns, only=lambda record: record.split == "train")
+    originals, repeats = map(np.concatenate, zip(*found, strict=True))
+    return len(originals) + len(np.setdiff1d(repeats, originals))
 
 
 def with_measures(draft: Draft, settings: ExposureSettings, measures: Measures, report: StoredFile) -> Draft:

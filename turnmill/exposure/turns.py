@@ -15,23 +15,38 @@ from numpy.typing import NDArray
 from turnmill.cleaning.turns import turn_texts
 from turnmill.cleaning.words import WORD_COLUMNS
 from turnmill.core.arrays import Ints, is_among, values
-from turnmill.core.blocks import Role
+from turnmill.core.blocks import Rating, Role
 from turnmill.core.fingerprints import contents_of
 from turnmill.core.ledger import NO_LOSS_BY
 from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.chats import resent_replies
 from turnmill.dataset.folder import Store
+from turnmill.dataset.plans import load_plan
 from turnmill.dataset.scan import Location, ScannedBlock, scan, scan_at
-from turnmill.dedupe.filter import NOTE_SCHEMA, usable
+from turnmill.dedupe.filter import NOTE_SCHEMA, is_rated_out, usable
 from turnmill.dedupe.similarity import CONTENT_COLUMNS
+from turnmill.episodes.block import verdicts
 from turnmill.episodes.outcomes import DROP_REASONS, Outcome
+from turnmill.episodes.ratings import RATING_COLUMNS, ratings_of
 from turnmill.exposure.view import QUOTED, TEXT_COLUMNS, Answer, BlockExposure, View, quoted
+from turnmill.planning.rows import Gaps
 
 # The stored columns that say where a conversation is from, and their keys in an answer.
 _ORIGIN = {"source": "source", "id": "conversation_id", "shard": "shard", "record": "record"}
 PLACE = (*_ORIGIN.values(), "split")
-DESCRIBED_COLUMNS = (*_ORIGIN, "key", "check", "masked", "opening", *TEXT_COLUMNS, *NOTE_SCHEMA.names)
+DESCRIBED_COLUMNS = (
+    *_ORIGIN,
+    "key",
+    "check",
+    "masked",
+    "opening",
+    *TEXT_COLUMNS,
+    *NOTE_SCHEMA.names,
+    *RATING_COLUMNS,
+)
 _OVERLAP_COLUMNS = (*_ORIGIN, *NOTE_SCHEMA.names, *WORD_COLUMNS)
+
+_OTHER_PLANS = 3
 
 _Fingerprint = tuple[int, int]
 
@@ -107,6 +122,7 @@ class Describer:
         turns, roles, has_note = [], block.per_turn("role"), block.is_set(*NOTE_SCHEMA.names)
         keys, checks, has_no_loss = map(block.per_turn, ("key", "check", "masked"))
         is_resent = resent_replies(block)
+        ratings, reasons, has_left = ratings_of(block), verdicts(block), is_retired & is_rated_out(block)
         for index, about, text, status, as_context in columns:
             turn = dict(zip(PLACE, (*about.values(), shown.record.split), strict=True)) | {
                 "turn": int(block.position[index]),
@@ -120,6 +136,11 @@ class Describer:
             }
             if is_retired[index]:
                 turn["is_retired"] = True
+            if ratings[index]:
+                turn["rating"] = Rating(ratings[index]).name.lower()
+            if has_left[index]:
+                turn["retired_as"] = Outcome(reasons[index]).label
+                turn["other_plans"] = self._other_plans(shown, int(ids[index]))
             if status == Status.CONTEXT and has_no_loss[index] and is_resent[index]:
                 turn["why"] = f"{REASONS[status]}, resent as the history of a later call"
             elif status == Status.CONTEXT and has_no_loss[index]:
@@ -130,6 +151,24 @@ class Describer:
                 self._noted[shown.number, int(block.owner[index])].append(turn)
             turns.append(turn)
         return turns
+
+    def _other_plans(self, shown: BlockExposure, episode_id: int) -> list[Answer]:
+        """Where the last few other plans with a retired episode show it. A model may have followed one."""
+        view, is_own = self.view, shown.ids == episode_id
+        (commit,) = (
+            each.commit for each in shown.record.retired if Gaps([each.ids]).holds(shown.ids[is_own])[0]
+        )
+        found = []
+        earlier = [each for each in view.catalog.plans if each.plan.segments[0].as_of < commit]
+        for record in [each for each in earlier if each.id != view.plan_id][-_OTHER_PLANS:]:
+            plan = load_plan(view.store, view.catalog, record.id)
+            there = BlockExposure(shown.number, shown.record, shown.block, plan, plan.total_steps, True)
+            if times := there.times[is_own].item():
+                showings = plan.row_showings(
+                    there.rows[is_own], there.ids[is_own], there.stops[is_own].item()
+                )
+                found.append({"plan": record.id, "times": times, "steps": showings.steps.tolist()})
+        return found
 
     def follow_duplicates(self) -> None:
         """Give each duplicate, and each leak that equals a training episode, the turn that was `kept`.

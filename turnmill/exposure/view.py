@@ -186,6 +186,7 @@ class View:
     step: int
     world_size: int = 1
     with_retired: bool = True
+    plan_id: str = ""
 
     def scan(
         self, work: Callable[[BlockExposure], Result], *columns: str, only: Choice = None

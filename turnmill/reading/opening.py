@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from turnmill.config import Source
+from turnmill.config.source import FeedbackFiles
 from turnmill.reading.detection.decision import SAMPLE_RECORDS, Decision
 from turnmill.reading.detection.formats import DELIMITERS, detect_format, refuse_as_statements
 from turnmill.reading.detection.rows import refuse_contrary_order
@@ -48,7 +49,7 @@ class OpenShard(NamedTuple):
     def batches(self, span: Span) -> Iterator[Batch]:
         layout, form = self.layout, self.format
         needs_all = layout.name in ("rows", "tree") or layout.preset or layout.source.reader
-        if isinstance(form, Parquet) and not needs_all:
+        if isinstance(form, Parquet) and not (needs_all or isinstance(layout.source, FeedbackFiles)):
             return form.batches(span, self._is_needed)
         found = (
             batches_in_stretch(self.file, form, span, layout.source) if span.stretch else form.batches(span)
@@ -89,6 +90,8 @@ def open_with(decision: Decision, shard: Shard, files: Files) -> OpenShard | Non
 
 def format_of(file: ShardFile, decision: Decision) -> Format | None:
     source, shard = decision.source, file.shard
+    if isinstance(source, FeedbackFiles):
+        return detect_format(file, source)
     is_named = shard.path in source.path
     if not is_named and is_side_file(shard.name, decision.layouts):
         return SideFile(LeftOut.SIDE_FILE)
@@ -135,7 +138,7 @@ def records_of(file: ShardFile, found: Format, source: Source) -> Iterator[Any]:
 def _layout_of(file: ShardFile, found: Format, decision: Decision) -> Layout:
     if isinstance(found, PresetFile):
         return layout_of_preset(found.preset.name, decision.placeholder)
-    if isinstance(found, SideFile) or decision.is_stream:
+    if isinstance(found, SideFile) or decision.is_stream or isinstance(decision.source, FeedbackFiles):
         return decision.placeholder
     records = records_of(file, found, decision.source)
     sample = list(islice(records, 1))

@@ -56,7 +56,7 @@ def read_spans(spans: Sequence[Span], source: Source, wanted: Sequence[str], fil
     """Blocks in reading order, with small files packed together. `wanted` are the fields to keep."""
     decision = Decision(source, wanted)
     decision.can_gather = may_have_rows(source)
-    return _joined_blocks(_read(_joined_files(_parts(spans, decision, files)), decision))
+    return joined_blocks(_read(_joined_files(_parts(spans, decision, files)), decision))
 
 
 def read_records(records: Sequence[object], source: Source, wanted: Sequence[str], name: str) -> _Blocks:
@@ -68,7 +68,7 @@ def read_batches(batches: Sequence[Batch], decision: Decision, layout: Layout | 
     """The blocks of some batches of one shard."""
     reader, layout = decision.source.reader, layout or decision.placeholder
     part = _Part(batches[0].shards[0], layout, lambda: (converted(batch, reader) for batch in batches))
-    return _joined_blocks(_read([part], decision))
+    return joined_blocks(_read([part], decision))
 
 
 def _parts(spans: Sequence[Span], decision: Decision, files: Files) -> Iterator[_Part]:
@@ -121,7 +121,7 @@ def _refuse_mostly_malformed(counts: Counter[str], last: Ledger, source: Source)
         )
 
 
-def _joined_blocks(blocks: _Blocks) -> _Blocks:
+def joined_blocks(blocks: _Blocks) -> _Blocks:
     """Small blocks as ones that are worth passing between stages."""
     for kind, run in groupby(blocks, type):
         for some in _bounded(run, _weight, BLOCK_BYTES):

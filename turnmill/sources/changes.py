@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from turnmill.cleaning.reply_keys import id_column
 from turnmill.config import Config, Source
 from turnmill.config.private_names import is_recorded_as
+from turnmill.config.source import FEEDBACK_OF, FeedbackFiles, with_feedback_files
 from turnmill.core.errors import TurnmillError
-from turnmill.dataset.catalog import Catalog, ShardRecord
+from turnmill.dataset.catalog import Catalog, ShardRecord, SourceRecord
 from turnmill.dataset.recipe import differences, refuse_changes
 from turnmill.reading import Shard, find_shards
 from turnmill.reading.settings import without_remedies
@@ -29,14 +31,22 @@ class Changes(NamedTuple):
 
 
 def list_shards(sources: Sequence[Source], files: Files, output: str | None = None) -> Listing:
-    return {source.name: find_shards(source, files, output) for source in sources}
+    """The files of these sources and of their feedback. A file of feedback that lies among logs is no log."""
+    listing = {name: find_shards(each, files, output) for name, each in with_feedback_files(sources).items()}
+    apart = (each for each in sources if each.feedback and each.feedback.path not in ((), each.path))
+    if feedback := {shard.path for each in apart for shard in listing[FEEDBACK_OF + each.name]}:
+        for source in sources:
+            listing[source.name] = [each for each in listing[source.name] if each.path not in feedback]
+    return listing
 
 
 def unmatched_paths(sources: Sequence[Source], listing: Listing, files: Files) -> list[tuple[str, str]]:
     """The source and path of each path that gives no shard. Beside others that do, it need only exist."""
     unmatched = []
-    for source in sources:
+    for source in with_feedback_files(sources).values():
         found = {shard.path for shard in listing[source.name]}
+        if isinstance(source, FeedbackFiles) and all(map(os.path.isdir, source.path)):
+            continue  # feedback may be yet to come
         if not found:
             unmatched += [(source.name, path) for path in source.path]
         elif len(source.path) > 1:
@@ -55,7 +65,8 @@ def require_matches(
     read_before = {(record.source, record.path) for record in committed}
     if catalog:
         names = {record.source for record in committed}
-        read_before |= {(name, path) for name in names for path in catalog.sources[name].source.path}
+        known = with_feedback_files(record.source for record in catalog.sources.values())
+        read_before |= {(name, path) for name in names & known.keys() for path in known[name].path}
     for name, path in (each for each in unmatched if each not in read_before):
         if not any(name == source and is_recorded_as(path, each) for source, each in read_before):
             raise TurnmillError(
@@ -111,12 +122,41 @@ def require_same_settings(
             # An earlier version may have recorded a speaker that the masks hide by now.
             before = record.source.under(source.masks).reading_settings()
             now = without_remedies(source, record.source).reading_settings()
-            changed += differences(f"source {source.name!r}: ", before, now)
-            unread = [name for name in config.wanted(source) if record.counts and name not in record.fields]
+            changed += differences(
+                f"source {source.name!r}: ", before, with_feedback_as(before, now, source, catalog)
+            )
+            unread = unread_fields(config, source, record) if record.counts else []
             changed += [
                 f"the field {name!r}, which source {source.name!r} was read without" for name in unread
             ]
     refuse_changes([*changed, *_renamed_sources(committed, listing)], config.output)
+
+
+def with_feedback_as(
+    before: dict[str, Any], now: dict[str, Any], source: Source, catalog: Catalog
+) -> dict[str, Any]:
+    """The reading settings `now`, less any change to `feedback` that alters nothing which is stored."""
+    stored, names = [each for each in catalog.feedback if each.source == source.name], set[str]()
+    free = {key for key in before | now if key.startswith("feedback.")} - {"feedback.require"}
+    if stored:
+        # These only let through what would have failed.
+        names = {name for each in stored for name in each.names}
+        is_same = "feedback.name" not in before and names <= {*now.get("feedback.name", ())}
+        keeps_words = before.get("feedback.words", {}).items() <= now.get("feedback.words", {}).items()
+        free = {*["feedback.name"] * is_same, *["feedback.words"] * keeps_words}
+    return {key: value for key, value in now.items() if key not in free} | {
+        key: before[key] for key in free & before.keys()
+    }
+
+
+def unread_fields(config: Config, source: Source, record: SourceRecord) -> list[str]:
+    """The fields that the config needs of stored conversations, and that those lack."""
+    others = config.wanted(source.model_copy(update={"feedback": None}))
+    return [
+        name
+        for name in config.wanted(source)
+        if name not in record.fields and (name in others or not id_column(name, record.as_read(source)))
+    ]
 
 
 def require_rebuildable(lost: Iterable[ShardRecord], output: str) -> None:

@@ -95,7 +95,7 @@ def with_hidden_names(block: Read, source: Source) -> Read:
 def _hidden(paths: Iterable[tuple[str, str]], config: Config) -> dict[tuple[str, str], str]:
     """Each path as masked, by source and path. A source that the config no longer lists masks none."""
     hidden = {each: each[1] for each in paths}
-    for source in config.sources:
+    for source in config.inputs.values():
         own = [each for each in hidden if each[0] == source.name]
         hidden.update(zip(own, source.hidden_paths([path for _, path in own]), strict=True))
     return hidden

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from turnmill.config import Source
+from turnmill.config.source import FeedbackFiles
 from turnmill.core import tuning
 from turnmill.core.errors import ShardChanged, ShardError
 from turnmill.dataset.catalog import ShardRecord
@@ -236,9 +237,10 @@ def record_shards(
     in_place = {record.path for record in committed.in_place}
     matching = Matching(scanned, committed.records, in_place, files)
     paths = {shard.path for shard in scanned if not shard.damage}
-    for record in matching.unheld():
-        if record.path in paths and matching.is_edited(record):
-            raise ShardError(record.path, _EDITED)
+    edited = [each for each in matching.unheld() if each.path in paths and matching.is_edited(each)]
+    # People edit their ratings, and export them anew. Such a file is read again, in place of what it held.
+    if edited and not isinstance(source, FeedbackFiles):
+        raise ShardError(edited[0].path, _EDITED)
 
     names = _Names(committed.records, source)
     records, contents, touched = [], [], []
@@ -263,7 +265,9 @@ def record_shards(
     # A log that has lost its path to another file stays known by its content.
     placed = {new.name for new in (*records, *(each.record for each in touched))}
     displaced = (each for each in committed.records if each.path in paths and each.name not in placed)
-    records += [replace(each, path=f"{each.path}{_UNTIL}{committed.commit})") for each in displaced]
+    for each in displaced:
+        path = f"{each.path}{_UNTIL}{committed.commit})"
+        records.append(replace(each, path=path, is_removed=each.is_removed or each in edited))
     return records, contents
 
 
@@ -302,7 +306,8 @@ def _new_content(match: Match, names: "_Names", source: Source, files: Files) ->
                 opened = open_shard(shard.shard._replace(name=earlier.name), source, files)
                 require_continuation(opened, earlier.read_to, earlier.ends_row)
         except ShardError as error:
-            if isinstance(error, ShardChanged) or (earlier.path == shard.path and not earlier.is_copy):
+            is_own = earlier.path == shard.path and not (earlier.is_copy or isinstance(source, FeedbackFiles))
+            if isinstance(error, ShardChanged) or is_own:
                 raise
             earlier = None  # it is read whole, as a shard of its own
     if earlier is None:

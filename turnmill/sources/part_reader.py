@@ -7,15 +7,18 @@ from typing import Any, NamedTuple, Self
 from turnmill.cleaning.calls import join_alone
 from turnmill.cleaning.steps.step import Read, apply_on_read, as_gathered
 from turnmill.config import Source
+from turnmill.config.source import FEEDBACK_OF, FeedbackFiles, with_feedback_files
 from turnmill.config.steps import StepSettings
 from turnmill.core.blocks import Conversations, Place, Rows, has_calls
 from turnmill.core.ledger import Count, Ledger
+from turnmill.reading import find_shards
 from turnmill.reading.deciding import decided
 from turnmill.reading.detection.decision import has_calls_to_join, may_have_rows
 from turnmill.sources.changes import find_changes, list_shards, require_matches, unmatched_paths
+from turnmill.sources.feedback_reader import feedback_rows
 from turnmill.sources.masked_paths import with_hidden_names
 from turnmill.sources.matching import Committed
-from turnmill.sources.parts import Part, Workload, cut_into_parts, read_part
+from turnmill.sources.parts import Part, Workload, cut_into_parts, placed, read_part
 from turnmill.sources.scanning import ChangedShard, Chunk, ChunkScan, cut_into_chunks, scanned_shards
 from turnmill.sources.tombstones import Tombstones
 from turnmill.storage.files import Files
@@ -38,6 +41,20 @@ class PartReader(NamedTuple):
                 has_others = True
         if has_others:
             yield part
+
+    def feedback(self, part: Part) -> Iterator[Rows]:
+        """The masked rows of a part of some source's feedback."""
+        source = self.sources[part.source.removeprefix(FEEDBACK_OF)]
+        if part.stored:
+            read = part.stored.read(source, ())
+        else:
+            read = feedback_rows(part.spans, source, self.wanted[source.name], self.files, self.tombstones)
+        for rows in placed(read, source, part.number, part.name):
+            if isinstance(rows, Rows):
+                yield self.as_read(rows, part.stored.steps_done if part.stored else 0)
+
+    def is_feedback(self, part: Part) -> bool:
+        return isinstance(self.sources.get(part.source), FeedbackFiles)
 
     def conversations(self, part: Part) -> Iterator[Conversations]:
         """The blocks that `rows_first` has left."""
@@ -93,9 +110,19 @@ class AllShards(NamedTuple):
     def of(cls, sources: Sequence[Source], files: Files) -> Self:
         listing = list_shards(sources, files)
         require_matches(unmatched_paths(sources, listing, files))
+        listing = {each.name: listing[each.name] for each in sources}
         by_name = {each.name: decided(each, listing[each.name], files, each.wanted) for each in sources}
         wanted = {each.name: each.wanted for each in sources}
         return cls(PartReader(by_name, wanted, (), files), find_changes(listing).changed)
+
+    @classmethod
+    def of_feedback(cls, sources: Sequence[Source], steps: Sequence[StepSettings], files: Files) -> Self:
+        """The feedback of these sources, for conversations that go through `steps` after their own."""
+        inputs, own = with_feedback_files(sources), [each.feedback_files for each in sources]
+        listing = {each.name: find_shards(each, files) for each in own if each}
+        require_matches(unmatched_paths([*filter(None, own)], listing, files))
+        reader = PartReader(inputs, {each.name: () for each in sources}, steps, files)
+        return cls(reader, find_changes(listing).changed)
 
     def chunks(self) -> Iterator[list[Chunk]]:
         return cut_into_chunks(self.shards)

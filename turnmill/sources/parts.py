@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from turnmill.config import Source
+from turnmill.config.source import FeedbackFiles
 from turnmill.core import tuning
 from turnmill.core.blocks import Conversations, Place, Rows
 from turnmill.core.ledger import Reject
@@ -56,7 +57,7 @@ def cut_into_parts(
         for new in contents:
             record, tail = new.record, new.scanned.end.tail_text
             found += [(record, span, new.scanned.end.has_stretches) for span in _spans(new)]
-            if record.read_to < new.scanned.content.length:
+            if record.read_to < new.scanned.content.length and not isinstance(sources[name], FeedbackFiles):
                 line = record.lines + 1
                 unfinished[record] = Reject(record.name, line, "unfinished line", _UNFINISHED, tail)
     weight = sum(_weight(span) for _, span, _ in found)

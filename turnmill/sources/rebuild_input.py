@@ -16,6 +16,7 @@ from turnmill.core.arrays import Ints, changes, ranges, run_offsets, values
 from turnmill.core.blocks import (
     CONVERSATION_SCHEMA,
     FIELD_PREFIX,
+    MERGED_KEYS,
     RATING,
     TURN_SCHEMA,
     Conversations,
@@ -30,7 +31,8 @@ from turnmill.core.ledger import REFUSED, TOO_LONG, Count, Ledger, Reject, count
 from turnmill.core.marks import MARK, TEXT_MARK
 from turnmill.core.originals import CALL_COLUMNS, ORIGINAL_ID, ORIGINAL_PREFIX, has_value
 from turnmill.dataset.blocks import load_block, load_tables
-from turnmill.dataset.catalog import BlockRecord, Catalog, RowsRecord, StoredFile
+from turnmill.dataset.catalog import BlockRecord, Catalog, FeedbackRecord, RowsRecord, StoredFile
+from turnmill.dataset.feedback import load_feedback
 from turnmill.dataset.folder import Store
 from turnmill.dataset.rejects import load_rejects
 from turnmill.dataset.scan import scan
@@ -57,7 +59,9 @@ class StoredRange(NamedTuple):
 
 class StoredPart(NamedTuple):
     store: Store
-    content: StoredRange | RowsRecord | tuple[StoredFile, ...]  # the last are files of rejects
+    content: (
+        StoredRange | RowsRecord | FeedbackRecord | tuple[StoredFile, ...]
+    )  # the last are files of rejects
     steps_done: int  # of the source's, which its stored conversations have been through
     has_rows: bool  # then all its turns and conversations are counted again
     has_new_steps: bool
@@ -73,6 +77,10 @@ class StoredPart(NamedTuple):
         elif isinstance(self.content, RowsRecord):
             rows = load_tables(self.store, self.content.file)["rows"]
             yield Rows(self._with_roles(rows.select(_without_fields(rows.column_names, wanted))), source.name)
+        elif isinstance(self.content, FeedbackRecord):
+            yield Rows(
+                load_feedback(self.store, self.content), source.name, Ledger().plus(self.content.counts)
+            )
         else:
             for stored in self.content:
                 yield Conversations.empty(source=source.name, ledger=self._rejects(stored, source.name))
@@ -131,7 +139,7 @@ def as_input(block: Episodes, wanted: Sequence[str]) -> Conversations:
     fields = [
         name
         for name in block.turns.column_names
-        if _field_of(name) in wanted or name in (RATING, *CALL_COLUMNS)
+        if _field_of(name) in wanted or name in (RATING, MERGED_KEYS, *CALL_COLUMNS)
     ]
     return replace(merged, conversations=heads, turns=merged.turns.select([*TURN_SCHEMA.names, *fields]))
 

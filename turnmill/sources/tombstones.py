@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from turnmill.cleaning.calls import chat_openings
 from turnmill.cleaning.gather import identities_of
+from turnmill.cleaning.reply_keys import turn_keys
 from turnmill.cleaning.steps.step import Read
 from turnmill.config import Source
 from turnmill.core.arrays import Flags, Hashes, run_any, values
@@ -72,7 +73,10 @@ class Tombstones(NamedTuple):
         is_same_setting = is_marked(id_field_marks(text, source.fields.id), self.marks)
         gone |= self._holds(line_marks(text, block.conversations), block.conversations) & ~is_same_setting
         counts = dict.fromkeys((Count.CONVERSATIONS, Count.REMOVED_BEFORE), np.count_nonzero(gone))
-        block = block.select(~gone)
+        removed = _feedback_keys(
+            block.turns, source, gone[block.owner], block.conversations.take(block.owner)
+        )
+        block = replace(block.select(~gone), ledger=block.ledger + removed)
         return replace(block, turns=_without(block.turns, extra), ledger=block.ledger.plus(counts))
 
     def blank_rejects(self, block: Read) -> Read:
@@ -107,6 +111,7 @@ class Tombstones(NamedTuple):
         gone |= self._holds(values(table["row_digest"].fill_null(0)), table)
         count = np.count_nonzero(gone & values(table["order"].is_valid()))  # the others are media
         ledger = rows.ledger.plus({Count.REMOVED_ROWS: count, Count.RECORDS_USED: -count})
+        ledger += _feedback_keys(table, source, gone)
         return replace(rows, table=table.filter(~gone), ledger=ledger + Ledger(removed=tuple(found.tolist())))
 
     def _was_removed(self, reject: Reject, source: str) -> bool:
@@ -150,6 +155,12 @@ class Tombstones(NamedTuple):
             if FIELD_PREFIX + name in turns.column_names:
                 found |= is_marked(field_marks(turns, name), self.marks)
         return found
+
+
+def _feedback_keys(turns: pa.Table, source: Source, gone: Flags, heads: pa.Table | None = None) -> Ledger:
+    """The keys of the turns that are kept out, whose corrections must not stay either."""
+    keys = turn_keys(turns.filter(gone), source, heads and heads.filter(gone))["key"]
+    return Ledger(removed=tuple(np.unique(keys).tolist()))
 
 
 def field_values(record: str, name: str) -> list[str]:

@@ -15,6 +15,7 @@ from turnmill.config.code import Function, describe_failure
 from turnmill.core.blocks import (
     FIELD_PREFIX,
     LABEL,
+    MERGED_KEYS,
     RATING,
     TURN_SCHEMA,
     Kind,
@@ -91,10 +92,10 @@ class FilterStep(PythonStep):
 Conversation = dict[str, Any]
 
 _ROLES = {role.name.lower(): role.value for role in Role}
-_RATINGS = {rating.name.lower(): rating.value for rating in (Rating.GOOD, Rating.BAD)}
+_RATINGS = {rating.name.lower(): rating.value for rating in Rating}
 # The keys that a turn has only where they apply, and the column of each.
 _OPTIONAL = {"name": "name", "reasoning": "reasoning", "tool_call_id": "call_id"}
-# In a log of calls, the key under which a turn has what ties it to its own call.
+# The key under which a turn has what ties it to its own logged call, and to its feedback.
 _LOGGED_CALL = "logged_call"
 
 
@@ -203,7 +204,7 @@ def with_dicts(block: Turns, conversations: Sequence[Conversation]) -> Turns:
 
 
 def _call_columns(block: Turns) -> list[str]:
-    return [name for name in CALL_COLUMNS if name in block.turns.column_names]
+    return [name for name in (*CALL_COLUMNS, MERGED_KEYS) if name in block.turns.column_names]
 
 
 def _original_columns(block: Turns) -> dict[str, str]:

@@ -11,9 +11,11 @@ from msgspec.structs import replace
 
 from turnmill.cleaning.calls import without_calls
 from turnmill.cleaning.gather import HISTORY, earlier_states, gather_alone
+from turnmill.cleaning.reply_keys import turn_keys
 from turnmill.cleaning.turns import merge_speaker_turns, turn_texts
 from turnmill.commit.draft import with_receipts
 from turnmill.commit.late_rows import history_of
+from turnmill.commit.removal.corrections import erase_corrections
 from turnmill.commit.removal.rejects import RejectTest, erase_rejects
 from turnmill.commit.removal.selection import NO_HASHES, Selection, Selector, select
 from turnmill.commit.screening import is_screened
@@ -28,14 +30,13 @@ from turnmill.core.ledger import Ledger
 from turnmill.core.marks import (
     call_marks,
     conversation_marks,
-    field_mark,
     id_field_marks,
     id_marks,
     in_place,
     is_marked,
     line_marks,
 )
-from turnmill.core.originals import ORIGINAL_ID, has_value, value_digest, value_digests
+from turnmill.core.originals import ORIGINAL_ID, has_value, value_digests
 from turnmill.dataset.blocks import load_block, load_tables
 from turnmill.dataset.catalog import BlockRecord, Catalog, Removals, RowsRecord, StoredFile
 from turnmill.dataset.chats import is_joined, own_replies
@@ -48,6 +49,7 @@ from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.formats import in_format
 from turnmill.episodes.outcomes import WANTED, Outcome
+from turnmill.episodes.ratings import corrections_in, replies_as_logged
 from turnmill.sources.rebuild_input import as_input
 from turnmill.sources.tombstones import Tombstones
 from turnmill.storage.files import Files
@@ -106,11 +108,12 @@ class _Remainders:
         new, is_found = self._places(old.per_conversation("identity"))
         new_turns = self._block.offsets[new][old.owner] + old.position
         is_same = (is_found & may_stay)[old.owner] & (old.position < self._usable[new][old.owner])
-        is_same &= self._digests.take(new_turns, mode="clip") == old.per_turn("digest")
+        is_same &= self._digests.take(new_turns, mode="clip") == replies_as_logged(old)
         is_same &= self._block.per_turn("role").take(new_turns, mode="clip") == old.per_turn("role")
         differences = offsets_of(~is_same)
         unchanged: Flags = differences[1:] == differences[old.offsets[old.owner]]
-        np.maximum.at(self._stored, new, run_sums(unchanged & old.is_valid(), old.offsets))
+        is_stored = unchanged & old.is_valid() & ~corrections_in(old)[old.owner]
+        np.maximum.at(self._stored, new, run_sums(is_stored, old.offsets))
         return unchanged
 
     def to_store(self, history: Iterable[Records], erased: Hashes) -> Turns:
@@ -167,7 +170,13 @@ class _Erasure:
             ),
         )
         draft = self._without_rejects(self._with_removed_shards(draft))
-        return with_receipts(draft, self._stage_remainders()).having(removals=self._removals())
+        draft = with_receipts(draft, self._stage_remainders())
+        draft, marks = erase_corrections(draft, selection.selector, self._all_marks(), self._commit)
+        return draft.having(removals=self._removals(marks))
+
+    def _rated(self, name: str) -> Source:
+        """The source, for the keys of its erased replies. Those are marks too, and keep corrections out."""
+        return self._catalog.sources[name].as_read(self._catalog.sources[name].source)
 
     def _block_content_hashes(self, number: int) -> Hashes:
         return _content_hashes(
@@ -197,6 +206,7 @@ class _Erasure:
         self._note_locations(gone, record.source)
         is_ended = is_marked(values(gone["identity"]), self._selection.ended)
         self._id_marks.append(id_marks(value_digests(gone, "id"))[is_ended])
+        self._marks.append(turn_keys(gone, self._rated(record.source))["key"])
         gone = gone.filter(gone["row_digest"].is_valid())
         marks = values(gone["row_digest"])
         self._marks.append(np.where(np.isin(marks, self._staying_rows), in_place(marks, gone), marks))
@@ -208,7 +218,12 @@ class _Erasure:
         block = load_block(self._store, record)
         is_gathered = block.is_set("identity")
         self._stored_identities.append(block.per_conversation("identity")[chosen & is_gathered])
-        gone = block.select(chosen & ~is_gathered)
+        gone = block.select(chosen & ~is_gathered & ~corrections_in(block))
+        for name in {each.source for each in record.tallies}:
+            own = gone.select(has_value(gone.conversations, "source", name))
+            self._marks.append(
+                turn_keys(own.turns, self._rated(name), own.conversations.take(own.owner))["key"]
+            )
         self._note_locations(gone.conversations)
         if is_joined(gone):
             are_chats = self._mark_calls(gone)
@@ -316,19 +331,18 @@ class _Erasure:
         ]
         return draft._replace(catalog=with_shards(self._store, draft.catalog, records))
 
-    def _removals(self) -> Removals:
-        selection, before = self._selection, self._catalog.removals
-        selector, marks, fields = selection.selector, self._marks, list(before.fields if before else ())
+    def _all_marks(self) -> Hashes:
+        selector, before = self._selection.selector, self._catalog.removals
+        # Later rows would go on with the conversations that have these ids.
+        marks = [*self._marks, *self._id_marks, selector.marks]
         if before:
             marks.append(Tombstones(self._store, before).marks)
-        marks += self._id_marks  # later rows would go on with these conversations
-        if selector.column == "id":
-            marks.append(id_marks(np.array([*map(value_digest, selector.values)], np.uint64)))
-            marks.append(selector.chats.openings)  # later calls would resend these chats
-        if selector.field:
-            marks.append(np.array([field_mark(selector.field, each) for each in selector.values], np.uint64))
-            fields.append(selector.field)
-        stored = self._store.put("store/removed/", np.unique(np.concatenate(marks)).tobytes(), ".bin")
+        return np.unique(np.concatenate(marks))
+
+    def _removals(self, marks: Hashes) -> Removals:
+        before, field = self._catalog.removals, self._selection.selector.field
+        fields = (*(before.fields if before else ()), *filter(None, [field]))
+        stored = self._store.put("store/removed/", marks.tobytes(), ".bin")
         return Removals(stored, tuple(dict.fromkeys(fields)))
 
 

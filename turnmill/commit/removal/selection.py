@@ -13,8 +13,8 @@ from turnmill.core.arrays import Flags, Hashes, run_any, run_sums, values
 from turnmill.core.blocks import FIELD_PREFIX, Earlier, Role
 from turnmill.core.errors import UsageError
 from turnmill.core.fingerprints import contents_of, openings
-from turnmill.core.marks import is_marked
-from turnmill.core.originals import CALL_COLUMNS, ORIGINAL_PREFIX, has_value
+from turnmill.core.marks import field_mark, id_marks, is_marked
+from turnmill.core.originals import CALL_COLUMNS, ORIGINAL_PREFIX, has_value, value_digest
 from turnmill.core.strings import WHITE_SPACE
 from turnmill.dataset.blocks import load_tables
 from turnmill.dataset.catalog import BlockRecord, Catalog
@@ -67,6 +67,14 @@ class Selector:
         if self.column == "id":
             return CALL_COLUMNS
         return (self.column, ORIGINAL_PREFIX + self.column) if self.column else ()
+
+    @property
+    def marks(self) -> Hashes:
+        """The marks by which later runs know the ids or the values that it names."""
+        if self.column == "id":
+            ids = id_marks(np.array([*map(value_digest, self.values)], np.uint64))
+            return np.union1d(ids, self.chats.openings)  # later calls would resend these chats
+        return np.array([field_mark(self.field, each) for each in self.values if self.field], np.uint64)
 
     def has_value(self, table: pa.Table) -> Flags:
         if self.column is None or self.column not in table.column_names:

@@ -60,6 +60,7 @@ def private_or_lost(store: Store, catalog: Catalog, measures: Measures) -> Itera
             "sources[].tools",
             "funnel",
         )
+    yield from _doubtful_feedback(catalog)
     yield from _lost_records(counts)
     yield from _lost_episodes(counts, store, catalog, measures)
     yield from _lost_conversations(counts, catalog.settings)
@@ -97,6 +98,34 @@ def wasted_tokens(use: TokenUse, settings: EpisodeSettings) -> Iterator[Finding]
     elif settings.pack is True and use.fed > 1.1 * computed:
         headline = f"Shared starts take {1 - computed / use.fed:.0%} of the room in the rows"
         yield Finding(headline, _TREES, "episodes.pack: tree", section)
+
+
+def _doubtful_feedback(catalog: Catalog) -> Iterator[Finding]:
+    for name, (keys, unmatched) in catalog.feedback_keys.items():
+        counts, feedback = catalog.funnel(name), catalog.sources[name].source.feedback
+        if 2 * unmatched > keys:
+            yield Finding(
+                f"{number(unmatched)} of {counted(keys, 'key')} with feedback match no reply",
+                "Their feedback waits, and counts once the replies come. If those are in the logs already, "
+                "the two sides spell the key differently, or it is the wrong field.",
+                "sources[].feedback.key",
+                "funnel",
+            )
+        if feedback and feedback.good_from is None and counts[Count.FEEDBACK_ABOVE_ONE]:
+            yield Finding(
+                "Every score above 0 counts as good",
+                "Some are above 1, so this may be a scale on which 1 is the worst. Set the lowest good "
+                "score, and run again with --rebuild.",
+                "sources[].feedback.good_from",
+                "funnel",
+            )
+        if unreadable := counts[Count.FEEDBACK_UNREADABLE]:
+            yield Finding(
+                f"{counted(unreadable, 'row')} of feedback could not be read",
+                "Each is in rejects/ with its line and the reason. Mend the files.",
+                "sources[].feedback",
+                "rejects",
+            )
 
 
 def _lost_records(counts: Counter[str]) -> Iterator[Finding]:

@@ -22,7 +22,7 @@ from turnmill.core.ledger import DROPPED_BY, NO_LOSS_BY, Count
 from turnmill.core.terminal import excerpt
 from turnmill.dataset.catalog import Measures, StoredFile
 from turnmill.dataset.folder import Draft
-from turnmill.dataset.funnel import funnel_sums
+from turnmill.dataset.funnel import feedback_lines, funnel_sums
 from turnmill.episodes.outcomes import DROP_REASONS, Outcome
 from turnmill.episodes.token_use import percentiles
 from turnmill.exposure.report import wording
@@ -67,6 +67,7 @@ def write_report(
         summary=facts.summary,
         counts=facts.counts,
         funnel=funnel_sums(facts.counts),
+        feedback=feedback_lines(facts.counts),
         without_loss=sorted(name for name in facts.counts if name.startswith(NO_LOSS_BY)),
         findings=findings(facts),
         overlap_examples=overlap_examples(facts),

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 from turnmill.config import Source
+from turnmill.config.source import FeedbackFiles
 from turnmill.reading import names
 from turnmill.reading.detection.layouts import transcript_layout
 from turnmill.reading.detection.rows import conversation_ids, nested_tree_layout
@@ -112,8 +113,23 @@ def _json_format(file: ShardFile, source: Source, lines: list[bytes], is_whole: 
 
 
 def _arrangement(document: Any, source: Source) -> Arrangement:
+    if isinstance(source, FeedbackFiles):
+        return _arrangement_of_feedback(document)
     may_be_preset = not source.fields.records and (is_open_to_presets(source) or source.preset in PRESETS)
     return (may_be_preset and arrangement_of_document(document)) or _arrangement_of(document, source)
+
+
+def _arrangement_of_feedback(document: Any) -> Arrangement:
+    """A list of rows, an API's page with such a list, a table of pandas, or one row."""
+    if not isinstance(document, dict):
+        return Arrangement("items")
+    if is_split_table(document) or all(isinstance(each, dict) for each in document.values()):
+        return Arrangement("columns")
+    lists = [
+        key for key, each in document.items() if isinstance(each, list) and isinstance(at(each, ("1",)), dict)
+    ]
+    is_page = len(lists) == 1 and (plain_name(lists[0]) in names.RECORDS or len(document) == 1)
+    return Arrangement("items", (*lists,)) if is_page else Arrangement("whole")
 
 
 def _mostly_json_lines(file: ShardFile) -> bool:

@@ -50,7 +50,7 @@ class Arrivals:
     """
 
     def __init__(self, config: Config, files: Files, committed: Iterable[ShardRecord]) -> None:
-        self._sources, self._settings, self._files = config.sources_by_name, config.watch, files
+        self._sources, self._settings, self._files = config.inputs, config.watch, files
         self._arrivals: dict[Key, _Arrival] = {}
         self._unchanged: dict[Key, Shard] = {}
         self._inodes: dict[Key, int] = {}  # of the files as they were committed

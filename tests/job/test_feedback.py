@@ -1,0 +1,288 @@
+"""Ratings and corrections, before and after their replies."""
+
+import json
+import shutil
+
+import apache_beam as beam
+import pytest
+
+from tests.building import build, read_pairs, read_rejects, read_rows, remove, snapshot, write_rows
+from turnmill.commit.verify import find_damage
+from turnmill.core.errors import TurnmillError, UsageError
+from turnmill.dataset.blocks import load_tables
+from turnmill.dataset.folder import Store
+
+
+def write(path, *records):
+    path.parent.mkdir(exist_ok=True)
+    with path.open("a") as file:
+        file.writelines(json.dumps(each) + "\n" for each in records)
+
+
+def chat(name, *texts, **fields):
+    """Each reply has the id NAME.N, counting turns from 0."""
+    messages = [
+        {"role": "assistant", "content": text, "reply_id": f"{name}.{n}"}
+        if n % 2
+        else {"role": "user", "content": text}
+        for n, text in enumerate(texts)
+    ]
+    return {"id": name, "messages": messages, **fields}
+
+
+class Project:
+    def __init__(self, folder, feedback=(), **settings):
+        self.folder, self.out, self.settings = (
+            folder,
+            folder / "out",
+            {"episodes": {"targets": "assistant"}} | settings,
+        )
+        self.feedback = {"path": str(folder / "ratings"), "key": "reply_id", **dict(feedback)}
+        self.source = {"path": folder / "logs"}
+        (folder / "ratings").mkdir()
+
+    def log(self, *records, name="a"):
+        write(self.folder / f"logs/{name}.jsonl", *records)
+
+    def rate(self, *rows, name="a"):
+        """Each row is a key, a score, and perhaps a correction."""
+        names = ("reply_id", "rating", "correction")
+        write(self.folder / f"ratings/{name}.jsonl", *(dict(zip(names, row, strict=False)) for row in rows))
+
+    def run(self, **options):
+        source = self.source | ({"feedback": self.feedback} if self.feedback else {})
+        self.catalog = build([source], self.out, **self.settings, **options)
+        assert find_damage(Store(str(self.out)), self.catalog) == []
+        return sorted(reply for _, reply in read_pairs(self.out))
+
+    def counts(self, *names):
+        return [self.catalog.funnel()[name] for name in names]
+
+    def holds(self, text):
+        """Whether any file of the output has the text, compressed or not."""
+        store = Store(str(self.out))
+        tables = (
+            load_tables(store, each) for each in store.catalog().files() if each.path.endswith(".arrow")
+        )
+        decoded = [str(table.to_pylist()) for each in tables for table in each.values()]
+        rows = str([read_rows(self.out, f"episodes/{split}") for split in ("train", "validation")])
+        return text in "".join([*decoded, rows]) or any(
+            text.encode() in each for each in snapshot(self.out).values()
+        )
+
+
+def test_late_and_changed_ratings_need_no_old_log(tmp_path):
+    data = Project(tmp_path)
+    data.log(chat("a", "q", "one", "r", "two"), chat("b", "s", "three"))
+    data.rate(("b.1", "thumbs_up"), ("z.1", "thumbs_down"))
+    assert data.run() == ["one", "three", "two"]
+    first_plan = data.catalog.plan()
+    (tmp_path / "logs/a.jsonl").unlink()
+
+    data.rate(("a.1", "thumbs_down"), ("b.1", None, "better"))
+    assert data.run() == ["better", "two"]
+    assert ("q\none\nr", "two") in read_pairs(data.out)
+    assert data.catalog.plan(first_plan.id).plan == first_plan.plan
+    assert data.counts("rated_bad", "rated_corrected", "feedback_keys", "feedback_unmatched") == [1, 1, 3, 1]
+
+    data.rate(("a.1", True), ("b.1", False, "best"))
+    data.log(chat("z", "t", "four"), name="b")
+    assert data.run() == ["best", "one", "two"]
+    ids = {row["continuation"]: row["episode_id"] for row in read_rows(data.out)}
+    assert (ids["two"], ids["one"] > 3) == (1, True)
+    counts = data.counts("rated_good", "rated_bad", "rated_corrected", "feedback_keys", "feedback_unmatched")
+    assert counts == [1, 1, 1, 3, 0]
+
+    shutil.rmtree(tmp_path / "ratings")
+    assert data.run(rebuild=True) == ["best", "one", "two"]
+    assert (
+        data.counts("rated_good", "rated_bad", "rated_corrected", "feedback_keys", "feedback_unmatched")
+        == counts
+    )
+
+
+@pytest.mark.slow
+def test_a_rating_of_a_duplicate_reaches_the_kept_copy_and_can_be_taken_back(tmp_path):
+    data = Project(tmp_path)
+    data.log(chat("a", "q", "same"), chat("b", "q", "same"), chat("c", "r", "other"))
+    assert data.run() == ["other", "same"]
+    data.rate(("b.1", "bad"))
+    assert data.run() == ["other"]
+    data.rate(("b.1", None))
+    assert data.run() == ["other", "same"]
+
+
+@pytest.mark.slow
+def test_a_rating_in_a_record_counts_as_one_in_a_file_does(tmp_path):
+    data = Project(tmp_path, {"require": True})
+    bad, good = chat("a", "q", "same"), chat("c", "r", "liked")
+    bad["messages"][1]["rating"], good["messages"][1]["rating"] = "thumbs_down", "thumbs_up"
+    data.log(bad, chat("b", "q", "same"), good, chat("d", "s", "unrated"))
+    data.rate(("b.1", 1))
+    assert data.run() == ["liked"]
+    data.rate(("a.1", 1))
+    assert data.run() == ["liked", "same"]
+
+
+@pytest.mark.parametrize("format", ["text", "chat"])
+@pytest.mark.slow
+def test_keys_survive_masking_merging_and_a_function(tmp_path, format):
+    (tmp_path / "clean.py").write_text(
+        "def shout(chat):\n"
+        "    return chat | {'turns': [t | {'text': t['text'] + '!'} for t in chat['turns']]}\n"
+    )
+    steps = ["mask", {"python": f"{tmp_path}/clean.py:shout"}, {"drop": {"matches": "rude"}}]
+    data = Project(tmp_path, steps=steps, episodes={"format": format, "targets": "assistant"})
+    records = [chat(f"{name}@mail.example.org ", "q" + name, "one") for name in "abcd"]
+    records[0]["messages"].append({"role": "assistant", "content": "more", "reply_id": "second"})
+    data.log(*records)
+    data.rate(
+        ("second", 0), ("b@mail.example.org .1", 0, "Ask eve@corp.com"), ("c@mail.example.org .1", 0, "rude")
+    )
+    for rebuild in (False, True):
+        build([data.source | {"feedback": data.feedback}], data.out, **data.settings, rebuild=rebuild)
+        said = [
+            (row["context"], row["continuation"])
+            if format == "text"
+            else (row["prompt"][0]["content"], row["completion"][0]["content"])
+            for row in read_rows(data.out)
+        ]
+        assert sorted(said) == [("qb!", "Ask <EMAIL>!"), ("qd!", "one!")]
+        assert not any(map(data.holds, ("eve@corp", "@mail.example")))
+
+
+@pytest.mark.slow
+def test_a_conversation_s_key_names_all_its_replies_and_its_correction_the_last(tmp_path):
+    data = Project(tmp_path)
+    data.feedback, rows = None, [("a", n, ("user", "assistant")[n % 2], f"a{n}") for n in range(6)]
+    write_rows(tmp_path / "logs/1.csv", [*rows[:4], ("b", 0, "user", "q"), ("b", 1, "assistant", "b1")])
+    assert data.run() == ["a1", "a3", "b1"]
+    # The key is the conversations' id, so feedback can be added to a dataset that was built without it.
+    data.feedback = {"path": str(tmp_path / "ratings"), "key": {"reply_id": "conversation_id"}}
+    data.rate(("a", "down", "fixed"))
+    data.run()
+    assert sorted(read_pairs(data.out)) == [("a0\na1\na2", "fixed"), ("q", "b1")]
+    write_rows(tmp_path / "logs/2.csv", rows[4:])
+    data.run()
+    assert sorted(read_pairs(data.out)) == [("a0\na1\na2\na3\na4", "fixed"), ("q", "b1")]
+
+
+@pytest.mark.slow
+def test_corrections_are_protected_and_no_near_duplicates(tmp_path):
+    words = " ".join(f"w{n}" for n in range(60))
+    secret = "the answer to the held out question is forty two and a half"
+    write(tmp_path / "test.jsonl", {"question": secret})
+    protect = [{"path": str(tmp_path / "test.jsonl"), "fields": {"text": "question"}}]
+    data = Project(tmp_path, protect=protect, near_duplicates=0.8)
+    data.log(chat("a", words, "fine", "q", "wrong"), chat("b", "r", "poor"))
+    data.rate(("a.3", 0, "right"), ("b.1", 0, secret))
+    assert data.run() == ["fine", "right"]
+    assert data.counts("protected", "bad") == [1, 2]
+
+
+def test_remove_erases_corrections_that_are_matched_wait_or_come_later(tmp_path):
+    data = Project(tmp_path)
+    data.source["keep"] = ["customer"]
+    data.log(chat("a", "q", "one", "r", "two", customer="ann"), chat("b", "s", "three", customer="bob"))
+    data.rate(("a.1", 0, "matched-text"), ("c.1", 0, "unknown-text"), ("b.1", 0, "stays"))
+    write(tmp_path / "ratings/a.jsonl", {"reply_id": "y.1", "correction": "waiting-text", "customer": "ann"})
+    assert data.run() == ["matched-text", "stays", "two"]
+    assert data.holds("waiting-text")
+    remove(data.out, where=["customer=ann"])
+    assert not any(map(data.holds, ("matched-text", "waiting-text")))
+
+    data.rate(("a.3", 0, "later-text"))
+    data.log(chat("c", "t", "four", customer="ann"), name="b")
+    for overwrite in (False, True):
+        assert data.run(overwrite=overwrite) == ["stays"]
+        assert not any(data.holds(f"{each}-text") for each in ("matched", "waiting", "later", "unknown"))
+
+
+@pytest.mark.slow
+def test_an_edited_file_replaces_what_it_held(tmp_path):
+    data = Project(tmp_path, {"path": str(tmp_path / "logs/stars.csv"), "score": "stars", "good_from": 4})
+    data.log(chat("a", "q", "one", "r", "two", "s", "three"))
+    (tmp_path / "logs/stars.csv").write_text("reply_id,stars\na.1,1\na.3,3.5\n")
+    assert data.run() == ["three"]
+    (tmp_path / "logs/stars.csv").write_text("reply_id,stars\na.3,4\na.5,2\n")
+    for overwrite in (False, True):
+        assert data.run(overwrite=overwrite) == ["one", "two"]
+        assert data.counts("feedback_rows", "feedback_keys", "records") == [2, 2, 1]
+    data.feedback["good_from"] = 2
+    with pytest.raises(UsageError, match=r"feedback\.good_from"):
+        data.run()
+    assert data.run(rebuild=True) == ["one", "three", "two"]
+
+
+@pytest.mark.slow
+def test_the_latest_row_counts_whenever_it_comes(tmp_path):
+    data = Project(tmp_path, {"order": "at"})
+    data.log(chat("a", "q", "one", "r", "two"))
+    write(tmp_path / "ratings/a.jsonl", {"reply_id": "a.1", "rating": "down", "at": "2025-01-02T10:00:00Z"})
+    assert data.run() == ["two"]
+    write(
+        tmp_path / "ratings/b.jsonl", {"reply_id": "a.1", "rating": "up", "at": "2025-01-02T10:30:00+01:00"}
+    )
+    assert data.run() == ["two"]
+
+
+@pytest.mark.slow
+def test_good_ratings_leave_the_episode_files_alone(tmp_path):
+    data = Project(tmp_path)
+    data.log(chat("a", "q", "one"))
+    data.run()
+    data.log(chat("b", "r", "two", "s", "three"), name="b")
+    data.run()
+    before = data.catalog.blocks
+    data.rate(("b.1", "up"))
+    data.run()
+    assert data.catalog.blocks[0] == before[0]
+    assert data.catalog.blocks[1].episodes == before[1].episodes
+
+
+def test_a_key_that_the_logs_lack_is_an_error(tmp_path):
+    data = Project(tmp_path, {"key": {"reply_id": "message_id"}})
+    data.log(chat("a", "q", "one"))
+    with pytest.raises(UsageError, match=r"'message_id', which `feedback.key` names"):
+        data.run()
+    data.feedback["path"] = str(tmp_path / "ratngs")
+    with pytest.raises(TurnmillError, match=r"No file matches .*ratngs"):
+        data.run()
+
+
+@pytest.mark.slow
+def test_a_broken_row_is_counted_and_not_quoted(tmp_path):
+    data = Project(tmp_path)
+    data.log(chat("a", "q", "one"))
+    data.rate(*[("a.1", 1)] * 30)
+    with (tmp_path / "ratings/a.jsonl").open("a") as file:
+        file.write('{"reply_id": "a.1", "correction": "hush-hush\n')
+    data.run()
+    assert [(each["line"], each["reason"]) for each in read_rejects(data.out)] == [
+        (31, "unreadable feedback")
+    ]
+    assert not data.holds("hush-hush")
+
+
+@pytest.mark.parametrize("last", ["JoinFeedback", "DedupeEpisodes"])
+@pytest.mark.slow
+def test_in_a_pipeline_of_one_s_own(tmp_path, last):
+    from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+    from apache_beam.testing.util import assert_that, equal_to
+
+    from turnmill import transforms
+
+    data = Project(tmp_path)
+    data.log(chat("a", "q", "one", "r", "two"))
+    data.rate(("a.1", 0, "Ask eve@corp.com"))
+    with beam.Pipeline(FnApiRunner()) as pipeline:
+        episodes = (
+            pipeline
+            | transforms.ReadConversations(str(tmp_path / "logs"), feedback=data.feedback)
+            | transforms.Mask()
+            | transforms.AccumulateEpisodes(targets="assistant")
+        )
+        rows = episodes | getattr(transforms, last)() | transforms.EpisodeRows()
+        assert_that(rows | beam.Map(lambda row: row["continuation"]), equal_to(["Ask <EMAIL>", "two"]))
+    with pytest.raises(UsageError, match="JoinFeedback"):
+        episodes | "Too early" >> transforms.EpisodeRows()

@@ -1,0 +1,106 @@
+"""The keys by which feedback names replies. They hash the values as read, so masking keeps them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from turnmill.config import Source
+from turnmill.config.feedback import TRACE_FIELDS
+from turnmill.core.arrays import Flags, Hashes, Records, changes, offsets_of, records, values, whole
+from turnmill.core.blocks import FIELD_PREFIX, MERGED_KEYS, Conversations, with_columns
+from turnmill.core.fingerprints import combine, text_digests
+from turnmill.core.originals import CALL_COLUMNS, ORIGINAL_PREFIX, value_digest, value_digests
+from turnmill.reading.names import CONVERSATION_ID, plain_name
+
+# A turn's key. Where several of its keys are rated, the lowest `rank` counts, which names the fewest replies.
+TURN_KEY = np.dtype([("turn", "<i8"), ("key", "<u8"), ("rank", "u1")])
+
+_NO_VALUE = value_digest("")
+
+
+def key_digests(table: pa.Table, column: str) -> Hashes:
+    """`value_digests` in which 12.0 is 12, as a table with gaps in a column of ids writes it."""
+    if column not in table.column_names:
+        return np.full(len(table), _NO_VALUE, np.uint64)
+    given = whole(table[column]).dictionary_encode()
+    plain = pc.replace_substring_regex(given.dictionary, r"^\s*(\d+)\.0\s*$", r"\1")
+    column_as_read = {column: pa.DictionaryArray.from_arrays(given.indices, plain)}
+    return value_digests(with_columns(table, **column_as_read), column)
+
+
+def keys_of(source: str, parts: Sequence[Hashes]) -> Hashes:
+    """The keys that the digests of some fields make in a source. A key is zero where a field has no value."""
+    is_whole = np.all([each != _NO_VALUE for each in parts], axis=0)
+    return np.where(is_whole, combine(text_digests([f"feedback of {source}"]), *parts), np.uint64(0))
+
+
+def id_column(field: str, source: Source) -> str | None:
+    """The column that holds a field's value even if the field was not read, since it is the records' id."""
+    readings = (source, *source.readings, *source.decided)
+    if any(each.fields.id == (field,) for each in readings):
+        return "id"
+    if any(each.preset for each in readings) and plain_name(field) in ("id", "requestid"):
+        return "request_id"
+    is_usual = plain_name(field) in (*CONVERSATION_ID, "id")
+    return "id" if is_usual and not any(each.fields.id for each in readings) else None
+
+
+def key_columns(source: Source) -> list[str]:
+    """The stored columns that `turn_keys` reads."""
+    fields = [FIELD_PREFIX + name for name in source.feedback.log_fields] if source.feedback else []
+    return [*fields, *(ORIGINAL_PREFIX + each for each in fields), *CALL_COLUMNS, MERGED_KEYS]
+
+
+def turn_keys(turns: pa.Table, source: Source, heads: pa.Table | None = None) -> Records:
+    """The TURN_KEYs of a table of turns or rows. `heads` has each turn's conversation, for its ids."""
+    if not (source.feedback and source.feedback.has_files):
+        return np.zeros(0, TURN_KEY)
+
+    def digests(*columns: str | None) -> Hashes:
+        """For each turn, the digest of the first of these columns that has a value."""
+        found = np.full(len(turns), _NO_VALUE, np.uint64)
+        for table, column in ((table, column) for column in columns for table in (turns, heads)):
+            if column and table is not None and (found == _NO_VALUE).any():
+                found = np.where(found == _NO_VALUE, key_digests(table, column), found)
+        return found
+
+    if fields := source.feedback.key.values():
+        kinds = [[digests(FIELD_PREFIX + name, id_column(name, source)) for name in fields]]
+    else:
+        kinds = [[digests(each)] for each in ("request_id", *(FIELD_PREFIX + f for f in TRACE_FIELDS), "id")]
+    found = [
+        records(TURN_KEY, turn=np.arange(len(turns)), key=keys_of(source.name, parts), rank=rank)
+        for rank, parts in enumerate(kinds)
+    ]
+    every = np.concatenate([*found, _merged_keys(turns)], dtype=TURN_KEY)
+    every = every[every["key"] != 0]
+    every = every.take(np.lexsort([every["rank"], every["key"], every["turn"]]))
+    distinct: Records = every[changes(every["turn"], every["key"])]
+    return distinct
+
+
+def with_merged_keys(block: Conversations, opens: Flags) -> Conversations:
+    """The block, in which the first utterance of each run lists the keys of those that merge into it."""
+    if not (block.origin and block.origin.feedback and block.origin.feedback.has_files):
+        return block
+    keys = _merged_keys(block.turns)
+    if not opens.all():
+        own = turn_keys(block.turns.filter(~opens), block.origin)
+        own["turn"] = np.flatnonzero(~opens)[own["turn"]]
+        keys = np.concatenate([keys, own[own["rank"] == 0]], dtype=TURN_KEY)
+        keys["turn"] = np.flatnonzero(opens)[np.cumsum(opens) - 1][keys["turn"]]
+        keys = np.unique(keys)
+    offsets = offsets_of(np.bincount(keys["turn"], minlength=len(opens))).astype(np.int32)
+    lists = pa.ListArray.from_arrays(offsets, keys["key"].copy())
+    return replace(block, turns=with_columns(block.turns, **{MERGED_KEYS: lists}))
+
+
+def _merged_keys(turns: pa.Table) -> Records:
+    if MERGED_KEYS not in turns.column_names:
+        return np.zeros(0, TURN_KEY)
+    lists = whole(turns[MERGED_KEYS])
+    owners = np.repeat(np.arange(len(lists)), values(pc.list_value_length(lists).fill_null(0)))
+    return records(TURN_KEY, turn=owners, key=values(lists.flatten()))

@@ -1,0 +1,375 @@
+"""Joining a draft's feedback to its replies, whichever came first.
+
+1. Each file of feedback and each block sends its keys to partitions. Those that were committed before send
+   only the keys that pass a bitmap of the new ones.
+2. A partition finds what counts for each key, and tells the blocks whose replies have something else noted.
+3. For a new correction it also asks the file for the text, which that sends on to the reply's block.
+4. Those blocks note what they were told, and `turnmill.dataset.history` retires and brings back episodes.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from turnmill.cleaning.reply_keys import key_columns, turn_keys
+from turnmill.cleaning.turns import is_said
+from turnmill.commit.filtering import BITMAP_KEYS, StoredBlock, may_hold, save_bitmap, stored_blocks
+from turnmill.config import EpisodeSettings, Source
+from turnmill.config.source import FEEDBACK_OF
+from turnmill.config.steps import StepSettings
+from turnmill.core.arrays import Flags, Ints, Records, changes, records, run_any, run_offsets, values
+from turnmill.core.blocks import Rating, Role, logged_ratings, with_columns
+from turnmill.core.errors import UsageError
+from turnmill.core.ledger import Count
+from turnmill.core.originals import has_value
+from turnmill.core.partitions import Parcel, partition_count, partitions_of
+from turnmill.dataset.blocks import COUNT_COLUMNS
+from turnmill.dataset.catalog import FeedbackKeys, FeedbackRecord, ShardRecord, StoredFile
+from turnmill.dataset.feedback import REPLY_COLUMNS, load_feedback, ratings_of_scores, save_feedback
+from turnmill.dataset.folder import Draft, Store
+from turnmill.dataset.history import Revision, with_revisions
+from turnmill.dedupe.filter import indices_of, places_in, to_blocks
+from turnmill.episodes.block import Episodes, verdicts
+from turnmill.episodes.corrections import correction_episodes
+from turnmill.episodes.outcomes import Outcome
+from turnmill.episodes.ratings import (
+    NOTE,
+    RATING_COLUMNS,
+    corrections_in,
+    notes_of,
+    rated_outcomes,
+    replies_as_logged,
+    with_notes,
+)
+from turnmill.reading.feedback import require_one_name
+
+_NOTED = ("key", "rank", "rating", "correction")
+_NOTHING = -1  # in place of a rating: the row leaves it as it is, or the turn has no note for the key
+
+# A row of feedback. Its place is its file's number and its index, so places are in reading order.
+SAID = np.dtype(
+    [
+        ("key", "<u8"),
+        ("place", "<u8"),
+        ("order", "<i8"),
+        ("order_fraction", "<f8"),
+        ("correction", "<u8"),
+        ("source", "<i4"),
+        ("rating", "i1"),
+        ("sets_correction", "?"),
+        ("is_new", "?"),
+        ("is_withdrawn", "?"),  # its file has been edited since, so it only has its key looked at again
+    ]
+)
+# A key of a reply, with the `rating` and the `correction` that are noted for it.
+REPLY = np.dtype(
+    [
+        ("key", "<u8"),
+        ("place", "<u8"),
+        ("digest", "<u8"),
+        ("correction", "<u8"),
+        ("position", "<i4"),  # negative where a later version of the conversation stands for the turn
+        ("rating", "i1"),
+        ("rank", "u1"),
+        ("is_original", "?"),  # of the stored copies of the reply, this one gives rise to its correction
+        ("is_correction", "?"),
+    ]
+)
+# What a reply is to note instead.
+CHANGE = np.dtype([("place", "<u8"), ("key", "<u8"), ("correction", "<u8"), ("rating", "i1"), ("rank", "u1")])
+# The text of the row at `place` is wanted by the reply at `asker`.
+TEXT_REQUEST = np.dtype([("place", "<u8"), ("asker", "<u8")])
+
+# By source, the steps that its conversations went through, where all of them can be repeated.
+StepsBySource = Mapping[str, Sequence[StepSettings]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeedbackTask:
+    """A file of feedback, which is numbered after the blocks."""
+
+    store: Store
+    record: FeedbackRecord
+    number: int
+    source: int
+    good_from: float | None
+    is_new: bool
+    is_withdrawn: bool
+
+    @property
+    def is_probe(self) -> bool:
+        """Whether its keys are among those that this commit must look at."""
+        return self.is_new or self.is_withdrawn
+
+    @property
+    def key_count(self) -> int:
+        return self.record.rows
+
+    def keys(self) -> Records:
+        names = ("key", "order", "order_fraction", "correction", "sets_correction")
+        table = load_feedback(self.store, self.record, (*names, "score"))
+        ratings = ratings_of_scores(table, self.good_from)
+        return records(
+            SAID,
+            **{name: values(table[name]) for name in names},
+            place=places_in(self.number, np.arange(len(table))),
+            source=self.source,
+            rating=np.where(values(table["score"].is_valid()), ratings, _NOTHING),
+            is_new=self.is_new,
+            is_withdrawn=self.is_withdrawn,
+        )
+
+    def texts(self, requests: Records) -> Parcel:
+        """The corrections that blocks have asked for, but not those that `remove` has erased."""
+        table = load_feedback(self.store, self.record, (*REPLY_COLUMNS, "key", "correction"))
+        table = with_columns(table.take(indices_of(requests)), place=requests["asker"].copy())
+        table = table.filter(is_said(table))
+        return Parcel(table, to_blocks(records(CHANGE, place=values(table["place"])), 0).to, self.number)
+
+
+class Rerated(NamedTuple):
+    number: int
+    revision: Revision
+    has_newly_bad: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplyTask:
+    """A block with replies that feedback may name."""
+
+    stored: StoredBlock
+    sources: tuple[Source, ...]  # those of its conversations that have feedback
+    steps: StepsBySource
+    settings: EpisodeSettings
+
+    @property
+    def number(self) -> int:
+        return self.stored.info.number
+
+    @property
+    def is_probe(self) -> bool:
+        return self.stored.info.is_new
+
+    @property
+    def key_count(self) -> int:
+        return self.stored.record.turns // 2
+
+    def keys(self) -> Records:
+        columns = ("source", "role", "digest", "committed", "is_copy", *RATING_COLUMNS)
+        block = self.stored.load({*columns, *(name for each in self.sources for name in key_columns(each))})
+        notes, is_correction = notes_of(block), logged_ratings(block.turns) == Rating.CORRECTION
+        # A correction has one key, under which it waits to be withdrawn.
+        stands = ~np.isin(verdicts(block), (Outcome.REPLACED, Outcome.ERASED))
+        replies = np.concatenate(
+            [notes[(is_correction & stands)[notes["turn"]]], *(_named(block, notes, s) for s in self.sources)]
+        )
+        turns = replies["turn"]
+        is_derived = block.is_set("is_copy") | block.owns(Outcome.OVER_BUDGET)
+        return records(
+            REPLY,
+            **{name: replies[name] for name in _NOTED},
+            place=self.stored.info.places(turns),
+            digest=replies_as_logged(block)[turns],
+            position=np.where(block.is_valid(), block.position, -1)[turns],
+            is_original=(~is_derived[block.owner] & ~block.per_turn("committed"))[turns],
+            is_correction=is_correction[turns],
+        )
+
+    def apply(self, changed: Records, texts: pa.Table | None) -> Rerated:
+        was = self.stored.load(None if texts else COUNT_COLUMNS)
+        notes = records(NOTE, turn=indices_of(changed), **{name: changed[name] for name in _NOTED})
+        now = with_notes(was, notes)
+        strict = [each.name for each in self.sources if each.feedback and each.feedback.require]
+        outcomes = rated_outcomes(now, has_value(was.conversations, "source", *strict)[was.owner])
+        outcomes[notes["turn"][logged_ratings(was.turns)[notes["turn"]] == Rating.CORRECTION]] = (
+            Outcome.REPLACED
+        )
+        now = now.with_outcomes(outcomes)
+        added = self._corrections(now, texts) if texts else []
+        has_newly_bad = ((outcomes == Outcome.BAD) & (verdicts(was) != Outcome.BAD)).any()
+        return Rerated(self.number, self.stored.revise(was, now, *added), bool(has_newly_bad))
+
+    def _corrections(self, block: Episodes, texts: pa.Table) -> Iterator[Episodes]:
+        texts = texts.sort_by([("place", "ascending"), ("key", "ascending")])
+        turns = indices_of(records(CHANGE, place=values(texts["place"])))
+        for source in self.sources:
+            is_own = has_value(block.conversations, "source", source.name)[block.owner[turns]]
+            if not is_own.any():
+                continue
+            if (steps := self.steps.get(source.name)) is None:
+                raise UsageError(
+                    f"The feedback of source {source.name!r} has corrections, which cannot go through a "
+                    "pipeline's own transforms or FilterEpisodes. Do that work in MapConversations."
+                )
+            yield correction_episodes(block, turns[is_own], texts.filter(is_own), steps, self.settings)
+
+
+def _named(block: Episodes, notes: Records, source: Source) -> Records:
+    """A NOTE for each key of the source's replies, as it stands."""
+    is_reply = np.isin(block.per_turn("role"), (Role.ASSISTANT, Role.UNKNOWN))
+    is_reply &= (has_value(block.conversations, "source", source.name) & ~corrections_in(block))[block.owner]
+    if "opening" in block.turns.column_names:  # a reply that is only resent has the fields of a later call
+        is_reply &= values(block.turns["opening"].is_null()) | values(block.turns["record"].is_valid())
+    turns = np.flatnonzero(is_reply)
+    keys = turn_keys(block.turns.take(turns), source, block.conversations.take(block.owner[turns]))
+    named = records(NOTE, turn=turns[keys["turn"]], key=keys["key"], rank=keys["rank"], rating=_NOTHING)
+    # Each key's note sorts just before it.
+    both = np.concatenate([notes, named])
+    order = np.lexsort([both["key"], both["turn"]])
+    repeats = np.flatnonzero(~changes(both["turn"][order], both["key"][order]))
+    named[order[repeats] - len(notes)] = notes[order[repeats - 1]]
+    return named
+
+
+class JoinTask(NamedTuple):
+    sender: FeedbackTask | ReplyTask
+    store: Store
+    partitions: int
+    bitmap: StoredFile | None  # of the new keys, where those are few
+
+    def to_partitions(self) -> Parcel:
+        keys = self.sender.keys()
+        if self.bitmap:
+            keys = keys.compress(may_hold(self.store, self.bitmap, keys["key"]))
+        return Parcel(keys, partitions_of(keys["key"], self.partitions), self.sender.number)
+
+
+def join_tasks(draft: Draft, sources: Sequence[Source], steps: StepsBySource) -> list[JoinTask]:
+    """A task for each file and block of the sources that have new feedback, or old feedback and new logs."""
+    senders: list[FeedbackTask | ReplyTask] = []
+    store, catalog, rated = draft.store, draft.catalog, _with_news(draft, sources)
+    for each in stored_blocks(draft):
+        if own := tuple(rated[name] for name in rated if any(t.source == name for t in each.record.tallies)):
+            senders.append(ReplyTask(stored=each, sources=own, steps=steps, settings=catalog.settings))
+    for number, record in enumerate((*catalog.feedback, *draft.withdrawn), len(catalog.blocks)):
+        if (source := rated.get(record.source)) and source.feedback and record.rows:
+            task = FeedbackTask(
+                store=store,
+                record=record,
+                number=number,
+                source=[*catalog.sources].index(record.source),
+                good_from=source.feedback.good_from,
+                is_new=draft.is_new(record),
+                is_withdrawn=number >= len(catalog.blocks) + len(catalog.feedback),
+            )
+            senders.append(task)
+
+    new = [each for each in senders if each.is_probe]
+    total, probing = (sum(each.key_count for each in some) for some in (senders, new))
+    if len(new) == len(senders) or probing > BITMAP_KEYS:
+        return [JoinTask(each, store, partition_count(2 * total), None) for each in senders]
+    bitmap = save_bitmap(store, (each.keys()["key"] for each in new))
+    partitions = partition_count(2 * min(total, 16 * probing))
+    return [JoinTask(each, store, partitions, None if each.is_probe else bitmap) for each in senders]
+
+
+def _with_news(draft: Draft, sources: Sequence[Source]) -> dict[str, Source]:
+    """The sources that have feedback and anything new, with the readings that say where their ids are."""
+    catalog, found = draft.catalog, {}
+    grown = {each.source for block in catalog.blocks if draft.is_new(block) for each in block.tallies}
+    edited = {each.source for each in draft.withdrawn}
+    for source in sources:
+        files = [each for each in catalog.feedback if each.source == source.name]
+        has_news = (files and source.name in grown) or source.name in edited or any(map(draft.is_new, files))
+        if source.feedback and has_news:
+            require_one_name(
+                {name for each in files for name in each.names},
+                source.feedback,
+                lambda problem: UsageError(f"The feedback of source {source.name!r} {problem}"),  # noqa: B023
+            )
+            found[source.name] = catalog.sources[source.name].as_read(source)
+    return found
+
+
+class Judged(NamedTuple):
+    changes: Records  # CHANGE
+    requests: Records  # TEXT_REQUEST
+    growth: dict[int, FeedbackKeys]  # by the number of the source
+
+
+def judge(said: Records, replies: Records) -> Judged:
+    """What the rows of one partition mean for its replies. The latest row of a key counts."""
+    said = said.take(np.lexsort([said[name] for name in ("place", "order_fraction", "order", "key")]))
+    offsets = run_offsets(changes(said["key"]))
+    keys = said["key"][offsets[:-1]]
+    replies = replies[np.isin(replies["key"], keys)]
+    group = np.searchsorted(keys, replies["key"])
+    counts = ~said["is_withdrawn"]
+    rated = _latest(counts & (said["rating"] != _NOTHING), offsets)
+    corrected = _latest(counts & said["sets_correction"], offsets)
+    ratings = np.where(rated < 0, Rating.NONE, said["rating"][rated])[group]
+    corrections = np.where(corrected < 0, np.uint64(0), said["correction"][corrected])[group]
+
+    # A key may name many replies, and its correction stands for the last. One that changes nothing is none.
+    last = np.full(len(keys), -1)
+    np.maximum.at(last, group, replies["position"])
+    corrections[(replies["position"] < last[group]) | (corrections == replies["digest"])] = 0
+    stands, is_recorrected = replies["position"] >= 0, corrections != replies["correction"]
+    differs = stands & (is_recorrected | ((ratings != replies["rating"]) & ~replies["is_correction"]))
+    asks = stands & is_recorrected & (corrections != 0) & replies["is_original"]
+    told = {name: replies[name] for name in ("place", "key", "rank")}
+
+    sources = said["source"][offsets[:-1]]
+    is_known, was_known = run_any(counts, offsets), run_any(~said["is_new"], offsets)
+    is_matched, was_matched = (
+        np.bincount(each, minlength=len(keys)) > 0 for each in (group, group[replies["rating"] != _NOTHING])
+    )
+    growth = [is_known * 1 - was_known, (is_known & ~is_matched) * 1 - (was_known & ~was_matched)]
+    return Judged(
+        records(CHANGE, **told, rating=ratings, correction=corrections)[differs],
+        records(TEXT_REQUEST, place=said["place"][corrected][group], asker=replies["place"])[asks],
+        {
+            int(each): FeedbackKeys(*(int(n[sources == each].sum()) for n in growth))
+            for each in np.unique(sources)
+        },
+    )
+
+
+def _latest(chosen: Flags, offsets: Ints) -> Ints:
+    """The last of the chosen items in each run, or -1."""
+    if not len(chosen):
+        return np.zeros(0, np.int64)
+    last: Ints = np.maximum.reduceat(np.where(chosen, np.arange(len(chosen)), -1), offsets[:-1])
+    return last
+
+
+def with_feedback(
+    draft: Draft, rerated: Sequence[Rerated], growth: Iterable[dict[int, FeedbackKeys]]
+) -> Draft:
+    """The draft with the blocks that feedback has changed. Later rules bring back what they set free."""
+    counts, names = dict(draft.catalog.feedback_keys), [*draft.catalog.sources]
+    for number, more in (each for some in growth for each in some.items()):
+        keys, unmatched = counts.get(names[number], FeedbackKeys())
+        counts[names[number]] = FeedbackKeys(keys + more.keys, unmatched + more.unmatched)
+    # A key whose reply was removed still counts as matched, and may be matched once more.
+    counts = {
+        name: FeedbackKeys(keys, max(unmatched, 0)) for name, (keys, unmatched) in sorted(counts.items())
+    }
+    draft = with_revisions(draft, ((each.number, each.revision) for each in rerated))
+    newly_bad = frozenset(each.revision.record.conversations for each in rerated if each.has_newly_bad)
+    return draft.having(feedback_keys=counts)._replace(newly_bad=newly_bad, withdrawn=())
+
+
+def without_edited(draft: Draft, edited: Sequence[ShardRecord]) -> Draft:
+    """The draft without the rows that these files of feedback held before they were edited."""
+    store, staying, withdrawn = draft.store, [], []
+    for record in draft.catalog.feedback:
+        names = [each.name for each in edited if each.source == FEEDBACK_OF + record.source]
+        if not (
+            names and (goes := has_value(load_feedback(store, record, ["shard"]), "shard", *names)).any()
+        ):
+            staying.append(record)
+        elif goes.all():
+            withdrawn.append(record)
+        else:
+            table, rows = load_feedback(store, record), record.counts[Count.FEEDBACK_ROWS] - int(goes.sum())
+            counts = record.counts | {Count.FEEDBACK_ROWS.value: rows}
+            staying.append(save_feedback(store, table.filter(~goes), record.source, record.commit, counts))
+            withdrawn.append(save_feedback(store, table.filter(goes), record.source, record.commit, {}))
+    if not withdrawn:
+        return draft
+    draft = draft.having(feedback=tuple(staying), commit=draft.catalog.commit + (not draft.has_new_data))
+    return draft._replace(withdrawn=tuple(withdrawn), has_new_data=True)

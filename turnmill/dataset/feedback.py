@@ -1,0 +1,68 @@
+"""Feedback as a dataset stores it: hashes of keys, scores, and the masked text of corrections.
+
+All of it is kept, since its reply may come later, and a later row may prove to be the older one.
+"""
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from turnmill.cleaning.turns import is_said, turn_texts
+from turnmill.core.arrays import Flags, Hashes, offsets_of, run_any, values, whole
+from turnmill.core.blocks import Rating, with_columns
+from turnmill.core.fingerprints import text_digests
+from turnmill.core.marks import is_marked
+from turnmill.dataset.blocks import load_tables
+from turnmill.dataset.catalog import FeedbackRecord
+from turnmill.dataset.folder import Store
+from turnmill.dataset.tables import encode_tables
+
+REPLY_COLUMNS = ("text", "reasoning", "calls")
+
+
+def save_feedback(
+    store: Store, table: pa.Table, source: str, commit: int, counts: Mapping[str, int]
+) -> FeedbackRecord:
+    """Store rows that have a `key`, `marks`, and the other columns of FEEDBACK_SCHEMA."""
+    table = with_hashed_corrections(table)
+    names = pc.unique(table["score_name"].cast(pa.string())).drop_null().to_pylist()
+    stored = store.put("store/feedback/", encode_tables({"feedback": table}), ".arrow")
+    return FeedbackRecord(source, commit, len(table), stored, dict(counts), tuple(sorted(names)))
+
+
+def load_feedback(store: Store, record: FeedbackRecord, columns: Collection[str] | None = None) -> pa.Table:
+    return load_tables(store, record.file, columns)["feedback"]
+
+
+def with_hashed_corrections(table: pa.Table) -> pa.Table:
+    """`correction` is the `digest` that a corrected reply has as a turn, or zero. An erased one keeps it."""
+    has_text = is_said(table)
+    hashes = np.zeros(len(table), np.uint64)
+    if "correction" in table.column_names:
+        hashes[:] = values(table["correction"])
+    hashes[has_text] = text_digests(turn_texts(table.filter(has_text)))
+    return with_columns(table, correction=hashes)
+
+
+def ratings_of_scores(table: pa.Table, good_from: float | None) -> NDArray[np.int8]:
+    """The `Rating` of each row. Scores are stored as they are, so that a rebuild can change `good_from`."""
+    scores = values(table["score"].fill_null(np.nan))
+    is_good = scores > 0 if good_from is None else scores >= good_from
+    return np.where(is_good, Rating.GOOD, np.where(np.isnan(scores), Rating.NONE, Rating.BAD)).astype(np.int8)
+
+
+def has_mark(table: pa.Table, marks: Hashes) -> Flags:
+    """The rows with a correction that has one of these sorted marks, by which `remove` knows it."""
+    lists = whole(table["marks"])
+    offsets = offsets_of(values(pc.list_value_length(lists).fill_null(0)))
+    return run_any(is_marked(values(lists.flatten()), marks), offsets)
+
+
+def without_corrections(table: pa.Table, chosen: Flags) -> pa.Table:
+    """The table without the text of these rows. Their replies still count as corrected, and stay out."""
+    others = pa.array(np.arange(len(table)), mask=chosen)
+    left = {name: whole(table[name]).take(others) for name in (*REPLY_COLUMNS, "marks")}
+    return with_columns(with_hashed_corrections(table), **left | {"text": left["text"].fill_null("")})

@@ -1,0 +1,95 @@
+"""Making episodes of corrections. Each is a conversation: the context of a reply, and the better reply."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from turnmill.cleaning.steps.step import apply_steps, as_gathered
+from turnmill.config import EpisodeSettings, SplitSettings
+from turnmill.config.steps import StepSettings
+from turnmill.core.arrays import Flags, Ints, offsets_of, ranges, records, values, whole
+from turnmill.core.blocks import RATING, Earlier, Rating, Turns, logged_ratings, with_columns
+from turnmill.core.marks import with_marks
+from turnmill.episodes.accumulate import accumulate_episodes
+from turnmill.episodes.block import EPISODE_SCHEMA, LOGGED, Episodes
+from turnmill.episodes.outcomes import Outcome
+from turnmill.episodes.ratings import CORRECTS, FEEDBACK, NOTE, with_notes
+
+_SAID = ("text", "reasoning", "calls")
+# What a stored block has come to hold of its episodes, and a new conversation must not inherit.
+_OF_TURNS = (*EPISODE_SCHEMA.names, LOGGED, FEEDBACK, "retired_as", "row", "computed")
+_OF_CONVERSATIONS = ("like", "similarity", "holds", "valid_turns")
+
+
+def correction_episodes(
+    block: Episodes, turns: Ints, texts: pa.Table, steps: Sequence[StepSettings], settings: EpisodeSettings
+) -> Episodes:
+    """An episode for each of these turns of a whole block, with the reply that `texts` has in its place.
+
+    `texts` are masked, and have their `key` and `correction`. One that a step drops gives no episode.
+    """
+    corrected = _with_replies(_up_to(block, turns), texts)
+    stays = np.ones(len(turns), np.bool_)
+    if steps:
+        stays, cleaned = _cleaned(corrected, steps)
+        corrected = _with_replies(corrected.select(stays), cleaned)
+    ends = corrected.offsets[1:] - 1
+    origins = pa.array(np.repeat(turns[stays], np.diff(corrected.offsets)), mask=~_is_last(corrected))
+    columns = {CORRECTS: block.turns["digest"].take(origins)}
+    corrected = replace(corrected, turns=with_columns(corrected.turns, **columns))
+    about = {name: values(texts[name])[stays] for name in ("key", "correction")}
+    corrected = with_notes(corrected, records(NOTE, turn=ends, **about))
+    # The whole conversation was long enough.
+    return accumulate_episodes(corrected, settings.model_copy(update={"min_turns": 1}), SplitSettings())
+
+
+def _up_to(block: Episodes, turns: Ints) -> Turns:
+    """A conversation that ends in each of these turns, and can give no episode but that one."""
+    owners, sizes = block.owner[turns], block.position[turns] + 1
+    # The closing table counts a conversation where its first kept episode is.
+    is_counted = block.owns(Outcome.KEPT) | (block.per_conversation("earlier") == Earlier.TRAINED_ON)
+    earlier = np.where(is_counted[owners], Earlier.TRAINED_ON, Earlier.ADMITTED).astype(np.int8)
+    heads = _without(with_marks(block).conversations, _OF_CONVERSATIONS).take(owners)
+    chosen = _without(block.turns, _OF_TURNS).take(ranges(block.offsets[owners], sizes))
+    is_last = np.isin(np.arange(len(chosen)), offsets_of(sizes) - 1)
+    flags = {
+        "committed": ~is_last,
+        "masked": values(chosen["masked"].fill_null(False)) & ~is_last,
+        RATING: np.where(is_last, np.int8(Rating.CORRECTION), logged_ratings(chosen)),
+    }
+    return Turns(
+        with_columns(heads, size=sizes.astype(np.int32), earlier=earlier), with_columns(chosen, **flags)
+    )
+
+
+def _cleaned(block: Turns, steps: Sequence[StepSettings]) -> tuple[Flags, pa.Table]:
+    """The conversations whose last turn the steps leave as a target, and what they make of that turn.
+
+    The steps see it in its context. That has been through them already, and so stays as it is stored.
+    """
+    numbered = replace(block, conversations=with_columns(block.conversations, number=np.arange(len(block))))
+    after = apply_steps(as_gathered(numbered, steps), steps)
+    after = after.select(after.per_conversation("size") > 0)
+    numbers, ends = after.per_conversation("number"), after.offsets[1:] - 1
+    is_reply = after.per_turn("role")[ends] == block.per_turn("role")[block.offsets[1:] - 1][numbers]
+    is_reply &= ~(after.per_turn("masked") | after.per_turn("committed"))[ends]
+    return np.isin(np.arange(len(block)), numbers[is_reply]), after.turns.take(ends[is_reply])
+
+
+def _with_replies(block: Turns, replies: pa.Table) -> Turns:
+    """The block with these in place of what is said in the last turn of each conversation."""
+    origins = np.arange(block.turns.num_rows)
+    origins[block.offsets[1:] - 1] = len(origins) + np.arange(len(block))
+    said = {name: pa.concat_arrays([whole(block.turns[name]), whole(replies[name])]) for name in _SAID}
+    return replace(block, turns=with_columns(block.turns, **{k: v.take(origins) for k, v in said.items()}))
+
+
+def _is_last(block: Turns) -> Flags:
+    flags: Flags = block.position == block.per_conversation("size")[block.owner] - 1
+    return flags
+
+
+def _without(table: pa.Table, columns: Sequence[str]) -> pa.Table:
+    return table.select([name for name in table.column_names if name not in columns])
