@@ -34,6 +34,8 @@ _POLL_SECONDS = 0.5
 _BUCKET_POLL_SECONDS = 2.0
 # However large the folders grow, listing them takes at most a fifth of the time.
 _REST_AFTER_LISTING = 4
+# Workers hold their memory, so those that a backlog needed do not stay for good.
+_IDLE_WORKER_SECONDS = 600.0
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 2.0, 300.0
 # Every plan is kept for good, so growth below this share waits this many intervals for one.
 _SMALL_GROWTH, _SMALL_GROWTH_INTERVALS = 0.01, 60
@@ -239,6 +241,7 @@ def watch(
                 watcher = watcher.started_again(lock.enter_context(writing(config, runner)))
             pause = watcher.poll(inboxes)
             from_step = watcher.from_step
+            runner.close(idle_for=_IDLE_WORKER_SECONDS)
             time.sleep(pause)
     # A lost lock also arrives as Ctrl-C. Letting go of it first tells the two apart.
     with writing(config, runner) as writer:

@@ -16,6 +16,7 @@ import apache_beam as beam
 from apache_beam.io.filesystems import FileSystems
 from apache_beam.metrics import monitoring_infos
 from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions
+from apache_beam.portability import common_urns
 from apache_beam.portability.api import beam_fn_api_pb2
 from apache_beam.runners.portability.fn_api_runner.execution import GroupingBuffer
 from apache_beam.runners.portability.fn_api_runner.fn_runner import BundleManager, FnApiRunner
@@ -27,6 +28,7 @@ from apache_beam.transforms.core import get_function_args_defaults
 Spread = Callable[[Sequence[Callable[[], Any]]], list[Any]]
 # Each group of a GroupByKey is a bundle of its own, up to this many, so a free worker can take the next.
 _MOST_BUNDLES = 1024
+_PRECOMBINE = common_urns.combine_components.COMBINE_PER_KEY_PRECOMBINE.urn
 
 
 def file_system_options() -> PipelineOptions | None:
@@ -80,9 +82,9 @@ class EmbeddedRunner(FnApiRunner):
     Beam's own worker processes listen on every interface, and the runner hangs when one is killed.
     """
 
-    def __init__(self, spread: Spread | None = None) -> None:
+    def __init__(self, spread: Spread | None = None, workers: int = 1) -> None:
         super().__init__()
-        self._spread = spread
+        self._spread, self._workers = spread, workers
 
     def run_pipeline(self, pipeline: beam.Pipeline, options: Any) -> Any:
         try:
@@ -98,7 +100,9 @@ class EmbeddedRunner(FnApiRunner):
         # State and timers stay with the runner, so a stage that has them stays in its process.
         if stage.stage.is_stateful():
             return super()._get_bundle_manager(stage)
-        return _Bundles(stage, self._spread)
+        # Each bundle hands the launcher a partial result of a combiner, which may be large.
+        combines = any(step.spec.urn == _PRECOMBINE for step in stage.stage.transforms)
+        return _Bundles(stage, self._spread, self._workers if combines or not self._spread else _MOST_BUNDLES)
 
 
 class _Unsampled(statesampler.StateSampler):
@@ -129,13 +133,13 @@ class _Bundles:
     Those also set a stage up when it has no element, as most have in a small job.
     """
 
-    def __init__(self, stage: Any, spread: Spread | None) -> None:
-        self._stage, self._spread = stage, spread
+    def __init__(self, stage: Any, spread: Spread | None, most: int) -> None:
+        self._stage, self._spread, self._most = stage, spread, most
 
     def process_bundle(
         self, inputs: Mapping[str, Any], outputs: Mapping[str, bytes], *timers: Any, **more: Any
     ) -> tuple[Any, list[Any]]:
-        stage, most = self._stage, _MOST_BUNDLES if self._spread else 1
+        stage, most = self._stage, self._most
         shares = [(name, data) for name, buffer in inputs.items() for data in _shares(buffer, most) if data]
         if not shares:
             return beam_fn_api_pb2.InstructionResponse(), []

@@ -1,5 +1,6 @@
 """The default runner: Beam's FnApiRunner in this process, and a pool of processes for a large job."""
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ class EmbeddedLauncher(Runner):
         super().__init__(FnApiRunner, options, extras=None)
         self.workers, self._has_own_code = workers, has_own_code
         self._pool: WorkerPool | None = None
+        self._last_used = time.monotonic()
 
     def run(self, build: Callable[[beam.Pipeline], object], weight: int = 0) -> None:
         try:
@@ -38,7 +40,9 @@ class EmbeddedLauncher(Runner):
             self.close()
             raise
 
-    def close(self) -> None:
+    def close(self, idle_for: float = 0) -> None:
+        if time.monotonic() - self._last_used < idle_for:
+            return
         pool, self._pool = self._pool, None
         if pool:
             pool.close()
@@ -55,20 +59,22 @@ class EmbeddedLauncher(Runner):
         if size > (self._pool.size if self._pool else 0 if self.workers.always else 1):
             self.close()
             self._pool = WorkerPool(size, fork=fork, prepare=partial(_prepare_worker, self._options))
-        return EmbeddedRunner(partial(_spread, self._pool) if self._pool else None)
+        if self._pool is None:
+            return EmbeddedRunner()
+        return EmbeddedRunner(partial(self._spread, self._pool), self._pool.size)
+
+    def _spread(self, pool: WorkerPool, bundles: Sequence[Callable[[], Any]]) -> list[Any]:
+        results, tasks = {}, [partial(_reporting, each) for each in bundles]
+        for index, (result, progress) in pool.as_completed(tasks):
+            results[index] = result
+            for report in progress:
+                report_progress(*report)
+        self._last_used = time.monotonic()
+        return [results[index] for index in range(len(bundles))]
 
 
 def _prepare_worker(options: PipelineOptions) -> None:
     FileSystems.set_options(options)  # they hold the credentials for buckets
-
-
-def _spread(pool: WorkerPool, bundles: Sequence[Callable[[], Any]]) -> list[Any]:
-    results = {}
-    for index, (result, progress) in pool.as_completed([partial(_reporting, each) for each in bundles]):
-        results[index] = result
-        for report in progress:
-            report_progress(*report)
-    return [results[index] for index in range(len(bundles))]
 
 
 def _reporting(bundle: Callable[[], Any]) -> tuple[Any, list[tuple[Any, ...]]]:

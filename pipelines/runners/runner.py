@@ -60,8 +60,8 @@ class Runner:
         finally:
             shutil.rmtree(pipeline.local_tempdir, ignore_errors=True)
 
-    def close(self) -> None:
-        """End any workers that were kept for the next `run`."""
+    def close(self, idle_for: float = 0) -> None:
+        """End any workers that were kept for the next `run`, if they have had no work for so many seconds."""
 
     def _beam_runner(self, weight: int) -> PipelineRunner:
         return self._kind()

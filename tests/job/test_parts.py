@@ -48,7 +48,7 @@ FILES = {
 }
 
 
-@pytest.mark.parametrize(("weight", "size"), [(0, 4), (255, 4), (256, 8), (512, 16), (10**6, 16)])
+@pytest.mark.parametrize(("weight", "size"), [(0, 4), (191, 4), (192, 8), (384, 16), (10**6, 16)])
 def test_a_smaller_input_has_smaller_parts(weight, size):
     assert part_bytes(weight * MB) == size * MB
 

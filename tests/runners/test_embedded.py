@@ -31,7 +31,7 @@ def runner(*flags):
     ],
 )
 def test_workers_are_started_for_large_jobs_and_kept(monkeypatch, flags, weights, started):
-    sizes = []
+    sizes, closed = [], []
 
     class Counted:
         def __init__(self, size, **_):
@@ -39,14 +39,15 @@ def test_workers_are_started_for_large_jobs_and_kept(monkeypatch, flags, weights
             self.size = size
 
         def close(self):
-            pass
+            closed.append(self.size)
 
     monkeypatch.setattr(embedded, "WorkerPool", Counted)
     monkeypatch.setattr(embedded, "affordable_workers", lambda: 16)
     with closing(runner(*flags)) as again:
         for weight in weights:
             again.run(lambda pipeline: pipeline | beam.Create([0]), weight)
-    assert sizes == started
+            again.close(idle_for=600)
+    assert sizes == started == closed
 
 
 def test_a_small_job_runs_on_the_calling_thread_which_ctrl_c_interrupts():

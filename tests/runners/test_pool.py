@@ -54,6 +54,19 @@ def test_side_inputs_tags_bundle_ends_and_metrics_survive_the_way_to_a_worker():
     assert sent[0] == 4
 
 
+def test_a_combiner_sends_the_launcher_one_partial_result_for_each_worker():
+    sent = []
+
+    def spread(bundles):
+        sent.append(len(bundles))
+        return [bundle() for bundle in bundles]
+
+    with beam.Pipeline(EmbeddedRunner(spread, workers=3), PipelineOptions([])) as pipeline:
+        numbers = pipeline | beam.Create([100]) | FanOut("Counting", range)
+        assert_that(numbers | beam.CombineGlobally(sum), equal_to([4950]))
+    assert sent[0] == 3
+
+
 def test_workers_share_the_tasks_report_progress_and_stop_at_the_first_error(tmp_path):
     def meet(number):
         # Neither task can finish unless the other has started.

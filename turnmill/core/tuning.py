@@ -17,7 +17,7 @@ LARGE_GROUP_BYTES = 96 << 20
 # size, so that it still has about this many and many cores have work. The cores themselves play no part.
 PART_BYTES = 16 << 20
 LEAST_PART_BYTES = 4 << 20
-PARTS = 32
+PARTS = 24
 # A job of this much input gains from forked workers, and one of the second size from new interpreters.
 POOLED_BYTES = 6 << 20
 SPAWNED_BYTES = 24 << 20
