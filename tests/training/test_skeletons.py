@@ -9,6 +9,7 @@ import pytest
 from tests.training.samples import TEMPLATE, TOOLS, accumulated_blocks, save_tokenizer, write_records
 from tests.training.test_templates import SHIPPED
 from turnmill.episodes.tokens import fitting
+from turnmill.episodes.tokens.messages import _remembered
 from turnmill.episodes.tokens.template import ChatTemplate
 
 # Like Qwen3's: it shows the reasoning since the last request, and joins results that follow each other.
@@ -151,6 +152,7 @@ def test_work_grows_with_the_conversation(tmp_path, tokenizer, monkeypatch, temp
     shard = write_records(tmp_path / "in.jsonl", [agent_run(1, 300)])
     for _ in range(2):  # the first also probes the template
         sizes.clear()
+        _remembered.cache_clear()
         list(accumulated_blocks(shard, format="chat", tokenizer=tokenizer, chat_template=template))
     assert sum(sizes) < 300 * (4 if template in LOCAL[:5] else 15)  # each episode whole: 75 times
 

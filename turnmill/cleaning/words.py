@@ -160,7 +160,7 @@ def short_texts(words: Ragged, length: int) -> tuple[Ints, Hashes]:
 def _end_to_end(texts: pa.Array) -> tuple[bytes, Ints]:
     """The texts' bytes by `_WORD_BYTES`, with a zero before each and eight at the end, and their bounds."""
     spaced = pc.binary_join_element_wise("", texts, " ")
-    bounds = string_offsets(spaced)
+    bounds = string_offsets(spaced).astype(np.int64)
     return spaced.buffers()[2][: bounds[-1]].to_pybytes().translate(_WORD_BYTES) + bytes(8), bounds
 
 

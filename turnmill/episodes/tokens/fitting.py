@@ -288,7 +288,8 @@ def _why_too_long(
     splitter, before = encoder.splitter, offsets_of(_turn_lengths(block, texts, encoder, windows))
     prompts_end = whole_windows(block, windows.target).lead.tolist()
 
-    @cache
+    offered, known = splitter.messages.offered, dict[tuple[str, ...], tuple[int, str]]()
+
     def opening(start: int, stop: int) -> tuple[int, str]:
         if splitter.messages.is_chat:
             messages, tools = splitter.messages.chat((start, stop, stop, stop))
@@ -298,10 +299,16 @@ def _why_too_long(
                 return tokenized.start, " and ".join(given) or "the template's own text"
         return before[stop] - before[start], "the system prompt"
 
+    @cache
+    def shared_opening(start: int, stop: int) -> tuple[int, str]:
+        if (key := (offered[start], *texts[start:stop].to_pylist())) not in known:
+            known[key] = opening(start, stop)
+        return known[key]
+
     for (start, lead, first, target), prompt_end in zip(listed_windows(windows), prompts_end, strict=True):
         turns = "turn" if target - first == 1 else "turns"
         tokens, part = max(
-            opening(start, prompt_end),
+            shared_opening(start, prompt_end),
             (before[lead] - before[prompt_end], "the first user turn"),
             (before[target] - before[first], f"the {turns} before the continuation"),
             (before[target + 1] - before[target], "the continuation"),

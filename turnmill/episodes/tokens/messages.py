@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -14,24 +14,33 @@ from turnmill.core.blocks import LABEL, Conversations
 from turnmill.episodes.block import tools_of
 from turnmill.episodes.chat import Message, for_template, message_lists, message_table
 from turnmill.episodes.tokenizer import Encoder, load_encoder
-from turnmill.episodes.tokens.template import Rendered
+from turnmill.episodes.tokens.template import OpensOtherwise, Rendered
 from turnmill.episodes.windows import Windows
 
 # The `start`, `lead`, `first` and `target` of one of `Windows`.
 Window = tuple[int, int, int, int]
 
-_TOOLS_KEPT = 64
+_TOOLS_KEPT = 16
+# The blocks of a job have much the same shapes, so a process remembers this many episodes, if they are short.
+_EPISODES_KEPT, _LONGEST_KEPT = 256, 64_000
+
+
+class Written(NamedTuple):
+    """What a template makes of an episode."""
+
+    rendered: Rendered
+    omission: str | None = None
+    refusal: str | None = None  # if it opens the answer otherwise than it prompts for one
 
 
 class BlockMessages:
-    """A block's turns as messages, in either format. Rendering them may raise `Refused`."""
+    """A block's turns as messages, in either format. Writing them may raise `Refused`."""
 
     def __init__(self, encoder: Encoder, table: pa.Table, tools: pa.DictionaryArray, is_chat: bool) -> None:
         """`table` is a `message_table`, and `tools` has the JSON of those on offer at each turn."""
         self.encoder, self.table, self.is_chat = encoder, table, is_chat
         self.definitions = tools.dictionary
         self.offered = values(tools.indices.fill_null(-1))  # the number of each turn's definitions, or -1
-        self._tools = lru_cache(_TOOLS_KEPT)(self._escaped_tools)
 
     @classmethod
     def of(cls, block: Conversations, texts: pa.Array, settings: EpisodeSettings) -> Self:
@@ -55,21 +64,33 @@ class BlockMessages:
         messages = self.encoder.escaper.escape([*map(for_template, listed.values.to_pylist())])
         return messages, int(self.offered[window[-1]])
 
-    def render(self, messages: list[Message], tools: int) -> Rendered:
-        if self.is_chat:
-            return self.encoder.template.render(messages, self._tools(tools))
-        *context, continuation = (each["content"] for each in messages)
-        return self.encoder.render_text("\n".join(context) if context else None, continuation)
+    def write(self, messages: list[Message], tools: int, *, may_recur: bool = False) -> Written:
+        if not self.is_chat:
+            *context, continuation = (each["content"] for each in messages)
+            return Written(self.encoder.render_text("\n".join(context) if context else None, continuation))
+        definitions = "null" if tools < 0 else self.definitions[tools].as_py()
+        if may_recur and len(chat := json.dumps(messages)) + len(definitions) < _LONGEST_KEPT:
+            return _remembered(self.encoder, chat, definitions)
+        return _written(self.encoder, messages, definitions)
 
-    def omission(self, messages: list[Message], tools: int, rendered: Rendered) -> str | None:
-        return (
-            self.encoder.template.omission(messages, self._tools(tools), rendered) if self.is_chat else None
-        )
 
-    def _escaped_tools(self, number: int) -> Any:
-        return (
-            None if number < 0 else self.encoder.escaper.escape(json.loads(self.definitions[number].as_py()))
-        )
+def _written(encoder: Encoder, messages: list[Message], definitions: str) -> Written:
+    tools = _tools(encoder, definitions)
+    try:
+        rendered, refusal = encoder.template.render(messages, tools), None
+    except OpensOtherwise as error:  # later episodes may not, and their skeletons need its text
+        rendered, refusal = Rendered(error.text, error.text), str(error)
+    return Written(rendered, encoder.template.omission(messages, tools, rendered), refusal)
+
+
+@lru_cache(_EPISODES_KEPT)
+def _remembered(encoder: Encoder, chat: str, definitions: str) -> Written:
+    return _written(encoder, json.loads(chat), definitions)
+
+
+@lru_cache(_TOOLS_KEPT)
+def _tools(encoder: Encoder, definitions: str) -> Any:
+    return encoder.escaper.escape(json.loads(definitions))
 
 
 def listed_windows(windows: Windows) -> Iterable[Window]:

@@ -26,9 +26,7 @@ from turnmill.episodes.tokens.placeholders import Copying, Shapes, Slot, words_a
 from turnmill.episodes.tokens.template import (
     CONTEXT_LEFT_OUT,
     TOOLS,
-    OpensOtherwise,
     Refused,
-    Rendered,
     shared_start,
 )
 
@@ -148,14 +146,12 @@ class Skeletons:
         return self._known.get((tools, shapes)) or self._remembered(tools, shapes, self.whole(tools, shapes))
 
     def _cut(self, messages: list[Message], tools: int) -> Skeleton:
-        try:
-            rendered, refusal = self._messages.render(messages, tools), None
-        except OpensOtherwise as error:  # later episodes may not, and need its text
-            rendered, refusal = Rendered(error.text, error.text), str(error)
+        may_recur = not self.shapes.is_literal
+        rendered, omission, refusal = self._messages.write(messages, tools, may_recur=may_recur)
         prompt, text = map(self._pieces.cut, rendered)
         shared, has_system = shared_start(prompt, text), messages[0]["role"] == "system"
         own, other = self._framed(text, 0, has_system), self._framed(prompt, shared, has_system)
-        return Skeleton(own, shared, other, self._messages.omission(messages, tools, rendered), refusal)
+        return Skeleton(own, shared, other, omission, refusal)
 
     def _remembered(self, tools: int, shapes: tuple[int, ...], skeleton: Skeleton) -> Skeleton:
         self.size += 8 * (len(shapes) + len(skeleton.text))

@@ -70,8 +70,10 @@ class Splitter:
 
     def tokenize(self, messages: list[Message], tools: int, *, plainly: bool = False) -> Tokenized:
         """One episode, rendered whole. With `plainly`, its tokens are the encoder's own."""
-        rendered, special = self.messages.render(messages, tools), not self.messages.is_chat
-        omission = self.messages.omission(messages, tools, rendered)
+        rendered, omission, refusal = self.messages.write(messages, tools)
+        if refusal:
+            raise Refused(refusal)
+        special = not self.messages.is_chat
         if plainly or self.is_slow:
             return self.messages.encoder.tokenize(rendered, special)._replace(omission=omission)
         prompt, ids = (values(each.values).tolist() for each in self._pieces.tokenize([*rendered], special))
