@@ -205,6 +205,36 @@ def append(bench: PlainBench) -> None:
     bench.compare("Appending", {"four times the corpus": build, "1% more": add}, must_agree=False)
 
 
+def feedback(bench: PlainBench) -> None:
+    """Each entry adds to a copy of one dataset, which a tenth of its conversations were rated in."""
+    ratings, built = bench.work / "ratings", bench.work / "rated"
+    data, every = bench.variant(corpus.multiplied, 1), list(corpus.lines(bench.base))
+    ids = [json.loads(line)["id"] for line in corpus.lines(data)]
+    source = {"path": str(data), "feedback": {"path": str(ratings), "key": "id"}}
+
+    def rate(name: str, chosen: Sequence[str]) -> None:
+        rows = (f"{each},{('down', 'up', 'up', 'up')[number % 4]}\n" for number, each in enumerate(chosen))
+        (ratings / name).write_text("".join(["id,rating\n", *rows]))
+
+    def add(logs: bytes = b"", rated: Sequence[str] = ()) -> Result:
+        shutil.rmtree(bench.out)
+        shutil.copytree(built, bench.out)
+        (data / "extra.jsonl").write_bytes(logs)
+        rate("new.csv", rated)
+        return bench.turnmill(data, fresh=False, sources=[source])
+
+    ratings.mkdir()
+    rate("first.csv", ids[::10])
+    bench.turnmill(data, sources=[source])
+    shutil.copytree(bench.out, built)
+    entries = {
+        "100 conversations": partial(add, corpus.marked(b"".join(every[:100]), 4)),
+        "100 ratings, of the latest logs": partial(add, rated=ids[-1001::10][:100]),
+        "100 ratings, of all the logs": partial(add, rated=ids[1 :: len(ids) // 100][:100]),
+    }
+    bench.compare("Feedback", entries, must_agree=False)
+
+
 def continuing(bench: PlainBench) -> None:
     compare_continuing(bench.work)
 
@@ -227,6 +257,7 @@ COMPARISONS = {
         boilerplate,
         long,
         append,
+        feedback,
         continuing,
     )
 }

@@ -29,6 +29,7 @@ import yaml
 
 from tests.training.samples import save_model, save_tokenizer
 from turnmill.config import Config, Source, load_config
+from turnmill.config.feedback import Feedback
 from turnmill.config.source import Fields, PubSub, Watch
 from turnmill.pipelines.cli import app
 from turnmill.pipelines.commit import commit
@@ -78,7 +79,8 @@ def test_every_setting_is_in_the_reference():
 
 
 @pytest.mark.parametrize(
-    ("page", "model"), [("reading", Fields), ("streaming", PubSub), ("streaming", Watch)]
+    ("page", "model"),
+    [("reading", Fields), ("feedback", Feedback), ("streaming", PubSub), ("streaming", Watch)],
 )
 def test_nested_settings_are_on_their_pages(page, model):
     text = (ROOT / f"docs/{page}.md").read_text()

@@ -1,16 +1,22 @@
 """Ratings and corrections, before and after their replies."""
 
+import itertools
 import json
 import shutil
+from unittest import mock
 
 import apache_beam as beam
 import pytest
 
-from tests.building import build, read_pairs, read_rejects, read_rows, remove, snapshot, write_rows
+from tests.building import build, configure, read_pairs, read_rejects, read_rows, remove, snapshot, write_rows
+from turnmill import Exposure
 from turnmill.commit.verify import find_damage
 from turnmill.core.errors import TurnmillError, UsageError
 from turnmill.dataset.blocks import load_tables
 from turnmill.dataset.folder import Store
+from turnmill.pipelines.commit import writing
+from turnmill.pipelines.runners import choose_runner
+from turnmill.pipelines.watch import Watcher
 
 
 def write(path, *records):
@@ -286,3 +292,88 @@ def test_in_a_pipeline_of_one_s_own(tmp_path, last):
         assert_that(rows | beam.Map(lambda row: row["continuation"]), equal_to(["Ask <EMAIL>", "two"]))
     with pytest.raises(UsageError, match="JoinFeedback"):
         episodes | "Too early" >> transforms.EpisodeRows()
+
+
+def generation(name, trace, *texts):
+    *asked, reply = chat(name, *texts)["messages"]
+    messages = [{"role": each["role"], "content": each["content"]} for each in asked]
+    about = {"id": name, "type": "GENERATION", "traceId": trace, "sessionId": f"of-{trace}"}
+    return about | {"input": messages, "output": {"role": "assistant", "content": reply["content"]}}
+
+
+@pytest.mark.slow
+def test_langfuse_needs_only_a_path_and_a_call_s_own_score_goes_first(tmp_path):
+    data = Project(tmp_path)
+    data.feedback = str(tmp_path / "ratings")
+    data.log(generation("g1", "t1", "q", "one"), generation("g2", "t1", "q", "one", "r", "two"))
+    data.log(generation("g3", "t2", "s", "three"), generation("g4", "t3", "t", "four"))
+    nested = generation("g5", "t4", "u", "five")
+    data.log({"id": "t4", "observations": [nested]}, generation("g6", "t5", "v", "six"))
+    scores = [{"traceId": "t1"}, {"traceId": "t1", "observationId": "g1", "value": 1}, {"sessionId": "of-t2"}]
+    scores += [{"traceId": "t3", "dataType": "CORRECTION", "stringValue": "4"}, {"traceId": "t4"}]
+    write(
+        tmp_path / "ratings/a.jsonl",
+        *({"name": "user", "dataType": "BOOLEAN", "value": 0} | s for s in scores),
+    )
+    assert data.run() == ["4", "one", "six"]
+    assert data.counts("feedback_unmatched") == [0]
+
+
+@pytest.mark.slow
+def test_langsmith_s_feedback_on_a_chain_reaches_its_model_call(tmp_path):
+    def run(name, reply):
+        said = {"inputs": {"messages": [{"role": "user", "content": name}]}, "run_type": "llm"}
+        outputs = {"choices": [{"message": {"role": "assistant", "content": reply}}]}
+        return {"id": name, "trace_id": f"root-{name}", "outputs": outputs, **said}
+
+    data = Project(tmp_path)
+    data.feedback = {"path": str(tmp_path / "ratings")}
+    data.log(run("a", "one"), run("b", "two"), run("c", "three"))
+    rows = [{"run_id": "root-a", "score": 0}, {"run_id": "b", "correction": {"output": "2"}}]
+    write(tmp_path / "ratings/a.jsonl", *({"key": "user"} | each for each in rows))
+    assert data.run() == ["2", "three"]
+
+
+@pytest.mark.slow
+def test_records_may_hold_their_own_scores(tmp_path):
+    data = Project(tmp_path)
+    data.feedback = {"key": "id", "score": "stars", "good_from": 4}
+    data.log(chat("a", "q", "one", stars=2), chat("b", "r", "two", stars=5), chat("c", "s", "three"))
+    assert data.run() == ["three", "two"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_relayed", [False, True])
+def test_many_blocks_and_files_meet_in_partitions(tmp_path, tune, monkeypatch, is_relayed):
+    tune(PART_BYTES=1500, LEAST_PART_BYTES=1500, PARTITION_KEYS=16, FAN_OUT=3)
+    if is_relayed:
+        monkeypatch.setattr("turnmill.transforms._exchange.runs_in_one_process", lambda _: False)
+    data = Project(tmp_path)
+    for n in range(60):
+        data.log(chat(f"c{n}", f"q{n}", f"reply {n}"), name=n // 10)
+    for n in range(0, 90, 2):
+        data.rate((f"c{n}.1", 0, f"fix {n}" * (n % 4 == 0)), name=n % 7)
+    expected = [*(f"reply {n}" for n in range(1, 60, 2)), *(f"fix {n}" for n in range(0, 60, 4))]
+    assert data.run() == sorted(expected)
+    assert min(len(data.catalog.feedback), len(data.catalog.blocks) - 3) > 1
+    assert data.counts("feedback_keys", "feedback_unmatched") == [45, 15]
+
+
+@pytest.mark.slow
+def test_a_watch_commits_feedback_and_a_lookup_says_why_a_reply_left(tmp_path):
+    data = Project(tmp_path, batches={"size": 1}, watch={"settle_seconds": 0})
+    data.log(chat("a", "q", "one", "r", "two"))
+    config = configure([data.source | {"feedback": data.feedback}], data.out, **data.settings)
+    clock, reporter = itertools.count(0, 100), mock.Mock()
+    with writing(config, choose_runner(config, [])) as writer:
+        watcher = Watcher(writer, reporter, clock=lambda: next(clock))
+        watcher.poll({})
+        before = Exposure(data.out).episode(0)
+        data.rate(("a.1", "down"))
+        watcher.poll({})
+        watcher.finish()
+    assert reporter.warn.call_args_list == []
+    assert read_pairs(data.out) == [("q\none\nr", "two")]
+    after = Exposure(data.out).episode(0)
+    assert (after["retired_as"], after["rating"], after["times"]) == ("bad", "bad", 0)
+    assert after["other_plans"] == [{"plan": before["plan"], "times": 1, "steps": before["steps"]}]

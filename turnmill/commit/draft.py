@@ -12,15 +12,15 @@ from turnmill.commit.source_checks import check_sources
 from turnmill.commit.staging import Receipt, discard_receipts
 from turnmill.commit.transaction import Transaction
 from turnmill.config import Config
-from turnmill.config.source import FEEDBACK_OF
 from turnmill.config.steps import StepRecord
 from turnmill.core.errors import TurnmillError, UsageError
 from turnmill.core.ledger import Count, count_of_reason
-from turnmill.dataset.catalog import Catalog, SourceRecord
+from turnmill.dataset.catalog import Catalog, ShardRecord, SourceRecord
 from turnmill.dataset.folder import Draft
 from turnmill.dataset.funnel import funnel_sums
 from turnmill.dataset.recipe import OWN_RECORDS, Recipe, effective_steps, require_same_recipes
 from turnmill.dataset.rejects import without_retracted
+from turnmill.sources.matching import is_edited_feedback
 from turnmill.sources.parts import Workload
 from turnmill.sources.records import SeenRange
 
@@ -74,13 +74,11 @@ def draft_commit(
         raise TurnmillError(
             "A run that did not finish had other steps or settings. Its work is discarded now. Run again."
         )
-    catalog, growing, edited = configured(transaction.base, config), set[str](), []
+    catalog, growing, edited = configured(transaction.base, config), set[str](), list[ShardRecord]()
     for workload in (each for each in told if isinstance(each, Workload)):
         catalog = with_read_shards(catalog, transaction, workload)
         growing |= {part.source for part in workload.parts} & config.sources_by_name.keys()
-        edited += [
-            each for each in workload.shards if each.is_removed and each.source.startswith(FEEDBACK_OF)
-        ]
+        edited += filter(is_edited_feedback, workload.shards)
     ranges = sorted(each for each in told if isinstance(each, SeenRange))
     sources = dict(catalog.sources)
     for name in {each.source for each in ranges if each.new_records}:

@@ -115,7 +115,7 @@ def conversation_exposure(view: View, conversation_id: str) -> Answer:
         "times": tally.times,
         **tally.showings(),
         **tally.outcomes(rejected, "no conversation has this id"),
-        "conversations": [_conversation(turns) for turns in listed.values()],
+        "conversations": [*map(_conversation, sorted(listed.values(), key=_ends_in_correction))],
         "rejects": rejects,
     }
 
@@ -239,6 +239,10 @@ def _add_turn(turns: list[Answer], turn: Answer, is_committed: bool) -> None:
             earlier["times_in_context"] += turn["times_in_context"]
             return
     turns.append(turn)
+
+
+def _ends_in_correction(turns: list[Answer]) -> bool:
+    return turns[-1].get("rating") == "correction"
 
 
 def _conversation(turns: list[Answer]) -> Answer:

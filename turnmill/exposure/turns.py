@@ -138,6 +138,8 @@ class Describer:
                 turn["is_retired"] = True
             if ratings[index]:
                 turn["rating"] = Rating(ratings[index]).name.lower()
+            if status == Outcome.BAD.label and ratings[index] == Rating.CORRECTED:
+                turn["why"] = "corrected"
             if has_left[index]:
                 turn["retired_as"] = Outcome(reasons[index]).label
                 turn["other_plans"] = self._other_plans(shown, int(ids[index]))

@@ -1,7 +1,7 @@
 """Reading feedback: any table of keys, scores and corrections, or the exports of Langfuse and LangSmith."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -108,7 +108,7 @@ def read_feedback(batch: Batch, source: Source, fields: Sequence[str], is_first:
             rows[index] = row._replace(score=False)  # the reply was bad all the same
 
     lines, turns = batch.numbers[[*rows]], [replies.get(index) for index in rows]
-    scores = [*_scores([row.score for row in rows.values()], lines, feedback)]
+    scores = [*_scores(rows.values(), lines, feedback)]
     columns = {
         "score": scores,
         "sets_correction": [row.sets_correction for row in rows.values()],
@@ -232,29 +232,35 @@ def _reply_in(value: Any, layout: Layout) -> Turn:
     return turns[0]
 
 
-def _scores(given: Sequence[Any], lines: Any, feedback: Feedback) -> Iterator[float | None]:
+def _scores(rows: Iterable[_Row], lines: Any, feedback: Feedback) -> Iterator[float | None]:
     known = dict.fromkeys(_BLANK_WORDS, math.nan) | {
         flag_text(word): {"good": math.inf, "bad": -math.inf, "unrated": math.nan}[meaning]
         for word, meaning in feedback.words.items()
     }
-    for value, line in zip(given, lines, strict=True):
-        if value is _NO_SCORE:
+    for row, line in zip(rows, lines, strict=True):
+        if row.score is _NO_SCORE:
             yield None
             continue
-        if (word := flag_text(value)) not in known:
-            known[word] = _score(value, int(line))
+        if (word := flag_text(row.score)) not in known:
+            known[word] = _score(row, int(line))
         yield known[word]
 
 
-def _score(value: Any, line: int) -> float:
+def _score(row: _Row, line: int) -> float:
+    value = row.score
     with suppress(ValueError):
         return float((as_key(value) or "").replace(",", "."))
     if rating := rating_in(label_effects(value)):
         return math.inf if rating == Rating.GOOD else -math.inf
     word = f"{as_key(value)!r:.40}"
+    other = (
+        f" If {row.name!r:.40} rates no reply, set `feedback.name` to the score that does."
+        if row.name
+        else ""
+    )
     raise FileError(
         f"line {line} has the score {word}, which is not a number, true, false or a word such as "
-        f"thumbs_down. Say what it means with `feedback.words: {{{word}: bad}}`, or good, or unrated."
+        f"thumbs_down. Say what it means with `feedback.words: {{{word}: bad}}`, or good, or unrated.{other}"
     )
 
 

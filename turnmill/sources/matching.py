@@ -15,7 +15,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from turnmill.config import Source
-from turnmill.config.source import FeedbackFiles
+from turnmill.config.source import FEEDBACK_OF, FeedbackFiles
 from turnmill.core import tuning
 from turnmill.core.errors import ShardChanged, ShardError
 from turnmill.dataset.catalog import ShardRecord
@@ -269,6 +269,11 @@ def record_shards(
         path = f"{each.path}{_UNTIL}{committed.commit})"
         records.append(replace(each, path=path, is_removed=each.is_removed or each in edited))
     return records, contents
+
+
+def is_edited_feedback(record: ShardRecord) -> bool:
+    """Whether the record is of what a file of feedback held before it was edited."""
+    return record.source.startswith(FEEDBACK_OF) and record.is_removed and _UNTIL in record.path
 
 
 def rotated_away(before: Sequence[ShardRecord], after: Sequence[ShardRecord]) -> list[ShardRecord]:
