@@ -190,6 +190,7 @@ READ = {
     "a flag beside a pair": ({"question": Q, "answer": A, "loss_scale": 0}, [f"{CHAT[0]} (no loss)", UNTRAINED[1]]),
     "calls beside a text in an object": ({"turns": [{"role": "user", "message": {"content": Q}}, {"role": "assistant", "message": {"content": "", "tool_calls": [WIRE_CALL]}}]}, STEP[:2]),
     "HTML beside its plain text": (said(user(f"<p>{Q}</p>", stripped=Q), assistant(f"<div>{A}</div>", stripped=A)), CHAT),
+    "a speaker deep in an object": ({"value": [{"from": {"user": {"id": who}}, "text": text} for who, text in (("Ana", Q), ("Bo", A))]}, [f"Ana: {Q}", f"Bo: {A}"]),
     "a masked reply": (said(user(), assistant(mask=True)), UNTRAINED),
     "a mask that marks the targets": (said(user(mask=False), assistant(mask=False), user(Q2, mask=False), assistant(A2, mask=True)), [*UNTRAINED, *LONG_CHAT[2:]]),
 }  # fmt: skip

@@ -230,7 +230,7 @@ class _BatchReader:
         """A record's conversations and counts, or its reject."""
         (layout, found), key = tried, batch.keys[index] if batch.keys else None
         shard, number = batch.shard(index), int(batch.numbers[index])
-        if isinstance(found, AmbiguityError):
+        if isinstance(found, AmbiguityError) and not self.decision.is_stream:
             found = found.as_reject()
         elif isinstance(found, FileError):
             if not self.decision.is_stream:  # which no one message may stop

@@ -40,6 +40,8 @@ def with_suggestions_tried(
         errors = [each.found for each in attempts if isinstance(each.found, RecordError)]
         if 2 * sum(error.reason != Reason.MEDIA for error in errors) > len(attempts):
             return _FAILED
+        if "`fields.order:" in suggestion[0]:  # rows are only sorted once they are gathered
+            return suggestion[0]
         shown = _example([*attempts[blamed:], *attempts[:blamed]], source)
         return f"{suggestion[0]} (which trains on {shown})" if shown else suggestion[0]
 

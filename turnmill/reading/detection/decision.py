@@ -117,7 +117,8 @@ class Decision:
             for index in chain.from_iterable(shapes.values()):
                 found[index] = self.attempt(records[index])
         if is_new and not self.is_stream and 2 * sum(count for count, _ in refusals.values()) > len(records):
-            raise FileError(f"{max(refusals.values(), key=itemgetter(0))[1]}{_OR_A_READER}")
+            worst = max(refusals.values(), key=itemgetter(0))[1]
+            raise type(worst)(f"{worst}{_OR_A_READER * ('`reader' not in str(worst))}")
         for keys, (_, refusal) in refusals.items():
             for index in shapes.get(keys, ()):
                 if isinstance(mismatch := found[index].found, MismatchError):

@@ -62,12 +62,7 @@ def detect_layout(sample: Sample, wanted: tuple[str, ...], later: Iterable[Any])
     if (layout := _chosen(sample, wanted)) is None:
         asked = sample.source.layout
         kind = "known layout" if asked == "auto" else f"layout {asked!r}"
-        lists = [path for path in sample.top() if isinstance(at(sample.values(path)[0], ("1",)), dict)]
-        is_wrapper = lists and len(sample.records) == 1 and not sample.given.records
-        way = f" If the records are in a list, set {choices('records', lists)}." if is_wrapper else ""
-        raise FileError(
-            f"has records that fit no {kind}. They have: {sample.listing()}.{way} {_ADVICE[asked]}"
-        )
+        raise FileError(f"has records that fit no {kind}. They have: {sample.listing()}. {_ADVICE[asked]}")
     layout = as_exchanges(layout, sample) if layout.name == "pairs" else layout
     layout = replace(layout, wanted=wanted, **_optional_parts(layout, sample))
     _refuse_errors_everywhere(layout, sample)

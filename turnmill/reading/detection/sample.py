@@ -164,7 +164,7 @@ def usual_texts(messages: Sample) -> list[Path]:
     worded = [path for path in found if not messages.mostly(path, lambda value: str(value)[:20].isdecimal())]
     # A line of a session may hold its message as an object.
     held = (path for path, some in messages.fields.items() if len(path) == 2 and some)
-    inner = [
+    inner: list[Path] = [
         path
         for path in held
         if {*map(plain_name, path)} <= {*names.TEXT} and messages.mostly(path, _is_content)
@@ -194,7 +194,7 @@ def _without_markup(messages: Sample, text: Path) -> Path:
     words = [(each, plain) for each in marked if (plain := html_text(at(each, text))) != at(each, text)]
     for path in (path for path in messages.fields if words and path != text):
         copies = sum(str(at(each, path)).split() == plain.split() for each, plain in words)
-        if 2 * copies > len(words) and len(messages.values(path)) >= len(messages.values(text)):
+        if 2 * copies > len(words):
             return path
     return text
 
@@ -256,9 +256,11 @@ def _may_be_speaker(messages: Sample, path: Path, of: str) -> bool:
 
 def _within(messages: Sample, path: Path) -> Path:
     """The part of a speaker that is an object."""
-    filled = (each for each, found in messages.fields.items() if found)
-    inner = {plain_name(each[-1]): each for each in filled if each[:-1] == path}
-    return next((inner[name] for name in names.WITHIN_SPEAKER if name in inner), path)
+    below = (each for each, found in messages.fields.items() if found and each[: len(path)] == path != each)
+    named = (each for each in below if plain_name(each[-1]) in names.WITHIN_SPEAKER)
+    return min(
+        named, key=lambda each: (len(each), names.WITHIN_SPEAKER.index(plain_name(each[-1]))), default=path
+    )
 
 
 def _are_speakers(ids: list[object]) -> bool:

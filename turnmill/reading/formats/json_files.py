@@ -13,6 +13,7 @@ from turnmill.reading.formats.batches import Batch, Format, ValueBatch
 from turnmill.reading.formats.json_batch import JsonBatch, decode_record
 from turnmill.reading.formats.json_scanner import Document, completed, damaged, split_member
 from turnmill.reading.formats.shard_file import ShardFile, whole_lines, with_unix_line_ends
+from turnmill.reading.names import RECORDS, plain_name
 from turnmill.reading.problems import AmbiguityError, FileError, RecordError
 from turnmill.reading.shards import Shard, Span
 from turnmill.reading.values import Path, dotted, json_problem
@@ -145,8 +146,9 @@ def _outline(file: ShardFile) -> Any:
     start = _start_of(file.head)
     if isinstance(start, list):
         return start[:-1] or start  # the last item is cut short
-    if isinstance(start, dict) and len(start) < _MANY_MEMBERS:
-        # What stands after a long list may show that the list is only a part of one record.
+    # What stands after a long list may show that the list is only a part of one record. Under a name such
+    # as `data` it is not, whatever follows.
+    if isinstance(start, dict) and 0 < len(start) < _MANY_MEMBERS and plain_name([*start][-1]) not in RECORDS:
         document = Document(file.chunks())
         with suppress(FileError):  # a member that is too large for one record
             members = chain.from_iterable(document.items())

@@ -227,6 +227,7 @@ def message_columns(messages: pa.StructArray, layout: Layout, handled: Collectio
     if is_in_parts := pa.types.is_list(text.type):  # but a tool's list is its result, not the parts of one
         require(not tools and Role.TOOL not in columns["role"])
     columns["text"] = _joined_parts(text) if is_in_parts else _replies(text, layout)
+    require("text" not in extras or np.diff(string_offsets(columns["text"])).all())  # or that field is read
     _require_words(columns["text"], columns["role"])
     unread = [key for key in extras.get("open", ()) if key not in extras.get("calls", ())]
     require(not unread or name_key(dict.fromkeys(messages.type.names, "")) in (None, "name"))
@@ -315,7 +316,7 @@ def _replies(column: pa.Array, layout: Layout) -> pa.Array:
     return text
 
 
-def _require_words(texts: pa.Array, roles: Ints | None = None) -> None:
+def _require_words(texts: pa.Array, roles: Any = None) -> None:
     """Texts of which none is structure. A look at a few bytes of each clears nearly all."""
     offsets, data = string_offsets(texts), np.frombuffer(texts.buffers()[2] or b" ", np.uint8)
     first, last = data.take(offsets[:-1], mode="clip"), data.take(offsets[1:] - 1, mode="clip")
