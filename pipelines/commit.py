@@ -116,10 +116,10 @@ class Writer(NamedTuple):
         if base and is_idle and (not plan or self._is_planned(base, resume)):
             transaction.close()
             return base
+        self.runner.prepare(weight_of(transaction, plan))
         transaction.begin()
-        weight = weight_of(transaction, plan)
         try:
-            self.runner.run(lambda pipeline: add_to_dataset(pipeline, transaction, resume, plan), weight)
+            self.runner.run(lambda pipeline: add_to_dataset(pipeline, transaction, resume, plan))
         except LostContact:
             raise
         except BaseException as error:

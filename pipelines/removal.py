@@ -35,6 +35,7 @@ def remove(output: str, selector: Selector, confirm: Confirm, from_step: int | N
     Store(output, Files()).catalog()  # before the folder is claimed
     with locked(output, Files()) as store, closing(runner):
         transaction = Transaction.open(store)
+        runner.prepare(weight_of(transaction))
         catalog = transaction.base
         selector = as_recorded(selector, store, catalog)
         selection, rejects = select(store, catalog, selector), count_rejects(store, catalog, selector)
@@ -52,7 +53,7 @@ def remove(output: str, selector: Selector, confirm: Confirm, from_step: int | N
             draft = without_selected(draft, selection)
             _require_some_left(draft)
             clear_cache(cache_folder(None), output)  # now too, since a kill after the commit would leave it
-            runner.run(lambda pipeline: _finish(pipeline, draft, from_step), weight_of(transaction))
+            runner.run(lambda pipeline: _finish(pipeline, draft, from_step))
         except BaseException:
             with suppress(OSError, TurnmillError):
                 _clear_leftovers(transaction)

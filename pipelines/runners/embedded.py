@@ -31,11 +31,26 @@ class EmbeddedLauncher(Runner):
         super().__init__(FnApiRunner, options, extras=None)
         self.workers, self._has_own_code = workers, has_own_code
         self._pool: WorkerPool | None = None
-        self._last_used = time.monotonic()
+        self._is_large, self._last_used = False, time.monotonic()
 
-    def run(self, build: Callable[[beam.Pipeline], object], weight: int = 0) -> None:
+    def prepare(self, weight: int) -> None:
+        """Call it before any shard is read, since Arrow's readers start threads, which rule out a fork."""
+        # A user's file may open a connection or a device as it is imported, which copies must not share.
+        fork = is_safe_to_fork() and not self._has_own_code
+        worthwhile = tuning.POOLED_BYTES if fork or self._pool else tuning.SPAWNED_BYTES
+        self._is_large = self.workers.always or weight >= worthwhile
+        if not self._is_large:
+            return
+        size = self.workers.most or affordable_workers()
+        if not self.workers.always:
+            size = min(size, weight // tuning.LEAST_PART_BYTES + 1)
+        if (size > 1 or self.workers.always) and not (self._pool and self._pool.size >= size):
+            self.close()
+            self._pool = WorkerPool(size, fork=fork, prepare=partial(_prepare_worker, self._options))
+
+    def run(self, build: Callable[[beam.Pipeline], object]) -> None:
         try:
-            super().run(build, weight)
+            super().run(build)
         except BaseException:
             self.close()
             raise
@@ -47,19 +62,8 @@ class EmbeddedLauncher(Runner):
         if pool:
             pool.close()
 
-    def _beam_runner(self, weight: int) -> PipelineRunner:
-        # A user's file may open a connection or a device as it is imported, which copies must not share.
-        fork = is_safe_to_fork() and not self._has_own_code
-        worthwhile = tuning.POOLED_BYTES if fork or self._pool else tuning.SPAWNED_BYTES
-        if self.is_dry_run or not (weight >= worthwhile or self.workers.always):
-            return EmbeddedRunner()
-        size = self.workers.most or affordable_workers()
-        if not self.workers.always:
-            size = min(size, weight // tuning.LEAST_PART_BYTES + 1)
-        if size > (self._pool.size if self._pool else 0 if self.workers.always else 1):
-            self.close()
-            self._pool = WorkerPool(size, fork=fork, prepare=partial(_prepare_worker, self._options))
-        if self._pool is None:
+    def _beam_runner(self) -> PipelineRunner:
+        if not (self._pool and self._is_large):
             return EmbeddedRunner()
         return EmbeddedRunner(partial(self._spread, self._pool), self._pool.size)
 

@@ -47,12 +47,12 @@ class Runner:
         self.is_embedded = issubclass(kind, FnApiRunner)
         self.is_dry_run = bool(options.view_as(TestOptions).dry_run)
 
-    def run(self, build: Callable[[beam.Pipeline], object], weight: int = 0) -> None:
-        """Run the pipeline that `build` fills, and wait for it. A dry run prints its graph.
+    def prepare(self, weight: int) -> None:
+        """Get ready for pipelines that are about as much work as so many bytes of logs."""
 
-        `weight` is about how much work the pipeline is, in bytes of logs.
-        """
-        pipeline = beam.Pipeline(self._beam_runner(weight), self._options)
+    def run(self, build: Callable[[beam.Pipeline], object]) -> None:
+        """Run the pipeline that `build` fills, and wait for it. A dry run prints its graph."""
+        pipeline = beam.Pipeline(self._beam_runner(), self._options)
         try:
             build(pipeline)
             pipeline.visit(PackErrors())
@@ -63,7 +63,7 @@ class Runner:
     def close(self, idle_for: float = 0) -> None:
         """End any workers that were kept for the next `run`, if they have had no work for so many seconds."""
 
-    def _beam_runner(self, weight: int) -> PipelineRunner:
+    def _beam_runner(self) -> PipelineRunner:
         return self._kind()
 
     def _launch(self, pipeline: beam.Pipeline) -> None:

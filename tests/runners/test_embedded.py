@@ -45,7 +45,7 @@ def test_workers_are_started_for_large_jobs_and_kept(monkeypatch, flags, weights
     monkeypatch.setattr(embedded, "affordable_workers", lambda: 16)
     with closing(runner(*flags)) as again:
         for weight in weights:
-            again.run(lambda pipeline: pipeline | beam.Create([0]), weight)
+            again.prepare(weight)
             again.close(idle_for=600)
     assert sizes == started == closed
 

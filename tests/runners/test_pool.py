@@ -84,6 +84,7 @@ def test_workers_share_the_tasks_report_progress_and_stop_at_the_first_error(tmp
 
     progress = []
     with closing(choose_runner(config_for_paths(["logs"], "out"), POOLED)) as runner:
+        runner.prepare(weight=0)
         with listening(lambda *report: progress.append(report)):
             runner.run(of(meet))
         workers = {int(path.read_text()) for path in tmp_path.iterdir()}
@@ -120,9 +121,9 @@ def work(_):
     re.match("(a+)+b", "a" * 60)
 
 try:
-    choose_runner(config_for_paths(["logs"], "out"), sys.argv[2:]).run(
-        lambda pipeline: pipeline | beam.Create([2]) | FanOut("Working", range) | beam.Map(work)
-    )
+    runner = choose_runner(config_for_paths(["logs"], "out"), sys.argv[2:])
+    runner.prepare(weight=0)
+    runner.run(lambda pipeline: pipeline | beam.Create([2]) | FanOut("Working", range) | beam.Map(work))
 except KeyboardInterrupt:
     sys.exit(130)
 except TurnmillError as error:
@@ -159,3 +160,23 @@ def test_no_worker_outlives_its_run(tmp_path, start, ending):
     elif ending == "killed worker":
         assert errors.startswith("A worker process ended unexpectedly")
         assert "Traceback" not in errors
+
+
+FORKS = """
+import sys
+from turnmill.pipelines import pool, process
+
+def start(self, size, fork, prepare):
+    sys.exit(f"forks: {fork}")
+
+pool.WorkerPool.__init__ = start
+process.main()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+def test_the_command_starts_no_thread_before_its_workers(logs, out):
+    """A library that did would cost each large run a second or two, and nothing else would show it."""
+    (logs / "a.csv").write_text("prompt,response\nHello,Hi\n")
+    command = [sys.executable, "-c", FORKS, "run", logs, "--output", out, *POOLED]
+    assert subprocess.run(command, capture_output=True, text=True).stderr == "forks: True\n"
