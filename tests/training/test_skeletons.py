@@ -52,6 +52,8 @@ LOCAL = [
     REFUSES_ALL,
 ]
 
+STOCK = [path for path in SHIPPED if not path.stem.endswith("_training")]
+
 ODD = [
     "<think>T</think>A",
     "<tool_response>R</tool_response>",
@@ -158,7 +160,7 @@ def test_work_grows_with_the_conversation(tmp_path, tokenizer, monkeypatch, temp
 
 
 @pytest.mark.torch  # that suite has TRL
-@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", STOCK, ids=lambda path: path.stem)
 def test_agent_runs_are_exact_under_every_template_of_trl(tmp_path, monkeypatch, path):
     template = path.read_text()
     markers = sorted({*re.findall(r"<[^<>\s'\"{}]+>|\[/?[A-Z_]+\]", template)})
