@@ -8,9 +8,11 @@ import pytest
 
 from tests.building import block_of, build, chat, message_records, read_pairs, snapshot, write_messages
 from turnmill.commit.other_transforms import account_for, traced
+from turnmill.config.steps import StepRecord
 from turnmill.core.blocks import with_columns
 from turnmill.core.errors import UsageError
 from turnmill.dataset.folder import Store
+from turnmill.dataset.recipe import _repeats
 from turnmill.transforms import (
     AccumulateEpisodes,
     DedupeEpisodes,
@@ -64,10 +66,10 @@ def test_transforms_that_change_nothing_give_the_bytes_of_the_command(tmp_path, 
 
 @pytest.mark.slow
 def test_a_filter_becomes_a_step_once_it_drops_a_block(logs, out):
-    def append(name, conversations):
+    def append(name, conversations, label="Small"):
         write_messages(logs / name, conversations)
         with append_to(out, logs) as dataset, beam.Pipeline("FnApiRunner") as p:
-            small = p | ReadConversations(dataset) | "Small" >> beam.Filter(lambda block: len(block) < 2)
+            small = p | ReadConversations(dataset) | label >> beam.Filter(lambda block: len(block) < 2)
             small | AccumulateEpisodes() | DedupeEpisodes(dataset) | WriteEpisodes(dataset)
         return Store(str(out)).catalog()
 
@@ -78,6 +80,18 @@ def test_a_filter_becomes_a_step_once_it_drops_a_block(logs, out):
     assert read_pairs(out) == [("a", "b"), ("g", "h")]
     with pytest.raises(UsageError, match=r"were \[Small\], are none"):
         build([logs], out)
+    with pytest.raises(UsageError, match=r"were \[Small\], are \[Other\].*same labels"):
+        append("3.jsonl", [chat("i", "j")], "Other")
+
+
+@pytest.mark.parametrize(
+    ("now", "is_same"),
+    [("Map(<lambda at job.py:12>)", True), ("Log | Map(<lambda at job.py:9>)", True), ("Reshuffle", False)],
+)
+def test_a_recorded_transform_is_known_by_its_label(now, is_same):
+    assert (
+        _repeats([StepRecord("Reshuffle | Map(<lambda at job.py:9>)", "")], [StepRecord(now, "")]) == is_same
+    )
 
 
 def test_an_error_in_a_users_pipeline_is_a_plain_message(logs):

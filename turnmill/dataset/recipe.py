@@ -1,5 +1,6 @@
 """What shapes a source's episodes after reading. It is the same in every commit of a dataset."""
 
+import re
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -14,6 +15,9 @@ from turnmill.episodes.block import Episodes
 
 # Whatever was done to a pipeline's own records before they were read is out of sight.
 OWN_RECORDS = StepRecord("a pipeline's own records", "")
+# Beam labels a lambda by its file and line, which any edit of the program may change.
+_LAMBDA_PLACE = re.compile(r"(?<=<lambda) at [^>]*")
+_CHANGING_NOTHING = {"Reshuffle", "Flatten"}
 
 
 class Recipe(NamedTuple):
@@ -107,21 +111,26 @@ def _step_differences(source: str, steps: Sequence[StepRecord], catalog: Catalog
         yield f"steps (the settings or code of {', '.join(edited)})"
     else:
         is_repeatable = all(step.checksum for step in before)
-        advice = "" if is_repeatable else ", and only the pipeline that built it can repeat them"
+        advice = (
+            ""
+            if is_repeatable
+            else ", and only the pipeline that built it can repeat them, under the same labels"
+        )
         applied = [step for step in steps if step != OWN_RECORDS]
         yield f"steps (were {_listed(before)}, are {_listed(applied)}{advice})"
 
 
 def _repeats(before: Sequence[StepRecord], now: Sequence[StepRecord]) -> bool:
-    """Users' own transforms cannot be compared. Where one has changed data, a pipeline needs one too."""
+    """The code of users' own transforms cannot be compared, so they are known by their labels."""
 
-    def seen(steps: Sequence[StepRecord]) -> list[str]:
+    def checksums(steps: Sequence[StepRecord]) -> list[str]:
         return [step.checksum for step in steps if step.checksum]
 
-    def unseen_kinds(steps: Sequence[StepRecord]) -> set[bool]:
-        return {step == OWN_RECORDS for step in steps if not step.checksum}
+    def labels(steps: Sequence[StepRecord]) -> set[str]:
+        names = (_LAMBDA_PLACE.sub("", step.name) for step in steps if not step.checksum)
+        return {label for name in names for label in name.split(" | ")} - _CHANGING_NOTHING
 
-    return seen(before) == seen(now) and unseen_kinds(before) <= unseen_kinds(now)
+    return checksums(before) == checksums(now) and labels(before) <= labels(now)
 
 
 def _listed(steps: Sequence[StepRecord]) -> str:
