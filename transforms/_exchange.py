@@ -17,6 +17,7 @@ from apache_beam.runners.direct.direct_runner import BundleBasedDirectRunner
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.typehints.typehints import normalize
 
+from turnmill.commit.publish import spill_name
 from turnmill.core import tuning
 from turnmill.core.arrays import Records
 from turnmill.core.blocks import Block, stacked
@@ -41,20 +42,27 @@ class Exchange(beam.PTransform):
     A runner in this process would hold all the records in memory, at several times their size, and would take
     time over each empty stage. So there the records wait in files, and a single GroupByKey brings together
     the places of all that the same relays serve. The files are on the disk of the dataset's `store` if there
-    is one, since the temporary folder may be small, or be memory.
+    is one, since the temporary folder may be small, or be memory. Text that `is_unmasked` stays out of there.
 
     While a group grows past any usual size, `check_large` sees what there is of it so far, and may raise.
     """
 
-    def __init__(self, store: Store | None, check_large: "Callable[[Group], None] | None" = None) -> None:
+    def __init__(
+        self,
+        store: Store | None,
+        check_large: "Callable[[Group], None] | None" = None,
+        *,
+        is_unmasked: bool = False,
+    ) -> None:
         super().__init__()
-        self._store, self._check_large = store, check_large
+        self._store, self._check_large, self._is_unmasked = store, check_large, is_unmasked
 
     def expand(self, inputs: Any) -> beam.PCollection:
         pipeline, store, spill = next(iter(inputs.values())).pipeline, self._store, None
         if runs_in_one_process(pipeline):
-            folder = store.path(STAGING) if store and not is_remote(store.root) else pipeline.local_tempdir
-            spill = join(folder, "spill")
+            spill = join(pipeline.local_tempdir, spill_name(store) if store else "spill")
+            if store and not (is_remote(store.root) or self._is_unmasked):
+                spill = store.path(f"{STAGING}/spill")
         sent = []
         for name, each in inputs.items():
             each.element_type = Block  # or Beam would pickle parcels just to learn their size

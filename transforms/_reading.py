@@ -7,7 +7,7 @@ leave through one step, and pass no Flatten, at which some runners would hold ev
 
 import pickle
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter, itemgetter, methodcaller
@@ -67,7 +67,7 @@ class ReadNewShards(beam.PTransform):
         super().__init__()
         self._transaction = transaction
 
-    def expand(self, begin: beam.pvalue.PBegin) -> dict[str, beam.PCollection]:
+    def expand(self, begin: beam.pvalue.PBegin) -> Any:
         transaction, reader = self._transaction, self._transaction.reader
         start = begin | beam.Create([transaction])
         workload = start | "Shards" >> map_each(NewShards) | _ScanShards(reader)
@@ -82,7 +82,7 @@ class ReadNewShards(beam.PTransform):
         )
         gathered = (start, first.receipts, first.calls) | MeetEarlierRows(transaction)
         tasks = start | "List parts" >> flat_map(partial(numbered, _in_order), AsList(first.parts))
-        blocks = {"tasks": tasks, **gathered} | MakeBlocks(reader, _spill_store(transaction))
+        blocks = {"tasks": tasks, **gathered} | MakeBlocks(reader, transaction)
         return {"blocks": blocks, "workload": workload, "receipts": first.receipts}
 
 
@@ -100,17 +100,20 @@ class MeetEarlierRows(beam.PTransform):
             | FanOut("Gathering rows", row_load_tasks, AsList(receipts))
             | "Load rows" >> flat_map(load_earlier_rows).with_output_types(Block)
         )
-        return (rows, calls) | Gather(
-            transaction.config.sources_by_name, transaction.commit, _spill_store(transaction)
-        )
+        return (rows, calls) | Gather(transaction.config.sources_by_name, transaction)
 
 
-def _spill_store(transaction: Transaction) -> Store | None:
+def _exchange(
+    transaction: Transaction | None, check_large: Callable[[Group], None] | None = None
+) -> Exchange:
     """Calls are not masked until they are joined, so under a mask they wait outside the dataset's folder."""
+    if transaction is None:
+        return Exchange(None, check_large)
     config = transaction.config
     steps = (step for source in config.sources for step in (*source.steps, *config.steps))
     may_wait = any(has_calls_to_join(each) or not each.decided for each in config.sources)
-    return None if may_wait and any(step.HIDES_TEXT for step in steps) else transaction.store
+    is_unmasked = may_wait and any(step.HIDES_TEXT for step in steps)
+    return Exchange(transaction.store, check_large, is_unmasked=is_unmasked)
 
 
 class ReadAllShards(beam.PTransform):
@@ -135,7 +138,7 @@ class ReadAllShards(beam.PTransform):
         )
         first.rows.element_type, first.rest.element_type = Block, Any
         gathered = (first.rows, first.calls) | Gather(
-            {each.name: each for each in self._sources}, commit=1, store=None
+            {each.name: each for each in self._sources}, transaction=None
         )
         left = AsSingleton(workload), AsList(first.rest)
         tasks = start | "List parts" >> flat_map(partial(numbered, AllShards.left_to_read), *left)
@@ -173,14 +176,14 @@ class _ScanShards(beam.PTransform):
 class MakeBlocks(beam.PTransform):
     """In: the outputs of `Gather`, and any `tasks`: parts to read and blocks to pass on. Out: blocks."""
 
-    def __init__(self, reader: PartReader | AsSingleton, store: Store | None) -> None:
+    def __init__(self, reader: PartReader | AsSingleton, transaction: Transaction | None) -> None:
         super().__init__()
-        self._reader, self._store = reader, store
+        self._reader, self._transaction = reader, transaction
 
     def expand(self, inputs: Any) -> beam.PCollection:
         return (
             inputs
-            | "By block" >> Exchange(self._store)
+            | "By block" >> _exchange(self._transaction)
             | "Read" >> flat_map(_blocks, self._reader).with_output_types(Conversations)
         )
 
@@ -261,9 +264,7 @@ class ReadRecords(beam.PTransform):
         )
         blocks = parts | "Read" >> read
         blocks.rows.element_type, blocks.whole.element_type = Block, Conversations
-        gathered = (
-            (blocks.rows, blocks.calls) | Gather(sources, commit=1, store=None) | MakeBlocks(reader, None)
-        )
+        gathered = (blocks.rows, blocks.calls) | Gather(sources, transaction=None) | MakeBlocks(reader, None)
         return (
             (blocks.whole, gathered)
             | beam.Flatten()
@@ -278,7 +279,7 @@ class ReadNewRecords(beam.PTransform):
         super().__init__()
         self._transaction, self._source = transaction, source
 
-    def expand(self, records: beam.PCollection) -> dict[str, beam.PCollection]:
+    def expand(self, records: beam.PCollection) -> Any:
         transaction, name = self._transaction, self._source.name
         reader, record = transaction.reader, transaction.base.sources.get(name)
         known = {name: self._source.with_decision(transaction.stored_readings(self._source) or ())}
@@ -291,7 +292,7 @@ class ReadNewRecords(beam.PTransform):
         first.whole.element_type = Conversations
         start = records.pipeline | "Start" >> beam.Create([transaction])
         gathered = (start, first.receipts, first.calls) | MeetEarlierRows(transaction)
-        blocks = (first.whole, gathered | MakeBlocks(reader, _spill_store(transaction))) | beam.Flatten()
+        blocks = (first.whole, gathered | MakeBlocks(reader, transaction)) | beam.Flatten()
         return {"blocks": blocks, "receipts": first.receipts, "seen": first.seen}
 
 
@@ -386,9 +387,10 @@ class Gather(beam.PTransform):
     The `rows` are ordered rows, or the turns of continued calls. The blocks of calls are `waiting`.
     """
 
-    def __init__(self, sources: Mapping[str, Source], commit: int, store: Store | None) -> None:
+    def __init__(self, sources: Mapping[str, Source], transaction: Transaction | None) -> None:
         super().__init__()
-        self._sources, self._commit, self._store = sources, commit, store
+        self._sources, self._transaction = sources, transaction
+        self._commit = transaction.commit if transaction else 1
 
     def expand(self, inputs: Any) -> Any:
         shares, calls = inputs
@@ -399,7 +401,7 @@ class Gather(beam.PTransform):
         )
         rows = (
             {"rows": split.rows, "history": split.history, "added": shared.added, "starts": shared.starts}
-            | "By conversation" >> Exchange(self._store, partial(_check_lengths, self._sources))
+            | "By conversation" >> _exchange(self._transaction, partial(_check_lengths, self._sources))
             | "Reconcile" >> flat_map(_reconcile, self._sources, self._commit)
         )
         return {"rows": rows, "waiting": shared.waiting}

@@ -2,12 +2,15 @@
 
 import json
 import random
+import signal
+import tempfile
 from functools import partial
 
 import apache_beam as beam
 import pytest
 
-from tests.building import block_of, build, configure, read_rows, remove
+from tests.building import block_of, build, configure, read_rows, remove, snapshot
+from tests.job import crashing
 from tests.reading.support import Read, lines, source_of, write
 from tests.removal.searching import files_with
 from turnmill import Exposure
@@ -265,6 +268,30 @@ def test_calls_that_are_not_masked_yet_wait_outside_the_dataset(tmp_path, out, m
     assert found == [[]]
     (chat,) = Exposure(out).conversation("r2")["conversations"]
     assert "resent" in chat["turns"][1]["why"]
+
+
+def build_with_temporary_folder(folder, *args, **settings):
+    tempfile.tempdir = str(folder)
+    build(*args, **settings)
+
+
+@pytest.mark.slow
+def test_killed_run_is_finished_and_leaves_no_unmasked_call(tmp_path, out, tune, monkeypatch):
+    tune(PART_BYTES=crashing.PART_BYTES)
+    records = [*random_calls(random.Random(2)), call("mail", "ann@mail.example", "Thanks")]
+    for number in range(3):
+        write(tmp_path / "log", f"{number}.jsonl", lines(*records[number::3]))
+    sources, settings = [tmp_path / "log"], {"workers": 1, "episodes": CHAT, "steps": ["mask"]}
+    (temporary := tmp_path / "tmp").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    run_until = partial(crashing.run_until, work=partial(build_with_temporary_folder, temporary), **settings)
+    _, changes = run_until(None, None, sources, tmp_path / "clean")
+    for point in (changes // 4, changes // 2):
+        assert run_until(point, "kill", sources, out)[0] == -signal.SIGKILL
+    assert files_with(temporary, "ann@") != []
+    build(sources, out, **settings)
+    assert snapshot(out) == snapshot(tmp_path / "clean")
+    assert files_with(temporary, "ann@") == []
 
 
 def test_preview_joins_calls_and_keeps_the_setting(tmp_path, out):
