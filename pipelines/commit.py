@@ -25,6 +25,7 @@ from turnmill.sources.changes import gone_shards
 from turnmill.sources.masked_paths import with_recorded_names
 from turnmill.sources.scanning import TYPICAL_COMPRESSION
 from turnmill.storage.files import Files
+from turnmill.training.cache import clear_if_erased
 
 # Of a commit whose shards change under it. Each reuses the blocks that the last one stored.
 _RETRIES = 10
@@ -127,7 +128,9 @@ class Writer(NamedTuple):
             if self.runner.is_embedded or isinstance(error, TurnmillError):
                 transaction.abandon()
             raise
-        return None if self.runner.is_detached else self.store.catalog()
+        after = None if self.runner.is_detached else self.store.catalog()
+        clear_if_erased(self.store.root, transaction.before, after)
+        return after
 
     def check(self, base: Catalog | None, resume: Resume) -> None:
         """Refuse now what the pipeline would refuse only after reading."""

@@ -8,7 +8,7 @@ import apache_beam as beam
 from turnmill.commit.plans import Resume, require_resumable
 from turnmill.commit.removal.corrections import count_corrections
 from turnmill.commit.removal.erasure import recorded_rules, without_selected
-from turnmill.commit.removal.rejects import count_rejects
+from turnmill.commit.removal.rejects import count_rejects, owners_of_rejects
 from turnmill.commit.removal.selection import Selection, Selector, as_recorded, select
 from turnmill.commit.transaction import Transaction, locked
 from turnmill.config import Config
@@ -38,7 +38,8 @@ def remove(output: str, selector: Selector, confirm: Confirm, from_step: int | N
         runner.prepare(weight_of(transaction))
         catalog = transaction.base
         selector = as_recorded(selector, store, catalog)
-        selection, rejects = select(store, catalog, selector), count_rejects(store, catalog, selector)
+        selection = select(store, catalog, selector, owners_of_rejects(store, catalog, selector))
+        rejects = count_rejects(store, catalog, selector)
         selection.counts["corrections"] = count_corrections(store, catalog, selector)
         if not (selection.conversations or selection.rows or rejects or selection.counts["corrections"]):
             if catalog.removals:  # an earlier one may have been killed just after its commit

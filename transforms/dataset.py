@@ -29,6 +29,7 @@ from turnmill.dataset.plans import load_plan, load_whole_plan
 from turnmill.episodes.block import Episodes
 from turnmill.sources.masked_paths import with_recorded_names
 from turnmill.storage.files import Files, absolute
+from turnmill.training.cache import clear_if_erased
 from turnmill.transforms._beam_internals import RootTransform
 from turnmill.transforms._common import ForEach, flat_map, in_one_window, map_each, record_metrics
 from turnmill.transforms._dropping import DropAcrossBlocks
@@ -72,6 +73,8 @@ def append_config(
             transaction.abandon()
             raise
         transaction.close()
+        if transaction.removals:
+            clear_if_erased(store.root, transaction.before, store.last_commit())
 
 
 class OpenDataset(RootTransform):

@@ -149,8 +149,11 @@ def with_receipts(draft: Draft, staged: Iterable[Receipt], source_order: Sequenc
     blocks = (*catalog.blocks, *(block for receipt in receipts for block in receipt.blocks))
     recipe = next((receipt.recipe for receipt in receipts if receipt.recipe), None)
     extensions = tuple(receipt.extensions for receipt in receipts if receipt.extensions)
-    removed = tuple(mark for receipt in receipts for mark in receipt.removed)
-    return draft._replace(has_new_data=True, extensions=extensions, removed=removed).having(
+    draft = draft._replace(
+        removed=tuple(mark for receipt in receipts for mark in receipt.removed),
+        removed_calls=tuple(call for receipt in receipts for call in receipt.removed_calls),
+    )
+    return draft._replace(has_new_data=True, extensions=extensions).having(
         commit=catalog.commit + 1,
         config=catalog.config | ({"episodes": recipe.episodes, "split": recipe.split} if recipe else {}),
         sources=sources,

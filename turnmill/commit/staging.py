@@ -15,7 +15,7 @@ from turnmill.config import Source
 from turnmill.core.arrays import Records, records
 from turnmill.core.blocks import FIELD_PREFIX, TURN_SCHEMA, Conversations, Earlier, Place, Rows, with_columns
 from turnmill.core.errors import Damaged
-from turnmill.core.ledger import Ledger, Reject, encode_rejects
+from turnmill.core.ledger import Ledger, Reject, RemovedCall, encode_rejects
 from turnmill.dataset.blocks import save_block
 from turnmill.dataset.catalog import BlockRecord, FeedbackRecord, RowsRecord, SourceRecord, StoredFile
 from turnmill.dataset.checksums import is_seal_broken, sealed
@@ -48,6 +48,7 @@ class Receipt(msgspec.Struct, frozen=True):
     extensions: StoredFile | None = None
     retracted: tuple[tuple[str, int], ...] = ()
     removed: tuple[int, ...] = ()
+    removed_calls: tuple[RemovedCall, ...] = ()
     records_by_shard: tuple[tuple[str, int], ...] = ()
     malformed_by_shard: tuple[tuple[str, int], ...] = ()
     speakers: Speakers = msgspec.field(default_factory=Speakers)
@@ -174,6 +175,7 @@ def _receipt(
         malformed=tuple(each._replace(record="") for some in malformed.values() for each in some[:EXAMPLES]),
         retracted=block.ledger.retracted,
         removed=block.ledger.removed,
+        removed_calls=block.ledger.removed_calls,
         records_by_shard=block.ledger.records,
         malformed_by_shard=tuple((shard, len(some)) for shard, some in malformed.items()),
         speakers=speakers_in(turns, source),

@@ -98,6 +98,13 @@ def encode_rejects(source: str, rejects: Iterable[Reject]) -> bytes:
     return msgspec.json.Encoder().encode_lines(lines)
 
 
+class RemovedCall(NamedTuple):
+    """A new call that was left out for its value in a field. The rest of its chat goes too."""
+
+    field: str
+    replies: tuple[int, ...]  # the opening of each reply that it resent, and then of its own
+
+
 @dataclass(frozen=True)
 class Ledger:
     counts: Counter[str] = field(default_factory=Counter)
@@ -107,6 +114,7 @@ class Ledger:
     readings: tuple[dict[str, Any], ...] = ()  # the source's, as far as this block's reader knew them
     extended: tuple[int, ...] = ()  # the identities of committed conversations that gained rows
     removed: tuple[int, ...] = ()  # the marks of conversations, and of their feedback, that must go
+    removed_calls: tuple[RemovedCall, ...] = ()
 
     def plus(self, counts: Mapping[Any, SupportsInt], rejects: Iterable[Reject] = ()) -> "Ledger":
         added = Counter({str(count): int(amount) for count, amount in counts.items() if amount})
@@ -124,4 +132,5 @@ class Ledger:
             max(self.readings, other.readings, key=len),
             self.extended + other.extended,
             self.removed + other.removed,
+            self.removed_calls + other.removed_calls,
         )

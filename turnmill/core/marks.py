@@ -1,8 +1,10 @@
 """Marks: the hashes by which a dataset knows again what was removed from it. They must never change."""
 
+import json
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +19,9 @@ from turnmill.core.strings import trim
 # Columns of the conversations, once a step may have changed them: the marks that each had as it was read.
 MARK, TEXT_MARK = "mark", "text_mark"
 _SAID = ("text", "reasoning", "calls")
+# A quotation mark or a line break, however often JSON has escaped it.
+_PHRASE_END = re.compile(r'\\*"|\\+[nrt]')
+_PHRASE_CHARACTERS = 20
 
 Block = TypeVar("Block", bound=Conversations)
 
@@ -64,6 +69,28 @@ def opening_marks(block: Conversations, number: int) -> Hashes:
 def call_marks(openings: Hashes, calls: pa.Table) -> Hashes:
     """The marks of logged calls, from the `opening` of each one's reply and its `request_id`."""
     return combine(openings, value_digests(calls, "request_id"))
+
+
+def chat_marks(openings: Hashes, field: str) -> Hashes:
+    """The marks of the chats of people who were removed by a field, for the calls that lack the field."""
+    return combine(openings, text_digests([f"chat: {field}"]))
+
+
+def owner_marks(ids: Hashes, sources: Any, shards: Any = ("",)) -> Hashes:
+    """The marks of conversations by all that a reject shows of its own: an id's digest, and where it is."""
+    return combine(ids, text_digests(sources), text_digests(shards))
+
+
+def phrase_marks(record: str) -> Hashes:
+    """The marks of how each string of a quoted record begins, and each further line of it."""
+    starts = (each.replace("\\", "").strip()[:_PHRASE_CHARACTERS] for each in _PHRASE_END.split(record))
+    return text_digests([f"phrase: {each}" for each in starts if each])
+
+
+def first_phrase_marks(text: str) -> list[int]:
+    """The marks that `phrase_marks` finds in any record which has this text."""
+    spellings = (json.dumps(text, ensure_ascii=each) for each in (False, True))
+    return [mark for each in spellings for mark in phrase_marks(each)[:1].tolist()]
 
 
 def line_marks(texts: Hashes, heads: pa.Table) -> Hashes:

@@ -1,19 +1,19 @@
-"""Finding all that a dataset has of a chat from the id of any of its calls.
+"""Finding all that a dataset has of a chat from the id of any of its calls, or from a field's value in one.
 
 A chat may be several stored conversations: its branches, what a later commit read of it, and calls with
 another system prompt or other tools. They all hold its first reply, and so have the same `opening` there.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from turnmill.core.arrays import Flags, Hashes, run_any, values
-from turnmill.core.blocks import Conversations
+from turnmill.core.blocks import FIELD_PREFIX, Conversations
 from turnmill.core.marks import in_place
-from turnmill.core.originals import CALL_COLUMNS, has_value, value_digest, value_digests
+from turnmill.core.originals import CALL_COLUMNS, ORIGINAL_PREFIX, has_value, value_digest, value_digests
 from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.folder import Store
 from turnmill.dataset.scan import ScannedBlock, scan
@@ -23,10 +23,13 @@ CHAT_COLUMNS = (*CALL_COLUMNS, "source")
 
 _NONE: Hashes = np.zeros(0, np.uint64)
 
+Path = tuple[int, ...]  # the openings of a conversation's replies
+
 
 class Chats(NamedTuple):
     ids: Hashes = _NONE  # the digests of the ids of calls, and of their sessions
     openings: Hashes = _NONE
+    field: str | None = None  # by which they were found. A conversation that has a value there is not one.
 
     def conversations(self, block: Conversations) -> Flags:
         """The conversations that belong to one of the chats."""
@@ -35,10 +38,27 @@ class Chats(NamedTuple):
         found = np.isin(block.per_turn("opening"), self.openings)
         for name in ("id", "request_id"):
             found |= np.isin(value_digests(block.turns, name), self.ids)
-        return run_any(found, block.offsets)
+        return run_any(found, block.offsets) & lacks_field(block, self.field)
 
 
 NO_CHATS = Chats()
+
+
+def field_columns(*fields: str | None) -> list[str]:
+    return [each + FIELD_PREFIX + name for name in fields if name for each in ("", ORIGINAL_PREFIX)]
+
+
+def lacks_field(block: Conversations, *fields: str | None) -> Flags:
+    """The conversations in which no turn has a value for one of the fields."""
+    is_named = np.zeros(block.turns.num_rows, np.bool_)
+    for name in set(block.fields).intersection(fields):
+        is_named |= ~has_value(block.turns, FIELD_PREFIX + name, "")
+    return ~run_any(is_named, block.offsets)
+
+
+def reply_paths(block: Conversations, openings: Hashes) -> list[Path]:
+    """The path of each conversation that has a reply. `openings` is 0 for all other turns."""
+    return [tuple(each[each != 0].tolist()) for each in np.split(openings, block.offsets[1:-1]) if each.any()]
 
 
 def is_joined(block: Conversations) -> bool:
@@ -60,46 +80,77 @@ def resent_replies(block: Conversations) -> Flags:
     return found
 
 
-def find_chats(store: Store, catalog: Catalog, ids: Sequence[str], source: str | None = None) -> Chats:
-    """The chats of the calls and sessions that have these ids.
-
-    A chat begins with its first reply that exactly one call gave. An example in a prompt was given by no
-    call, and a common greeting by many, so neither ties unrelated chats together.
-    """
+def find_chats(
+    store: Store, catalog: Catalog, wanted: Sequence[str], source: str | None = None, field: str | None = None
+) -> Chats:
+    """The chats of the calls and sessions with these ids, or of the calls with these values in a field."""
+    column, columns = FIELD_PREFIX + field if field else "request_id", (*CHAT_COLUMNS, *field_columns(field))
     joined: list[int] = []
-    names = [np.array([*map(value_digest, ids)], np.uint64)]
+    names = [_NONE if field else np.array([*map(value_digest, wanted)], np.uint64)]
 
-    def of_source(block: Conversations) -> Conversations:
-        return block.select(has_value(block.conversations, "source", source)) if source else block
+    def is_wanted(block: Conversations) -> Flags:
+        if column not in block.turns.column_names:
+            return np.zeros(block.turns.num_rows, np.bool_)
+        return has_value(block.turns, column, *wanted)
 
     def sessions(each: ScannedBlock) -> tuple[int, Hashes | None]:
         if not is_joined(each.block):
             return each.number, None
-        turns = of_source(each.block).turns
-        return each.number, value_digests(turns, "id")[has_value(turns, "request_id", *ids)]
+        block = _of_source(each.block, source)
+        ids, calls = (value_digests(block.turns, name) for name in ("id", "request_id"))
+        return each.number, ids[is_wanted(block) & (ids != calls)]
 
-    for number, found in scan(store, catalog, sessions, CHAT_COLUMNS):
+    for number, found in scan(store, catalog, sessions, columns):
         if found is not None:
             joined.append(number)
             names.append(found)
-    named = Chats(np.setdiff1d(np.concatenate(names), np.array([value_digest("")], np.uint64)))
+    named = Chats(np.setdiff1d(np.concatenate(names), np.array([value_digest("")], np.uint64)), field=field)
 
-    def paths(each: ScannedBlock) -> list[list[int]]:
-        block = of_source(each.block.select(named.conversations(each.block)))
-        listed = np.split(block.per_turn("opening"), block.offsets[1:-1])
-        return [path[path != 0].tolist() for path in listed if path.any()]
+    def paths(each: ScannedBlock) -> list[Path]:
+        block = _of_source(each.block, source)
+        block = block.select(named.conversations(block) | run_any(is_wanted(block), block.offsets))
+        return reply_paths(block, block.per_turn("opening"))
 
-    replies = [path for some in scan(store, catalog, paths, CHAT_COLUMNS, only=joined) for path in some]
-    wanted = np.array([opening for path in replies for opening in path], np.uint64)
+    listed = [path for some in scan(store, catalog, paths, columns, only=joined) for path in some]
+    firsts = _first_replies(listed, _calls_that_gave(store, catalog, listed, source))
+    # The id of a greeting names all chats that go on from it. That someone said it too does not.
+    openings = [first or path[-1] for first, path in zip(firsts, listed, strict=True) if first or not field]
+    return named._replace(openings=np.unique(np.array(openings, np.uint64)))
+
+
+def chats_of_unstored(store: Store, catalog: Catalog, calls: Sequence[Path], field: str) -> Chats:
+    """The chats of calls that were left out for their value in a field."""
+    counts = _calls_that_gave(store, catalog, calls, None) + Counter(path[-1] for path in set(calls))
+    firsts = [*filter(None, _first_replies(calls, counts))]
+    return Chats(openings=np.unique(np.array(firsts, np.uint64)), field=field)
+
+
+def _first_replies(paths: Iterable[Path], counts: Counter[int]) -> list[int | None]:
+    """A chat begins with its first reply that exactly one call gave.
+
+    An example in a prompt was given by no call, and a common greeting by many, so neither ties unrelated
+    chats together.
+    """
+    return [next((each for each in path if counts[each] == 1), None) for path in paths]
+
+
+def _calls_that_gave(
+    store: Store, catalog: Catalog, paths: Iterable[Path], source: str | None
+) -> Counter[int]:
+    """By its opening, how many stored calls gave each reply of these paths."""
+    wanted = np.array([opening for path in paths for opening in path], np.uint64)
 
     def calls(each: ScannedBlock) -> set[tuple[int, int]]:
-        block = of_source(each.block)
+        if not is_joined(block := _of_source(each.block, source)):
+            return set()
         turns = block.turns.filter(own_replies(block) & np.isin(block.per_turn("opening"), wanted))
         digests = value_digests(turns, "request_id")
         identities = np.where(values(turns["request_id"].is_valid()), digests, in_place(digests, turns))
         return set(zip(turns["opening"].to_pylist(), identities.tolist(), strict=True))
 
-    given = set[tuple[int, int]]().union(*scan(store, catalog, calls, CHAT_COLUMNS, only=joined))
-    counts = Counter(opening for opening, _ in given)
-    firsts = [next((each for each in path if counts[each] == 1), path[-1]) for path in replies]
-    return named._replace(openings=np.unique(np.array(firsts, np.uint64)))
+    given = set[tuple[int, int]]().union(*(scan(store, catalog, calls, CHAT_COLUMNS) if len(wanted) else ()))
+    return Counter(opening for opening, _ in given)
+
+
+def _of_source(block: Conversations, source: str | None) -> Conversations:
+    return block.select(has_value(block.conversations, "source", source)) if source else block

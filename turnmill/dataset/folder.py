@@ -11,6 +11,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from turnmill.core.errors import Damaged, TurnmillError, UsageError
+from turnmill.core.ledger import RemovedCall
 from turnmill.dataset.catalog import (
     FORMAT_VERSION,
     BlockRecord,
@@ -168,6 +169,7 @@ class Draft(NamedTuple):
     has_new_data: bool = False
     extensions: tuple[StoredFile, ...] = ()  # that list the committed conversations which it stores again
     removed: tuple[int, ...] = ()  # the marks of what must go since a new record named a removed person
+    removed_calls: tuple[RemovedCall, ...] = ()
     committed: tuple[BlockRecord, ...] = ()  # those blocks as they were, to tell what they have lost
     reopened: frozenset[StoredFile] = frozenset()  # the committed blocks that are to be judged again
     newly_bad: frozenset[StoredFile] = frozenset()  # the blocks in which feedback has made a reply bad

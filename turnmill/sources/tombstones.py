@@ -17,11 +17,12 @@ from turnmill.cleaning.reply_keys import turn_keys
 from turnmill.cleaning.steps.step import Read
 from turnmill.config import Source
 from turnmill.core.arrays import Flags, Hashes, run_any, values
-from turnmill.core.blocks import FIELD_PREFIX, IS_RESENT, Conversations, Rows, has_calls
-from turnmill.core.ledger import Count, Ledger, Reject
+from turnmill.core.blocks import FIELD_PREFIX, IS_RESENT, Conversations, Role, Rows, has_calls
+from turnmill.core.ledger import Count, Ledger, Reject, RemovedCall
 from turnmill.core.limits import REJECT_CHARACTERS
 from turnmill.core.marks import (
     call_marks,
+    chat_marks,
     conversation_marks,
     field_mark,
     field_marks,
@@ -31,10 +32,13 @@ from turnmill.core.marks import (
     is_marked,
     line_marks,
     opening_marks,
+    owner_marks,
+    phrase_marks,
     reject_marks,
 )
 from turnmill.core.originals import value_digest, value_digests
 from turnmill.dataset.catalog import Removals, StoredFile
+from turnmill.dataset.chats import lacks_field, reply_paths
 from turnmill.dataset.folder import Store
 from turnmill.reading.problems import Reason
 
@@ -59,6 +63,7 @@ class Tombstones(NamedTuple):
         """The block as it was read, less what is marked, and less the fields that were read only to tell."""
         turns = block.table if isinstance(block, Rows) else block.turns
         present = (name for name in self.record.fields if name in wanted or _has_any(turns, name))
+        block = replace(block, ledger=block.ledger + self._to_follow(block, source))
         block = self.blank_read_rejects(block, [*present])
         extra = [FIELD_PREFIX + name for name in self.record.fields if name not in wanted]
         if isinstance(block, Rows):
@@ -66,7 +71,9 @@ class Tombstones(NamedTuple):
             return replace(block, table=_without(block.table, extra))
         with_id, text = conversation_marks(block)
         gone = self._holds(with_id, block.conversations)
-        gone |= run_any(self._has_value(block.turns), block.offsets) | self._goes_on(block)
+        gone |= run_any(self._has_value(block.turns, *self.record.fields), block.offsets) | self._goes_on(
+            block
+        )
         if has_calls(block):
             gone |= self._is_removed_call(block)
         # An equal text under another id is another conversation, unless the ids are now read differently.
@@ -80,7 +87,7 @@ class Tombstones(NamedTuple):
         return replace(block, turns=_without(block.turns, extra), ledger=block.ledger.plus(counts))
 
     def blank_rejects(self, block: Read) -> Read:
-        """The block without the text of the very rejects that were removed."""
+        """The block without the text of the very rejects that were removed, or that quote a removed chat."""
         return _with_blank_rejects(block, lambda reject: self._was_removed(reject, block.source))
 
     def blank_read_rejects(self, block: Read, fields: Collection[str]) -> Read:
@@ -98,14 +105,30 @@ class Tombstones(NamedTuple):
 
         return _with_blank_rejects(block, must_go)
 
+    def _to_follow(self, block: Conversations | Rows, source: Source) -> Ledger:
+        """The rejects and calls that name a removed person. The commit erases what belongs with them."""
+        fields, calls = self.record.fields, []
+        marks = [
+            mark
+            for each in block.ledger.rejects
+            if each.conversation_id is not None and any(self._shows_value(each, name) for name in fields)
+            for mark in reject_owner_marks(value_digest(each.conversation_id), source.name, each.shard)
+        ]
+        for name in fields if isinstance(block, Conversations) and has_calls(block) else ():
+            if (is_named := self._has_value(block.turns, name)).any():
+                named = block.select(run_any(is_named, block.offsets) & block.per_conversation("is_call"))
+                replies = chat_openings(named) * (named.per_turn("role") == Role.ASSISTANT)
+                calls += [RemovedCall(name, path) for path in reply_paths(named, replies)]
+        return Ledger(removed=tuple(marks), removed_calls=tuple(calls))
+
     def _without_rows(self, rows: Rows, source: Source) -> Rows:
         """One row that names a removed person is enough for its conversation to go.
 
         The ledger then has the conversation's marks, by which the commit erases its rows in other blocks.
         """
         table, identities = rows.table, identities_of(rows.table, source)
-        is_known = is_marked(identities, self.marks)
-        is_named = self._has_value(table) & ~is_known
+        is_known = is_marked(identities, self.marks) | is_marked(row_owner_marks(table, source), self.marks)
+        is_named = self._has_value(table, *self.record.fields) & ~is_known
         found = np.union1d(identities[is_named], id_marks(value_digests(table.filter(is_named), "id")))
         gone = is_known | is_marked(identities, found)
         gone |= self._holds(values(table["row_digest"].fill_null(0)), table)
@@ -115,20 +138,24 @@ class Tombstones(NamedTuple):
         return replace(rows, table=table.filter(~gone), ledger=ledger + Ledger(removed=tuple(found.tolist())))
 
     def _was_removed(self, reject: Reject, source: str) -> bool:
-        return bool(
-            is_marked(reject_marks(reject.record, source, reject.shard, reject.line), self.marks).any()
-        )
+        own = reject_marks(reject.record, source, reject.shard, reject.line)
+        return self._holds_any(own) or self._holds_any(phrase_marks(reject.record))
 
     def _has_id(self, conversation_id: str) -> bool:
-        return bool(is_marked(id_marks(np.array([value_digest(conversation_id)], np.uint64)), self.marks)[0])
+        return self._holds_any(id_marks(np.array([value_digest(conversation_id)], np.uint64)))
 
     def _may_have_value(self, reject: Reject, name: str, is_expected: bool) -> bool:
         """A record that is broken or cut before the field does not show whose it is."""
-        shown = field_values(reject.record, name)
-        if is_marked(np.array([field_mark(name, each) for each in shown], np.uint64), self.marks).any():
+        if self._shows_value(reject, name):
             return True
         is_cut = len(reject.record) >= REJECT_CHARACTERS or reject.reason in _BROKEN
-        return is_expected and is_cut and not shown
+        return is_expected and is_cut and not field_values(reject.record, name)
+
+    def _shows_value(self, reject: Reject, name: str) -> bool:
+        return self._holds_any([field_mark(name, each) for each in field_values(reject.record, name)])
+
+    def _holds_any(self, marks: Hashes | list[int]) -> bool:
+        return bool(is_marked(np.asarray(marks, np.uint64), self.marks).any())
 
     def _holds(self, marks: Hashes, table: pa.Table) -> Flags:
         return is_marked(marks, self.marks) | is_marked(in_place(marks, table), self.marks)
@@ -145,13 +172,16 @@ class Tombstones(NamedTuple):
         openings = chat_openings(block)
         calls = block.conversations.select(["request_id", "shard", "record"]).take(block.owner)
         is_removed = self._holds(call_marks(openings, calls), calls)
-        return run_any(
-            is_removed | (block.per_turn(IS_RESENT) & is_marked(openings, self.marks)), block.offsets
-        )
-
-    def _has_value(self, turns: pa.Table) -> Flags:
-        found = np.zeros(len(turns), np.bool_)
+        is_removed |= block.per_turn(IS_RESENT) & is_marked(openings, self.marks)
         for name in self.record.fields:
+            is_removed |= (
+                is_marked(chat_marks(openings, name), self.marks) & lacks_field(block, name)[block.owner]
+            )
+        return run_any(is_removed, block.offsets)
+
+    def _has_value(self, turns: pa.Table, *fields: str) -> Flags:
+        found = np.zeros(len(turns), np.bool_)
+        for name in fields:
             if FIELD_PREFIX + name in turns.column_names:
                 found |= is_marked(field_marks(turns, name), self.marks)
         return found
@@ -161,6 +191,18 @@ def _feedback_keys(turns: pa.Table, source: Source, gone: Flags, heads: pa.Table
     """The keys of the turns that are kept out, whose corrections must not stay either."""
     keys = turn_keys(turns.filter(gone), source, heads and heads.filter(gone))["key"]
     return Ledger(removed=tuple(np.unique(keys).tolist()))
+
+
+def reject_owner_marks(id_digest: int, source: str, shard: str) -> list[int]:
+    """The marks of a reject's conversation, whether that lies in one shard or in many, and of its id."""
+    ids = np.array([id_digest], np.uint64)
+    return [*owner_marks(ids, [source], [shard, ""]).tolist(), *id_marks(ids).tolist()]
+
+
+def row_owner_marks(rows: pa.Table, source: Source) -> Hashes:
+    """For each ordered row, the mark that a reject of its conversation gives."""
+    shards = rows["shard"] if source.on_clash == "separate" else [""]
+    return owner_marks(value_digests(rows, "id"), [source.name], shards)
 
 
 def field_values(record: str, name: str) -> list[str]:

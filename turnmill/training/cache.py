@@ -13,6 +13,7 @@ import xxhash
 
 from turnmill.core import tuning
 from turnmill.core.errors import TurnmillError
+from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.checksums import checksum, signature
 from turnmill.storage.files import TEMPORARY_PREFIX, Files, absolute
 
@@ -49,6 +50,12 @@ def clear_cache(cache: str, root: str) -> None:
             path.unlink(missing_ok=True)
         elif path.suffix == ".arrow" or path.name.startswith(TEMPORARY_PREFIX):
             _remove_if_unused(path)
+
+
+def clear_if_erased(root: str, before: Catalog | None, after: Catalog | None) -> None:
+    """A commit that meets a removed person again may erase text which earlier commits had added."""
+    if before and after and before.removals != after.removals:
+        clear_cache(cache_folder(None), root)
 
 
 def _mapped(path: Path, make: Callable[[], pa.Buffer]) -> pa.Buffer:

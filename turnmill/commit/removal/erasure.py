@@ -30,6 +30,7 @@ from turnmill.core.ledger import Ledger
 from turnmill.core.marks import (
     call_marks,
     conversation_marks,
+    first_phrase_marks,
     id_field_marks,
     id_marks,
     in_place,
@@ -39,7 +40,7 @@ from turnmill.core.marks import (
 from turnmill.core.originals import ORIGINAL_ID, has_value, value_digests
 from turnmill.dataset.blocks import load_block, load_tables
 from turnmill.dataset.catalog import BlockRecord, Catalog, Removals, RowsRecord, StoredFile
-from turnmill.dataset.chats import is_joined, own_replies
+from turnmill.dataset.chats import chats_of_unstored, is_joined, own_replies
 from turnmill.dataset.folder import Draft
 from turnmill.dataset.history import Revision, erase, with_revisions
 from turnmill.dataset.rejects import Location
@@ -54,8 +55,6 @@ from turnmill.sources.rebuild_input import as_input
 from turnmill.sources.tombstones import Tombstones
 from turnmill.storage.files import Files
 
-_QUOTED_CHARACTERS = 20
-
 
 def without_selected(draft: Draft, selection: Selection) -> Draft:
     """The next commit. Its blocks have yet to regain what they had dropped for the erased episodes."""
@@ -65,14 +64,18 @@ def without_selected(draft: Draft, selection: Selection) -> Draft:
 
 
 def without_removed_again(draft: Draft) -> Draft:
-    """The draft without the conversations in which one of its new rows has named a removed person.
+    """The draft without the conversations in which a new record has named a removed person.
 
-    Their other rows need not name anyone, and may be in this commit, in earlier ones or in later ones.
+    Their other rows or calls need not name anyone, and may be in this commit, in earlier or in later ones.
     """
-    if not draft.removed:
-        return draft
-    selection = select(draft.store, draft.catalog, Selector("id"), np.array(draft.removed, np.uint64))
-    return _Erasure(draft, selection, draft.catalog.commit).draft()
+    if draft.removed:
+        selection = select(draft.store, draft.catalog, Selector("id"), np.array(draft.removed, np.uint64))
+        draft = _Erasure(draft, selection, draft.catalog.commit).draft()
+    for field in sorted({call.field for call in draft.removed_calls}):
+        calls = [call.replies for call in draft.removed_calls if call.field == field]
+        selector = Selector("id", chats=chats_of_unstored(draft.store, draft.catalog, calls, field))
+        draft = _Erasure(draft, select(draft.store, draft.catalog, selector), draft.catalog.commit).draft()
+    return draft
 
 
 def recorded_rules(catalog: Catalog, files: Files) -> OverlapSettings:
@@ -146,7 +149,7 @@ class _Erasure:
         self._history: list[Records] = [np.zeros(0, HISTORY)]
         self._stored_identities: list[Hashes] = [NO_HASHES]
         self._dropped_whole: list[Hashes] = [NO_HASHES]
-        self._openers: set[str] = set()
+        self._phrases: list[Hashes] = [NO_HASHES]
         self._cut_chats: list[Episodes] = []
         self._id_marks: list[Hashes] = [selection.ended]
         # A row or a conversation may also be in a shard that stays, and must not be kept out there.
@@ -227,7 +230,10 @@ class _Erasure:
         self._note_locations(gone.conversations)
         if is_joined(gone):
             are_chats = self._mark_calls(gone)
-            self._cut_chats += [gone.select(are_chats)] * (self._selection.selector.column == "shard")
+            if self._selection.selector.column == "shard":
+                self._cut_chats.append(gone.select(are_chats))
+            elif self._selection.selector.column:
+                self._phrases.append(_first_phrases(gone.select(are_chats)))
             gone = gone.select(~are_chats)
         if self._selection.selector.field is None and len(gone):
             self._mark_conversations(gone)
@@ -246,12 +252,10 @@ class _Erasure:
         """Marks the calls of joined chats, since they are read one by one. Returns which those chats are."""
         selector, replies = self._selection.selector, own_replies(gone)
         are_chats = run_any(replies, gone.offsets)
-        if selector.field:  # without an id, the mark would keep out an equal call of someone else's
+        if selector.chats.field:  # without an id, the mark would keep out an equal call of someone else's
             replies &= values(gone.turns["request_id"].is_valid())
         elif selector.column == "shard":
             replies &= selector.has_value(gone.turns)
-        else:
-            self._openers.update(_first_words(gone.select(are_chats)) if selector.column else ())
         calls = gone.turns.filter(replies)
         marks = call_marks(values(calls["opening"]), calls)
         has_equal = np.isin(_content_hashes(gone), self._staying_conversations)[gone.owner[replies]]
@@ -305,9 +309,8 @@ class _Erasure:
             )
 
     def _without_rejects(self, draft: Draft) -> Draft:
-        test = RejectTest.of(
-            self._selection.selector, self._catalog, np.unique(np.concatenate(self._id_marks)), self._openers
-        )
+        ids, phrases = (np.unique(np.concatenate(each)) for each in (self._id_marks, self._phrases))
+        test = RejectTest.of(self._selection.selector, self._catalog, ids, phrases)
 
         def erase(stored: StoredFile) -> StoredFile:
             stored, marks = erase_rejects(self._store, stored, test, self._locations)
@@ -334,7 +337,7 @@ class _Erasure:
     def _all_marks(self) -> Hashes:
         selector, before = self._selection.selector, self._catalog.removals
         # Later rows would go on with the conversations that have these ids.
-        marks = [*self._marks, *self._id_marks, selector.marks]
+        marks = [*self._marks, *self._id_marks, *self._phrases, selector.marks]
         if before:
             marks.append(Tombstones(self._store, before).marks)
         return np.unique(np.concatenate(marks))
@@ -346,11 +349,11 @@ class _Erasure:
         return Removals(stored, tuple(dict.fromkeys(fields)))
 
 
-def _first_words(chats: Episodes) -> list[str]:
-    """How the first message of each chat's user begins. A reject quotes only the start of its record."""
+def _first_phrases(chats: Episodes) -> Hashes:
+    """The marks of how each chat's user begins. A reject quotes only the start of its record."""
     asked = np.flatnonzero(chats.per_turn("role") == Role.USER)
     texts = chats.turns["text"].take(asked[changes(chats.owner[asked])]).to_pylist()
-    return [text[:_QUOTED_CHARACTERS] for text in texts if text]
+    return np.array([mark for text in texts for mark in first_phrase_marks(text or "")], np.uint64)
 
 
 def _still_protected(block: Episodes, identities: Hashes) -> Episodes:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +12,12 @@ import numpy as np
 from turnmill.commit.removal.selection import NO_HASHES, Selector
 from turnmill.core.arrays import Hashes
 from turnmill.core.limits import REJECT_CHARACTERS
-from turnmill.core.marks import field_mark, id_marks, is_marked, reject_marks, spelled
+from turnmill.core.marks import field_mark, id_marks, is_marked, phrase_marks, reject_marks, spelled
 from turnmill.core.originals import original_id
 from turnmill.dataset.catalog import Catalog, StoredFile
 from turnmill.dataset.folder import Store
 from turnmill.dataset.rejects import Line, Location, load_rejects, location_of, save_rejects, scan_rejects
-from turnmill.sources.tombstones import REMOVED_DETAIL, field_values
+from turnmill.sources.tombstones import REMOVED_DETAIL, field_values, reject_owner_marks
 
 
 class RejectTest(NamedTuple):
@@ -27,19 +28,18 @@ class RejectTest(NamedTuple):
     mentions: Callable[[str], object]
     hashes: frozenset[str]
     ids: Hashes  # the sorted marks of the ids of selected conversations of rows
-    quotes: Callable[[str], object]  # whether a record has the first words of a selected chat of calls
+    phrases: Hashes  # the marks of the first words of selected chats of calls
 
     @classmethod
     def of(
-        cls, selector: Selector, catalog: Catalog, ids: Hashes = NO_HASHES, openers: Collection[str] = ()
+        cls, selector: Selector, catalog: Catalog, ids: Hashes = NO_HASHES, phrases: Hashes = NO_HASHES
     ) -> "RejectTest":
         mentions = re.compile(rf"(?<![\w-])(?:{_any_spelling(selector.values)})(?![\w-])")
-        quotes = re.compile(_any_spelling(openers))
         field = selector.field
         hashes = (
             spelled([field_mark(field, each)]) if field else original_id(each) for each in selector.values
         )
-        return cls(selector, catalog, mentions.search, frozenset(hashes), ids, quotes.search)
+        return cls(selector, catalog, mentions.search, frozenset(hashes), ids, phrases)
 
     def __call__(self, reject: Line) -> bool | None:
         column, values, source = self.selector.column, self.selector.values, self.selector.source
@@ -59,15 +59,14 @@ class RejectTest(NamedTuple):
             ):
                 return True
             # A rejected call of the chat has an id of its own, and resends the chat's text.
-            return None if self.quotes(record) else False
+            return None if len(self.phrases) and np.isin(phrase_marks(record), self.phrases).any() else False
         return self._has_field(reject, self.selector.field or "")
 
     def _has_id(self, reject: Line) -> bool:
         """A row need not name the customer whom another row of its conversation names."""
         if reject["conversation_id"] is None:
             return False
-        digest = int(reject.get("original_id") or original_id(reject["conversation_id"]), 16)
-        return bool(is_marked(id_marks(np.array([digest], np.uint64)), self.ids)[0])
+        return bool(is_marked(id_marks(np.array([_id_digest(reject)], np.uint64)), self.ids)[0])
 
     def _has_field(self, reject: Line, name: str) -> bool | None:
         record, source = reject["record"], self.catalog.sources[reject["source"]]
@@ -78,6 +77,10 @@ class RejectTest(NamedTuple):
         # A step may have masked the value, and a record that is cut may have lost it.
         shows = field_values(record, name) and not source.steps and len(record) < REJECT_CHARACTERS
         return False if shows or not record or name not in source.fields else None
+
+
+def _id_digest(reject: Line) -> int:
+    return int(reject.get("original_id") or original_id(reject["conversation_id"]), 16)
 
 
 def _any_spelling(texts: Iterable[str]) -> str:
@@ -97,6 +100,20 @@ def _any_spelling(texts: Iterable[str]) -> str:
 def count_rejects(store: Store, catalog: Catalog, selector: Selector) -> int:
     test = RejectTest.of(selector, catalog)
     return sum(1 for _ in scan_rejects(store, catalog.all_rejects(), choose=partial(filter, test)))
+
+
+def owners_of_rejects(store: Store, catalog: Catalog, selector: Selector) -> Hashes:
+    """The marks of the conversations in which a rejected record has the selector's value in its field."""
+
+    def has_value(reject: Line) -> bool:
+        shown = field_values(reject["record"], selector.field or "")
+        return reject["conversation_id"] is not None and any(
+            each.strip() in selector.values for each in shown
+        )
+
+    found = scan_rejects(store, catalog.rejects if selector.field else (), choose=partial(filter, has_value))
+    marks = (reject_owner_marks(_id_digest(each), each["source"], each["shard"]) for each in found)
+    return np.array([*chain.from_iterable(marks)], np.uint64)
 
 
 def erase_rejects(

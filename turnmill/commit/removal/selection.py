@@ -13,17 +13,18 @@ from turnmill.core.arrays import Flags, Hashes, run_any, run_sums, values
 from turnmill.core.blocks import FIELD_PREFIX, Earlier, Role
 from turnmill.core.errors import UsageError
 from turnmill.core.fingerprints import contents_of, openings
-from turnmill.core.marks import field_mark, id_marks, is_marked
-from turnmill.core.originals import CALL_COLUMNS, ORIGINAL_PREFIX, has_value, value_digest
+from turnmill.core.marks import chat_marks, field_mark, id_marks, is_marked, owner_marks
+from turnmill.core.originals import CALL_COLUMNS, has_value, value_digest, value_digests
 from turnmill.core.strings import WHITE_SPACE
 from turnmill.dataset.blocks import load_tables
 from turnmill.dataset.catalog import BlockRecord, Catalog
-from turnmill.dataset.chats import NO_CHATS, Chats, find_chats
+from turnmill.dataset.chats import NO_CHATS, Chats, field_columns, find_chats, lacks_field
 from turnmill.dataset.folder import Store
 from turnmill.dataset.scan import ScannedBlock, in_parallel, scan
 from turnmill.dataset.shards import stored_shards
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
+from turnmill.sources.tombstones import row_owner_marks
 
 NO_HASHES: Hashes = np.zeros(0, np.uint64)
 
@@ -35,7 +36,7 @@ class Selector:
     column: str | None  # "id", "shard" or a field's; with none, the source alone decides
     values: tuple[str, ...] = ()
     source: str | None = None
-    chats: Chats = NO_CHATS  # those that its ids name, in logs of calls
+    chats: Chats = NO_CHATS  # those that its values name, in logs of calls
 
     @classmethod
     def of(
@@ -64,17 +65,19 @@ class Selector:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        if self.column == "id":
-            return CALL_COLUMNS
-        return (self.column, ORIGINAL_PREFIX + self.column) if self.column else ()
+        if self.column in (None, "shard"):
+            return ("shard",)
+        return (*CALL_COLUMNS, *field_columns(self.chats.field))
 
     @property
     def marks(self) -> Hashes:
         """The marks by which later runs know the ids or the values that it names."""
+        _, openings, field = self.chats
+        chats = chat_marks(openings, field) if field else openings  # which later calls would resend
         if self.column == "id":
-            ids = id_marks(np.array([*map(value_digest, self.values)], np.uint64))
-            return np.union1d(ids, self.chats.openings)  # later calls would resend these chats
-        return np.array([field_mark(self.field, each) for each in self.values if self.field], np.uint64)
+            return np.union1d(chats, id_marks(np.array([*map(value_digest, self.values)], np.uint64)))
+        named = [field_mark(self.field, each) for each in self.values if self.field]
+        return np.union1d(chats, np.array(named, np.uint64))
 
     def has_value(self, table: pa.Table) -> Flags:
         if self.column is None or self.column not in table.column_names:
@@ -84,8 +87,7 @@ class Selector:
     def conversations(self, block: Episodes) -> Flags:
         """The turns of a joined chat have the ids and shards of their own calls, and any one selects it."""
         found = self.has_value(block.conversations) | run_any(self.has_value(block.turns), block.offsets)
-        if self.column == "id":
-            found |= self.chats.conversations(block)
+        found |= self.chats.conversations(block)
         return found & has_value(block.conversations, "source", self.source) if self.source else found
 
 
@@ -119,14 +121,18 @@ def as_recorded(selector: Selector, store: Store, catalog: Catalog) -> Selector:
 
 
 def select(store: Store, catalog: Catalog, selector: Selector, also: Hashes = NO_HASHES) -> Selection:
-    """What the selector matches, and `also` the conversations of rows that have these identities."""
+    """What the selector matches, and `also` the conversations that have these identities or owner marks."""
     _require_known(catalog, selector)
-    if selector.column == "id" and selector.values:
-        selector = replace(selector, chats=find_chats(store, catalog, selector.values, selector.source))
+    if selector.column != "shard" and selector.values:
+        chats = find_chats(store, catalog, selector.values, selector.source, selector.field)
+        selector = replace(selector, chats=chats)
 
     def matching_rows(number: int) -> tuple[int, Flags, Hashes]:
-        table = load_tables(store, catalog.rows[number].file, ("identity", *selector.columns))["rows"]
+        record = catalog.rows[number]
+        table = load_tables(store, record.file, ("identity", *selector.columns))["rows"]
         chosen = selector.has_value(table)
+        if len(also):
+            chosen = chosen | np.isin(row_owner_marks(table, catalog.sources[record.source].source), also)
         return number, chosen, values(table["identity"])[chosen]
 
     files = [number for number, each in enumerate(catalog.rows) if selector.source in (None, each.source)]
@@ -134,11 +140,16 @@ def select(store: Store, catalog: Catalog, selector: Selector, also: Hashes = NO
     touched = np.unique(np.concatenate([also, *(identities for *_, identities in matched)]))
     with_steps = [name for name, record in catalog.sources.items() if record.steps]
 
+    fields = (*(catalog.removals.fields if catalog.removals else ()), selector.field)
+
     def matching(each: ScannedBlock) -> tuple[int, Flags, Hashes, Counter[str]]:
         block, is_gathered = each.block, each.block.is_set("identity")
         identities = block.per_conversation("identity")
-        chosen = np.where(is_gathered, is_marked(identities, touched), selector.conversations(block))
-        chosen &= ~_is_erased(block)
+        chosen, heads = selector.conversations(block), block.conversations
+        if len(also):
+            marks = owner_marks(value_digests(heads, "id"), heads["source"], heads["shard"])
+            chosen |= np.isin(marks, also) & lacks_field(block, *fields)
+        chosen = np.where(is_gathered, is_marked(identities, touched), chosen) & ~_is_erased(block)
         counts = {
             "conversations": (chosen & (block.per_conversation("earlier") == Earlier.UNSEEN)).sum(),
             each.record.split: chosen[block.owner[block.rows(Outcome.KEPT)]].sum(),
@@ -151,7 +162,7 @@ def select(store: Store, catalog: Catalog, selector: Selector, also: Hashes = NO
         return selector.source in (None, *(tally.source for tally in record.tallies))
 
     conversations, uncut, counts = {}, [NO_HASHES], Counter[str]()
-    columns = ("source", "identity", "earlier", *selector.columns)
+    columns = ("source", "identity", "earlier", *selector.columns, *field_columns(*fields))
     for number, chosen, identities, own in scan(store, catalog, matching, columns, only=has_source):
         if chosen.any():
             conversations[number] = chosen
