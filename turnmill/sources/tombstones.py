@@ -1,7 +1,7 @@
 """Keeping out of a commit what `turnmill remove` has taken out of its dataset."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -107,19 +107,22 @@ class Tombstones(NamedTuple):
 
     def _to_follow(self, block: Conversations | Rows, source: Source) -> Ledger:
         """The rejects and calls that name a removed person. The commit erases what belongs with them."""
-        fields, calls = self.record.fields, []
         marks = [
             mark
             for each in block.ledger.rejects
-            if each.conversation_id is not None and any(self._shows_value(each, name) for name in fields)
+            if each.conversation_id is not None
+            and any(self._shows_value(each, name) for name in self.record.fields)
             for mark in reject_owner_marks(value_digest(each.conversation_id), source.name, each.shard)
         ]
-        for name in fields if isinstance(block, Conversations) and has_calls(block) else ():
+        calls = self._named_calls(block) if isinstance(block, Conversations) and has_calls(block) else ()
+        return Ledger(removed=tuple(marks), removed_calls=tuple(calls))
+
+    def _named_calls(self, block: Conversations) -> Iterator[RemovedCall]:
+        for name in self.record.fields:
             if (is_named := self._has_value(block.turns, name)).any():
                 named = block.select(run_any(is_named, block.offsets) & block.per_conversation("is_call"))
                 replies = chat_openings(named) * (named.per_turn("role") == Role.ASSISTANT)
-                calls += [RemovedCall(name, path) for path in reply_paths(named, replies)]
-        return Ledger(removed=tuple(marks), removed_calls=tuple(calls))
+                yield from (RemovedCall(name, path) for path in reply_paths(named, replies))
 
     def _without_rows(self, rows: Rows, source: Source) -> Rows:
         """One row that names a removed person is enough for its conversation to go.
