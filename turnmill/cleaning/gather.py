@@ -36,6 +36,7 @@ from turnmill.core.blocks import (
     CONVERSATION_SCHEMA,
     FIELD_PREFIX,
     RATING,
+    REJECTED,
     TURN_SCHEMA,
     Block,
     Conversations,
@@ -193,7 +194,7 @@ def assemble_conversations(home_block: int, rows: pa.Table, source: Source) -> C
     ]
     block = Conversations(
         table_of(CONVERSATION_SCHEMA, columns, len(sizes)),
-        rows.select([*TURN_SCHEMA.names, *fields, *{RATING} & {*rows.column_names}]),
+        rows.select([*TURN_SCHEMA.names, *fields, *sorted({RATING, REJECTED} & {*rows.column_names})]),
         source.name,
         ledger,
         Place(*divmod(home_block, 1 << BLOCK_BITS)),

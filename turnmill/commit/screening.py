@@ -19,12 +19,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import structs
 
+from turnmill.cleaning.rejected import preferred_turns, rejected_sides
 from turnmill.cleaning.words import Words, conversation_words
 from turnmill.commit.filtering import KeyTask, Numbered, StoredBlock, stored_blocks, with_partitions
 from turnmill.config.overlap import OverlapSettings, ProtectedRecord
 from turnmill.core import tuning
 from turnmill.core.arrays import Flags, Records, offsets_of, records, run_any, slices_by_weight, values
-from turnmill.core.blocks import RATING
+from turnmill.core.blocks import RATING, REJECTED
 from turnmill.core.errors import UsageError
 from turnmill.core.partitions import Parcel
 from turnmill.dataset.catalog import BlockRecord, Catalog, StoredFile
@@ -44,7 +45,7 @@ from turnmill.dedupe.filter import (
     to_blocks,
     usable,
 )
-from turnmill.dedupe.protected import RULE_VERSION, RUN, ItemIndex, Items, index_of, read_items
+from turnmill.dedupe.protected import RULE_VERSION, RUN, Holding, ItemIndex, Items, index_of, read_items
 from turnmill.dedupe.similarity import SHINGLE_COLUMNS, confirm, shingle_sets, sketches_of
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
@@ -143,7 +144,7 @@ def require_no_looser(catalog: Catalog, settings: OverlapSettings) -> None:
 
 
 def _screen(stored: StoredBlock, sketches: bool, protection: Protection | None) -> Screened:
-    block = stored.load((*SHINGLE_COLUMNS, "holds"))
+    block = stored.load((*SHINGLE_COLUMNS, "holds", REJECTED))
     words = list(conversation_words(block))
     record, sets = _protect(stored, block, words, protection) if protection else (stored.record, ())
     if sketches:
@@ -162,7 +163,7 @@ def _protect(
     offsets = offsets_of(np.array([each.items for each in protection.sets], np.int64))
     first, found = np.full(len(block), -1), np.zeros(offsets[-1], np.bool_)
     index = _index(stored.store, protection.runs, protection.needed)
-    for conversations, items in index.holdings(index.passages(block, words)):
+    for conversations, items in _holdings(index, block, words):
         if len(holders := conversations[is_open[conversations]]):
             first[holders], found[items] = items[0], True
     indices = np.flatnonzero(first >= 0)
@@ -174,6 +175,15 @@ def _protect(
     drops, notes = drops_of_holders(block, stored.info, indices, named)
     record = stored.apply(drops, **notes) if len(drops) else stored.record
     return record, tuple(map(_with_found, protection.sets, np.split(found, offsets[1:-1])))
+
+
+def _holdings(index: ItemIndex, block: Episodes, words: list[Words]) -> Iterator[Holding]:
+    """A conversation also holds the items of its rejected sides, since those are exported with it."""
+    if len(turns := preferred_turns(block)):
+        sides = rejected_sides(block, turns)
+        for holders, items in index.holdings(index.passages(sides, conversation_words(sides))):
+            yield Holding(block.owner[turns[holders]], items)
+    yield from index.holdings(index.passages(block, words))
 
 
 def _with_found(record: ProtectedRecord, items: Flags) -> ProtectedRecord:

@@ -124,6 +124,13 @@ DAY_LENGTH = "day_length"
 # Turns that their own records rate have one more column, of `Rating`s.
 RATING = "rating"
 
+# The chosen replies of preference records have one more column: a list of the turns of the rejected side.
+REJECTED = "rejected"
+REJECTED_TURN = pa.struct(
+    [("role", pa.int8())]
+    + [(name, pa.string()) for name in ("speaker", "name", "text", "reasoning", "calls", "call_id")]
+)
+
 # Where a source has feedback, merged turns have a column that lists the keys of their later utterances.
 MERGED_KEYS = "merged_keys"
 

@@ -10,7 +10,7 @@ from turnmill.cleaning.steps.step import apply_steps, as_gathered
 from turnmill.config import EpisodeSettings, SplitSettings
 from turnmill.config.steps import StepSettings
 from turnmill.core.arrays import Flags, Ints, offsets_of, ranges, records, values, whole
-from turnmill.core.blocks import RATING, Earlier, Rating, Turns, logged_ratings, with_columns
+from turnmill.core.blocks import RATING, REJECTED, Earlier, Rating, Turns, logged_ratings, with_columns
 from turnmill.core.marks import with_marks
 from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.block import EPISODE_SCHEMA, LOGGED, Episodes
@@ -19,7 +19,7 @@ from turnmill.episodes.ratings import CORRECTS, FEEDBACK, NOTE, with_notes
 
 _SAID = ("text", "reasoning", "calls")
 # What a stored block has come to hold of its episodes, and a new conversation must not inherit.
-_OF_TURNS = (*EPISODE_SCHEMA.names, LOGGED, FEEDBACK, "retired_as", "row", "computed")
+_OF_TURNS = (*EPISODE_SCHEMA.names, LOGGED, FEEDBACK, REJECTED, "retired_as", "row", "computed")
 _OF_CONVERSATIONS = ("like", "similarity", "holds", "valid_turns")
 
 

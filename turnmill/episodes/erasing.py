@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from turnmill.core.arrays import Flags, run_any, whole
-from turnmill.core.blocks import with_columns, without_unused_labels
+from turnmill.core.blocks import REJECTED, with_columns, without_unused_labels
 from turnmill.episodes.block import LOGGED, Episodes
 from turnmill.episodes.outcomes import RATED_OUT, WANTED, Outcome
 from turnmill.episodes.packing import Chains
@@ -38,7 +38,7 @@ def without_filtered_text(block: Episodes) -> Episodes:
     is_touched = block.owns(Outcome.REMOVED)[block.owner]
     unneeded = is_touched & (np.cumsum(opened - closed)[:-1] == 0)
     turns = _blanked(
-        block.turns, unneeded, {"text", "reasoning", "calls", LOGGED} & {*block.turns.column_names}
+        block.turns, unneeded, {"text", "reasoning", "calls", LOGGED, REJECTED} & {*block.turns.column_names}
     )
     if "token_ids" in turns.column_names:
         unread = is_touched.copy()

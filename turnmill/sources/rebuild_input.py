@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from turnmill.cleaning.rejected import with_changed_turns
 from turnmill.cleaning.row_rules import count_of_row_reject
 from turnmill.config import Source
 from turnmill.core import tuning
@@ -18,6 +19,7 @@ from turnmill.core.blocks import (
     FIELD_PREFIX,
     MERGED_KEYS,
     RATING,
+    REJECTED,
     TURN_SCHEMA,
     Conversations,
     Role,
@@ -126,6 +128,8 @@ class StoredPart(NamedTuple):
     def _with_roles(self, turns: pa.Table) -> pa.Table:
         if not self.new_roles:
             return turns
+        if REJECTED in turns.column_names:
+            turns = with_columns(turns, **{REJECTED: with_changed_turns(turns[REJECTED], self._with_roles)})
         roles = {role_key(speaker): Role[role.upper()] for speaker, role in self.new_roles.items()}
         codes, names = label_codes(turns["speaker"])
         mapped = np.array([*(roles.get(role_key(name), -1) for name in names), -1], np.int8)[codes]
@@ -139,7 +143,7 @@ def as_input(block: Episodes, wanted: Sequence[str]) -> Conversations:
     fields = [
         name
         for name in block.turns.column_names
-        if _field_of(name) in wanted or name in (RATING, MERGED_KEYS, *CALL_COLUMNS)
+        if _field_of(name) in wanted or name in (RATING, REJECTED, MERGED_KEYS, *CALL_COLUMNS)
     ]
     return replace(merged, conversations=heads, turns=merged.turns.select([*TURN_SCHEMA.names, *fields]))
 

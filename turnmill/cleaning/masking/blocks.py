@@ -12,9 +12,10 @@ import xxhash
 from turnmill.cleaning.masking.documents import is_valid_json, mask_documents, mask_named, mask_texts
 from turnmill.cleaning.masking.escapes import without_backslashes
 from turnmill.cleaning.masking.masker import Masker
+from turnmill.cleaning.rejected import with_changed_turns
 from turnmill.config.private_names import tag
 from turnmill.core.arrays import changed_where, values, whole
-from turnmill.core.blocks import FIELD_PREFIX, with_columns
+from turnmill.core.blocks import FIELD_PREFIX, REJECTED, with_columns
 from turnmill.core.ledger import Reject
 from turnmill.core.limits import REJECT_CHARACTERS
 from turnmill.core.originals import original_id, with_masked
@@ -34,6 +35,10 @@ def mask_table(table: pa.Table, masker: Masker) -> pa.Table:
             table = with_columns(table, **{name: mask_texts(column, masker)})
         elif name == "calls":
             table = with_columns(table, calls=_calls(column, masker))
+        elif name == REJECTED:
+            table = with_columns(
+                table, **{name: with_changed_turns(column, partial(mask_table, masker=masker))}
+            )
         elif name == "call_id":
             table = with_columns(table, call_id=_each_distinct(column, partial(_call_ids, masker=masker)))
         elif name == "tools":

@@ -3,12 +3,14 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import ClassVar, NamedTuple, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
 
+from turnmill.cleaning.rejected import on_both_sides
 from turnmill.cleaning.turns import merge_again, merge_speaker_turns, turn_texts
 from turnmill.config.steps import StepRecord, StepSettings
 from turnmill.core.arrays import Flags, Ints, run_sums, whole
@@ -72,7 +74,7 @@ def apply_steps(block: Conversations, steps: Sequence[StepSettings], is_own: boo
     for step in steps:
         (record,) = step_records([step], is_own, turns.steps)
         if len(turns.steps) >= turns.steps_done:
-            turns = _apply(cast(Step, step), record.name, turns)
+            turns = on_both_sides(partial(_apply, cast(Step, step), record.name), turns)
         turns = replace(turns, steps=(*turns.steps, record))
     return turns
 

@@ -16,6 +16,8 @@ from turnmill.core.blocks import (
     IS_RESENT,
     LOGGED_CALL_SCHEMA,
     RATING,
+    REJECTED,
+    REJECTED_TURN,
     TURN_SCHEMA,
     Conversations,
     Kind,
@@ -57,6 +59,7 @@ class Turn(msgspec.Struct, gc=False):
     call_id: str | None = None
     masked: bool = False
     rating: Rating = Rating.NONE
+    rejected: "list[Turn] | None" = None  # what a preference record gives as the worse answer
     left_out: LeftOut | None = None  # why it has no words, or is masked
     tools: str | None = None  # the definitions, where a message has them and not its record
     unread: tuple[Unread, ...] = ()
@@ -174,10 +177,17 @@ def turn_columns(conversations: Sequence[Conversation], layout: Layout) -> Colum
     }
     if any(ratings := [turn.rating for turn in turns]):
         columns[RATING] = np.array(ratings, np.int8)
+    if any(sides := [turn.rejected for turn in turns]):
+        listed = [[*map(_rejected_turn, side)] if side else None for side in sides]
+        columns[REJECTED] = pa.array(listed, pa.list_(REJECTED_TURN))
     for name in layout.wanted:
         texts = (text for each in conversations for text in _field_of_turns(each, name))
         columns[FIELD_PREFIX + name] = pa.array(texts, pa.string()).dictionary_encode()
     return columns
+
+
+def _rejected_turn(turn: Turn) -> dict[str, Any]:
+    return {name: getattr(turn, name) for name in REJECTED_TURN.names}
 
 
 def _field_of_turns(conversation: Conversation, name: str) -> Iterator[str | None]:

@@ -10,6 +10,7 @@ from turnmill.reading.layouts.building import Conversation, Turn
 from turnmill.reading.layouts.flags import MASKING, Flag, effects_in, label_effects, rating_in
 from turnmill.reading.layouts.layout import Extras, Layout
 from turnmill.reading.layouts.messages import refuse_attachment
+from turnmill.reading.layouts.preferences import note_rejected, with_rejected_side
 from turnmill.reading.layouts.rows import read_row, require_id_and_order
 from turnmill.reading.layouts.structure import checked, take_calls_from_text
 from turnmill.reading.layouts.transcripts import read_transcript
@@ -27,7 +28,7 @@ _TEXT_KEYS = ("parts", "text", "content")
 _READERS = {"turns": read_turns, "pairs": read_pair, "transcript": read_transcript, "text": read_statement}
 
 
-def read_record(record: Any, layout: Layout) -> Iterable[Conversation | LeftOut]:
+def read_record(record: Any, layout: Layout, is_rejected: bool = False) -> Iterable[Conversation | LeftOut]:
     """Raises RecordError, or AmbiguityError for what it would leave unread. A row is a conversation here."""
     if layout.name == "tree" and not layout.is_linked:
         return read_nested_tree(record, layout)
@@ -67,7 +68,20 @@ def read_record(record: Any, layout: Layout) -> Iterable[Conversation | LeftOut]
         turn.masked |= any(each in MASKING for each in effects) or (LeftOut.BAD in effects and not is_rated)
         turn.rating = max(turn.rating, rating_in(effects if is_rated else ()))
     left_out = [each for each in effects if isinstance(each, LeftOut)][:1]
-    return [conversation, *left_out, *[LeftOut.REJECTED] * bool(extras.filled("rejected", beside))]
+    if not is_rejected and (worse := extras.filled("rejected", beside)):
+        left_out.append(LeftOut.REJECTED)
+        if other := with_rejected_side(record, worse, beside[worse], layout):
+            note_rejected(turns, _rejected_turns(other, layout))
+    return [conversation, *left_out]
+
+
+def _rejected_turns(record: Any, layout: Layout) -> list[Turn]:
+    """A fault in a rejected side does not cost the chosen one its episodes."""
+    try:
+        first, *_ = read_record(record, layout, is_rejected=True)
+    except (RecordError, AmbiguityError):
+        return []
+    return first.turns if isinstance(first, Conversation) else []
 
 
 def _checked(conversation: Conversation, layout: Layout) -> Conversation:
