@@ -11,18 +11,27 @@ from turnmill.pipelines.commands.arguments import Dataset
 from turnmill.pipelines.commands.display import new_table
 from turnmill.training.export import Exported, ExportFormat, export_dataset
 
+_NUMBERS = {
+    ExportFormat.TOKENS: ["episodes", "tokens"],
+    ExportFormat.PREFERENCE: [],
+    ExportFormat.KTO: ["good", "bad"],
+}
+
 
 def export(
     dataset: Dataset,
     format: Annotated[
-        ExportFormat, typer.Option(help="messages: OpenAI, axolotl. sharegpt: LLaMA-Factory. tokens: TRL.")
+        ExportFormat,
+        typer.Option(
+            help="messages: OpenAI, axolotl. sharegpt: LLaMA-Factory. tokens, preference, kto: TRL."
+        ),
     ],
     output: Annotated[str, typer.Option(metavar="DIR", help="The folder to write to.")],
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an export that is there.")] = False,
 ) -> None:
     """Write the episodes for another trainer."""
     exported = export_dataset(dataset, format, output, overwrite=overwrite)
-    numbers = ["lines", "episodes", *["tokens"] * (format is ExportFormat.TOKENS)]
+    numbers = ["lines", *_NUMBERS.get(format, ["episodes"])]
     table = new_table(["file"], numbers)
     for name, counts in exported.files.items():
         table.add_row(name, *(f"{counts[each]:,}" for each in numbers))
@@ -35,8 +44,22 @@ def export(
 def _notes(exported: Exported, format: ExportFormat) -> Iterator[str]:
     """Each way in which the other trainer would not train on exactly the dataset's episodes."""
     counts = exported.files.get("train.jsonl")
-    if longest := max(each["longest"] for each in exported.files.values()):
+    if longest := max((each["longest"] for each in exported.files.values()), default=0):
         yield f"The longest line has {counted(longest, 'token')}. Set the trainer's limit no lower."
+    if lost := exported.left_out["after_barred"]:
+        yield (
+            f"The export leaves out {counted(lost, 'episode')} after a reply that is flagged, rated bad or "
+            "filtered out, since LLaMA-Factory would train on that reply. The other formats have them."
+        )
+    if unused := exported.left_out["unused"]:
+        why = (
+            "for lack of a counterpart"
+            if format is ExportFormat.PREFERENCE
+            else "as both chosen and rejected"
+        )
+        yield f"The export leaves out {counted(unused, 'rated answer')} {why}."
+    if leaks := exported.left_out["leaks"]:
+        yield f"Validation leaves out {counted(leaks, 'rated answer')} whose context is in training."
     if counts and counts["flagged"]:
         who = (
             "LLaMA-Factory ignores weights, and"

@@ -38,6 +38,15 @@ def result_order(block: Conversations) -> Ints:
     return np.lexsort((call, owners(run_offsets(opens))))
 
 
+def answered_calls(block: Conversations) -> dict[int, tuple[int, int]]:
+    """For each result that answers a call, the turn of that call and its place among the turn's calls."""
+    called, answered = _pairs(block)
+    places = np.arange(len(called)) - np.searchsorted(called, called)
+    calls = [*zip(answered.tolist(), zip(called.tolist(), places.tolist(), strict=True), strict=True)]
+    # A result that lists those of several calls goes with the first.
+    return {result: call for result, call in reversed(calls) if result != _NEVER}
+
+
 def has_unpaired(block: Conversations, windows: Windows) -> Flags:
     """The contexts with a call that no result in them answers, or a result after no assistant turn."""
     role, (called, answered) = block.per_turn("role"), _pairs(block)

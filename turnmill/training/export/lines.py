@@ -1,18 +1,19 @@
 """Episodes as conversations with loss flags, which is how other trainers take them."""
 
 import re
-from collections import Counter, deque
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import pairwise
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import count, pairwise
 from typing import Any, NamedTuple
 
 import msgspec
 
-from turnmill.core.arrays import changes, run_offsets
-from turnmill.core.blocks import Kind, Role
+from turnmill.core.arrays import Flags, changes, run_offsets
+from turnmill.core.blocks import Conversations, Kind, Role
 from turnmill.episodes.block import TOOL_COLUMNS, Episodes, tools_of
 from turnmill.episodes.outcomes import Outcome
+from turnmill.episodes.results import answered_calls
 
 _TURN_COLUMNS = ("role", "name", "text", "reasoning", "calls", "call_id")
 LINE_COLUMNS = ("kind", *TOOL_COLUMNS, "skipped", *_TURN_COLUMNS)
@@ -33,8 +34,8 @@ class ExportedTurn:
     reasoning: str | None
     call_id: str | None
     calls: list[dict[str, Any]] = field(default_factory=list)
+    index: int = 0  # among the turns of its block
     ends_episode: bool = False  # in this line
-    is_repeat: bool = False  # it ends an episode in another line, or a duplicate of one
     weight: int | None = None  # where the role alone would not say whether to train on it
 
 
@@ -48,40 +49,61 @@ class Line(NamedTuple):
     def is_statement(self) -> bool:
         return len(self.turns) == 1
 
+    @property
+    def answers(self) -> list[ExportedTurn]:
+        return [turn for turn in self.turns if turn.role == Role.ASSISTANT]
+
     def counts(self) -> Counter[str]:
-        answers = [turn for turn in self.turns if turn.role == Role.ASSISTANT]
         episodes = sum(turn.ends_episode for turn in self.turns)
-        return Counter(
-            lines=1,
-            episodes=episodes,
-            not_answers=episodes - sum(turn.ends_episode for turn in answers),
-            flagged=sum(not turn.ends_episode for turn in answers),
-            repeats=sum(turn.is_repeat for turn in answers),
+        not_answers = episodes - sum(turn.ends_episode for turn in self.answers)
+        return Counter(lines=1, episodes=episodes, not_answers=not_answers)
+
+    def only_teaching(self, allowed: Flags) -> "Line":
+        """The line up to its last episode before any answer that is not allowed. It may be left empty."""
+        barred = next((turn.index for turn in self.answers if not allowed[turn.index]), None)
+        if barred is None:
+            return self
+        last = max(
+            (turn.index for turn in self.answers if turn.ends_episode and turn.index < barred), default=-1
         )
+        return self._replace(turns=[turn for turn in self.turns if turn.index <= last])
+
+
+class StoredTurns:
+    """The turns of a block, as Python values."""
+
+    def __init__(self, block: Conversations) -> None:
+        self._turns = [*zip(*(block.turns[name].to_pylist() for name in _TURN_COLUMNS), strict=True)]
+        self._answered = answered_calls(block)
+
+    def take(self, indices: Iterable[int], after: int = 0) -> list[ExportedTurn]:
+        """Each call has an id, and each result that of its call. Made-up ids count on from `after`."""
+        made = (f"call{number:05}" for number in count(after + 1))  # Mistral takes nine letters or digits
+        turns: dict[int, ExportedTurn] = {}
+        for index in indices:
+            role, name, text, reasoning, calls, call_id = self._turns[index]
+            calls = [call | {"id": call["id"] or next(made)} for call in msgspec.json.decode(calls or "[]")]
+            if role == Role.TOOL:
+                caller, place = self._answered.get(index, (-1, 0))
+                call_id = turns[caller].calls[place]["id"] if caller in turns else call_id or next(made)
+            turns[index] = ExportedTurn(Role(role), name, text, reasoning, call_id, calls, index)
+        return [*turns.values()]
 
 
 def block_lines(block: Episodes) -> Iterator[Line]:
     """The lines of a block. Each kept episode is in exactly one of them."""
-    windows = block.windows(block.rows(Outcome.KEPT))
-    stored = [*zip(*(block.turns[name].to_pylist() for name in _TURN_COLUMNS), strict=True)]
-    is_trained = block.has_outcome(Outcome.KEPT, Outcome.DUPLICATE).tolist()
+    windows, stored = block.windows(block.rows(Outcome.KEPT)), StoredTurns(block)
     tools, kinds = tools_of(block), block.per_conversation("kind")
     for first, stop in pairwise(run_offsets(changes(windows.first, windows.start)).tolist()):
         targets = set(windows.target[first:stop].tolist())
         start, lead, opening, last = (int(each[stop - 1]) for each in windows)
-        turns = []
-        for index in (*range(start, lead), *range(opening, last + 1)):
-            role, name, text, reasoning, calls, call_id = stored[index]
-            turn = ExportedTurn(
-                Role(role), name, text, reasoning, call_id, msgspec.json.decode(calls or "[]")
-            )
-            turn.ends_episode, turn.is_repeat = index in targets, is_trained[index] and index not in targets
-            turns.append(turn)
+        turns = stored.take((*range(start, lead), *range(opening, last + 1)))
+        for turn in turns:
+            turn.ends_episode = turn.index in targets
         owner = block.owner[last]
         _give_roles(turns, kinds[owner] == Kind.DIALOGUE)
         _give_weights(turns, block.settings.assistant_only)
         _keep_apart(turns, block.settings.format)
-        _give_call_ids(turns)
         yield Line(turns, tools[owner].as_py())
 
 
@@ -114,30 +136,43 @@ def _keep_apart(turns: list[ExportedTurn], format: str) -> None:
         # Chat format joins calls too. Two turns that their flags kept apart may both be without loss here.
         joins_calls = format == "chat" and turn.weight == 0
         may_merge = turn.role != Role.TOOL and (joins_calls or not (before.calls or turn.calls))
-        if may_merge and (before.role, before.name, before.weight) == (turn.role, turn.name, turn.weight):
+        # ShareGPT gives every turn a weight, by whether it ends an episode.
+        weighs_alike = before.weight == turn.weight or before.ends_episode == turn.ends_episode
+        if may_merge and weighs_alike and (before.role, before.name) == (turn.role, turn.name):
             turn.name = f"{turn.name or turn.role.name.lower()}_2"
 
 
-def _give_call_ids(turns: list[ExportedTurn]) -> None:
-    """An id for each call that has none. A result that names no call answers the first one that is open."""
-    unanswered: deque[str] = deque()
-    made = (f"call{number:05}" for number in range(1, 10**9))  # Mistral takes nine letters or digits
-    for turn in turns:
-        if turn.calls:
-            for call in turn.calls:
-                call["id"] = call["id"] or next(made)
-            unanswered = deque(call["id"] for call in turn.calls)
-        elif turn.role == Role.TOOL:
-            if turn.call_id and turn.call_id in unanswered:
-                unanswered.remove(turn.call_id)
-            elif not turn.call_id:
-                turn.call_id = unanswered.popleft() if unanswered else next(made)
+def _with_calls_joined(turns: list[ExportedTurn]) -> list[ExportedTurn]:
+    """One turn for a reply that makes calls over several messages, with its results in the calls' order."""
+    joined = turns[:1]
+    for turn in turns[1:]:
+        last = joined[-1]
+        if last.role == turn.role == Role.ASSISTANT and (last.calls or turn.calls):
+            text, reasoning = (
+                " ".join(filter(None, each))
+                for each in ((last.text, turn.text), (last.reasoning, turn.reasoning))
+            )
+            joined[-1] = replace(
+                last,
+                text=text,
+                reasoning=reasoning or None,
+                calls=last.calls + turn.calls,
+                weight=last.weight or turn.weight,
+            )
+        else:
+            joined.append(turn)
+    return _results_in_order(joined)
+
+
+def template_messages(turns: list[ExportedTurn]) -> list[dict[str, Any]]:
+    """The turns as chat templates take them, which is with each call's arguments as an object."""
+    return [_openai_message(turn, lambda arguments: arguments) for turn in _with_calls_joined(turns)]
 
 
 def messages_record(line: Line) -> dict[str, Any]:
     """The line in OpenAI's chat format, which axolotl and hosted fine-tuning take."""
     tools = {"tools": msgspec.Raw(line.tools)} if line.tools else {}
-    return {"messages": [*map(_openai_message, line.turns)], **tools}
+    return {"messages": [_openai_message(turn, _as_text) for turn in line.turns], **tools}
 
 
 def hosted_obstacles(line: Line) -> list[str]:
@@ -154,37 +189,43 @@ def hosted_obstacles(line: Line) -> list[str]:
     return [obstacle for obstacle, is_found in found.items() if is_found]
 
 
-def _openai_message(turn: ExportedTurn) -> dict[str, Any]:
+def _openai_message(turn: ExportedTurn, spell: Callable[[Any], Any]) -> dict[str, Any]:
+    calls = [
+        {
+            "id": call["id"],
+            "type": "function",
+            "function": {"name": call["name"], "arguments": spell(call["arguments"])},
+        }
+        for call in turn.calls
+    ]
     message = {
         "role": turn.role.name.lower(),
         "name": turn.name,
         "reasoning_content": turn.reasoning,
         "content": turn.text,
-        "tool_calls": [*map(_openai_call, turn.calls)] or None,
+        "tool_calls": calls or None,
         "tool_call_id": turn.call_id if turn.role == Role.TOOL else None,
         "weight": turn.weight,
     }
     return {key: value for key, value in message.items() if value is not None}
 
 
-def _openai_call(call: dict[str, Any]) -> dict[str, Any]:
-    arguments = call["arguments"]
+def _as_text(arguments: Any) -> str:
     # Arguments that were not an object are stored as they were written.
-    text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
-    return {"id": call["id"], "type": "function", "function": {"name": call["name"], "arguments": text}}
+    return arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
 
 
 def sharegpt_record(line: Line) -> dict[str, Any]:
     """The line in ShareGPT, as LLaMA-Factory defines it. That has no ids: a result follows its call."""
     messages: list[dict[str, Any]] = []
-    for message in map(_sharegpt_message, _results_in_order(line.turns)):
+    for message in map(_sharegpt_message, _with_calls_joined(line.turns)):
         before = messages[-1]["from"] if messages else "system"
         if message["from"] == before == "observation":
             messages[-1]["value"] += _BETWEEN_RESULTS + message["value"]
             continue
         if message["from"] in _ANSWERING and before == "system":
             # The format has no place for an assistant that speaks first.
-            messages.append({"from": "human", "value": ""})
+            messages.append(_sharegpt_message(ExportedTurn(Role.USER, None, "", None, None)))
         messages.append(message)
     # A column that a config names must be in every line.
     return {"conversations": messages, "tools": line.tools or ""}
@@ -216,7 +257,12 @@ def _sharegpt_message(turn: ExportedTurn) -> dict[str, Any]:
         speaker, value = "function_call", f"{value}<tool_call>{called}</tool_call>" if value else called
     if turn.reasoning:
         value = f"<think>\n{turn.reasoning}\n</think>\n\n{value}"
-    optional = {"name": turn.name, "reasoning": turn.reasoning, "weight": turn.weight}
-    return {"from": speaker, "value": value} | {
-        key: each for key, each in optional.items() if each is not None
+    # LLaMA-Factory takes a file's keys and their types from its first 10 MB, so each message has them all.
+    weight = int(turn.ends_episode) if turn.weight is None else turn.weight
+    return {
+        "from": speaker,
+        "value": value,
+        "name": turn.name or "",
+        "reasoning": turn.reasoning or "",
+        "weight": weight,
     }

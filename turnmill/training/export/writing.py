@@ -1,13 +1,15 @@
 """Writing an export, a block at a time."""
 
 import os
+from array import array
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from enum import StrEnum
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
+import numpy as np
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
@@ -28,6 +30,8 @@ from turnmill.training.export.lines import (
     messages_record,
     sharegpt_record,
 )
+from turnmill.training.export.preferences import judged_records
+from turnmill.training.export.replies import REPLY_COLUMNS, KnownReplies
 from turnmill.training.export.tokens import SCHEMA, block_sequences
 
 _SPLITS = ("train", "validation")
@@ -38,6 +42,8 @@ class ExportFormat(StrEnum):
     MESSAGES = "messages"
     SHAREGPT = "sharegpt"
     TOKENS = "tokens"
+    PREFERENCE = "preference"
+    KTO = "kto"
 
 
 class Exported(NamedTuple):
@@ -45,6 +51,7 @@ class Exported(NamedTuple):
     folder: str
     files: dict[str, Counter[str]]  # by name, what each holds
     obstacles: Counter[str]  # the lines of `messages` that have each of `hosted_obstacles`
+    left_out: Counter[str]  # the episodes or replies that are in no line, by reason
 
 
 def export_dataset(path: str, format: ExportFormat, output: str, *, overwrite: bool = False) -> Exported:
@@ -62,13 +69,18 @@ def export_dataset(path: str, format: ExportFormat, output: str, *, overwrite: b
         )
     with ExitStack() as stack:
         files = _Files(store, folder, stack)
-        for split in _SPLITS:
-            if format is ExportFormat.TOKENS:
+        if format in (ExportFormat.PREFERENCE, ExportFormat.KTO):
+            _write_judged(store, catalog, files, format)
+            if not files.counts:
+                raise UsageError(_why_empty(format, files.left_out))
+        elif format is ExportFormat.TOKENS:
+            for split in _SPLITS:
                 _write_tokens(store, catalog, split, files)
-            else:
+        else:
+            for split in _SPLITS:
                 _write_lines(store, catalog, split, files, format)
     store.files.delete(join(folder, name) for name in existing if name not in files.counts)
-    return Exported(catalog, folder, files.counts, files.obstacles)
+    return Exported(catalog, folder, files.counts, files.obstacles, files.left_out)
 
 
 class _Files:
@@ -79,6 +91,11 @@ class _Files:
         self._open: dict[str, BinaryIO] = {}
         self.counts: dict[str, Counter[str]] = {}
         self.obstacles: Counter[str] = Counter()
+        self.left_out: Counter[str] = Counter()
+
+    def write(self, name: str, record: dict[str, Any], **counts: int) -> None:
+        self[name].write(msgspec.json.encode(record) + b"\n")
+        self.counts[name].update(counts | {"lines": 1})
 
     def __getitem__(self, name: str) -> BinaryIO:
         if name not in self._open:
@@ -115,19 +132,44 @@ def _blocks(store: Store, catalog: Catalog, split: str, *columns: str) -> Iterat
 
 
 def _write_lines(store: Store, catalog: Catalog, split: str, files: _Files, format: ExportFormat) -> None:
-    for scanned in _blocks(store, catalog, split, *LINE_COLUMNS):
-        for line in block_lines(scanned.block):
-            name, counts = f"{split}.jsonl", line.counts()
-            if line.is_statement:
-                name, counts = f"{split}-statements.jsonl", Counter(lines=1, episodes=1)
-                record = {"text": line.turns[0].text}
-            elif format is ExportFormat.MESSAGES:
+    known, answers = KnownReplies.of(store, catalog, split), array("Q")
+    for scanned in _blocks(store, catalog, split, *LINE_COLUMNS, *REPLY_COLUMNS):
+        keys = known.keys_in(scanned.block)
+        allowed = known.may_teach(scanned.block, keys)
+        for whole in block_lines(scanned.block):
+            if whole.is_statement:
+                files.write(f"{split}-statements.jsonl", {"text": whole.turns[0].text}, episodes=1)
+                continue
+            # LLaMA-Factory has no way to leave out one reply of a line.
+            line = whole.only_teaching(allowed) if format is ExportFormat.SHAREGPT else whole
+            counts = line.counts()
+            files.left_out["after_barred"] += whole.counts()["episodes"] - counts["episodes"]
+            if not line.turns:
+                continue
+            if format is ExportFormat.MESSAGES:
                 record = messages_record(line)
                 files.obstacles.update(hosted_obstacles(line))
             elif not alternates(record := sharegpt_record(line)):
-                counts.update(out_of_turn=1, flagged=-counts["flagged"], repeats=-counts["repeats"])
-            files[name].write(msgspec.json.encode(record) + b"\n")
-            files.counts[name].update(counts)
+                counts["out_of_turn"] = 1
+            if not counts["out_of_turn"]:
+                counts["flagged"] = sum(not turn.ends_episode for turn in line.answers)
+                answers.extend(keys[[turn.index for turn in line.answers]].tolist())
+            files.write(f"{split}.jsonl", record, **counts)
+    if answers:
+        times = np.unique(np.frombuffer(answers, np.uint64), return_counts=True)[1]
+        files.counts[f"{split}.jsonl"]["repeats"] = int((times > 1).sum())
+
+
+def _write_judged(store: Store, catalog: Catalog, files: _Files, format: ExportFormat) -> None:
+    for split, record in judged_records(store, catalog, format is ExportFormat.PREFERENCE, files.left_out):
+        labels = {"good" if record["label"] else "bad": 1} if "label" in record else {}
+        files.write(f"{split}.jsonl", record, **labels)
+
+
+def _why_empty(format: ExportFormat, left_out: Counter[str]) -> str:
+    if format is ExportFormat.PREFERENCE and left_out["unused"]:
+        return "No context has both a good and a bad reply, so there are no pairs. --format kto needs none."
+    return "The dataset has no rated replies to export. Give a source `feedback`, or add a preference file."
 
 
 def _write_tokens(store: Store, catalog: Catalog, split: str, files: _Files) -> None:
