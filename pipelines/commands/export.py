@@ -58,6 +58,11 @@ def _notes(exported: Exported, format: ExportFormat) -> Iterator[str]:
             else "as both chosen and rejected"
         )
         yield f"The export leaves out {counted(unused, 'rated answer')} {why}."
+    if (records := exported.left_out["records"]) > 0:
+        yield (
+            f"The export leaves out {counted(records, 'preference record')}, in which a side was dropped or "
+            "cut off, or the sides are not two different answers to the last user message."
+        )
     if leaks := exported.left_out["leaks"]:
         yield f"Validation leaves out {counted(leaks, 'rated answer')} whose context is in training."
     if counts and counts["flagged"]:

@@ -9,7 +9,7 @@ from tests.building import build, read_pairs, remove
 from tests.training.samples import TOOLS, write_records
 from turnmill.core.errors import UsageError
 from turnmill.training.export import ExportFormat, export_dataset
-from turnmill.training.export.preferences import Judgement, JudgedReply, labels_of, pairs_of
+from turnmill.training.export.preferences import JudgedReply, Judgement, labels_of, pairs_of
 
 CHAT = {"format": "chat"}
 
@@ -204,7 +204,9 @@ def test_a_side_is_the_whole_answer_with_its_calls(tmp_path, format):
         function = {"name": "price", "arguments": {"drink": drink}}
         return {"tool_calls": [{"id": f"call0000{number}", "type": "function", "function": function}]}
 
-    (line,) = export(tmp_path, "preference")[0]["train"]
+    pairs, left_out = export(tmp_path, "preference")
+    assert left_out == {"records": 2}
+    (line,) = pairs["train"]
     assert json.loads(line.pop("tools")) == TOOLS
     assert line == {
         "prompt": [

@@ -23,6 +23,7 @@ from turnmill.core.arrays import Flags, Hashes
 from turnmill.core.blocks import REJECTED, Rating, Role
 from turnmill.core.errors import TurnmillError
 from turnmill.core.fingerprints import openings, text_digests
+from turnmill.core.ledger import LEFT_OUT_AS
 from turnmill.core.marks import is_marked
 from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.folder import Store
@@ -32,6 +33,7 @@ from turnmill.dedupe.duplicates import OPENING_COLUMNS, opens_training
 from turnmill.episodes.block import Episodes, tools_of, verdicts
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.ratings import CORRECTS, RATING_COLUMNS, ratings_of
+from turnmill.reading.problems import LeftOut
 from turnmill.training.export.lines import LINE_COLUMNS, ExportedTurn, StoredTurns, template_messages
 from turnmill.training.export.replies import chat_openings
 
@@ -98,11 +100,13 @@ def labels_of(replies: list[JudgedReply]) -> list[tuple[JudgedReply, bool]]:
 def judged_records(
     store: Store, catalog: Catalog, as_pairs: bool, left_out: Counter[str]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The split and the record of each line. `left_out` gets the counts of the replies that are in none."""
+    """The split and the record of each line. `left_out` gets the counts of what is in none."""
     with _database() as database:
+        counts = (source.counts for source in catalog.sources.values())
+        left_out["records"] = sum(each.get(LEFT_OUT_AS + LeftOut.REJECTED, 0) for each in counts)
         for split in ("train", "validation"):
             for each in scan(store, catalog, lambda each: each, _COLUMNS, only=_numbers(catalog, split)):
-                _add_block(database, each.block, split == "train")
+                left_out["records"] -= _add_block(database, each.block, split == "train")
         trained = _trained_openings(database, store, catalog)
         for context, opening, in_training, is_shown, tools, prompt in database.execute(
             """SELECT hash, opening, in_training,
@@ -143,9 +147,10 @@ def _numbers(catalog: Catalog, split: str) -> list[int]:
     return [number for number, record in enumerate(catalog.blocks) if record.split == split]
 
 
-def _add_block(database: sqlite3.Connection, block: Episodes, in_training: bool) -> None:
+def _add_block(database: sqlite3.Connection, block: Episodes, in_training: bool) -> int:
+    """Add the block's replies, and return how many preference records gave some."""
     if not (judged := [*_judged_replies(block, in_training)]):
-        return
+        return 0
     turns, tools, digests = StoredTurns(block), tools_of(block), block.per_turn("digest")
     contexts, plain = chat_openings(block), openings(block, digests)
     windows = block.windows(np.arange(len(digests)))
@@ -166,6 +171,7 @@ def _add_block(database: sqlite3.Connection, block: Episodes, in_training: bool)
             "INSERT OR IGNORE INTO replies VALUES (?, ?, ?, ?, ?, ?)",
             (context, reply.hash, int(reply.judgement), reply.rival, in_training, said),
         )
+    return sum(reply.judgement == Judgement.CHOSEN for _, reply, *_ in judged)
 
 
 def _judged_replies(
