@@ -218,6 +218,9 @@ def test_an_edited_file_replaces_what_it_held(tmp_path):
     with pytest.raises(UsageError, match=r"feedback\.good_from"):
         data.run()
     assert data.run(rebuild=True) == ["one", "three", "two"]
+    del data.feedback["good_from"]
+    with pytest.raises(UsageError, match=r"was read with `feedback\.good_from`"):
+        data.run(rebuild=True)
 
 
 @pytest.mark.slow

@@ -171,8 +171,9 @@ def test_items_of_sets_that_are_named_alike(tmp_path):
     sets = OverlapSettings.parse({"protect": [tmp_path / "test.json", tmp_path / "test.jsonl"]}).protect
     items = {each.name: read_items(each, Files()).texts.to_pylist() for each in sets}
     assert items == {"test": [["Why?"], ["How?"]], "test-2": [["Hi", "Bye"]]}
-    with pytest.raises(UsageError, match="takes no `repeat`"):
-        OverlapSettings.parse({"protect": {"path": "a", "repeat": 2}})
+    for key, value in {"repeat": 2, "share": 0.5, "feedback": "ratings.csv"}.items():
+        with pytest.raises(UsageError, match=f"takes no `{key}`"):
+            OverlapSettings.parse({"protect": {"path": "a", key: value}})
 
 
 def test_own_pipeline_and_verify(tmp_path, logs, out):

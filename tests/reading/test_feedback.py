@@ -46,7 +46,8 @@ def said(tmp_path):
 @pytest.mark.parametrize(
     ("score", "settings", "rating"),
     [
-        *((each, {}, "good") for each in (True, "TRUE", "Thumbs Up", "👍", "like", "yes", 1, "0.5", "0,5")),
+        *((each, {}, "good") for each in (True, "TRUE", "Thumbs Up", "👍", "like", "yes", 1, "1,0")),
+        *((each, {"good_from": 0.5}, "good") for each in ("0.5", "0,5")),
         *((each, {}, "bad") for each in (False, "thumbs_down", "👎", "negative", 0, -1, "0.0")),
         *((each, {}, "none") for each in (None, "", " ", "neutral", "N/A")),
         (4, {"good_from": 4}, "good"),
@@ -93,7 +94,7 @@ def test_the_scores_of_langfuse(said):
         score("BOOLEAN", 0, stringValue="False", traceId="c", observationId="a"),
         score("CATEGORICAL", 0, stringValue="good", traceId="b"),
         score("CORRECTION", 0, stringValue="Better.", traceId="b", name="output"),
-        score("NUMERIC", 0.5, subject={"kind": "session", "id": "c"}),
+        score("NUMERIC", 1.0, subject={"kind": "session", "id": "c"}),
         score("TEXT", "A note.", traceId="b", name="note"),
         score("NUMERIC", 1, datasetRunId="z"),
     ]
@@ -134,6 +135,8 @@ def test_the_feedback_of_langsmith(said):
             "no field 'id', which `feedback.key` names. Its fields are: 'ref'",
         ),
         ("id,stars\na,1\n", {"key": "id"}, "has no score. Set `feedback.score`"),
+        ("id,rating\na,1\nb,5\n", {"key": "id"}, "line 3 has the score 5, .*`feedback.good_from: 4`"),
+        ("id,rating\na,0.1\n", {"key": "id"}, "line 2 has the score 0.1, .*`feedback.good_from"),
         (
             "id,rating\na,1\n",
             {"key": "id", "correction": "fix"},

@@ -122,6 +122,9 @@ def _source_problems(config: Config, catalog: Catalog, source: Source, record: S
     )
     for change in differences("", before, with_feedback_as(before, now, source, catalog)):
         yield f"source {name!r} was read with another {change}"
+    stored, given = record.source.feedback, source.feedback
+    if stored and given and stored.good_from is not None and given.good_from is None:
+        yield f"source {name!r} was read with `feedback.good_from`, which its stored scores may need"
     added, roles = _new_roles(source, record), {*source.roles.items(), *source.recorded()["roles"].items()}
     if not roles >= record.source.roles.items() or "tool" in added.values() or (added and record.steps):
         yield f"the turns of source {name!r} were merged or put through steps under other roles"

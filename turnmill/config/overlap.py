@@ -13,7 +13,10 @@ from turnmill.config.source import Source
 from turnmill.core.arrays import Flags
 
 # The keys of a source that say what becomes of its conversations, and not how they are read.
-_NOT_FOR_SETS = ("keep", "tools", "steps", "split", "max_rejected", "max_conversations", "repeat", "pubsub")
+_NOT_FOR_SETS = (
+    "keep", "tools", "steps", "feedback", "split", "max_rejected", "max_conversations", "repeat", "share",
+    "pubsub",
+)  # fmt: skip
 
 
 def _as_sources(given: Any) -> Any:

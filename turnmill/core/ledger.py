@@ -48,7 +48,6 @@ class Count(StrEnum):
     FEEDBACK_ROWS = "feedback_rows"
     FEEDBACK_UNREADABLE = "feedback_unreadable"
     FEEDBACK_SKIPPED = "feedback_skipped"
-    FEEDBACK_ABOVE_ONE = "feedback_above_one"
     FEEDBACK_KEYS = "feedback_keys"
     FEEDBACK_UNMATCHED = "feedback_unmatched"
 

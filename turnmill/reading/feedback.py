@@ -108,9 +108,8 @@ def read_feedback(batch: Batch, source: Source, fields: Sequence[str], is_first:
             rows[index] = row._replace(score=False)  # the reply was bad all the same
 
     lines, turns = batch.numbers[[*rows]], [replies.get(index) for index in rows]
-    scores = [*_scores(rows.values(), lines, feedback)]
     columns = {
-        "score": scores,
+        "score": [*_scores(rows.values(), lines, feedback)],
         "sets_correction": [row.sets_correction for row in rows.values()],
         "text": [turn.text if turn else "" for turn in turns],
         "reasoning": [turn and turn.reasoning for turn in turns],
@@ -138,7 +137,6 @@ def read_feedback(batch: Batch, source: Source, fields: Sequence[str], is_first:
         Count.FEEDBACK_ROWS: len(batch) + len(batch.rejects),
         Count.FEEDBACK_UNREADABLE: len(rejects),
         Count.FEEDBACK_SKIPPED: len(found) - len(rows),
-        Count.FEEDBACK_ABOVE_ONE: sum(1 < (score or 0) < math.inf for score in scores),
     }
     return Rows(table_of(FEEDBACK_SCHEMA, columns, len(rows)), source.name, Ledger().plus(counts, rejects))
 
@@ -243,7 +241,17 @@ def _scores(rows: Iterable[_Row], lines: Any, feedback: Feedback) -> Iterator[fl
             continue
         if (word := flag_text(row.score)) not in known:
             known[word] = _score(row, int(line))
+            _require_scale(known[word], int(line), feedback)
         yield known[word]
+
+
+def _require_scale(score: float, line: int, feedback: Feedback) -> None:
+    """A 1 is good beside 0 or -1, and the worst of five stars. So other numbers need `good_from`."""
+    if feedback.good_from is None and 0 < score < math.inf and score != 1:
+        raise FileError(
+            f"line {line} has the score {score:g}, and nothing says which scores are good. Give the lowest "
+            "good one, as in `feedback.good_from: 4` for stars, or 0.5 for scores from 0 to 1."
+        )
 
 
 def _score(row: _Row, line: int) -> float:

@@ -102,7 +102,6 @@ def wasted_tokens(use: TokenUse, settings: EpisodeSettings) -> Iterator[Finding]
 
 def _doubtful_feedback(catalog: Catalog) -> Iterator[Finding]:
     for name, (keys, unmatched) in catalog.feedback_keys.items():
-        counts, feedback = catalog.funnel(name), catalog.sources[name].source.feedback
         if 2 * unmatched > keys:
             yield Finding(
                 f"{number(unmatched)} of {counted(keys, 'key')} with feedback match no reply",
@@ -111,15 +110,7 @@ def _doubtful_feedback(catalog: Catalog) -> Iterator[Finding]:
                 "sources[].feedback.key",
                 "funnel",
             )
-        if feedback and feedback.good_from is None and counts[Count.FEEDBACK_ABOVE_ONE]:
-            yield Finding(
-                "Every score above 0 counts as good",
-                "Some are above 1, so this may be a scale on which 1 is the worst. Set the lowest good "
-                "score, and run again with --rebuild.",
-                "sources[].feedback.good_from",
-                "funnel",
-            )
-        if unreadable := counts[Count.FEEDBACK_UNREADABLE]:
+        if unreadable := catalog.funnel(name)[Count.FEEDBACK_UNREADABLE]:
             yield Finding(
                 f"{counted(unreadable, 'row')} of feedback could not be read",
                 "Each is in rejects/ with its line and the reason. Mend the files.",
