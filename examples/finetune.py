@@ -3,7 +3,8 @@
     python examples/finetune.py out/chat out/model
     torchrun --nproc-per-node 2 examples/finetune.py out/chat out/model
 
-Stop it at any time. Started again, with any number of processes, it goes on from its last checkpoint.
+Stop it at any time. Started again, with any number of processes, it goes on from its last checkpoint,
+and takes the plan that `turnmill run --from-step` has continued meanwhile.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from trl import SFTConfig
 
 import turnmill
 from turnmill.training.sft import PlannedSFTTrainer
-from turnmill.training.trainer import last_checkpoint
+from turnmill.training.trainer import Checkpoint, last_checkpoint, resumed
 
 
 class StopAt(TrainerCallback):
@@ -30,6 +31,7 @@ class StopAt(TrainerCallback):
     def on_step_end(self, args, state, control, **_) -> None:
         if state.global_step == self.step:
             control.should_save = control.should_training_stop = True
+            control.should_evaluate = args.eval_strategy != "no"
 
 
 def main() -> None:
@@ -43,26 +45,27 @@ def main() -> None:
     options = parser.parse_args()
 
     data = turnmill.open_dataset(options.dataset)
+    checkpoint = last_checkpoint(options.output)
+    planned = resumed(data, Checkpoint.open(checkpoint)) if checkpoint else data
     parts = int(os.environ.get("WORLD_SIZE", 1)) * options.accumulation
     has_gpu = torch.cuda.is_available()
     args = SFTConfig(
         options.output,
-        per_device_train_batch_size=max(1, data.batch_size() // parts),
+        per_device_train_batch_size=max(1, planned.batch_size(planned.start_step) // parts),
         gradient_accumulation_steps=options.accumulation,
         max_length=data.settings.max_tokens,
         save_steps=options.save_steps,
+        eval_strategy="epoch" if data.count("validation") else "no",
         save_total_limit=2,
         use_cpu=not has_gpu,
         bf16=has_gpu,
     )
     stop = StopAt(options.stop_at)
     trainer = PlannedSFTTrainer(options.model, args, train_dataset=data, callbacks=[stop])
-    trainer.train(resume_from_checkpoint=last_checkpoint(options.output))
+    trainer.train(resume_from_checkpoint=checkpoint)
     trainer.save_model()
-    if trainer.eval_dataset:
-        trainer.log_metrics("eval", trainer.evaluate())
     if trainer.is_world_process_zero():
-        print(f"Trained from step {stop.start} to step {trainer.state.global_step} of {data.total_steps}.")
+        print(f"Trained from step {stop.start} to step {trainer.state.global_step} of {planned.total_steps}.")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,12 @@ Dataset = Annotated[str, typer.Argument(metavar="DIR", help="The output folder o
 PlanId = Annotated[
     str | None, typer.Option("--plan", metavar="ID", help="An earlier plan. Default: the current one.")
 ]
+CheckpointPath = Annotated[
+    str | None,
+    typer.Option(
+        "--checkpoint", metavar="PATH", help="Ask about this checkpoint, or the latest in a model's folder."
+    ),
+]
 Input = Annotated[str | None, typer.Option(metavar="PATH", help="Replace the path of the only source.")]
 Output = Annotated[str | None, typer.Option(metavar="DIR", help="Where the dataset goes.")]
 Paths = Annotated[list[str], typer.Argument(metavar="CONFIG | FILE...", help="A config, or data files.")]

@@ -11,11 +11,13 @@ from rich.table import Column, Table
 
 from turnmill.core.errors import UsageError
 from turnmill.core.terminal import console, excerpt, say, warn
-from turnmill.dataset.fetch import fetch_episodes, planned_episodes
+from turnmill.dataset.fetch import episode_sides, fetch_episodes, planned_episodes
 from turnmill.dataset.folder import Store
 from turnmill.dataset.plans import plan_of_rows
+from turnmill.exposure.api import asked_about
 from turnmill.exposure.report.wording import counted
-from turnmill.pipelines.commands.arguments import Dataset, PlanId
+from turnmill.pipelines.commands.arguments import CheckpointPath, Dataset, PlanId
+from turnmill.pipelines.commands.display import subject_of
 from turnmill.planning.rows import Gaps
 from turnmill.storage.files import absolute
 
@@ -31,11 +33,13 @@ def batch(
     rank: Annotated[int, typer.Option(metavar="R", help="Show only this process's share.")] = 0,
     world_size: Annotated[int, typer.Option(metavar="W", help="The number of training processes.")] = 1,
     plan: PlanId = None,
+    checkpoint: CheckpointPath = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")] = False,
 ) -> None:
     """Show the episodes of one training step."""
     store = Store(absolute(dataset))
     catalog = store.catalog()
+    plan, saved, subject = asked_about(catalog, plan, checkpoint)
     record, steps = catalog.plan(plan), plan_of_rows(store, catalog, plan)
     step = _plan_step(step, logged_step, steps.total_steps)
     (rows, is_padding), as_of = steps.rows(step, rank, world_size), steps.segment_at(step).as_of
@@ -50,6 +54,9 @@ def batch(
         slots = np.repeat(rank * len(rows) + np.arange(len(rows)), sizes).tolist()
         heading = f"Step {step:,} of plan {record.id}, which Trainer logs as step {step + 1:,}"
         _print_batch(heading, episodes, slots)
+        say(f"\n{subject_of(subject, record.id)}")
+    if saved and step >= saved.step:
+        warn(f"The checkpoint was saved before this step, after the one that Trainer logs as {saved.step:,}.")
     if retired := np.unique(ids[steps.table.retired_ids.holds(ids)]).tolist():
         warn(f"These episodes were retired after this step was planned: {', '.join(map(str, retired))}.")
     erased = Gaps(each.rows for block in catalog.blocks for each in block.erased if each.commit > as_of)
@@ -82,7 +89,7 @@ def _print_batch(heading: str, episodes: list[dict[str, Any]], slots: list[int])
         say(f"Slot {slot}{' (padding)' * listed[0]['is_padding']}: source {source}{named}")
         lines = Table.grid(Column(min_width=17), Column(overflow="fold"), padding=(0, 2))
         for episode in listed:
-            context, continuation = _sides(episode)
+            context, continuation = episode_sides(episode)
             ending = "…" * (len(context) > _SHOWN) + excerpt(context[-_SHOWN:], _SHOWN)
             tokens = (
                 f"  {counted(episode['tokens'], 'token')}" if isinstance(episode.get("tokens"), int) else ""
@@ -90,16 +97,3 @@ def _print_batch(heading: str, episodes: list[dict[str, Any]], slots: list[int])
             lines.add_row(f"  episode {episode['episode_id']}", ending)
             lines.add_row(tokens, f"→ {excerpt(continuation, _SHOWN)}")
         console().print(lines)
-
-
-def _sides(episode: dict[str, Any]) -> tuple[str, str]:
-    if "context" in episode:
-        return episode["context"] or "", episode["continuation"]
-    prompt, completion = ("\n".join(map(_message, episode[side])) for side in ("prompt", "completion"))
-    return prompt, completion
-
-
-def _message(message: dict[str, Any]) -> str:
-    called = (call["function"] for call in message["tool_calls"] or ())
-    parts = (message["content"], *(f"{each['name']}({each['arguments']})" for each in called))
-    return f"{message['role']}: {' '.join(filter(None, parts))}"

@@ -14,6 +14,8 @@ from turnmill.exposure.report.wording import counted, how_often, percentile_word
 
 _COUNTS = 12
 
+_PLANS_NAMED = 5
+
 
 def new_table(texts: Sequence[str], numbers: Sequence[str] = ()) -> Table:
     """Columns of text, and then of numbers. A cell that is too wide folds, and is never cut short."""
@@ -36,6 +38,17 @@ def print_findings(findings: Iterable[Finding]) -> None:
     for headline, advice, setting, _, quote in findings:
         console().print(f"{headline}. Setting: {setting}", style="bold")
         console().print(advice + (f" {excerpt(quote, 300)}" if quote else ""), end="\n\n")
+
+
+def subject_of(subject: dict[str, Any], plan: str) -> str:
+    """Whether an answer is about what a trainer did, or only about what was planned."""
+    if "checkpoint" in subject:
+        return f"This is about the checkpoint {subject['checkpoint']}."
+    said = f"This is about plan {plan}. For what a trainer really saw, add --checkpoint."
+    if not (others := subject.get("other_plans")):
+        return said
+    earlier = f" and {len(others) - _PLANS_NAMED:,} earlier ones" * (len(others) > _PLANS_NAMED)
+    return f"{said}\nThe dataset's other plans are {', '.join(others[::-1][:_PLANS_NAMED])}{earlier}."
 
 
 def print_plan(summary: dict[str, Any]) -> None:

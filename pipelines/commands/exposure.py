@@ -11,7 +11,7 @@ from rich.table import Table
 
 from turnmill.config import EpisodeSettings
 from turnmill.core.errors import UsageError
-from turnmill.core.terminal import console, excerpt
+from turnmill.core.terminal import console, excerpt, say
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.token_use import TokenSummary
 from turnmill.exposure.api import Exposure
@@ -19,8 +19,14 @@ from turnmill.exposure.report.findings import wasted_tokens
 from turnmill.exposure.report.wording import counted, how_often, share
 from turnmill.exposure.turns import REASONS, Status
 from turnmill.exposure.view import Answer
-from turnmill.pipelines.commands.arguments import Dataset, PlanId
-from turnmill.pipelines.commands.display import print_findings, print_plan, print_table, print_tokens
+from turnmill.pipelines.commands.arguments import CheckpointPath, Dataset, PlanId
+from turnmill.pipelines.commands.display import (
+    print_findings,
+    print_plan,
+    print_table,
+    print_tokens,
+    subject_of,
+)
 
 # How many of each an answer lists.
 _STEPS, _ITEMS, _ITEM_STEPS, _VALUES = 12, 20, 4, 20
@@ -33,6 +39,7 @@ def exposure(
         int | None, typer.Option(metavar="S", help="Count steps 0 to S-1. Default: the whole plan.")
     ] = None,
     plan: PlanId = None,
+    checkpoint: CheckpointPath = None,
     episode: Annotated[int | None, typer.Option(metavar="ID", help="Look up a training episode.")] = None,
     conversation: Annotated[str | None, typer.Option(metavar="ID", help="Look up a conversation.")] = None,
     text: Annotated[str | None, typer.Option(help="Look up the whole text of a turn.")] = None,
@@ -49,6 +56,9 @@ def exposure(
         str | None, typer.Option(metavar="NAME", help="With --eval: the field that holds the items.")
     ] = None,
     totals: Annotated[bool, typer.Option("--totals", help="Total by source, role and kept field.")] = False,
+    losses: Annotated[
+        bool, typer.Option("--losses", help="With --checkpoint: the loss by source, and the worst episodes.")
+    ] = False,
     world_size: Annotated[
         int, typer.Option(min=1, metavar="W", help="Say which of W training processes saw it.")
     ] = 1,
@@ -63,16 +73,19 @@ def exposure(
         (regex, Exposure.regex, _print_phrase),
         (evaluation, partial(Exposure.evaluation, field=field), _print_evaluation),
     ]
-    if len(asked := [each for each in lookups if each[0] is not None]) + totals > 1:
+    if len(asked := [each for each in lookups if each[0] is not None]) + totals + losses > 1:
         raise UsageError(
-            "Give only one of --episode, --conversation, --text, --contains, --regex, --eval and --totals."
+            "Give only one of --episode, --conversation, --text, --contains, --regex, --eval, --totals "
+            "and --losses."
         )
     if field is not None and evaluation is None:
         raise UsageError("--field names the field of an evaluation set. Give the set with --eval.")
-    seen = Exposure(dataset, plan)
+    seen = Exposure(dataset, plan, checkpoint=checkpoint)
     if asked:
         [(sought, look_up, show)] = asked
         answer = look_up(seen, sought, step, world_size=world_size)
+    elif losses:
+        answer, show = seen.losses(step), _print_losses
     elif totals:
         answer, show = seen.totals(step), partial(_print_totals, settings=seen.settings)
     else:
@@ -81,6 +94,7 @@ def exposure(
         print(json.dumps(answer))
     else:
         show(answer)
+        say(subject_of(seen.subject, answer["plan"]))
 
 
 def _print_summary(summary: dict[str, Any]) -> None:
@@ -123,6 +137,39 @@ def _print_totals(answer: dict[str, Any], settings: EpisodeSettings) -> None:
         tokens = msgspec.convert(answer["tokens"], TokenSummary)
         print_tokens(tokens, settings, with_showings=True)
         print_findings(wasted_tokens(tokens.total, settings))
+
+
+def _print_losses(answer: Answer) -> None:
+    out, latest = console(), answer["validation"][-1] if answer["validation"] else None
+    out.print(f"At step {answer['step']:,} of {answer['total_steps']:,}, in plan {answer['plan']}")
+    if missing := answer["step"] - answer["recorded_steps"]:
+        out.print(f"No losses were saved for {counted(missing, 'step')}, whose showings are not counted.")
+    held_out = latest["sources"] if latest else {}
+    rows = [
+        [excerpt(name, 40), _loss(each["loss"]), f"{each['tokens']:,}", _loss(held_out.get(name))]
+        for name, each in answer["sources"].items()
+    ]
+    print_table(["source"], ["loss", "tokens", "last validation"], rows)
+    rows = [[name, _loss(each["loss"]), f"{each['tokens']:,}"] for name, each in answer["showings"].items()]
+    for each in answer["validation"][-_ITEM_STEPS:]:
+        rows.append([f"validation at step {each['step']:,}", _loss(each["loss"]), ""])
+    print_table(["showing"], ["loss", "tokens"], rows)
+    rows = [
+        [
+            str(each["episode_id"]),
+            "(erased)" if each["text"] is None else excerpt(each["text"], 100),
+            f"{each['step']:,}",
+            _loss(each["loss"], "not finite"),
+            f"{each['tokens']:,}",
+        ]
+        for each in answer["episodes"][:_ITEMS]
+    ]
+    print_table(["episode", "continuation"], ["step", "loss", "tokens"], rows)
+    out.print("These showings had the highest loss. --json lists up to 100, with their contexts.")
+
+
+def _loss(loss: float | None, otherwise: str = "-") -> str:
+    return otherwise if loss is None else f"{loss:.3f}"
 
 
 def _print_episode(answer: Answer) -> None:

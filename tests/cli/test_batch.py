@@ -24,7 +24,11 @@ def test_a_packed_step_is_shown_by_the_plans_number_or_the_trainers(turnmill, tm
     assert "Trainer logs as step 2" in shown
     last = listed[-1]
     assert f"Slot 1: source logs, conversation {last['conversation_id']}\n" in shown
-    assert shown.splitlines()[-2].split()[:2] == ["episode", str(last["episode_id"])]
+    shown, _ = shown.split("\nThis is about plan")
+    assert shown.splitlines()[-2].split()[:2] == [
+        "episode",
+        str(last["episode_id"]),
+    ]
     assert shown.splitlines()[-1].split()[:3] == [str(last["tokens"]), "tokens", "→"]
     for words in ((), ("--step", 0, "--logged-step", 1), ("--logged-step", 0)):
         assert turnmill("batch", "out", *words).code == 2

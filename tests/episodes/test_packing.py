@@ -61,6 +61,7 @@ def test_a_row_holds_whole_sequences_with_the_labels_of_their_kept_episodes():
             "labels": [X, X, 3, X, X, X, X, 8, X, 12],
             "position_ids": [0, 1, 2, 3, 4, 5, 6, 7, 0, 1],
             "places": [0, 1, 2],
+            "loss_tokens": [1, 1, 1],
         }
     ]
 

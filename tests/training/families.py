@@ -2,10 +2,12 @@
 
 import copy
 
+import pytest
 import torch
 import transformers
 import trl
 
+from turnmill.dataset.checkpoints import Checkpoint
 from turnmill.episodes.tokenizer import load_encoder
 from turnmill.training.sft import PlannedSFTTrainer
 from turnmill.training.trainer import PlannedTrainer
@@ -119,3 +121,17 @@ def assert_trains_as_one_by_one(trainer):
     net.zero_grad()
     assert abs(trainer.train().training_loss - expected.item()) < 1e-5 * expected.item()
     assert_same_gradient(trainer.gradients[0], gradient)
+
+
+def assert_losses_are_those_alone(trainer):
+    """The last checkpoint has a line for each showing of the plan so far."""
+    data, saved = trainer.data, Checkpoint.open(trainer.args.output_dir)
+    shown = [(step, each) for step in range(saved.step) for each in data.batch(step).to_pylist()]
+    with torch.no_grad():
+        alone = list(episode_losses(data, trainer.model, [each["episode_id"] for _, each in shown]))
+    expected = sorted(
+        (step, each["episode_id"], each["source"], loss.item() / tokens, tokens)
+        for (step, each), (loss, tokens) in zip(shown, alone, strict=True)
+    )
+    found = sorted(tuple(each.values()) for each in saved.losses().to_pylist())
+    assert found == [(*each[:3], pytest.approx(each[3], rel=1e-4), each[4]) for each in expected]

@@ -241,7 +241,7 @@ def test_a_job_moves_to_a_continued_plan_with_another_batch_size(tmp_path, model
     (folder / "checkpoint-3").mkdir()  # as a kill while saving leaves it
     write_records(tmp_path / "logs/1.jsonl", records(2, 1))
     build_sample(tmp_path, size=3, from_step=2)
-    data = open_dataset(output, plan=open_dataset(output).plan_id)
+    data = open_dataset(output)
     trainer = make_trainer("sft", model, data, folder, per_device_train_batch_size=3)
     assert train(trainer, ids_by_tokens(output, model), True) == [*map(sorted, manifest_steps(output)[2:])]
 

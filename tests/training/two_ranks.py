@@ -5,7 +5,13 @@ import sys
 
 import torch
 
-from tests.training.families import assert_trains_as_one_by_one, one_by_one, tiny_model, trainer_for
+from tests.training.families import (
+    assert_losses_are_those_alone,
+    assert_trains_as_one_by_one,
+    one_by_one,
+    tiny_model,
+    trainer_for,
+)
 from turnmill import open_dataset
 from turnmill.training import feeding
 from turnmill.training.pytorch import of_all_ranks
@@ -19,7 +25,11 @@ for kind in ("plain", "sft"):
     trainer = trainer_for(kind, tiny_model("gemma3"), data, folder, **halves)
     assert_trains_as_one_by_one(trainer)
     assert trainer.feeding.as_trees
-    trainer_for(kind, tiny_model("gemma3"), data, folder, max_steps=2, **halves).train()
+    saving = {"max_steps": 2, "save_strategy": "steps"}
+    trainer = trainer_for(kind, tiny_model("gemma3"), data, f"{folder}/{kind}", **halves | saving)
+    trainer.train()
+    torch.distributed.barrier()
+    assert_losses_are_those_alone(trainer)
 
     # Trees fail on one rank alone, and whole sequences take the ranks different numbers of passes.
     def refuse(*_):
@@ -31,5 +41,7 @@ for kind in ("plain", "sft"):
     assert not trainer.feeding.as_trees
     assert any(of_all_ranks(any(each["input_ids"].numel() == 2 for each in trainer.seen)))
     expected = one_by_one(data, trainer.model, data.validation_ids(), "validation").item()
-    assert abs(trainer.evaluate()["eval_loss"] - expected) < 0.02 * expected
+    metrics = trainer.evaluate()
+    assert abs(metrics["eval_loss"] - expected) < 0.02 * expected  # a mean of the batches' means
+    assert abs(metrics["eval_loss/chats"] - expected) < 1e-5 * expected
     feeding._probe_trees = works

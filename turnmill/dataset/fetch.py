@@ -1,6 +1,7 @@
 """Episodes by their ids, or by the rows that hold them."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -48,6 +49,20 @@ def planned_episodes(store: Store, catalog: Catalog, rows: Ints, as_of: int) -> 
 
     found = np.hstack([np.zeros((2, 0), np.int64), *scan(store, catalog, held, ["row"], only=has_some)])
     return RowIndex(0, 0, **RowIndex.columns(*found)).episodes_of(rows)
+
+
+def episode_sides(episode: dict[str, Any]) -> tuple[str, str]:
+    """The context and the continuation of an episode in either format, as text to show to a person."""
+    if "context" in episode:
+        return episode["context"] or "", episode["continuation"]
+    prompt, completion = ("\n".join(map(_message, episode[side])) for side in ("prompt", "completion"))
+    return prompt, completion
+
+
+def _message(message: dict[str, Any]) -> str:
+    called = (call["function"] for call in message["tool_calls"] or ())
+    parts = (message["content"], *(f"{each['name']}({each['arguments']})" for each in called))
+    return f"{message['role']}: {' '.join(filter(None, parts))}"
 
 
 def gather(numbers: Ints, firsts: Sequence[int], load: Callable[[int, Ints], pa.Table]) -> pa.Table:

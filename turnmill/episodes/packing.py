@@ -200,7 +200,8 @@ class TokenRows:
     def table(self, rows: Ints, is_out: Callable[[Ints], Flags] | None = None) -> pa.Table:
         """`input_ids`, `labels`, `position_ids`, and the `places` of each row's episodes among the kept.
 
-        The episodes at the places that `is_out` flags are left out, as if they were not kept.
+        `loss_tokens` has how many of the row's labels, in their order, belong to each. The episodes at
+        the places that `is_out` flags are left out, as if they were not kept.
         """
         first, stop = (np.searchsorted(self._pieces["row"], rows, side) for side in ("left", "right"))
         chosen, by_row = ranges(first, stop - first), offsets_of(stop - first)
@@ -218,9 +219,11 @@ class TokenRows:
         labels = np.full(len(input_ids), IGNORED, np.int32)
         labels[ranges(fed_before[:-1] + size - loss, loss)] = self._ids[ranges(start + size - loss, loss)]
         columns = {"input_ids": input_ids, "labels": labels, "position_ids": ranges(position, fed)}
-        places = _lists(place[place >= 0], offsets_of(run_sums(place >= 0, by_row)))
+        kept, of_episodes = place >= 0, {"places": place, "loss_tokens": loss}
+        kept_before = offsets_of(run_sums(kept, by_row))
         return pa.table(
-            {name: _lists(flat, fed_before[by_row]) for name, flat in columns.items()} | {"places": places}
+            {name: _lists(flat, fed_before[by_row]) for name, flat in columns.items()}
+            | {name: _lists(flat[kept], kept_before) for name, flat in of_episodes.items()}
         )
 
     def in_slices(self, rows: Ints, tokens: Ints) -> Iterator[pa.Table]:

@@ -11,10 +11,14 @@ import msgspec
 
 from turnmill.config import Source
 from turnmill.core.blocks import FIELD_PREFIX
+from turnmill.core.errors import UsageError
+from turnmill.dataset.catalog import Catalog
+from turnmill.dataset.checkpoints import Checkpoint
 from turnmill.dataset.folder import Store
 from turnmill.dataset.plans import load_plan
 from turnmill.exposure.evaluation import evaluation_exposure
 from turnmill.exposure.lookups import conversation_exposure, episode_exposure, phrase_exposure, text_exposure
+from turnmill.exposure.losses import loss_exposure
 from turnmill.exposure.statistics import Totals, total_columns
 from turnmill.exposure.summary import summarize
 from turnmill.exposure.view import Answer, View
@@ -22,23 +26,34 @@ from turnmill.storage.files import absolute
 
 
 class Exposure:
-    """What a dataset's plan shows: the current plan, or the one with the id `plan`.
+    """What a dataset's plan shows: the current plan, the one with the id `plan`, or a `checkpoint`'s.
 
     Each method answers for a `step`, which means after steps 0 to `step` - 1, and by default for the end of
-    the plan. It returns the object that `turnmill exposure --json` prints. Counts are exact, with padding.
+    the plan, or the checkpoint's step. A model's folder stands for its latest checkpoint.
+
+    Each returns the object that `turnmill exposure --json` prints. Counts are exact, with padding.
     Lookups count retired episodes too, while `summary` and `totals` describe the live ones.
     """
 
-    def __init__(self, path: str | os.PathLike[str], plan: str | None = None) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        plan: str | None = None,
+        *,
+        checkpoint: str | os.PathLike[str] | None = None,
+    ) -> None:
         self._store = Store(absolute(os.fspath(path)))
         self._catalog = self._store.catalog()
         self.settings = self._catalog.settings
+        plan, self._checkpoint, self.subject = asked_about(self._catalog, plan, checkpoint)
         self._record = self._catalog.plan(plan)
         self._plan = load_plan(self._store, self._catalog, plan)
 
     def summary(self, step: int | None = None) -> Answer:
         """Progress, the episodes by their number of showings, and the pool table."""
-        return summarize(self._store, self._catalog, self._record, step, self._plan)
+        summary = summarize(self._store, self._catalog, self._record, self._step(step), self._plan)
+        # A plan's summary is also stored, as exposure/summary.json, and so does not depend on other plans.
+        return summary | self.subject if self._checkpoint else summary
 
     def episode(self, episode_id: int, step: int | None = None, *, world_size: int = 1) -> Answer:
         """The `times` that a training episode has been shown, with all its `steps` and `ranks`."""
@@ -81,17 +96,49 @@ class Exposure:
         """
         return self._answer(step, 1, _totals)
 
+    def losses(self, step: int | None = None) -> Answer:
+        """The mean loss of the `sources`, of first and later `showings`, and of each `validation`.
+
+        `episodes` has the hundred showings with the highest loss. It needs a checkpoint.
+        """
+        if (checkpoint := self._checkpoint) is None:
+            raise UsageError("Losses are saved by a trainer. Name its output folder with --checkpoint.")
+        return self._answer(
+            step, 1, lambda view: loss_exposure(view.store, view.catalog, checkpoint, view.step)
+        )
+
+    def _step(self, step: int | None) -> int:
+        last = self._checkpoint.step if self._checkpoint else self._plan.total_steps
+        if step is not None and self._checkpoint and step > last:
+            raise UsageError(f"The checkpoint is at step {last}, and has not seen the steps up to {step}.")
+        return self._plan.checked_step(last if step is None else step)
+
     def _answer(
         self, step: int | None, world_size: int, lookup: Callable[..., Answer], *args: Any, **options: Any
     ) -> Answer:
-        plan = self._plan
-        step = plan.total_steps if step is None else plan.checked_step(step)
-        answer = lookup(
-            View(self._store, self._catalog, plan, step, world_size, plan_id=self._record.id),
-            *args,
-            **options,
+        plan, step = self._plan, self._step(step)
+        view = View(self._store, self._catalog, plan, step, world_size, plan_id=self._record.id)
+        place = {"plan": self._record.id, "step": step, "total_steps": plan.total_steps}
+        return place | self.subject | lookup(view, *args, **options)
+
+
+def asked_about(
+    catalog: Catalog, plan: str | None, checkpoint: str | os.PathLike[str] | None
+) -> tuple[str, Checkpoint | None, Answer]:
+    """The id of the plan in question, any checkpoint of it, and the keys by which an answer says so."""
+    if checkpoint is None:
+        plan = catalog.plan(plan).id
+        others = [each.id for each in catalog.plans if each.id != plan]
+        return plan, None, {"other_plans": others} if others else {}
+    if plan is not None:
+        raise UsageError("A checkpoint has its own plan. Give only one of --plan and --checkpoint.")
+    saved = Checkpoint.open(checkpoint)
+    if not any(each.id == saved.trained.plan for each in catalog.plans):
+        raise UsageError(
+            f"The checkpoint {saved.path} followed plan {saved.trained.plan}, which this dataset lacks. "
+            "It was trained on another dataset, or this one has been overwritten since."
         )
-        return {"plan": self._record.id, "step": step, "total_steps": plan.total_steps} | answer
+    return saved.trained.plan, saved, {"checkpoint": saved.path}
 
 
 def _totals(view: View) -> Answer:

@@ -14,6 +14,7 @@ from turnmill.config import EpisodeSettings, ExposureSettings
 from turnmill.core import tuning
 from turnmill.core.arrays import Ints, offsets_of
 from turnmill.core.errors import UsageError
+from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.folder import Store
 from turnmill.dataset.plans import TopUpFiles
 from turnmill.episodes.tokenizer import load_encoder
@@ -105,8 +106,17 @@ class Dataset:
         numbers = np.ravel(rows).astype(np.int64)
         if not self.settings.pack:
             return encoded_rows(self._snapshot.episodes(numbers, split), self.settings)
-        table = self._planned.table_at(self.total_steps if step is None else step)
-        return self._snapshot.token_rows(numbers, split, table.retired_ids if split == "train" else Gaps())
+        return self._stored_rows(numbers, split, step).select(TOKEN_SCHEMA.names)
+
+    def packed_examples(
+        self, rows: ArrayLike, split: str = "train", step: int | None = None
+    ) -> list[dict[str, Any]]:
+        """`token_rows` as dicts, with each row's `source` and the `loss_tokens` of each of its episodes."""
+        examples = self._stored_rows(np.ravel(rows).astype(np.int64), split, step).to_pylist()
+        examples = [each for each in examples if each["episode_ids"]]
+        firsts = np.array([each["episode_ids"][0] for each in examples], np.int64)
+        sources = self._snapshot.episodes(firsts, split)["source"].to_pylist()
+        return [each | {"source": source} for each, source in zip(examples, sources, strict=True)]
 
     def batches(
         self, start: int | None = None, stop: int | None = None, *, rank: int = 0, world_size: int = 1
@@ -151,12 +161,15 @@ class Dataset:
                 yield self._episodes_in(table, RowSlots(rows, is_padding), "validation")[0]
 
     def validation_rows(self, *, everything: bool = False) -> Ints:
-        """`exposure.evaluation_batches` batches' worth of rows, spread evenly over the split; or all."""
+        """`exposure.evaluation_batches` batches' worth of rows, spread evenly over the split; or all.
+
+        Every source has at least one of them.
+        """
         catalog = self._snapshot.catalog
         exposure = ExposureSettings.parse(catalog.config.get("exposure", {}))
         total, wanted = catalog.next_row("validation"), exposure.evaluation_batches * self.batch_size()
         count = total if everything else min(total, wanted)
-        return np.arange(count) * total // max(count, 1)
+        return _with_every_source(np.arange(count) * total // max(count, 1), catalog)
 
     def validation_ids(self, *, everything: bool = False) -> Ints:
         """The episodes of those rows."""
@@ -194,11 +207,27 @@ class Dataset:
         return State(plan=self.plan_id, step=operator.index(self.steps(step).start))
 
     def resumed(self, state: State) -> "Dataset":
-        """The same episodes, with the plan and the first step of a saved state."""
-        return Dataset(self._snapshot, self._asked_plan, state)
+        """The same episodes from a saved state on, by the current plan if that keeps the state's steps.
+
+        Otherwise it follows the state's plan. One that was named to `open_dataset` goes before both.
+        """
+        catalog, plan = self._snapshot.catalog, self._asked_plan
+        saved, step = pinned_plan(catalog, None, state)
+        if plan is None and catalog.plan().plan.keeps(saved.plan, step):
+            plan = catalog.plan().id
+        return Dataset(self._snapshot, plan, state)
+
+    @property
+    def current_plan_id(self) -> str:
+        """That of the dataset's latest plan when it was opened, which this reader need not follow."""
+        return self._snapshot.catalog.plan().id
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_last_read": None}
+
+    def _stored_rows(self, rows: Ints, split: str, step: int | None) -> pa.Table:
+        table = self._planned.table_at(self.total_steps if step is None else step)
+        return self._snapshot.token_rows(rows, split, table.retired_ids if split == "train" else Gaps())
 
     def _prefetched(self, steps: range, rank: int, world_size: int) -> Iterator[pa.Table]:
         if not steps:
@@ -240,6 +269,26 @@ class Batches(Iterator[pa.Table]):
     def state(self) -> State:
         """Resumes after the last batch that was handed out."""
         return State(plan=self._plan_id, step=self.step)
+
+
+def _with_every_source(rows: Ints, catalog: Catalog) -> Ints:
+    """A source that has none of these validation rows takes the place of one of the source that has most."""
+    runs = [
+        (tally.source, size)
+        for block in catalog.blocks_of("validation")
+        for tally in block.tallies
+        if (size := tally.rows if catalog.settings.pack else tally.kept)
+    ]
+    starts = offsets_of(np.array([size for _, size in runs]))
+    chosen: dict[str, list[int]] = {source: [] for source, _ in runs}
+    for row, run in zip(rows.tolist(), np.searchsorted(starts, rows, "right") - 1, strict=True):
+        chosen[runs[run][0]].append(row)
+    for (source, _), start in zip(runs, starts.tolist(), strict=False):
+        if len(rows) and not chosen[source]:
+            if len(most := max(chosen.values(), key=len)) > 1:
+                most.pop()
+            chosen[source].append(start)
+    return np.array(sorted(row for own in chosen.values() for row in own), np.int64)
 
 
 def require_tokenizer(settings: EpisodeSettings) -> None:

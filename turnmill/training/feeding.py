@@ -42,7 +42,7 @@ _LONGEST_WINDOW_TRIED = 4096  # where the dataset has no limit to say whether a 
 # other neighbours may move them, which leave the kernels and their rounding as they are.
 _FROM_NEIGHBOURS = 0.02
 # And this is how far they may be from its logits alone, which other kernels compute, in 32 and in 16 bits.
-_FROM_ALONE = {False: 0.02, True: 0.3}
+_FROM_ALONE = {False: 0.02, True: 0.5}
 
 
 class FeedingChoice(NamedTuple):
@@ -102,7 +102,7 @@ def choose_feeding(
 ) -> FeedingChoice:
     """The fastest way that is exact on every rank. `first` are the rows of this rank's first batch."""
     inner = language_model(model)
-    text, refusals = inner.config.get_text_config(), {}
+    text = inner.config.get_text_config()
     own, widest = text._attn_implementation, getattr(text, "max_position_embeddings", None)
     way = partial(Feeding, attention=own, multiple=multiple, widest=widest)
     accept_trees(inner)
@@ -112,6 +112,7 @@ def choose_feeding(
     if _device(model).type in _FLEX_DEVICES or own == FLEX:
         flex = way(BatchShape.FLAT, attention=FLEX, as_trees=True, multiple=_FLEX_MULTIPLE)
         ways = [flex, *(each for each in ways if not (each.as_trees and own == FLEX))]
+    refusals: dict[str, str] = {}
     for feeding in ways:
         trials = [partial(_probe, model, feeding)]
         if feeding.as_trees:

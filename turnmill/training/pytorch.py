@@ -48,7 +48,7 @@ class RowDataset(TorchDataset):
         return [
             row
             for step, own in groupby(keys, key=itemgetter(0))
-            for row in self._data.token_rows([number for _, number in own], step=step).to_pylist()
+            for row in self._data.packed_examples([number for _, number in own], step=step)
         ]
 
 

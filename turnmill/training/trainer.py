@@ -1,38 +1,30 @@
 """Hugging Face's Trainer, made to follow a dataset's plan and to record it in each checkpoint."""
 
-import json
-import os
+import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import chain, repeat
-from pathlib import Path
-from typing import Any, NamedTuple
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
+import msgspec
 import torch
-from torch.utils.data import DataLoader, Sampler
+from torch.utils.data import DataLoader
 from transformers import DataCollatorForSeq2Seq, ProcessorMixin, Trainer, TrainerCallback
-from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 
 from turnmill.core.errors import UsageError
 from turnmill.core.terminal import say
+from turnmill.dataset.checkpoints import Checkpoint, TrainedPlan, carry_losses, last_checkpoint, save_losses
 from turnmill.episodes.tokenizer import IGNORED, Encoder
-from turnmill.training.arguments import (
-    check_arguments,
-    check_steps,
-    check_template,
-    check_tokens,
-    checked_example,
-)
+from turnmill.training.arguments import check_arguments, check_steps, check_template, check_tokens
 from turnmill.training.dataset import Dataset
 from turnmill.training.feeding import check_attention, choose_feeding, language_model, row_tokens
-from turnmill.training.model_inputs import BatchShape, Feeding, ModelInputs, collate_rows
-from turnmill.training.pytorch import Example, PlannedBatchSampler, of_all_ranks, training_set
+from turnmill.training.loading import ROWS, BatchCollator, FromStepZero, PlanCollator, validation_sample
+from turnmill.training.losses import BatchLosses, LossLog
+from turnmill.training.model_inputs import BatchShape, Feeding, ModelInputs
+from turnmill.training.pytorch import PlannedBatchSampler, of_all_ranks, training_set
 from turnmill.training.steps import State
 from turnmill.training.tree_attention import using_attention
 
-_ROWS = "turnmill_rows"  # the key under which a batch of the dataset carries its `_DeviceRows`
 # What a rank runs while others have passes left. Its loss is divided by infinity.
 _IDLE_ROW = {"input_ids": [0, 0], "labels": [IGNORED, 0]}
 
@@ -44,6 +36,7 @@ class FollowsPlan(Trainer):
     """
 
     data_collator: Any
+    current_gradient_accumulation_steps: int
 
     def __init__(self, *positional: Any, train_dataset: Dataset, **options: Any) -> None:
         if not isinstance(train_dataset, Dataset):
@@ -75,23 +68,22 @@ class FollowsPlan(Trainer):
                 raise UsageError("One process cannot share packed rows between GPUs. Start it with torchrun.")
         else:
             check_template(self._encoder, train_dataset)
-        self.data_collator = _BatchCollator(self.data_collator)
+        self.data_collator = BatchCollator(self.data_collator)
         if evaluates_own:
-            self.eval_dataset = self._validation_sample()
+            self.eval_dataset = validation_sample(train_dataset, self._encoder)
         if self.args.n_gpu <= 1:
             # Some classes opt out, and would then weigh a step's batches alike, however many labels each has.
             self.model_accepts_loss_kwargs = True
         # Text gives no gradient to a model's layers for images, and the ranks would wait for one.
         has_more_than_text = self._config.get_text_config() is not self._config
-        if (
-            has_more_than_text
-            and self.args.ddp_find_unused_parameters is None
-            and self.accelerator.ddp_handler
-        ):
-            self.accelerator.ddp_handler.find_unused_parameters = True
+        handler = self.accelerator.ddp_handler
+        if handler and has_more_than_text and self.args.ddp_find_unused_parameters is None:
+            handler.find_unused_parameters = True
         self.feeding: Feeding | None = None  # chosen at the first batch, once the model is set up
         self._is_flat_checked = False
-        self._logged_to = 0
+        self._logged_to, self._restarts_schedule = 0, False
+        self._trained = TrainedPlan(train_dataset.plan_id)
+        self._shown, self._evaluated = LossLog(), LossLog()
         self.add_callback(EpochEnds(lambda: self.data))
 
     def train(self, resume_from_checkpoint: Any = None, *positional: Any, **options: Any) -> Any:
@@ -100,16 +92,17 @@ class FollowsPlan(Trainer):
             checkpoint = last_checkpoint(self.args.output_dir)
             if checkpoint is None:
                 raise UsageError(f"{self.args.output_dir} has no checkpoint to resume from.")
-        self.data = self._opened.resumed(saved_state(checkpoint)) if checkpoint else self._opened
+        saved = Checkpoint.open(checkpoint) if checkpoint else None
+        self.data = resumed(self._opened, saved)
         if self.data.start_step and not checkpoint:
             raise UsageError("A trainer resumes from its checkpoint. Open the dataset without `state`.")
         check_steps(self.args, self.data, self.get_total_train_batch_size(self.args))
         # One epoch of the loader holds all of the plan's.
         asked_epochs, self.args.num_train_epochs = self.args.num_train_epochs, 1
-        self.add_callback(TurnmillPlan(self.data.plan_id))
-        self.feeding, self._logged_to = None, self.data.start_step
+        self._begin(saved)
+        self.add_callback(TurnmillPlan(**msgspec.to_builtins(self._trained)))
         try:
-            return super().train(os.fspath(checkpoint) if checkpoint else None, *positional, **options)
+            return super().train(saved.path if saved else None, *positional, **options)
         finally:
             self.remove_callback(TurnmillPlan)
             self.args.num_train_epochs = asked_epochs
@@ -121,8 +114,8 @@ class FollowsPlan(Trainer):
         sampler = PlannedBatchSampler(self.data, accumulation=accumulation, **place)
         return DataLoader(
             training_set(self.data),
-            batch_sampler=_FromStepZero(sampler, self.data.start_step * accumulation),
-            collate_fn=_PlanCollator(None if self.data.settings.pack else self._encoder, self.data_collator),
+            batch_sampler=FromStepZero(sampler, self.data.start_step * accumulation),
+            collate_fn=PlanCollator(None if self.data.settings.pack else self._encoder, self.data_collator),
             num_workers=args.dataloader_num_workers,
             pin_memory=args.dataloader_pin_memory,
             prefetch_factor=args.dataloader_prefetch_factor,
@@ -132,34 +125,94 @@ class FollowsPlan(Trainer):
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         step, accelerator = super().training_step, self.accelerator
         is_last, batches = accelerator.sync_gradients, self.current_gradient_accumulation_steps
-        losses = []
+        losses, shown = [], _losses_of(inputs)
         with self._passes(model, inputs) as passes:
             # A loss that is not summed over labels, such as that for balancing experts, is divided by this.
             self.current_gradient_accumulation_steps *= len(passes)
             for each in passes:
                 accelerator.sync_gradients = is_last and each is passes[-1]
-                losses.append(step(model, each, _divisor(each, num_items_in_batch)))
+                with shown.watching(model, each) if shown else nullcontext():
+                    losses.append(step(model, each, _divisor(each, num_items_in_batch)))
+        self._shown.lines += shown.lines(self.state.global_step) if shown else []
         self.current_gradient_accumulation_steps = batches
         return sum(losses)
 
-    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, **options: Any) -> Any:
+    def prediction_step(
+        self, model: Any, inputs: Any, prediction_loss_only: bool, *more: Any, **options: Any
+    ) -> Any:
+        step, shown, results = super().prediction_step, _losses_of(inputs), []
         with self._passes(model, inputs, keeps_lines=not prediction_loss_only) as passes:
-            if len(passes) == 1:
-                return super().prediction_step(model, passes[0], prediction_loss_only, **options)
-            labels, loss = self._get_num_items_in_batch([inputs], self.args.device), 0
-            with torch.no_grad(), self.compute_loss_context_manager():
-                for each in passes:
-                    divisor = _divisor(each, labels)
-                    loss += self.compute_loss(model, self._prepare_inputs(each), num_items_in_batch=divisor)
-            return loss, None, None
+            labels = self._get_num_items_in_batch([inputs], self.args.device) if len(passes) > 1 else None
+            for each in passes:
+                with shown.watching(model, each) if shown else nullcontext():
+                    if labels is None:
+                        results.append(step(model, each, prediction_loss_only, *more, **options))
+                    else:
+                        results.append(self._evaluated_loss(model, each, _divisor(each, labels)))
+        self._evaluated.lines += shown.lines(self.state.global_step) if shown else []
+        return results[0] if labels is None else (sum(results), None, None)
+
+    def evaluation_loop(self, *positional: Any, metric_key_prefix: str = "eval", **options: Any) -> Any:
+        self._evaluated = LossLog()
+        output = super().evaluation_loop(*positional, metric_key_prefix=metric_key_prefix, **options)
+        # Rows are repeated to fill the last batch of every rank.
+        output.metrics.update(self._evaluated.to_log(f"{metric_key_prefix}_loss", once_each=True))
+        return output
+
+    def create_scheduler(self, num_training_steps: int, *positional: Any, **options: Any) -> Any:
+        steps = max(num_training_steps - self._trained.schedule_start, 1)
+        return super().create_scheduler(steps, *positional, **options)
 
     def log(self, logs: dict[str, Any], *positional: Any, **options: Any) -> None:
         """Name the plan's steps that a loss is the mean of. They count from 0, and the trainer's from 1."""
         if "loss" in logs:
             done = self.state.global_step
             logs |= {"first_plan_step": self._logged_to, "last_plan_step": done - 1}
+            logs |= self._shown.to_log("loss")
             self._logged_to = done
         super().log(logs, *positional, **options)
+
+    def _begin(self, saved: Checkpoint | None) -> None:
+        """Take over what a checkpoint recorded, and say which plan is followed."""
+        data = self.data
+        last_step = self.args.max_steps if self.args.max_steps > 0 else data.total_steps
+        # The old schedule ends at a learning rate of nothing, at which new data would not be learnt.
+        has_grown = saved is not None and saved.trained.plan != data.plan_id and last_step > saved.last_step
+        self._restarts_schedule = has_grown and (self.lr_scheduler is None or self._created_lr_scheduler)
+        self._trained = TrainedPlan(data.plan_id)
+        if saved:
+            start = saved.step if self._restarts_schedule else saved.trained.schedule_start
+            files = carry_losses(saved, self.args.output_dir) if self.args.should_save else ()
+            self._trained = TrainedPlan(data.plan_id, start, files)
+        self.feeding, self._logged_to, self._shown = None, data.start_step, LossLog()
+        if self.is_world_process_zero():
+            restart = " The learning rate's schedule starts again, over those steps."
+            say(_plan_followed(data, saved) + restart * self._restarts_schedule)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if not (self._restarts_schedule and self._created_lr_scheduler):
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        schedule = copy.deepcopy(self.lr_scheduler.state_dict())
+        super()._load_optimizer_and_scheduler(checkpoint)
+        self.lr_scheduler.load_state_dict(schedule)
+        # The optimizer's state holds the rate too, which the next step would use.
+        for group, rate in zip(self.optimizer.param_groups, self.lr_scheduler.get_last_lr(), strict=True):
+            group["lr"] = rate
+
+    def _save_checkpoint(self, *positional: Any, **options: Any) -> None:
+        losses = self._shown.to_save()
+        if self.args.should_save and len(losses):
+            files = (*self._trained.losses, save_losses(self.args.output_dir, losses))
+            self._trained = msgspec.structs.replace(self._trained, losses=files)
+        # A resume may have put the checkpoint's own in its place.
+        self.remove_callback(TurnmillPlan)
+        self.add_callback(TurnmillPlan(**msgspec.to_builtins(self._trained)))
+        super()._save_checkpoint(*positional, **options)
+
+    def _evaluated_loss(self, model: Any, inputs: Any, labels: Any) -> Any:
+        with torch.no_grad(), self.compute_loss_context_manager():
+            return self.compute_loss(model, self._prepare_inputs(inputs), num_items_in_batch=labels)
 
     @contextmanager
     def _passes(self, model: Any, inputs: Any, keeps_lines: bool = False) -> Iterator[list[Any]]:
@@ -167,16 +220,16 @@ class FollowsPlan(Trainer):
 
         With `keeps_lines` there is one, since the caller wants its logits line by line.
         """
-        settings, given = self.data.settings, {name: inputs[name] for name in inputs if name != _ROWS}
+        settings, given = self.data.settings, {name: inputs[name] for name in inputs if name != ROWS}
         is_as_given = self._has_own_collator or self.args.n_gpu > 1 or (keeps_lines and not settings.pack)
-        if is_as_given or _ROWS not in inputs:
+        if is_as_given or ROWS not in inputs:
             if "attention_mask" not in given and "position_ids" in given and not self._is_flat_checked:
                 with self.accelerator.autocast():
                     check_attention(model, BatchShape.FLAT)
                 self._is_flat_checked = True
             yield [given]
             return
-        rows = inputs[_ROWS].rows
+        rows = inputs[ROWS].rows
         if self.feeding is None:
             with self.accelerator.autocast():
                 choice = choose_feeding(model, settings, rows, self._multiple)
@@ -197,13 +250,6 @@ class FollowsPlan(Trainer):
     @property
     def _config(self) -> Any:
         return language_model(self.model).config
-
-    def _validation_sample(self) -> list[Any]:
-        data = self.data
-        if data.settings.pack:
-            return [*map(_OwnRow, data.token_rows(data.validation_rows(), "validation").to_pylist())]
-        episodes = data.episodes(data.validation_ids(), "validation").to_pylist()
-        return [_OwnRow(checked_example(self._encoder, each)) for each in episodes]
 
     def _with_defaults(self, options: dict[str, Any]) -> dict[str, Any]:
         return options
@@ -240,63 +286,26 @@ class PlannedTrainer(FollowsPlan):
         return options | {"data_collator": DataCollatorForSeq2Seq(tokenizer)}
 
 
-def last_checkpoint(folder: str) -> str | None:
-    """The latest whole checkpoint, if any. The trainer's state is the last file of one to be written."""
-    whole = (path.parent for path in Path(folder).glob(f"checkpoint-*/{TRAINER_STATE_NAME}"))
-    steps = {int(step): str(path) for path in whole if (step := path.name.partition("-")[2]).isdecimal()}
-    return steps[max(steps)] if steps else None
+def resumed(data: Dataset, checkpoint: Checkpoint | None) -> Dataset:
+    """The dataset as a trainer follows it from this checkpoint on."""
+    return data.resumed(State(plan=checkpoint.trained.plan, step=checkpoint.step)) if checkpoint else data
 
 
-class _FromStepZero(Sampler):
-    """Gives empty batches for a resumed trainer to skip, and then the plan's from the saved step."""
-
-    def __init__(self, sampler: PlannedBatchSampler, skipped: int) -> None:
-        self._sampler, self._skipped = sampler, skipped
-
-    def __len__(self) -> int:
-        return self._skipped + len(self._sampler)
-
-    def __iter__(self) -> Iterator[list[Any]]:
-        return chain(repeat([], self._skipped), self._sampler)
-
-
-class _OwnRow(NamedTuple):
-    """A packed row or an episode's tokens. From a dict, a trainer may remove what it takes for unused."""
-
-    row: Example
+def _plan_followed(data: Dataset, saved: Checkpoint | None) -> str:
+    said = f"Turnmill follows plan {data.plan_id} from step {data.start_step:,} to step {data.total_steps:,}."
+    if saved and saved.trained.plan != data.plan_id:
+        return f"{said} It continues the checkpoint's plan {saved.trained.plan}."
+    if saved and data.plan_id != data.current_plan_id:
+        return (
+            f"{said} That is the checkpoint's plan, and the dataset's current one is {data.current_plan_id}. "
+            f"To train on what has been added, run `turnmill run CONFIG --from-step {saved.step} --plan "
+            f"{data.plan_id}`, and resume again."
+        )
+    return said
 
 
-@dataclass
-class _DeviceRows:
-    """Loaders pass this on as it is, where they would search a list for tensors."""
-
-    rows: list[Example]
-
-
-class _BatchCollator:
-    """Rows of the dataset, or the examples of an `eval_dataset` that the user passed."""
-
-    def __init__(self, pad: Callable[[list[Any]], Any]) -> None:
-        self._pad = pad
-
-    def __call__(self, examples: list[Any]) -> Any:
-        if not isinstance(examples[0], _OwnRow):
-            return self._pad(examples)
-        rows = [each.row for each in examples]
-        # The trainer counts labels and tokens in these tensors, whichever way the rows are then fed.
-        tensors = collate_rows(rows) if "position_ids" in rows[0] else self._pad([*map(dict, rows)])
-        return {**tensors, _ROWS: _DeviceRows(rows)}
-
-
-class _PlanCollator:
-    """Packed rows, or with an encoder episodes, from the plan."""
-
-    def __init__(self, encoder: Encoder | None, collate: Callable[[list[Any]], Any]) -> None:
-        self._encoder, self._collate = encoder, collate
-
-    def __call__(self, examples: list[Example]) -> Any:
-        rows = [checked_example(self._encoder, each) for each in examples] if self._encoder else examples
-        return self._collate([*map(_OwnRow, rows)])
+def _losses_of(inputs: Any) -> BatchLosses | None:
+    return BatchLosses(inputs[ROWS].rows) if ROWS in inputs and "labels" in inputs else None
 
 
 def _divisor(inputs: Any, labels: Any) -> Any:
@@ -309,13 +318,13 @@ def _tokenizer_of(processing_class: Any) -> Any:
 
 
 class TurnmillPlan(TrainerCallback, ExportableState):
-    """Puts the plan's id into each checkpoint's trainer_state.json, under this class's name."""
+    """Puts a `TrainedPlan` into each checkpoint's trainer_state.json, under this class's name."""
 
-    def __init__(self, plan: str) -> None:
-        self._plan = plan
+    def __init__(self, **trained: Any) -> None:
+        self._trained = trained
 
     def state(self) -> dict[str, Any]:
-        return {"args": {"plan": self._plan}, "attributes": {}}
+        return {"args": self._trained, "attributes": {}}
 
 
 class EpochEnds(TrainerCallback):
@@ -331,16 +340,3 @@ class EpochEnds(TrainerCallback):
             control.should_save |= args.save_strategy == "epoch"
             control.should_evaluate |= args.eval_strategy == "epoch"
             control.should_log |= args.logging_strategy == "epoch"
-
-
-def saved_state(checkpoint: str) -> State:
-    try:
-        with open(os.path.join(checkpoint, TRAINER_STATE_NAME), "rb") as file:
-            saved = json.load(file)
-        plan = saved["stateful_callbacks"][TurnmillPlan.__name__]["args"]["plan"]
-    except (OSError, ValueError, KeyError) as error:
-        raise UsageError(
-            f"The checkpoint {checkpoint} does not say which plan it followed. Resume from one that this "
-            "trainer saved, or load its model and train from step 0."
-        ) from error
-    return State(plan=plan, step=saved["global_step"])

@@ -92,7 +92,8 @@ def checking_flex() -> Iterator[None]:
     """
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    flex, checked, errors = ALL_ATTENTION_FUNCTIONS[FLEX], [], []
+    flex, checked = ALL_ATTENTION_FUNCTIONS[FLEX], []
+    errors: list[Exception] = []
 
     def attention(module: Any, query: Any, key: Any, value: Any, mask: Any, **options: Any) -> Any:
         if not errors:
@@ -114,7 +115,7 @@ def checking_flex() -> Iterator[None]:
         raise errors[0]
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _with_masks(model: Any, positional: Any, keywords: dict[str, Any]) -> Any:
     if TREE_ENDS not in keywords:
         return None
@@ -166,8 +167,13 @@ def _compare_with_plain(flex: Any, module: Any, like: Any, mask: BlockMask, opti
     sample = places[torch.randperm(width, generator=random, device=device)[:_QUERIES_CHECKED]]
     allowed = _additive(mask.mask_mod(0, 0, sample[:, None], places)[None, None], torch.float32)
     plain = sys.modules[type(module).__module__].eager_attention_forward
+    # This gives the scores a spread of 1. Larger ones would magnify the rounding of the inputs.
+    query_spread = like[0].shape[-1] ** -0.5 / options["scaling"] if options.get("scaling") else 1
     with torch.enable_grad():
-        inputs = [torch.empty_like(each).normal_(generator=random).requires_grad_() for each in like]
+        inputs = [
+            torch.empty_like(each).normal_(std=spread, generator=random).requires_grad_()
+            for each, spread in zip(like, (query_spread, 1, 1), strict=True)
+        ]
         # Where compiling is turned off, activation checkpointing spoils the gradient of capped scores.
         own = checkpoint(partial(flex, module, **options), *inputs, mask, use_reentrant=False)
         found = own[0][:, sample].float()
