@@ -320,6 +320,9 @@ def test_langfuse_needs_only_a_path_and_a_call_s_own_score_goes_first(tmp_path):
     )
     assert data.run() == ["4", "one", "six"]
     assert data.counts("feedback_unmatched") == [0]
+    data.feedback = None
+    with pytest.raises(UsageError, match=r"feedback\.path \(was set, is not set\)"):
+        data.run(rebuild=True)
 
 
 @pytest.mark.slow
@@ -335,6 +338,14 @@ def test_langsmith_s_feedback_on_a_chain_reaches_its_model_call(tmp_path):
     rows = [{"run_id": "root-a", "score": 0}, {"run_id": "b", "correction": {"output": "2"}}]
     write(tmp_path / "ratings/a.jsonl", *({"key": "user"} | each for each in rows))
     assert data.run() == ["2", "three"]
+
+
+@pytest.mark.slow
+def test_require_needs_no_file(tmp_path):
+    data = Project(tmp_path, steps=["mask"])
+    data.feedback = {"require": True}
+    data.log(chat("a", "q", "one", feedback="thumbs_up"), chat("b", "r", "two"))
+    assert data.run() == ["one"]
 
 
 @pytest.mark.slow

@@ -44,7 +44,7 @@ from turnmill.episodes.ratings import (
     replies_as_logged,
     with_notes,
 )
-from turnmill.reading.feedback import require_one_name
+from turnmill.reading.feedback import mixed_names
 
 _NOTED = ("key", "rank", "rating", "correction")
 _NOTHING = -1  # in place of a rating: the row leaves it as it is, or the turn has no note for the key
@@ -275,11 +275,8 @@ def _with_news(draft: Draft, sources: Sequence[Source]) -> dict[str, Source]:
         files = [each for each in catalog.feedback if each.source == source.name]
         has_news = (files and source.name in grown) or source.name in edited or any(map(draft.is_new, files))
         if source.feedback and has_news:
-            require_one_name(
-                {name for each in files for name in each.names},
-                source.feedback,
-                lambda problem: UsageError(f"The feedback of source {source.name!r} {problem}"),  # noqa: B023
-            )
+            if problem := mixed_names({name for each in files for name in each.names}, source.feedback):
+                raise UsageError(f"The feedback of source {source.name!r} {problem}")
             found[source.name] = catalog.sources[source.name].as_read(source)
     return found
 

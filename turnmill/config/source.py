@@ -310,7 +310,9 @@ class Source(Reading):
             free.add("on_clash")  # it only lets through what would have failed
         settings = self.recorded(exclude=free, exclude_defaults=True)
         feedback = settings.pop("feedback", {})
-        return settings | {f"feedback.{key}": value for key, value in feedback.items() if key != "path"}
+        if "path" in feedback:
+            feedback["path"] = "set"  # its files may move, as logs may
+        return settings | {f"feedback.{key}": value for key, value in feedback.items()}
 
 
 class FeedbackFiles(Source):

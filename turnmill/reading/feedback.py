@@ -95,7 +95,8 @@ def read_feedback(batch: Batch, source: Source, fields: Sequence[str], is_first:
         raise FileError(f"{problem} Its fields are: {', '.join([*names][:20])}.")
     rows = {index: read(partial(cell, each), feedback) for index, each in found.items()}
     rows = {index: row for index, row in rows.items() if all(row.key) and _is_chosen(row, feedback)}
-    require_one_name({row.name for row in rows.values()}, feedback, FileError)
+    if problem := mixed_names({row.name for row in rows.values()}, feedback):
+        raise FileError(problem)
 
     layout, replies = replace(Layout("turns", source, ()), speaker=("role",), text=("content",)), {}
     for index, row in rows.items():
@@ -141,13 +142,14 @@ def read_feedback(batch: Batch, source: Source, fields: Sequence[str], is_first:
     return Rows(table_of(FEEDBACK_SCHEMA, columns, len(rows)), source.name, Ledger().plus(counts, rejects))
 
 
-def require_one_name(names: set[str | None], feedback: Feedback, error: Callable[[str], Exception]) -> None:
+def mixed_names(names: Iterable[str | None], feedback: Feedback) -> str | None:
     """A tracer's scores may measure anything, such as toxicity, so kinds are never mixed unasked."""
-    if len(known := sorted(filter(None, names))) > 1 and not feedback.name:
-        raise error(
-            f"has scores of several names: {', '.join(f'{each!r:.40}' for each in known[:10])}. "
-            "Set `feedback.name` to the one that says whether a reply was good."
-        )
+    if len(known := sorted(filter(None, names))) < 2 or feedback.name:
+        return None
+    return (
+        f"has scores of several names: {', '.join(f'{each!r:.40}' for each in known[:10])}. "
+        "Set `feedback.name` to the one that says whether a reply was good."
+    )
 
 
 def _is_chosen(row: _Row, feedback: Feedback) -> bool:

@@ -69,7 +69,9 @@ def _as_stored(read: pa.Table, source: Source, fields: Sequence[str]) -> pa.Tabl
     # A correction is erased with its key, with its own text, and with any id or field that its row has.
     chosen, log_fields = is_said(table), [*source.feedback.key.values()]
     keys, own = values(table["key"])[chosen], read.filter(chosen)
-    own = with_columns(own, **{FIELD_PREFIX + name: own[part] for name, part in zip(log_fields, parts)})  # noqa: B905
+    own = with_columns(
+        own, **{FIELD_PREFIX + name: own[part] for name, part in zip(log_fields, parts, strict=False)}
+    )
     marks: list[Hashes] = [keys, combine(keys, values(table["correction"])[chosen])]
     marks += [field_marks(own, name) for name in dict.fromkeys((*fields, *log_fields))]
     are_ids = [bool(id_column(name, source)) for name in log_fields] or [True]
