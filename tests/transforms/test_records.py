@@ -63,6 +63,8 @@ def test_a_record_has_one_hash_in_every_form():
         {"b": "x", "a": 1},
         beam.Row(a=1, b="x"),
         json.dumps({"b": "x", "a": 1}).encode(),
+        (b"a key from Kafka", b'{"a": 1, "b": "x"}'),
+        (None, b'{"a": 1, "b": "x"}'),
     )
     assert len({hashed(each)[0] for each in forms}) == 1
     assert hashed({"a": 2, "b": "x"})[0] != hashed(forms[0])[0]

@@ -45,7 +45,10 @@ def converted(batch: Batch, reader: Function | None) -> Batch:
 
 
 def as_record(given: Any) -> Any:
-    """Mappings, Beam rows, named tuples, dataclasses, and JSON in strings or bytes."""
+    """Mappings, Beam rows, named tuples, dataclasses, and JSON in strings, bytes or Kafka's pairs."""
+    match given:
+        case (bytes() | None, bytes() as value) if type(given) is tuple and value.lstrip().startswith(b"{"):
+            given = value
     try:
         if isinstance(given, bytes):
             return decode_record(given)
