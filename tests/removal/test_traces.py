@@ -57,6 +57,19 @@ def test_a_customer_takes_along_the_calls_of_a_chat_that_name_nobody(append, out
         assert files_with(out, "my rash") == []
 
 
+def test_a_masked_customer_takes_along_the_anonymous_calls_of_a_session(append, out):
+    records = [
+        call("r1", "my rash", "See a doctor", session_id="s", customer="mia@mail.example"),
+        call("r2", "Give a title: my rash", "Skin", session_id="s"),
+        call("r3", *"ab", session_id="s", customer="bob@mail.example"),
+        call("r4", *"cd"),
+    ]
+    append(1, *records, steps=["mask"])
+    remove(out, where=["customer=mia@mail.example"])
+    append(2, steps=["mask"], overwrite=True)
+    assert (trained(out), files_with(out, "my rash")) == ([("r4", "d"), ("s", "b")], [])
+
+
 def test_a_later_call_of_a_removed_customer_takes_its_chat_along(append, out):
     chat = calls_of("r", "Hi", "Hello", "my rash", "See a doctor", "When", "Today", "Where", "In town", *"ab")
     chat[2]["customer"] = "mia"

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from turnmill.core.arrays import Flags, Hashes, offsets_of, string_offsets, values, whole
 from turnmill.core.blocks import FIELD_PREFIX, Conversations, with_columns
 from turnmill.core.fingerprints import combine, growing_digests, text_digests
+from turnmill.core.limits import REJECT_CHARACTERS
 from turnmill.core.originals import value_digests
 from turnmill.core.strings import trim
 
@@ -83,14 +84,15 @@ def owner_marks(ids: Hashes, sources: Any, shards: Any = ("",)) -> Hashes:
 
 def phrase_marks(record: str) -> Hashes:
     """The marks of how each string of a quoted record begins, and each further line of it."""
-    starts = (each.replace("\\", "").strip()[:_PHRASE_CHARACTERS] for each in _PHRASE_END.split(record))
-    return text_digests([f"phrase: {each}" for each in starts if each])
+    return text_digests(_phrases(record))
 
 
-def first_phrase_marks(text: str) -> list[int]:
-    """The marks that `phrase_marks` finds in any record which has this text."""
-    spellings = (json.dumps(text, ensure_ascii=each) for each in (False, True))
-    return [mark for each in spellings for mark in phrase_marks(each)[:1].tolist()]
+def first_phrase_marks(texts: Iterable[str]) -> Hashes:
+    """The marks that `phrase_marks` finds in any record which has one of these texts."""
+    spellings = (
+        json.dumps(text[:REJECT_CHARACTERS], ensure_ascii=each) for text in texts for each in (False, True)
+    )
+    return text_digests([phrase for each in spellings for phrase in _phrases(each)[:1]])
 
 
 def line_marks(texts: Hashes, heads: pa.Table) -> Hashes:
@@ -146,6 +148,11 @@ def is_marked(marks: Hashes, ordered: Hashes) -> Flags:
         return np.zeros(len(marks), np.bool_)
     found: Flags = ordered.take(np.searchsorted(ordered, marks), mode="clip") == marks
     return found
+
+
+def _phrases(record: str) -> list[str]:
+    starts = (each.replace("\\", "").strip()[:_PHRASE_CHARACTERS] for each in _PHRASE_END.split(record))
+    return [f"phrase: {each}" for each in starts if each]
 
 
 def _joined(texts: pa.Array, block: Conversations) -> pa.Array:

@@ -55,7 +55,9 @@ def clear_cache(cache: str, root: str) -> None:
 def clear_if_erased(root: str, before: Catalog | None, after: Catalog | None) -> None:
     """A commit that meets a removed person again may erase text which earlier commits had added."""
     if before and after and before.removals != after.removals:
-        clear_cache(cache_folder(None), root)
+        files = {block.conversations for block in after.blocks}
+        if not files.issuperset(block.conversations for block in before.blocks):
+            clear_cache(cache_folder(None), root)
 
 
 def _mapped(path: Path, make: Callable[[], pa.Buffer]) -> pa.Buffer:

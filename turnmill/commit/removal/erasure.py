@@ -75,7 +75,7 @@ def without_removed_again(draft: Draft) -> Draft:
         calls = [call.replies for call in draft.removed_calls if call.field == field]
         selector = Selector("id", chats=chats_of_unstored(draft.store, draft.catalog, calls, field))
         draft = _Erasure(draft, select(draft.store, draft.catalog, selector), draft.catalog.commit).draft()
-    return draft
+    return draft._replace(removed=(), removed_calls=())  # every later stage would be sent them
 
 
 def recorded_rules(catalog: Catalog, files: Files) -> OverlapSettings:
@@ -353,7 +353,7 @@ def _first_phrases(chats: Episodes) -> Hashes:
     """The marks of how each chat's user begins. A reject quotes only the start of its record."""
     asked = np.flatnonzero(chats.per_turn("role") == Role.USER)
     texts = chats.turns["text"].take(asked[changes(chats.owner[asked])]).to_pylist()
-    return np.array([mark for text in texts for mark in first_phrase_marks(text or "")], np.uint64)
+    return first_phrase_marks(filter(None, texts))
 
 
 def _still_protected(block: Episodes, identities: Hashes) -> Episodes:
