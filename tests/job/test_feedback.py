@@ -205,6 +205,18 @@ def test_remove_erases_corrections_that_are_matched_wait_or_come_later(tmp_path)
 
 
 @pytest.mark.slow
+def test_the_corrections_of_a_removed_file_stay_out_even_if_they_were_masked(tmp_path):
+    data = Project(tmp_path, steps=["mask"])
+    data.log(chat("a", "q", "one", "r", "two"))
+    data.rate(("a.1", 0, "Write to eve@corp.com about it"), name="edits")
+    assert data.run() == ["Write to <EMAIL> about it", "two"]
+    remove(data.out, shards=["edits.jsonl"])
+    for overwrite in (False, True):
+        assert data.run(overwrite=overwrite) == ["two"]
+        assert not data.holds("about it")
+
+
+@pytest.mark.slow
 def test_an_edited_file_replaces_what_it_held(tmp_path):
     data = Project(tmp_path, {"path": str(tmp_path / "logs/stars.csv"), "score": "stars", "good_from": 4})
     data.log(chat("a", "q", "one", "r", "two", "s", "three"))

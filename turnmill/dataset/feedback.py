@@ -61,6 +61,12 @@ def has_mark(table: pa.Table, marks: Hashes) -> Flags:
     return run_any(is_marked(values(lists.flatten()), marks), offsets)
 
 
+def marks_as_read(table: pa.Table) -> Hashes:
+    """The first mark of each of these corrections, which is of its key and its text before any mask."""
+    marks: Hashes = values(pc.list_element(table["marks"], 0))
+    return marks
+
+
 def without_corrections(table: pa.Table, chosen: Flags) -> pa.Table:
     """The table without the text of these rows. Their replies still count as corrected, and stay out."""
     others = pa.array(np.arange(len(table)), mask=chosen)

@@ -66,13 +66,13 @@ def _as_stored(read: pa.Table, source: Source, fields: Sequence[str]) -> pa.Tabl
     table = with_columns(trim_columns(read.select(FEEDBACK_SCHEMA.names)), key=keys_of(source.name, digests))
     table = with_hashed_corrections(table)
 
-    # A correction is erased with its key, with its own text, and with any id or field that its row has.
+    # A correction is erased with its own text, with its key, and with any id or field that its row has.
     chosen, log_fields = is_said(table), [*source.feedback.key.values()]
     keys, own = values(table["key"])[chosen], read.filter(chosen)
     own = with_columns(
         own, **{FIELD_PREFIX + name: own[part] for name, part in zip(log_fields, parts, strict=False)}
     )
-    marks: list[Hashes] = [keys, combine(keys, values(table["correction"])[chosen])]
+    marks: list[Hashes] = [combine(keys, values(table["correction"])[chosen]), keys]
     marks += [field_marks(own, name) for name in dict.fromkeys((*fields, *log_fields))]
     are_ids = [bool(id_column(name, source)) for name in log_fields] or [True]
     marks += [id_marks(each[chosen]) for each, is_id in zip(digests, are_ids, strict=True) if is_id]

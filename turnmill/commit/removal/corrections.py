@@ -14,7 +14,13 @@ from turnmill.core.fingerprints import combine
 from turnmill.core.marks import is_marked
 from turnmill.dataset.blocks import load_block
 from turnmill.dataset.catalog import Catalog, FeedbackRecord
-from turnmill.dataset.feedback import has_mark, load_feedback, save_feedback, without_corrections
+from turnmill.dataset.feedback import (
+    has_mark,
+    load_feedback,
+    marks_as_read,
+    save_feedback,
+    without_corrections,
+)
 from turnmill.dataset.folder import Draft, Store
 from turnmill.dataset.history import erase, with_revisions
 from turnmill.dataset.scan import ScannedBlock, scan
@@ -39,6 +45,7 @@ def erase_corrections(draft: Draft, selector: Selector, marks: Hashes, commit: i
         table = load_feedback(store, record, _COLUMNS)
         if (chosen := _selected(table, record, selector, marks)).any():
             erased.append(combine(values(table["key"]), values(table["correction"]))[chosen])
+            erased.append(marks_as_read(table.filter(chosen)))
             table = without_corrections(load_feedback(store, record), chosen)
             record = save_feedback(store, table, record.source, record.commit, record.counts)
         files.append(record)
