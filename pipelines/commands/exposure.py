@@ -181,7 +181,7 @@ def _print_episode(answer: Answer) -> None:
         lines.add_row(
             "Retired", f"This episode has been retired: no plan that was made since then shows it.{why}"
         )
-    for each in answer.get("other_plans", ()):
+    for each in answer.get("earlier_showings", ()):
         lines.add_row(f"In plan {each['plan']}", _at_steps(each))
     if answer["next_step"] is not None:
         lines.add_row("Next", f"at step {answer['next_step']}")
@@ -312,7 +312,9 @@ def _summary(turn: Answer) -> str:
     if turn.get("is_retired") and words != REASONS[Outcome.RETIRED.label]:
         words += ", and since retired"
     if "retired_as" in turn:
-        others = (f"; plan {each['plan']} shows it {_at_steps(each)}" for each in turn["other_plans"][-1:])
+        others = (
+            f"; plan {each['plan']} shows it {_at_steps(each)}" for each in turn["earlier_showings"][-1:]
+        )
         words += f": {_why_retired(turn)}{''.join(others)}"
     elif turn.get("rating") == "correction":
         words += " (a correction)"

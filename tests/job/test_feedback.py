@@ -402,4 +402,4 @@ def test_a_watch_commits_feedback_and_a_lookup_says_why_a_reply_left(tmp_path):
     assert read_pairs(data.out) == [("q\none\nr", "two")]
     after = Exposure(data.out).episode(0)
     assert (after["retired_as"], after["rating"], after["times"]) == ("bad", "bad", 0)
-    assert after["other_plans"] == [{"plan": before["plan"], "times": 1, "steps": before["steps"]}]
+    assert after["earlier_showings"] == [{"plan": before["plan"], "times": 1, "steps": before["steps"]}]

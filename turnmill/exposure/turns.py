@@ -142,7 +142,7 @@ class Describer:
                 turn["why"] = "corrected"
             if has_left[index]:
                 turn["retired_as"] = Outcome(reasons[index]).label
-                turn["other_plans"] = self._other_plans(shown, int(ids[index]))
+                turn["earlier_showings"] = self._earlier_showings(shown, int(ids[index]))
             if status == Status.CONTEXT and has_no_loss[index] and is_resent[index]:
                 turn["why"] = f"{REASONS[status]}, resent as the history of a later call"
             elif status == Status.CONTEXT and has_no_loss[index]:
@@ -154,7 +154,7 @@ class Describer:
             turns.append(turn)
         return turns
 
-    def _other_plans(self, shown: BlockExposure, episode_id: int) -> list[Answer]:
+    def _earlier_showings(self, shown: BlockExposure, episode_id: int) -> list[Answer]:
         """Where the last few other plans with a retired episode show it. A model may have followed one."""
         view, is_own = self.view, shown.ids == episode_id
         (commit,) = (
