@@ -45,7 +45,7 @@ def test_chatgpt_keeps_instructions_reasoning_and_calls_apart_from_the_reply(sai
 def test_chatgpt_call_whose_result_is_not_exported_is_left_out(said):
     search = node("assistant", kind="code", content={"text": 'search("kiln")'}, recipient="web")
     found = said("chatgpt", chatgpt(ASKED, search, node("tool", ""), YES))
-    assert found[:2] == ([EXCHANGE], {"step of a hosted tool": 1})
+    assert found[:2] == ([[EXCHANGE[0], "assistant: (no loss) Yes."]], {"step of a hosted tool": 1})
 
 
 def test_chatgpt_follows_the_current_node_and_not_the_latest(said):
@@ -115,6 +115,6 @@ def test_claude_text_loses_the_placeholders_of_its_tools(said):
     unshown = "\n```\nThis block is not supported on your current device yet.\n```\n"
     record = claude(("human", "Free on Friday?", {}), ("assistant", f"Let me look.{unshown}\nYes.", {}))
     assert said("claude", record)[:2] == (
-        [[EXCHANGE[0], "assistant: Let me look.\n\nYes."]],
+        [[EXCHANGE[0], "assistant: (no loss) Let me look.\n\nYes."]],
         {"step of a hosted tool": 1},
     )

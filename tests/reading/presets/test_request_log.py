@@ -238,7 +238,7 @@ def test_unknown_json_is_a_reply_only_where_json_was_asked_for(said):
                 {"type": "function_call", "id": "fc1", "call_id": "c1", **CALL["function"]},
                 {"type": "function_call_output", "call_id": "c1", "output": "noon"},
             ],
-            "output": [{"type": "web_search_call", "status": "completed"}, output("Yes.")],
+            "output": [{"type": "mcp_list_tools", "tools": []}, output("Yes.")],
         },
     ],
 )
@@ -337,6 +337,13 @@ def test_training_sets_are_no_logs(record):
     assert preset_of_records([record]) is None
 
 
+def test_a_reply_after_a_search_that_the_log_lacks_gets_no_loss(said):
+    search = {"type": "web_search_call", "status": "completed"}
+    found = said("request_log", {"input": ASKED, "object": "response", "output": [search, output("Yes.")]})
+    assert found.chats == [[EXCHANGE[0], "assistant: (no loss) Yes."]]
+    assert found.left_out == {"step of a hosted tool": 1}
+
+
 def test_responses_tools_that_the_caller_runs_are_calls(said):
     steps = [
         {"type": "web_search_call", "id": "w", "status": "completed"},
@@ -348,6 +355,6 @@ def test_responses_tools_that_the_caller_runs_are_calls(said):
     found = said(
         "request_log", {"request": {"input": [*ASKED, *steps]}, "response": completion()}, history="targets"
     )
-    called = 'assistant: <shell {"commands": ["cal"]}> <apply_patch {"path": "a"}>'
+    called = 'assistant: (no loss) <shell {"commands": ["cal"]}> <apply_patch {"path": "a"}>'
     assert found.chats == [[EXCHANGE[0], called, 'tool: [{"stdout":"May"}]', "tool: failed", EXCHANGE[1]]]
-    assert found.left_out == {"step of a hosted tool": 1}
+    assert found.left_out == {"step of a hosted tool": 1, "reply resent as history": 1}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from turnmill.reading.messages.content_parts import kind_of
 from turnmill.reading.names import plain_name
-from turnmill.reading.presets.preset import LeftOut, Message, Object, object_in
+from turnmill.reading.presets.preset import LeftOut, Message, Object, object_in, without_loss
 from turnmill.reading.problems import Reason, RecordError
 from turnmill.reading.values import as_key, as_text, at, first_of, is_prose, unpacked
 
@@ -18,14 +18,18 @@ _LANGCHAIN_TYPES = ("human", "ai", "system", "tool", "function")
 
 
 def messages_of(items: list[Any], left_out: list[LeftOut]) -> list[Message]:
-    """In OpenAI's Responses, a reply is several items: its reasoning, its text and each of its calls."""
+    """In OpenAI's Responses, a reply is several items: its reasoning, its text and each of its calls.
+
+    A reply gets no loss after a tool that OpenAI ran itself, since the model would not see what that found.
+    """
     messages: list[Message] = []
-    follows_step = False
+    follows_step = lacks_result = False
     for item in items:
         is_plain = type(item) is dict and type(item.get("content")) is str and item.get("role") in _USUAL
         is_plain = is_plain and _LANGCHAIN_KEYS.isdisjoint(item)
         if (message := item if is_plain else _message(item := _as_function_item(item))) is None:
             left_out.append(LeftOut.HOSTED_TOOL)
+            lacks_result |= str(item.get("type")).endswith("_call")
             continue
         is_step = not is_plain and not role_of(item) and kind_of(item) in ("call", "thought")
         if is_step or (follows_step and message["role"] == "assistant"):
@@ -33,6 +37,8 @@ def messages_of(items: list[Any], left_out: list[LeftOut]) -> list[Message]:
         else:
             messages.append(message)
         follows_step = is_step
+        if lacks_result := lacks_result and message["role"] == "assistant":
+            messages[-1] = without_loss(messages[-1])
     return messages
 
 

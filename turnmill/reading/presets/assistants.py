@@ -14,6 +14,7 @@ from turnmill.reading.presets.preset import (
     chat_until_media,
     leaves_of,
     object_in,
+    without_loss,
 )
 from turnmill.reading.problems import Reason, RecordError
 from turnmill.reading.values import as_key, at, unpacked
@@ -48,16 +49,24 @@ def _read_chatgpt(record: Object) -> Found:
 
 
 def _in_steps(found: list[Message | LeftOut]) -> list[Message | LeftOut]:
-    """The assistant's messages joined up to each result. The export lacks the results of some tools."""
+    """The assistant's messages joined up to each result.
+
+    The export lacks the results of some tools. The reply that drew on such a result gets no loss.
+    """
     messages = [each for each in found if isinstance(each, dict)]
     left_out = [each for each in found if isinstance(each, LeftOut)]
     steps: list[Message] = []
+    lacks_result = False
     for message, following in zip(messages, [*messages[1:], {}], strict=False):
         last = steps[-1] if steps else {}
         is_unanswered = _is_call(message) and following.get("role") != "tool"
         if is_unanswered or (message["role"] == "tool" and last.get("role") != "tool" and not _is_call(last)):
             left_out.append(LeftOut.HOSTED_TOOL)
-        elif message["role"] == last.get("role") == "assistant":
+            lacks_result |= is_unanswered
+            continue
+        if lacks_result := lacks_result and message["role"] == "assistant":
+            message = without_loss(message)
+        if message["role"] == last.get("role") == "assistant":
             last.update(message, content=last["content"] + message["content"])
         else:
             steps.append(message)
@@ -163,17 +172,20 @@ def _claude_messages(message: Object) -> Iterator[Message | LeftOut]:
         yield _claude_question(message)
         return
     step: list[Object] = []
+    reply: Message = {"role": "assistant"}
     for part in message.objects("content") or [Object(type="text", text=message.get("text"))]:
         if part.get("type") == "tool_result":
-            yield {"role": "assistant", "content": step}
+            yield reply | {"content": step}
             yield {"role": "tool", "content": part.get("content"), "tool_call_id": part.get("tool_use_id")}
             step = []
         elif part.get("type") in ("text", "thinking", "tool_use", "voice_note"):
             text, unshown = _UNSHOWN.subn("", part.text("text"))
             step.append(Object(part, text=text) if unshown else part)
+            if unshown:
+                reply = without_loss(reply)  # it draws on a result that the export lacks
             yield from [LeftOut.HOSTED_TOOL] * unshown
     is_whole = message.get("stop_reason") not in ("max_tokens", "user_canceled", "error")
-    yield {"role": "assistant", "content": step, "incomplete": not is_whole}
+    yield reply | {"content": step, "incomplete": not is_whole}
 
 
 def _claude_question(message: Object) -> Message:

@@ -182,9 +182,13 @@ def chat_until_media(
 Context = list[Message | LeftOut]
 
 
+def without_loss(reply: Message) -> Message:
+    return reply | {"weight": 0}
+
+
 def as_context(reply: Message, reason: LeftOut) -> Context:
     """The reply without loss, and the reason under which that is counted."""
-    return [reply | {"weight": 0}, reason]
+    return [without_loss(reply), reason]
 
 
 def chats_of_session(
