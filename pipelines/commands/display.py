@@ -37,7 +37,7 @@ def print_table(texts: Sequence[str], numbers: Sequence[str], rows: Iterable[Ite
 def print_findings(findings: Iterable[Finding]) -> None:
     for headline, advice, setting, _, quote in findings:
         console().print(f"{headline}. Setting: {setting}", style="bold")
-        console().print(advice + (f" {excerpt(quote, 300)}" if quote else ""), end="\n\n")
+        console().print(advice + (f"\n> {excerpt(quote, 300)}" if quote else ""), end="\n\n")
 
 
 def subject_of(subject: dict[str, Any], plan: str) -> str:
@@ -95,5 +95,5 @@ def print_tokens(summary: TokenSummary, settings: EpisodeSettings, *, with_showi
 
 
 def _showings(shown: dict[str, int]) -> str:
-    counts = [f"{how_often(int(times))}: {episodes:,}" for times, episodes in shown.items()]
+    counts = [f"{counted(episodes, 'episode')} {how_often(int(times))}" for times, episodes in shown.items()]
     return "; ".join(counts if len(counts) <= _COUNTS else [*counts[: _COUNTS - 1], "…", counts[-1]])

@@ -105,12 +105,12 @@ def _print_summary(summary: dict[str, Any]) -> None:
 def _print_pool(pool: dict[str, Any]) -> None:
     out, pairs = console(), sum(pool["histogram"])
     if not pairs:
-        out.print("\nPool: no cell has two or more candidates.\n")
+        out.print("\nPool: no situation (cell) has two or more different answers (candidates).\n")
         return
     out.print(
-        f"\nPool: {pool['cells']:,} cells have two or more candidates, "
-        f"{pool['mean_candidates']:.2f} on average. "
-        f"A pair is carried by c = {pool['mean_count']:.3f} training episodes on average, "
+        f"\nPool: {pool['cells']:,} situations (cells) have two or more different answers (candidates), "
+        f"{pool['mean_candidates']:.2f} on average. A pair of a situation and an answer is in c training "
+        f"episodes. On average c = {pool['mean_count']:.3f}, "
         f"and {share(pool['never_shown_share'])} of pairs are never shown."
     )
     rows = []
@@ -194,10 +194,8 @@ def _print_phrase(answer: Answer) -> None:
 
 def _print_text(answer: Answer, is_part: bool = False) -> None:
     lines = _lines("Turns with" if is_part else "Text", excerpt(answer["text"], 200), answer)
-    lines.add_row(
-        "As continuation", _showings(answer["as_continuation"], answer["continuation"], answer["why"])
-    )
-    lines.add_row("As context", _showings(answer["as_context"], answer["context"], None))
+    lines.add_row("Trained on", _showings(answer["as_continuation"], answer["continuation"], answer["why"]))
+    lines.add_row("Read as context", _showings(answer["as_context"], answer["context"], None))
     _add_statuses(lines, answer)
     console().print(lines)
     if turns := answer["turns"]:
@@ -283,7 +281,7 @@ def _print_turns(turns: list[Answer], heading: str, name: Callable[[Answer], str
     for turn in turns:
         text = [excerpt(turn["text"], 60)] * with_text
         rows.append([name(turn), *text, _outcome(turn), f"{turn['times_in_context']:,}"])
-    print_table([heading, *["text"] * with_text, "as continuation"], ["in context"], rows)
+    print_table([heading, *["text"] * with_text, "trained on"], ["read as context"], rows)
 
 
 def _outcome(turn: Answer) -> str:
@@ -298,7 +296,7 @@ def _overlap(overlap: Answer) -> str:
         return f": item {holds['item']} of {excerpt(holds['set'], 40)}"
     like, survivor = overlap["like"], overlap["survivor"]
     words = f": {share(overlap['similarity'])} like {_conversation(like) if like else 'one that is gone'}"
-    return words if survivor in (like, None) else f"{words}, which gave way to {_conversation(survivor)}"
+    return words if survivor in (like, None) else f"{words}, which was dropped for {_conversation(survivor)}"
 
 
 def _conversation(about: Answer) -> str:

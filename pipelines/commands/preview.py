@@ -106,7 +106,7 @@ def _speakers(found: Preview) -> list[str]:
             "first: user, second: assistant" if unmapped[0].name is None else f"{_name(unmapped[0])}: user"
         )
         lines.append(f"  Chat format and `targets: assistant` need roles, such as `roles: {{{example}}}`.")
-    return ["Speakers, their roles and utterances", *lines] if lines else []
+    return ["Speakers, with their roles and numbers of utterances", *lines] if lines else []
 
 
 def _conversation(found: Preview) -> list[str]:

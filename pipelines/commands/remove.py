@@ -42,7 +42,7 @@ def remove(
     ] = None,
     source: Annotated[str | None, typer.Option(metavar="NAME", help="All of one source.")] = None,
     from_step: Annotated[
-        int | None, typer.Option(min=0, metavar="S", help="Let a trainer that is at step S go on.")
+        int | None, typer.Option(min=0, metavar="S", help="Keep the first S steps, for a trainer to resume.")
     ] = None,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
 ) -> None:
@@ -105,7 +105,7 @@ def _print_removed(catalog: Catalog, output: str, selector: Selector, remaining:
     done = f"Removed from the sources that have {selector.field}" if unsearched else "Removed"
     say(f"{done}. {output} now has {catalog.episodes('train'):,} training episodes.")
     if unsearched:
-        say(f"These sources do not have it, so they could not be searched: {', '.join(unsearched)}.")
+        say(f"These sources do not keep that field, so they could not be searched: {', '.join(unsearched)}.")
     if remaining:
         say(f"Much the same text remains in {counted(len(remaining), 'other conversation')}:")
         first = sorted(remaining, key=lambda each: each.source not in unsearched)[:_EXAMPLES]
@@ -116,14 +116,15 @@ def _print_removed(catalog: Catalog, output: str, selector: Selector, remaining:
         say(f"Later runs leave out every conversation with that {selector.field}, new ones too.")
     for name, room in unfilled_budgets(catalog).items():
         say(
-            f"Source {name!r} is now {room:,} short of its max_conversations. New logs fill that up, and "
-            "`turnmill run CONFIG --rebuild` does so from the stored ones."
+            f"Source {name!r} is now {room:,} short of its max_conversations. New logs will take those "
+            "places. To fill them from the stored conversations now, run `turnmill run CONFIG --rebuild`."
         )
     if catalog.plans and catalog.plan().stands_in_for:
-        say("A trainer that is at step S goes on under the plan of `turnmill run CONFIG --from-step S`.")
+        say("To resume a trainer that stopped at step S, first run `turnmill run CONFIG --from-step S`.")
     say(
-        "This cannot reach the logs themselves, exports and other copies, the reader's cache on other "
-        "machines or in another folder, a bucket's soft-deleted or older objects, or a trained model."
+        "Turnmill cannot reach the logs themselves, exports and other copies, a reader's cache on another "
+        "machine or in another folder, a bucket's soft-deleted or older objects, or a trained model. "
+        "The text may still be in those."
     )
 
 
@@ -164,6 +165,12 @@ def _notes(catalog: Catalog, selection: Selection) -> Iterator[str]:
     if unsearched := unsearched_sources(catalog, selector):
         yield f"These sources have no {selector.field}, so they are not searched: {', '.join(unsearched)}."
     if selector.column == "shard" and len(selection.cut):
-        yield "A conversation keeps its rows in other shards, and its episodes are made again from those."
+        yield (
+            "Some of these conversations also have records in other files. Those records stay, and the "
+            "episodes are made again from them."
+        )
     if selector.column == "shard" and len(selection.ended):
-        yield "A conversation that went through steps goes whole, with its rows in other shards."
+        yield (
+            "Some of these conversations also have records in other files. Those are erased too, because "
+            "their episodes cannot be made again without the config's steps."
+        )

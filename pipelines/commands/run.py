@@ -63,7 +63,7 @@ def run(
     """Build a dataset, or add what is new to it.
 
     Any of Beam's flags may follow the paths, such as --runner=DataflowRunner or --direct_num_workers=4.
-    --dry_run prints the job's steps and runs none.
+    --dry_run prints the job's stages and runs none.
     """
     config, flags = config_and_flags(words, input, output)
     # Beam takes a second to import, which other commands and a wrong config need not wait for.
@@ -118,10 +118,10 @@ def progress_bar(shown: bool) -> Iterator[None]:
 def print_outcome(outcome: "RunResult", output: str, *, overwritten: bool) -> None:
     before, after, gone, copies = outcome
     if copies:
-        warn(f"These files only repeat a shard beside them, and were not read again: {some_of(copies)}")
+        warn(f"These files were skipped, since each is a copy of a log beside it: {some_of(copies)}")
     if gone:
         names = some_of([record.path for record in gone])
-        warn(f"These shards are gone from the input, and their rows are kept: {names}")
+        warn(f"These files are gone from the input, and their episodes stay in the dataset: {names}")
     if after is None:
         return
     say(f"{_news(None if overwritten else before, after)} {output}. See report.html there.\n")
@@ -138,8 +138,8 @@ def print_outcome(outcome: "RunResult", output: str, *, overwritten: bool) -> No
     print_plan(summary)
     if (last := after.plan().plan.segments[-1]).top_up:
         console().print(
-            f"From step {last.first_step:,}, the plan has {counted(last.steps, 'more step')}, for the "
-            "showings that episodes still lack and for batches.replay."
+            f"From step {last.first_step:,}, the plan has {counted(last.steps, 'more step')}, with the "
+            "episodes that are still due a showing and the old ones that batches.replay adds."
         )
     if len(repeats) > 1 or set(repeats.values()) != {1}:
         print_mixture(repeats, taught(store, after))

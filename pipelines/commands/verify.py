@@ -21,12 +21,12 @@ def verify(dataset: Dataset) -> None:
     leaks = " and no leak."
     if count := unscreened_leaks(store, catalog):
         leaks = (
-            f". But {count:,} validation conversations are nearly the same as training ones, which was not "
-            "checked when it was built. The next run that adds data drops them."
+            f". But {count:,} validation conversations are nearly the same as training ones, since the "
+            "version that built the dataset did not check for that. The next run that adds data drops them."
         )
     say(
         f"{store.root} is whole: {catalog.episodes('train'):,} training and "
         f"{catalog.episodes('validation'):,} validation episodes, with no duplicate{leaks}"
     )
     if has_pending_run(store):
-        say("A run is under way or was stopped; the next one finishes its work.")
+        say("A run is under way or was stopped. If it was stopped, the next run finishes its work.")

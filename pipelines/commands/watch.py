@@ -79,8 +79,9 @@ class _Terminal:
         if len(record.plan.segments) > 1 and not self._has_explained_plan:
             self._has_explained_plan = True
             self.warn(
-                f"Plan {record.id} was continued with --from-step, so it stays as it is. To take in new "
-                "episodes, start watch again with --from-step and the trainer's next step, or with 0."
+                f"New episodes are stored, but plan {record.id} does not get them, since a trainer may be "
+                "following it. To add them, start watch again with --from-step and the trainer's next step. "
+                "With --from-step 0, watch makes a new plan whenever the dataset grows."
             )
 
     def _print(self, news: str) -> None:

@@ -254,7 +254,7 @@ def test_a_source_gives_its_tools_to_records_that_have_none(logs, out, tmp_path)
     write(logs / "a.jsonl", [{"messages": unanswered}, {"messages": [ASKS, calls("b")], "tools": own}])
     assert headlines(build([logs], out, episodes=CHAT), out) == [
         "The model will train on 1 tool call with no tool definitions",
-        "1 episode got no loss, since a tool call or result in the context lacks its other half",
+        "1 episode got no loss, since the context has a tool call with no result, or a result with no call",
     ]
     for name in ("first", "second"):
         file.write_text(json.dumps([{"name": name, "input_schema": {}}]), "utf-8-sig")

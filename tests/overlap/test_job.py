@@ -82,7 +82,7 @@ def test_lookups_and_the_report_name_the_survivor_and_the_item(tmp_path, logs, o
     exposure(str(out), conversation="c2")
     assert "c0" in capsys.readouterr().out
     page = (out / "report.html").read_text()
-    assert all(words in page for words in ("Item <b>2</b> of", "<span>50.0%</span>", "which gave way to"))
+    assert all(words in page for words in ("Item <b>2</b> of", "<span>50.0%</span>", "itself dropped for"))
     assert not any(OTHER.encode() in data for data in snapshot(out).values())
 
 

@@ -44,7 +44,7 @@ def without_lost(store: Store, catalog: Catalog, found: Inventory) -> Catalog:
         return catalog
     if rejects := [each.path for each in catalog.all_rejects() if each in lost]:
         more = " and more" if len(rejects) > 1 else ""
-        warn(f"Some rejects are lost, and are forgotten: {store.path(rejects[0])}{more}.")
+        warn(f"Some rejects are lost, since their files are missing: {store.path(rejects[0])}{more}.")
 
     def left(stored: StoredFile | None) -> StoredFile | None:
         return None if stored in lost else stored

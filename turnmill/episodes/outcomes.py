@@ -55,7 +55,7 @@ class DropReason(NamedTuple):
 DROP_REASONS = {
     Outcome.ECHO: DropReason("equal to their context", "equal to its context"),
     Outcome.UNPAIRED: DropReason(
-        "after an unpaired call or result", "its context has a tool call or result without its other half"
+        "after an unpaired call or result", "its context has a call with no result, or a result with no call"
     ),
     Outcome.REMOVED: DropReason("filtered out", "filtered out"),
     Outcome.TOO_LONG: DropReason("too long", "too long", "episodes.max_tokens"),

@@ -20,8 +20,8 @@ from turnmill.exposure.report.wording import counted, number, private_data, shar
 
 _MOST = 6
 _TREES = (
-    "In a tree row a shared start counts once, so more sequences share it, and they teach the same. "
-    "Change the setting, and run again with --rebuild."
+    "With pack: tree, a start that several sequences share takes room in a row only once, and the model "
+    "learns the same. Change the setting, and run again with --rebuild."
 )
 
 
@@ -39,15 +39,15 @@ def private_or_lost(store: Store, catalog: Catalog, measures: Measures) -> Itera
     if measures.private:
         yield Finding(
             f"The model will train on {private_data(measures.private, measures.private_is_estimate)}",
-            "A model can repeat what it has read. Mask them, and run again with --rebuild.",
+            "A model can repeat what it has read. Add a mask step, and run again with --rebuild.",
             "steps: [mask]",
             "private",
         )
     if measures.placeholders:
         yield Finding(
             f"The model will learn to write {counted(measures.placeholders, 'placeholder')} such as <EMAIL>",
-            "They are in replies or calls that get loss. Have mask write fake values, list the public ones "
-            "under allow, and run again with --overwrite.",
+            "The mask step put them into replies or tool calls that are trained on. Have it write fake "
+            "values instead, list the public values under allow, and run again with --overwrite.",
             "mask: {style: fake, allow: [...]}",
             "private",
         )
@@ -55,8 +55,8 @@ def private_or_lost(store: Store, catalog: Catalog, measures: Measures) -> Itera
     if calls := counts[Count.CALLS_WITHOUT_TOOLS]:
         yield Finding(
             f"The model will train on {counted(calls, 'tool call')} with no tool definitions",
-            "It learns to call tools that its prompt never offered. Name a JSON file of the definitions, "
-            "and run again with --rebuild.",
+            "It would learn to call tools that its prompt never offered. Give the source a JSON file with "
+            "the tools' definitions, and run again with --rebuild.",
             "sources[].tools",
             "funnel",
         )
@@ -76,8 +76,10 @@ def wasted_tokens(use: TokenUse, settings: EpisodeSettings) -> Iterator[Finding]
         about = "at least " if use.shortened else "about "
         yield Finding(
             f"Packing would save {about}{1 - use.unbroken / use.fed:.0%} of the tokens fed",
-            "Each episode is fed with its whole history again. Packed rows feed a shared start once, and "
-            "teach the same." + f" They need {' and '.join(needs)}." * bool(needs),
+            "Without packing, every episode feeds its whole context again. A packed row feeds a shared start "
+            "once, and the model learns the same. Set pack, and run again with --rebuild."
+            + f" Packing also needs {' and '.join(needs)}."
+            * bool(needs),
             "episodes.pack: tree",
             section,
         )
@@ -86,12 +88,15 @@ def wasted_tokens(use: TokenUse, settings: EpisodeSettings) -> Iterator[Finding]
         if is_chat:
             cause, remedy = "The chat template rewrites history, which costs", "episodes.chat_template"
             advice = (
-                "An episode folds into the next only where that one starts with its tokens. Name a template "
-                "that leaves earlier turns as they were, such as one of TRL's for training."
+                "Two episodes share their tokens only if the later one starts with the earlier one. Name a "
+                "template that leaves earlier turns as they were, such as one of TRL's for training."
             )
         else:
             cause, remedy = "Text format costs", "episodes.format: chat"
-            advice = "This tokenizer joins the end of a turn to its newline, so few episodes fold. Chats do."
+            advice = (
+                "This tokenizer joins the end of a turn to the newline after it, so few episodes start with "
+                "the tokens of the one before. In chat format they do."
+            )
         if settings.pack is True:
             advice, remedy = _TREES, "episodes.pack: tree"
         yield Finding(f"{cause} {cost}", advice, remedy, section)
@@ -105,8 +110,8 @@ def _doubtful_feedback(catalog: Catalog) -> Iterator[Finding]:
         if 2 * unmatched > keys:
             yield Finding(
                 f"{number(unmatched)} of {counted(keys, 'key')} with feedback match no reply",
-                "Their feedback waits, and counts once the replies come. If those are in the logs already, "
-                "the two sides spell the key differently, or it is the wrong field.",
+                "That feedback is kept, and applies when the replies arrive. If they are in the logs "
+                "already, check that the key is the right field, and that both sides spell its values alike.",
                 "sources[].feedback.key",
                 "funnel",
             )
@@ -138,8 +143,8 @@ def _lost_records(counts: Counter[str]) -> Iterator[Finding]:
     if late := counts[Count.LATE]:
         yield Finding(
             f"{counted(late, 'row')} came too late",
-            "Each sorts before a turn that was committed already, and is in rejects/. Building the dataset "
-            "again puts them in their places.",
+            "An earlier version of Turnmill rejected each of them, because a later turn of its conversation "
+            "was stored already. Run again with --rebuild to put them in their places.",
             "--rebuild",
             "rejects",
         )
@@ -158,25 +163,27 @@ def _lost_episodes(
         yield Finding(
             f"{counted(too_long, 'episode')} did not fit the length limit: {share(too_long, replies)} of the "
             "replies",
-            f"{remedy} Each lost one is in rejects/ with its largest part, most often this one.",
+            f"{remedy} The lost episodes are listed in rejects/, each with what takes the most room in it. "
+            "The most common cause is quoted here.",
             "episodes.max_tokens" if catalog.settings.max_tokens else "episodes.max_context_turns",
             "unseen",
             commonest_cause(stored_details(store, catalog.rejects, TOO_LONG)) or None,
         )
     if unpaired := counts["unpaired"]:
         yield Finding(
-            f"{counted(unpaired, 'episode')} got no loss, since a tool call or result in the context lacks "
-            "its other half",
-            "A model would learn to answer from what it never saw. Check that the logs have each call and "
-            "result under one id, and that no step removes either. Before format version 3, empty results "
-            "were not stored: --overwrite reads them from the logs.",
+            f"{counted(unpaired, 'episode')} got no loss, since the context has a tool call with no result, "
+            "or a result with no call",
+            "A model would learn to answer from what it never saw. Check that the logs give each call and "
+            "its result the same id, and that no step removes either. If Turnmill 0.2 or earlier built this "
+            "dataset, it left out empty results. Run with --overwrite to read them from the logs.",
             "sources",
             "funnel",
         )
     if refused := counts["refused"]:
         yield Finding(
             f"The chat template refused {counted(refused, 'episode')}",
-            "Each is in rejects/ with its cause, most often this one. Mend the roles, or the template.",
+            "Mend the roles, or name another template. Each episode is in rejects/ with its cause. "
+            "The most common cause is quoted here.",
             "episodes.chat_template",
             "rejects",
             commonest_cause(stored_details(store, catalog.rejects, REFUSED)) or None,
@@ -195,7 +202,7 @@ def _lost_conversations(counts: Counter[str], settings: EpisodeSettings) -> Iter
     if (unused := counts[Count.NO_TARGET]) > 0.05 * counts[Count.CONVERSATIONS]:
         yield Finding(
             f"{share(unused, counts[Count.CONVERSATIONS])} of conversations have no turn to train on",
-            "Every turn of theirs is context only. If that is a surprise, check the roles and labels with "
+            "All their turns are context only. If that is a surprise, check the roles and labels with "
             "turnmill preview.",
             "sources[].roles",
             "funnel",
@@ -219,7 +226,8 @@ def _unshown(facts: Facts) -> Iterator[Finding]:
     if unreached := facts.measures.shown.get(0):
         yield Finding(
             f"The plan never shows {counted(unreached, 'training episode')}",
-            "A source with a repeat below 1 takes several passes to go round once. Add passes, or raise it.",
+            "With a repeat below 1, each pass shows only some of a source's episodes. Add epochs, or raise "
+            "the repeat.",
             "batches.epochs",
             "coverage",
         )
@@ -227,7 +235,7 @@ def _unshown(facts: Facts) -> Iterator[Finding]:
     if facts.settings.possible and pool["histogram"][0]:
         yield Finding(
             f"{share(pool['never_shown_share'])} of the pool's pairs are never shown",
-            "No training episode carries them. Add data that does.",
+            "No training episode has such a cell with such a candidate. Add conversations that do.",
             "sources",
             "pool",
         )
@@ -249,7 +257,7 @@ def _repeated(facts: Facts) -> Iterator[Finding]:
             yield Finding(
                 f"One continuation is the target of {counted(text['episodes'], 'episode')}",
                 f"Their contexts differ, so dedupe keeps them all, and the plan trains on it "
-                f"{number(text['as_continuation'])} times. A cap keeps a seeded sample of them.",
+                f"{number(text['as_continuation'])} times. Set a cap to keep only a sample of them.",
                 "episodes.max_per_continuation",
                 "repeated",
                 text["text"],
@@ -260,8 +268,8 @@ def _repeated(facts: Facts) -> Iterator[Finding]:
             yield Finding(
                 f"One sentence recurs in {number(sentence.replies)} different replies"
                 + f" of {number(sample.replies)} sampled" * (sample.share < 1),
-                "The rest of each reply differs, so neither dedupe nor a cap thins it out, and the model "
-                "will learn to say it. A replace step takes it out.",
+                "The model will learn to say it. Dedupe keeps these replies, because the rest of each "
+                "differs. To take the sentence out, add a replace step.",
                 "steps: [replace]",
                 "sentences",
                 sentence.text,
@@ -270,8 +278,8 @@ def _repeated(facts: Facts) -> Iterator[Finding]:
     if leaks > 0.1 * held_out:
         yield Finding(
             f"{share(leaks, held_out)} of the held-out episodes were also in training",
-            "Turnmill dropped them from validation. Looser copies may remain: if conversations share a "
-            "template or a user, split by that field.",
+            "Turnmill dropped them from validation, but it cannot find copies in other words. If "
+            "conversations share a template or a user, split by that field.",
             "split.by",
             "unseen",
         )
@@ -281,7 +289,7 @@ def _uneven(facts: Facts) -> Iterator[Finding]:
     if (shared := facts.duplicates_between_sources) > 0.01 * facts.counts["items"]:
         yield Finding(
             f"Sources overlap in {counted(shared, 'episode')}",
-            "Each is kept once, in the source that was read first, whose repeat then applies to it.",
+            "Each is kept once, in the source that was read first, and is shown with that source's repeat.",
             "sources",
             "duplicates",
         )
@@ -289,7 +297,7 @@ def _uneven(facts: Facts) -> Iterator[Finding]:
     if len(facts.by_source) > 1 and largest["bytes_shown"] > 0.8 * shown:
         yield Finding(
             f"One source is {share(largest['bytes_shown'], shown)} of the bytes shown",
-            "To change the mix, weight the sources, or budget this one with max_conversations.",
+            "To change the mix, give the sources a repeat or a share, or limit this one's max_conversations.",
             "sources[].repeat",
             "sources",
             largest["value"],
@@ -299,7 +307,8 @@ def _uneven(facts: Facts) -> Iterator[Finding]:
     if contexts > 5 * continuations > 0 and not (settings.max_context_turns or settings.max_tokens):
         yield Finding(
             f"The model reads {contexts / continuations:,.1f} bytes of context for each byte of continuation",
-            "A turn is read again in every later context of its conversation. A window drops the oldest.",
+            "Each turn is read again in every later context of its conversation. A limit on the context "
+            "drops the oldest turns.",
             "episodes.max_context_turns",
             "lengths",
         )
