@@ -22,7 +22,7 @@ def with_rejected_side(record: dict[str, Any], key: str, rejected: Any, layout: 
     path = layout.continuation or layout.turns or layout.text or ()
     chosen = next((path[: n + 1] for n, name in enumerate(path) if plain_name(name) in names.CHOSEN), None)
     # Without a `chosen` beside it, a plain `rejected` is more likely a flag or a date.
-    if not path or not isinstance(rejected, str | list | dict) or (not chosen and key.lower() == "rejected"):
+    if not path or isinstance(rejected, bool) or (not chosen and key.lower() == "rejected"):
         return None
     if not (chosen or layout.continuation or are_messages(unpacked(rejected))):
         # The conversation ends in the chosen reply, and only the words of the other are given.
