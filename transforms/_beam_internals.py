@@ -21,13 +21,15 @@ from apache_beam.portability.api import beam_fn_api_pb2
 from apache_beam.runners.portability.fn_api_runner.execution import GroupingBuffer
 from apache_beam.runners.portability.fn_api_runner.fn_runner import BundleManager, FnApiRunner
 from apache_beam.runners.portability.fn_api_runner.worker_handlers import EmbeddedWorkerHandler, StateServicer
-from apache_beam.runners.worker import sdk_worker, statesampler
+from apache_beam.runners.worker import sdk_worker, statecache, statesampler
 from apache_beam.transforms.core import get_function_args_defaults
 
 # Calls each of the functions in another process, and gives their results in order.
 Spread = Callable[[Sequence[Callable[[], Any]]], list[Any]]
 # Each group of a GroupByKey is a bundle of its own, up to this many, so a free worker can take the next.
 _MOST_BUNDLES = 1024
+# With each taken to be this large, Beam's cache of 100 MB holds the last ten side inputs.
+_SIDE_INPUT_BYTES = 10 << 20
 _PRECOMBINE = common_urns.combine_components.COMBINE_PER_KEY_PRECOMBINE.urn
 
 
@@ -88,7 +90,7 @@ class EmbeddedRunner(FnApiRunner):
 
     def run_pipeline(self, pipeline: beam.Pipeline, options: Any) -> Any:
         try:
-            with _without_sampling():
+            with _without_measuring():
                 return super().run_pipeline(pipeline, options)
         except RuntimeError as error:
             # Beam wraps whatever interrupts a step.
@@ -119,12 +121,17 @@ class _Unsampled(statesampler.StateSampler):
 
 
 @contextmanager
-def _without_sampling() -> Iterator[None]:
-    sampled, statesampler.StateSampler = statesampler.StateSampler, _Unsampled
+def _without_measuring() -> Iterator[None]:
+    """Beam neither times the steps nor weighs the side inputs that it caches.
+
+    Each weighing visits the globals of every imported module, which took a tenth of a small commit.
+    """
+    own = statesampler.StateSampler, statecache.get_deep_size
+    statesampler.StateSampler, statecache.get_deep_size = _Unsampled, lambda *_: _SIDE_INPUT_BYTES
     try:
         yield
     finally:
-        statesampler.StateSampler = sampled
+        statesampler.StateSampler, statecache.get_deep_size = own
 
 
 class _Bundles:
@@ -206,7 +213,7 @@ def _process_bundle(
         stream = worker.data_conn.output_stream(bundle, name)
         stream.write(data)
         stream.close()
-    with _without_sampling():
+    with _without_measuring():
         request = beam_fn_api_pb2.InstructionRequest(instruction_id=bundle, process_bundle=worker.request)
         response = worker.push(request).get()
     # Beam's own metrics of each step would cost the launcher more to add up than all else in a bundle.
