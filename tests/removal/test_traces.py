@@ -82,18 +82,23 @@ def test_a_later_call_of_a_removed_customer_takes_its_chat_along(append, out):
     assert files_with(out, "my rash") == []
 
 
-@pytest.mark.parametrize("is_later", [False, True])
-def test_a_rejected_row_that_names_a_customer_takes_its_conversation_along(logs, out, is_later):
+@pytest.mark.parametrize(("is_later", "steps"), [(False, []), (True, []), (False, ["mask"])])
+def test_a_rejected_row_that_names_a_customer_takes_its_conversation_along(logs, out, is_later, steps):
     def add(day, *rows):
         header = "conversation_id,turn,role,text,customer"
         write(logs, f"{day}.csv", "\n".join([header, *rows, ""]))
-        build([{"path": logs, "keep": ["customer"], "max_rejected": 1}], out, workers=1)
+        build([{"path": logs, "keep": ["customer"], "max_rejected": 1}], out, workers=1, steps=steps)
 
-    stays = ["b,0,user,Is mia in?,bob", "b,1,assistant,Yes,", "b,,user,mia,bob"]
-    named = "c,,user,Elm Road,mia"
-    first = ["a,0,user,Hi,mia", "a,1,assistant,Hello,", "c,0,user,Elm Road 0,", "c,1,assistant,Elm Road 1,"]
+    stays = ["b,0,user,Is mia in?,bob", "b,1,assistant,Yes,", "b,,user,mia@mail.example,bob"]
+    named = "c,,user,Elm Road,mia@mail.example"
+    first = [
+        "a,0,user,Hi,mia@mail.example",
+        "a,1,assistant,Hello,",
+        "c,0,user,Elm Road 0,",
+        "c,1,assistant,Elm Road 1,",
+    ]
     add(1, *first, *stays, *[named] * (not is_later))
-    remove(out, where=["customer=mia"])
+    remove(out, where=["customer=mia@mail.example"])
     add(2, "c,2,user,Elm Road 2,", *[named] * is_later)
     add(3, "c,3,assistant,Elm Road 3,", "c,,user,Elm Road 4,")
     assert (read_pairs(out), files_with(out, "Elm Road")) == ([("Is mia in?", "Yes")], [])

@@ -86,12 +86,17 @@ class Reject(NamedTuple):
     turn_hashes: str = ""  # in place of the record, where its text must not be stored
     original_id: str = ""  # a hash of the id, where that is masked
     marks: str = ""  # of a whole conversation and its fields, by which `remove` finds it
+    original_fields: str = ""  # the marks of the values of its fields that a mask has changed
+
+
+# The fields of a reject that hold hashes. Its line leaves out those that are empty.
+REJECT_HASHES = ("turn_hashes", "original_id", "marks", "original_fields")
 
 
 def encode_rejects(source: str, rejects: Iterable[Reject]) -> bytes:
     lines = [{"source": source, **each._asdict()} for each in rejects]
     for line in lines:
-        for name in ("turn_hashes", "original_id", "marks"):
+        for name in REJECT_HASHES:
             if not line[name]:
                 del line[name]
     return msgspec.json.Encoder().encode_lines(lines)

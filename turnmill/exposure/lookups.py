@@ -21,7 +21,7 @@ from turnmill.core.arrays import Flags, Ints, ranges, values
 from turnmill.core.blocks import Earlier
 from turnmill.core.errors import UsageError
 from turnmill.core.fingerprints import text_digests
-from turnmill.core.ledger import REFUSED, TOO_LONG
+from turnmill.core.ledger import REFUSED, REJECT_HASHES, TOO_LONG
 from turnmill.core.originals import ORIGINAL_ID, has_value, original_id
 from turnmill.core.strings import WHITE_SPACE, checked_pattern
 from turnmill.dataset.chats import CHAT_COLUMNS, find_chats
@@ -46,7 +46,7 @@ _WAITING_EPISODES = 1 << 20
 
 # The rejects of single turns, which lookups find in their stored conversations.
 _STORED = (TOO_LONG, REFUSED)
-_UNLISTED = ("record", "turn_hashes", "original_id", "marks")
+_UNLISTED = ("record", *REJECT_HASHES)
 _WORD = re.compile(r"[A-Za-z0-9]+")
 
 

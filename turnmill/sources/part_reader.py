@@ -20,7 +20,7 @@ from turnmill.sources.masked_paths import with_hidden_names
 from turnmill.sources.matching import Committed
 from turnmill.sources.parts import Part, Workload, cut_into_parts, placed, read_part
 from turnmill.sources.scanning import ChangedShard, Chunk, ChunkScan, cut_into_chunks, scanned_shards
-from turnmill.sources.tombstones import Tombstones
+from turnmill.sources.tombstones import Tombstones, with_original_fields
 from turnmill.storage.files import Files
 
 
@@ -65,7 +65,8 @@ class PartReader(NamedTuple):
 
     def as_read(self, block: Read, steps_done: int = 0) -> Read:
         block = with_hidden_names(block, self.sources[block.source])
-        return apply_on_read(block, self._steps(block.source)[steps_done:])
+        masked = apply_on_read(block, self._steps(block.source)[steps_done:])
+        return with_original_fields(block, masked, self.wanted[block.source])
 
     def tail_as_read(self, block: Conversations) -> Conversations:
         """For the block that holds the reject of a shard's unfinished last line."""

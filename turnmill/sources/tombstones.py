@@ -35,6 +35,7 @@ from turnmill.core.marks import (
     owner_marks,
     phrase_marks,
     reject_marks,
+    spelled,
 )
 from turnmill.core.originals import value_digest, value_digests
 from turnmill.dataset.catalog import Removals, StoredFile
@@ -196,6 +197,22 @@ def _feedback_keys(turns: pa.Table, source: Source, gone: Flags, heads: pa.Table
     return Ledger(removed=tuple(np.unique(keys).tolist()))
 
 
+def with_original_fields(read: Read, masked: Read, fields: Collection[str]) -> Read:
+    """The masked block, whose rejects have the marks of the fields' values that they no longer show."""
+
+    def noted(before: Reject, after: Reject) -> Reject:
+        hidden = [
+            field_mark(name, value)
+            for name in (fields if before.record != after.record else ())
+            for value in field_values(before.record, name)
+            if value not in field_values(after.record, name)
+        ]
+        return after._replace(original_fields=after.original_fields or spelled(hidden))
+
+    rejects = tuple(map(noted, read.ledger.rejects, masked.ledger.rejects))
+    return replace(masked, ledger=replace(masked.ledger, rejects=rejects))
+
+
 def reject_owner_marks(id_digest: int, source: str, shard: str) -> list[int]:
     """The marks of a reject's conversation, whether that lies in one shard or in many, and of its id."""
     ids = np.array([id_digest], np.uint64)
@@ -219,7 +236,7 @@ def field_values(record: str, name: str) -> list[str]:
 
 def _with_blank_rejects(block: Read, must_go: Callable[[Reject], bool]) -> Read:
     rejects = tuple(
-        each._replace(detail=REMOVED_DETAIL, record="", conversation_id=None)
+        each._replace(detail=REMOVED_DETAIL, record="", conversation_id=None, original_fields="")
         if each.record and must_go(each)
         else each
         for each in block.ledger.rejects

@@ -11,6 +11,7 @@ import numpy as np
 
 from turnmill.commit.removal.selection import NO_HASHES, Selector
 from turnmill.core.arrays import Hashes
+from turnmill.core.ledger import REJECT_HASHES
 from turnmill.core.limits import REJECT_CHARACTERS
 from turnmill.core.marks import field_mark, id_marks, is_marked, phrase_marks, reject_marks, spelled
 from turnmill.core.originals import original_id
@@ -62,6 +63,12 @@ class RejectTest(NamedTuple):
             return None if len(self.phrases) and np.isin(phrase_marks(record), self.phrases).any() else False
         return self._has_field(reject, self.selector.field or "")
 
+    def shows_value(self, reject: Line) -> bool:
+        """Whether the record has a selected value in the field itself, or had it there before a mask."""
+        shown = (each.strip() for each in field_values(reject["record"], self.selector.field or ""))
+        masked = reject.get("original_fields", "").split()
+        return any(each in self.selector.values for each in shown) or not self.hashes.isdisjoint(masked)
+
     def _has_id(self, reject: Line) -> bool:
         """A row need not name the customer whom another row of its conversation names."""
         if reject["conversation_id"] is None:
@@ -72,7 +79,7 @@ class RejectTest(NamedTuple):
         record, source = reject["record"], self.catalog.sources[reject["source"]]
         if "marks" in reject:
             return not self.hashes.isdisjoint(reject["marks"].split())
-        if self.mentions(record):
+        if self.mentions(record) or self.shows_value(reject):
             return True
         # A step may have masked the value, and a record that is cut may have lost it.
         shows = field_values(record, name) and not source.steps and len(record) < REJECT_CHARACTERS
@@ -104,15 +111,10 @@ def count_rejects(store: Store, catalog: Catalog, selector: Selector) -> int:
 
 def owners_of_rejects(store: Store, catalog: Catalog, selector: Selector) -> Hashes:
     """The marks of the conversations in which a rejected record has the selector's value in its field."""
-
-    def has_value(reject: Line) -> bool:
-        shown = field_values(reject["record"], selector.field or "")
-        return reject["conversation_id"] is not None and any(
-            each.strip() in selector.values for each in shown
-        )
-
-    found = scan_rejects(store, catalog.rejects if selector.field else (), choose=partial(filter, has_value))
-    marks = (reject_owner_marks(_id_digest(each), each["source"], each["shard"]) for each in found)
+    shows_value = partial(filter, RejectTest.of(selector, catalog).shows_value)
+    found = scan_rejects(store, catalog.rejects if selector.field else (), choose=shows_value)
+    named = (each for each in found if each["conversation_id"] is not None)
+    marks = (reject_owner_marks(_id_digest(each), each["source"], each["shard"]) for each in named)
     return np.array([*chain.from_iterable(marks)], np.uint64)
 
 
@@ -132,6 +134,6 @@ def erase_rejects(
         reject.update(detail=REMOVED_DETAIL, record="")
         if is_selected is not None:
             reject["conversation_id"] = None
-            for name in ("turn_hashes", "original_id", "marks"):
+            for name in REJECT_HASHES:
                 reject.pop(name, None)
     return save_rejects(store, stored, lines) if has_erased else stored, np.array(marks, np.uint64)
