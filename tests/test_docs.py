@@ -22,6 +22,7 @@ import tomllib
 from contextlib import suppress
 from itertools import dropwhile
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 import typer
@@ -31,6 +32,7 @@ from tests.training.samples import save_model, save_tokenizer
 from turnmill.config import Config, Source, load_config
 from turnmill.config.feedback import Feedback
 from turnmill.config.source import Fields, PubSub, Watch
+from turnmill.config.steps import STEPS
 from turnmill.pipelines.cli import app
 from turnmill.pipelines.commit import commit
 from turnmill.pipelines.runners import choose_runner
@@ -74,8 +76,17 @@ def test_configs_in_the_docs_are_valid():
 def test_every_setting_is_in_the_reference():
     page = (ROOT / "docs/configuration.md").read_text()
     sections = [Config.model_fields[name].annotation for name in ("episodes", "split", "batches", "exposure")]
-    names = {name for model in (Config, Source, *sections) for name in model.model_fields}
-    assert {name for name in names if not re.search(rf"[`.]{name}[`.]", page)} == set()
+    models = (Config, Source, Fields, Feedback, PubSub, Watch, *sections, *map(resolve_name, STEPS.values()))
+    names = {field.alias or name for model in models for name, field in model.model_fields.items()}
+    assert {name for name in {*names, *STEPS} if not re.search(rf"[`.]{name}[`.]", page)} == set()
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_option_is_in_the_reference(name):
+    sections = (ROOT / "docs/configuration.md").read_text().split("\n### ")
+    own = "".join(each for each in sections if re.match(f"Options of .*`{name}`", each))
+    flags = {flag for each in COMMANDS[name].params for flag in each.opts if flag.startswith("--")}
+    assert flags <= set(re.findall(r"--[\w-]+", own))
 
 
 @pytest.mark.parametrize(

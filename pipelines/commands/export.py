@@ -53,9 +53,9 @@ def _notes(exported: Exported, format: ExportFormat) -> Iterator[str]:
         )
     if unused := exported.left_out["unused"]:
         why = (
-            "for lack of a counterpart"
+            "whose context has no answer with the opposite rating"
             if format is ExportFormat.PREFERENCE
-            else "as both chosen and rejected"
+            else "that one record chooses and another rejects"
         )
         yield f"The export leaves out {counted(unused, 'rated answer')} {why}."
     if (records := exported.left_out["records"]) > 0:
@@ -90,5 +90,9 @@ def _notes(exported: Exported, format: ExportFormat) -> Iterator[str]:
         yield f"A hosted service may refuse these files, which have {'; '.join(found)}."
     if "train-statements.jsonl" in exported.files:
         yield "Bare statements are no conversations, so they have a file of their own."
-    if repeated := [name for name, each in exported.catalog.sources.items() if each.source.repeat != 1]:
-        yield f"The export has each episode once. It leaves out the `repeat` of {plain(', '.join(repeated))}."
+    sources = exported.catalog.sources
+    if mixed := [name for name, each in sources.items() if each.source.repeat != 1 or each.source.share]:
+        yield (
+            "The export has each episode once, and so ignores the `repeat` or `share` of "
+            f"{plain(', '.join(mixed))}."
+        )

@@ -80,6 +80,12 @@ def test_the_next_export_deletes_what_a_killed_one_left(turnmill, tmp_path):
     assert sorted(path.name for path in folder.iterdir()) == [".turnmill-notes", "train.jsonl"]
 
 
+def test_a_share_that_an_export_ignores_is_named(turnmill, tmp_path):
+    write_records(tmp_path / "log.jsonl", message_records([chat("Hi", "Hello")]))
+    build([{"path": tmp_path / "log.jsonl", "share": 0.5}], tmp_path / "out", workers=1)
+    assert "`share` of log" in turnmill("export", "out", "--format", "messages", "--output", "to").out
+
+
 def test_each_format_has_its_own_form(turnmill, tmp_path):
     tools = [{"type": "function", "function": {"name": "a", "parameters": {"properties": {}}}}]
     talks = message_records([chat("Hi", "Hello", "Tea?", "Yes"), chat("Hi", "Hello", "Cake?", "No", "Oh")])
@@ -95,7 +101,7 @@ def test_each_format_has_its_own_form(turnmill, tmp_path):
     said = " ".join(turnmill("export", "out", "--format", "messages", "--output", "to").out.split())
     assert "2 assistant turns with weight 0" in said
     assert "1 turn twice" in said
-    assert "`repeat` of log" in said
+    assert "`repeat` or `share` of log" in said
     assert "have 1 line with reasoning; 1 line with an assistant that speaks first." in said
     _, second, third, _ = lines(tmp_path / "to/train.jsonl")
     assert [each.get("weight") for each in second["messages"]] == [None, 0, None, 1]
