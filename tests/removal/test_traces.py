@@ -76,7 +76,11 @@ def test_a_later_call_of_a_removed_customer_takes_its_chat_along(append, out):
     others = calls_of("other", "Hi", "Hello", "Open?", "Yes")
     append(1, *others, *chat[:2], call("first", *"ef", customer="mia"))
     remove(out, where=["customer=mia"])
-    append(2, *chat[2:4], call("greets", "Hi", "Hello", customer="mia"))
+    unstored = (
+        call("u1", "my rash again", "Show me", customer="mia"),
+        call("u2", "my rash again", "Show me", IMAGE, "Oh"),
+    )
+    append(2, *chat[2:4], *unstored, call("greets", "Hi", "Hello", customer="mia"))
     append(3, chat[4], call("new", "Hi", "Hello", "Late?", "A bit"))
     assert [reply for _, reply in trained(out) if reply != "Hello"] == ["A bit", "Yes"]
     assert files_with(out, "my rash") == []

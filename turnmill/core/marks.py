@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.core.arrays import Flags, Hashes, offsets_of, string_offsets, values, whole
-from turnmill.core.blocks import FIELD_PREFIX, Conversations, with_columns
+from turnmill.core.arrays import Flags, Hashes, changes, offsets_of, string_offsets, values, whole
+from turnmill.core.blocks import FIELD_PREFIX, Conversations, Role, with_columns
 from turnmill.core.fingerprints import combine, growing_digests, text_digests
 from turnmill.core.limits import REJECT_CHARACTERS
 from turnmill.core.originals import value_digests
@@ -87,8 +87,10 @@ def phrase_marks(record: str) -> Hashes:
     return text_digests(_phrases(record))
 
 
-def first_phrase_marks(texts: Iterable[str]) -> Hashes:
-    """The marks that `phrase_marks` finds in any record which has one of these texts."""
+def first_phrase_marks(chats: Conversations) -> Hashes:
+    """The `phrase_marks` of how each chat's user begins. A reject quotes only the start of its record."""
+    asked = np.flatnonzero(chats.per_turn("role") == Role.USER)
+    texts = filter(None, chats.turns["text"].take(asked[changes(chats.owner[asked])]).to_pylist())
     spellings = (
         json.dumps(text[:REJECT_CHARACTERS], ensure_ascii=each) for text in texts for each in (False, True)
     )

@@ -1,7 +1,7 @@
 """Keeping out of a commit what `turnmill remove` has taken out of its dataset."""
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -26,6 +26,7 @@ from turnmill.core.marks import (
     conversation_marks,
     field_mark,
     field_marks,
+    first_phrase_marks,
     id_field_marks,
     id_marks,
     in_place,
@@ -115,15 +116,20 @@ class Tombstones(NamedTuple):
             and any(self._shows_value(each, name) for name in self.record.fields)
             for mark in reject_owner_marks(value_digest(each.conversation_id), source.name, each.shard)
         ]
-        calls = self._named_calls(block) if isinstance(block, Conversations) and has_calls(block) else ()
-        return Ledger(removed=tuple(marks), removed_calls=tuple(calls))
+        ledger = Ledger(removed=tuple(marks))
+        if isinstance(block, Conversations) and has_calls(block):
+            return sum((self._named_calls(block, name) for name in self.record.fields), ledger)
+        return ledger
 
-    def _named_calls(self, block: Conversations) -> Iterator[RemovedCall]:
-        for name in self.record.fields:
-            if (is_named := self._has_value(block.turns, name)).any():
-                named = block.select(run_any(is_named, block.offsets) & block.per_conversation("is_call"))
-                replies = chat_openings(named) * (named.per_turn("role") == Role.ASSISTANT)
-                yield from (RemovedCall(name, path) for path in reply_paths(named, replies))
+    def _named_calls(self, block: Conversations, field: str) -> Ledger:
+        is_named = run_any(self._has_value(block.turns, field), block.offsets)
+        if not len(named := block.select(is_named & block.per_conversation("is_call"))):
+            return Ledger()
+        replies = chat_openings(named) * (named.per_turn("role") == Role.ASSISTANT)
+        return Ledger(
+            removed=tuple(np.unique(first_phrase_marks(named)).tolist()),
+            removed_calls=tuple(RemovedCall(field, path) for path in reply_paths(named, replies)),
+        )
 
     def _without_rows(self, rows: Rows, source: Source) -> Rows:
         """One row that names a removed person is enough for its conversation to go.

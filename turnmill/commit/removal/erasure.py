@@ -22,8 +22,8 @@ from turnmill.commit.screening import is_screened
 from turnmill.commit.staging import Receipt, save_rows, stage_episodes
 from turnmill.config import EpisodeSettings, Source
 from turnmill.config.overlap import OverlapSettings
-from turnmill.core.arrays import Flags, Hashes, Ints, Records, changes, offsets_of, run_any, run_sums, values
-from turnmill.core.blocks import Earlier, Role, Rows, Turns, stacked, with_columns
+from turnmill.core.arrays import Flags, Hashes, Ints, Records, offsets_of, run_any, run_sums, values
+from turnmill.core.blocks import Earlier, Rows, Turns, stacked, with_columns
 from turnmill.core.errors import TurnmillError
 from turnmill.core.fingerprints import combine, contents_of, text_digests
 from turnmill.core.ledger import Ledger
@@ -149,7 +149,7 @@ class _Erasure:
         self._history: list[Records] = [np.zeros(0, HISTORY)]
         self._stored_identities: list[Hashes] = [NO_HASHES]
         self._dropped_whole: list[Hashes] = [NO_HASHES]
-        self._phrases: list[Hashes] = [NO_HASHES]
+        self._phrases: list[Hashes] = [selection.ended]  # which has those of calls that were left out
         self._cut_chats: list[Episodes] = []
         self._id_marks: list[Hashes] = [selection.ended]
         # A row or a conversation may also be in a shard that stays, and must not be kept out there.
@@ -233,7 +233,7 @@ class _Erasure:
             if self._selection.selector.column == "shard":
                 self._cut_chats.append(gone.select(are_chats))
             elif self._selection.selector.column:
-                self._phrases.append(_first_phrases(gone.select(are_chats)))
+                self._phrases.append(first_phrase_marks(gone.select(are_chats)))
             gone = gone.select(~are_chats)
         if self._selection.selector.field is None and len(gone):
             self._mark_conversations(gone)
@@ -347,13 +347,6 @@ class _Erasure:
         fields = (*(before.fields if before else ()), *filter(None, [field]))
         stored = self._store.put("store/removed/", marks.tobytes(), ".bin")
         return Removals(stored, tuple(dict.fromkeys(fields)))
-
-
-def _first_phrases(chats: Episodes) -> Hashes:
-    """The marks of how each chat's user begins. A reject quotes only the start of its record."""
-    asked = np.flatnonzero(chats.per_turn("role") == Role.USER)
-    texts = chats.turns["text"].take(asked[changes(chats.owner[asked])]).to_pylist()
-    return first_phrase_marks(filter(None, texts))
 
 
 def _still_protected(block: Episodes, identities: Hashes) -> Episodes:
