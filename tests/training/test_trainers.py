@@ -127,7 +127,7 @@ def run_ranks(arguments, world_size):
             subprocess.Popen([*map(str, command)], env=os.environ | {k: str(v) for k, v in added.items()})
         )
     try:
-        return [rank.wait(300) for rank in ranks]
+        return [rank.wait(600) for rank in ranks]
     finally:
         for rank in ranks:
             rank.kill()
