@@ -8,7 +8,8 @@ sources:
       score: thumb
       correction: better_reply
 output: out/data
-steps: [mask]
+steps:
+  - mask: {style: fake, allow: [help@shop.example]}
 episodes:
   format: chat
   tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct
