@@ -1,6 +1,7 @@
 """What the commands say about tokens."""
 
 import json
+import re
 
 import pytest
 
@@ -167,3 +168,12 @@ def test_the_report_names_the_part_that_is_too_long(turnmill, tmp_path, episodes
     assert "1 too long: the system prompt: 230 tokens" in turnmill("preview", config).out
     assert turnmill("run", config).code == 0
     assert "the system prompt: 230 tokens" in Page(tmp_path / "out").text["findings"]
+
+
+def test_a_source_that_is_all_too_long_is_told_a_limit_that_fits(turnmill, tmp_path, episodes):
+    chats = [[("system", "x" * 200), *chat("tea", "y" * size)] for size in (3, 300)]
+    config = write_config(tmp_path, episodes | {"max_tokens": 80}, logs=chats)
+    advice = re.search(r"max_tokens: (\d+) would keep them all", turnmill("run", config).err)
+    assert advice[0] in turnmill("preview", config).out
+    config = write_config(tmp_path, episodes | {"max_tokens": int(advice[1])}, logs=chats)
+    assert "Wrote 2 training episodes" in turnmill("run", config).out

@@ -9,11 +9,13 @@ from turnmill.commit.staging import EXAMPLES, Receipt
 from turnmill.core.errors import ShardError, TurnmillError, UsageError
 from turnmill.core.ledger import REFUSED, TOO_LONG, Count
 from turnmill.core.terminal import excerpt
+from turnmill.dataset.blocks import load_block
 from turnmill.dataset.catalog import SourceRecord
 from turnmill.dataset.folder import Draft, Store
 from turnmill.dataset.rejects import commonest_cause, stored_details
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import DROP_REASONS, Outcome
+from turnmill.episodes.token_use import needed_limits
 from turnmill.reading.settings import refuse_misspelt_roles
 
 # Fewer malformed records say little about an append, which may be a single line.
@@ -45,10 +47,13 @@ def check_sources(draft: Draft, sources: Mapping[str, SourceRecord], receipts: S
         _check_some_episode(draft.store, name, growing[name])
 
 
-def _why_nothing(counts: Counter[str], details: Callable[[str], Iterable[str]]) -> str | None:
+def _why_nothing(
+    counts: Counter[str], details: Callable[[str], Iterable[str]], blocks: Iterable[Episodes]
+) -> str | None:
     """Why a source gives no episode, unless it gives some, or steps and dedupe took them as they should.
 
     `counts` are its ledger's and those of its outcomes. `details` gives those of its rejects with a reason.
+    `blocks` are read only if the episodes are too long, for the limit that they need.
     """
     items = sum(counts[outcome.label] for outcome in DROP_REASONS) + counts[Outcome.KEPT.label]
     if items and items == sum(counts[outcome.label] for outcome in _REJECTED):
@@ -56,6 +61,8 @@ def _why_nothing(counts: Counter[str], details: Callable[[str], Iterable[str]]) 
         cause = excerpt(commonest_cause(details(_REJECTED[outcome])), 400).removesuffix(".")
         if outcome == Outcome.TOO_LONG:
             cause = f"{cause}. Raise the limit, or shorten that part with a step"
+            if limit := max(chain.from_iterable(map(needed_limits, blocks)), default=0):
+                cause = f"{cause}. max_tokens: {limit} would keep them all"
         return f"{counts[outcome.label]:,} of {items:,} episodes are {_REJECTED[outcome]}: {cause}."
     conversations = counts[Count.CONVERSATIONS]
     if conversations >= _FEWEST_CONVERSATIONS and conversations == sum(counts[each] for each in _UNUSABLE):
@@ -71,7 +78,7 @@ def describe_yield(block: Episodes) -> list[str]:
     def details(reason: str) -> Iterable[str]:
         return (each.detail for each in block.ledger.rejects if each.reason == reason)
 
-    if why := _why_nothing(block.ledger.counts + outcomes, details):
+    if why := _why_nothing(block.ledger.counts + outcomes, details, [block]):
         return [f"A run would stop, unless later records give some. {why}"]
     lost = [
         f"{outcomes[outcome.label]:,} {reason}: {excerpt(commonest_cause(details(reason)), 400)}"
@@ -89,7 +96,8 @@ def _check_some_episode(store: Store, source: str, receipts: Sequence[Receipt]) 
     if any(receipt.rows for receipt in receipts):
         del counts[Count.CONVERSATIONS]  # later rows may complete them
     rejects = [receipt.rejects for receipt in receipts if receipt.rejects]
-    if why := _why_nothing(counts, lambda reason: stored_details(store, rejects, reason)):
+    blocks = (load_block(store, block, ["needed"]) for receipt in receipts for block in receipt.blocks)
+    if why := _why_nothing(counts, lambda reason: stored_details(store, rejects, reason), blocks):
         raise TurnmillError(
             f"Source {source!r} gives no episode, so nothing was committed. {why} "
             "`turnmill preview` shows how it is read."
