@@ -134,6 +134,7 @@ METADATA = {
     "html_body": f"<p>{SECRET}</p>", "shown": f"<b>{A.upper()}</b>", "answering": Q, "usage": {"loss": 0}, "parcel": {"weight": 0},
     "intent": {"name": "ask", "parameters": {}}, "tool_call_count": 0, "reasoning_effort": "low", "feedback_comment": SECRET,
     "packet_loss": 0, "train": True, "function_call": None, "outcome": "not resolved", "request_id": "r 1", "tags": [SECRET],
+    "llm": {"name": "m", "params": {"top_p": 1}}, "related_questions": [SECRET], "debug": {"msg": SECRET}, "events": [{"text": SECRET}],
 }  # fmt: skip
 
 
@@ -192,6 +193,22 @@ READ = {
     "HTML beside its plain text": (said(user(f"<p>{Q}</p>", stripped=Q), assistant(f"<div>{A}</div>", stripped=A)), CHAT),
     "a speaker deep in an object": ({"value": [{"from": {"user": {"id": who}}, "text": text} for who, text in (("Ana", Q), ("Bo", A))]}, [f"Ana: {Q}", f"Bo: {A}"]),
     "a masked reply": (said(user(), assistant(mask=True)), UNTRAINED),
+    "a thought as an event": (said(user(), assistant(SECRET, type="ThoughtEvent"), assistant()), [CHAT[0], f"{CHAT[1]} (thinks: {SECRET})"]),
+    "a thought beside a pair": ({"question": Q, "answer": A, "thought_process": SECRET}, [CHAT[0], f"{CHAT[1]} (thinks: {SECRET})"]),
+    "a call that is named by its type": (said(user(), assistant([{"type": "tool-slots", "toolCallId": "c1", "input": {}, "output": "noon"}, {"type": "source-url", "url": "u"}, {"type": "text", "text": A}])), STEP),
+    "parts with no type": (said(user(), assistant([{"id": "c1", "name": "slots", "arguments": "{}"}]), assistant([{"call_id": "c1", "content": "noon"}]), assistant()), STEP),
+    "several results in a tool's message": (said(user(), assistant("", tool_calls=[WIRE_CALL]), {"role": "tool", "content": [{"type": "tool-result", "toolCallId": "c1", "output": {"type": "text", "value": each}} for each in ("noon", "one")]}), [*STEP[:3], "tool: one"]),
+    "a result that repeats its call": (said(user(), assistant("", tool_calls=[WIRE_CALL]), RESULT | {"tool_call": WIRE_CALL}, assistant()), STEP),
+    "a result that is an error": (said(user(), assistant("", tool_calls=[WIRE_CALL]), RESULT | {"content": "", "error": {"message": "noon"}}, assistant()), STEP),
+    "a result under the assistant's name": (said(user(), assistant("", tool_calls=[WIRE_CALL]), assistant("noon", type="tool_result"), assistant()), STEP),
+    "a call that failed": (said(user(), assistant([{"type": "tool-slots", "toolCallId": "c1", "errorText": "noon"}, {"type": "text", "text": A}])), STEP),
+    "an observation as a part": (said(user(), assistant([{"type": "text", "text": "ls"}, {"type": "observation", "text": "noon"}])), [CHAT[0], "assistant: ls", "tool: noon"]),
+    "an error as a part": (said(user(), assistant([{"type": "text", "text": A}, {"type": "error", "text": SECRET}])), UNTRAINED),
+    "another API's call as text": (said(user(), assistant('{"type": "tool_use", "id": "c1", "name": "slots", "input": {}}'), RESULT, assistant()), STEP),
+    "a prompt under headings": (said(user(f"### system:\nBe brief.\n\n### user:\n{Q}\n\n### assistant:\n"), assistant(f"{A}<|eot_id|><pad>")), ["system: Be brief.", *CHAT]),
+    "roles beside a text in an object": (said({"kwargs": {"type": "user", "content": Q}}, {"kwargs": {"type": "assistant", "content": A}}), CHAT),
+    "a help desk's HTML": ({"comments": [{"author": "Ana", "body": f"<div>{Q}<br></div>"}, {"author": "Bo", "body": f"<p>{A}</p>"}]}, [f"Ana: {Q}", f"Bo: {A}"]),
+    "a step that did not end its task": (said(user(), assistant(done=False, reward=0)), CHAT),
     "a mask that marks the targets": (said(user(mask=False), assistant(mask=False), user(Q2, mask=False), assistant(A2, mask=True)), [*UNTRAINED, *LONG_CHAT[2:]]),
 }  # fmt: skip
 
@@ -203,6 +220,48 @@ def test_record_is_read_as_it_was_meant(tmp_path, name):
     assert (spelled(found), found.rejects) == (script, [])
 
 
+KEPT = [
+    "Use less clay (if the pot is too big)", "(The rest is omitted for brevity)", "Add some (8 or more characters)", '["hidden"]',
+    '<input type="hidden">', "<div><p>Kiln</p></div>", "Use <s>old</s>", 'Message(content="hi").send()', 'content="wide" role="img"',
+]  # fmt: skip
+UNFINISHED = [
+    {"status": {"type": "incomplete"}}, {"metadata": {"finish_details": {"type": "max_tokens"}}}, {"info": {"finish": "length"}},
+    {"incomplete_details": {"reason": "max_output_tokens"}}, {"done": False}, {"loss_mask": [0, 0]}, {"metadata": {"loss_weight": 0}},
+    {"sample_weight": 0}, {"is_target": False}, *({"content": each} for each in ("REDACTED", "<MASKED>", "(no content)", "It is… (cut: truncated)")),
+]  # fmt: skip
+
+
+def test_words_and_code_that_look_like_structure_stay_whole(tmp_path):
+    asked = ["(sorry, that was too long)", f"{json.dumps([user()])} why is this refused?", "User: a\nSystem: Linux\nUser: b"]  # fmt: skip
+    chats = [*([Q, each] for each in KEPT), *([each, A] for each in asked)]
+    found = read(write(tmp_path, "a.jsonl", lines(*(chat(*each) for each in chats))))
+    assert found.texts == chats
+    assert not any(turn["masked"] for turns in found.turns for turn in turns)
+
+
+@pytest.mark.parametrize("fields", UNFINISHED, ids=json.dumps)
+def test_reply_that_is_flagged_or_missing_gets_no_loss(tmp_path, fields):
+    (turns,) = read(write(tmp_path, "a.jsonl", lines(said(user(), assistant() | fields)))).turns
+    assert [turn["masked"] for turn in turns] == [False, True]
+
+
+def test_arguments_are_found_under_any_name_for_them(tmp_path):
+    reply = assistant("", tool_calls=[{"name": "slots", "tool_kwargs": {"note": SECRET}}])
+    ((_, turn),) = read(write(tmp_path, "a.jsonl", lines(said(user(), reply)))).turns
+    assert json.loads(turn["calls"])[0]["arguments"] == {"note": SECRET}
+
+
+def test_linked_line_that_is_no_message_cuts_no_branch(tmp_path):
+    rows = [{"id": 1, "cwd": "/"}, user(id=2, parent_id=1), {"id": 3, "parent_id": 2}, assistant(id=4, parent_id=3)]  # fmt: skip
+    assert read(write(tmp_path, "a.jsonl", lines(*rows)), layout="tree").script == [CHAT]
+
+
+def test_skip_can_name_a_field_of_a_whole_session(tmp_path):
+    items = ({"type": "response_item", "payload": each | {"type": "message"}} for each in (user(), assistant()))  # fmt: skip
+    path = write(tmp_path, "a.jsonl", lines({"type": "session_meta", "payload": {"id": "s", "cwd": "/own"}}, *items))  # fmt: skip
+    assert [read(path, skip={"cwd": each}).script for each in ("/own", "/shop")] == [[], [CHAT]]
+
+
 @pytest.mark.parametrize(
     "record",
     [
@@ -212,6 +271,10 @@ def test_record_is_read_as_it_was_meant(tmp_path, name):
         said(user(), assistant(command="ls -la")),
         said(user(), assistant(metadata={"reasoning": SECRET})),
         {"question": Q, "answer": A, "tool_calls": [WIRE_CALL]},
+        {"question": Q, "answer": A, "steps": [{"tool": "slots", "tool_input": "Friday"}]},
+        said(user(), assistant(), tool_calls=[WIRE_CALL]),
+        said(user(), assistant(metadata={"tools_used": [WIRE_CALL]})),
+        said(user(), assistant("", tool_calls=[WIRE_CALL]), {"role": "tool", "data": "noon"}),
     ],
 )
 def test_step_that_cannot_be_placed_stops_the_run(tmp_path, record):
@@ -227,6 +290,9 @@ def test_step_that_cannot_be_placed_stops_the_run(tmp_path, record):
         f"messages=[HumanMessage(content='{Q}')]",
         json.dumps([user(), assistant()]),
         json.dumps(said(user()))[:-10],
+        json.dumps([{"content": Q, "role": "user"}]),
+        f"[ModelRequest(parts=[UserPromptPart(content='{Q}')])]",
+        f"Human: {Q}\nAI: \nTool: noon",
     ],
 )
 def test_printed_messages_are_no_question(tmp_path, text):

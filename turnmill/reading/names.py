@@ -136,9 +136,11 @@ SENT = (
 OPENING = _names("opening first_mes greeting") + _joined(
     "opening first initial welcome", "message question post"
 )
-TRAINING_FLAGS = _names("weight loss loss_weight")
+TRAINING_FLAGS = _names("weight loss")
 _REASONING = _names("reasoning_content reasoning thinking")
-_THOUGHTS = _names("thought thoughts reasoning_text reasoning_details thinking_blocks chain_of_thought")
+_THOUGHTS = _names("thought thoughts chain_of_thought tool_plan") + _joined(
+    "reasoning thinking thought", "text details blocks process trace"
+)
 OBSERVATIONS = _names("observation observations")
 _IMAGES = _names("image images")
 _RECORDINGS = _names("audio audios video videos")
@@ -163,7 +165,7 @@ IN_MESSAGE = {
     "order": (*POSITION, *TIME),
     "parent": _names("parent_id parent_message_id parent parent_uuid parent_message_uuid"),
     "refusal": ("refusal",),
-    "reasoning": (*_REASONING, *_THOUGHTS),
+    "reasoning": (*_REASONING, *_THOUGHTS, "reasoningsummary"),
     "calls": _names("tool_calls function_call function_calls tool_call tool_uses"),
     "results": OBSERVATIONS + _joined("tool function", "results result outputs output responses response"),
     "mask": ("mask",),
@@ -175,7 +177,7 @@ IN_MESSAGE = {
     "image": _IMAGES,
     "recording": _RECORDINGS,
     "attachment": _ATTACHMENTS,
-    "metadata": _METADATA,
+    "metadata": (*_METADATA, "info", "generationinfo"),
 }
 # The groups that say who sent a message and where it belongs.
 ABOUT_MESSAGE = ("speaker", "name", "person", "time", "order", "variant", "parent")
@@ -195,9 +197,10 @@ IN_RECORD = {
     "turns": _names("messages conversations"),
     "speaker": USUAL_SPEAKERS,
     "speakers": SPEAKER_LISTS,
-    "reasoning": IN_MESSAGE["reasoning"],
+    "reasoning": (*_REASONING, *_THOUGHTS),
     "tools": _names("tools functions"),
     "steps": (*IN_MESSAGE["calls"], *IN_MESSAGE["results"], *_names("tool_invocations intermediate_steps")),
+    "trace": _names("steps trace trajectory actions agent_steps agent_thoughts tools_used used_tools"),
     "image": _IMAGES,
     "recording": _RECORDINGS,
     "attachment": _ATTACHMENTS,
@@ -230,9 +233,12 @@ class Use(Enum):
     METADATA = auto()  # it describes the message, whatever it holds
     HOLDER = auto()  # of metadata, among which a step or reasoning may be
     STEP = auto()  # a tool's call or result
+    TRACE = auto()  # it describes the message, unless it has whole calls
     REASONING = auto()
     CODE = auto()  # it need not be a sentence to matter
 
+
+SOUGHT_IN_METADATA = (Use.STEP, Use.TRACE, Use.REASONING)
 
 # A field describes its message if the last word of its name is one of these, or is the plural of one.
 _DESCRIBING = frozenset((*METADATA, *SPEAKER, *_names("""
@@ -245,14 +251,18 @@ _DESCRIBING = frozenset((*METADATA, *SPEAKER, *_names("""
     property properties segment span frame slot entity entities keyword categories citation reference mention
     quote button suggestion replies team group queue department company organization product
     customer contact assignee owner profile recipient to cc bcc info translation target transliteration html
-    preview snippet config setting apis event artifact followup""")))  # fmt: skip
+    preview snippet config setting apis event artifact followup llm disclaimer""")))  # fmt: skip
 # These first words mark another version of the text, or what went wrong with it.
 _DESCRIBING_FIRST = _names("""
     meta metadata error status html rendered display formatted original translated normalized clean cleaned
-    delex delexed masked redacted edited quoted suggested ticket""")
+    delex delexed masked redacted edited quoted suggested ticket related follow followup retry debug
+    guardrail judge parsed""")
 _CODE = _names("output result stdout stderr command cmd code script patch diff sql action")
 _STEP = re.compile(
     r"(tool|function|mcp)(call|use|invocation|execution|result|response|output|return)s?|observations?"
+)
+_TRACES = _names("events artifacts tools_used used_tools") + _joined(
+    "tool tool_call function_call", "info event events metadata"
 )
 _NOT_SAID = (*ABOUT_MESSAGE, "image", "recording", "attachment")
 
@@ -265,10 +275,12 @@ def use_of(key: str) -> Use:
         return Use.STEP
     if name in IN_MESSAGE["reasoning"]:
         return Use.REASONING
-    if name in _METADATA:
+    if name in IN_MESSAGE["metadata"]:
         return Use.HOLDER
     endings = (each for word in (words[-1], name) for each in (word, word.removesuffix("s")))
     is_describing = words[0] in _DESCRIBING_FIRST or not _DESCRIBING.isdisjoint(endings)
+    if name in _TRACES:
+        return Use.TRACE
     if is_describing or any(name in IN_MESSAGE[group] for group in _NOT_SAID):
         return Use.METADATA
     return Use.CODE if name in _CODE else Use.UNKNOWN

@@ -15,7 +15,7 @@ from turnmill.reading.formats.batches import Batch, Format, ValueBatch
 from turnmill.reading.formats.columnar import is_arrow_side_file
 from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.layouts.building import Conversation, LoggedCall
-from turnmill.reading.layouts.flags import MASKING, Effect, effects_in, label_effects, rating_in
+from turnmill.reading.layouts.flags import MASKING, Effect, effects_in, flag_text, label_effects, rating_in
 from turnmill.reading.layouts.layout import Layout, role_key
 from turnmill.reading.layouts.messages import refuse_attachment, turns_of
 from turnmill.reading.layouts.structure import checked
@@ -105,7 +105,8 @@ def layout_of_preset(name: str, blank: Layout) -> Layout:
 def read_by_preset(record: Any, layout: Layout) -> list[Conversation | LeftOut]:
     preset = PRESETS[layout.preset or ""]
     if isinstance(record, _Results):
-        return _all_converted(record, None, layout)
+        found = _all_converted(record, None, layout)
+        return [LeftOut.SKIPPED if _is_skipped(each, layout) else each for each in found]
     if not (
         isinstance(preset, RecordPreset)
         and isinstance(record, dict)
@@ -125,6 +126,13 @@ def read_by_preset(record: Any, layout: Layout) -> list[Conversation | LeftOut]:
         turn.masked, turn.rating = turn.masked or bool(masking), max(turn.rating, rating_in(effects))
         turn.left_out = LeftOut.BAD if LeftOut.BAD in effects else next(iter(masking), turn.left_out)
     return found
+
+
+def _is_skipped(found: Conversation | LeftOut, layout: Layout) -> bool:
+    """Whether `skip` names a value among the fields of a whole session."""
+    session = found.record if isinstance(found, Conversation) else None
+    held = ((at(session, path_to(name, [session])), given) for name, given in layout.source.skip.items())
+    return any(value is not None and flag_text(value) == flag_text(given) for value, given in held)
 
 
 def _flagged(record: dict[str, Any], layout: Layout) -> list[Effect]:

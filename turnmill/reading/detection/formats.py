@@ -200,7 +200,7 @@ def _first_lines(head: bytes, count: int) -> list[bytes]:
 
 _JUDGED = 50
 _JUDGED_ROWS = 1000
-_MESSAGE_KEYS = {"role", "content", "from", "value", "name", *names.TRAINING_FLAGS}.union(
+_MESSAGE_KEYS = {"role", "content", "from", "value", "name", "lossweight", *names.TRAINING_FLAGS}.union(
     *(names.IN_MESSAGE[group] for group in ("refusal", "reasoning", "calls", "call_id", "image"))
 )
 

@@ -215,7 +215,9 @@ def _speaker(messages: Sample, text: Path, of: str) -> Path | None:
     dense = [path for path in changing if 2 * len(messages.values(path)) >= count and path != ("name",)]
     unknown = [path for path in messages.top() if path not in (text, *known)]
     labels = [path for path in unknown if sum(map(is_name, messages.fields[path])) == count]
-    roles = [path for path in labels if messages.mostly(path, names.is_role)]
+    beside = [path for path in messages.fields if len(path) > 1 and path[:-1] == text[:-1] and path != text]
+    filled = [path for path in beside if len(messages.fields[path]) == count]
+    roles = [path for path in (*labels, *filled) if messages.mostly(path, names.is_role)]
     # In a log of events, only the messages have a role. The `type` of the others says who speaks there.
     sparse = [path for path in changing if path == ("role",) and messages.mostly(path, names.is_role)]
     if found := dense or sparse or roles or changing:

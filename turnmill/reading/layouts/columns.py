@@ -19,18 +19,18 @@ from turnmill.core.limits import MAX_UTTERANCES
 from turnmill.core.strings import trim
 from turnmill.reading.formats.batches import Batch
 from turnmill.reading.layouts.building import Columns, conversations_block, ledger_of, speaker_labels
-from turnmill.reading.layouts.flags import Flag, effect_of, may_forbid_training
+from turnmill.reading.layouts.flags import Flag, effect_of, is_read_within, may_forbid_training
 from turnmill.reading.layouts.layout import Extras, Layout
 from turnmill.reading.layouts.messages import PLAIN, is_special, reply_in
 from turnmill.reading.layouts.order import order_column, parse_order
-from turnmill.reading.layouts.structure import may_be_structure
+from turnmill.reading.layouts.structure import CLOSERS, OPENERS, may_be_structure
 from turnmill.reading.layouts.transcripts import MAY_BE_LABELLED, is_plainly_transcript
 from turnmill.reading.layouts.turns import time_path
 from turnmill.reading.layouts.unread import in_field
 from turnmill.reading.messages.envelopes import MAY_BE_WRAPPED
 from turnmill.reading.messages.tool_calls import call_of, name_key, tools_in
 from turnmill.reading.messages.turn_markers import MAY_BE_RENDERED, MAY_BE_SEPARATED
-from turnmill.reading.names import OPENING, Use, plain_name, use_of
+from turnmill.reading.names import OPENING, SOUGHT_IN_METADATA, Use, plain_name, use_of
 from turnmill.reading.values import (
     Path,
     as_json,
@@ -53,12 +53,17 @@ _HANDLED = {
     "text": {"id", "session", "opening", "context"},
 }
 _HANDLED_IN_LISTS = (PLAIN - {"parent"}) | {"calls", "call_id"}
-# Whether a byte may start or end a text that is structure.
-_OPENS, _CLOSES, _OPENS_LABEL, _ENDS_LABEL = (
-    np.isin(np.arange(256), [*each]) for each in (b"[{(_", b"])>", b"sSuUhHrca", b":=")
-)
-# Where `user:`, `role=`, `content=` and the like end.
-_LABEL_ENDS = np.array([[4], [5], [6], [7], [10]])
+
+
+def _byte_pairs(texts: Collection[str]) -> Flags:
+    """Whether a byte, and the one after it, start any of these texts."""
+    table = np.zeros((256, 256), np.bool_)
+    for text in texts:
+        table[tuple(text.encode()[:2])] = True
+    return table.ravel()
+
+
+_OPENS, _CLOSES = _byte_pairs(OPENERS), _byte_pairs([each[::-1] for each in CLOSERS])
 
 
 class NeedsPythonError(Exception):
@@ -224,6 +229,7 @@ def message_columns(messages: pa.StructArray, layout: Layout, handled: Collectio
         text = pc.if_else(tools["calls"].is_valid(), text_column(text).fill_null(""), text_column(text))
     require(not layout.reasoning and not text.null_count)
     columns = _speakers(speaker, layout) | tools | {"masked": _masked(messages, layout, is_message=True)}
+    require("calls" not in tools or not tools["calls"].filter(columns["role"] == Role.TOOL).drop_null())
     if is_in_parts := pa.types.is_list(text.type):  # but a tool's list is its result, not the parts of one
         require(not tools and Role.TOOL not in columns["role"])
     columns["text"] = _joined_parts(text) if is_in_parts else _replies(text, layout)
@@ -254,7 +260,8 @@ def _masked(holders: pa.StructArray, layout: Layout, is_message: bool, is_nested
     masked = np.zeros(len(holders), np.bool_)
     for key in extras.get("flag", ()):
         if pa.types.is_nested((column := column_at(holders, (key,))).type):
-            require(is_blank_column(column) or not effect_of(key, [key], layout, is_message, is_nested))
+            is_inert = not (is_read_within(key) or effect_of(key, [key], layout, is_message, is_nested))
+            require(is_inert or is_blank_column(column))
         else:
             codes, distinct = label_codes(key_column(column).dictionary_encode())
             effects = [effect_of(key, each, layout, is_message, is_nested) for each in distinct]
@@ -319,13 +326,10 @@ def _replies(column: pa.Array, layout: Layout) -> pa.Array:
 def _require_words(texts: pa.Array, roles: Any = None) -> None:
     """Texts of which none is structure. A look at a few bytes of each clears nearly all."""
     offsets, data = string_offsets(texts), np.frombuffer(texts.buffers()[2] or b" ", np.uint8)
-    first, last = data.take(offsets[:-1], mode="clip"), data.take(offsets[1:] - 1, mode="clip")
-    is_suspect = _OPENS.take(first) | _CLOSES.take(last)
-    tagged, named = np.flatnonzero(first == ord("<")), np.flatnonzero(_OPENS_LABEL.take(first))
-    is_suspect[tagged] |= data.take(offsets[tagged] + 2, mode="clip") != ord("h")  # many start with "<think>"
-    is_suspect[named] |= _ENDS_LABEL.take(data.take(_LABEL_ENDS + offsets[named], mode="clip")).any(axis=0)
-    ended = np.flatnonzero(last == ord("\n"))
-    is_suspect[ended] |= data.take(offsets[ended + 1] - 2, mode="clip") == ord(">")
+    is_suspect = np.zeros(len(texts), np.bool_)
+    for table, edge, inward in ((_OPENS, offsets[:-1], 1), (_CLOSES, offsets[1:] - 1, -1)):
+        outer, inner = data.take(edge, mode="clip"), data.take(edge + inward, mode="clip")
+        is_suspect |= table.take(outer.astype(np.uint16) << 8 | inner)
     roles = np.zeros(len(texts), np.int8) if roles is None else roles
     is_suspect &= (roles != Role.TOOL) | (np.roll(roles, 1) == Role.USER)
     if is_suspect.any():
@@ -342,7 +346,7 @@ def _is_metadata(key: str, column: pa.Array, layout: Layout) -> bool:
     if pa.types.is_struct(column.type):
         inner = column.type.names
         if use == Use.HOLDER:
-            inner = [each for each in inner if use_of(each) in (Use.STEP, Use.REASONING)]
+            inner = [each for each in inner if use_of(each) in SOUGHT_IN_METADATA]
             require(key != "additional_kwargs" or not _filled_keys(column.drop_null()))
         elif use == Use.STEP or name_key(dict.fromkeys(inner, "")) or any(map(may_forbid_training, inner)):
             return False

@@ -11,7 +11,7 @@ from turnmill.core.blocks import Rating
 from turnmill.reading import names
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import AmbiguityError, LeftOut, setting
-from turnmill.reading.values import Path, as_key
+from turnmill.reading.values import Path, as_key, first_of
 
 if TYPE_CHECKING:
     from turnmill.reading.layouts.layout import Layout
@@ -22,6 +22,7 @@ class Flag(Enum):
     GOOD = auto()  # the reply is rated good
     REASONING = auto()  # the text is the model's reasoning, and not its reply
     CALLS = auto()  # the reply calls tools, so JSON in place of its text is those calls
+    RESULT = auto()  # the text is a tool's, whoever is named as its speaker
     UNCLEAR = auto()
     UNCLEAR_LABEL = auto()  # it may rate the reply, or be a class or a measure
 
@@ -52,9 +53,11 @@ _Rule = tuple[str, str, Effect]
 _TRAIN = r"train(ing|able)?|sft|finetun(e|ing)"
 _LEARN = rf"{_TRAIN}|loss|learn(able)?|supervised?"
 _FINISH = r"(finish|stop|done)reason"
+_STATE = r"status|state"
+_MESSAGE_FINISH = rf"{_FINISH}|finish(details)?|incompletedetails|(end|termination)reason"
 _STOPPED = r"length|max(output)?tokens|contentfilter|error|incomplete|aborted|interrupted"
 # A record's `stop_reason` may be that of a whole run, such as `max_turns`. A message's is its own.
-_STOPPED_EARLY = r"\w*(length|max|limit|filter|abort|cancel|timeout|safety|recitation|guardrail)\w*"
+_STOPPED_EARLY = r"\w*(length|max|limit|filter|abort|cancel|interrupt|timeout|safety|recitation|guardrail)\w*"
 
 
 def _against(verbs: str) -> tuple[_Rule, ...]:
@@ -91,35 +94,35 @@ _OF_CALLS: tuple[_Rule, ...] = (
     ("status|(http)?statuscode|httpstatus", r"[45]\d\d", LeftOut.FAILED),
 )
 _OF_MESSAGES: tuple[_Rule, ...] = (
-    ("weight", r"false|0", Flag.NO_LOSS),
+    (r"(sample|turn|message)?weight|istarget|labels?mask", r"false|0", Flag.NO_LOSS),
     *_AGAINST_TRAINING,
-    (
-        _FINISH,
-        _STOPPED_EARLY,
-        LeftOut.CUT_OFF,
-    ),
+    (_MESSAGE_FINISH, _STOPPED_EARLY, LeftOut.CUT_OFF),
     (rf"(is)?({_PRIVATE})", _YES, LeftOut.PRIVATE),
     (r"(is)?public|(is)?visibleto(customer|user)", _NO, LeftOut.PRIVATE),
     (_KIND, _PRIVATE, LeftOut.PRIVATE),
-    (_KIND, r"analysis|reasoning|thinking|thought", Flag.REASONING),
+    (_KIND, r"analysis|(reasoning|thinking|thought)(event|message)?", Flag.REASONING),
     (_KIND, _NOTICE, LeftOut.NOTICE),
+    (_KIND, r"(tool|function)(call)?(result|output|response|return)|observation", Flag.RESULT),
+    (_KIND, r"toolcallsummary(message)?", Flag.NO_LOSS),  # the program repeats the results as a reply
     (r"(message|msg)(type|kind)", _OTHER_KIND, Flag.UNCLEAR),
     (r"(is)?deleted", _YES, LeftOut.DELETED),
     (r"deleted(at|on)", _ANYTHING, LeftOut.DELETED),
     (r"(is)?(discarded|superseded)", _YES, LeftOut.OTHER_BRANCH),
-    (r"(is|was)?(hidden|draft|regenerated|replaced|retracted|system)", _YES, Flag.UNCLEAR),
+    (r"(is|was)?(hidden|draft|regenerated|replaced|retracted|system|skip|ignored?)", _YES, Flag.UNCLEAR),
     (r"(is|was)?(visible|selected|current|kept|chosen|accepted|final|active)", r"false|no", Flag.UNCLEAR),
-    (r"status|state", r"truncated|aborted|interrupted", LeftOut.CUT_OFF),
-    (r"status|state", r"draft|discarded|superseded|regenerated|deleted", Flag.UNCLEAR),
+    (_STATE, r"truncated|aborted|interrupted", LeftOut.CUT_OFF),
+    (_STATE, r"draft|discarded|superseded|regenerated|deleted", Flag.UNCLEAR),
     *_RATINGS,
     *_FAILURES,
 )
 _OF_CHAT_MESSAGES: tuple[_Rule, ...] = (
     *_OF_MESSAGES,
     *_OF_CALLS,
-    ("status|state", "cancell?ed|stopped|partial|streaming|inprogress|generating", LeftOut.CUT_OFF),
-    (r"(is|was)?(cancell?ed|stopped|partial|cutoff)", _YES, LeftOut.CUT_OFF),
-    (r"(is|was)?(complete|finished)", "false", LeftOut.CUT_OFF),
+    (_STATE, "cancell?ed|stopped|partial|streaming|inprogress|generating", LeftOut.CUT_OFF),
+    (r"(is|was)?(cancell?ed|stopped|partial|cutoff)(byuser)?|isstreaming", _YES, LeftOut.CUT_OFF),
+    (r"(is|was)?(complete|finished|done)", "false", LeftOut.CUT_OFF),
+    (r"(is)?(masked|contextonly|copiedcontext)", _YES, Flag.NO_LOSS),
+    ("label", "false", Flag.UNCLEAR_LABEL),
     ("type|kind", _OTHER_KIND, Flag.UNCLEAR),
 )
 _OF_RECORDS: tuple[_Rule, ...] = (("ktotag", _BAD, LeftOut.BAD), ("ktotag", "true|1", Flag.GOOD), *_RATINGS)
@@ -139,6 +142,8 @@ _OF_TRL: tuple[_Rule, ...] = (
     ("label", "true", Flag.GOOD),
     ("weight", r"false|0", Flag.NO_LOSS),
 )
+# Beside a tag that rates the reply, a label is a class. Beside a reward, `done` is said of the whole task.
+_OTHER_SENSES = {"label": ("kto_tag",), "done": ("reward", "observation", "action")}
 _ANY_NAME = re.compile("|".join(key for key, *_ in _OF_CHAT_MESSAGES + _OF_RECORDS + _OF_REPLIES + _OF_PAIRS))
 
 
@@ -170,6 +175,17 @@ def is_bad(value: Any) -> bool:
 
 def rating_in(effects: Sequence[Effect | None]) -> Rating:
     return Rating.BAD if LeftOut.BAD in effects else Rating.GOOD if Flag.GOOD in effects else Rating.NONE
+
+
+def is_read_within(key: str) -> bool:
+    """Whether a flag may be an object such as `{"type": "cancelled"}`, or have a number for each token."""
+    return bool(re.fullmatch(f"{_STATE}|{_MESSAGE_FINISH}", plain_name(key))) or may_forbid_training(key)
+
+
+def _within(value: dict[str, Any] | list[Any]) -> Any:
+    if isinstance(value, dict):
+        return first_of(value, ("type", "reason")) or value
+    return 0 if value and all(each == 0 for each in value) else value
 
 
 @lru_cache(maxsize=4096)
@@ -206,14 +222,15 @@ def effects_in(holder: dict[str, Any], layout: "Layout", is_message: bool) -> It
     metadata = (holder[key] for key in extras_of(holder).get("metadata", ()) if isinstance(holder[key], dict))
     for each in (holder, *metadata):
         for key in extras_of(each).get("flag", ()):
-            # Beside a tag that rates the reply, a label is a class.
-            is_class = each is holder and plain_name(key) == "label" and holder.get("kto_tag") is not None
-            if not is_class and (effect := effect_of(key, each[key], layout, is_message, each is not holder)):
+            is_other = any(each.get(beside) is not None for beside in _OTHER_SENSES.get(plain_name(key), ()))
+            if not is_other and (effect := effect_of(key, each[key], layout, is_message, each is not holder)):
                 yield effect
 
 
 def effect_of(key: str, value: Any, layout: "Layout", is_message: bool, is_nested: bool) -> Effect | None:
     """Raises AmbiguityError for a flag that only a setting can explain, wherever in a source it is."""
+    if isinstance(value, dict | list) and is_read_within(key):
+        value = _within(value)
     name, text, source = plain_name(key), flag_text(value), layout.source
     for skipped, given in source.skip.items():
         if plain_name(skipped) == name:
@@ -228,6 +245,8 @@ def effect_of(key: str, value: Any, layout: "Layout", is_message: bool, is_neste
     if any(name in map(plain_name, each.split(".")) for each in layout.wanted if each not in source.keep):
         return None
     if effect == Flag.UNCLEAR_LABEL:
+        if is_message and layout.label is not None:
+            return None
         remedy = f"marks a reply not to train on, set {setting('fields.label', key)}"
     else:
         typed = text if text in ("true", "false") else json.dumps(as_key(value))

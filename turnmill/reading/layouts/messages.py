@@ -24,6 +24,7 @@ from turnmill.reading.layouts.unread import account_for, in_message, in_parts
 from turnmill.reading.messages.content_parts import (
     Parts,
     joined,
+    listed_results,
     own_results,
     result_text,
     results_beside,
@@ -66,7 +67,8 @@ def turns_of(message: dict[str, Any], layout: Layout) -> list[Turn]:
         content = _other_content(turn, content, extras)
     if "call_id" in extras:
         turn.call_id = as_key(extras.value("call_id", message))
-    calls, role = extras.value("calls", message), turn.role
+    role = turn.role
+    calls = None if role == Role.TOOL else extras.value("calls", message)  # a result may repeat its call
     is_usual = extras.keys() <= _USUAL and not (layout.reasoning or layout.label or calls)
     if (
         is_usual
@@ -81,7 +83,9 @@ def turns_of(message: dict[str, Any], layout: Layout) -> list[Turn]:
         apply_flags(turn, effects)
         turns = _with_content(turn, content, calls, effects, layout, extras)
     if "open" in extras:
-        account_for(turns, in_message(message, (content, calls, turns[-1].reasoning), layout, extras))
+        lacks_result = role == Role.TOOL and content is None and not turns[-1].text
+        read = (content, calls, turns[-1].reasoning)
+        account_for(turns, in_message(message, read, layout, extras, is_step=lacks_result))
     if calls:
         account_for(turns, in_parts(calls, (extras["calls"][0],), layout))
     if role != Role.TOOL and isinstance(content, dict | list):
@@ -101,8 +105,8 @@ def _other_content(turn: Turn, content: Any, extras: Extras) -> Any:
     """What a message says in another field than its layout's. An event's `value` is nothing that was said."""
     key = extras.filled("system", turn.message) if turn.role == Role.SYSTEM else None
     key = key or extras.filled("text", turn.message)
-    is_event = key == "value" and turn.speaker is not None and turn.role == Role.UNKNOWN
-    return content if key is None or is_event else turn.message[key]
+    is_event = "name" in turn.message or (turn.speaker is not None and turn.role == Role.UNKNOWN)
+    return content if key is None or (key == "value" and is_event) else turn.message[key]
 
 
 def turns_of_all(messages: list[dict[str, Any]], layout: Layout) -> list[Turn]:
@@ -178,6 +182,8 @@ def _effects(turn: Turn, layout: Layout, extras: Extras) -> list[Effect]:
     if turn.role == Role.UNKNOWN and layout.speaker == ("role",) and (effect := effect_of_role(turn.speaker)):
         effects.append(effect)
         turn.role = Role.ASSISTANT
+    if Flag.RESULT in effects and turn.role == Role.ASSISTANT and type(at(turn.message, layout.text)) is str:
+        turn.role, turn.speaker = Role.TOOL, "tool"
     effects += label_effects(at(turn.message, layout.label))
     if turn.role == Role.TOOL:  # whose failure is part of the conversation
         return [each for each in effects if each not in (LeftOut.FAILED, LeftOut.CUT_OFF)]
@@ -211,8 +217,10 @@ def _with_content(
         words, calls = words_and_calls(content)
         found.texts.append(words)
         found.calls += calls_in(calls)
+    elif turn.role == Role.TOOL and (several := listed_results(content, extras.value("results", message))):
+        found.add_results(several)
     elif turn.role == Role.TOOL:
-        text = result_text(message if content is None else {"content": content})
+        text = result_text(message if is_blank(content) else {"content": content})
         *before, last = results_in(text, turn.speaker)
         results = [replace(turn, text=text, call_id=None) for text in before]
         found.texts.append(last)
@@ -257,6 +265,8 @@ def turns_of_parts(parts: Parts, turn: Turn) -> list[Turn]:
             earlier.append(Turn(each.text, "tool", Role.TOOL, turn.message, each.name, call_id=each.call_id))
     turn.text, turn.reasoning = joined(parts.texts), joined(parts.thoughts) or None
     turn.calls = as_json(parts.calls) if parts.calls else None
+    if parts.has_failed:
+        turn.masked, turn.left_out = True, turn.left_out or LeftOut.FAILED
     return earlier if earlier and turn.is_blank() else [*earlier, turn]
 
 

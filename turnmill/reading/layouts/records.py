@@ -16,7 +16,7 @@ from turnmill.reading.layouts.structure import checked, take_calls_from_text
 from turnmill.reading.layouts.transcripts import read_transcript
 from turnmill.reading.layouts.trees import read_nested_tree
 from turnmill.reading.layouts.turns import read_pair, read_statement, read_turns
-from turnmill.reading.layouts.unread import account_for, in_field
+from turnmill.reading.layouts.unread import account_for, calls_within, in_field
 from turnmill.reading.messages.content_parts import text_of
 from turnmill.reading.messages.tool_calls import tools_in
 from turnmill.reading.names import plain_name
@@ -61,6 +61,9 @@ def read_record(record: Any, layout: Layout, is_rejected: bool = False) -> Itera
             take_calls_from_text(turns[-1])
         for key in extras.get("steps", ()):
             account_for(turns, in_field((key,), beside[key], layout, is_step=True))
+    if layout.ends_in_a_reply and turns and not any(turn.calls or turn.role == Role.TOOL for turn in turns):
+        for key in layout.unread([*extras.get("trace", ()), *extras.get("steps", ())]):
+            account_for(turns, calls_within((key,), beside[key], layout))
     turns = _checked(conversation, layout).turns
     for turn in turns if effects else ():
         # A pair's rating is that of its reply. It says nothing of the replies in its context.

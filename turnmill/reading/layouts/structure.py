@@ -1,49 +1,72 @@
-"""Turns whose text is really structure: a placeholder, a call, a whole prompt, or printed messages.
+"""Turns whose text is really structure: a placeholder, a call, a whole prompt, printed messages or HTML.
 
 Each is taken apart, given no loss, or rejected. `ignore` with the name of the text's field turns that off.
 """
 
 import re
 from contextlib import suppress
+from itertools import pairwise
+from typing import Any
 
 from turnmill.core.blocks import Role
 from turnmill.reading.layouts.building import Turn
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.unread import refuse_unread
 from turnmill.reading.messages.envelopes import words_and_calls
-from turnmill.reading.messages.tool_calls import calls_in
-from turnmill.reading.messages.turn_markers import END_TOKEN, rendered_pair
+from turnmill.reading.messages.html_text import html_text
+from turnmill.reading.messages.tool_calls import ID_KEYS, calls_in, name_key
+from turnmill.reading.messages.turn_markers import END_TOKEN, rendered_pair, without_end_token
 from turnmill.reading.names import ROLES
 from turnmill.reading.problems import LeftOut, Reason, RecordError, refuse_too_many, setting
-from turnmill.reading.values import as_json, at, trimmed, unpacked
+from turnmill.reading.values import as_json, at, first_of, trimmed, unpacked
 
-_CUT = r"truncated|too (?:large|long|big)|more char"
-_HIDDEN = r"omitted|not (?:logged|recorded|captured|stored|serializ)"
-_WITHIN = r"[^\[\]<>()\n]{0,60}"
+# A marker has a few plain words. Quotes or an equals sign would make it JSON or HTML.
+_WITHIN = r"""[^\[\]<>()"'=\n]{0,60}"""
+_SECRET = r"redacted|masked|filtered"
+_LACKING = (
+    rf"\b(?:{_SECRET}|truncated|omitted|hidden|circular|too (?:large|long|big)|exceed|no content|interrupted"
+    r"|(?:not |non-?|un)(?:logged|recorded|captured|stored|serializ))"
+)
+# People write asides in round brackets, so there a marker must come to its point at once.
 _PLACEHOLDER = (
-    rf"(?i:(?:[\[<(]|__){_WITHIN}(?:{_CUT}|{_HIDDEN}|redacted){_WITHIN}(?:[\]>)]|__))\s*$"
-    r"|\[object Object\]$|<[^\n]{1,120} at 0x[0-9a-fA-F]+>$|<[\w.]+ object[^\n<>]{0,80}>$|attachment://\w+$"
+    rf"(?i:[\[<]+{_WITHIN}{_LACKING}{_WITHIN}[\]>]+|\((?:\w+ )?{_LACKING}{_WITHIN}\)"
+    r"|[*_]*(?:redacted|truncated)(?:[-_ ]by[-_ ]\w+)?[*_]*)\s*$"
+    r"|\[object Object\]$|<[^\n]{1,120} at 0x[0-9a-fA-F]+>$|<[\w.]+ (?:object[^\n<>]{0,80}|\[\d+\])>$"
+    r"|attachment://\w+$"
 )
+_CUT = r"truncated|\d (?:more )?(?:char|byte|token)\w* (?:omitted|skipped)|\d more char"
+_CUT_AT_END = (
+    rf"(?i:[\[<]{_WITHIN}(?:{_CUT}|too (?:large|long|big)){_WITHIN}[\]>]"
+    rf"|(?:\(\d*|(?:\.\.\.|…)\s*\({_WITHIN})(?:{_CUT}){_WITHIN}\))$"
+)
+# Python prints an object on one line, and uses double quotes only around an apostrophe. Code seldom does.
 _PRINTED = (
-    r"""role=['"<].{0,40} content=|content=['"].* (?:additional_kwargs|role)="""
+    r"""role=['<].{0,40} content="""
+    r"""|(?:content|id|model|parts)=[^\n]*\b(?:role=['<]|additional_kwargs=|choices=\[)"""
     r"""|(?:[\[({]*["']?\w+["']?[=:] ?)?[\[(]*"""  # the name of a list of them
-    r"\w*(?:Message|Completion|Response|Generation|Choice)\w*\((?:content|role|id|text|finish_reason)="
+    r"\w{0,40}(?:Message|Completion|Request|Response|Result|Generation|Choice|Content|Block|Part)\w{0,40}"
+    r"""\(\w+=(?:['<\[]|None|"[^"\n]*')[^\n]*$"""
 )
+# What follows a whole list or object is a question about it.
 _SERIALIZED = (
-    r"""(?:\{\s*["']messages["']:\s*)?\[?\s*\{\s*["']role["']:\s*["'](?:system|user|assistant)["']"""
+    r"""(?:\{\s*["']messages["']:\s*)?\[?\s*\{\s*(?:["']content["']:.*?)?"""
+    r"""["'](?:role["']:\s*["'](?:system|user|assistant)|type["']:\s*["']human)["']"""
 )
-_CALLS = r"""\[?\s*\{\s*["'](?:id|type|index|function|tool_calls)["']:.*["']function["']:\s*\{"""
-_LABEL = r"\[?(?i:(system|user|human|assistant|ai))\]?:"
-_FLATTENED = rf"{_LABEL}.*\n{_LABEL}|<\||<s>|<bos>|<start_of_turn>|\[INST\]"
-_CUT_AT_END = rf"(?i:[\[<(]{_WITHIN}(?:{_CUT}){_WITHIN}[\]>)])$"
+_ASKED_ABOUT = r"""[\]})]\s+\w[^"'=\]})]*$"""
+_CALLS = r"""\[?\s*\{.*["'](?:function|function_?[cC]all|tool_?(?:call|use|Use|CallId))["']"""
+_LABELS = ("system", "developer", "user", "human")
+_LABEL = rf"(?:### |\[)?(?i:({'|'.join(_LABELS)}|assistant|ai|tool))(?:\]:?|:)"
+_FLATTENED = rf"\n*{_LABEL}.*\n{_LABEL}|<\||<s>|<bos>|<start_of_turn>|\[INST\]"
+_MARKUP = r"<(?:p|div|html)[ >].*(?:</\w+>|<br ?/?>)\s*$"
 
-# Only a text that starts or ends like this is looked at. `columns` makes the same choice for Arrow.
-_OPENERS = (
-    *("[", "{", "<", "(", "__", "role=", "content=", "attachment:"),
-    *(f"{case(label)}:" for label in ("system", "user", "human") for case in (str, str.title, str.upper)),
+# Only a text that starts or ends like this is looked at.
+OPENERS = (
+    *("[", "{", "<|", "<s", "<b", "\n\n", "### ", "role=", "content=", "id='", "model='", "parts=["),
+    *("attachment:", "REDACTED", "redacted", "TRUNCATED"),
+    *(f"{case(label)}:" for label in _LABELS for case in (str, str.title, str.upper)),
 )
-_CLOSERS = ("]", ")", ">", ">\n")
-_STARTS = re.compile(f"(?s){_PLACEHOLDER}|{_PRINTED}|{_SERIALIZED}|{_CALLS}|{_FLATTENED}")
+CLOSERS = ("]", ")", ">", ">\n", "__", "**")
+_STARTS = re.compile(f"(?s){_PLACEHOLDER}|{_PRINTED}|{_SERIALIZED}|{_CALLS}|{_FLATTENED}|{_MARKUP}")
 _ENDS = re.compile(f"{_CUT_AT_END}|{END_TOKEN}")
 _ARE_CALLS = re.compile(f"(?s){_CALLS}")
 _LAST_CHARACTERS = 120
@@ -52,9 +75,7 @@ _LAST_CHARACTERS = 120
 def checked(turns: list[Turn], layout: Layout) -> list[Turn]:
     """The turns that any layout or preset gave, made well formed. Raises RecordError or AmbiguityError."""
     suspects = [
-        turn
-        for turn in turns
-        if turn.unread or turn.text.startswith(_OPENERS) or turn.text.endswith(_CLOSERS)
+        turn for turn in turns if turn.unread or turn.text.startswith(OPENERS) or turn.text.endswith(CLOSERS)
     ]
     if not suspects:
         return turns
@@ -66,24 +87,24 @@ def checked(turns: list[Turn], layout: Layout) -> list[Turn]:
     for place, turn in enumerate(turns):
         if id(turn) in marked:
             _mend(turn, turns[place - 1] if place else None, turns[place + 1 : place + 2], layout)
-    return turns if layout.source.layout == "pairs" else _with_prompt_taken_apart(turns)
+    return turns if layout.source.layout == "pairs" else _with_prompt_taken_apart(turns, layout)
 
 
 def may_be_structure(text: str, role: int) -> bool:
     """A tool may answer with anything, and the model saw its answer as it is."""
     if role == Role.TOOL:
         return bool(_ARE_CALLS.match(text))
-    is_closed = text.endswith(_CLOSERS)
+    is_closed = text.endswith(CLOSERS)
     if is_closed and _ENDS.search(text[-_LAST_CHARACTERS:]):
         return True
-    return (is_closed or text.startswith(_OPENERS)) and bool(_STARTS.match(text))
+    return (is_closed or text.startswith(OPENERS)) and bool(_STARTS.match(text))
 
 
 def take_calls_from_text(turn: Turn) -> None:
     """For a reply that is known to call tools. Its text stays if it spells no calls."""
     words, calls = words_and_calls(turn.text)
     with suppress(RecordError):
-        if not turn.calls and (found := calls_in(at(unpacked(calls), ("tool_calls",)) or calls)):
+        if not turn.calls and (found := calls_in(_listed(calls))):
             turn.text, turn.calls = words, as_json(found)
 
 
@@ -97,35 +118,62 @@ def _mend(turn: Turn, before: Turn | None, after: list[Turn], layout: Layout) ->
         take_calls_from_text(turn)
     elif re.match(_PLACEHOLDER, text):
         # People are asked for secrets, and a reply to one that was redacted is still a good reply.
-        if not (is_asking and "redacted" in text.lower()):
+        if not (is_asking and re.search(_SECRET, text.lower())):
             for each in [turn, *after] if is_asking else [turn]:
                 each.masked = True
             turn.left_out = turn.left_out or LeftOut.NO_HISTORY
-    elif re.match(f"(?s){_PRINTED}", text) or (
-        re.match(_SERIALIZED, text) and (is_asking or unpacked(text) is text)
-    ):
-        raise RecordError(
-            Reason.WRONG_TYPE,
-            "a turn's text is messages as a program prints them. Take them apart with "
-            f"`reader: FILE:FUNCTION`, or set {setting('ignore', [layout.text_name])} to read it as it is.",
-        )
+    elif _is_printed(text, is_asking):
+        raise _printed(layout)
+    elif _is_mail(layout) and re.match(f"(?s){_MARKUP}", text):
+        turn.text = html_text(text)
     elif is_asking or not (ending := _ENDS.search(text, max(0, len(text) - _LAST_CHARACTERS))):
         return
     elif re.match(_CUT_AT_END, ending[0]):
         turn.masked, turn.left_out = True, turn.left_out or LeftOut.CUT_OFF
     elif turn.role == Role.ASSISTANT and not re.search(r"\w $", text[: ending.start()][-2:]):
-        turn.text = text[: ending.start()]  # after a word and a space, the reply is speaking of the token
+        turn.text = without_end_token(text)  # after a word and a space, the reply is speaking of the token
+
+
+def _is_printed(text: str, is_asking: bool) -> bool:
+    """A reply may be meant to be the JSON of messages, if it is whole."""
+    is_serialized = re.match(f"(?s){_SERIALIZED}", text) and (is_asking or unpacked(text) is text)
+    is_printed = is_serialized or re.match(_PRINTED, text)
+    return bool(is_printed) and not re.search(_ASKED_ABOUT, text[-4 * _LAST_CHARACTERS :])
+
+
+def _printed(layout: Layout) -> RecordError:
+    return RecordError(
+        Reason.WRONG_TYPE,
+        "a turn's text is messages as a program prints them. Take them apart with "
+        f"`reader: FILE:FUNCTION`, or set {setting('ignore', [layout.text_name])} to read it as it is.",
+    )
+
+
+def _is_mail(layout: Layout) -> bool:
+    """Help desks and forums store a message's `body` as HTML. A model's reply may be meant to be HTML."""
+    return layout.text_name.lower().endswith("body") and layout.speaker != ("role",)
+
+
+def _listed(text: Any) -> list[Any]:
+    value = unpacked(text)
+    listed = at(value, ("tool_calls",)) or value
+    calls = listed if isinstance(listed, list) else [listed]
+    return [at(each, ("functionCall",)) or at(each, ("toolUse",)) or each for each in calls]
 
 
 def _are_calls(text: str) -> bool:
     """Only an API gives a call an id. A name and arguments alone may be the JSON that was asked for."""
-    value = unpacked(text)
-    listed = at(value, ("tool_calls",)) or value
-    calls = listed if isinstance(listed, list) else [listed]
-    return bool(calls) and all(at(each, ("id",)) and at(each, ("function", "name")) for each in calls)
+    calls = _listed(text) if _ARE_CALLS.match(text) else []
+    is_wrapped = bool(re.match(r'\[?\s*\{\s*"functionCall"', text))  # Gemini's have no id
+    return bool(calls) and all(
+        isinstance(each, dict)
+        and (is_wrapped or first_of(each, ID_KEYS))
+        and (at(each, ("function", "name")) or name_key(each))
+        for each in calls
+    )
 
 
-def _with_prompt_taken_apart(turns: list[Turn]) -> list[Turn]:
+def _with_prompt_taken_apart(turns: list[Turn], layout: Layout) -> list[Turn]:
     """The only question may be a whole chat, flattened. The replies in it are only history."""
     first = int(turns[0].role == Role.SYSTEM)
     if [turn.role for turn in turns[first:]] != [Role.USER, Role.ASSISTANT]:
@@ -133,8 +181,12 @@ def _with_prompt_taken_apart(turns: list[Turn]) -> list[Turn]:
     prompt = turns[first]
     found = _labelled(prompt.text) or rendered_pair(prompt.text, "") * prompt.text.startswith(("<", "["))
     said = [(ROLES.get(who.lower(), Role.UNKNOWN), who, text) for who, text in found if trimmed(text)]
-    if not said or said[-1][0] != Role.USER or not all(role for role, _, _ in said):
+    roles = [role for role, _, _ in said]
+    is_chat = said and all(roles) and (Role.USER, Role.SYSTEM) not in pairwise(roles)
+    if not is_chat or roles[-1] not in (Role.USER, Role.TOOL):
         return turns
+    if Role.TOOL in roles:  # the calls that it answers were not written out
+        raise _printed(layout)
     apart = [
         Turn(trimmed(text), speaker, role, prompt.message, masked=prompt.masked or role == Role.ASSISTANT)
         for role, speaker, text in said
@@ -143,7 +195,7 @@ def _with_prompt_taken_apart(turns: list[Turn]) -> list[Turn]:
 
 
 def _labelled(text: str) -> list[tuple[str, str]]:
-    if not (text.startswith(_OPENERS) and re.match(_LABEL, text)):
+    if not (text.startswith(OPENERS) and re.match(rf"\n*{_LABEL}", text)):
         return []
     _, *pieces = re.split(f"(?m)^{_LABEL}", text)
     refuse_too_many(len(pieces) // 2, "a prompt")

@@ -12,7 +12,6 @@ from turnmill.reading.layouts.building import Conversation, Turn
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.order import has_newest_first, sort_keys
 from turnmill.reading.messages.turn_markers import (
-    END_TOKEN,
     HH_RLHF_LABEL,
     HH_RLHF_OPENING,
     is_separated,
@@ -20,6 +19,7 @@ from turnmill.reading.messages.turn_markers import (
     pieces_of,
     rendered_turns,
     separator_in,
+    without_end_token,
 )
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import LeftOut, MismatchError, Reason, refuse_too_many
@@ -62,7 +62,6 @@ _NOTICE = re.compile(
 )
 # What a terminal is told, in a transcript that was saved from one.
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
-_END_TOKEN = re.compile(END_TOKEN)
 _CHARACTERS_JUDGED = 20_000
 _TITLE_LINES = 5
 
@@ -97,7 +96,7 @@ def read_transcript(record: Any, layout: Layout) -> Conversation:
     turns = [Turn(text[: stops[0]])] if trimmed(text[: stops[0]]) else []
     for label, stop in zip(found, stops[1:], strict=True):
         turns.append(
-            Turn(_END_TOKEN.sub("", text[label.stop : stop]), label.speaker, layout.roles[label.speaker])
+            Turn(without_end_token(text[label.stop : stop]), label.speaker, layout.roles[label.speaker])
         )
     if _is_with_a_model(found):
         return Conversation(turns)  # whose answers may hold anything

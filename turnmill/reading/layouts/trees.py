@@ -28,15 +28,19 @@ class _Node:
     turns: list[Turn]
     number: int = 0
     replies: list["_Node"] = field(default_factory=list)
+    is_link: bool = False  # it is no message, as the first line of a session is not
     is_followed: bool = False
     media: RecordError | None = None  # why it is rejected
 
     def is_usable(self) -> bool:
-        return not all(turn.is_empty() for turn in self.turns)
+        return self.is_link or not all(turn.is_empty() for turn in self.turns)
 
 
 def _node(message: dict[str, Any], layout: Layout, number: int = 0) -> _Node:
-    return _Node(message, checked(turns_of(message, layout), layout), number)
+    turns = checked(turns_of(message, layout), layout)
+    parts = (*(layout.text or ())[:1], *(layout.speaker or ())[:1])
+    is_link = message.keys().isdisjoint(parts) and all(map(Turn.is_empty, turns))
+    return _Node(message, [] if is_link else turns, number, is_link=is_link)
 
 
 def read_nested_tree(record: Any, layout: Layout) -> Iterator[Conversation]:
@@ -131,17 +135,17 @@ def _branches(root: _Node, layout: Layout) -> Iterator[Conversation]:
     if not root.is_usable():
         yield Conversation([])
         return
-    family = trimmed(root.turns[0].text)
     path: list[Turn] = []
     waiting = [(root, 0)]
     while waiting:
         node, depth = waiting.pop()
         path[depth:], node.is_followed = node.turns, True
-        replies = sorted(filter(_Node.is_usable, node.replies), key=lambda reply: _rank_of(reply.message))
+        usable = (each for each in node.replies if each.is_usable() and (each.turns or each.replies))
+        replies = sorted(usable, key=lambda reply: _rank_of(reply.message))
         followed = replies if layout.source.branches == "all" else replies[:1]
         waiting += [(reply, len(path)) for reply in reversed(followed)]
         if not followed:
-            yield Conversation(list(path), family=family)
+            yield Conversation(list(path), family=trimmed(path[0].text) if path else None)
 
 
 def _rank_of(message: dict[str, Any]) -> float:

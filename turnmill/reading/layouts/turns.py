@@ -94,10 +94,12 @@ def turns_of_messages(items: list[Any], layout: Layout) -> list[Turn]:
 
 def _apply_masks(turns: list[Turn]) -> None:
     """Some logs set `mask` on their targets, and some on all else. The user's turns show which."""
-    masks = [(turn, mask) for turn in turns if isinstance(mask := turn.message.get("mask"), bool)]
-    untrained = next((mask for turn, mask in masks if turn.role == Role.USER), True)
+    masks = [(turn, mask) for turn in turns if isinstance(mask := turn.message.get("mask"), int)]
+    untrained = next((mask for turn, mask in masks if turn.role == Role.USER), None)
     for turn, mask in masks:
-        turn.masked |= turn.role == Role.ASSISTANT and mask == untrained
+        turn.masked |= turn.role == Role.ASSISTANT and (
+            mask is True if untrained is None else mask == untrained
+        )
 
 
 def turns_of_reply(reply: Any, layout: Layout, message: Any = None) -> list[Turn]:

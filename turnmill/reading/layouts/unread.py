@@ -14,7 +14,7 @@ from turnmill.reading.layouts.flags import forbids_training
 from turnmill.reading.layouts.layout import Extras, Layout
 from turnmill.reading.messages.content_parts import OWN_RESULT_KEYS, RESULT_KEYS, kind_of
 from turnmill.reading.messages.tool_calls import ARGUMENT_KEYS, ID_KEYS, NAME_KEYS, name_key
-from turnmill.reading.names import SYSTEM_PROMPT, Use, plain_name, use_of
+from turnmill.reading.names import SOUGHT_IN_METADATA, SYSTEM_PROMPT, Use, plain_name, use_of
 from turnmill.reading.problems import AmbiguityError, setting
 from turnmill.reading.values import Path, as_json, dotted, is_sentence, unpacked
 
@@ -57,12 +57,12 @@ def refuse_unread(turns: Sequence[Turn], layout: Layout) -> None:
 
 
 def in_message(
-    message: dict[str, Any], read: Sequence[Any], layout: Layout, extras: Extras
+    message: dict[str, Any], read: Sequence[Any], layout: Layout, extras: Extras, is_step: bool = False
 ) -> Iterator[Unread]:
     """What a message holds beside the values in `read`, which the reader has taken."""
     for key in extras.get("open", ()):
         if (value := message[key]) and value not in read and not _is_passed_over(key, value, layout):
-            yield from in_field((key,), value, layout)
+            yield from in_field((key,), value, layout, is_step)
     # Here a `name` is the speaker's, so it takes a name such as `tool` to make the message a call.
     if "open" in extras and (name := name_key(message)) and name != "name" and not layout.ignores(name):
         yield Unread((name,), name, _CALL, f'"name":{as_json(message[name])}')
@@ -99,8 +99,11 @@ def in_field(
         return
     if use == Use.HOLDER:
         for inner in value if isinstance(value, dict) else ():
-            if use_of(inner) in (Use.STEP, Use.REASONING):
+            if use_of(inner) in SOUGHT_IN_METADATA:
                 yield from in_field((*path, inner), value[inner], layout)
+        return
+    if use == Use.TRACE and not is_step:
+        yield from calls_within(path, value, layout, key)
         return
     key, is_step, value = key or path[-1], is_step or use == Use.STEP, unpacked(value)
     if isinstance(value, list):
@@ -118,6 +121,12 @@ def in_field(
                 yield Unread((*path, inner), key, _FLAG, "")
             else:
                 yield from in_field((*path, inner), held, layout, is_step, key)
+
+
+def calls_within(path: Path, value: Any, layout: Layout, key: str = "") -> Iterator[Unread]:
+    """The whole calls in a field that may otherwise say anything."""
+    found = in_field((*path[:-1], ""), value, layout, key=key or path[-1])
+    return (each._replace(path=path) for each in found if each.kind == _CALL)
 
 
 class _Said:

@@ -9,22 +9,27 @@ from turnmill.reading.messages.html_text import html_text
 from turnmill.reading.messages.tool_calls import ID_KEYS, calls_in
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import Reason, RecordError
-from turnmill.reading.values import SpelledNumber, as_json, as_key, as_text, at, first_of, unpacked
+from turnmill.reading.values import SpelledNumber, as_json, as_key, as_text, at, first_of, is_blank, unpacked
 
 # What a part is, by the plain name of its type. The first that fits counts.
 _KINDS = {
-    "call": "(server|custom|mcp)?tool(call|use)|functioncall|executablecode",
-    "result": r"\w*toolresult|(server|custom)?(tool|function)(call)?(response|output|return)"
-    "|codeexecutionresult",
-    "thought": "reasoning(text|content)?|(redacted)?thinking|summarytext",
+    "call": "(server|custom|mcp)?tool(call|use|invocation)|dynamictool|functioncall|executablecode",
+    "result": r"\w*toolresult|(server|custom)?(tool|function)(call)?(response|output|return|result)"
+    "|codeexecutionresult|observation",
+    "thought": "reasoning(text|content)?|thought|think|(redacted)?thinking|summarytext",
     "wrapper": "guardcontent|citationscontent|searchresult",
-    "mark": "stepstart|cachepoint|thoughtsignature|compaction",  # for the API, and no part of what is said
+    # These are for the API or the screen, and no part of what is said.
+    "mark": "step(start|finish)|cachepoint|thoughtsignature|compaction|source(url|document)",
     "media": r"\w*(image|audio|video|file|document|inlinedata|assetpointer)\w*|blob|uri",
 }
 _TYPE_KEYS = ("content_type", "contentType", "part_kind")
-RESULT_KEYS = ("content", "output", "response", "result", "value", "text")
-_TEXT_KEYS = ("text", "value", "content", "thinking", "reasoning", "refusal", "summary", "reasoningText")
-OWN_RESULT_KEYS = ("result", "output", "response")
+RESULT_KEYS = ("content", "output", "response", "result", "value", "text", "outputs")
+_TEXT_KEYS = (
+    *("text", "value", "content", "thinking", "think", "reasoning"),
+    *("refusal", "summary", "reasoningText"),
+)
+_WRAPPED_CALLS = ("tool_call", "function_call", "toolInvocation")
+OWN_RESULT_KEYS = ("result", "output", "response", "errorText")
 
 
 class Result(NamedTuple):
@@ -39,6 +44,7 @@ class Parts:
     thoughts: list[str] = field(default_factory=list)
     calls: list[dict[str, Any]] = field(default_factory=list)
     earlier: "list[Parts | Result]" = field(default_factory=list)  # results, each after its calls
+    has_failed: bool = False  # a part is an error, which the program showed in place of the rest
 
     def add(self, content: Any) -> None:
         if isinstance(content, dict):
@@ -86,13 +92,19 @@ class Parts:
     def _add_part(self, part: dict[str, Any]) -> None:
         name = _type_of(part)
         kind = "thought" if part.get("thought") is True and not _kind(name) else _kind(name)
-        if isinstance(inner := kind and first_of(part, (name, "tool_call", "function_call")), dict):
+        if isinstance(inner := kind and first_of(part, (name, *_WRAPPED_CALLS)), dict):
             is_code = plain_name(name) == "executablecode"
             part = {"name": "code_execution", "arguments": inner} if is_code else part | inner
-        if kind == "call":
+        if name == "error":
+            self.has_failed = True
+        elif kind == "call":
+            if _is_named_call(part):
+                part = {"toolName": part["type"].removeprefix("tool-")} | part
             self.calls += calls_in(part if part.get("value") is None else part["value"])
             self.add_results(own_results(part))
         elif kind == "result":
+            if name == "observation" and self.texts:  # it answers those words, as another result does a call
+                self.end_step()
             self.add_results([part])
         elif kind == "thought":
             self.thoughts += thoughts_in(_words(part))
@@ -103,7 +115,9 @@ class Parts:
         elif kind == "media":
             raise RecordError(Reason.MEDIA, f"a part of a message is of type {name!r:.40}")
         elif kind is None and name != "text" and part.keys().isdisjoint(_TEXT_KEYS):
-            raise RecordError(Reason.WRONG_TYPE, f"a part of a message, of type {name!r:.40}, has no text")
+            what = f"of type {name!r:.40}" if name else f"with {', '.join(part):.60}"
+            detail = f"a part of a message, {what}, has no text. Convert it with `reader: FILE:FUNCTION`."
+            raise RecordError(Reason.WRONG_TYPE, detail)
         elif kind is None:
             text = _scalar(_words(part))
             self.texts.append(html_text(text) if name.lower() in ("html", "text/html") else text)
@@ -139,6 +153,14 @@ def results_beside(given: Any) -> list[dict[str, Any]]:
     return [each if is_so else {"content": each} for each, is_so in zip(results, is_result, strict=True)]
 
 
+def listed_results(content: Any, beside: Any) -> list[dict[str, Any]]:
+    """The results in a tool's message that has a list of them, in its content or beside it."""
+    if isinstance(beside, list):
+        return results_beside(beside)
+    parts = content if isinstance(content, list) else []
+    return parts if all(kind_of(each) == "result" and first_of(each, ID_KEYS) for each in parts) else []
+
+
 def kind_of(part: Any) -> str | None:
     """The kind of a message's part: one of _KINDS, or None for text."""
     return _kind(_type_of(part)) if isinstance(part, dict) else None
@@ -158,6 +180,12 @@ def text_of(content: Any) -> str:
 def result_text(result: dict[str, Any]) -> str:
     """A tool may answer in parts, like a person, or with any JSON. Bedrock's always answer in parts."""
     content = first_of(result, RESULT_KEYS)
+    if is_blank(content) and isinstance(
+        error := at(result, ("error", "message")) or result.get("error"), str
+    ):
+        return error
+    if isinstance(content, dict) and content.keys() == {"type", "value"} and "toolCallId" in result:
+        content = content["value"]  # the AI SDK says whether it is text or JSON
     parts = content if isinstance(content, list) else []
     if parts and "toolUseId" in result:
         texts = (text_of([each]) if at(each, ("json",)) is None else as_json(each["json"]) for each in parts)
@@ -183,9 +211,18 @@ def joined(texts: list[str]) -> str:
 def _type_of(part: dict[str, Any]) -> str:
     """Gemini's and Bedrock's parts have no type, but a key that tells. A mark may stand beside that key."""
     if isinstance(name := part.get("type") or first_of(part, _TYPE_KEYS), str):
-        return name
+        return "tool_call" if _is_named_call(part) else name
     keys = [key for key in part if part[key] is not None and _kind(key)] if part.get("text") is None else []
+    if not keys and {"name", "arguments", "id"} == part.keys():
+        return "tool_call"
+    if not keys and "call_id" in part and "content" in part and "role" not in part:
+        return "tool_result"
     return min(keys, key=lambda key: _kind(key) == "mark", default="")
+
+
+def _is_named_call(part: dict[str, Any]) -> bool:
+    """The AI SDK has the tool's name in the type, as in `tool-search`."""
+    return "toolCallId" in part and str(name := part.get("type")).startswith("tool-") and not _kind(name)
 
 
 @lru_cache(maxsize=1024)

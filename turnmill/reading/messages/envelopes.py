@@ -33,7 +33,8 @@ def unwrapped(content: Any, name: str, ignored: Sequence[str]) -> Any:
         return _harmony_parts(content) or content
     value = unpacked(content)
     first = value[0] if isinstance(value, list) and value else value
-    if at(first, ("role",)) in ("assistant", "model") and value in (first, [first]):
+    is_langchain = at(first, ("type",)) == "ai" and "additional_kwargs" in first
+    if (is_langchain or at(first, ("role",)) in ("assistant", "model")) and value in (first, [first]):
         parts = first_of(first, ("content", "parts")) or []
         calls = [{"type": "tool_call", "value": first["tool_calls"]}] if first.get("tool_calls") else []
         if parts or calls:

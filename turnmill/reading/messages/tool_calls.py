@@ -1,5 +1,6 @@
 """Tool calls and definitions, from each vendor's shape to one."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -8,16 +9,11 @@ from turnmill.reading.values import as_json, as_key, at, decode_json, first_of, 
 
 NAME_KEYS = ("function_name", "functionName", "toolName", "tool_name", "tool", "action", "name")
 ARGUMENT_KEYS = (
-    "arguments",
-    "input",
-    "args",
-    "parameters",
-    "params",
-    "tool_input",
-    "tool_args",
-    "action_input",
+    *("arguments", "input", "args", "parameters", "params"),
+    *("tool_input", "toolInput", "tool_args", "action_input"),
 )
 ID_KEYS = ("call_id", "tool_use_id", "toolUseId", "tool_call_id", "toolCallId", "source_call_id", "id")
+_LIKE_ARGUMENTS = re.compile(r"(?i)(args|arguments|params|parameters|inputs?|payload)(_?json)?$")
 _IN_CALLS = frozenset((*ARGUMENT_KEYS, "input_schema"))
 _NAMES = ("name", *NAME_KEYS, "function")
 _DECLARATIONS = ("function_declarations", "functionDeclarations")
@@ -42,7 +38,9 @@ def _call(given: Any) -> dict[str, Any]:
     name = first_of(function, _NAMES) if isinstance(function, dict) else None
     if not isinstance(name, str):
         raise RecordError(Reason.BAD_CALL, "a tool call should be a JSON object with a name")
-    return call_of(as_key(first_of(given, ID_KEYS)), name, first_of(function, ARGUMENT_KEYS))
+    if (arguments := first_of(function, ARGUMENT_KEYS)) is None:
+        arguments = first_of(function, [*filter(_LIKE_ARGUMENTS.search, function)])
+    return call_of(as_key(first_of(given, ID_KEYS)), name, arguments)
 
 
 def call_of(call_id: str | None, name: str, arguments: Any) -> dict[str, Any]:

@@ -21,7 +21,8 @@ class _Template(NamedTuple):
 _BEGIN = r"<s>|<bos>|<\|(?:begin_of_text|startoftext)\|>|<\uff5cbegin\u2581of\u2581sentence\uff5c>"
 _END = r"</s>|<eos>|<\|(?:end|endoftext|end_of_text)\|>|<\uff5cend\u2581of\u2581sentence\uff5c>"
 # What a server or a template may leave at the end of a reply.
-END_TOKEN = r"(?:<\|(?:end|endoftext|end_of_text|im_end|eo[tm]_id|return)\|>|<eos>|<end_of_turn>)\s*$"
+_END_OF_REPLY = rf"{_END}|<\|(?:im_end|eo[tm]_id|return|END_OF_TURN_TOKEN)\|>|<end_of_turn>|<pad>"
+END_TOKEN = rf"(?:(?:{_END_OF_REPLY})\s*){{1,20}}$"
 # What opens a turn, with its speaker in a group, and what closes one.
 _TOKENS = (
     (r"<\|im_start\|> ?(\w+)(?:<\|im_sep\|>)?", r"<\|im_end\|>"),  # ChatML
@@ -42,6 +43,7 @@ _START = re.compile(rf"(?:\s|{_BEGIN})*+")
 _TEMPLATES = [
     _Template(re.compile(opens), re.compile(f"{closes}|{_BEGIN}|{_END}")) for opens, closes in _TOKENS
 ]
+_END_TOKEN = re.compile(END_TOKEN)
 _ANY_TOKEN = re.compile(r"<[|\uff5c][\w\u2581]{2,40}[|\uff5c]>")
 _CHARACTERS_JUDGED = 20_000
 
@@ -64,6 +66,11 @@ def rendered_pair(prompt: str, reply: str) -> list[tuple[str, str]]:
         return [*turns[:-1], (speaker, reply)] if len(turns) > 1 else []
     is_closed = _without_closers(prompt, template.closes) != prompt
     return [*turns, ("assistant", reply)] if is_closed else []
+
+
+def without_end_token(text: str) -> str:
+    """After `<s>`, `</s>` is HTML."""
+    return text if "<s>" in text else _END_TOKEN.sub("", text)
 
 
 def is_rendered(text: object) -> bool:

@@ -22,7 +22,7 @@ from turnmill.reading.presets.preset import (
     ShardFile,
     object_in,
 )
-from turnmill.reading.problems import RecordError
+from turnmill.reading.problems import Reason, RecordError
 from turnmill.reading.values import as_key, at, first_of, is_blank, unpacked
 
 # The keys under which an export nests its spans. `data` is Jaeger's, and `batches` and `trace` are Tempo's.
@@ -35,6 +35,8 @@ _TRACE_IDS = ("traceId", "TraceId", "trace_id")
 _EVENT_NAMES = ("eventName", "event_name", "EventName", "event.name", "event", "name")
 _EVENT = re.compile(r"gen_ai\.(?:(system|developer|user|assistant|tool)\.message|choice)")
 
+# An attribute that has the messages of a request, under a name that is not one of _INPUTS.
+_MESSAGES = re.compile(r"(prompt|request)\.messages$")
 _CHATS = ("chat", "generate_content", "text_completion", None)
 _INPUTS = ("gen_ai.input.messages", "gen_ai.prompt", "llm.input_messages")
 _OUTPUTS = ("gen_ai.output.messages", "gen_ai.completion", "llm.output_messages")
@@ -112,6 +114,9 @@ def _read_span(span: Object, events: list[Object]) -> Found:
         "system": unpacked(fields.value("gen_ai.system_instructions")),
         "tools": _listed(fields, _TOOLS) or parameters.value("tools"),
     }
+    if not request["messages"] and (unknown := next(filter(_MESSAGES.search, fields), None)):
+        detail = f"a span has its messages in {unknown!r:.60}. Convert it with `reader: FILE:FUNCTION`."
+        raise RecordError(Reason.MISSING_FIELD, detail)
     response = _listed(fields, _OUTPUTS) or chosen
     if isinstance(response, str) and not reply_in(
         response
