@@ -202,6 +202,8 @@ READ = {
     "a result that is an error": (said(user(), assistant("", tool_calls=[WIRE_CALL]), RESULT | {"content": "", "error": {"message": "noon"}}, assistant()), STEP),
     "a result under the assistant's name": (said(user(), assistant("", tool_calls=[WIRE_CALL]), assistant("noon", type="tool_result"), assistant()), STEP),
     "a call that failed": (said(user(), assistant([{"type": "tool-slots", "toolCallId": "c1", "errorText": "noon"}, {"type": "text", "text": A}])), STEP),
+    "calls beside a logged text": ({"request": said(user()), "response": {"text": "", "toolCalls": [{"toolName": "slots"}]}}, STEP[:2]),
+    "a speaker named as the creator": (said({"creator": {"name": "Ana"}, "text": Q}, {"creator": {"name": "Bo"}, "text": A}), [f"Ana: {Q}", f"Bo: {A}"]),
     "an observation as a part": (said(user(), assistant([{"type": "text", "text": "ls"}, {"type": "observation", "text": "noon"}])), [CHAT[0], "assistant: ls", "tool: noon"]),
     "an error as a part": (said(user(), assistant([{"type": "text", "text": A}, {"type": "error", "text": SECRET}])), UNTRAINED),
     "another API's call as text": (said(user(), assistant('{"type": "tool_use", "id": "c1", "name": "slots", "input": {}}'), RESULT, assistant()), STEP),

@@ -47,7 +47,7 @@ SPEAKER = _names("""
     role from speaker author sender speaker_role sender_role author_role speaker_type sender_type author_type
     speaker_id speaker_idx spk sender_id author_id speaker_name sender_name author_name speaker_nickname
     interlocutor_id interlocutor participant character actor party who username user_name user user_id
-    nickname agent name""")
+    nickname creator agent name""")
 SPEAKER_LISTS = _names("speakers speaker roles role authors senders")
 # Beside a role, these tell two people of that role apart.
 PERSON = _names("name speaker author sender")

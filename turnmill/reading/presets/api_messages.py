@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from turnmill.reading.messages.content_parts import kind_of
-from turnmill.reading.names import plain_name
+from turnmill.reading.names import Use, plain_name, use_of
 from turnmill.reading.presets.preset import LeftOut, Message, Object, object_in, without_loss
 from turnmill.reading.problems import Reason, RecordError
 from turnmill.reading.values import as_key, as_text, at, first_of, is_prose, unpacked
@@ -272,7 +272,8 @@ def text_reply(response: Any) -> Reply | None:
             return None
         if key in _ANSWERS and not all(_ABOUT_CALLS.fullmatch(name.lower()) for name in value.keys() - {key}):
             return None
-        return Reply([{"role": "assistant", "content": value[key]}], is_finished(value))
+        steps = {name: held for name, held in value.items() if use_of(name) in (Use.STEP, Use.REASONING)}
+        return Reply([steps | {"role": "assistant", "content": value[key]}], is_finished(value))
     return None if isinstance(value, list) else Reply([{"role": "assistant", "content": response}])
 
 
