@@ -75,6 +75,9 @@ def print_plan(summary: dict[str, Any]) -> None:
         )
         lines.add_row("Shown so far", _showings(summary["shown"]))
     lines.add_row("Shown by the end", _showings(summary["shown_by_end"]))
+    if retired := summary.get("retired"):
+        episodes, showings = counted(retired["episodes"], "episode"), counted(retired["showings"], "showing")
+        lines.add_row("Retired since", f"{episodes} more, with {showings}")
     held_out, evaluated = validation["episodes"], validation["per_evaluation"]
     rows = validation.get("rows", held_out)
     amount = counted(held_out, "episode") + f" in {counted(rows, 'row')}" * is_packed

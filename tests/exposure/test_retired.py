@@ -141,7 +141,12 @@ def test_exposure_is_exact_for_what_is_left(case):
             summary = exposure.summary(step)
             assert summary["episodes"] == len(episodes)
             assert summary["shown"] == Counter(str(times[each["episode_id"]]) for each in episodes)
-            assert sum(each["showings"] for each in exposure.totals(step)["source"]) == len(lines)
+            totals, given = exposure.totals(step)["source"], case.shown(plan, step)
+            assert sum(each["showings"] for each in totals) == len(given)
+            assert sum(each["seen"] for each in totals) == len({line["episode_id"] for line in given})
+            if plan:
+                retired = summary.get("retired", {"showings": 0})
+                assert len(lines) + retired["showings"] == len(given)
             for episode in case.episodes[::11]:
                 own = [line for line in lines if line["episode_id"] == episode["episode_id"]]
                 answer = exposure.episode(episode["episode_id"], step, world_size=2)

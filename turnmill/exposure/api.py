@@ -3,8 +3,6 @@
 import operator
 import os
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -21,7 +19,7 @@ from turnmill.exposure.lookups import conversation_exposure, episode_exposure, p
 from turnmill.exposure.losses import loss_exposure
 from turnmill.exposure.statistics import Totals, total_columns
 from turnmill.exposure.summary import summarize
-from turnmill.exposure.view import Answer, View
+from turnmill.exposure.view import Answer, BlockExposure, View
 from turnmill.storage.files import absolute
 
 
@@ -50,8 +48,14 @@ class Exposure:
         self._plan = load_plan(self._store, self._catalog, plan)
 
     def summary(self, step: int | None = None) -> Answer:
-        """Progress, the episodes by their number of showings, and the pool table."""
-        summary = summarize(self._store, self._catalog, self._record, self._step(step), self._plan)
+        """Progress, the live episodes by their number of showings, and the pool table.
+
+        For a checkpoint or an earlier plan, `retired` has the shown episodes that are live no more.
+        """
+        step = self._step(step)
+        summary = summarize(self._store, self._catalog, self._record, step, self._plan)
+        if self._checkpoint or self._record.id != self._catalog.plan().id:
+            summary |= _retired_showings(View(self._store, self._catalog, self._plan, step))
         # A plan's summary is also stored, as exposure/summary.json, and so does not depend on other plans.
         return summary | self.subject if self._checkpoint else summary
 
@@ -92,7 +96,8 @@ class Exposure:
     def totals(self, step: int | None = None) -> Answer:
         """Episodes, bytes and tokens by `source`, by `role`, and by each of the kept `fields`.
 
-        `tokens` has the tokens fed and with loss by source, and the lengths of the episodes.
+        `tokens` has the tokens fed and with loss by source, and the lengths of the episodes. A retired
+        episode counts if the plan has shown it.
         """
         return self._answer(step, 1, _totals)
 
@@ -141,11 +146,19 @@ def asked_about(
     return saved.trained.plan, saved, {"checkpoint": saved.path}
 
 
+def _retired_showings(view: View) -> Answer:
+    found = view.scan(lambda shown: shown.times[shown.is_retired], only=lambda record: bool(record.retired))
+    times = [each for own in found for each in own.tolist() if each]
+    return {"retired": {"episodes": len(times), "showings": sum(times)}} if times else {}
+
+
 def _totals(view: View) -> Answer:
     kept, settings, totals = view.catalog.kept, view.catalog.settings, Totals()
-    count, columns = partial(Totals.of_block, kept=kept, settings=settings), total_columns(kept, settings)
-    live = replace(view, with_retired=False)
-    for each in live.scan(count, *columns, only=lambda record: record.split == "train"):
+
+    def count(shown: BlockExposure) -> Totals:
+        return Totals.of_block(shown.live_or_shown(), kept, settings)
+
+    for each in view.scan(count, *total_columns(kept, settings), only=lambda record: record.split == "train"):
         totals.add(each)
     answer: Answer = {"source": totals.by_value("source"), "role": totals.by_value("role")}
     answer["fields"] = {name: totals.by_value(FIELD_PREFIX + name) for name in kept}

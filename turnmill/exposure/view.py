@@ -1,7 +1,7 @@
 """A dataset as one plan has shown it at one step: how often each episode and turn was seen, and when."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -91,6 +91,16 @@ class BlockExposure(ScannedBlock):
         for stop, own in split_by(np.arange(len(rows)), np.minimum(self.stops[chosen], step)):
             times[own] = self.plan.row_times(rows[own], stop)
         return times
+
+    def live_or_shown(self) -> "BlockExposure":
+        """The block without those retired episodes that the plan has not shown."""
+        chosen = ~self.is_retired | (self.times > 0)
+        if chosen.all():
+            return self
+        some = replace(self)
+        # All else that a block works out follows from these three.
+        vars(some).update(ends=self.ends[chosen], ids=self.ids[chosen], times=self.times[chosen])
+        return some
 
     def episodes(self, chosen: Ints | Flags) -> Records:
         """Some of the episodes, as an EPISODE each."""
