@@ -124,3 +124,12 @@ def test_a_resume_takes_the_continued_plan_with_its_losses_and_a_new_schedule(tm
     shutil.rmtree(tmp_path / "model")
     assert [rates[step] for step in range(end, new.total_steps)] == falling
     assert_losses_are_those_alone(trainer)
+
+
+def test_the_last_checkpoint_has_the_last_evaluation(tmp_path, datasets):
+    data = open_dataset(datasets["tree"])
+    trainer = trainer_for("plain", tiny_model("llama"), data, tmp_path, eval_strategy="epoch", **SAVING)
+    trainer.train()
+    validation = Exposure(datasets["tree"], checkpoint=tmp_path).losses()["validation"]
+    assert [each["step"] for each in validation] == [data.total_steps]
+    assert sum("eval_loss" in each for each in trainer.state.log_history) == 1

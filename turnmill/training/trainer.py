@@ -340,3 +340,9 @@ class EpochEnds(TrainerCallback):
             control.should_save |= args.save_strategy == "epoch"
             control.should_evaluate |= args.eval_strategy == "epoch"
             control.should_log |= args.logging_strategy == "epoch"
+        # But it would evaluate only after the last checkpoint, whose logs would then lack the result.
+        control.should_evaluate |= step == state.max_steps and args.eval_strategy == "epoch"
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if any("eval_loss" in log and log["step"] == state.global_step for log in state.log_history):
+            control.should_evaluate = False
