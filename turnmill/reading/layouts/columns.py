@@ -64,6 +64,7 @@ def _byte_pairs(texts: Collection[str]) -> Flags:
 
 
 _OPENS, _CLOSES = _byte_pairs(OPENERS), _byte_pairs([each[::-1] for each in CLOSERS])
+_OPENED = "^(?:" + "|".join(rf"\Q{each}\E" for each in OPENERS) + ")"
 
 
 class NeedsPythonError(Exception):
@@ -326,10 +327,13 @@ def _replies(column: pa.Array, layout: Layout) -> pa.Array:
 def _require_words(texts: pa.Array, roles: Any = None) -> None:
     """Texts of which none is structure. A look at a few bytes of each clears nearly all."""
     offsets, data = string_offsets(texts), np.frombuffer(texts.buffers()[2] or b" ", np.uint8)
-    is_suspect = np.zeros(len(texts), np.bool_)
-    for table, edge, inward in ((_OPENS, offsets[:-1], 1), (_CLOSES, offsets[1:] - 1, -1)):
-        outer, inner = data.take(edge, mode="clip"), data.take(edge + inward, mode="clip")
-        is_suspect |= table.take(outer.astype(np.uint16) << 8 | inner)
+
+    def pairs_at(places: Any, step: int) -> Any:
+        return data.take(places, mode="clip").astype(np.uint16) << 8 | data.take(places + step, mode="clip")
+
+    opened = np.flatnonzero(_OPENS.take(pairs_at(offsets[:-1], 1)))
+    is_suspect = _CLOSES[pairs_at(offsets[1:] - 1, -1)]
+    is_suspect[opened] |= values(pc.match_substring_regex(texts.take(opened), _OPENED))
     roles = np.zeros(len(texts), np.int8) if roles is None else roles
     is_suspect &= (roles != Role.TOOL) | (np.roll(roles, 1) == Role.USER)
     if is_suspect.any():
