@@ -17,6 +17,7 @@ from turnmill.dataset.folder import Store
 from turnmill.pipelines.commit import writing
 from turnmill.pipelines.runners import choose_runner
 from turnmill.pipelines.watch import Watcher
+from turnmill.training.export.writing import ExportFormat, export_dataset
 
 
 def write(path, *records):
@@ -403,3 +404,143 @@ def test_a_watch_commits_feedback_and_a_lookup_says_why_a_reply_left(tmp_path):
     after = Exposure(data.out).episode(0)
     assert (after["retired_as"], after["rating"], after["times"]) == ("bad", "bad", 0)
     assert after["earlier_showings"] == [{"plan": before["plan"], "times": 1, "steps": before["steps"]}]
+
+
+@pytest.mark.slow
+def test_a_record_without_a_score_takes_back_no_score_of_another(tmp_path):
+    data = Project(tmp_path)
+    data.feedback = {"key": "conversation_id", "score": "stars", "good_from": 4}
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs/a.csv").write_text(
+        "conversation_id,turn,speaker,text,stars\n"
+        "a,0,user,q,\na,1,assistant,one,1\na,2,user,bye,\nb,0,user,r,\nb,1,assistant,two,\n"
+    )
+    assert data.run() == ["two"]
+    assert data.counts("feedback_keys", "feedback_skipped") == [1, 4]
+
+
+@pytest.mark.slow
+def test_a_run_says_so_when_no_row_of_feedback_counts(tmp_path):
+    data = Project(tmp_path)
+    data.feedback = {"key": "id", "score": "strs", "good_from": 4}
+    data.log(chat("a", "q", "one", stars=1))
+    data.run()
+    assert "has a key and a score" in (data.out / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_correction_that_a_step_drops_is_counted_until_it_is_replaced(tmp_path):
+    data = Project(tmp_path, steps=[{"drop": {"matches": "rude"}}])
+    data.log(chat("a", "q", "one", "r", "two"), chat("b", "s", "three"))
+    data.rate(("a.1", 0, "rude"), ("b.1", 0, "kind"))
+    for rebuild in (False, True):
+        assert data.run(rebuild=rebuild) == ["kind", "two"]
+        assert data.counts("correction_dropped", "bad", "items") == [1, 2, 5]
+    export_dataset(str(data.out), ExportFormat.KTO, str(tmp_path / "kto"))
+    lines = map(json.loads, (tmp_path / "kto/train.jsonl").read_text().splitlines())
+    labels = sorted((each["completion"][0]["content"], each["label"]) for each in lines)
+    assert labels == [("kind", True), ("one", False), ("three", False)]
+    data.rate(("a.1", 0, "polite"))
+    assert data.run() == ["kind", "polite", "two"]
+    assert data.counts("correction_dropped") == [0]
+
+
+@pytest.mark.slow
+def test_overwrite_refuses_to_lose_feedback(tmp_path):
+    data = Project(tmp_path)
+    data.log(chat("a", "q", "one", "r", "two"))
+    data.rate(("a.1", 0))
+    data.run()
+    (tmp_path / "ratings/a.jsonl").unlink()
+    with pytest.raises(TurnmillError, match=r"would lose data.*ratings/a\.jsonl"):
+        data.run(overwrite=True)
+    assert data.run() == ["two"]
+
+
+def call(*texts, **fields):
+    *asked, reply = (
+        {"role": each["role"], "content": each["content"]} for each in chat("", *texts)["messages"]
+    )
+    return {
+        **fields,
+        "request": {"model": "m", "messages": asked},
+        "response": {"choices": [{"message": reply}]},
+    }
+
+
+@pytest.mark.slow
+def test_feedback_is_added_without_the_logs_if_its_key_is_their_id(tmp_path):
+    data = Project(tmp_path)
+    feedback, data.feedback = data.feedback | {"key": {"reply_id": "request_id"}}, None
+    data.log(call("q", "one", request_id="r1"))
+    data.log(call("s", "two", "t", "three", request_id="r2"), name="b")
+    assert "one" in data.run()
+    (tmp_path / "logs/a.jsonl").unlink()
+    data.feedback = feedback
+    data.rate(("r1", 0))
+    assert "one" not in data.run()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("record", "key"),
+    [
+        (call("q", "one", id="other", request_id="r1"), "request_id"),
+        (chat("r1", "q", "one", conversation_id="other"), "id"),
+        (
+            {
+                "messages": [
+                    {"role": "user", "content": "q"},
+                    {"role": "assistant", "content": "one", "id": "r1"},
+                ]
+            },
+            "id",
+        ),
+    ],
+)
+def test_a_key_is_not_taken_for_the_stored_id_if_that_came_from_another_field(tmp_path, record, key):
+    data = Project(tmp_path)
+    feedback, data.feedback = data.feedback | {"key": {"reply_id": key}}, None
+    data.log(record)
+    data.run()
+    data.feedback = feedback
+    data.rate(("r1", 0))
+    for rebuild in (False, True):
+        with pytest.raises(UsageError, match=f"was read without '{key}'.*--overwrite"):
+            data.run(rebuild=rebuild)
+
+
+@pytest.mark.slow
+def test_a_row_that_was_mended_is_no_longer_listed_or_counted(tmp_path):
+    data = Project(tmp_path)
+    data.log(chat("a", "q", "one", "r", "two"))
+    data.rate(("a.3", 1), name="b")
+    rows = '{"reply_id": "a.1", "rating": 1}\n' * 30
+    (tmp_path / "ratings/a.jsonl").write_text(rows + '{"reply_id": "a.1", "rating": down}\n')
+    assert data.run() == ["one", "two"]
+    (tmp_path / "ratings/a.jsonl").write_text(rows + '{"reply_id": "a.1", "rating": "down"}\n')
+    assert data.run() == ["two"]
+    assert read_rejects(data.out) == []
+    assert data.counts("feedback_rows", "feedback_unreadable") == [32, 0]
+
+
+@pytest.mark.slow
+def test_a_correction_that_repeats_the_logged_text_is_none(tmp_path):
+    (tmp_path / "clean.py").write_text(
+        "def shout(chat):\n"
+        "    return chat | {'turns': [t | {'text': t['text'] + '!'} for t in chat['turns']]}\n"
+    )
+    data = Project(tmp_path, steps=[{"python": f"{tmp_path}/clean.py:shout"}])
+    reasoned = chat("b", "r", "two")
+    reasoned["messages"][1]["reasoning_content"] = "hm"
+    data.log(chat("a", "q", "one"), reasoned, chat("c", "s", "three"))
+    data.rate(("a.1", 0), ("b.1", 1, "two"))
+    (with_reasoning, _) = data.run()
+    assert "hm" in with_reasoning
+    # This brings the reply back in a copy, which must judge the next correction as the original does.
+    data.rate(("a.1", 1))
+    data.run()
+    data.rate(("a.1", 1, "one"), ("c.1", 1, "3"))
+    for rebuild in (False, True):
+        assert data.run(rebuild=rebuild) == sorted(["3!", with_reasoning, "one!"])
+        assert data.counts("rated_good", "rated_corrected") == [2, 1]

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from turnmill.config import Source
 from turnmill.config.feedback import TRACE_FIELDS
 from turnmill.core.arrays import Flags, Hashes, Records, changes, offsets_of, records, values, whole
-from turnmill.core.blocks import FIELD_PREFIX, MERGED_KEYS, Conversations, with_columns
+from turnmill.core.blocks import FIELD_PREFIX, MERGED_KEYS, Conversations, Role, with_columns
 from turnmill.core.fingerprints import combine, text_digests
 from turnmill.core.originals import CALL_COLUMNS, ORIGINAL_PREFIX, value_digest, value_digests
 from turnmill.reading.names import CONVERSATION_ID, plain_name
@@ -52,6 +52,14 @@ def key_columns(source: Source) -> list[str]:
     """The stored columns that `turn_keys` reads."""
     fields = [FIELD_PREFIX + name for name in source.feedback.log_fields] if source.feedback else []
     return [*fields, *(ORIGINAL_PREFIX + each for each in fields), *CALL_COLUMNS, MERGED_KEYS]
+
+
+def may_be_named(block: Conversations) -> Flags:
+    """The replies, but not those that are only resent, which have the fields of a later call."""
+    flags = np.isin(block.per_turn("role"), (Role.ASSISTANT, Role.UNKNOWN))
+    if "opening" in block.turns.column_names:
+        flags &= values(block.turns["opening"].is_null()) | values(block.turns["record"].is_valid())
+    return flags
 
 
 def turn_keys(turns: pa.Table, source: Source, heads: pa.Table | None = None) -> Records:

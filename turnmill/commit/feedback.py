@@ -7,6 +7,7 @@
 4. Those blocks note what they were told, and `turnmill.dataset.history` retires and brings back episodes.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,15 +15,16 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from turnmill.cleaning.reply_keys import key_columns, turn_keys
+from turnmill.cleaning.reply_keys import key_columns, may_be_named, turn_keys
 from turnmill.cleaning.turns import is_said
 from turnmill.commit.filtering import BITMAP_KEYS, StoredBlock, may_hold, save_bitmap, stored_blocks
 from turnmill.config import EpisodeSettings, Source
 from turnmill.config.source import FEEDBACK_OF
 from turnmill.config.steps import StepSettings
 from turnmill.core.arrays import Flags, Ints, Records, changes, records, run_any, run_offsets, values
-from turnmill.core.blocks import Rating, Role, logged_ratings, with_columns
+from turnmill.core.blocks import Rating, logged_ratings, with_columns
 from turnmill.core.errors import UsageError
+from turnmill.core.fingerprints import combine
 from turnmill.core.ledger import Count
 from turnmill.core.originals import has_value
 from turnmill.core.partitions import Parcel, partition_count, partitions_of
@@ -31,9 +33,10 @@ from turnmill.dataset.catalog import FeedbackKeys, FeedbackRecord, ShardRecord, 
 from turnmill.dataset.feedback import REPLY_COLUMNS, load_feedback, ratings_of_scores, save_feedback
 from turnmill.dataset.folder import Draft, Store
 from turnmill.dataset.history import Revision, with_revisions
+from turnmill.dataset.rejects import without_shards
 from turnmill.dedupe.filter import indices_of, places_in, to_blocks
 from turnmill.episodes.block import Episodes, verdicts
-from turnmill.episodes.corrections import correction_episodes
+from turnmill.episodes.corrections import cleaned_corrections, correction_episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.ratings import (
     NOTE,
@@ -44,7 +47,7 @@ from turnmill.episodes.ratings import (
     replies_as_logged,
     with_notes,
 )
-from turnmill.reading.feedback import mixed_names
+from turnmill.reading.feedback import UNREADABLE, mixed_names
 
 _NOTED = ("key", "rank", "rating", "correction")
 _NOTHING = -1  # in place of a rating: the row leaves it as it is, or the turn has no note for the key
@@ -74,7 +77,6 @@ REPLY = np.dtype(
         ("position", "<i4"),  # negative where a later version of the conversation stands for the turn
         ("rating", "i1"),
         ("rank", "u1"),
-        ("is_original", "?"),  # of the stored copies of the reply, this one gives rise to its correction
         ("is_correction", "?"),
     ]
 )
@@ -158,7 +160,7 @@ class ReplyTask:
         return self.stored.record.turns // 2
 
     def keys(self) -> Records:
-        columns = ("source", "role", "digest", "committed", "is_copy", *RATING_COLUMNS)
+        columns = ("source", "role", "digest", *RATING_COLUMNS)
         block = self.stored.load({*columns, *(name for each in self.sources for name in key_columns(each))})
         notes, is_correction = notes_of(block), logged_ratings(block.turns) == Rating.CORRECTION
         # A correction has one key, under which it waits to be withdrawn.
@@ -167,20 +169,23 @@ class ReplyTask:
             [notes[(is_correction & stands)[notes["turn"]]], *(_named(block, notes, s) for s in self.sources)]
         )
         turns = replies["turn"]
-        is_derived = block.is_set("is_copy") | block.owns(Outcome.OVER_BUDGET)
         return records(
             REPLY,
             **{name: replies[name] for name in _NOTED},
             place=self.stored.info.places(turns),
             digest=replies_as_logged(block)[turns],
             position=np.where(block.is_valid(), block.position, -1)[turns],
-            is_original=(~is_derived[block.owner] & ~block.per_turn("committed"))[turns],
             is_correction=is_correction[turns],
         )
 
     def apply(self, changed: Records, texts: pa.Table | None) -> Rerated:
         was = self.stored.load(None if texts else COUNT_COLUMNS)
         notes = records(NOTE, turn=indices_of(changed), **{name: changed[name] for name in _NOTED})
+        cleaned = [*self._cleaned(was, texts)] if texts else []
+        for each in cleaned:
+            same = each.filter(each["is_as_logged"])
+            pairs = combine(values(same["place"]), values(same["key"]))
+            notes["correction"][np.isin(combine(changed["place"], changed["key"]), pairs)] = 0
         now = with_notes(was, notes)
         strict = [each.name for each in self.sources if each.feedback and each.feedback.require]
         outcomes = rated_outcomes(now, has_value(was.conversations, "source", *strict)[was.owner])
@@ -188,13 +193,14 @@ class ReplyTask:
             Outcome.REPLACED
         )
         now = now.with_outcomes(outcomes)
-        added = self._corrections(now, texts) if texts else []
+        added = self._corrections(now, cleaned)
         has_newly_bad = ((outcomes == Outcome.BAD) & (verdicts(was) != Outcome.BAD)).any()
         return Rerated(self.number, self.stored.revise(was, now, *added), bool(has_newly_bad))
 
-    def _corrections(self, block: Episodes, texts: pa.Table) -> Iterator[Episodes]:
+    def _cleaned(self, block: Episodes, texts: pa.Table) -> Iterator[pa.Table]:
+        """The corrections of each source, after its steps."""
         texts = texts.sort_by([("place", "ascending"), ("key", "ascending")])
-        turns = indices_of(records(CHANGE, place=values(texts["place"])))
+        turns = _turns_of(texts)
         for source in self.sources:
             is_own = has_value(block.conversations, "source", source.name)[block.owner[turns]]
             if not is_own.any():
@@ -204,16 +210,25 @@ class ReplyTask:
                     f"The feedback of source {source.name!r} has corrections, which cannot go through a "
                     "pipeline's own transforms or FilterEpisodes. Do that work in MapConversations."
                 )
-            yield correction_episodes(block, turns[is_own], texts.filter(is_own), steps, self.settings)
+            yield cleaned_corrections(block, turns[is_own], texts.filter(is_own), steps)
+
+    def _corrections(self, block: Episodes, cleaned: Sequence[pa.Table]) -> Iterator[Episodes]:
+        """Of the stored copies of a reply, only the original gives rise to its correction."""
+        is_derived = block.is_set("is_copy") | block.owns(Outcome.OVER_BUDGET)
+        for texts in cleaned:
+            is_original = ~is_derived[block.owner] & ~block.per_turn("committed")
+            if len(new := texts.filter(is_original[_turns_of(texts)] & ~values(texts["is_as_logged"]))):
+                yield correction_episodes(block, _turns_of(new), new, self.settings)
+
+
+def _turns_of(texts: pa.Table) -> Ints:
+    return indices_of(records(CHANGE, place=values(texts["place"])))
 
 
 def _named(block: Episodes, notes: Records, source: Source) -> Records:
     """A NOTE for each key of the source's replies, as it stands."""
-    is_reply = np.isin(block.per_turn("role"), (Role.ASSISTANT, Role.UNKNOWN))
-    is_reply &= (has_value(block.conversations, "source", source.name) & ~corrections_in(block))[block.owner]
-    if "opening" in block.turns.column_names:  # a reply that is only resent has the fields of a later call
-        is_reply &= values(block.turns["opening"].is_null()) | values(block.turns["record"].is_valid())
-    turns = np.flatnonzero(is_reply)
+    is_logged = has_value(block.conversations, "source", source.name) & ~corrections_in(block)
+    turns = np.flatnonzero(may_be_named(block) & is_logged[block.owner])
     keys = turn_keys(block.turns.take(turns), source, block.conversations.take(block.owner[turns]))
     named = records(NOTE, turn=turns[keys["turn"]], key=keys["key"], rank=keys["rank"], rating=_NOTHING)
     # Each key's note sorts just before it.
@@ -300,13 +315,14 @@ def judge(said: Records, replies: Records) -> Judged:
     ratings = np.where(rated < 0, Rating.NONE, said["rating"][rated])[group]
     corrections = np.where(corrected < 0, np.uint64(0), said["correction"][corrected])[group]
 
-    # A key may name many replies, and its correction stands for the last. One that changes nothing is none.
+    # A key may name many replies, and its correction stands for the last. One that changes nothing is none,
+    # which the reply's block finds out where only the steps make the two equal.
     last = np.full(len(keys), -1)
     np.maximum.at(last, group, replies["position"])
     corrections[(replies["position"] < last[group]) | (corrections == replies["digest"])] = 0
     stands, is_recorrected = replies["position"] >= 0, corrections != replies["correction"]
     differs = stands & (is_recorrected | ((ratings != replies["rating"]) & ~replies["is_correction"]))
-    asks = stands & is_recorrected & (corrections != 0) & replies["is_original"]
+    asks = stands & is_recorrected & (corrections != 0) & ~replies["is_correction"]
     told = {name: replies[name] for name in ("place", "key", "rank")}
 
     sources = said["source"][offsets[:-1]]
@@ -351,20 +367,27 @@ def with_feedback(
 
 
 def without_edited(draft: Draft, edited: Sequence[ShardRecord]) -> Draft:
-    """The draft without the rows that these files of feedback held before they were edited."""
+    """The draft without the rows and rejects that these files of feedback held before they were edited."""
+    gone = {(each.source.removeprefix(FEEDBACK_OF), each.name) for each in edited}
     store, staying, withdrawn = draft.store, [], []
+    draft, unreadable = without_shards(draft, gone, UNREADABLE)
     for record in draft.catalog.feedback:
-        names = [each.name for each in edited if each.source == FEEDBACK_OF + record.source]
+        names = [name for source, name in gone if source == record.source]
         if not (
             names and (goes := has_value(load_feedback(store, record, ["shard"]), "shard", *names)).any()
         ):
             staying.append(record)
-        elif goes.all():
+            continue
+        counts = Counter(record.counts)
+        mended = min(counts[Count.FEEDBACK_UNREADABLE], unreadable[record.source])
+        unreadable[record.source] -= mended
+        if goes.all():
             withdrawn.append(record)
         else:
-            table, rows = load_feedback(store, record), record.counts[Count.FEEDBACK_ROWS] - int(goes.sum())
-            counts = record.counts | {Count.FEEDBACK_ROWS.value: rows}
-            staying.append(save_feedback(store, table.filter(~goes), record.source, record.commit, counts))
+            table = load_feedback(store, record)
+            counts[Count.FEEDBACK_ROWS] -= int(goes.sum()) + mended
+            counts[Count.FEEDBACK_UNREADABLE] -= mended
+            staying.append(save_feedback(store, table.filter(~goes), record.source, record.commit, +counts))
             withdrawn.append(save_feedback(store, table.filter(goes), record.source, record.commit, {}))
     if not withdrawn:
         return draft

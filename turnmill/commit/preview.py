@@ -9,15 +9,16 @@ import numpy as np
 
 from turnmill.cleaning.calls import join_alone
 from turnmill.cleaning.gather import gather_alone
-from turnmill.cleaning.reply_keys import turn_keys
+from turnmill.cleaning.reply_keys import may_be_named, turn_keys
 from turnmill.cleaning.steps import apply_on_read, apply_steps
 from turnmill.cleaning.turns import is_said, keep_turns, turn_texts
 from turnmill.commit.source_checks import describe_yield
 from turnmill.config import Config, Fields, Reading, Source
 from turnmill.core.arrays import string_offsets, values
-from turnmill.core.blocks import Conversations, Rating, Role
+from turnmill.core.blocks import FIELD_PREFIX, Conversations, Rating, Role
 from turnmill.core.errors import TurnmillError, UsageError
 from turnmill.core.ledger import Ledger
+from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.feedback import ratings_of_scores
 from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.columns import episode_table
@@ -75,13 +76,10 @@ def preview_source(source: Source, config: Config, files: Files) -> Preview:
     listing, wanted = list_shards(config.sources, files, config.output), config.wanted(source)
     shards = listing[source.name]
     decision = Decision(decided(source, shards, files, wanted), wanted)
-    for shard in shards:
-        opened = open_with(decision, shard, files)
-        if opened and (block := _start_of(opened, decision)) is not None:
-            break
-    else:
+    if not (first_read := first_block(decision, shards, files)):
         problem = "holds only empty files" if shards else "matches no data file"
         raise TurnmillError(f"{', '.join(source.path)} {problem}. Check the path.")
+    shard, opened, block = first_read
     steps = (*source.steps, *config.steps)
     block = apply_on_read(block, steps)
     merged = apply_steps(block, steps)
@@ -128,6 +126,45 @@ def _feedback(source: Source, listing: Listing, block: Conversations, files: Fil
     return FeedbackPreview(
         shards, rows.ledger.counts + Counter({name: int(each.sum()) for name, each in found.items()})
     )
+
+
+def require_stored_keys(config: Config, catalog: Catalog, listing: Listing, files: Files) -> None:
+    """Refuse a new `feedback.key` for which the stored ids would stand in, if the logs show them to differ.
+
+    A dataset does not record which field its ids came from, and a record may have several that look like one.
+    """
+    for source in config.sources:
+        record = catalog.sources.get(source.name)
+        if not (source.feedback and record and record.counts):
+            continue
+        known = {*record.fields, *(record.source.feedback.log_fields if record.source.feedback else ())}
+        if not (unread := [name for name in source.feedback.key.values() if name not in known]):
+            continue
+        decision = Decision(record.as_read(source), config.wanted(source))
+        if not (first_read := first_block(decision, listing.get(source.name, ()), files)):
+            continue
+        block = first_read[-1]
+        turns, heads = (
+            each.filter(may_be_named(block)) for each in (block.turns, block.conversations.take(block.owner))
+        )
+        stored = turns.drop_columns([FIELD_PREFIX + name for name in unread])
+        as_logged, as_stored = (turn_keys(each, decision.source, heads) for each in (turns, stored))
+        if not np.array_equal(as_logged, as_stored):
+            raise UsageError(
+                f"Source {source.name!r} was read without {unread[0]!r}, which `feedback.key` names, and the "
+                f"ids in {config.output} came from another field. Read the logs again with --overwrite."
+            )
+
+
+def first_block(
+    decision: Decision, shards: Sequence[Shard], files: Files
+) -> tuple[Shard, OpenShard, Conversations] | None:
+    """The first of the files that has records, and the conversations at its start."""
+    for shard in shards:
+        opened = open_with(decision, shard, files)
+        if opened and (block := _start_of(opened, decision)) is not None:
+            return shard, opened, block
+    return None
 
 
 def _start_of(opened: OpenShard, decision: Decision) -> Conversations | None:

@@ -18,6 +18,7 @@ import msgspec
 from msgspec.structs import replace
 
 from turnmill.cleaning.steps.step import Read
+from turnmill.commit.preview import require_stored_keys
 from turnmill.commit.publish import Inventory, clear_scratch, fence, inventory, roll_back, sweep
 from turnmill.commit.rebuild import rebuild_start, with_record_sources
 from turnmill.commit.recovery import recover, require_removals, without_lost
@@ -113,6 +114,8 @@ class Transaction:
         records = all_shards(store, base) if listing else []
         if base:
             require_same_settings(config, base, listing, records)
+        if before and not overwrite:
+            require_stored_keys(config, before, listing, store.files)
         changed, in_place = find_changes(listing, records)
         known = {(record.source, record.path): record for record in records if record.path in followed}
         changed = [replace(each, followed=known.get((each.source, each.shard.path))) for each in changed]

@@ -1,12 +1,13 @@
 """Searching and rewriting committed files of rejects."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from turnmill.core.ledger import TOO_SHORT, count_of_reason
 from turnmill.dataset.catalog import StoredFile
@@ -73,6 +74,28 @@ def without_retracted(
     # A reject that has been lost since was most likely one of these.
     taken.update((source, TOO_SHORT) for source, _, _ in sought)
     return tuple(reversed(files)), taken
+
+
+def without_shards(
+    draft: Draft, shards: Collection[tuple[str, str]], reason: str
+) -> tuple[Draft, Counter[str]]:
+    """The draft without the rejects that these sources' shards have for a reason, and how many each lost."""
+    sources, files, taken = dict(draft.catalog.sources), [], Counter[str]()
+    if not any(sources[name].reasons.get(reason) for name, _ in shards):
+        return draft, taken
+    for stored in draft.catalog.rejects:
+        kept, lines = [], load_rejects(draft.store, stored)
+        for reject in lines:
+            if reject["reason"] == reason and (reject["source"], reject["shard"]) in shards:
+                taken[reject["source"]] += 1
+            else:
+                kept.append(reject)
+        if kept:
+            files.append(stored if len(kept) == len(lines) else save_rejects(draft.store, stored, kept))
+    for name, count in taken.items():
+        reasons = Counter(sources[name].reasons) - Counter({reason: count})
+        sources[name] = replace(sources[name], reasons=dict(reasons))
+    return draft.having(rejects=tuple(files), sources=sources), taken
 
 
 def stored_details(store: Store, rejects: Iterable[StoredFile], reason: str) -> Iterator[str]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from turnmill.cleaning.steps.step import apply_steps, as_gathered
 from turnmill.config import EpisodeSettings, SplitSettings
@@ -23,26 +24,44 @@ _OF_TURNS = (*EPISODE_SCHEMA.names, LOGGED, FEEDBACK, REJECTED, "retired_as", "r
 _OF_CONVERSATIONS = ("like", "similarity", "holds", "valid_turns")
 
 
-def correction_episodes(
-    block: Episodes, turns: Ints, texts: pa.Table, steps: Sequence[StepSettings], settings: EpisodeSettings
-) -> Episodes:
+def cleaned_corrections(
+    block: Episodes, turns: Ints, texts: pa.Table, steps: Sequence[StepSettings]
+) -> pa.Table:
+    """The masked `texts` as the steps leave them, in place of these turns of a whole block.
+
+    One that `is_dropped` has the logged reply, since its own text has not passed the steps. One that
+    `is_as_logged` changes nothing. Whoever writes a correction may never have seen the reply's reasoning.
+    """
+    stays, replies, logged = np.ones(len(turns), np.bool_), texts, block.turns.select(_SAID).take(turns)
+    if steps:
+        stays, replies = _cleaned(_with_replies(_up_to(block, turns), texts), steps)
+    said = _replaced(logged, np.flatnonzero(stays), replies)
+    text, reasoning, calls = (
+        values(pc.equal(said[name].fill_null(""), logged[name].fill_null(""))) for name in _SAID
+    )
+    is_as_logged = stays & text & calls & (reasoning | values(said["reasoning"].is_null()))
+    return with_columns(texts, **said, is_dropped=~stays, is_as_logged=is_as_logged)
+
+
+def correction_episodes(block: Episodes, turns: Ints, texts: pa.Table, settings: EpisodeSettings) -> Episodes:
     """An episode for each of these turns of a whole block, with the reply that `texts` has in its place.
 
-    `texts` are masked, and have their `key` and `correction`. One that a step drops gives no episode.
+    `texts` are cleaned, and have their `key` and `correction`. A dropped one is counted by its episode.
     """
     corrected = _with_replies(_up_to(block, turns), texts)
-    stays = np.ones(len(turns), np.bool_)
-    if steps:
-        stays, cleaned = _cleaned(corrected, steps)
-        corrected = _with_replies(corrected.select(stays), cleaned)
-    ends = corrected.offsets[1:] - 1
-    origins = pa.array(np.repeat(turns[stays], np.diff(corrected.offsets)), mask=~_is_last(corrected))
-    columns = {CORRECTS: block.turns["digest"].take(origins)}
-    corrected = replace(corrected, turns=with_columns(corrected.turns, **columns))
-    about = {name: values(texts[name])[stays] for name in ("key", "correction")}
-    corrected = with_notes(corrected, records(NOTE, turn=ends, **about))
+    origins = pa.array(np.repeat(turns, np.diff(corrected.offsets)), mask=~_is_last(corrected))
+    corrected = replace(
+        corrected,
+        conversations=with_columns(corrected.conversations, is_dropped=texts["is_dropped"]),
+        turns=with_columns(corrected.turns, **{CORRECTS: block.turns["digest"].take(origins)}),
+    )
+    about = {name: values(texts[name]) for name in ("key", "correction")}
+    corrected = with_notes(corrected, records(NOTE, turn=corrected.offsets[1:] - 1, **about))
     # The whole conversation was long enough.
-    return accumulate_episodes(corrected, settings.model_copy(update={"min_turns": 1}), SplitSettings())
+    made = accumulate_episodes(corrected, settings.model_copy(update={"min_turns": 1}), SplitSettings())
+    goes = made.per_conversation("is_dropped")[made.owner] & ~made.has_outcome(Outcome.CONTEXT)
+    made = made.with_outcomes(np.where(goes, np.uint8(Outcome.CORRECTION_DROPPED), made.per_turn("outcome")))
+    return replace(made, conversations=made.conversations.drop_columns("is_dropped"))
 
 
 def _up_to(block: Episodes, turns: Ints) -> Turns:
@@ -80,10 +99,17 @@ def _cleaned(block: Turns, steps: Sequence[StepSettings]) -> tuple[Flags, pa.Tab
 
 def _with_replies(block: Turns, replies: pa.Table) -> Turns:
     """The block with these in place of what is said in the last turn of each conversation."""
-    origins = np.arange(block.turns.num_rows)
-    origins[block.offsets[1:] - 1] = len(origins) + np.arange(len(block))
-    said = {name: pa.concat_arrays([whole(block.turns[name]), whole(replies[name])]) for name in _SAID}
-    return replace(block, turns=with_columns(block.turns, **{k: v.take(origins) for k, v in said.items()}))
+    said = _replaced(block.turns, block.offsets[1:] - 1, replies)
+    return replace(block, turns=with_columns(block.turns, **said))
+
+
+def _replaced(turns: pa.Table, chosen: Ints, replies: pa.Table) -> dict[str, pa.Array]:
+    """The columns of what the turns say, with the replies at the chosen indices."""
+    origins = np.arange(len(turns))
+    origins[chosen] = len(turns) + np.arange(len(replies))
+    return {
+        name: pa.concat_arrays([whole(turns[name]), whole(replies[name])]).take(origins) for name in _SAID
+    }
 
 
 def _is_last(block: Turns) -> Flags:

@@ -26,6 +26,7 @@ class Outcome(IntEnum):
     BAD = 16  # its reply was rated bad, or corrected
     EQUALS_BAD = 17  # another episode with its context and reply was
     UNRATED = 18  # its source requires a good rating
+    CORRECTION_DROPPED = 19  # a step dropped the correction, so the turn has the logged reply in its place
 
     @property
     def label(self) -> str:
@@ -67,6 +68,9 @@ DROP_REASONS = {
     ),
     Outcome.BAD: DropReason("rated bad or corrected", "rated bad", "sources[].feedback"),
     Outcome.UNRATED: DropReason("not rated good", "not rated good", "sources[].feedback.require"),
+    Outcome.CORRECTION_DROPPED: DropReason(
+        "corrections dropped by a step", "a step dropped the correction of this reply", "steps"
+    ),
     Outcome.PROTECTED: DropReason(
         "with a protected item", "its conversation holds a protected item", "protect"
     ),

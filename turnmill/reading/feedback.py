@@ -184,7 +184,11 @@ def _lacking(feedback: Feedback, has: Callable[[str], bool], read: RowReader, ba
 def _plain_row(cell: Cell, feedback: Feedback) -> _Row:
     score = cell(feedback.score) if feedback.score else cell(*_SCORES)
     order = feedback.order and cell(feedback.order)
-    return _Row(_key(cell, feedback), score, cell(feedback.correction or "correction"), True, order)
+    correction = cell(feedback.correction or "correction")
+    if not feedback.path and score is None and correction is None:
+        # Most records of a log have no score, and some of those share their key with one that has.
+        return _Row(_key(cell, feedback), _NO_SCORE, None, False)
+    return _Row(_key(cell, feedback), score, correction, True, order)
 
 
 def _key(cell: Cell, feedback: Feedback, *usual: str) -> tuple[str | None, ...]:

@@ -106,7 +106,16 @@ def wasted_tokens(use: TokenUse, settings: EpisodeSettings) -> Iterator[Finding]
 
 
 def _doubtful_feedback(catalog: Catalog) -> Iterator[Finding]:
-    for name, (keys, unmatched) in catalog.feedback_keys.items():
+    for name in dict.fromkeys(each.source for each in catalog.feedback):
+        counts = catalog.funnel(name)
+        keys, unmatched = counts[Count.FEEDBACK_KEYS], counts[Count.FEEDBACK_UNMATCHED]
+        if (skipped := counts[Count.FEEDBACK_SKIPPED]) and not keys:
+            yield Finding(
+                f"None of {counted(skipped, 'row')} of feedback has a key and a score",
+                "So no reply is rated by them. Check `key`, `score` and `name` against the files.",
+                "sources[].feedback",
+                "funnel",
+            )
         if 2 * unmatched > keys:
             yield Finding(
                 f"{number(unmatched)} of {counted(keys, 'key')} with feedback match no reply",
@@ -115,7 +124,7 @@ def _doubtful_feedback(catalog: Catalog) -> Iterator[Finding]:
                 "sources[].feedback.key",
                 "funnel",
             )
-        if unreadable := catalog.funnel(name)[Count.FEEDBACK_UNREADABLE]:
+        if unreadable := counts[Count.FEEDBACK_UNREADABLE]:
             yield Finding(
                 f"{counted(unreadable, 'row')} of feedback could not be read",
                 "Each is in rejects/ with its line and the reason. Mend the files.",
