@@ -139,7 +139,7 @@ def _with_retirement(
     is_kept, goes = block.has_outcome(Outcome.KEPT)[ends], turns[ends]
     retired, erasures = list(record.retired), list(record.erased)
     if (new := is_kept & goes).any():
-        emptied = np.setdiff1d(rows[new], rows[is_kept & ~goes])
+        emptied = np.unique(rows[new][~np.isin(rows[new], rows[is_kept & ~goes])])
         retired.append(Retirement(commit, as_runs(ids[new]), as_runs(emptied)))
     # An erased episode is listed by the commit that retired it, since no later segment needs its text.
     for retirement in retired if erases else ():
