@@ -45,6 +45,8 @@ CONFIGS = sorted(ROOT.glob("configs/*.yaml"))
 COMMANDS = typer.main.get_command(app).commands
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Each has a page, and a folder of examples with the same name.
+GUIDES = ("tutorial", "agents", "gateway")
 NEEDS_TORCH = re.compile(r"torch|trl|finetune\.py|tutorial/job\.yaml")
 CLOUD = re.compile("my-bucket|my-project")
 # They install, need a cloud, or take minutes.
@@ -62,7 +64,8 @@ def test_shipped_configs_are_valid(path):
 
 
 def test_configs_in_the_docs_are_valid():
-    fragments = [yaml.safe_load(text) for page in PAGES for text in blocks(page, "yaml")]
+    references = [page for page in PAGES if page.stem not in GUIDES]
+    fragments = [yaml.safe_load(text) for page in references for text in blocks(page, "yaml")]
     assert len(fragments) > 8
     for fragment in fragments:
         if set(fragment) <= set(Config.model_fields):
@@ -104,8 +107,10 @@ def test_every_preset_and_command_is_listed():
     assert set(re.findall(r"(?m)^\| `turnmill (\w+)", reference)) == set(COMMANDS)
 
 
-def test_the_tutorial_shows_its_own_config():
-    assert blocks(ROOT / "docs/tutorial.md", "yaml") == [(ROOT / "examples/tutorial/job.yaml").read_text()]
+@pytest.mark.parametrize("guide", GUIDES)
+def test_a_guide_shows_its_own_config(guide):
+    assert blocks(ROOT / f"docs/{guide}.md", "yaml") == [(ROOT / f"examples/{guide}/job.yaml").read_text()]
+    assert load_config(str(ROOT / f"examples/{guide}/job.yaml")).sources
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -198,7 +203,7 @@ def runnable_pages():
 
 
 @pytest.fixture
-def checkout(tmp_path, request):
+def checkout(tmp_path, tmp_path_factory, request):
     """Runs a program in a stand-in for a clone in which `make demo` has run."""
     for name in ("configs", "examples"):
         shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("out"))
@@ -210,7 +215,8 @@ def checkout(tmp_path, request):
         save_model(tmp_path / MODEL, request.getfixturevalue("service")("TOKENIZER"))
     else:
         save_tokenizer(tmp_path / MODEL)
-    shutil.copytree(tmp_path / MODEL, tmp_path / "examples/tutorial" / MODEL)
+    for guide in GUIDES:
+        shutil.copytree(tmp_path / MODEL, tmp_path / "examples" / guide / MODEL)
 
     # Every Python that starts here is held to loopback, as the tests are.
     (tmp_path / "sitecustomize.py").write_text("import tests.conftest")
@@ -219,6 +225,9 @@ def checkout(tmp_path, request):
         "PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}",
         "COLUMNS": "80",
     }
+    # Without stored bytecode, each training script would spend most of its time compiling torch.
+    if request.node.get_closest_marker("torch") and environment.pop("PYTHONDONTWRITEBYTECODE", None):
+        environment.setdefault("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))
 
     def run(*command, folder="."):
         done = subprocess.run(
@@ -249,4 +258,4 @@ def test_commands_and_code_run(checkout, page):
     for text in programs:
         compile(text, page.name, "exec")
     if program := "".join(text for text in programs if not CLOUD.search(text)):
-        checkout("python", "-c", "\n".join(map(asserting, program.splitlines())))
+        checkout("python", "-c", "\n".join(map(asserting, program.splitlines())), folder=folder)
