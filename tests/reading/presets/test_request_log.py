@@ -4,6 +4,7 @@ import pytest
 
 from tests.reading.presets.calls import ASKED, CALL, EXCHANGE, FRIDAY, as_cells, completion
 from tests.reading.support import lines
+from turnmill import TurnmillError
 from turnmill.reading.presets import preset_of_records
 from turnmill.reading.problems import Reason
 
@@ -358,3 +359,17 @@ def test_responses_tools_that_the_caller_runs_are_calls(said):
     called = 'assistant: (no loss) <shell {"commands": ["cal"]}> <apply_patch {"path": "a"}>'
     assert found.chats == [[EXCHANGE[0], called, 'tool: [{"stdout":"May"}]', "tool: failed", EXCHANGE[1]]]
     assert found.left_out == {"step of a hosted tool": 1, "reply resent as history": 1}
+
+
+def test_a_preamble_is_the_system_prompt(said):
+    call = {"request": {"messages": ASKED, "preamble": "Be brief."}, "response": completion()}
+    assert said("request_log", call).chats == [["system: Be brief.", *EXCHANGE]]
+
+
+@pytest.mark.parametrize("key", ["documents", "history", "chat_history", "context", "examples"])
+def test_what_a_request_holds_beside_its_messages_is_not_lost_in_silence(said, key):
+    held = [{"text": "The shop is open on Friday from nine to five."}]
+    call = {"request": {"messages": ASKED, key: held}, "response": completion()}
+    with pytest.raises(TurnmillError, match=key):
+        said("request_log", call)
+    assert said("request_log", call, ignore=[key]).chats == [EXCHANGE]

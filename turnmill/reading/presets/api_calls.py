@@ -10,7 +10,12 @@ from turnmill.reading.problems import Reason, RecordError
 from turnmill.reading.values import as_key, as_text, at, is_blank, unpacked
 
 _HISTORIES = ("messages", "contents", "input", "prompt", "prompts")
-_SYSTEM_PROMPTS = ("system", "instructions", "systemInstruction", "system_instruction", "system_prompt")
+_SYSTEM_PROMPTS = (
+    *("system", "instructions", "systemInstruction", "system_instruction", "system_prompt"),
+    *("preamble", "developer_prompt"),
+)
+# The model saw these too, but only the program that sent them knows where they stood in its prompt.
+_GROUNDS = frozenset(("documents", "history", "chat_history", "context", "examples"))
 _SESSIONS = ("session_id", "sessionId", "conversation_id", "conversationId", "thread_id", "threadId")
 
 
@@ -33,6 +38,9 @@ def read_call(request: Any, response: Any, call_id: Any, session: Any, is_whole:
         return [reply]
     left_out = [LeftOut.OTHER_BRANCH] * reply.other_choices
     messages, said = messages_of(history, left_out), messages_of(reply.items, left_out)
+    if messages and (grounds := _GROUNDS & request.keys()):
+        # As fields of a message they are accounted for, so text in them stops the run unless it is ignored.
+        messages[-1] = messages[-1] | {key: request[key] for key in sorted(grounds)}
     session = as_key(session)
     is_whole = is_whole and reply.is_whole
     # A last message of the assistant's is the start of the new reply.
