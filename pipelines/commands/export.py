@@ -58,6 +58,11 @@ def _notes(exported: Exported, format: ExportFormat) -> Iterator[str]:
             else "that one record chooses and another rejects"
         )
         yield f"The export leaves out {counted(unused, 'rated answer')} {why}."
+    if unfit := exported.left_out["unfit"]:
+        yield (
+            f"The export leaves out {counted(unfit, 'rated answer')} that the dataset dropped as too long, "
+            "or that its chat template refused."
+        )
     if (records := exported.left_out["records"]) > 0:
         yield (
             f"The export leaves out {counted(records, 'preference record')}, in which a side was dropped or "

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from tests.building import build, read_pairs, remove
-from tests.training.samples import TOOLS, write_records
+from tests.training.samples import TOOLS, save_tokenizer, write_records
 from turnmill.core.errors import UsageError
 from turnmill.training.export import ExportFormat, export_dataset
 from turnmill.training.export.preferences import JudgedReply, Judgement, labels_of, pairs_of
@@ -83,6 +83,18 @@ def test_rated_replies_meet_across_commits_and_follow_late_feedback(tmp_path):
     run(tmp_path, [source], episodes=CHAT)
     remove(tmp_path / "out", conversations=["d"])
     assert brief(export(tmp_path, "preference")[0]["train"]) == [("Tea?", "No.", "Yes.")]
+
+
+def test_rated_replies_that_are_too_long_are_counted(tmp_path):
+    rated = [
+        {"prompt": prompt, "completion": str(label), "label": label}
+        for prompt in ("A?", "x" * 200)
+        for label in (True, False)
+    ]
+    write_records(tmp_path / "logs/0.jsonl", rated)
+    run(tmp_path, episodes=CHAT | {"tokenizer": save_tokenizer(tmp_path / "tokenizer"), "max_tokens": 80})
+    pairs, left_out = export(tmp_path, "preference")
+    assert (brief(pairs["train"]), left_out) == ([("A?", "True", "False")], {"unfit": 2})
 
 
 def test_a_context_is_in_one_split(tmp_path):

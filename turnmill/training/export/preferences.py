@@ -107,6 +107,7 @@ def judged_records(
         for split in ("train", "validation"):
             for each in scan(store, catalog, lambda each: each, _COLUMNS, only=_numbers(catalog, split)):
                 left_out["records"] -= _add_block(database, each.block, split == "train")
+                left_out["unfit"] += _count_unfit(each.block)
         trained = _trained_openings(database, store, catalog)
         for context, opening, in_training, is_shown, tools, prompt in database.execute(
             """SELECT hash, opening, in_training,
@@ -172,6 +173,14 @@ def _add_block(database: sqlite3.Connection, block: Episodes, in_training: bool)
             (context, reply.hash, int(reply.judgement), reply.rival, in_training, said),
         )
     return sum(reply.judgement == Judgement.CHOSEN for _, reply, *_ in judged)
+
+
+def _count_unfit(block: Episodes) -> int:
+    """How many rated replies the limit or the template has dropped. Preference records are counted apart."""
+    is_unfit = np.isin(verdicts(block), (Outcome.TOO_LONG, Outcome.REFUSED))
+    is_unfit &= ratings_of(block) != Rating.NONE
+    is_unfit[preferred_turns(block)] = False
+    return len(np.unique(chat_openings(block)[is_unfit])) if is_unfit.any() else 0
 
 
 def _judged_replies(
