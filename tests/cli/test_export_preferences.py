@@ -254,6 +254,15 @@ def test_the_middle_of_a_ranking_is_in_two_pairs_and_has_no_label():
     assert [(reply.hash, label) for reply, label in labels_of(replies)] == [(b"a", True), (b"c", False)]
 
 
+def test_an_export_whose_rated_replies_are_all_too_long_says_so(tmp_path):
+    rated = [{"prompt": "x" * 200, "completion": str(label), "label": label} for label in (True, False)]
+    write_records(tmp_path / "logs/0.jsonl", rated)
+    write_records(tmp_path / "logs/1.jsonl", [talk("a", "b")])
+    run(tmp_path, episodes=CHAT | {"tokenizer": save_tokenizer(tmp_path / "tokenizer"), "max_tokens": 80})
+    with pytest.raises(UsageError, match="too long"):
+        export(tmp_path, "kto")
+
+
 def test_a_dataset_without_ratings_says_so(tmp_path):
     write_records(tmp_path / "logs/0.jsonl", [talk("a", "b", rejected="2024-01-01")])
     run(tmp_path)

@@ -169,6 +169,8 @@ def _write_judged(store: Store, catalog: Catalog, files: _Files, format: ExportF
 def _why_empty(format: ExportFormat, left_out: Counter[str]) -> str:
     if format is ExportFormat.PREFERENCE and left_out["unused"]:
         return "No context has both a good and a bad reply, so there are no pairs. --format kto needs none."
+    if left_out["unfit"]:
+        return "The rated replies are too long, or the chat template refuses them. rejects/ has the causes."
     return "The dataset has no rated replies to export. Give a source `feedback`, or add a preference file."
 
 
