@@ -1,7 +1,8 @@
 """Datasets that releases stored open, whole, and keep their batch order. Never rebuild them.
 
 `format_2` is in chat format, of model-written text. It got a late row, and then lost a customer and a
-conversation to `remove`.
+conversation to `remove`. `format_3` has the calls and ratings of examples/gateway, masked. It lost a
+customer, and its plan was continued with `replay` after one more correction.
 """
 
 import json
@@ -12,6 +13,7 @@ import pytest
 
 import turnmill
 from tests.building import build, chat, read_pairs, read_rows, write_messages, write_rows
+from tests.training.samples import write_records
 from turnmill.commit.verify import find_damage
 from turnmill.dataset.folder import Store
 
@@ -21,14 +23,17 @@ def out(tmp_path, request):
     return shutil.copytree(Path(__file__).parent / getattr(request, "param", "format_1"), tmp_path / "out")
 
 
-@pytest.mark.parametrize("out", ["format_1", "format_2"], indirect=True)
+@pytest.mark.parametrize("out", ["format_1", "format_2", "format_3"], indirect=True)
 def test_it_is_whole_and_its_plan_gives_its_manifests(out, tmp_path):
     assert find_damage(Store(str(out)), Store(str(out)).catalog()) == []
     data = turnmill.open_dataset(str(out), cache=str(tmp_path / "cache"))
     episodes = {row["episode_id"]: row for row in read_rows(out)}
-    assert [row for batch in data.batches() for row in batch.to_pylist()] == [
+    # The steps that a continued plan kept may hold retired episodes, which the manifests leave out.
+    first = data.plan.segments[-1].first_step
+    assert [row for batch in data.batches(first) for row in batch.to_pylist()] == [
         episodes[slot["episode_id"]] | {"is_padding": slot["is_padding"]}
         for slot in read_rows(out, "manifests")
+        if slot["step"] >= first
     ]
 
 
@@ -85,3 +90,24 @@ def test_format_2_takes_an_append_and_keeps_out_what_was_removed(out, tmp_path):
     ]
     assert [each.id for each in catalog.plans[:-1]] == [each.id for each in plans]
     assert (catalog.format_version, find_damage(Store(str(out)), catalog)) == (3, [])
+
+
+@pytest.mark.parametrize("out", ["format_3"], indirect=True)
+def test_format_3_takes_ratings_of_its_stored_calls_and_keeps_out_what_was_removed(out, tmp_path):
+    def replies():
+        return {row["completion"][0]["content"] for row in read_rows(out)}
+
+    before, asked = replies(), [{"role": "user", "content": "Any rope?"}]
+    answer = {
+        "choices": [{"message": {"role": "assistant", "content": "Ten metres."}, "finish_reason": "stop"}]
+    }
+    call = {"request_id": "r99", "customer": "omar", "request": {"messages": asked}, "response": answer}
+    write_records(tmp_path / "calls/new.jsonl", [call])
+    (tmp_path / "ratings").mkdir()
+    (tmp_path / "ratings/new.csv").write_text("request_id,thumb,better_reply\nr2,down,Ask us by phone.\n")
+    feedback = {"key": "request_id", "score": "thumb", "correction": "better_reply"}
+    source = {"name": "support", "path": tmp_path / "calls", "keep": ["customer"]}
+    source["feedback"] = feedback | {"path": str(tmp_path / "ratings")}
+    catalog = build([source], out, steps=[{"mask": {"style": "fake"}}], episodes={"format": "chat"})
+    assert (before - replies(), replies() - before) == ({"Ask us in the shop."}, {"Ask us by phone."})
+    assert find_damage(Store(str(out)), catalog) == []
