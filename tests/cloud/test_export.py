@@ -4,7 +4,7 @@ import tempfile
 
 import pytest
 
-from tests.training.samples import build_sample, save_tokenizer
+from tests.training.samples import build_sample, records, save_tokenizer, write_records
 from turnmill.core.errors import UsageError
 from turnmill.storage.files import Files, split_url
 from turnmill.training.export import ExportFormat, export_dataset
@@ -20,13 +20,17 @@ def test_a_bucket_gets_the_files_that_a_folder_does(bucket, tmp_path, monkeypatc
     # Arrow's client would send a checksum after the data, which S3's emulator does not take.
     monkeypatch.setenv("AWS_REQUEST_CHECKSUM_CALCULATION", "when_required")
     episodes = {"format": "chat", "tokenizer": save_tokenizer(tmp_path / "tokenizer")}
-    dataset = str(build_sample(tmp_path, 8, episodes=episodes, split={"validation": 0.3}))
+    pair = {"prompt": "Tea?", "chosen": "Yes, please.", "rejected": "No."}
+    write_records(tmp_path / "logs/0.jsonl", records(8))
+    write_records(tmp_path / "notes.jsonl", [pair])
+    dataset = str(build_sample(tmp_path, episodes=episodes, split={"validation": 0.3}))
     here, there = str(tmp_path / "export"), f"{bucket}/export"
     for format in ExportFormat:
         for output in (here, there):
             export_dataset(dataset, format, output, overwrite=True)
         assert contents(there) == contents(here)
-    assert sorted(contents(there)) == ["/train.parquet", "/validation.parquet"]
+        if format is ExportFormat.TOKENS:
+            assert sorted(contents(there)) == ["/train.parquet", "/validation.parquet"]
     with pytest.raises(UsageError, match="--overwrite"):
         export_dataset(dataset, ExportFormat.MESSAGES, there)
 

@@ -283,12 +283,13 @@ def test_killed_run_is_finished_and_leaves_no_unmasked_call(tmp_path, out, tune,
         write(tmp_path / "log", f"{number}.jsonl", lines(*records[number::3]))
     sources, settings = [tmp_path / "log"], {"workers": 1, "episodes": CHAT, "steps": ["mask"]}
     (temporary := tmp_path / "tmp").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
     run_until = partial(crashing.run_until, work=partial(build_with_temporary_folder, temporary), **settings)
     _, changes = run_until(None, None, sources, tmp_path / "clean")
     for point in (changes // 4, changes // 2):
         assert run_until(point, "kill", sources, out)[0] == -signal.SIGKILL
     assert files_with(temporary, "ann@") != []
+    # Only now, since the fork server would put its socket there, and a socket's path must be short.
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
     build(sources, out, **settings)
     assert snapshot(out) == snapshot(tmp_path / "clean")
     assert files_with(temporary, "ann@") == []
