@@ -59,7 +59,8 @@ def count(shuffle: Shuffle) -> Count:
     for level in range(RELAY_LEVELS + 1):
         to = rng.choice(destinations, held)
         direct, relayed = route(Parcel(to, to, senders - 1), level)
-        elements += holders * (len(np.unique(direct.to)) + len(relayed))
+        # On a distributed runner, a piece for its destination still passes through the levels that are left.
+        elements += holders * (len(np.unique(direct.to)) * (RELAY_LEVELS + 1 - level) + len(relayed))
         if not relayed:
             break
         # The last sender is in the last lane. Follow one of its relays, with all that this one serves.

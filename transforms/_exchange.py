@@ -12,10 +12,8 @@ import apache_beam as beam
 import numpy as np
 import pyarrow as pa
 from apache_beam.options.pipeline_options import DirectOptions
-from apache_beam.pvalue import TaggedOutput
 from apache_beam.runners.direct.direct_runner import BundleBasedDirectRunner
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
-from apache_beam.typehints.typehints import normalize
 
 from turnmill.commit.publish import spill_name
 from turnmill.core import tuning
@@ -37,7 +35,7 @@ class Exchange(beam.PTransform):
     """In: named PCollections of `Parcel`s, or of (destination, value). Out: a `Group` for each destination.
 
     Parcels take the routes of `turnmill.core.partitions`. On a distributed runner each level of relays is a
-    GroupByKey, which stays empty in a small job.
+    GroupByKey.
 
     A runner in this process would hold all the records in memory, at several times their size, and would take
     time over each empty stage. So there the records wait in files, and a single GroupByKey brings together
@@ -96,20 +94,20 @@ class Group(Block):
 
 
 class _ThroughRelays(beam.PTransform):
-    """In: keyed pieces. Out: the same records, in pieces that are all keyed by their destination."""
+    """In: keyed pieces. Out: the same records, in pieces that are all keyed by their destination.
+
+    A piece that needs no relay goes through every level too. A bypass would triple the paths through the
+    job's graph for each exchange, and Flink's optimizer walks all of them.
+    """
 
     def expand(self, pieces: beam.PCollection) -> beam.PCollection:
-        delivered = []
         for level in range(1, RELAY_LEVELS + 1):
-            parted = pieces | f"Part {level}" >> flat_map(_parted).with_outputs("relayed", main="direct")
-            parted.direct.element_type = parted.relayed.element_type = normalize(_Keyed)
-            delivered.append(parted.direct)
             pieces = (
-                parted.relayed
+                pieces
                 | f"By relay {level}" >> beam.GroupByKey()
                 | f"Relay {level}" >> flat_map(_relay_group).with_output_types(_Keyed)
             )
-        return (*delivered, pieces) | beam.Flatten()
+        return pieces
 
 
 class _Spilled(NamedTuple):
@@ -181,10 +179,6 @@ def _keyed(piece: _Piece) -> _Keyed:
 def _keyed_by_remainder(piece: _Piece) -> _Keyed:
     (channel, number, _), _ = _keyed(piece)
     return (channel, number % tuning.FAN_OUT, 0), piece
-
-
-def _parted(keyed: _Keyed) -> Iterator[Any]:
-    yield TaggedOutput("relayed", keyed) if isinstance(keyed[1][2], Relay) else keyed
 
 
 def _relay_group(group: tuple[Any, Iterable[_Piece]]) -> Iterator[_Keyed]:
