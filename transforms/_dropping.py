@@ -80,11 +80,15 @@ class DropAcrossBlocks(beam.PTransform):
                 "Finding leaks of retired episodes", shown, partial(_counting_drops, Draft.with_blocks)
             )
             draft |= _drop_earlier_versions("Dropping leaked conversations", Outcome.LEAK)
+        is_capped = episodes is None or episodes.max_per_continuation
         if appends and self._dedupes:
+            if upstream.rated and is_capped:
+                # An episode that goes for being equal to a bad one leaves a place for a capped one.
+                draft |= "EqualsOfBad" >> ApplyFilter(Duplicates, store)
             draft |= Readmit()
         if self._dedupes:
             draft |= ApplyFilter(Duplicates, store)
-        if episodes is None or episodes.max_per_continuation:
+        if is_capped:
             draft |= ApplyFilter(ContinuationCap, store)
         return draft
 
