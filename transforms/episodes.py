@@ -94,5 +94,5 @@ class EpisodeRows(beam.PTransform):
 
 def _episodes(block: Episodes, keep: Function) -> Episodes:
     kept = filter_episodes(block, keep)
-    record_metrics({"removed": len(block.rows(Outcome.KEPT)) - len(kept.rows(Outcome.KEPT))})
+    record_metrics({"removed": len(block.turns_with(Outcome.KEPT)) - len(kept.turns_with(Outcome.KEPT))})
     return kept

@@ -15,7 +15,7 @@ def accumulated(records, validation=0.0, **settings):
 
 
 def fingerprints(block):
-    rows = block.rows(Outcome.KEPT)
+    rows = block.turns_with(Outcome.KEPT)
     return list(
         zip(block.per_turn("key")[rows].tolist(), block.per_turn("check")[rows].tolist(), strict=True)
     )
@@ -75,5 +75,5 @@ def test_the_split_follows_content_alone():
 
 def test_long_conversations_take_memory_in_proportion():
     block = accumulated(message_records([chat(*(f"turn {n} of a long meeting" for n in range(2000)))]))
-    assert block.sizes(block.windows(block.rows(Outcome.KEPT))).sum() > 40_000_000
+    assert block.sizes(block.windows(block.turns_with(Outcome.KEPT))).sum() > 40_000_000
     assert block.turns.nbytes < 400_000

@@ -152,7 +152,7 @@ def test_tree_rows_fit_and_are_counted_as_they_are_fed(seed):
     packed = with_rows(block, limit, as_trees=True)
     assert max(line_lengths(packed)) <= limit
 
-    kept, rows = packed.rows(Outcome.KEPT), episode_rows(packed)
+    kept, rows = packed.turns_with(Outcome.KEPT), episode_rows(packed)
     sources = [conversations[number][0] for number in packed.owner[kept]]
     assert np.unique(rows).tolist() == [*range(len({*zip(rows, sources, strict=True)}))]
     for number in np.unique(packed.owner[kept]):
@@ -161,5 +161,5 @@ def test_tree_rows_fit_and_are_counted_as_they_are_fed(seed):
             assert len(set(episode_rows(alone))) == 1
 
     for each in packed, dropping(packed, *kept[rng.random(len(kept)) < 0.3]):
-        computed = with_tree_sizes(each).per_turn("computed")[each.rows(Outcome.KEPT)]
+        computed = with_tree_sizes(each).per_turn("computed")[each.turns_with(Outcome.KEPT)]
         assert [size for size in np.bincount(episode_rows(each), computed) if size] == line_lengths(each)

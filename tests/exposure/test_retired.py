@@ -33,7 +33,7 @@ def commit_without(out, ids, *, erase):
         if record.split == "train":
             block = load_block(store, record, settings=catalog.settings)
             turns = np.zeros(record.turns, np.bool_)
-            turns[block.rows(Outcome.KEPT)] = np.isin(record.ids(), ids)
+            turns[block.turns_with(Outcome.KEPT)] = np.isin(record.ids(), ids)
             if erase:
                 # The text stays, since these single episodes are the context of others.
                 with mock.patch.object(history, "erased", lambda block, _: block):

@@ -43,7 +43,7 @@ class Dataset:
         found = {}
         for record in self.catalog.blocks:
             block = load_block(self.store, record)
-            texts = block.turns["text"].take(block.rows(Outcome.KEPT)).to_pylist()
+            texts = block.turns["text"].take(block.turns_with(Outcome.KEPT)).to_pylist()
             found |= zip(record.ids().tolist(), texts, strict=True)
         return found
 

@@ -97,7 +97,7 @@ def history_of(block: Episodes) -> Records:
     history["earlier"] = np.where(block.has_items(), Earlier.ADMITTED, Earlier.NO_EPISODE)
     history["earlier"][block.owns(Outcome.KEPT) & ~history["validation"]] = Earlier.TRAINED_ON
     history["earlier"][block.owns(Outcome.OVER_BUDGET)] = Earlier.OVER_BUDGET
-    kept = block.rows(Outcome.KEPT)[::-1]  # so that the first is written last
+    kept = block.turns_with(Outcome.KEPT)[::-1]  # so that the first is written last
     history["kept_from"][block.owner[kept]] = block.position[kept]
     history["is_alike"] = block.is_set("like")
     stands = block.is_valid()[block.offsets[:-1]]

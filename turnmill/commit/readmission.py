@@ -176,7 +176,7 @@ def _without_notes(block: Episodes, chosen: Flags) -> Episodes:
 
 def _waiting(block: Episodes, info: BlockInfo, lost: Hashes) -> Records:
     """A duplicate waits for its fingerprint, and a capped episode for its continuation."""
-    standing, capped = verdicts(block), block.rows(Outcome.CAPPED)
+    standing, capped = verdicts(block), block.turns_with(Outcome.CAPPED)
     # A bad episode keeps its equals out, as a kept one does.
     is_kept = block.has_outcome(Outcome.KEPT, Outcome.CAPPED) | (standing == Outcome.BAD)
     equal = np.flatnonzero(is_kept | np.isin(standing, _TWINS))

@@ -73,7 +73,9 @@ def _why_nothing(
 
 def describe_yield(block: Episodes) -> list[str]:
     """What a block's conversations give before dedupe, where the limits or the template lose any."""
-    outcomes = Counter({each.label: len(block.rows(each)) for each in Outcome if each != Outcome.CONTEXT})
+    outcomes = Counter(
+        {each.label: len(block.turns_with(each)) for each in Outcome if each != Outcome.CONTEXT}
+    )
 
     def details(reason: str) -> Iterable[str]:
         return (each.detail for each in block.ledger.rejects if each.reason == reason)

@@ -171,7 +171,7 @@ def count_outcomes(block: Episodes) -> tuple[SourceCounts, ...]:
         block.has_items() & ~block.owns(Outcome.OVER_BUDGET, Outcome.ERASED) & (earlier <= Earlier.UNSEEN)
     )
     owners = block.owns(Outcome.KEPT) & (earlier != Earlier.TRAINED_ON)
-    kept = block.rows(Outcome.KEPT)
+    kept = block.turns_with(Outcome.KEPT)
     sizes, ratings = block.sizes(block.windows(kept)), counted_ratings(block)
     lengths = block.per_turn("length")[kept]
     loss = block.per_turn("loss_tokens")[kept] if "loss_tokens" in block.turns.column_names else 0 * kept

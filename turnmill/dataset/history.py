@@ -134,7 +134,7 @@ def _with_retirement(
     record: BlockRecord, block: Episodes, turns: Flags, commit: int, erases: bool = False
 ) -> BlockRecord:
     """The record with the ids of the episodes that end in these turns, and the rows that they leave empty."""
-    ends, ids = block.rows(Outcome.KEPT, Outcome.RETIRED), record.unerased_ids()
+    ends, ids = block.turns_with(Outcome.KEPT, Outcome.RETIRED), record.unerased_ids()
     rows = record.first_row + block.per_turn("row")[ends].astype(np.int64) if record.rows else ids
     is_kept, goes = block.has_outcome(Outcome.KEPT)[ends], turns[ends]
     retired, erasures = list(record.retired), list(record.erased)

@@ -73,7 +73,7 @@ def _discounted(weights: Ints) -> Ints:
 
 def episodes_digest(block: Episodes, ids: Ints) -> int:
     """A sum over the kept episodes and their ids, so it does not depend on where blocks end."""
-    keys = block.per_turn("key")[block.rows(Outcome.KEPT)]
+    keys = block.per_turn("key")[block.turns_with(Outcome.KEPT)]
     if row_count(block):
         # A row is known by its first episode, since its number changes where blocks are joined.
         _, firsts, rows = np.unique(episode_rows(block), return_index=True, return_inverse=True)

@@ -45,7 +45,7 @@ class ScannedBlock:
     @cached_property
     def ends(self) -> Ints:
         """The turns in which the episodes with an id end: the kept ones, and retired ones that have text."""
-        return self.block.rows(Outcome.KEPT, Outcome.RETIRED)
+        return self.block.turns_with(Outcome.KEPT, Outcome.RETIRED)
 
     @cached_property
     def ids(self) -> Ints:

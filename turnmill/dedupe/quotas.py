@@ -46,7 +46,7 @@ class ContinuationCap(_Quota):
         return self._cap is not None and info.split == "train"
 
     def keys(self, block: Episodes, info: BlockInfo) -> tuple[Records, Records]:
-        ends = block.rows(Outcome.KEPT)
+        ends = block.turns_with(Outcome.KEPT)
         # Committed episodes rank first, since what is in training never changes.
         ranks = scramble(block.per_turn("check")[ends]) | np.uint64(1) if info.is_new else 0
         digests = block.per_turn("digest")[ends]

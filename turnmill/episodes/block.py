@@ -69,7 +69,7 @@ class Episodes(Conversations):
         flags: Flags = np.logical_or.reduce([own == outcome.value for outcome in outcomes])
         return flags
 
-    def rows(self, *outcomes: Outcome) -> Ints:
+    def turns_with(self, *outcomes: Outcome) -> Ints:
         """The turns with one of these outcomes, in reading order."""
         return np.flatnonzero(self.has_outcome(*outcomes))
 

@@ -42,7 +42,7 @@ class EpisodeColumns:
 
     @classmethod
     def of(cls, block: Episodes, kept: Sequence[str]) -> Self:
-        targets = block.rows(Outcome.KEPT)
+        targets = block.turns_with(Outcome.KEPT)
         windows = block.windows(targets)
         numbers = {"owner": block.owner[targets], "target": targets, "bytes": block.sizes(windows)}
         if (windows.first > windows.lead).any():
@@ -146,7 +146,7 @@ def episode_tables(block: Episodes) -> Iterator[pa.Table]:
     if "split" in block.fields:
         raise UsageError(f"Source {block.source!r} keeps 'split', a name that rows use. Remove it from keep.")
     columns = EpisodeColumns.of(block, block.fields)
-    in_validation = block.per_conversation("validation")[block.owner[block.rows(Outcome.KEPT)]]
+    in_validation = block.per_conversation("validation")[block.owner[block.turns_with(Outcome.KEPT)]]
     for some in list(slices_by_weight(columns.weights(), _BYTES_AT_ONCE)) or [slice(0, 0)]:
         places = np.arange(some.start, some.stop)
         table = columns.table(places, places).drop_columns("episode_id")

@@ -30,7 +30,7 @@ def erased(block: Episodes, turns: Flags) -> Episodes:
 
 def without_filtered_text(block: Episodes) -> Episodes:
     """Where an episode was filtered out, its conversation keeps only the turns that others need."""
-    start, lead, first, target = block.windows(block.rows(*WANTED, *RATED_OUT))
+    start, lead, first, target = block.windows(block.turns_with(*WANTED, *RATED_OUT))
     size = block.turns.num_rows + 1
     opened, closed = (
         np.bincount(np.concatenate(each), minlength=size) for each in ([start, first], [lead, target + 1])

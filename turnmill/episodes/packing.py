@@ -102,7 +102,7 @@ def without_rows(block: Episodes) -> Episodes:
 
 def with_tree_sizes(block: Episodes) -> Episodes:
     """The block with the tokens of each row's prefix tree in `computed`, at the row's first kept episode."""
-    chains, kept = Chains.of(block), block.rows(Outcome.KEPT)
+    chains, kept = Chains.of(block), block.turns_with(Outcome.KEPT)
     rows, firsts = np.unique(block.per_turn("row")[kept], return_index=True)
     ends = chains.last_turns
     weights = np.bincount(block.per_turn("row")[ends], block.per_turn("tokens")[ends]).astype(np.int64)[rows]
@@ -142,7 +142,7 @@ def _arrays(column: pa.ChunkedArray) -> list[NDArray[Any]]:
 
 def episode_rows(block: Episodes) -> Ints:
     """The row of each kept episode, in the order of their ids."""
-    return block.per_turn("row")[block.rows(Outcome.KEPT)].astype(np.int64)
+    return block.per_turn("row")[block.turns_with(Outcome.KEPT)].astype(np.int64)
 
 
 def row_count(block: Episodes, turns: int | None = None) -> int:

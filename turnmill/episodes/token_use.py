@@ -116,7 +116,7 @@ def needed_limits(block: Episodes) -> Counter[int]:
     """How many episodes are too long, by the limit that they need. That is rounded up, by at most 3%."""
     if "needed" not in block.turns.column_names:
         return Counter()
-    needed = block.per_turn("needed")[block.rows(Outcome.TOO_LONG)].astype(np.int64)
+    needed = block.per_turn("needed")[block.turns_with(Outcome.TOO_LONG)].astype(np.int64)
     needed = needed[needed > 0]
     step = 1 << np.maximum(np.log2(needed).astype(np.int64) - 5, 0)
     return Counter((-(-needed // step) * step).tolist())

@@ -201,9 +201,9 @@ def episode_pairs(shown: BlockExposure, settings: ExposureSettings, cohorts: Coh
     """A pair for each refined, deduped episode that has one. Only training episodes carry theirs."""
     block, ends = shown.block, shown.ends
     if shown.record.split != "train":
-        ends = block.rows(Outcome.KEPT)
+        ends = block.turns_with(Outcome.KEPT)
     elif shown.record.has_outcome(Outcome.CAPPED):
-        ends = np.concatenate([ends, block.rows(Outcome.CAPPED)])
+        ends = np.concatenate([ends, block.turns_with(Outcome.CAPPED)])
     cells = _field_hashes(block, settings.cell, ends) if settings.cell else _last_turns(block)[ends]
     digests = block.per_turn("digest")
     candidates = _field_hashes(block, settings.candidate, ends) if settings.candidate else digests[ends]

@@ -54,7 +54,7 @@ class BlockExposure(ScannedBlock):
     def ends(self) -> Ints:
         if self.record.split != "train":
             return np.zeros(0, np.int64)
-        return super().ends if self.with_retired else self.block.rows(Outcome.KEPT)
+        return super().ends if self.with_retired else self.block.turns_with(Outcome.KEPT)
 
     @cached_property
     def ids(self) -> Ints:

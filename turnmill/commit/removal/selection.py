@@ -152,7 +152,7 @@ def select(store: Store, catalog: Catalog, selector: Selector, also: Hashes = NO
         chosen = np.where(is_gathered, is_marked(identities, touched), chosen) & ~_is_erased(block)
         counts = {
             "conversations": (chosen & (block.per_conversation("earlier") == Earlier.UNSEEN)).sum(),
-            each.record.split: chosen[block.owner[block.rows(Outcome.KEPT)]].sum(),
+            each.record.split: chosen[block.owner[block.turns_with(Outcome.KEPT)]].sum(),
         }
         # A dataset does not store its steps, so it cannot put what is left of these through them again.
         is_whole = chosen & is_gathered & has_value(block.conversations, "source", *with_steps)

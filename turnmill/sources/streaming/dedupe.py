@@ -39,7 +39,7 @@ def fingerprints(block: Episodes) -> tuple[dict[bytes, int], dict[int, str]]:
     if block.per_conversation("validation").any():
         raise UsageError(_WHOLE_SET_ONLY.format("a validation split", _LEAK))
     firsts: dict[bytes, int] = {}
-    turns = block.rows(Outcome.KEPT)
+    turns = block.turns_with(Outcome.KEPT)
     prints = zip(turns.tolist(), _packed(block, turns), strict=True)
     return firsts, {turn: block.source for turn, each in prints if firsts.setdefault(each, turn) != turn}
 

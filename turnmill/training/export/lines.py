@@ -92,7 +92,7 @@ class StoredTurns:
 
 def block_lines(block: Episodes) -> Iterator[Line]:
     """The lines of a block. Each kept episode is in exactly one of them."""
-    windows, stored = block.windows(block.rows(Outcome.KEPT)), StoredTurns(block)
+    windows, stored = block.windows(block.turns_with(Outcome.KEPT)), StoredTurns(block)
     tools, kinds = tools_of(block), block.per_conversation("kind")
     for first, stop in pairwise(run_offsets(changes(windows.first, windows.start)).tolist()):
         targets = set(windows.target[first:stop].tolist())
