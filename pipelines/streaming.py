@@ -14,8 +14,7 @@ from turnmill.pipelines.runners import LostContact, choose_runner
 from turnmill.pipelines.runners.choice import is_dataflow
 from turnmill.pipelines.runners.dataflow import DataflowJob, DataflowLauncher
 from turnmill.pipelines.runners.options import read_options
-from turnmill.sources.streaming.inbox import JOURNAL
-from turnmill.sources.streaming.subscription import require_pubsub
+from turnmill.sources.streaming.inbox import JOURNAL, require_pubsub
 from turnmill.storage.files import Files, join
 from turnmill.transforms import LandMessages
 

@@ -24,8 +24,7 @@ from turnmill.sources.changes import Listing, list_shards, require_same_settings
 from turnmill.sources.masked_paths import with_recorded_names
 from turnmill.sources.matching import rotated_away
 from turnmill.sources.streaming.arrivals import Arrivals, PolledFiles, Ready, suspects
-from turnmill.sources.streaming.inbox import Inbox
-from turnmill.sources.streaming.subscription import pulling
+from turnmill.sources.streaming.inbox import Inbox, pulling
 from turnmill.storage.files import Files, is_remote
 from turnmill.storage.lock import LOCK
 

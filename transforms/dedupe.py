@@ -27,8 +27,8 @@ from turnmill.dataset.blocks import load_block
 from turnmill.dataset.catalog import FORMAT_VERSION, Catalog
 from turnmill.dataset.folder import Draft, Store
 from turnmill.dataset.recipe import Recipe
+from turnmill.dedupe.duplicates import first_fingerprints, require_streamable, without_duplicates
 from turnmill.episodes.block import Episodes
-from turnmill.sources.streaming.dedupe import fingerprints, require_streamable, without_duplicates
 from turnmill.storage.files import Files, absolute, join
 from turnmill.transforms._common import FanOut, ForEach, flat_map, in_one_window, map_each, record_metrics
 from turnmill.transforms._dropping import DropAcrossBlocks, MatchFeedback
@@ -266,7 +266,7 @@ class DedupeStream(beam.PTransform):
 
 
 def _send_keys(block: Episodes) -> Iterator[Any]:
-    ticket, (firsts, duplicate_of) = uuid.uuid4().bytes, fingerprints(block)
+    ticket, (firsts, duplicate_of) = uuid.uuid4().bytes, first_fingerprints(block)
     yield beam.pvalue.TaggedOutput("blocks", (ticket, (block, len(firsts), duplicate_of)))
     yield from ((fingerprint, (ticket, turn, block.source)) for fingerprint, turn in firsts.items())
 

@@ -20,10 +20,17 @@ from turnmill.config.source import Release
 from turnmill.core import tuning
 from turnmill.core.blocks import Conversations
 from turnmill.core.errors import UsageError
-from turnmill.sources.streaming.assembly import assemble_release, new_in, read_whole_messages, refused
 from turnmill.sources.streaming.inbox import Landed, land, named
 from turnmill.sources.streaming.messages import Message, MessageReader, body_of
-from turnmill.sources.streaming.release import HeldState, encoded_size, released
+from turnmill.sources.streaming.release import (
+    HeldState,
+    assemble_release,
+    encoded_size,
+    new_in,
+    read_whole_messages,
+    refused,
+    released,
+)
 from turnmill.storage.files import Files
 from turnmill.transforms._common import flat_map, record_metrics
 from turnmill.transforms._reading import BatchInWindows

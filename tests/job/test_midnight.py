@@ -9,8 +9,8 @@ from tests.streaming.helpers import message_source, pairs_of
 from turnmill.config import Source
 from turnmill.config.source import Release
 from turnmill.core.errors import ShardError
-from turnmill.sources.streaming.assembly import assemble_release
 from turnmill.sources.streaming.messages import MessageReader
+from turnmill.sources.streaming.release import assemble_release
 
 REFUSAL = r"conversation 'x', at record \d+, .* past midnight.*`date`.*fields\.order"
 

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from turnmill.commit.filtering import FilterTask, concerned_blocks
 from turnmill.commit.publish import CARD, stale_derived_files, uncommitted_files
-from turnmill.commit.recovery import is_original, remedy_for
 from turnmill.commit.screening import task_for_each_block
+from turnmill.commit.transaction import is_original, remedy_for
 from turnmill.core import tuning
 from turnmill.core.arrays import Records, split_by, values
 from turnmill.core.blocks import stacked

@@ -23,8 +23,7 @@ from turnmill.reading import Shard, open_shard
 from turnmill.reading.content import Content
 from turnmill.reading.problems import FileError, blaming
 from turnmill.reading.shards import live_name, origins, rotation_number, uncompressed_name
-from turnmill.sources.checksums import starts_with
-from turnmill.sources.growth import require_continuation
+from turnmill.sources.growth import require_continuation, starts_with
 from turnmill.sources.scanning import ScannedShard
 from turnmill.storage.files import Files, is_remote
 

@@ -23,7 +23,7 @@ from turnmill.reading.content import Content, open_stored, page_digests, page_st
 from turnmill.reading.opening import SideFile
 from turnmill.reading.problems import FileError, blaming
 from turnmill.reading.shards import ScannedContent, uncompressed_name
-from turnmill.sources.checksums import (
+from turnmill.sources.growth import (
     checksum_of,
     has_same_ends,
     head_among,
@@ -32,8 +32,8 @@ from turnmill.sources.checksums import (
     opening_of,
     starts_with,
     starts_with_format_1,
+    unfinished_tail,
 )
-from turnmill.sources.growth import unfinished_tail
 from turnmill.storage.files import Files
 
 TYPICAL_COMPRESSION = 6

@@ -1,6 +1,7 @@
-"""Messages from their acknowledgement until they land as JSON Lines shards, which a commit reads.
+"""Messages on their way from a Pub/Sub subscription into JSON Lines shards, which a commit reads.
 
-A journal keeps them through a crash.
+Beam's local reader acknowledges a message before it is processed, so a crash there would lose it. Here a
+journal has each message before it is acknowledged.
 """
 
 import sqlite3
@@ -8,16 +9,16 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from turnmill.config import Source
 from turnmill.config.source import Release
-from turnmill.core.errors import TurnmillError
+from turnmill.core.errors import TurnmillError, UsageError, disk_error
 from turnmill.dataset.folder import checksum
 from turnmill.sources.streaming.messages import Message, MessageReader, as_file
 from turnmill.sources.streaming.release import HeldConversations
@@ -33,6 +34,15 @@ _MAX_READY_BYTES = 32 << 20
 _JOURNAL_FILE_BYTES = 4 << 20
 # A backlog seldom pauses for longer. Beam's own reader on other runners waits as long.
 _QUIET_SECONDS = 60.0
+# The most that one pull returns. Their ids stay below the 512 kB of one acknowledgement.
+_MESSAGES_A_PULL = 1000
+# What a cancelled pull had leased comes again only after its deadline, so pulls are rarely cut short.
+_PULL_SECONDS = 90
+_ACKNOWLEDGE_SECONDS = 10
+_LONGEST_PAUSE = 30.0
+_FULL_PAUSE = 0.25
+# A pull that times out may have hung, so it is weak evidence of silence.
+_TIMED_OUT_COUNTS_AS = 10.0
 
 
 class Landed(NamedTuple):
@@ -218,3 +228,122 @@ class Inbox:
                     ) from error
                 self._watermark.observe([written], 0)  # no message in it was published later
                 self._route(bodies, repeat(written))
+
+
+def require_pubsub() -> Any:
+    try:
+        from google.cloud import pubsub_v1  # type: ignore[import-untyped]
+    except ImportError:
+        raise UsageError(
+            "A pubsub source needs Turnmill's gcp extra. In the checkout, run: pip install '.[gcp]'"
+        ) from None
+    return pubsub_v1
+
+
+@contextmanager
+def pulling(name: str, inbox: Inbox, warn: Callable[[str], None]) -> Iterator["Subscription"]:
+    subscription = Subscription(name, inbox, warn)
+    thread = threading.Thread(target=subscription.pull, name="turnmill-pull", daemon=True)
+    try:
+        thread.start()
+        yield subscription
+    finally:
+        subscription.close()
+        if thread.is_alive():
+            thread.join()
+
+
+class Subscription:
+    def __init__(self, name: str, inbox: Inbox, warn: Callable[[str], None]) -> None:
+        self._name, self._inbox, self._warn = name, inbox, warn
+        pubsub = require_pubsub()
+        from google.auth.exceptions import GoogleAuthError
+
+        try:
+            self._client = pubsub.SubscriberClient()
+        except GoogleAuthError as error:
+            raise TurnmillError(
+                f"There are no Google credentials for {name}. Run `gcloud auth application-default login`."
+            ) from error
+        self._closing = threading.Event()
+        self._storing = threading.Lock()
+        self._failure: Exception | None = None
+
+    def check(self) -> None:
+        """Raise what has ended the pulling, if anything has."""
+        if self._failure:
+            raise self._failure
+
+    def close(self) -> None:
+        self._closing.set()
+        with self._storing:
+            self._client.close()
+
+    def pull(self) -> None:
+        pause = 0.0
+        while not self._closing.wait(pause or _FULL_PAUSE * self._inbox.awaits_landing):
+            try:
+                if not self._inbox.awaits_landing:
+                    self._pull_once()
+                pause = 0.0
+            except Exception as error:
+                if self._closing.is_set():
+                    return
+                if (problem := self._transient_problem(error)) is None:
+                    return
+                if not pause:
+                    self._warn(f"{problem} Trying again. The messages wait in the subscription.")
+                pause = min(2 * pause or 0.5, _LONGEST_PAUSE)
+
+    def _pull_once(self) -> None:
+        from google.api_core.exceptions import DeadlineExceeded, GoogleAPICallError
+
+        start = time.monotonic()
+        try:
+            received = self._client.pull(
+                subscription=self._name, max_messages=_MESSAGES_A_PULL, retry=None, timeout=_PULL_SECONDS
+            ).received_messages
+            seconds = time.monotonic() - start
+        except DeadlineExceeded:
+            received, seconds = [], min(time.monotonic() - start, _TIMED_OUT_COUNTS_AS)
+        with self._storing:
+            if self._closing.is_set():
+                return
+            published = [each.message.publish_time.timestamp() for each in received]
+            self._inbox.receive([each.message.data for each in received], seconds, published)
+            if not received:
+                return
+            # The messages then come again, which does no harm.
+            with suppress(GoogleAPICallError):
+                self._client.acknowledge(
+                    subscription=self._name,
+                    ack_ids=[each.ack_id for each in received],
+                    retry=None,
+                    timeout=_ACKNOWLEDGE_SECONDS,
+                )
+
+    def _transient_problem(self, error: Exception) -> str | None:
+        """What to say of a failure that may pass. Any other is kept for `check`."""
+        from google.api_core import exceptions
+
+        match error:
+            case exceptions.NotFound():
+                self._failure = UsageError(
+                    f"There is no subscription {self._name}. Create it, or correct the name."
+                )
+            case exceptions.PermissionDenied() | exceptions.Unauthenticated():
+                self._failure = TurnmillError(
+                    f"Access to {self._name} was denied. Run `gcloud auth application-default login`, "
+                    "or give the account Pub/Sub Subscriber there."
+                )
+            case exceptions.FailedPrecondition() | exceptions.InvalidArgument():
+                self._failure = TurnmillError(f"{self._name} cannot be pulled: {error.message}")
+            case exceptions.GoogleAPICallError():
+                return f"{self._name} could not be reached: {error.message}."
+            case OSError():
+                return str(disk_error(error))
+            case TurnmillError():
+                return str(error)
+            case _:
+                self._failure = error
+        return None
