@@ -14,8 +14,8 @@ import pyarrow as pa
 from apache_beam.options.pipeline_options import DirectOptions
 from apache_beam.runners.direct.direct_runner import BundleBasedDirectRunner
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from turnmill.commit.publish import spill_name
 from turnmill.core import tuning
 from turnmill.core.arrays import Records
 from turnmill.core.blocks import Block, stacked
@@ -30,6 +30,9 @@ from turnmill.transforms._common import PlainErrors, flat_map
 _Piece = tuple[str, str, int | Relay, Any]
 _Keyed = tuple[tuple[str, int, int], Any]
 
+# No key is used twice, so the nonce need not vary.
+_NONCE = bytes(12)
+
 
 class Exchange(beam.PTransform):
     """In: named PCollections of `Parcel`s, or of (destination, value). Out: a `Group` for each destination.
@@ -40,26 +43,20 @@ class Exchange(beam.PTransform):
     A runner in this process would hold all the records in memory, at several times their size, and would take
     time over each empty stage. So there the records wait in files, and a single GroupByKey brings together
     the places of all that the same relays serve. The files are on the disk of the dataset's `store` if there
-    is one, since the temporary folder may be small, or be memory. Text that `is_unmasked` stays out of there.
+    is one, since the temporary folder may be small, or be memory.
 
     While a group grows past any usual size, `check_large` sees what there is of it so far, and may raise.
     """
 
-    def __init__(
-        self,
-        store: Store | None,
-        check_large: "Callable[[Group], None] | None" = None,
-        *,
-        is_unmasked: bool = False,
-    ) -> None:
+    def __init__(self, store: Store | None, check_large: "Callable[[Group], None] | None" = None) -> None:
         super().__init__()
-        self._store, self._check_large, self._is_unmasked = store, check_large, is_unmasked
+        self._store, self._check_large = store, check_large
 
     def expand(self, inputs: Any) -> beam.PCollection:
         pipeline, store, spill = next(iter(inputs.values())).pipeline, self._store, None
         if runs_in_one_process(pipeline):
-            spill = join(pipeline.local_tempdir, spill_name(store) if store else "spill")
-            if store and not (is_remote(store.root) or self._is_unmasked):
+            spill = join(pipeline.local_tempdir, "spill")
+            if store and not is_remote(store.root):
                 spill = store.path(f"{STAGING}/spill")
         sent = []
         for name, each in inputs.items():
@@ -114,10 +111,15 @@ class _Spilled(NamedTuple):
     path: str
     start: int
     size: int
+    key: bytes
 
 
 class _Spill:
-    """Keeps bytes in a file of its own in `folder`, or with no folder, in the element itself."""
+    """Keeps bytes in a file of its own in `folder`, or with no folder, in the element itself.
+
+    The bytes may be text that is not masked yet, and a killed run leaves its files behind. So each piece is
+    encrypted with a key of its own, which exists only in the element, in memory.
+    """
 
     def __init__(self, folder: str | None) -> None:
         self._folder = folder
@@ -126,16 +128,18 @@ class _Spill:
     def keep(self, data: memoryview) -> bytes | _Spilled:
         if self._folder is None:
             return data.tobytes()
+        key = AESGCM.generate_key(128)
+        encrypted = AESGCM(key).encrypt(_NONCE, data.cast("B"), None)
         try:
             if self._file is None:
                 os.makedirs(self._folder, exist_ok=True)
                 self._file = open(os.path.join(self._folder, uuid.uuid4().hex), "wb")  # noqa: SIM115
             start = self._file.tell()
-            self._file.write(data)
+            self._file.write(encrypted)
             self._file.flush()
         except OSError as error:
             raise OSError(error.errno, error.strerror, self._folder) from error
-        return _Spilled(self._file.name, start, len(data))
+        return _Spilled(self._file.name, start, len(encrypted), key)
 
     def close(self) -> None:
         if self._file:
@@ -243,7 +247,8 @@ def _fetched(content: Any) -> Any:
     if not isinstance(content, _Spilled):
         return content
     with open(content.path, "rb", buffering=0) as file:
-        return os.pread(file.fileno(), content.size, content.start)
+        encrypted = os.pread(file.fileno(), content.size, content.start)
+    return AESGCM(content.key).decrypt(_NONCE, encrypted, None)
 
 
 def runs_in_one_process(pipeline: beam.Pipeline) -> bool:

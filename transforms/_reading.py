@@ -7,7 +7,7 @@ leave through one step, and pass no Flatten, at which some runners would hold ev
 
 import pickle
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter, itemgetter, methodcaller
@@ -42,7 +42,7 @@ from turnmill.core.partitions import Parcel, partitions_of
 from turnmill.dataset.folder import Store
 from turnmill.dataset.recipe import OWN_RECORDS
 from turnmill.reading import read_records
-from turnmill.reading.detection.decision import SAMPLE_RECORDS, has_calls_to_join
+from turnmill.reading.detection.decision import SAMPLE_RECORDS
 from turnmill.sources.part_reader import AllShards, PartReader
 from turnmill.sources.parts import Part, Workload, placed
 from turnmill.sources.records import RECORDS, Hashed, RecordParts, SeenRange, hashed
@@ -101,19 +101,6 @@ class MeetEarlierRows(beam.PTransform):
             | "Load rows" >> flat_map(load_earlier_rows).with_output_types(Block)
         )
         return (rows, calls) | Gather(transaction.config.sources_by_name, transaction)
-
-
-def _exchange(
-    transaction: Transaction | None, check_large: Callable[[Group], None] | None = None
-) -> Exchange:
-    """Calls are not masked until they are joined, so under a mask they wait outside the dataset's folder."""
-    if transaction is None:
-        return Exchange(None, check_large)
-    config = transaction.config
-    steps = (step for source in config.sources for step in (*source.steps, *config.steps))
-    may_wait = any(has_calls_to_join(each) or not each.decided for each in config.sources)
-    is_unmasked = may_wait and any(step.HIDES_TEXT for step in steps)
-    return Exchange(transaction.store, check_large, is_unmasked=is_unmasked)
 
 
 class ReadAllShards(beam.PTransform):
@@ -183,7 +170,7 @@ class MakeBlocks(beam.PTransform):
     def expand(self, inputs: Any) -> beam.PCollection:
         return (
             inputs
-            | "By block" >> _exchange(self._transaction)
+            | "By block" >> Exchange(self._transaction and self._transaction.store)
             | "Read" >> flat_map(_blocks, self._reader).with_output_types(Conversations)
         )
 
@@ -401,7 +388,8 @@ class Gather(beam.PTransform):
         )
         rows = (
             {"rows": split.rows, "history": split.history, "added": shared.added, "starts": shared.starts}
-            | "By conversation" >> _exchange(self._transaction, partial(_check_lengths, self._sources))
+            | "By conversation"
+            >> Exchange(self._transaction and self._transaction.store, partial(_check_lengths, self._sources))
             | "Reconcile" >> flat_map(_reconcile, self._sources, self._commit)
         )
         return {"rows": rows, "waiting": shared.waiting}

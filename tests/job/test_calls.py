@@ -22,6 +22,7 @@ from turnmill.storage.files import Files
 from turnmill.transforms import (
     AccumulateEpisodes,
     DedupeEpisodes,
+    Mask,
     ReadConversations,
     WriteEpisodes,
     append_to,
@@ -255,19 +256,26 @@ def test_removing_a_shard_leaves_the_calls_of_the_others(tmp_path, out, steps):
         assert files_with(out, "secret thought", "secret model") == []
 
 
-def test_calls_that_are_not_masked_yet_wait_outside_the_dataset(tmp_path, out, monkeypatch):
-    found = []
+@pytest.mark.parametrize("has_dataset", [True, False])
+def test_calls_that_wait_to_be_masked_are_readable_in_no_file(tmp_path, monkeypatch, has_dataset):
+    found, written = [], tmp_path / "written"
 
     def searching(*given):
-        found.append(files_with(out, "ann@mail.example"))
+        found.append((any(written.rglob("spill/*")), files_with(written, "ann@mail.example")))
         return join_calls(*given)
 
+    written.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(written))
     monkeypatch.setattr("turnmill.transforms._reading.join_calls", searching)
     log = write(tmp_path, "log.jsonl", lines(call("r2", "ann@mail.example", *"bcd")))
-    build([log], out, workers=1, episodes=CHAT, steps=["mask"])
-    assert found == [[]]
-    (chat,) = Exposure(out).conversation("r2")["conversations"]
-    assert "resent" in chat["turns"][1]["why"]
+    if has_dataset:
+        build([log], written / "out", workers=1, episodes=CHAT, steps=["mask"])
+        (chat,) = Exposure(written / "out").conversation("r2")["conversations"]
+        assert "resent" in chat["turns"][1]["why"]
+    else:
+        with beam.Pipeline("FnApiRunner") as pipeline:
+            pipeline | ReadConversations(log) | Mask()
+    assert found == [(True, [])]
 
 
 def build_with_temporary_folder(folder, *args, **settings):
@@ -276,7 +284,7 @@ def build_with_temporary_folder(folder, *args, **settings):
 
 
 @pytest.mark.slow
-def test_killed_run_is_finished_and_leaves_no_unmasked_call(tmp_path, out, tune, monkeypatch):
+def test_killed_run_is_finished_and_leaves_no_unmasked_call(tmp_path, out, tune):
     tune(PART_BYTES=crashing.PART_BYTES)
     records = [*random_calls(random.Random(2)), call("mail", "ann@mail.example", "Thanks")]
     for number in range(3):
@@ -287,12 +295,9 @@ def test_killed_run_is_finished_and_leaves_no_unmasked_call(tmp_path, out, tune,
     _, changes = run_until(None, None, sources, tmp_path / "clean")
     for point in (changes // 4, changes // 2):
         assert run_until(point, "kill", sources, out)[0] == -signal.SIGKILL
-    assert files_with(temporary, "ann@") != []
-    # Only now, since the fork server would put its socket there, and a socket's path must be short.
-    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+        assert files_with(temporary, "ann@") == files_with(out, "ann@") == []
     build(sources, out, **settings)
     assert snapshot(out) == snapshot(tmp_path / "clean")
-    assert files_with(temporary, "ann@") == []
 
 
 def test_preview_joins_calls_and_keeps_the_setting(tmp_path, out):

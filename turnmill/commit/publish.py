@@ -1,11 +1,8 @@
 """The commit: `dataset.json` is written last, and what it does not list is removed after it."""
 
 import re
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from pathlib import Path
 
 import msgspec
 
@@ -13,7 +10,7 @@ from turnmill.commit.card import dataset_card
 from turnmill.core.errors import Damaged, TurnmillError
 from turnmill.dataset.catalog import FORMAT_VERSION, Catalog
 from turnmill.dataset.checksums import sealed
-from turnmill.dataset.folder import CATALOG, CATALOG_COPY, JOB, STAGING, Draft, Store, checksum, signature
+from turnmill.dataset.folder import CATALOG, CATALOG_COPY, JOB, STAGING, Draft, Store, checksum
 from turnmill.exposure.summary import summarize
 from turnmill.storage.files import TEMPORARY_PREFIX, is_remote
 
@@ -120,14 +117,7 @@ def inventory(store: Store) -> Inventory:
     return {info.path[len(store.path("")) :]: info.size for info in store.files.walk(store.root)}
 
 
-def spill_name(store: Store) -> str:
-    """The name of the dataset's folder in a pipeline's temporary one, which outlives a killed run."""
-    return f"turnmill-spill-{signature(store.root)}"
-
-
 def clear_scratch(store: Store, found: Inventory) -> None:
-    for folder in Path(tempfile.gettempdir()).glob(f"beam-*/{spill_name(store)}"):
-        shutil.rmtree(folder, ignore_errors=True)
     store.files.delete(store.path(name) for name in found if _SCRATCH.fullmatch(name))
 
 
