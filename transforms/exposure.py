@@ -19,6 +19,7 @@ from turnmill.exposure.measure import (
     MeasureTask,
     Routing,
     Sketch,
+    is_measured,
     measure_tasks,
     measures_of,
     partition_statistics,
@@ -26,7 +27,7 @@ from turnmill.exposure.measure import (
 )
 from turnmill.exposure.pool import PAIR, PairRouter, Pairs, add_pools, count_partition, plain_pairs
 from turnmill.exposure.report.page import write_report
-from turnmill.exposure.sample import sample_texts
+from turnmill.exposure.sample import BlockSample, SampleTask, sample_tasks, text_sample
 from turnmill.exposure.statistics import Statistics
 from turnmill.exposure.summary import pool_table, sightings_of
 from turnmill.exposure.texts import TEXT
@@ -67,10 +68,14 @@ class MeasureExposure(beam.PTransform):
             | "Count partitions" >> map_each(_count, routing).with_output_types(tuple[int, Any])
             | "Add up" >> beam.CombinePerKey(Statistics.merged)
         )
-        return (
+        samples = (
             dataset
-            | "Report" >> map_each(_reported, self._settings, beam.pvalue.AsList(statistics), routing)
-            | "Commit" >> map_each(publish)
+            | FanOut("Sampling texts", _sample_tasks, self._settings)
+            | "Sample" >> map_each(SampleTask.sample)
+        )
+        found = beam.pvalue.AsList(statistics), routing, beam.pvalue.AsList(samples)
+        return (
+            dataset | "Report" >> map_each(_reported, self._settings, *found) | "Commit" >> map_each(publish)
         )
 
 
@@ -91,15 +96,24 @@ def _count(partition: Group, routings: list[Routing]) -> tuple[int, Statistics]:
     return _ALL, partition_statistics(pairs, texts, partition.values[STATISTICS], routings[0])
 
 
+def _sample_tasks(draft: Draft, settings: ExposureSettings) -> Iterator[SampleTask]:
+    if not is_measured(draft, settings):
+        yield from sample_tasks(draft.store, draft.catalog)
+
+
 def _reported(
-    draft: Draft, settings: ExposureSettings, keyed: list[tuple[int, Statistics]], routings: list[Routing]
+    draft: Draft,
+    settings: ExposureSettings,
+    keyed: list[tuple[int, Statistics]],
+    routings: list[Routing],
+    samples: list[BlockSample],
 ) -> Draft:
-    """Both lists have one element, or none where the measures were up to date."""
+    """`keyed` and `routings` have one element, or none where the measures were up to date."""
     draft = draft.having(config=draft.catalog.config | {"exposure": settings.model_dump(mode="json")})
     if not keyed:
         return draft
     [(_, statistics)], [routing] = keyed, routings
-    sample = sample_texts(draft.store, draft.catalog)
+    sample = text_sample(draft.catalog, samples)
     measures = measures_of(draft, settings, statistics, routing, sample)
     record_pool(measures.pool)
     report = write_report(draft, settings, measures, statistics, routing.heavy, sample)

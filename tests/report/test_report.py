@@ -16,7 +16,7 @@ from turnmill.config import BatchSettings, ExposureSettings
 from turnmill.core.terminal import excerpt
 from turnmill.dataset.folder import Draft, Store
 from turnmill.exposure.report.page import coverage, write_report
-from turnmill.exposure.sample import sample_texts
+from turnmill.exposure.sample import sample_tasks, text_sample
 from turnmill.exposure.statistics import FIELD_VALUES, DuplicateGroup, Statistics, Totals
 from turnmill.exposure.texts import HeavyHitters
 from turnmill.planning import Plan, segment_for
@@ -138,7 +138,7 @@ def test_thousands_of_sources_and_fields_leave_it_small(tmp_path):
     )
     measures = replace(catalog.plan().measures, shown=dict.fromkeys(range(3000), 1))
     heavy = HeavyHitters(np.zeros(0, np.bool_), (0, 0))
-    sample = sample_texts(store, catalog)
+    sample = text_sample(catalog, [task.sample() for task in sample_tasks(store, catalog)])
     report = write_report(Draft(store, catalog), ExposureSettings(), measures, statistics, heavy, sample)
     assert report.size < 400_000
 

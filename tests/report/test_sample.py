@@ -6,7 +6,7 @@ import pytest
 
 from tests.building import build, chat, write_messages
 from turnmill.dataset.folder import Store
-from turnmill.exposure.sample import Sentence, recurring_sentences, sample_texts
+from turnmill.exposure.sample import Sentence, recurring_sentences, sample_tasks, text_sample
 from turnmill.pipelines.commands.run import print_outcome
 from turnmill.pipelines.commit import RunResult
 
@@ -38,7 +38,9 @@ def test_the_report_counts_what_is_trained_on_and_a_sample_comes_close(tmp_path,
     assert "will train on 600 e-mail addresses, 1 phone number and 1 card number." in capsys.readouterr().out
 
     tune(SAMPLED_BLOCK_BYTES=20_000, SAMPLED_TEXT_BYTES=4000)
-    sample = sample_texts(Store(str(tmp_path / "out")), catalog)
+    sample = text_sample(
+        catalog, [task.sample() for task in sample_tasks(Store(str(tmp_path / "out")), catalog)]
+    )
     assert sample.private == {"email": pytest.approx(600, rel=0.05), "phone": 1, "card": 1}
     assert sample.is_estimate
     assert sample.share < 0.2

@@ -4,8 +4,9 @@ Reading all the text once more would slow every run by a tenth, so the work here
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import ceil
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,8 @@ from turnmill.core.strings import matching, trim
 from turnmill.dataset.catalog import BlockRecord, Catalog
 from turnmill.dataset.folder import Store
 from turnmill.dataset.plans import plan_of_rows
-from turnmill.exposure.view import TEXT_COLUMNS, BlockExposure, View
+from turnmill.exposure.view import TEXT_COLUMNS, BlockExposure
+from turnmill.planning import Plan
 
 # IP addresses are too often a server's to be worth a warning.
 _COUNTED: tuple[KindName, ...] = ("email", "phone", "card", "secret")
@@ -49,39 +51,72 @@ class TextSample(NamedTuple):
     placeholders: int  # that `mask` wrote in turns that get loss
 
 
-def sample_texts(store: Store, catalog: Catalog) -> TextSample:
-    plan, chosen = plan_of_rows(store, catalog), dict(_chosen_blocks(catalog.blocks))
-    view = View(store, catalog, plan, plan.total_steps, with_retired=False)
-    stored = sum(catalog.blocks[number].weight for number in chosen)
-    private: dict[str, float] = defaultdict(float)
-    replies, times, is_estimate, looked_at = [], [], False, 0.0
-    steps, placeholders = [step for source in catalog.sources.values() for step in source.steps], 0.0
-    # This style takes the fakes that a mask wrote for what they are.
-    masker = Masker(_COUNTED, style="fake", allow=tuple({each for step in steps for each in step.allowed}))
-    for shown in view.scan(lambda shown: shown, "committed", *TEXT_COLUMNS, only=chosen):
-        record, weight = shown.record, chosen[shown.number]
-        budget = tuning.SAMPLED_TEXT_BYTES * record.weight / stored
-        counts, thinned = _private_counts(shown, masker, budget)
-        for kind, count in counts.items():
-            private[kind] += count * thinned * weight
-        is_estimate |= thinned * weight > 1
-        placeholders += _placeholders_with_loss(shown) * weight if steps else 0
+class BlockSample(NamedTuple):
+    """What one block adds to the sample. Its counts are scaled up to all the blocks that it stands for."""
 
+    number: int
+    private: dict[str, float]
+    is_estimate: bool
+    placeholders: float
+    replies: pa.Array
+    showings: Ints  # of each reply
+    episodes: float  # for which the replies stand
+
+
+class SampleTask(NamedTuple):
+    store: Store
+    number: int
+    record: BlockRecord
+    plan: Plan
+    weight: float  # how many times its size the block stands for
+    budget: float  # the bytes of its text that are looked at closely
+    allowed: tuple[str, ...] | None  # what the dataset's steps let through, or None if it has no step
+
+    def sample(self) -> BlockSample:
+        shown = BlockExposure.load(
+            self.store, self.number, self.record, self.plan, "committed", *TEXT_COLUMNS
+        )
+        # This style takes the fakes that a mask wrote for what they are.
+        masker = Masker(_COUNTED, style="fake", allow=self.allowed or ())
+        counts, thinned = _private_counts(shown, masker, self.budget)
         is_reply = shown.block.per_turn("role")[shown.ends] != Role.USER
         texts = whole(shown.block.turns["text"]).take(shown.ends[is_reply])
-        every = _every(texts, budget)
-        replies.append(texts[::every])
-        times.append(shown.times[is_reply][::every])
-        looked_at += len(shown.ends) / every
-    distinct = pa.concat_arrays(replies).dictionary_encode()
-    showings = np.bincount(values(distinct.indices), np.concatenate(times)).astype(np.int64)
+        every = _every(texts, self.budget)
+        return BlockSample(
+            self.number,
+            private={kind: count * thinned * self.weight for kind, count in counts.items()},
+            is_estimate=thinned * self.weight > 1,
+            placeholders=0 if self.allowed is None else _placeholders_with_loss(shown) * self.weight,
+            replies=texts[::every],
+            showings=shown.times[is_reply][::every],
+            episodes=len(shown.ends) / every,
+        )
+
+
+def sample_tasks(store: Store, catalog: Catalog) -> Iterator[SampleTask]:
+    plan, chosen = plan_of_rows(store, catalog), dict(_chosen_blocks(catalog.blocks))
+    stored = sum(catalog.blocks[number].weight for number in chosen)
+    steps = [step for source in catalog.sources.values() for step in source.steps]
+    allowed = tuple({each for step in steps for each in step.allowed}) if steps else None
+    for number, weight in chosen.items():
+        record = catalog.blocks[number]
+        budget = tuning.SAMPLED_TEXT_BYTES * record.weight / stored
+        yield SampleTask(store, number, record, plan, weight, budget, allowed)
+
+
+def text_sample(catalog: Catalog, blocks: Iterable[BlockSample]) -> TextSample:
+    blocks = sorted(blocks, key=attrgetter("number"))
+    private = {kind: sum(each.private[kind] for each in blocks) for kind in _COUNTED}
+    distinct = pa.concat_arrays([each.replies for each in blocks]).dictionary_encode()
+    times = np.concatenate([each.showings for each in blocks])
+    showings = np.bincount(values(distinct.indices), times).astype(np.int64)
     return TextSample(
         {kind: round(count) for kind, count in private.items() if count},
-        is_estimate,
+        any(each.is_estimate for each in blocks),
         recurring_sentences(distinct.dictionary, showings),
         len(showings),
-        looked_at / catalog.episodes("train"),
-        round(placeholders),
+        sum(each.episodes for each in blocks) / catalog.episodes("train"),
+        round(sum(each.placeholders for each in blocks)),
     )
 
 
