@@ -22,6 +22,7 @@ from apache_beam.runners.portability.fn_api_runner.execution import GroupingBuff
 from apache_beam.runners.portability.fn_api_runner.fn_runner import BundleManager, FnApiRunner
 from apache_beam.runners.portability.fn_api_runner.worker_handlers import EmbeddedWorkerHandler, StateServicer
 from apache_beam.runners.worker import sdk_worker, statecache, statesampler
+from apache_beam.runners.worker.bundle_processor import DATA_INPUT_URN, DATA_OUTPUT_URN
 from apache_beam.transforms.core import get_function_args_defaults
 
 # Calls each of the functions in another process, and gives their results in order.
@@ -31,6 +32,7 @@ _MOST_BUNDLES = 1024
 # With each taken to be this large, Beam's cache of 100 MB holds the last ten side inputs.
 _SIDE_INPUT_BYTES = 10 << 20
 _PRECOMBINE = common_urns.combine_components.COMBINE_PER_KEY_PRECOMBINE.urn
+_PASSING_ON = {DATA_INPUT_URN, DATA_OUTPUT_URN, common_urns.primitives.FLATTEN.urn}
 
 
 def file_system_options() -> PipelineOptions | None:
@@ -102,9 +104,12 @@ class EmbeddedRunner(FnApiRunner):
         # State and timers stay with the runner, so a stage that has them stays in its process.
         if stage.stage.is_stateful():
             return super()._get_bundle_manager(stage)
+        kinds = {step.spec.urn for step in stage.stage.transforms}
+        # Sending elements to a worker would cost more than only passing them on does.
+        if not self._spread or kinds <= _PASSING_ON:
+            return _Bundles(stage, None, 1)
         # Each bundle hands the launcher a partial result of a combiner, which may be large.
-        combines = any(step.spec.urn == _PRECOMBINE for step in stage.stage.transforms)
-        return _Bundles(stage, self._spread, self._workers if combines or not self._spread else _MOST_BUNDLES)
+        return _Bundles(stage, self._spread, self._workers if _PRECOMBINE in kinds else _MOST_BUNDLES)
 
 
 class _Unsampled(statesampler.StateSampler):
