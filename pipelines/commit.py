@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from turnmill.dataset.recipe import Recipe, require_same_recipes
 from turnmill.dataset.shards import all_shards
 from turnmill.dedupe.protected import read_items
 from turnmill.episodes.tokenizer import with_tokenizer_checked
+from turnmill.episodes.tokens.splitting import prepare_splitting
 from turnmill.exposure.measure import is_measured
 from turnmill.exposure.pool import possible_pairs
 from turnmill.pipelines.batch import add_to_dataset
@@ -118,6 +120,8 @@ class Writer(NamedTuple):
             transaction.close()
             return base
         self.runner.prepare(weight_of(transaction, plan))
+        if transaction.has_news and self.config.episodes.tokenizer:
+            self.runner.warm_up(partial(prepare_splitting, self.config.episodes))
         transaction.begin()
         try:
             self.runner.run(lambda pipeline: add_to_dataset(pipeline, transaction, resume, plan))

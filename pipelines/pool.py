@@ -48,8 +48,11 @@ class WorkerPool:
         with _starting_workers():
             context = multiprocessing.get_context("fork" if fork else "spawn")
             self._executor = ProcessPoolExecutor(size, context, *start)
-        # The executor starts its processes on demand. Now, they get ready while the pipeline is built.
-        self._submit([os.getpid] * size)
+        self.warm_up(os.getpid)  # the executor starts its processes on demand
+
+    def warm_up(self, task: Callable[[], object]) -> None:
+        """Have each idle worker do now what its first real task would. Any error is left to that task."""
+        self._submit([task] * self.size)
 
     def as_completed(self, tasks: Sequence[Callable[[], _Result]]) -> Iterator[tuple[int, _Result]]:
         """The index and the result of each task. After an error, `close` the pool to stop the other tasks."""

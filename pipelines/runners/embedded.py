@@ -48,6 +48,10 @@ class EmbeddedLauncher(Runner):
             self.close()
             self._pool = WorkerPool(size, fork=fork, prepare=partial(_prepare_worker, self._options))
 
+    def warm_up(self, task: Callable[[], object]) -> None:
+        if self._pool and self._is_large:
+            self._pool.warm_up(task)
+
     def run(self, build: Callable[[beam.Pipeline], object]) -> None:
         try:
             super().run(build)

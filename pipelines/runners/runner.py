@@ -50,6 +50,9 @@ class Runner:
     def prepare(self, weight: int) -> None:
         """Get ready for pipelines that are about as much work as so many bytes of logs."""
 
+    def warm_up(self, task: Callable[[], object]) -> None:
+        """Let any workers that `prepare` has started fill their caches, while the pipeline is built."""
+
     def run(self, build: Callable[[beam.Pipeline], object]) -> None:
         """Run the pipeline that `build` fills, and wait for it. A dry run prints its graph."""
         pipeline = beam.Pipeline(self._beam_runner(), self._options)

@@ -12,7 +12,7 @@ from turnmill.config import EpisodeSettings
 from turnmill.core import tuning
 from turnmill.core.arrays import Flags, Ints, distinct_runs, offsets_of, ranges, values
 from turnmill.episodes.chat import Message
-from turnmill.episodes.tokenizer import Encoder, Tokenized
+from turnmill.episodes.tokenizer import Encoder, Tokenized, load_encoder
 from turnmill.episodes.tokens.messages import BlockMessages, Window, listed_windows
 from turnmill.episodes.tokens.pieces import TOKEN_IDS, Pieces
 from turnmill.episodes.tokens.placeholders import COPYING_LINES, Copying, Shapes, copying_of, spells_mark
@@ -233,6 +233,13 @@ class _TokenStore:
         self._ids[used : used + len(ids)] = ids
         self._offsets = np.append(self._offsets, used + np.cumsum(values(pieces.value_lengths())))
         return numbers
+
+
+def prepare_splitting(settings: EpisodeSettings) -> None:
+    """Do now the work that would hold up this process's first block, which is about half a second."""
+    if settings.fast_tokens:
+        with _preparing:
+            _prepared(load_encoder(settings), settings.format == "chat")
 
 
 @cache
