@@ -3,13 +3,20 @@
 import json
 from collections import Counter
 
+import msgspec
 import pytest
+from msgspec.structs import replace
 
 from tests.building import build, chat, read_rows, remove, write_messages
 from tests.training.samples import save_tokenizer
 from turnmill import Exposure, open_dataset
-from turnmill.config import Config
+from turnmill.commit.plans import Resume, with_plan
+from turnmill.config import BatchSettings, Config
 from turnmill.core.errors import UsageError
+from turnmill.dataset.catalog import BlockRecord, Catalog, SourceCounts, SourceRecord, StoredFile
+from turnmill.dataset.folder import Store
+from turnmill.dataset.plans import live_rows
+from turnmill.planning import segment_for
 
 
 def day(folder, number, count, answer="yes"):
@@ -55,6 +62,23 @@ def test_a_continued_plan_shows_what_is_new_and_a_little_of_the_old(tmp_path):
     batches = reader.batches(5)
     run(overwrite=True)
     assert len([*batches]) == reader.total_steps - 5
+
+
+def test_daily_plans_over_sources_with_repeats_take_the_same_room_each(tmp_path):
+    store, repeats = Store(str(tmp_path)), {"a": 2.5, "b": 0.5}
+    sources = {name: SourceRecord({"path": name, "repeat": repeat}) for name, repeat in repeats.items()}
+    catalog, settings, sizes, segments = Catalog(3, sources=sources), BatchSettings(size=4), [], []
+    for today in range(60):
+        tallies = tuple(SourceCounts(name, {"kept": 100}, 1, 1, 1) for name in repeats)
+        blocks = [*catalog.blocks, BlockRecord("train", today, 1, False, StoredFile("", 0, ""), tallies)]
+        # An old source's run shrinks each day, which moves the places of all the later rows.
+        first, other = blocks[0].tallies
+        blocks[0] = replace(blocks[0], tallies=(replace(first, outcomes={"kept": 100 - today}), other))
+        catalog = with_plan(store, replace(catalog, blocks=tuple(blocks)), settings, Resume(today))
+        segments.append(segment_for(settings, live_rows(catalog), repeats, today))
+        sizes.append(len(msgspec.json.encode(catalog.plans[-1])))
+    assert store.decode(msgspec.json.encode(catalog)).plan().plan.segments == tuple(segments)
+    assert sizes[-1] < 1.1 * sizes[10]
 
 
 def test_a_plan_in_which_nothing_is_lacking_ends(turnmill, tmp_path):

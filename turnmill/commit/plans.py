@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from turnmill.config import BatchSettings
 from turnmill.core.errors import UsageError
-from turnmill.dataset.catalog import PLAN_FILES, Catalog, LastSegments, PlanEntry, PlanRecord
+from turnmill.dataset.catalog import PLAN_FILES, Catalog, PlanEntry, PlanRecord
 from turnmill.dataset.folder import Store, checksum, signature
 from turnmill.dataset.mixture import source_repeats
 from turnmill.dataset.plans import encode_top_up, live_rows, plan_of_rows, retirements
@@ -81,7 +81,7 @@ def _chosen(
     plan = base.plan.continued(segment) if base else Plan((segment,))
     content = sum(block.digest for block in catalog.blocks_of("train")) % 2**53
     continues = base.id if base and segment.first_step else None
-    return PlanEntry(signature(plan.id, content)[:12], LastSegments((segment,)), continues), listing
+    return PlanEntry.of(signature(plan.id, content)[:12], plan, continues), listing
 
 
 def _as_of(catalog: Catalog) -> int:

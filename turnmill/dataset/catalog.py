@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
+from msgspec.structs import replace
 
 from turnmill.config import BatchSettings, EpisodeSettings, Reading, Source, SplitSettings
 from turnmill.config.overlap import Screening
@@ -18,7 +19,7 @@ from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.token_use import TokenSummary
 from turnmill.planning import Plan
 from turnmill.planning.rows import Gaps, Retirement
-from turnmill.planning.segment import Segment, TopUp
+from turnmill.planning.segment import Segment, ShareChanges, TopUp
 
 FORMAT_VERSION = 3
 PLAN_FILES = "store/plans/"
@@ -205,6 +206,7 @@ class Measures(Struct, frozen=True):
     private: dict[str, int] = field(default_factory=dict)  # in the turns that are shown, by kind
     private_is_estimate: bool = False
     placeholders: int = 0  # that `mask` wrote in turns that get loss; an estimate in a large dataset
+    retired: dict[str, int] | UnsetType = UNSET  # as the summary has it, for the end of the plan
 
 
 class PlanRecord(Struct, frozen=True):
@@ -227,6 +229,14 @@ class PlanEntry(Struct, frozen=True, omit_defaults=True):
     measures: Measures | None = None
     measures_file: StoredFile | None = None  # in their place, once it is no longer the current plan
     stands_in_for: str | None = None
+    shares: ShareChanges | None = None  # in place of those of its segment, where it continues a plan
+
+    @classmethod
+    def of(cls, plan_id: str, plan: Plan, continues: str | None) -> "PlanEntry":
+        *earlier, last = plan.segments
+        shares = ShareChanges.between(earlier[-1], last) if earlier and last.shares else None
+        own = replace(last, shares=()) if shares else last
+        return cls(plan_id, LastSegments((own,)), continues, shares=shares)
 
 
 def top_up_file(top_up: TopUp) -> StoredFile:
@@ -298,11 +308,15 @@ class Catalog(Struct, frozen=True, dict=True):
             raise UsageError(f"The dataset has no plan {plan_id!r}. Its latest plans are: {known}.")
         if wanted not in self._records:
             entry = link = self._entries[wanted]
-            segments = [*reversed(entry.plan.segments)]
+            stored = [(each, entry.shares) for each in reversed(entry.plan.segments)]
             while link.continues:
-                link, start = self._entries[link.continues], segments[-1].first_step
-                segments += (each for each in reversed(link.plan.segments) if each.first_step < start)
-            plan = Plan(tuple(reversed(segments)))
+                link, start = self._entries[link.continues], stored[-1][0].first_step
+                kept = (each for each in reversed(link.plan.segments) if each.first_step < start)
+                stored += ((each, link.shares) for each in kept)
+            segments: list[Segment] = []
+            for each, changes in reversed(stored):
+                segments.append(replace(each, shares=changes.shares_after(segments[-1])) if changes else each)
+            plan = Plan(tuple(segments))
             self._records[wanted] = PlanRecord(entry.id, plan, entry.measures, entry.stands_in_for)
         return self._records[wanted]
 

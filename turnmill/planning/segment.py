@@ -1,11 +1,12 @@
 """The numbers that fix the order of a run of steps."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Self, TypeVar
 
 import msgspec
 
 from turnmill.core.errors import UsageError
+from turnmill.planning.rows import Runs
 
 if TYPE_CHECKING:  # a trainer needs plans, but not the config's dependencies
     from turnmill.config import BatchSettings
@@ -19,12 +20,14 @@ MAX_SHOWINGS = 10**18
 # Planning a top-up takes about 100 bytes for each row of the dataset.
 MAX_TOPPED_UP = 10**8
 
+Owner = TypeVar("Owner")
+
 
 class Share(msgspec.Struct, frozen=True):
     """One source's part of a pass. `ranges` are the (start, stop) runs of its rows, ascending."""
 
     repeat: float
-    ranges: tuple[tuple[int, int], ...]
+    ranges: Runs
 
     def __post_init__(self) -> None:
         if not 0 < self.repeat * self.episodes <= MAX_SLOTS:
@@ -120,6 +123,49 @@ class Segment(msgspec.Struct, frozen=True, cache_hash=True):
         return self.batch_size // world_size
 
 
+class ShareChanges(msgspec.Struct, frozen=True):
+    """A segment's shares, stored as their difference from those of the segment before it.
+
+    Sources that grow side by side gain runs of rows with each commit. If every segment of a continued plan
+    listed them all, the plan would grow with the square of its segments.
+    """
+
+    repeats: tuple[float, ...]
+    runs: int  # how many there are, of all the shares together
+    changed: tuple[tuple[int, int, int], ...]  # the index, share and size of each run that is new or differs
+
+    @classmethod
+    def between(cls, before: Segment, after: Segment) -> Self:
+        old, new = dict(enumerate(_runs(before))), _runs(after)
+        changed = tuple((index, *run) for index, run in enumerate(new) if old.get(index) != run)
+        return cls(tuple(share.repeat for share in after.shares), len(new), changed)
+
+    def shares_after(self, before: Segment) -> tuple[Share, ...]:
+        runs = dict(enumerate(_runs(before))) | {index: (share, size) for index, share, size in self.changed}
+        ranges = _ranges(runs[index] for index in range(self.runs))
+        return tuple(Share(repeat, ranges[number]) for number, repeat in enumerate(self.repeats))
+
+
+def _runs(segment: Segment) -> list[tuple[int, int]]:
+    """The number of its share and the size of each run of rows, in order."""
+    runs = sorted((*run, number) for number, share in enumerate(segment.shares) for run in share.ranges)
+    return [(number, stop - start) for start, stop, number in runs]
+
+
+def _ranges(runs: Iterable[tuple[Owner, int]]) -> dict[Owner, Runs]:
+    """Where each owner's rows lie, given the owner and the size of each run in order."""
+    ranges: dict[Owner, list[tuple[int, int]]] = {}
+    stop = 0
+    for owner, size in runs:
+        if size:
+            own = ranges.setdefault(owner, [])
+            # Joining neighbours keeps the plan's id the same however the episodes are cut into files.
+            start = own.pop()[0] if own and own[-1][1] == stop else stop
+            stop += size
+            own.append((start, stop))
+    return {owner: tuple(own) for owner, own in ranges.items()}
+
+
 def segment_for(
     settings: "BatchSettings",
     runs: Sequence[tuple[str, int]],
@@ -128,16 +174,8 @@ def segment_for(
     as_of: int = 0,
 ) -> Segment:
     """The segment over (source name, count of rows) runs in order. A source not in `repeats` has 1."""
-    ranges: dict[str, list[tuple[int, int]]] = {}
-    episodes = 0
-    for name, count in runs:
-        if count:
-            own = ranges.setdefault(name, [])
-            # Joining neighbours keeps the plan's id the same however the episodes are cut into files.
-            start = own.pop()[0] if own and own[-1][1] == episodes else episodes
-            episodes += count
-            own.append((start, episodes))
-    shares = tuple(Share(float(repeats.get(name, 1)), tuple(own)) for name, own in ranges.items())
+    shares = tuple(Share(float(repeats.get(name, 1)), own) for name, own in _ranges(runs).items())
+    episodes = sum(count for _, count in runs)
     if all(share.repeat == 1 for share in shares):
         shares = ()
     order = settings.size, settings.epochs, settings.passes_per_epoch, settings.seed
