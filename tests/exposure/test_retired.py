@@ -144,9 +144,9 @@ def test_exposure_is_exact_for_what_is_left(case):
             totals, given = exposure.totals(step)["source"], case.shown(plan, step)
             assert sum(each["showings"] for each in totals) == len(given)
             assert sum(each["seen"] for each in totals) == len({line["episode_id"] for line in given})
-            if plan:
-                retired = summary.get("retired", {"showings": 0})
-                assert len(lines) + retired["showings"] == len(given)
+            retired = summary.get("retired", {"episodes": 0, "showings": 0})
+            assert len(lines) + retired["showings"] == len(given)
+            assert len(times) + retired["episodes"] == len({line["episode_id"] for line in given})
             for episode in case.episodes[::11]:
                 own = [line for line in lines if line["episode_id"] == episode["episode_id"]]
                 answer = exposure.episode(episode["episode_id"], step, world_size=2)
@@ -206,6 +206,7 @@ def test_the_commands_say_that_a_shown_episode_has_been_retired(turnmill, logs, 
         assert "1 of them in episodes that have since been retired" in said(
             "exposure", out, "--eval", "bench.jsonl", "--field", "question", *plan
         )
+        assert "Retired since 1 episode more, with 1 showing" in said("exposure", out, *plan)
         batch = said("batch", out, "--step", 0, *plan)
         assert "→ Five" in batch
         assert "retired after this step was planned: 0." in batch

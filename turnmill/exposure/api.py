@@ -30,7 +30,7 @@ class Exposure:
     the plan, or the checkpoint's step. A model's folder stands for its latest checkpoint.
 
     Each returns the object that `turnmill exposure --json` prints. Counts are exact, with padding.
-    Lookups count retired episodes too, while `summary` and `totals` describe the live ones.
+    The showings of episodes that were retired later count too.
     """
 
     def __init__(
@@ -50,12 +50,10 @@ class Exposure:
     def summary(self, step: int | None = None) -> Answer:
         """Progress, the live episodes by their number of showings, and the pool table.
 
-        For a checkpoint or an earlier plan, `retired` has the shown episodes that are live no more.
+        `retired` has the shown episodes that are live no more, if there are any.
         """
         step = self._step(step)
         summary = summarize(self._store, self._catalog, self._record, step, self._plan)
-        if self._checkpoint or self._record.id != self._catalog.plan().id:
-            summary |= _retired_showings(View(self._store, self._catalog, self._plan, step))
         # A plan's summary is also stored, as exposure/summary.json, and so does not depend on other plans.
         return summary | self.subject if self._checkpoint else summary
 
@@ -144,12 +142,6 @@ def asked_about(
             "It was trained on another dataset, or this one has been overwritten since."
         )
     return saved.trained.plan, saved, {"checkpoint": saved.path}
-
-
-def _retired_showings(view: View) -> Answer:
-    found = view.scan(lambda shown: shown.times[shown.is_retired], only=lambda record: bool(record.retired))
-    times = [each for own in found for each in own.tolist() if each]
-    return {"retired": {"episodes": len(times), "showings": sum(times)}} if times else {}
 
 
 def _totals(view: View) -> Answer:

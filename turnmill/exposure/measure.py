@@ -33,7 +33,7 @@ from turnmill.exposure.pool import (
 from turnmill.exposure.sample import TextSample
 from turnmill.exposure.statistics import Statistics, total_columns
 from turnmill.exposure.texts import USES, HeavyHitters, frequent_texts, showings_by_slot, top_of_partition
-from turnmill.exposure.view import BlockExposure
+from turnmill.exposure.view import BlockExposure, View
 from turnmill.planning import Plan
 from turnmill.storage.files import Files
 
@@ -144,7 +144,7 @@ def partition_statistics(
 def measures_of(
     draft: Draft, settings: ExposureSettings, statistics: Statistics, routing: Routing, sample: TextSample
 ) -> Measures:
-    catalog = draft.catalog
+    catalog, plan = draft.catalog, plan_of_rows(draft.store, draft.catalog)
     return Measures(
         signature="",
         conversations=_trained_conversations(draft.store, catalog),
@@ -157,6 +157,7 @@ def measures_of(
         private=sample.private,
         private_is_estimate=sample.is_estimate,
         placeholders=sample.placeholders,
+        retired=View(draft.store, catalog, plan, plan.total_steps).retired_showings(),
     )
 
 

@@ -10,6 +10,7 @@ from turnmill.dataset.catalog import Catalog, PlanRecord, Pool
 from turnmill.dataset.folder import Store
 from turnmill.dataset.plans import load_measures, plan_of_rows
 from turnmill.exposure.pool import Cohorts
+from turnmill.exposure.view import View
 from turnmill.planning import Plan
 
 
@@ -37,6 +38,7 @@ def summarize(
     has_lost = loaded and any(each.commit > plan.segments[-1].as_of for each in plan.table.retired)
     by_end = plan.shown(plan.total_steps) if has_lost else measures.shown
     episodes, cohorts = sum(by_end.values()), Cohorts.of(plan)
+    retired = View(store, catalog, plan, step).retired_showings() if loaded else measures.retired
     validation_rows = measures.validation_rows if catalog.settings.pack else measures.validation
 
     def shown(at: int) -> dict[str, int]:
@@ -46,7 +48,7 @@ def summarize(
     def sightings(at: int) -> list[float]:
         return sightings_of(measures.pool, plan.row_sightings(cohorts.examples, at))
 
-    return {
+    summary = {
         "plan": record.id,
         "step": step,
         "total_steps": plan.total_steps,
@@ -68,7 +70,12 @@ def summarize(
             "per_evaluation": min(measures.evaluation_batches * batch_size, validation_rows),
         }
         | ({"rows": validation_rows} if catalog.settings.pack else {}),
-    } | ({"rows": plan.segments[-1].episodes} if catalog.settings.pack else {})
+    }
+    if catalog.settings.pack:
+        summary["rows"] = plan.segments[-1].episodes
+    if retired:
+        summary["retired"] = retired
+    return summary
 
 
 def pool_table(pool: Pool) -> dict[str, Any]:

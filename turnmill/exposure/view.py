@@ -83,7 +83,7 @@ class BlockExposure(ScannedBlock):
         """Each episode's showings. One that was added after the plan has none."""
         return self.times_at(self.step)
 
-    def times_at(self, step: int, chosen: Ints | slice = slice(None)) -> Ints:
+    def times_at(self, step: int, chosen: Ints | Flags | slice = slice(None)) -> Ints:
         rows = self.rows[chosen]
         if not (self.with_retired and self.record.retired):
             return self.plan.row_times(rows, step)
@@ -214,6 +214,16 @@ class View:
     def load(self, number: int, *columns: str) -> BlockExposure:
         (shown,) = self.scan(lambda shown: shown, *columns, only=[number])
         return shown
+
+    def retired_showings(self) -> dict[str, int]:
+        """How many of the `episodes` that were shown are retired now, and their `showings`. Empty if none."""
+
+        def may_be_shown(record: BlockRecord) -> bool:
+            return any(each.commit > self.plan.segments[0].as_of for each in record.retired)
+
+        found = self.scan(lambda shown: shown.times_at(self.step, shown.is_retired), only=may_be_shown)
+        times = [each for own in found for each in own.tolist() if each]
+        return {"episodes": len(times), "showings": sum(times)} if times else {}
 
     def schedule(self, showings: Showings) -> Answer:
         """The step, slot, rank and padding of each showing, as the lists of an answer."""
