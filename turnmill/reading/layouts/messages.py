@@ -73,7 +73,8 @@ def turns_of(message: dict[str, Any], layout: Layout) -> list[Turn]:
     if (
         is_usual
         and type(content) is str
-        and not (is_wrapped(content) or is_special(turn.speaker, role, layout))
+        and (role == Role.TOOL or not is_wrapped(content))  # a result is kept as it is, whatever its JSON
+        and not is_special(turn.speaker, role, layout)
     ):
         turn.text, turns = content, [turn]
     elif reason := dropped_for(effects := _effects(turn, layout, extras)):
