@@ -148,7 +148,7 @@ def _use_one_core() -> None:
     import pyarrow
 
     pyarrow.set_cpu_count(1)
-    os.environ["RAYON_NUM_THREADS"] = "1"
+    os.environ["RAYON_NUM_THREADS"] = os.environ["FASTOKENS_BPE_THREADS"] = "1"
 
 
 def _run(task: Callable[[], _Result]) -> _Result:
