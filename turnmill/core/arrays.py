@@ -18,6 +18,8 @@ Records = NDArray[np.void]
 
 # Hashes are evenly spread, so a table with this many slots groups them faster than a sort or a search.
 SLOTS = 1 << 16
+# Arrow copies one run in the time in which NumPy takes this many items.
+_LONG_RUN = 150
 
 
 def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -63,6 +65,19 @@ def ranges(starts: NDArray[Any], sizes: NDArray[Any]) -> Ints:
     offsets = offsets_of(sizes)
     items: Ints = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], sizes)
     return items
+
+
+def joined_runs(items: NDArray[Any], starts: NDArray[Any], sizes: NDArray[Any]) -> NDArray[Any]:
+    """The runs of items from each start, end to end. The result may be a view of `items`."""
+    if sizes.sum() <= _LONG_RUN * len(sizes):
+        return items.take(ranges(starts, sizes))
+    return values(pa.LargeListViewArray.from_arrays(starts, sizes, items).flatten())
+
+
+def runs_as_bytes(items: NDArray[Any], offsets: Ints) -> pa.Array:
+    """Each run of items as one binary value, which Arrow copies, compares and hashes at once."""
+    buffers = [None, pa.py_buffer(offsets.astype(np.int64) * items.itemsize), pa.py_buffer(items)]
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
 
 
 def run_sums(amounts: NDArray[Any], offsets: NDArray[Any]) -> Ints:
@@ -181,5 +196,4 @@ def is_among(hashes: Hashes, ordered: Hashes) -> Flags:
 
 def distinct_runs(numbers: NDArray[Any], offsets: Ints) -> pa.DictionaryArray:
     """Runs of numbers, each distinct one held once, as the bytes of 32-bit integers."""
-    buffers = [None, pa.py_buffer(offsets.astype(np.int64) * 4), pa.py_buffer(numbers.astype(np.int32))]
-    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers).dictionary_encode()
+    return runs_as_bytes(numbers.astype(np.int32), offsets).dictionary_encode()

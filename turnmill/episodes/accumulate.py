@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from turnmill.cleaning.turns import trim_turns, turn_texts
 from turnmill.config import EpisodeSettings, SplitSettings
-from turnmill.core.arrays import Hashes, Ints, string_offsets, values, whole
+from turnmill.core.arrays import Hashes, Ints, offsets_of, string_offsets, values, whole
 from turnmill.core.blocks import RATING, Conversations, Earlier, Turns, table_of, with_columns
 from turnmill.core.fingerprints import Sequences, combine, text_digests
 from turnmill.core.ledger import REFUSED, TOO_LONG, Count, Reject
@@ -116,11 +116,13 @@ def _calls_without_tools(block: Conversations, targets: Ints) -> int:
 
 def _per_turn(encoded: pa.Table, targets: Ints, turns: int) -> dict[str, Any]:
     ends = targets[values(encoded["episode"])]
-    lines = _spread(np.arange(1, len(ends) + 1), ends, turns) - 1
+    ids = whole(encoded["token_ids"])
+    offsets = offsets_of(_spread(values(ids.value_lengths().fill_null(0)), ends, turns)).astype(np.int32)
+    has_none = pa.array(~_spread(values(ids.is_valid()), ends, turns))
     counts = {
         name: _spread(values(encoded[name]), ends, turns) for name in ("tokens", "loss_tokens", "reused")
     }
-    return counts | {"token_ids": encoded["token_ids"].take(pa.array(lines, mask=lines < 0))}
+    return counts | {"token_ids": pa.ListArray.from_arrays(offsets, ids.flatten(), mask=has_none)}
 
 
 def _chat_keys(block: Conversations, turns: Hashes, windows: Windows) -> Hashes:

@@ -23,6 +23,7 @@ from turnmill.core.arrays import (
     Flags,
     Ints,
     changes,
+    joined_runs,
     offsets_of,
     owners,
     ranges,
@@ -36,7 +37,7 @@ from turnmill.core.blocks import label_codes, stacked, with_columns
 from turnmill.episodes.bin_packing import best_fit, tree_fit
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
-from turnmill.episodes.prefix_tree import TokenSequence, sequences_of, tree_size
+from turnmill.episodes.prefix_tree import TokenSequence, sequences_of, shared_in_prompts, tree_size
 from turnmill.episodes.tokenizer import IGNORED
 
 # The stored columns that `TokenRows.of` reads. `with_rows` also reads the source.
@@ -106,12 +107,13 @@ def with_tree_sizes(block: Episodes) -> Episodes:
     rows, firsts = np.unique(block.per_turn("row")[kept], return_index=True)
     ends = chains.last_turns
     weights = np.bincount(block.per_turn("row")[ends], block.per_turn("tokens")[ends]).astype(np.int64)[rows]
-    computed = np.zeros(block.turns.num_rows, np.int32)
-    computed[kept[firsts]] = [
-        tree_size(sequences)
-        for table in TokenRows.of(block).in_slices(rows, weights)
-        for sequences in _sequences_by_row(table)
-    ]
+    computed, token_rows = np.zeros(block.turns.num_rows, np.int32), TokenRows.of(block)
+    for some in slices_by_weight(weights, _TOKENS_AT_ONCE):
+        shared, is_unknown = shared_in_prompts(*token_rows.prompts(rows[some]))
+        sizes = weights[some] - shared
+        if is_unknown.any():
+            sizes[is_unknown] = [*map(tree_size, _sequences_by_row(token_rows.table(rows[some][is_unknown])))]
+        computed[kept[firsts[some]]] = sizes
     return replace(block, turns=with_columns(block.turns, computed=computed))
 
 
@@ -121,7 +123,9 @@ def sequence_tables(block: Episodes) -> Iterator[pa.Table]:
     rows[chains.turns] = owners(chains.offsets)
     alone = TokenRows.of(replace(block, turns=with_columns(block.turns, row=rows)))
     sizes = block.per_turn("tokens")[chains.last_turns]
-    return alone.in_slices(np.arange(len(sizes)), sizes)
+    return (
+        alone.table(np.arange(some.start, some.stop)) for some in slices_by_weight(sizes, _TOKENS_AT_ONCE)
+    )
 
 
 def _sequence_inputs(block: Episodes) -> list[NDArray[Any]]:
@@ -203,11 +207,7 @@ class TokenRows:
         `loss_tokens` has how many of the row's labels, in their order, belong to each. The episodes at
         the places that `is_out` flags are left out, as if they were not kept.
         """
-        first, stop = (np.searchsorted(self._pieces["row"], rows, side) for side in ("left", "right"))
-        chosen, by_row = ranges(first, stop - first), offsets_of(stop - first)
-        place, start, size, fed, position, loss = (
-            self._pieces[name][chosen] for name in ("place", "start", "size", "fed", "position", "loss")
-        )
+        by_row, (place, start, size, fed, position, loss) = self._pieces_of(rows)
         if is_out and (out := (place >= 0) & is_out(np.maximum(place, 0))).any():
             place, loss = np.where(out, -1, place), loss * ~out
             # A sequence ends with the last of its episodes that stays.
@@ -215,9 +215,11 @@ class TokenRows:
             np.maximum.at(last, sequences[place >= 0], np.flatnonzero(place >= 0))
             ahead = last[sequences] - np.arange(len(place))
             fed = np.select([ahead > 0, ahead == 0], [fed, size])
-        input_ids, fed_before = self._ids[ranges(start, fed)], offsets_of(fed)
+        input_ids, fed_before = joined_runs(self._ids, start, fed), offsets_of(fed)
         labels = np.full(len(input_ids), IGNORED, np.int32)
-        labels[ranges(fed_before[:-1] + size - loss, loss)] = self._ids[ranges(start + size - loss, loss)]
+        labels[ranges(fed_before[:-1] + size - loss, loss)] = joined_runs(
+            self._ids, start + size - loss, loss
+        )
         columns = {"input_ids": input_ids, "labels": labels, "position_ids": ranges(position, fed)}
         kept, of_episodes = place >= 0, {"places": place, "loss_tokens": loss}
         kept_before = offsets_of(run_sums(kept, by_row))
@@ -226,9 +228,20 @@ class TokenRows:
             | {name: _lists(flat[kept], kept_before) for name, flat in of_episodes.items()}
         )
 
-    def in_slices(self, rows: Ints, tokens: Ints) -> Iterator[pa.Table]:
-        """The `table` of rows that have this many tokens each, in parts of a bounded size."""
-        return (self.table(rows[some]) for some in slices_by_weight(tokens, _TOKENS_AT_ONCE))
+    def prompts(self, rows: Ints) -> tuple[NDArray[np.int32], Ints, Ints]:
+        """The ids before each sequence's first label, their offsets, and the place of its row in `rows`."""
+        by_row, (place, start, size, fed, position, loss) = self._pieces_of(rows)
+        sequences = run_offsets(position == 0)
+        first_labels = np.where(place >= 0, position + size - loss, np.iinfo(np.int32).max)
+        sizes = np.minimum.reduceat(first_labels, sequences[:-1])
+        ids = joined_runs(self._ids, start, np.clip(sizes[owners(sequences)] - position, 0, fed))
+        return ids, offsets_of(sizes), owners(by_row)[sequences[:-1]]
+
+    def _pieces_of(self, rows: Ints) -> tuple[Ints, list[NDArray[Any]]]:
+        """Where each row starts among the pieces of these rows, and the other columns of those."""
+        first, stop = (np.searchsorted(self._pieces["row"], rows, side) for side in ("left", "right"))
+        chosen, names = ranges(first, stop - first), ("place", "start", "size", "fed", "position", "loss")
+        return offsets_of(stop - first), [self._pieces[name][chosen] for name in names]
 
 
 def _lists(flat: NDArray[Any], offsets: Ints) -> pa.Array:

@@ -12,10 +12,14 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from turnmill.core.arrays import Ints, offsets_of
+from turnmill.core.arrays import Flags, Ints, joined_runs, offsets_of, runs_as_bytes, values
 from turnmill.episodes.tokenizer import IGNORED
+
+_FIRST_COMPARED = 32  # tokens
 
 
 class TokenSequence(NamedTuple):
@@ -44,6 +48,28 @@ def common_start(one: NDArray[Any], other: NDArray[Any]) -> int:
     """How many tokens the two have in common at their start."""
     differs = one[: len(other)] != other[: len(one)]
     return int(differs.argmax()) if differs.any() else len(differs)
+
+
+def common_starts(
+    one: NDArray[Any], starts: Ints, sizes: Ints, other: NDArray[Any], other_starts: Ints, other_sizes: Ints
+) -> Ints:
+    """`common_start` for many pairs of runs."""
+    common, sizes = np.zeros(len(sizes), np.int64), np.minimum(sizes, other_sizes)
+    pairs, step = np.flatnonzero(sizes), _FIRST_COMPARED
+    # Most pairs differ early, so ever longer stretches are compared of the pairs that do not.
+    while len(pairs):
+        done = common[pairs]
+        compared = np.minimum(sizes[pairs] - done, step)
+        own, theirs = (
+            joined_runs(one, starts[pairs] + done, compared),
+            joined_runs(other, other_starts[pairs] + done, compared),
+        )
+        offsets = offsets_of(compared)
+        differing = np.append(np.flatnonzero(own != theirs), offsets[-1])
+        equal = differing[np.searchsorted(differing, offsets[:-1])] - offsets[:-1]
+        common[pairs] += np.minimum(equal, compared)
+        pairs, step = pairs[(equal >= compared) & (common[pairs] < sizes[pairs])], step * 16
+    return common
 
 
 def in_token_order(inputs: Sequence[NDArray[Any]]) -> tuple[list[int], list[int]]:
@@ -90,6 +116,23 @@ def branches(sequences: Sequence[TokenSequence], share: bool = True) -> Iterator
 def tree_size(sequences: Sequence[TokenSequence]) -> int:
     """The length of `prefix_tree`'s line, which is how many tokens a model computes."""
     return sum(len(sequences[number].input_ids) - shared for number, shared in branches(sequences))
+
+
+def shared_in_prompts(ids: NDArray[np.int32], offsets: Ints, trees: Ints) -> tuple[Ints, Flags]:
+    """How many tokens each of many trees shares, and whether its prompts alone cannot tell that.
+
+    A prompt is the run of `ids` before a sequence's first label, and `trees` numbers each one's tree. Where
+    no prompt of a tree is the start of another, its sequences part before any label can make them.
+    """
+    prompts = pa.table({"tree": trees, "bytes": runs_as_bytes(ids, offsets)})
+    order = values(pc.sort_indices(prompts, [("tree", "ascending"), ("bytes", "ascending")]))
+    are_neighbours = np.diff(trees[order]) == 0
+    one, other, sizes = order[:-1][are_neighbours], order[1:][are_neighbours], np.diff(offsets)
+    common = common_starts(ids, offsets[one], sizes[one], ids, offsets[other], sizes[other])
+    shared, nested = (
+        np.bincount(trees[one], each, trees.max() + 1) for each in (common, common == sizes[one])
+    )
+    return shared.astype(np.int64), nested > 0
 
 
 def prefix_tree(sequences: Sequence[TokenSequence], share: bool = True) -> PrefixTree:

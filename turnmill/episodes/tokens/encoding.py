@@ -10,9 +10,19 @@ from numpy.typing import NDArray
 
 from turnmill.config import EpisodeSettings
 from turnmill.core import tuning
-from turnmill.core.arrays import Ints, offsets_of, ranges, slices_by_weight, string_offsets, values
+from turnmill.core.arrays import (
+    Ints,
+    joined_runs,
+    offsets_of,
+    ranges,
+    runs_as_bytes,
+    slices_by_weight,
+    string_offsets,
+    values,
+)
 from turnmill.core.blocks import Conversations
 from turnmill.episodes.block import tools_of
+from turnmill.episodes.prefix_tree import common_starts
 from turnmill.episodes.tokens.messages import BlockMessages, listed_windows
 from turnmill.episodes.tokens.splitting import PieceLists, Splitter
 from turnmill.episodes.windows import Windows
@@ -103,33 +113,35 @@ class _Tokens:
 
     def __init__(self, lists: PieceLists) -> None:
         self._lists = lists
-        self._before = offsets_of(np.diff(values(lists.pieces.offsets))[lists.numbers])
+        offsets = values(lists.pieces.offsets)
+        self._pieces = runs_as_bytes(values(lists.pieces.values), offsets)
+        self._before = offsets_of(np.diff(offsets)[lists.numbers])
         self.total = self._in_first(lists.size)
 
     def continuation_starts(self) -> Ints:
         """Where each continuation starts: at the first token that differs from the prompt's, or at 1."""
         _, _, start, size, shared, other = self._lists
         prompt, text = self._read(start + size, other), self._read(start + shared, size - shared)
-        starts: Ints = np.maximum(self._in_first(shared) + _shared_starts(*prompt, *text), 1)
+        starts: Ints = np.maximum(self._in_first(shared) + common_starts(*prompt, *text), 1)
         return starts
 
     def shared_with_previous(self, asked: NDArray[np.bool_]) -> tuple[Ints, Ints]:
         """The pieces and the tokens that each episode shares with the one before, where that is asked."""
         _, numbers, start, size, _, _ = self._lists
         earlier, earlier_size = np.roll(start, 1), np.roll(size, 1) * asked
-        pieces = _shared_starts(numbers, earlier, earlier_size, numbers, start, size)
+        pieces = common_starts(numbers, earlier, earlier_size, numbers, start, size)
         left = earlier_size - pieces
         theirs, own = (
             self._read(earlier + pieces, left),
             self._read(start + pieces, (size - pieces) * (left > 0)),
         )
-        return pieces, self._in_first(pieces) + _shared_starts(*theirs, *own)
+        return pieces, self._in_first(pieces) + common_starts(*theirs, *own)
 
     def after(self, pieces: Ints, tokens: Ints) -> pa.Array:
         """The ids of each episode after this many `tokens`, which include its first `pieces`."""
         ids, starts, sizes = self._read(self._lists.start + pieces, self._lists.size - pieces)
         if (skipped := tokens - self._in_first(pieces)).any():
-            ids = ids[ranges(starts + skipped, sizes - skipped)]
+            ids = joined_runs(ids, starts + skipped, sizes - skipped)
         return pa.LargeListArray.from_arrays(offsets_of(sizes - skipped), ids)
 
     def _in_first(self, pieces: Ints) -> Ints:
@@ -138,18 +150,7 @@ class _Tokens:
 
     def _read(self, start: Ints, pieces: Ints) -> tuple[NDArray[Any], Ints, Ints]:
         """The ids of runs of pieces end to end, where each run starts among them, and its size."""
-        ids = values(self._lists.pieces.take(self._lists.numbers[ranges(start, pieces)]).flatten())
+        taken = self._pieces.take(self._lists.numbers[ranges(start, pieces)])
         sizes = self._before[start + pieces] - self._before[start]
+        ids = np.frombuffer(taken.buffers()[2], np.int32, sizes.sum())
         return ids, offsets_of(sizes)[:-1], sizes
-
-
-def _shared_starts(
-    one: NDArray[Any], starts: Ints, sizes: Ints, other: NDArray[Any], other_starts: Ints, other_sizes: Ints
-) -> Ints:
-    """For each pair of runs, how many items they have in common at their start."""
-    sizes = np.minimum(sizes, other_sizes)
-    offsets, places = offsets_of(sizes), ranges(starts, sizes)
-    differing = np.flatnonzero(one[places] != other[places + np.repeat(other_starts - starts, sizes)])
-    first = np.append(differing, offsets[-1])[np.searchsorted(differing, offsets[:-1])]
-    shared: Ints = np.minimum(first - offsets[:-1], sizes)
-    return shared

@@ -9,7 +9,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import groupby, islice
+from itertools import groupby, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -28,10 +28,10 @@ from turnmill.episodes.windows import Windows, is_emptied, whole_windows
 BYTES_A_TOKEN = 4.0  # shapes only the first guess at a window
 
 # Each block checks at most this many of its episodes, and its longest.
-_SAMPLE = 24
+_SAMPLE = 8
 # Those that are rendered whole for that, and those that the encoder tokenizes too, have at most this share of
 # the block's bytes. So the check costs the same however the input is cut up, but for a few KB in each block.
-_RENDERED_SHARE, _TOKENIZED_SHARE, _LEAST_CHECKED_BYTES = 1 / 64, 1 / 1024, 2 << 10
+_RENDERED_SHARE, _TOKENIZED_SHARE, _LEAST_CHECKED_BYTES = 1 / 256, 1 / 2048, 2 << 10
 # Of the episodes that are far too long, one is counted each time a conversation has grown by this factor.
 _GROWTH = 1.05
 
@@ -223,7 +223,7 @@ def _fitted(
         windows.first[searched], needed[searched] = first, tokens * (tokens > limit)
         shortened = encoder.encode(windows, searched[(tokens > 0) & (tokens <= limit)], needed)
         whole = encoded.filter(~is_searched[owner[values(encoded["episode"])]])
-        encoded = pa.concat_tables([whole, shortened]).sort_by("episode")
+        encoded = _in_order(pa.concat_tables([whole, shortened]))
 
     over = np.flatnonzero(needed)
     causes = _why_too_long(block, texts, encoder, windows.take(over), limit)
@@ -232,6 +232,15 @@ def _fitted(
     refused = np.flatnonzero(is_open)
     reasons = (encoder.splitter.refusals[window] for window in listed_windows(windows.take(refused)))
     return Fitted(windows, encoded, needed, too_long, dict(zip(refused.tolist(), reasons, strict=True)))
+
+
+def _in_order(encoded: pa.Table) -> pa.Table:
+    """The lines by episode. They come in long runs, which are quicker to slice than to sort."""
+    order = np.argsort(values(encoded["episode"]))
+    runs = pairwise(run_offsets(changes(order - np.arange(len(order)))))
+    return pa.concat_tables(
+        [encoded[:0], *(encoded.slice(order[start], stop - start) for start, stop in runs)]
+    )
 
 
 def _search(search: Search, own: Windows, earlier: Windows, settings: EpisodeSettings) -> tuple[Ints, Ints]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import compress, product
+from itertools import compress, pairwise, product
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,8 @@ class Pieces:
         self._fast = _fast_tokenizer(encoder)
 
     def cut(self, text: str) -> list[str]:
-        return self._cuts.split(text)
+        starts = [0, *(each.start() for each in self._cuts.finditer(text)), len(text)]
+        return [text[start:stop] for start, stop in pairwise(starts)]
 
     def tokenize(self, texts: list[str], special: bool = False) -> pa.Array:
         """The token ids of each text."""
@@ -81,7 +82,7 @@ def _fast_tokenizer(encoder: Encoder) -> Any:
 
 
 def _before_markers(encoder: Encoder) -> str:
-    """A pattern that cuts before the markers of messages, which a tokenizer takes out of a text first."""
+    """A pattern for the markers of messages, which a tokenizer takes out of a text first."""
     added = list(encoder.tokenizer.added_tokens_decoder.values())
     rendered = ""
     for messages, tools in ((PROBE, None), (AGENT_RUN, TOOLS)):
@@ -94,7 +95,7 @@ def _before_markers(encoder: Encoder) -> str:
         and not (token.lstrip or token.single_word or token.normalized or token.content[0].isspace())
         and not _can_be_hidden(token.content, [other.content for other in added])
     ]
-    return f"(?={'|'.join(markers)})" if markers else _NOWHERE
+    return "|".join(markers) or _NOWHERE
 
 
 def _can_be_hidden(marker: str, added: Sequence[str]) -> bool:

@@ -12,6 +12,7 @@ from turnmill.config import EpisodeSettings
 from turnmill.core import tuning
 from turnmill.core.arrays import Flags, Ints, distinct_runs, offsets_of, ranges, values
 from turnmill.episodes.chat import Message
+from turnmill.episodes.prefix_tree import common_start
 from turnmill.episodes.tokenizer import Encoder, Tokenized, load_encoder
 from turnmill.episodes.tokens.messages import BlockMessages, Window, listed_windows
 from turnmill.episodes.tokens.pieces import TOKEN_IDS, Pieces
@@ -25,7 +26,7 @@ from turnmill.episodes.tokens.skeletons import (
     Skeletons,
     can_be_spliced,
 )
-from turnmill.episodes.tokens.template import Refused, shared_start
+from turnmill.episodes.tokens.template import Refused
 from turnmill.episodes.windows import Windows
 
 _preparing = Lock()
@@ -76,8 +77,8 @@ class Splitter:
         special = not self.messages.is_chat
         if plainly or self.is_slow:
             return self.messages.encoder.tokenize(rendered, special)._replace(omission=omission)
-        prompt, ids = (values(each.values).tolist() for each in self._pieces.tokenize([*rendered], special))
-        return Tokenized(ids, max(shared_start(prompt, ids), 1), omission)
+        prompt, ids = (values(each.values) for each in self._pieces.tokenize([*rendered], special))
+        return Tokenized(ids.tolist(), max(common_start(prompt, ids), 1), omission)
 
     def lengths(self, texts: pa.Array) -> Ints:
         """How many tokens each of these texts of users has on its own."""
