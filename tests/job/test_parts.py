@@ -7,6 +7,7 @@ import json
 import subprocess
 import sys
 
+import pyarrow.csv
 import pytest
 
 from tests.building import configure
@@ -85,6 +86,16 @@ def test_a_file_that_cannot_be_cut_is_shared_in_stretches(logs, tune, monkeypatc
     assert [each for ids in forwards for each in ids] == [f"c{number}" for number in range(800)]
     assert max(map(len, forwards)) < 300
     assert name == "a.json" or sum(passes) < 1.5  # a document's start is read again to find its records
+
+
+def test_the_rows_before_a_stretch_are_not_parsed(logs, tune, monkeypatch):
+    tune(PART_BYTES=MB)
+    (logs / "a.csv").write_bytes(as_table([*chats(800)]))
+    reader, parts = parts_of(logs)
+    parsed, read_csv = [], pyarrow.csv.read_csv
+    monkeypatch.setattr(pyarrow.csv, "read_csv", lambda *args: parsed.append(read_csv(*args)) or parsed[-1])
+    assert ids_in(reader, parts[-1])[-1] == "c799"
+    assert sum(map(len, parsed)) < 400
 
 
 def test_the_end_of_a_shared_array_is_still_checked(logs, tune):

@@ -1,8 +1,9 @@
 """Batches of records, which can be had as Python values and, where they are regular, as Arrow columns."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -111,6 +112,10 @@ class Format(ABC):
     @abstractmethod
     def batches(self, span: Span) -> Iterator[Batch]:
         """The span's records."""
+
+    def deferred_batches(self, span: Span) -> Iterator[Callable[[], Batch]]:
+        """A function that gives each of the `batches`, for a reader who passes over some without parsing."""
+        return (partial(lambda made: made, batch) for batch in self.batches(span))
 
     def first_batches(self, shard: Shard) -> Iterator[Batch]:
         """The records from the start, in batches that suit a reader who may stop soon."""

@@ -3,9 +3,11 @@
 import csv
 import re
 from collections import Counter, deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, islice, starmap
+from functools import partial
+from itertools import chain, islice
+from operator import call
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -148,6 +150,12 @@ class _Parsed(NamedTuple):
     columns: list[pa.Array]
     lines: Ints  # where each row starts, from 0
     rejects: list[Reject]
+
+
+class _WholeRows(NamedTuple):
+    """The rows that end in one chunk."""
+
+    parse: Callable[[], _Parsed]
     used_lines: int
     rest: bytes  # a row whose quoted cell goes on in the next chunk
 
@@ -165,10 +173,13 @@ class Delimited(Format):
         self._is_padded = any(f"{dialect.delimiter} ".encode() in header for header in above[-1:])
 
     def batches(self, span: Span) -> Iterator[Batch]:
+        return map(call, self.deferred_batches(span))
+
+    def deferred_batches(self, span: Span) -> Iterator[Callable[[], Batch]]:
         return self._batches(self._file.lines(span.start, span.stop), span.first_line)
 
     def first_batches(self, shard: Shard) -> Iterator[Batch]:
-        return self._batches(self._file.lines(0, shard.size, HEAD_BYTES), 1)
+        return map(call, self._batches(self._file.lines(0, shard.size, HEAD_BYTES), 1))
 
     def lines_in_open_cell(self, start: int = 0, line: int = 1) -> int:
         """The whole lines of a last row whose quoted cell is still open at the last line end.
@@ -177,13 +188,13 @@ class Delimited(Format):
         """
         file = self._file
         stop = file.shard.size - (len(file.last_lines(0)) if file.is_plain else 0)
-        last = deque(self._parsed(file.lines(start, stop), line), maxlen=1)
+        last = deque(self._whole_rows(file.lines(start, stop), line), maxlen=1)
         return last[0][0].rest.count(b"\n") if last else 0
 
-    def _batches(self, chunks: Iterable[bytes], line: int) -> Iterator[Batch]:
-        return starmap(self._batch, self._parsed(chain(chunks, [b""]), line))
+    def _batches(self, chunks: Iterable[bytes], line: int) -> Iterator[Callable[[], Batch]]:
+        return (partial(self._batch, *each) for each in self._whole_rows(chain(chunks, [b""]), line))
 
-    def _parsed(self, chunks: Iterable[bytes], line: int) -> Iterator[tuple[_Parsed, int]]:
+    def _whole_rows(self, chunks: Iterable[bytes], line: int) -> Iterator[tuple[_WholeRows, int]]:
         """Each chunk's rows, with its first line. An empty chunk says that no more will come."""
         rest = b""
         for chunk in chunks:
@@ -194,9 +205,9 @@ class Delimited(Format):
                 continue
             refuse_other_encoding(data, line)
             self._refuse_crowded(data)
-            parsed = (chunk and self._by_arrow(data)) or self._by_python(data, line, is_last=not chunk)
-            yield parsed, line
-            line, rest = line + parsed.used_lines, parsed.rest
+            rows = (chunk and self._by_quotes(data, line)) or self._by_python(data, line, is_last=not chunk)
+            yield rows, line
+            line, rest = line + rows.used_lines, rows.rest
             if len(rest) > MAX_RECORD_BYTES:
                 raise too_large(f"the row on line {line}, which may lack a closing quote,")
 
@@ -208,8 +219,9 @@ class Delimited(Format):
                 f"has a row with more than {MAX_VALUES:,} delimiters, quotes and lines, the limit."
             )
 
-    def _batch(self, parsed: _Parsed, first_line: int) -> Batch:
+    def _batch(self, rows: _WholeRows, first_line: int) -> Batch:
         """Empty rows are no records. Nor is the header again, as in files that were joined."""
+        parsed = rows.parse()
         columns = [*map(trim, parsed.columns)] if self._is_padded else trimmed_cells(parsed.columns)
         kept = np.logical_or.reduce([np.diff(string_offsets(column)) > 0 for column in columns])
         if len(self.dialect.header) > 1:
@@ -223,7 +235,8 @@ class Delimited(Format):
             rejects=parsed.rejects,
         )
 
-    def _by_arrow(self, data: bytes) -> _Parsed | None:
+    def _by_quotes(self, data: bytes, first_line: int) -> _WholeRows | None:
+        """Where quotes follow the standard, they alone show where rows end, so parsing can wait."""
         array, dialect = np.frombuffer(data, np.uint8), self.dialect
         newlines = np.flatnonzero(array == _NEWLINE)
         quotes = np.flatnonzero(array == _QUOTE) if dialect.quoted else newlines[:0]
@@ -232,9 +245,18 @@ class Delimited(Format):
             return None
         ends = newlines[last_lines]
         lines = np.concatenate([[0], last_lines[:-1] + 1])[np.diff(ends, prepend=-1) > 1]
+
+        def parse() -> _Parsed:
+            parsed = self._by_arrow(pa.py_buffer(data)[: ends[-1] + 1], lines)
+            return parsed or self._by_python(data[: ends[-1] + 1], first_line, is_last=True).parse()
+
+        return _WholeRows(parse, int(last_lines[-1]) + 1, data[ends[-1] + 1 :])
+
+    def _by_arrow(self, data: pa.Buffer, lines: Ints) -> _Parsed | None:
+        dialect = self.dialect
         try:
             table = pyarrow.csv.read_csv(
-                pa.BufferReader(pa.py_buffer(data)[: ends[-1] + 1]),
+                pa.BufferReader(data),
                 pyarrow.csv.ReadOptions(
                     use_threads=False, block_size=len(data) + 1, column_names=dialect.columns
                 ),
@@ -245,12 +267,9 @@ class Delimited(Format):
             )
         except pa.ArrowInvalid:
             return None
-        if table.num_rows != len(lines):
-            return None
-        columns = [whole(each) for each in table.columns]
-        return _Parsed(columns, lines, [], int(last_lines[-1]) + 1, data[ends[-1] + 1 :])
+        return _Parsed([*map(whole, table.columns)], lines, []) if table.num_rows == len(lines) else None
 
-    def _by_python(self, data: bytes, first_line: int, is_last: bool) -> _Parsed:
+    def _by_python(self, data: bytes, first_line: int, is_last: bool) -> _WholeRows:
         lines = [line + "\n" for line in data.decode(errors="surrogateescape").split("\n")[:-1]]
         is_sound, rows, starts, rejects, used = is_utf8(data), [], [], [], 0
         for start, used, row in self._rows(lines, is_last):
@@ -266,7 +285,7 @@ class Delimited(Format):
         width = len(self.dialect.columns)
         columns = [pa.array([row[at] for row in rows], pa.string()) for at in range(width)]
         rest = "".join(lines[used:]).encode(errors="surrogateescape")
-        return _Parsed(columns, np.array(starts, np.int64), rejects, used, rest)
+        return _WholeRows(partial(_Parsed, columns, np.array(starts, np.int64), rejects), used, rest)
 
     def _rows(self, lines: list[str], is_last: bool) -> Iterator[tuple[int, int, list[str] | None]]:
         """Each row's first line, the line after it, and its cells. A stray quote costs no other line."""

@@ -138,7 +138,15 @@ def with_unix_line_ends(chunks: Iterable[bytes]) -> Iterator[bytes]:
     for chunk in chunks:
         rest = chunk.removeprefix(b"\n") if after_return else chunk
         after_return = chunk.endswith(b"\r")
-        yield rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in rest else rest
+        yield _without_returns(rest) if b"\r" in rest else rest
+
+
+def _without_returns(text: bytes) -> bytes:
+    array = np.frombuffer(text, np.uint8)
+    following = array.take(np.flatnonzero(array == ord("\r")) + 1, mode="clip")
+    if (following == ord("\n")).all():  # Python replaces one byte ten times as fast as a pair
+        return text.replace(b"\r", b"")
+    return text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
 def is_utf8(data: bytes) -> bool:

@@ -6,7 +6,7 @@ far less than making episodes of it, and no copy of the text, which is not yet m
 
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from turnmill.reading.formats.batches import Batch, Format
 from turnmill.reading.formats.shard_file import ShardFile
@@ -16,7 +16,7 @@ from turnmill.reading.shards import Span
 class _Pass:
     """One reading of a span from its start. A batch lies at the offset up to which it took the file."""
 
-    def __init__(self, key: object, file: ShardFile, batches: Iterator[Batch]) -> None:
+    def __init__(self, key: object, file: ShardFile, batches: Iterator[Callable[[], Batch]]) -> None:
         self.key, self.passed = key, 0
         self._placed = ((file.read_to, batch) for batch in batches)
         self._next = next(self._placed, None)
@@ -25,7 +25,7 @@ class _Pass:
         while self._next and (stop is None or self._next[0] <= stop):
             self.passed, batch = self._next
             if self.passed > start:
-                yield batch
+                yield batch()
             self._next = next(self._placed, None)
 
 
@@ -41,7 +41,7 @@ def batches_in_stretch(file: ShardFile, form: Format, span: Span, settings: obje
     with _lock:
         if reading := next((each for each in _paused if each.key == key and each.passed <= start), None):
             _paused.remove(reading)
-    reading, is_last = reading or _Pass(key, file, form.batches(span)), stop >= span.stop
+    reading, is_last = reading or _Pass(key, file, form.deferred_batches(span)), stop >= span.stop
     yield from reading.between(start, None if is_last else stop)
     if not is_last:
         with _lock:
