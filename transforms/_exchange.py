@@ -17,11 +17,10 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from turnmill.core import tuning
-from turnmill.core.arrays import Records
-from turnmill.core.blocks import Block, stacked
+from turnmill.core.arrays import Records, whole
+from turnmill.core.blocks import Block, stacked, without_unused_labels
 from turnmill.core.partitions import RELAY_LEVELS, Parcel, Relay, route
 from turnmill.dataset.folder import STAGING, Store
-from turnmill.dataset.tables import decode_tables, encode_tables
 from turnmill.storage.files import is_remote, join
 from turnmill.transforms._beam_internals import Stateless
 from turnmill.transforms._common import PlainErrors, flat_map
@@ -29,6 +28,8 @@ from turnmill.transforms._common import PlainErrors, flat_map
 # A channel, the name of an input, where the piece goes next, and its content.
 _Piece = tuple[str, str, int | Relay, Any]
 _Keyed = tuple[tuple[str, int, int], Any]
+# Labels that take less than this are quicker sent than sorted out.
+_FEW_LABEL_BYTES = 1024
 
 # No key is used twice, so the nonce need not vary.
 _NONCE = bytes(12)
@@ -234,13 +235,20 @@ def _delivered(pieces: Iterable[_Piece], folder: str) -> list[tuple[Any, Iterabl
 
 
 def _bytes_of(records: Records | pa.Table) -> memoryview:
-    if isinstance(records, pa.Table):
-        return memoryview(encode_tables({"records": records}, compressed=False))
-    return records.view(np.uint8).data
+    if not isinstance(records, pa.Table):
+        return records.view(np.uint8).data
+    # Every piece would otherwise carry all the labels of the table that it was cut from.
+    for index in (index for index, kind in enumerate(records.schema.types) if pa.types.is_dictionary(kind)):
+        if (labels := whole(records[index])).dictionary.nbytes > _FEW_LABEL_BYTES:
+            records = records.set_column(index, records.field(index), without_unused_labels(labels))
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, records.schema) as writer:
+        writer.write_table(records)
+    return memoryview(sink.getvalue())
 
 
 def _table(data: bytes) -> pa.Table:
-    return decode_tables(data)["records"]
+    return pa.ipc.open_stream(data).read_all()
 
 
 def _fetched(content: Any) -> Any:

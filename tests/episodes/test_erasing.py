@@ -4,7 +4,7 @@ from tests.building import block_of, chat, message_records
 from turnmill.cleaning.steps.python import FilterStep
 from turnmill.cleaning.turns import merge_speaker_turns
 from turnmill.config import EpisodeSettings, SplitSettings
-from turnmill.dataset.tables import encode_tables
+from turnmill.dataset.tables import decode_tables, encode_tables
 from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.columns import episode_table
 from turnmill.episodes.filters import filter_episodes
@@ -29,5 +29,6 @@ def test_filtered_text_stays_only_where_an_episode_needs_it(texts, window, left)
     filtered = filter_episodes(block, FilterStep.parse({"function": is_good}).function)
     assert filtered.turns["text"].to_pylist() == [*left, "Hi", "Hello"]
     assert episode_table(filtered).to_pylist() == [*filter(is_good, episode_table(block).to_pylist())]
-    stored = encode_tables({"turns": filtered.turns}, compressed=False).to_pybytes()
+    columns = decode_tables(encode_tables({"turns": filtered.turns}))["turns"].columns
+    stored = b"".join(each for column in columns for each in column.chunk(0).buffers() if each)
     assert stored.count(b"BAD") == "".join(left).count("BAD")
