@@ -95,10 +95,13 @@ def shard():
 
 
 @pytest.fixture
-def every_stage_config(save_config):
-    """Settings for `shard` logs that bring in the gathering of rows, a budget and a cap."""
+def every_stage_config(save_config, tmp_path):
+    """Settings for `shard` logs that bring in the gathering of rows, a budget, feedback and a cap."""
+    # Some of these conversations grow on the second day, and some only begin then.
+    ratings = [f"c{number},{number % 3 // 2},{'Better.' * (number % 2)}\n" for number in range(0, 100, 5)]
+    (tmp_path / "ratings.csv").write_text("".join(["id,score,correction\n", *ratings]))
 
-    def make(logs):
+    def make(logs, **settings):
         fields = {"id": "id", "order": "at", "speaker": "speaker", "text": "text"}
         source = {
             "path": str(logs),
@@ -106,8 +109,10 @@ def every_stage_config(save_config):
             "layout": "rows",
             "fields": fields,
             "max_conversations": 90,
+            "feedback": {"path": str(tmp_path / "ratings.csv"), "key": "id"},
         }
-        return save_config(sources=[source], episodes={"max_per_continuation": 20}, batches={"size": 8})
+        episodes = {"max_per_continuation": 20}
+        return save_config(sources=[source], episodes=episodes, batches={"size": 8}, **settings)
 
     return make
 

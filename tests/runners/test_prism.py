@@ -2,6 +2,7 @@ import apache_beam as beam
 import pytest
 
 from tests.building import read_pairs, snapshot
+from turnmill.dataset.folder import Store
 from turnmill.transforms import (
     AccumulateEpisodes,
     DedupeEpisodes,
@@ -32,6 +33,8 @@ def test_so_does_an_append(turnmill, prism, every_stage_config, shard, published
         turnmill("run", config, "--output", "here")
         turnmill("run", config, "--output", "there", *prism)
         assert published(tmp_path / "there") == published(tmp_path / "here")
+    counts = Store(str(tmp_path / "there")).catalog().counts
+    assert all(counts[f"rated_{name}"] for name in ("good", "bad", "correction"))
 
 
 def test_so_do_steps_cleaning_and_packing(cleans_and_packs_alike, prism):
