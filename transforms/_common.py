@@ -1,6 +1,6 @@
 """The few shapes from which all the transforms are put together, and the coder of blocks.
 
-A single element, such as a `Draft`, fans out into tasks. Their results come back to it as a side input, so
+A single element, such as a `Draft`, fans out into tasks. Their results all come back to it on one worker, so
 they describe blocks or files and never hold their data.
 """
 
@@ -8,7 +8,6 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from operator import call
 from typing import Any, SupportsInt
 
 import apache_beam as beam
@@ -107,7 +106,7 @@ class FanOut(beam.PTransform):
     """From one element to the tasks that `make_tasks` makes of it, spread over the workers."""
 
     def __init__(self, activity: str, make_tasks: Callable[..., Iterable[Any]], *args: Any) -> None:
-        super().__init__(f"Plan: {activity}")
+        super().__init__(activity)
         self._activity, self._make_tasks, self._args = activity, make_tasks, args
 
     def expand(self, whole: beam.PCollection) -> beam.PCollection:
@@ -121,25 +120,50 @@ class FanOut(beam.PTransform):
         )
 
 
-class RunTasks(FanOut):
-    """A `FanOut` whose tasks are callables, which it calls. Out: what they return."""
-
-    def expand(self, whole: beam.PCollection) -> beam.PCollection:
-        return super().expand(whole) | "Work" >> map_each(call)
-
-
 class ForEach(beam.PTransform):
-    """Runs the tasks that `make_tasks` makes of a single element. Out: `fold(element, results)`."""
+    """Calls the tasks that `make_tasks` makes of one element, with `args`. Out: `fold(element, results)`.
+
+    The element travels with its tasks. If it went round them to meet their results as a side input, each
+    such stage would double the paths through the job's graph, and Flink's optimizer walks all of them.
+    """
 
     def __init__(
-        self, activity: str, make_tasks: Callable[..., Iterable[Any]], fold: Callable[..., Any]
+        self, activity: str, make_tasks: Callable[..., Iterable[Any]], fold: Callable[..., Any], *args: Any
     ) -> None:
         super().__init__(activity)
-        self._make_tasks, self._fold = make_tasks, fold
+        self._activity, self._make_tasks, self._fold, self._args = activity, make_tasks, fold, args
 
     def expand(self, whole: beam.PCollection) -> beam.PCollection:
-        results = whole | RunTasks(self.label, self._make_tasks)
-        return whole | "Fold" >> map_each(self._fold, beam.pvalue.AsList(results))
+        return (
+            whole
+            | "Number" >> flat_map(_with_tasks, self._make_tasks).with_output_types(tuple[int, Any])
+            | "Spread" >> beam.GroupByKey()
+            | "Work" >> flat_map(_work, self._activity, *self._args).with_output_types(tuple[int, Any])
+            | "Collect" >> beam.GroupByKey()
+            | "Fold" >> map_each(_folded, self._fold)
+        )
+
+
+def _with_tasks(whole: Any, make_tasks: Callable[..., Iterable[Any]]) -> Iterator[tuple[int, Any]]:
+    yield from numbered(make_tasks, whole)
+    yield 0, pickle.dumps(whole)  # beside the first task, so that it needs no bundle of its own
+
+
+def _work(group: tuple[int, Iterable[Any]], activity: str, *args: Any) -> Iterator[tuple[int, Any]]:
+    """Gives the element as number -1, and each result under its task's number, all with one key."""
+    number, values = group
+    for value in values:
+        if isinstance(value, bytes):
+            yield 0, (-1, value)
+        else:
+            yield from (
+                (0, (number, pickle.dumps(task(*args)))) for task in started((number, [value]), activity)
+            )
+
+
+def _folded(group: tuple[int, Iterable[tuple[int, bytes]]], fold: Callable[..., Any]) -> Any:
+    whole, *results = (pickle.loads(data) for _, data in sorted(group[1]))
+    return fold(whole, results)
 
 
 def _once(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:

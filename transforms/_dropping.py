@@ -23,6 +23,8 @@ from turnmill.commit.feedback import (
 from turnmill.commit.filtering import KeyTask, Numbered, filter_tasks
 from turnmill.commit.late_rows import drop_earlier_tasks
 from turnmill.commit.readmission import (
+    Reopened,
+    Revised,
     copy_tasks,
     drop_shown_tasks,
     reopening_tasks,
@@ -33,14 +35,14 @@ from turnmill.commit.screening import REQUEST, compare_tasks, screening_tasks, w
 from turnmill.config.overlap import OverlapSettings
 from turnmill.core.arrays import Records
 from turnmill.core.partitions import Parcel
-from turnmill.dataset.folder import Draft, Store
+from turnmill.dataset.folder import Draft
 from turnmill.dedupe.candidates import BAND, CANDIDATE, Thresholds, find_candidates, likeliest
 from turnmill.dedupe.duplicates import Duplicates
 from turnmill.dedupe.filter import DROP, CrossBlockFilter, to_blocks
 from turnmill.dedupe.quotas import ContinuationCap, SourceBudget
 from turnmill.episodes.outcomes import Outcome
-from turnmill.transforms._common import FanOut, ForEach, RunTasks, flat_map, map_each, record_metrics
-from turnmill.transforms._exchange import Exchange, Group
+from turnmill.transforms._common import FanOut, ForEach, flat_map, map_each, record_metrics
+from turnmill.transforms._exchange import Group
 from turnmill.transforms._upstream import Upstream
 
 
@@ -58,10 +60,10 @@ class DropAcrossBlocks(beam.PTransform):
 
     def expand(self, draft: beam.PCollection) -> beam.PCollection:
         upstream, overlap, appends = self._upstream, self._overlap, self._appends
-        sources, episodes, store = upstream.sources, upstream.episodes, upstream.store
+        sources, episodes = upstream.sources, upstream.episodes
         compares = overlap.near_duplicates or (self._dedupes and upstream.may_have_validation)
         if sources is None or any(source.max_conversations for source in sources):
-            draft |= ApplyFilter(SourceBudget, store)
+            draft |= ApplyFilter(SourceBudget, upstream)
         if upstream.rated:
             draft |= MatchFeedback(upstream)
         # Whole conversations go first, so that no episode is dropped as a duplicate of one of theirs.
@@ -73,7 +75,7 @@ class DropAcrossBlocks(beam.PTransform):
         if appends and compares:
             draft |= ForEach("Reopening drops", partial(reopening_tasks, will_compare=True), with_reopened)
         if compares:
-            draft |= DropAlike(overlap.near_duplicates, store)
+            draft |= DropAlike(overlap.near_duplicates, upstream)
         if appends and compares:
             shown = partial(drop_shown_tasks, near_duplicates=overlap.near_duplicates)
             draft |= ForEach(
@@ -84,27 +86,27 @@ class DropAcrossBlocks(beam.PTransform):
         if appends and self._dedupes:
             if upstream.rated and is_capped:
                 # An episode that goes for being equal to a bad one leaves a place for a capped one.
-                draft |= "EqualsOfBad" >> ApplyFilter(Duplicates, store)
+                draft |= "EqualsOfBad" >> ApplyFilter(Duplicates, upstream)
             draft |= Readmit()
         if self._dedupes:
-            draft |= ApplyFilter(Duplicates, store)
+            draft |= ApplyFilter(Duplicates, upstream)
         if is_capped:
-            draft |= ApplyFilter(ContinuationCap, store)
+            draft |= ApplyFilter(ContinuationCap, upstream)
         return draft
 
 
 class ApplyFilter(beam.PTransform):
     """In and out: a `Draft`. The filter drops some of its blocks' episodes."""
 
-    def __init__(self, kind: type[CrossBlockFilter], store: Store | None) -> None:
+    def __init__(self, kind: type[CrossBlockFilter], upstream: Upstream) -> None:
         super().__init__(kind.__name__)
-        self._kind, self._store = kind, store
+        self._kind, self._upstream = kind, upstream
 
     def expand(self, draft: beam.PCollection) -> beam.PCollection:
         kind = self._kind
         tasks = draft | FanOut(kind.ACTIVITY, filter_tasks, kind)
-        found = tasks | _MatchKeys(partial(_drops_in, kind), self._store)
-        changed = found | "By block" >> Exchange(self._store) | "Drop" >> flat_map(_drop)
+        found = tasks | _MatchKeys(partial(_drops_in, kind), self._upstream)
+        changed = found | "By block" >> self._upstream.exchange() | "Drop" >> flat_map(_drop)
         return draft | "Record" >> map_each(partial(_counting_drops, Draft.with_blocks), AsList(changed))
 
 
@@ -116,22 +118,22 @@ class MatchFeedback(beam.PTransform):
         self._upstream = upstream
 
     def expand(self, draft: beam.PCollection) -> beam.PCollection:
-        upstream, store = self._upstream, self._upstream.store
+        upstream = self._upstream
         tasks = draft | FanOut("Joining feedback", join_tasks, upstream.rated, upstream.repeatable_steps)
         sent = tasks | "Send keys" >> flat_map(_send_named).with_outputs("task", "said", main="replies")
         judged = (
             {"said": sent.said, "replies": sent.replies}
-            | "By key" >> Exchange(store)
+            | "By key" >> upstream.exchange()
             | "Judge" >> flat_map(_judge).with_outputs("requests", "growth", main="changes")
         )
         texts = (
             {"task": sent.task, "requests": judged.requests}
-            | "By file" >> Exchange(store)
+            | "By file" >> upstream.exchange()
             | "Send corrections" >> flat_map(_send_corrections)
         )
         rerated = (
             {"task": sent.task, "changes": judged.changes, "texts": texts}
-            | "By block" >> Exchange(store)
+            | "By block" >> upstream.exchange()
             | "Rate" >> flat_map(_rate)
         )
         return draft | "Record" >> map_each(with_feedback, AsList(rerated), AsList(judged.growth))
@@ -140,27 +142,27 @@ class MatchFeedback(beam.PTransform):
 class DropAlike(beam.PTransform):
     """In and out: a `Draft`. Its blocks lose their near-duplicates and near leaks."""
 
-    def __init__(self, near_duplicates: float | None, store: Store | None) -> None:
+    def __init__(self, near_duplicates: float | None, upstream: Upstream) -> None:
         super().__init__()
-        self._near_duplicates, self._store = near_duplicates, store
+        self._near_duplicates, self._upstream = near_duplicates, upstream
 
     def expand(self, draft: beam.PCollection) -> beam.PCollection:
-        near_duplicates, store = self._near_duplicates, self._store
+        near_duplicates, upstream = self._near_duplicates, self._upstream
         tasks = draft | FanOut("Finding alike conversations", compare_tasks, near_duplicates)
-        found = tasks | _MatchKeys(partial(_candidates_in, Thresholds.of(near_duplicates)), store)
+        found = tasks | _MatchKeys(partial(_candidates_in, Thresholds.of(near_duplicates)), upstream)
         asked = (
             found
-            | "By later block" >> Exchange(store)
+            | "By later block" >> upstream.exchange()
             | "Ask" >> flat_map(_ask).with_outputs("chosen", main="requests")
         )
         answers = (
             {"task": found["task"], "requests": asked.requests}
-            | "By asked block" >> Exchange(store)
+            | "By asked block" >> upstream.exchange()
             | "Send shingles" >> flat_map(_answer)
         )
         changed = (
             {"task": found["task"], "chosen": asked.chosen, "answers": answers}
-            | "By asking block" >> Exchange(store)
+            | "By asking block" >> upstream.exchange()
             | "Confirm" >> flat_map(_confirm)
         )
         fold = partial(_counting_drops, with_compared)
@@ -171,29 +173,42 @@ class Readmit(beam.PTransform):
     """In and out: a `Draft`. It gains the episodes that were dropped for those which it has lost."""
 
     def expand(self, draft: beam.PCollection) -> beam.PCollection:
-        results = AsList(draft | RunTasks("Finding episodes to bring back", reopening_tasks))
-        reopened = draft | "Reopen" >> map_each(with_reopened, results)
-        copies = reopened | RunTasks("Bringing episodes back", copy_tasks, results)
-        return reopened | "Add copies" >> map_each(with_copies, AsList(copies))
+        return (
+            draft
+            | ForEach("Finding episodes to bring back", reopening_tasks, _reopened)
+            | ForEach("Bringing episodes back", _copy_tasks, _with_copies)
+        )
+
+
+def _reopened(draft: Draft, results: list[Reopened]) -> tuple[Draft, list[Reopened]]:
+    return with_reopened(draft, results), results
+
+
+def _copy_tasks(reopened: tuple[Draft, list[Reopened]]) -> Iterator[Callable[[], Revised]]:
+    return copy_tasks(*reopened)
+
+
+def _with_copies(reopened: tuple[Draft, list[Reopened]], copies: list[Revised]) -> Draft:
+    return with_copies(reopened[0], copies)
 
 
 class _MatchKeys(beam.PTransform):
     """In: `KeyTask`s. Out, by block: its `task`, what it found `alone`, and what `match` found `together`."""
 
-    def __init__(self, match: Callable[[Group], Iterable[Records]], store: Store | None) -> None:
+    def __init__(self, match: Callable[[Group], Iterable[Records]], upstream: Upstream) -> None:
         super().__init__("MatchKeys")
-        self._match, self._store = match, store
+        self._match, self._upstream = match, upstream
 
     def expand(self, tasks: beam.PCollection) -> Any:
         sent = tasks | "Send keys" >> flat_map(_send_keys).with_outputs("task", "alone", main="keys")
-        partitions = {"keys": sent.keys} | "By key" >> Exchange(self._store)
+        partitions = {"keys": sent.keys} | "By key" >> self._upstream.exchange()
         found = partitions | "Match" >> flat_map(_found_by_block, self._match)
         return {"task": sent.task, "alone": sent.alone, "together": found}
 
 
 def _drop_earlier_versions(activity: str, reason: Outcome) -> ForEach:
-    plan = partial(drop_earlier_tasks, reason=reason)
-    return ForEach(activity, plan, partial(_counting_drops, Draft.with_blocks))
+    tasks = partial(drop_earlier_tasks, reason=reason)
+    return ForEach(activity, tasks, partial(_counting_drops, Draft.with_blocks))
 
 
 def _counting_drops(fold: Callable[..., Draft], draft: Draft, *args: Any) -> Draft:

@@ -39,7 +39,7 @@ class Exchange(beam.PTransform):
     """In: named PCollections of `Parcel`s, or of (destination, value). Out: a `Group` for each destination.
 
     Parcels take the routes of `turnmill.core.partitions`. On a distributed runner each level of relays is a
-    GroupByKey.
+    GroupByKey, and a job that `is_small` has none.
 
     A runner in this process would hold all the records in memory, at several times their size, and would take
     time over each empty stage. So there the records wait in files, and a single GroupByKey brings together
@@ -49,9 +49,15 @@ class Exchange(beam.PTransform):
     While a group grows past any usual size, `check_large` sees what there is of it so far, and may raise.
     """
 
-    def __init__(self, store: Store | None, check_large: "Callable[[Group], None] | None" = None) -> None:
+    def __init__(
+        self,
+        store: Store | None,
+        check_large: "Callable[[Group], None] | None" = None,
+        *,
+        is_small: bool = False,
+    ) -> None:
         super().__init__()
-        self._store, self._check_large = store, check_large
+        self._store, self._check_large, self._is_small = store, check_large, is_small
 
     def expand(self, inputs: Any) -> beam.PCollection:
         pipeline, store, spill = next(iter(inputs.values())).pipeline, self._store, None
@@ -59,12 +65,15 @@ class Exchange(beam.PTransform):
             spill = join(pipeline.local_tempdir, "spill")
             if store and not is_remote(store.root):
                 spill = store.path(f"{STAGING}/spill")
-        sent = []
+        # The last relay delivers all that it has, and the senders of a small job act as one.
+        level, sent = RELAY_LEVELS if self._is_small else 0, []
         for name, each in inputs.items():
             each.element_type = Block  # or Beam would pickle parcels just to learn their size
-            sent.append(each | f"Send {name}" >> beam.ParDo(_Send(name, spill)).with_output_types(_Keyed))
+            sent.append(
+                each | f"Send {name}" >> beam.ParDo(_Send(name, level, spill)).with_output_types(_Keyed)
+            )
         pieces = tuple(sent) | beam.Flatten()
-        if not spill:
+        if not (spill or self._is_small):
             pieces |= _ThroughRelays()
         receive = flat_map(_receive, tuple(inputs), spill, self._check_large)
         return pieces | beam.GroupByKey() | "Receive" >> receive.with_output_types(Block)
@@ -149,12 +158,13 @@ class _Spill:
 
 
 class _Send(Stateless, PlainErrors, beam.DoFn):
-    def __init__(self, name: str, folder: str | None) -> None:
-        self._name, self._spill, self._is_local = name, _Spill(folder), folder is not None
+    def __init__(self, name: str, level: int, folder: str | None) -> None:
+        self._name, self._level = name, level
+        self._spill, self._is_local = _Spill(folder), folder is not None
 
     def process(self, element):  # type: ignore[no-untyped-def]
         if isinstance(element, Parcel):
-            pieces: Iterable[_Piece] = _pieces(element, self._name, 0, self._spill)
+            pieces: Iterable[_Piece] = _pieces(element, self._name, self._level, self._spill)
         else:
             destination, value = element
             pieces = [("", self._name, destination, value)]

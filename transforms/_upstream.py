@@ -16,7 +16,8 @@ from turnmill.dataset.folder import Draft, Store
 from turnmill.episodes.block import Episodes
 from turnmill.sources.records import RECORDS
 from turnmill.transforms._common import flat_map, in_one_window, map_each
-from turnmill.transforms._reading import ReadRecords
+from turnmill.transforms._exchange import Exchange
+from turnmill.transforms._records import ReadRecords
 
 Steps = tuple[StepRecord, ...]
 
@@ -36,6 +37,10 @@ class Upstream(NamedTuple):
     has_feedback: bool = False  # the sources' feedback has been joined
     transaction: Transaction | None = None  # that the blocks were read for
     found: tuple[tuple[beam.PCollection, ...], ...] = ()  # what each of its readers tells beside its blocks
+    is_small: bool = False  # the whole dataset is known to have few blocks
+
+    def exchange(self) -> Exchange:
+        return Exchange(self.store, is_small=self.is_small)
 
     @property
     def may_have_validation(self) -> bool:
@@ -146,6 +151,7 @@ def _merged(branches: Sequence[Upstream], has_others: bool) -> Upstream:
         all(each.has_feedback for each in branches),
         transactions[0] if transactions else None,
         tuple({id(found): found for each in branches for found in each.found}.values()),
+        bool(agreed("is_small")),
     )
 
 
@@ -166,7 +172,7 @@ def conversation_blocks(elements: beam.PCollection, transform: beam.PTransform) 
     )
     kinds.blocks.element_type = Conversations
     kinds.records.is_bounded = kinds.blocks.is_bounded = elements.is_bounded
-    records = kinds.records | ReadRecords(Source(path=(RECORDS,)))
+    records = (kinds.records | ReadRecords(Source(path=(RECORDS,))))["blocks"]
     blocks = _after_other_transforms(kinds.blocks, elements, Conversations)
     return Upstream.of(blocks).mark((blocks, records) | "Add records" >> beam.Flatten(), Conversations)
 

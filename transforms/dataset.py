@@ -123,7 +123,7 @@ class WriteEpisodes(beam.PTransform):
             draft | "Number" >> map_each(_numbered) | ForEach("Writing episodes", _write_tasks, _with_written)
         )
         written = written | "Commit" >> map_each(publish) if self._commit else written
-        return Upstream(store=self._store).mark(written, Draft)
+        return Upstream(store=self._store, is_small=Upstream.of(episodes).is_small).mark(written, Draft)
 
     def _staged(self, blocks: beam.PCollection) -> beam.PCollection:
         # Budgets and caps hold even without DedupeEpisodes. After it, they find nothing more to drop.

@@ -32,8 +32,8 @@ from turnmill.episodes.block import Episodes
 from turnmill.storage.files import Files, absolute, join
 from turnmill.transforms._common import FanOut, ForEach, flat_map, in_one_window, map_each, record_metrics
 from turnmill.transforms._dropping import DropAcrossBlocks, MatchFeedback
-from turnmill.transforms._reading import StageFeedback
 from turnmill.transforms._upstream import Upstream, episode_blocks, in_streams
+from turnmill.transforms.read import StageFeedback
 
 _NOT_IN_A_STREAM = (
     "Feedback is not joined inside a stream. Land the messages with LandMessages, and set `feedback` in the "

@@ -64,7 +64,7 @@ class MeasureExposure(beam.PTransform):
         partials = tasks | "Count blocks" >> flat_map(_partials, routing).with_outputs(*PARTIALS)
         statistics = (
             {name: partials[name] for name in PARTIALS}
-            | "By partition" >> Exchange(Upstream.of(dataset).store)
+            | "By partition" >> Upstream.of(dataset).exchange()
             | "Count partitions" >> map_each(_count, routing).with_output_types(tuple[int, Any])
             | "Add up" >> beam.CombinePerKey(Statistics.merged)
         )

@@ -33,7 +33,7 @@ from turnmill.sources.streaming.release import (
 )
 from turnmill.storage.files import Files
 from turnmill.transforms._common import flat_map, record_metrics
-from turnmill.transforms._reading import BatchInWindows
+from turnmill.transforms._records import BatchInWindows
 from turnmill.transforms._upstream import Upstream
 from turnmill.transforms.steps import with_own_steps
 

@@ -266,7 +266,7 @@ def test_calls_that_wait_to_be_masked_are_readable_in_no_file(tmp_path, monkeypa
 
     written.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(written))
-    monkeypatch.setattr("turnmill.transforms._reading.join_calls", searching)
+    monkeypatch.setattr("turnmill.transforms._gathering.join_calls", searching)
     log = write(tmp_path, "log.jsonl", lines(call("r2", "ann@mail.example", *"bcd")))
     if has_dataset:
         build([log], written / "out", workers=1, episodes=CHAT, steps=["mask"])

@@ -22,6 +22,7 @@ from turnmill.commit.preview import require_stored_keys
 from turnmill.commit.publish import Inventory, clear_scratch, fence, inventory, roll_back, sweep
 from turnmill.commit.rebuild import rebuild_start, with_record_sources
 from turnmill.config import Config, Reading, Source
+from turnmill.core import tuning
 from turnmill.core.errors import Damaged, TurnmillError, UsageError
 from turnmill.core.terminal import warn
 from turnmill.dataset.catalog import FORMAT_VERSION, Catalog, Removals, StoredFile
@@ -204,6 +205,15 @@ class Transaction:
     def has_news(self) -> bool:
         """Whether a shard has changed, or the commit is to start from other than the last one."""
         return bool(self.changes.changed) or self.base is not self.before
+
+    @property
+    def is_small(self) -> bool:
+        """Whether the stored blocks and the new shards are so few that no shuffle of them needs relays."""
+        if not self.token:  # a dry run lists nothing
+            return False
+        stored = len(self.before.blocks) + len(self.before.rows) if self.before else 0
+        new = sum(each.weight for each in self.changes.changed) // tuning.PART_BYTES
+        return stored + new <= tuning.FAN_OUT
 
     @property
     def reader(self) -> PartReader:
