@@ -114,10 +114,9 @@ def words_of(texts: pa.Array) -> Ragged:
     in_word[ranges(places[is_gap], sizes[is_gap])] = False
     is_cut, stands_alone = in_word[1:] != in_word[:-1], (kinds & _STANDS_ALONE) > 0
     is_cut[places[stands_alone] - 1] = is_cut[(places + sizes)[stands_alone] - 1] = True
-    cuts = np.flatnonzero(is_cut) + 1
-    opening = np.flatnonzero(in_word[cuts])
-    starts = cuts[opening]
-    lengths = cuts[opening + 1] - starts
+    starts = np.flatnonzero(is_cut & in_word[1:])
+    lengths = np.flatnonzero(is_cut & in_word[:-1]) - starts
+    starts += 1
 
     # The eight bytes from each place on, as one number. Most words need no more.
     eights = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
@@ -167,8 +166,8 @@ def _end_to_end(texts: pa.Array) -> tuple[bytes, Ints]:
 def _beyond_ascii(data: bytes) -> tuple[Ints, Ints, NDArray[np.uint8]]:
     """Where each such character starts in UTF-8, its bytes, and its kind."""
     encoded = np.frombuffer(data, np.uint8)
-    places = np.flatnonzero(encoded >= 0xC0)
-    characters = encoded[encoded >= 0x80].tobytes().decode()
+    beyond = np.flatnonzero(encoded >= 0x80)
+    places, characters = beyond[encoded[beyond] >= 0xC0], encoded[beyond].tobytes().decode()
     codes = np.frombuffer(characters.encode("utf-32-le"), np.uint32)
     for code in np.unique(codes[_KINDS[codes] == 0]).tolist():
         _KINDS[code] = _kind_of(chr(code))
