@@ -10,7 +10,10 @@ from turnmill.config import Source, is_config_path
 from turnmill.core.blocks import Role
 from turnmill.core.ledger import DROPPED_BY, LEFT_OUT_AS, TURNS_DROPPED_BY, Count
 from turnmill.core.terminal import excerpt, plain
+from turnmill.dataset.fetch import episode_sides
+from turnmill.exposure.report.wording import counted
 from turnmill.pipelines.commands.arguments import Input, Paths, config_and_flags
+from turnmill.pipelines.process import without_torch
 from turnmill.reading.presets import PRESETS
 from turnmill.storage.files import Files
 
@@ -30,7 +33,8 @@ def preview(
     config, _ = config_and_flags(paths, input, None if any(map(is_config_path, paths)) else _OUTPUT)
     sources = []
     for source in config.sources:
-        found = preview_source(source, config, Files())
+        with without_torch(not config.has_own_code):
+            found = preview_source(source, config, Files())
         sections = (
             _reading(found),
             _fields(found),
@@ -121,14 +125,29 @@ def _conversation(found: Preview) -> list[str]:
 
 def _episodes(found: Preview) -> list[str]:
     lines = []
-    for context, continuation in found.episodes[:_SHOWN_EPISODES]:
-        ending = (
-            "(none)"
-            if context is None
-            else "…" * (len(context) > _WIDTH) + excerpt(context[-_WIDTH:], _WIDTH)
-        )
-        lines += [f"  context       {ending}", f"  continuation  {excerpt(continuation, _WIDTH)}", ""]
+    for episode in found.episodes[:_SHOWN_EPISODES]:
+        sides = _text_episode(episode) if "context" in episode else _chat_episode(episode)
+        lines += [*(f"  {name:<14}{text}" for name, text in sides), ""]
     return ["Its first episodes", *(lines[:-1] or ["  none"])]
+
+
+def _text_episode(episode: dict[str, Any]) -> list[tuple[str, str]]:
+    context, continuation = episode_sides(episode)
+    ending = "…" * (len(context) > _WIDTH) + excerpt(context[-_WIDTH:], _WIDTH)
+    return [("context", ending or "(none)"), ("continuation", excerpt(continuation, _WIDTH))]
+
+
+def _chat_episode(episode: dict[str, Any]) -> list[tuple[str, str]]:
+    """The last message of the prompt, and the completion."""
+    earlier, last = episode["prompt"][:-1], episode["prompt"][-1:]
+    asked, answer = (excerpt(side, _WIDTH) for side in episode_sides(episode | {"prompt": last}))
+    if not earlier:
+        return [("prompt", asked or "(none)"), ("completion", answer)]
+    return [
+        ("prompt", f"({counted(len(earlier), 'message')}, and then)"),
+        ("", asked),
+        ("completion", answer),
+    ]
 
 
 def _losses(found: Preview) -> list[str]:

@@ -44,6 +44,46 @@ def test_preview_shows_the_reading_and_a_config(tmp_path, capsys):
     assert capsys.readouterr().out == f"{shown}Config to save\n{config}"
 
 
+def shown_in_chat_format(tmp_path, capsys, *records):
+    path = write(tmp_path, "a.jsonl", lines(*records))
+    config = {"sources": [{"path": str(path)}], "output": "out", "episodes": {"format": "chat"}}
+    preview([str(write(tmp_path, "job.yaml", yaml.safe_dump(config)))])
+    return capsys.readouterr().out
+
+
+def test_preview_of_calls_shows_the_chat_that_began_first_and_its_episodes_as_messages(tmp_path, capsys):
+    def call(*texts):
+        *asked, reply = (
+            {"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)
+        )
+        return {"request": {"model": "m", "messages": asked}, "response": {"choices": [{"message": reply}]}}
+
+    calls = call("Tea?", "Yes."), call("Coffee?", "No."), call("Tea?", "Yes.", "Milk?", "A drop.")
+    expected = """
+First conversation, merged
+  user: Tea?
+  assistant: Yes.
+  user: Milk?
+  assistant: A drop.
+
+Its first episodes
+  prompt        user: Tea?
+  completion    assistant: Yes.
+
+  prompt        (2 messages, and then)
+                user: Milk?
+  completion    assistant: A drop.
+"""
+    assert expected in shown_in_chat_format(tmp_path, capsys, *calls)
+
+
+def test_preview_in_chat_format_of_speakers_without_roles_says_why_there_is_no_episode(tmp_path, capsys):
+    turns = [{"speaker": "Ann", "text": "Tea?"}, {"speaker": "Bob", "text": "Yes."}]
+    shown = shown_in_chat_format(tmp_path, capsys, {"turns": turns})
+    assert "Its first episodes\n  none\n" in shown
+    assert "A run would stop." in shown
+
+
 def test_preview_of_nothing(tmp_path):
     with pytest.raises(TurnmillError, match="matches no data file"):
         preview([str(tmp_path / "a.jsonl")])

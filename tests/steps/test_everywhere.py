@@ -25,7 +25,8 @@ CHATS = [chat("buy spam", "no"), chat("it is hunter2", "ok")]
 def test_in_a_preview(logs, out, tidy):
     config = configure([write_messages(logs / "a.jsonl", CHATS)], out, steps=[tidy])
     preview = preview_source(config.sources[0], config, Files())
-    assert (preview.episodes, preview.ledger.counts["dropped by tidy"]) == ([("it is", "ok")], 1)
+    assert [(each["context"], each["continuation"]) for each in preview.episodes] == [("it is", "ok")]
+    assert preview.ledger.counts["dropped by tidy"] == 1
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -65,7 +65,7 @@ class Preview:
     speakers: Counter[Speaker]  # their utterances
     length: int  # of the first conversation, in merged turns
     turns: list[tuple[Speaker, str]]  # the first of them
-    episodes: list[tuple[str | None, str]]  # the contexts and continuations that those give
+    episodes: list[dict[str, Any]]  # those that these turns give
     fields: list[str]  # those that `keep` and the steps can name
     losses: list[str]  # among the episodes of the first conversations, under the config's own settings
     feedback: FeedbackPreview | None
@@ -181,10 +181,16 @@ def _start_of(opened: OpenShard, decision: Decision) -> Conversations | None:
 
 
 def _first_conversation(block: Conversations) -> Conversations:
-    """The first of those that are long enough to show something."""
+    """The first to begin, of those that are long enough to show something."""
     sizes = block.per_conversation("size")
-    long_enough = sizes >= min(2, sizes.max(initial=0))
-    return block.select(long_enough & (np.cumsum(long_enough) == 1))
+    candidates = np.flatnonzero(sizes >= min(2, sizes.max(initial=0)))
+    # A chat that is joined from calls stands where its last call was logged, but its turns know their own.
+    if "record" in block.turns.column_names:
+        records = values(block.turns["record"].fill_null(np.iinfo(np.int64).max))
+        starts = np.full(len(block), np.iinfo(np.int64).max)
+        np.minimum.at(starts, block.owner, records)
+        candidates = candidates[np.argsort(starts[candidates], kind="stable")]
+    return block.select(np.isin(np.arange(len(block)), candidates[:1]))
 
 
 def _speakers(block: Conversations) -> list[Speaker]:
@@ -193,14 +199,13 @@ def _speakers(block: Conversations) -> list[Speaker]:
     return [Speaker(name, roles[role]) for name, role in named]
 
 
-def _episodes(block: Conversations, config: Config) -> list[tuple[str | None, str]]:
-    """In text format, which a terminal can show. It applies no token limit, and no dedupe."""
-    targets = "assistant" if config.episodes.assistant_only else "all"
-    settings = config.episodes.model_copy(
-        update={"format": "text", "targets": targets, "min_turns": 1, "tokenizer": None}
-    )
-    table = episode_table(accumulate_episodes(block, settings, config.split))
-    return list(zip(table["context"].to_pylist(), table["continuation"].to_pylist(), strict=True))
+def _episodes(block: Conversations, config: Config) -> list[dict[str, Any]]:
+    """The block's episodes in the config's format, with no token limit and no dedupe."""
+    settings = config.episodes.model_copy(update={"min_turns": 1, "tokenizer": None})
+    try:
+        return list(episode_table(accumulate_episodes(block, settings, config.split)).to_pylist())
+    except TurnmillError:
+        return []  # the losses say why a run would stop
 
 
 def _losses(block: Conversations, config: Config) -> list[str]:
