@@ -18,7 +18,7 @@ from turnmill.episodes.packing import (
     with_rows,
     with_tree_sizes,
 )
-from turnmill.episodes.prefix_tree import prefix_tree, sequences_of
+from turnmill.episodes.prefix_tree import common_start, prefix_tree, sequences_of
 
 X = -100
 
@@ -163,3 +163,27 @@ def test_tree_rows_fit_and_are_counted_as_they_are_fed(seed):
     for each in packed, dropping(packed, *kept[rng.random(len(kept)) < 0.3]):
         computed = with_tree_sizes(each).per_turn("computed")[each.turns_with(Outcome.KEPT)]
         assert [size for size in np.bincount(episode_rows(each), computed) if size] == line_lengths(each)
+
+
+def borrowing(block):
+    """The same episodes, each without all that it has in common with the one before, up to its answer."""
+    last, own = [], []
+    for episode in block.turns.to_pylist():
+        ids = last[: episode["reused"]] + episode["token_ids"]
+        common = common_start(np.array(last), np.array(ids[: -episode["loss_tokens"] - 1]))
+        own.append(ids[episode["reused"] or common :])
+        last = ids
+    return replace(block, turns=with_columns(block.turns, token_ids=pa.array(own, pa.list_(pa.int32()))))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_rows_are_the_same_when_episodes_borrow_their_starts(seed):
+    rng, earlier = np.random.default_rng(seed), [[*range(70)]]
+    block = block_of(*(random_conversation(rng, earlier) for _ in range(20)))
+    block = dropping(block, *np.flatnonzero(rng.random(block.turns.num_rows) < 0.3))
+    is_out, results = (rng.random(block.turns.num_rows) < 0.2).take, []
+    for each in block, borrowing(block):
+        packed = with_tree_sizes(with_rows(each, 400, as_trees=seed % 2))
+        some = TokenRows.of(packed).table(np.arange(row_count(packed)), is_out)
+        results.append((rows_of(packed), packed.turns["computed"], some))
+    assert results[0] == results[1]

@@ -21,11 +21,13 @@ from tests.training.samples import (
     write_records,
 )
 from turnmill import episode_table, open_dataset
+from turnmill.cleaning.steps.python import FilterStep
 from turnmill.cleaning.turns import merge_speaker_turns
 from turnmill.config import EpisodeSettings, Source, SplitSettings
 from turnmill.core.blocks import with_columns
 from turnmill.core.errors import TurnmillError, UsageError
 from turnmill.episodes.accumulate import accumulate_episodes
+from turnmill.episodes.filters import filter_episodes
 from turnmill.episodes.tokenizer import load_encoder
 
 MARKS_THE_LAST = TEMPLATE.replace(
@@ -83,7 +85,29 @@ def test_episodes_do_not_fold_where_the_template_rewrites_history(tmp_path, word
     shard = write_messages(tmp_path / "in.jsonl", [long_chat(12)])
     settings = {"format": "chat", "tokenizer": words, "chat_template": MARKS_THE_LAST}
     [block] = accumulated_blocks(shard, **settings, max_tokens=2000, pack=True)
-    assert fed(packed_rows(block)) == sum(episode_table(block)["tokens"].to_pylist())
+    tokens = episode_table(block)["tokens"].to_pylist()
+    assert fed(packed_rows(block)) == sum(tokens)
+    assert len(block.turns["token_ids"].combine_chunks().values) < 1.2 * tokens[-1]
+
+
+@pytest.mark.parametrize("overflow", ["drop", "window"])
+def test_a_filtered_episode_keeps_only_the_tokens_that_others_borrow(tmp_path, words, overflow):
+    messages = [{"role": role, "content": text} for role, text in long_chat(12)]
+    for reply in messages[1::4]:
+        reply |= {"reasoning_content": "~"}  # which the template shows only in the last message
+    settings = {"format": "chat", "tokenizer": words, "pack": True, "overflow": overflow}
+    shard = write_records(tmp_path / "in.jsonl", [{"messages": messages}])
+    [block] = accumulated_blocks(shard, **settings, max_tokens=2000 if overflow == "drop" else 120)
+    [tilde] = load_encoder(block.settings).tokenizer.encode("~", add_special_tokens=False)
+    step = FilterStep.parse({"function": has_no_reasoning})
+    filtered = filter_episodes(block, step.function)
+    assert len(packed_rows(filtered)) > 0
+    stored = [each.turns["token_ids"].combine_chunks().values.to_pylist() for each in (block, filtered)]
+    assert [each.count(tilde) for each in stored] == [3, 0]
+
+
+def has_no_reasoning(episode):
+    return episode["completion"][0]["reasoning_content"] is None
 
 
 @pytest.mark.parametrize("format", ["text", "chat"])

@@ -10,7 +10,7 @@ from turnmill.core.arrays import Flags, run_any, whole
 from turnmill.core.blocks import REJECTED, with_columns, without_unused_labels
 from turnmill.episodes.block import LOGGED, Episodes
 from turnmill.episodes.outcomes import RATED_OUT, WANTED, Outcome
-from turnmill.episodes.packing import Chains
+from turnmill.episodes.packing import needed_token_ids
 
 # All that an erased turn keeps, and all that a conversation keeps once it has no other turns.
 _OF_TURNS = ("outcome", "row")
@@ -41,9 +41,7 @@ def without_filtered_text(block: Episodes) -> Episodes:
         block.turns, unneeded, {"text", "reasoning", "calls", LOGGED, REJECTED} & {*block.turns.column_names}
     )
     if "token_ids" in turns.column_names:
-        unread = is_touched.copy()
-        unread[Chains.of(block, (*WANTED, *RATED_OUT)).turns] = False
-        turns = _blanked(turns, unread, ("token_ids",))
+        turns = with_columns(turns, token_ids=needed_token_ids(block, (*WANTED, *RATED_OUT), ~is_touched))
     # A family is often the text of the first turn.
     heads = _blanked(block.conversations, unneeded[block.offsets[:-1]], ("family",))
     return replace(block, conversations=heads, turns=turns)

@@ -1,14 +1,16 @@
 """Folding episodes into sequences, and packing sequences into rows.
 
-A block stores each token once. An episode takes its first `reused` tokens from the episode before it, and
-has the rest in `token_ids`. Episodes that follow each other in this way are a chain. A chain's sequence
-ends with its last kept episode, and only kept episodes have labels. So dropping one changes no stored token.
+An episode borrows the tokens that it shares with the start of the episode before it, and has the rest in
+`token_ids`. If it goes on from that one's end, it folds that one, and `reused` counts the borrowed tokens.
+Episodes that fold each other are a chain. A chain's sequence ends with its last kept episode, and only kept
+episodes have labels. So dropping one changes no stored token.
 
 A row holds whole sequences of one source. They have at most `max_tokens` end to end or, with `pack: tree`,
 as a prefix tree. Rows are made within a block, once its duplicates are known. So later commits leave them
 as they are.
 """
 
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -47,7 +49,10 @@ _TOKENS_AT_ONCE = 1 << 20
 
 
 class Chains(NamedTuple):
-    """The episodes whose tokens some kept episode reads, chain by chain."""
+    """The episodes whose tokens some kept episode reads, chain by chain.
+
+    A chain that borrows its start is listed after the episodes that store it, which are not kept there.
+    """
 
     turns: Ints  # in which they end
     is_kept: Flags
@@ -60,8 +65,22 @@ class Chains(NamedTuple):
         is_kept = block.has_outcome(*kept)[turns]
         last_kept = np.zeros(len(turns) + 1, np.int64) - 1
         np.maximum.at(last_kept, chain[is_kept], turns[is_kept])
-        read = turns <= last_kept[chain]
-        return cls(turns[read], is_kept[read], run_offsets(changes(chain[read])))
+        read = np.flatnonzero(turns <= last_kept[chain])
+        offsets = run_offsets(changes(chain[read]))
+        lenders, counts = _lenders(_borrowed(block)[turns], read[offsets[:-1]])
+        places = np.repeat(offsets[:-1], counts)
+        return cls(
+            turns[np.insert(read, places, lenders)],
+            np.insert(is_kept[read], places, False),
+            offsets + offsets_of(counts),
+        )
+
+    def stretches(self, block: Episodes) -> tuple[Ints, Ints]:
+        """Where each episode's `token_ids` start in its chain's sequence, and how many of them it has."""
+        starts = _borrowed(block)[self.turns]
+        stops = np.roll(starts, -1)
+        stops[self.offsets[1:] - 1] = block.per_turn("tokens")[self.last_turns]
+        return starts, stops - starts
 
     @property
     def last_turns(self) -> Ints:
@@ -72,6 +91,29 @@ class Chains(NamedTuple):
     def first_kept_turns(self) -> Ints:
         """For each chain, the turn that has its first labels."""
         return self.turns[self.is_kept][changes(owners(self.offsets)[self.is_kept])]
+
+
+def _borrowed(block: Episodes) -> Ints:
+    """For each turn, how many tokens its episode takes from the one before."""
+    borrowed: Ints = block.per_turn("tokens") - values(
+        pc.list_value_length(block.turns["token_ids"]).fill_null(0)
+    )
+    return borrowed
+
+
+def _lenders(borrowed: Ints, borrowers: Ints) -> tuple[Ints, Ints]:
+    """The episodes that store what each of `borrowers` borrows, end to end, and how many each one has."""
+    counts, lenders = np.zeros(len(borrowed), np.int64), array("q")
+    if is_asked := set(borrowers[borrowed[borrowers] > 0].tolist()):
+        starts, path = borrowed.tolist(), array("q")
+        for episode, start in enumerate(starts):
+            while path and starts[path[-1]] >= start:
+                path.pop()
+            if episode in is_asked:
+                lenders += path
+                counts[episode] = len(path)
+            path.append(episode)
+    return np.frombuffer(lenders, np.int64), counts[borrowers]
 
 
 def with_rows(block: Episodes, limit: int, as_trees: bool = False) -> Episodes:
@@ -91,10 +133,34 @@ def with_rows(block: Episodes, limit: int, as_trees: bool = False) -> Episodes:
         else:
             rows[own] = taken + best_fit(sizes[own], limit)
         taken = rows[own].max() + 1
+    return _in_rows(block, chains, rows)
+
+
+def _in_rows(block: Episodes, chains: Chains, rows: NDArray[Any]) -> Episodes:
+    """The block with the kept episodes of each chain in that chain's row."""
     per_turn = np.zeros(block.turns.num_rows, np.int32)
-    per_turn[chains.turns] = rows[owners(chains.offsets)]
+    per_turn[chains.turns[chains.is_kept]] = rows[owners(chains.offsets)[chains.is_kept]]
     column = pa.array(per_turn, mask=~block.has_outcome(Outcome.KEPT))
     return replace(block, turns=with_columns(block.turns, row=column))
+
+
+def needed_token_ids(block: Episodes, kept: Sequence[Outcome], is_needed: Flags) -> pa.Array:
+    """The block's `token_ids` with 0 for each that no episode with such an outcome reads.
+
+    The turns that `is_needed` flags keep theirs. An episode of which nothing is read has none, and any other
+    keeps its length, which tells what it borrows.
+    """
+    chains, token_ids = Chains.of(block, kept), whole(block.turns["token_ids"])
+    offsets, read = values(token_ids.offsets), np.zeros(len(token_ids), np.int64)
+    np.maximum.at(read, chains.turns, chains.stretches(block)[1])
+    is_read = is_needed & values(token_ids.is_valid())
+    is_read[chains.turns[chains.is_kept]] = True
+    read[is_read] = np.diff(offsets)[is_read]
+    is_read[chains.turns] = True
+    sizes = np.diff(offsets) * is_read
+    ids = np.array(joined_runs(values(token_ids.values), offsets[:-1], sizes))
+    ids[ranges((offsets_of(sizes)[:-1] + read)[is_read], (sizes - read)[is_read])] = 0
+    return pa.ListArray.from_arrays(offsets_of(sizes).astype(np.int32), ids, mask=pa.array(~is_read))
 
 
 def without_rows(block: Episodes) -> Episodes:
@@ -119,10 +185,9 @@ def with_tree_sizes(block: Episodes) -> Episodes:
 
 def sequence_tables(block: Episodes) -> Iterator[pa.Table]:
     """The block's sequences in reading order, as `TokenRows.table` would give them if each were a row."""
-    chains, rows = Chains.of(block), np.zeros(block.turns.num_rows, np.int32)
-    rows[chains.turns] = owners(chains.offsets)
-    alone = TokenRows.of(replace(block, turns=with_columns(block.turns, row=rows)))
+    chains = Chains.of(block)
     sizes = block.per_turn("tokens")[chains.last_turns]
+    alone = TokenRows.of(_in_rows(block, chains, np.arange(len(sizes))))
     return (
         alone.table(np.arange(some.start, some.stop)) for some in slices_by_weight(sizes, _TOKENS_AT_ONCE)
     )
@@ -184,17 +249,16 @@ class TokenRows:
     @classmethod
     def of(cls, block: Episodes) -> Self:
         chains, token_ids = Chains.of(block), whole(block.turns["token_ids"])
-        tokens, reused, loss = (block.per_turn(name)[chains.turns] for name in TOKEN_COLUMNS[:3])
+        tokens, loss = (block.per_turn(name)[chains.turns] for name in ("tokens", "loss_tokens"))
         # The next episode need not reuse the token that ends this one, which is then only a label.
-        fed_to = np.roll(reused, -1)
-        fed_to[chains.offsets[1:] - 1] = tokens[chains.offsets[1:] - 1]
+        position, fed = chains.stretches(block)
         pieces = {
             "row": block.per_turn("row")[chains.last_turns][owners(chains.offsets)],
             "place": np.where(chains.is_kept, np.cumsum(chains.is_kept) - 1, -1),
             "start": values(token_ids.offsets)[chains.turns],
-            "size": tokens - reused,
-            "fed": fed_to - reused,
-            "position": reused,
+            "size": tokens - position,
+            "fed": fed,
+            "position": position,
             "loss": loss * chains.is_kept,
         }
         order = np.argsort(pieces["row"], kind="stable")

@@ -102,9 +102,10 @@ class BlockEncoder:
         pieces, same = tokens.shared_with_previous(is_next)
         earlier = np.roll(total, 1)
         folds = is_next & (same >= earlier - (self._settings.format == "text")) & (start >= earlier)
-        reused = same * folds
-        ids = tokens.after(pieces * folds, reused) if self._settings.pack else pa.nulls(len(total))
-        columns = [episodes[shown], total, total - start, reused, ids]
+        # One that does not fold still borrows what it can, so that a history is stored once.
+        borrowed = np.where(folds, same, same * (same < start))
+        ids = tokens.after(pieces * (borrowed > 0), borrowed) if self._settings.pack else pa.nulls(len(total))
+        columns = [episodes[shown], total, total - start, same * folds, ids]
         return pa.table(columns, ENCODED.names).cast(ENCODED)
 
 

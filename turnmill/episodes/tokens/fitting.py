@@ -330,7 +330,7 @@ def _sample_agrees(encoder: BlockEncoder, fitted: Fitted, settings: EpisodeSetti
     encoded, splitter = fitted.encoded, encoder.splitter
     if splitter.is_slow or not len(encoded):
         return True
-    episodes, tokens, loss, reused = (values(column) for column in encoded.columns[:4])
+    episodes, tokens, loss = (values(column) for column in encoded.columns[:3])
     lines = np.unique([*range(0, len(encoded), len(encoded) // _SAMPLE + 1), tokens.argmax()])
     lines = lines[np.argsort(tokens[lines], kind="stable")]
     windows = fitted.windows.take(episodes[lines])
@@ -345,8 +345,18 @@ def _sample_agrees(encoder: BlockEncoder, fitted: Fitted, settings: EpisodeSetti
         except Refused:
             return False
         counts_agree = (len(ids), len(ids) - start, omission) == (tokens[line], loss[line], None)
-        if not counts_agree or (
-            settings.pack and values(encoded["token_ids"][line].values).tolist() != ids[reused[line] :]
-        ):
+        if not counts_agree or (settings.pack and _stored_ids(encoded, line) != ids):
             return False
     return True
+
+
+def _stored_ids(encoded: pa.Table, line: int) -> list[int]:
+    """All the tokens of a line of ENCODED, with those that it borrows from the lines before it."""
+    tokens = values(encoded["tokens"])
+    ids = np.zeros(missing := tokens[line], np.int32)
+    while missing:
+        own = values(encoded["token_ids"][line].values)
+        if (borrowed := tokens[line] - len(own)) < missing:
+            ids[borrowed:missing], missing = own[: missing - borrowed], borrowed
+        line -= 1
+    return list(ids.tolist())
