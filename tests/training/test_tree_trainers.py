@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.building import build
+from tests.building import build, remove
 from tests.training.samples import sentence, write_records
 from turnmill import open_dataset
 from turnmill.episodes.prefix_tree import TokenSequence, prefix_tree
@@ -245,6 +245,31 @@ def test_uncompiled_flex_attention_is_exact_or_not_used(tmp_path, data, flex_on_
     monkeypatch.setattr(integration, "WrappedFlexAttention", lambda training: lambda: flex.flex_attention)
     trainer = trainer_for("plain", tiny_model("gemma2"), data, tmp_path, gradient_checkpointing=True)
     assert_trains_as_one_by_one(trainer)
+
+
+def test_flex_attention_is_tried_at_two_widths(data, tries_flex, monkeypatch):
+    """torch compiles another kernel at the second width, which must not fail in the midst of training."""
+    widths = set()
+
+    def for_one_width(query, key, value, block_mask, scale, **_):
+        widths.add(query.shape[2])
+        if len(widths) > 1:
+            raise RuntimeError("no dynamic shapes")
+        places = torch.arange(query.shape[2])
+        allowed = block_mask.mask_mod(0, 0, places[:, None], places)
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, allowed, scale=scale)
+
+    monkeypatch.setattr(integration, "compile_friendly_flex_attention", for_one_width)
+    as_wide_as_the_probe = [{"input_ids": [5] * 400, "labels": [5] * 400}]
+    choice = feeding.choose_feeding(tiny_model("llama"), data.settings, as_wide_as_the_probe)
+    assert choice.refusals == {"prefix trees with flex_attention": "no dynamic shapes"}
+
+
+def test_the_collator_needs_no_step_that_its_loader_skips(tmp_path, tokenizer):
+    output = build_chats(tmp_path, tokenizer, False)
+    remove(output, conversations=[open_dataset(output).batch(0)["conversation_id"][0].as_py()], from_step=1)
+    data = open_dataset(output)
+    assert next(iter(episode_loader(data, feeding.TreeCollator(tiny_model("llama"), data), start=1)))
 
 
 @pytest.mark.parametrize("fault", ["compiling", "forward", "backward"])

@@ -16,7 +16,7 @@ from turnmill.episodes.prefix_tree import TokenSequence
 from turnmill.episodes.tokenizer import IGNORED, Encoder, load_encoder
 from turnmill.training.arguments import checked_example
 from turnmill.training.dataset import Dataset, require_tokenizer
-from turnmill.training.model_inputs import BatchShape, Feeding, ModelInputs, Row, collate_rows
+from turnmill.training.model_inputs import IDLE_ROW, BatchShape, Feeding, ModelInputs, Row, collate_rows
 from turnmill.training.pytorch import of_all_ranks
 from turnmill.training.tree_attention import (
     BLOCK,
@@ -64,16 +64,16 @@ class TreeCollator:
 
     def __init__(self, model: Any, data: Dataset, tokenizer: Any = None) -> None:
         self._settings, self._encoder = data.settings, None
-        step = min(data.start_step, data.total_steps - 1)
+        step = data.total_steps - 1  # every loader has this one, wherever it starts
         if data.settings.pack:
-            first = data.token_batch(step)
+            batch = data.token_batch(step)
         else:
             if tokenizer is None:
                 require_tokenizer(data.settings)
             template = data.settings.chat_template
             self._encoder = load_encoder(data.settings) if tokenizer is None else Encoder(tokenizer, template)
-            first = data.batch(step)
-        choice = choose_feeding(model, data.settings, self._rows(first.slice(0, 1).to_pylist()))
+            batch = data.batch(step)
+        choice = choose_feeding(model, data.settings, self._rows(batch.slice(0, 1).to_pylist()))
         self.feeding = choice.feeding
         set_attention(language_model(model).config, self.feeding.attention)
         if not distributed.is_initialized() or distributed.get_rank() == 0:
@@ -154,7 +154,10 @@ def _try_flex(model: Any, feeding: Feeding, first: Sequence[Row]) -> None:
         raise ValueError(f"{type(inner).__name__} does not support it")
     if any(getattr(inner.config.get_text_config(), name, 0) for name in ("attention_dropout", "attn_pdrop")):
         raise ValueError("it cannot apply the model's attention dropout")
-    _last_logits(model, feeding, feeding.by_row(first), 1)
+    # torch compiles one kernel for the first width, and another for all the later ones. The shortest line
+    # is narrower than the probe's, so both kernels are tried, however wide the first batch is.
+    for rows in ([IDLE_ROW], first):
+        _last_logits(model, feeding, feeding.by_row(rows), 1)
 
 
 def _probe_trees(model: Any, feeding: Feeding, max_tokens: int | None) -> None:

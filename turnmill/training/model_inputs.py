@@ -24,6 +24,7 @@ Row = Mapping[str, Any]
 Lines = list[list[int]]  # the numbers of the sequences in each line of a tensor
 
 TREE_ENDS = "tree_ends"  # the keyword from which `tree_attention` makes a tree's masks
+IDLE_ROW = {"input_ids": [0, 0], "labels": [IGNORED, 0]}  # the least that a model can be run on
 
 _FILLERS = {"input_ids": 0, "labels": IGNORED}
 # Attention through a dense mask costs the square of a line's width. At this width, that is about as much

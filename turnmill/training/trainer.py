@@ -20,13 +20,10 @@ from turnmill.training.dataset import Dataset
 from turnmill.training.feeding import check_attention, choose_feeding, language_model, row_tokens
 from turnmill.training.loading import ROWS, BatchCollator, FromStepZero, PlanCollator, validation_sample
 from turnmill.training.losses import BatchLosses, LossLog
-from turnmill.training.model_inputs import BatchShape, Feeding, ModelInputs
+from turnmill.training.model_inputs import IDLE_ROW, BatchShape, Feeding, ModelInputs
 from turnmill.training.pytorch import PlannedBatchSampler, of_all_ranks, training_set
 from turnmill.training.steps import State
 from turnmill.training.tree_attention import using_attention
-
-# What a rank runs while others have passes left. Its loss is divided by infinity.
-_IDLE_ROW = {"input_ids": [0, 0], "labels": [IGNORED, 0]}
 
 
 class FollowsPlan(Trainer):
@@ -240,8 +237,9 @@ class FollowsPlan(Trainer):
             [self.feeding.by_row(rows)] if keeps_lines else self.feeding.passes(rows, row_tokens(settings))
         )
         if settings.pack and not self.feeding.as_trees:
+            # A rank idles while others have passes left. The loss of such a pass is divided by infinity.
             for _ in range(max(of_all_ranks(len(passes))) - len(passes)):
-                passes.append(self.feeding.by_row([_IDLE_ROW]))
+                passes.append(self.feeding.by_row([IDLE_ROW]))
                 passes[-1].share = 0
         # Between steps the model has its own attention, with which a callback may generate.
         with using_attention(self._config, self.feeding.attention):
