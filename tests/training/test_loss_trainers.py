@@ -88,7 +88,9 @@ def test_losses_are_saved_with_a_collator_of_the_users(tmp_path, datasets, token
 def test_a_resume_takes_the_continued_plan_with_its_losses_and_a_new_schedule(tmp_path, tokenizer, capsys):
     def resumed(folder, checkpoint, **settings):
         data = open_dataset(tmp_path / "out")
-        settings = SAVING | {"save_total_limit": None, "learning_rate": 1e-12} | settings
+        settings = (
+            SAVING | {"save_total_limit": None, "learning_rate": 1e-12, "num_train_epochs": 1} | settings
+        )
         trainer = trainer_for("sft", tiny_model("llama"), data, tmp_path / folder, **settings)
         trainer.train(checkpoint)
         rates = {

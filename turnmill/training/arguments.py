@@ -79,7 +79,8 @@ def _problems(args: Any, data: Dataset) -> Iterator[str]:
     epochs = data.plan.progress(data.total_steps).epoch + 1
     # The default is the float 3.0, which tells it from a 3 that was asked for.
     is_default = isinstance(args.num_train_epochs, float) and args.num_train_epochs == 3
-    if not is_default and args.num_train_epochs != epochs:
+    # A continued plan has more epochs than the config says, and the same script must resume on it.
+    if not is_default and args.num_train_epochs not in (epochs, data.plan.segments[0].epochs):
         yield (
             f"num_train_epochs={args.num_train_epochs:g} is not the plan's {epochs}. "
             "Leave it out, and set batches.epochs or max_steps."
