@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 
 from tests.building import build, chat, remove, write_messages
+from tests.training.samples import save_tokenizer
 from turnmill import Exposure, open_dataset
 from turnmill.dataset.checkpoints import LOSS_SCHEMA, save_losses
 
@@ -21,10 +22,10 @@ def build_logs(folder, day, **settings):
     return open_dataset(folder / "out")
 
 
-def save_checkpoint(folder, data, step, loss=lambda step, episode: step + episode / 10):
+def save_checkpoint(folder, data, step, loss=lambda step, episode: step + episode / 10, steps=None):
     lines = [
         {"step": at, "episode_id": each, "source": "logs", "loss": loss(at, each), "tokens": 2}
-        for at in range(step)
+        for at in steps or range(step)
         for each in data.batch(at)["episode_id"].to_pylist()
     ]
     args = {"plan": data.plan_id, "losses": [save_losses(folder, pa.Table.from_pylist(lines, LOSS_SCHEMA))]}
@@ -85,6 +86,17 @@ def test_losses_by_source_by_showing_and_the_worst(turnmill, job):
     assert Exposure(output, checkpoint=model).losses(step=2)["sources"]["logs"]["tokens"] == 8
 
 
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [([3, 4, 5], {"second": 3, "later": 4.5}), ([0, 1, 5], {"first": 0.5, "later": 5})],
+)
+def test_showings_whose_losses_were_not_saved_still_came_first(job, tmp_path, steps, expected):
+    output, _, old, _ = job
+    save_checkpoint(tmp_path, old, 6, lambda step, _: step, steps)
+    showings = Exposure(output, checkpoint=tmp_path).losses()["showings"]
+    assert {name: each["loss"] for name, each in showings.items()} == expected
+
+
 def test_a_loss_that_is_no_number_is_the_worst_and_removed_text_stays_gone(turnmill, tmp_path):
     data = build_logs(tmp_path, 0)
     save_checkpoint(tmp_path / "model", data, 2, lambda _, episode: float("nan") if episode == 1 else 1.0)
@@ -129,3 +141,21 @@ def test_one_evaluation_covers_a_small_source(tmp_path):
         *["large"] * 3,
         "small",
     ]
+
+
+def test_an_evaluation_takes_no_packed_row_that_was_left_empty(tmp_path):
+    splits = {"taught": "train", "large": "validation", "small": "validation"}
+    for name in splits:
+        chats = [chat(f"{name} {n} " * 3, f"{name} {n}") for n in range(3)]
+        write_messages(tmp_path / f"{name}.jsonl", chats)
+    sources = [{"path": tmp_path / f"{name}.jsonl", "split": split} for name, split in splits.items()]
+    episodes = {"tokenizer": save_tokenizer(tmp_path / "bytes", size=0), "max_tokens": 40, "pack": True}
+    build(sources, tmp_path / "out", workers=1, episodes=episodes, batches={"size": 1})
+    remove(tmp_path / "out", conversations=["c0"])
+    batches = open_dataset(tmp_path / "out").validation_batches(tokens=True)
+    assert [each["episode_ids"].to_pylist() for each in batches] == [[[0]], [[1]], [[2]], [[3]]]
+    assert Exposure(tmp_path / "out").summary()["validation"] == {
+        "episodes": 4,
+        "per_evaluation": 4,
+        "rows": 4,
+    }

@@ -104,11 +104,9 @@ class Exposure:
 
         `episodes` has the hundred showings with the highest loss. It needs a checkpoint.
         """
-        if (checkpoint := self._checkpoint) is None:
+        if self._checkpoint is None:
             raise UsageError("Losses are saved by a trainer. Name its output folder with --checkpoint.")
-        return self._answer(
-            step, 1, lambda view: loss_exposure(view.store, view.catalog, checkpoint, view.step)
-        )
+        return self._answer(step, 1, loss_exposure, self._checkpoint)
 
     def _step(self, step: int | None) -> int:
         last = self._checkpoint.step if self._checkpoint else self._plan.total_steps

@@ -1,6 +1,7 @@
 """What the model made of the episodes that it was shown, from the losses that its trainer saved."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,24 +13,23 @@ from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.checkpoints import Checkpoint, mean_losses
 from turnmill.dataset.fetch import episode_sides, fetch_episodes
 from turnmill.dataset.folder import Store
-from turnmill.exposure.view import QUOTED, Answer, quoted
-from turnmill.planning.rows import Gaps
+from turnmill.exposure.view import QUOTED, Answer, View, quoted
+from turnmill.planning.rows import Gaps, as_runs
 
 _WORST = 100
 _SHOWINGS = ("first", "second", "later")
 _SOURCE_PREFIX = "eval_loss/"
 
 
-def loss_exposure(store: Store, catalog: Catalog, checkpoint: Checkpoint, step: int) -> Answer:
-    losses = checkpoint.losses()
+def loss_exposure(view: View, checkpoint: Checkpoint) -> Answer:
+    losses, step = checkpoint.losses(), view.step
     losses = losses.filter(pc.less(losses["step"], step))
     ids, each = values(losses["episode_id"]), values(losses["loss"])
-    by_episode, earlier = np.argsort(ids, kind="stable"), np.zeros(len(ids), np.int64)
-    earlier[by_episode] = run_ranks(changes(ids[by_episode]))
+    earlier = _earlier_showings(view, values(losses["step"]), ids)
     numbered = losses.append_column("showing", pa.array(np.minimum(earlier, len(_SHOWINGS) - 1)))
     # A loss that is not a number is the worst of all, and JSON can give it only as null.
     worst = np.argsort(-np.where(np.isnan(each), np.inf, each), kind="stable")[:_WORST]
-    texts = _texts(store, catalog, ids[worst])
+    texts = _texts(view.store, view.catalog, ids[worst])
     return {
         "recorded_steps": len(pc.unique(losses["step"])),
         "sources": mean_losses(losses, "source"),
@@ -42,6 +42,21 @@ def loss_exposure(store: Store, catalog: Catalog, checkpoint: Checkpoint, step: 
             for line in losses.take(worst).to_pylist()
         ],
     }
+
+
+def _earlier_showings(view: View, steps: Ints, ids: Ints) -> Ints:
+    """How often each of these episodes was shown before. The plan tells of steps that saved no losses."""
+    earlier = np.zeros(len(ids), np.int64)
+    for start, stop in as_runs(steps):
+        own = np.flatnonzero((start <= steps) & (steps < stop))
+        own, times = (
+            own[np.argsort(ids[own], kind="stable")],
+            np.zeros(view.catalog.next_id("train"), np.int64),
+        )
+        for shown in replace(view, step=start).scan(lambda shown: shown) if start else ():
+            times[shown.ids] = shown.times
+        earlier[own] = times[ids[own]] + run_ranks(changes(ids[own]))
+    return earlier
 
 
 def _texts(store: Store, catalog: Catalog, ids: Ints) -> dict[int, Answer]:

@@ -149,7 +149,7 @@ def measures_of(
         signature="",
         conversations=_trained_conversations(draft.store, catalog),
         validation=catalog.episodes("validation"),
-        validation_rows=catalog.next_row("validation"),
+        validation_rows=_validation_rows(draft.store, catalog),
         evaluation_batches=settings.evaluation_batches,
         shown=dict(sorted(statistics.shown.items())),
         pool=routing.router.with_hot_cells(statistics.pool),
@@ -159,6 +159,14 @@ def measures_of(
         placeholders=sample.placeholders,
         retired=View(draft.store, catalog, plan, plan.total_steps).retired_showings(),
     )
+
+
+def _validation_rows(store: Store, catalog: Catalog) -> int:
+    """How many hold an episode. The catalog also counts the packed rows that were left empty."""
+    if not catalog.settings.pack:
+        return catalog.episodes("validation")
+    held = scan(store, catalog, lambda each: each.rows, ["row"], only=lambda each: each.split == "validation")
+    return sum(len(np.unique(rows)) for rows in held)
 
 
 def _trained_conversations(store: Store, catalog: Catalog) -> int:

@@ -2,8 +2,10 @@
 
 import operator
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from turnmill.config import EpisodeSettings, ExposureSettings
 from turnmill.core import tuning
-from turnmill.core.arrays import Ints, offsets_of
+from turnmill.core.arrays import Ints, changes, offsets_of
 from turnmill.core.errors import UsageError
 from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.folder import Store
@@ -167,9 +169,13 @@ class Dataset:
         """
         catalog = self._snapshot.catalog
         exposure = ExposureSettings.parse(catalog.config.get("exposure", {}))
-        total, wanted = catalog.next_row("validation"), exposure.evaluation_batches * self.batch_size()
-        count = total if everything else min(total, wanted)
-        return _with_every_source(np.arange(count) * total // max(count, 1), catalog)
+        # A packed row stays, empty, once its episodes have become leaks or were removed.
+        sizes, _ = self._snapshot.table(split="validation").episodes_of(
+            np.arange(catalog.next_row("validation"))
+        )
+        rows = np.flatnonzero(sizes)
+        count = len(rows) if everything else min(len(rows), exposure.evaluation_batches * self.batch_size())
+        return _spread(rows, count, catalog)
 
     def validation_ids(self, *, everything: bool = False) -> Ints:
         """The episodes of those rows."""
@@ -271,24 +277,19 @@ class Batches(Iterator[pa.Table]):
         return State(plan=self._plan_id, step=self.step)
 
 
-def _with_every_source(rows: Ints, catalog: Catalog) -> Ints:
-    """A source that has none of these validation rows takes the place of one of the source that has most."""
-    runs = [
-        (tally.source, size)
-        for block in catalog.blocks_of("validation")
-        for tally in block.tallies
-        if (size := tally.rows if catalog.settings.pack else tally.kept)
-    ]
-    starts = offsets_of(np.array([size for _, size in runs]))
-    chosen: dict[str, list[int]] = {source: [] for source, _ in runs}
-    for row, run in zip(rows.tolist(), np.searchsorted(starts, rows, "right") - 1, strict=True):
-        chosen[runs[run][0]].append(row)
-    for (source, _), start in zip(runs, starts.tolist(), strict=False):
-        if len(rows) and not chosen[source]:
+def _spread(rows: Ints, count: int, catalog: Catalog) -> Ints:
+    """Evenly spaced validation rows. A source that gets none takes one from the source that has most."""
+    tallies = [tally for block in catalog.blocks_of("validation") for tally in block.tallies]
+    starts = offsets_of(np.array([tally.rows if catalog.settings.pack else tally.kept for tally in tallies]))
+    runs, chosen = np.searchsorted(starts, rows, "right") - 1, defaultdict[str, list[int]](list)
+    for place in (np.arange(count) * len(rows) // max(count, 1)).tolist():
+        chosen[tallies[runs[place]].source].append(place)
+    for first in np.flatnonzero(changes(runs)).tolist() if count else ():
+        if not (own := chosen[tallies[runs[first]].source]):
             if len(most := max(chosen.values(), key=len)) > 1:
                 most.pop()
-            chosen[source].append(start)
-    return np.array(sorted(row for own in chosen.values() for row in own), np.int64)
+            own.append(first)
+    return rows[sorted(chain(*chosen.values()))]
 
 
 def require_tokenizer(settings: EpisodeSettings) -> None:
