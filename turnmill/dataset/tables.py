@@ -1,4 +1,4 @@
-"""Arrow tables as bytes, to be stored.
+"""Arrow tables as bytes, to be stored or sent between workers.
 
 A block is first `reduced`: it keeps each distinct turn once, and no fingerprint that others imply. Logs
 repeat themselves, and hashes do not compress. Both savings are checked against the block before they are
@@ -30,7 +30,7 @@ _ROW = "distinct_row"
 _HALVES = {"key": "digest", "check": "digest_check"}
 
 
-def encode_tables(tables: Mapping[str, pa.Table]) -> pa.Buffer:
+def encode_tables(tables: Mapping[str, pa.Table], *, compressed: bool = True) -> pa.Buffer:
     """One Arrow IPC file of a single row, in which the list `table.column` holds that whole column."""
     columns, nulls = {}, []
     for table_name, table in tables.items():
@@ -45,9 +45,10 @@ def encode_tables(tables: Mapping[str, pa.Table]) -> pa.Buffer:
                 )
     metadata = {name: str(len(table)) for name, table in tables.items()}
     batch = pa.record_batch(columns, metadata={**metadata, _NULLS: pa.schema(nulls).serialize().hex()})
+    codec = "zstd" if compressed else None
     sink = pa.BufferOutputStream()
     with pa.ipc.new_file(
-        sink, batch.schema, options=pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+        sink, batch.schema, options=pa.ipc.IpcWriteOptions(compression=codec, use_threads=False)
     ) as writer:
         writer.write_batch(batch)
     return sink.getvalue()
