@@ -51,7 +51,15 @@ FILES = {
 
 @pytest.mark.parametrize(("weight", "size"), [(0, 4), (191, 4), (192, 8), (384, 16), (10**6, 16)])
 def test_a_smaller_input_has_smaller_parts(weight, size):
-    assert part_bytes(weight * MB) == size * MB
+    assert part_bytes(weight * MB, 0, is_tokenized=False) == size * MB
+
+
+@pytest.mark.parametrize(
+    ("weight", "committed", "size"),
+    [(100, 0, 4), (1000, 0, 8), (10_000, 0, 8), (10**5, 0, 16), (1000, 10**5, 16), (100, 10**5, 4)],
+)
+def test_parts_to_tokenize_stay_small_until_the_dataset_is_large(weight, committed, size):
+    assert part_bytes(weight * MB, committed * MB, is_tokenized=True) == size * MB
 
 
 def parts_of(path):

@@ -43,7 +43,8 @@ class NewShards(NamedTuple):
         records = all_shards(store, base)
         in_place = [record for start, stop in transaction.changes.in_place for record in records[start:stop]]
         committed = Committed(records, in_place, base.commit)
-        workload = cut_into_parts(scanned, config.inputs, store.files, committed, settings_hash)
+        is_tokenized = bool(config.episodes.tokenizer)
+        workload = cut_into_parts(scanned, config.inputs, store.files, committed, settings_hash, is_tokenized)
         if before and transaction.is_rebuild:
             return with_stored_parts(workload, store, config, before, settings_hash)
         return workload

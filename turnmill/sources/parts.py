@@ -48,6 +48,7 @@ def cut_into_parts(
     files: Files,
     committed: Committed,
     settings_hash: str = "",
+    is_tokenized: bool = False,
 ) -> Workload:
     """Work items for all that is new."""
     shards, found, unfinished = [], [], {}
@@ -61,7 +62,7 @@ def cut_into_parts(
                 line = record.lines + 1
                 unfinished[record] = Reject(record.name, line, "unfinished line", _UNFINISHED, tail)
     weight = sum(_weight(span) for _, span, _ in found)
-    size = part_bytes(weight)
+    size = part_bytes(weight, sum(record.read_to for record in committed.records), is_tokenized)
     # A worker may have to pass over all that lies before its stretch, so their number has a bound.
     stretch = size * max(weight // (size * tuning.PARTS), 1)
     pieces = [
@@ -72,11 +73,16 @@ def cut_into_parts(
     return Workload(tuple(shards), tuple(_packed(pieces, size, settings_hash)), unfinished)
 
 
-def part_bytes(weight: int) -> int:
-    """The size of the parts of so much input. It goes in steps, so a rerun mostly finds the same parts."""
+def part_bytes(weight: int, committed: int, is_tokenized: bool) -> int:
+    """The size of the parts of so much input, for a dataset that has `committed` bytes of logs already.
+
+    It goes in steps, so a rerun mostly finds the same parts.
+    """
     size = tuning.LEAST_PART_BYTES
     while 2 * size * tuning.PARTS <= weight:
         size *= 2
+    if is_tokenized and committed + weight < tuning.LARGE_DATASET_BYTES:
+        size = min(size, tuning.TOKENIZED_PART_BYTES)
     return min(size, tuning.PART_BYTES)
 
 
