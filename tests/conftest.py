@@ -85,6 +85,12 @@ def reader_cache(tmp_path_factory):
     os.environ["TURNMILL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def fastokens_from_the_start():
+    """Small inputs are tokenized as large ones are."""
+    tuning.CHARACTERS_BEFORE_FASTOKENS = 0
+
+
 @pytest.fixture(scope="session")
 def corpora():
     """The folder of real corpora beside the checkout."""

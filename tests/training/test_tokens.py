@@ -12,6 +12,7 @@ from turnmill.config import EpisodeSettings
 from turnmill.core.errors import UsageError
 from turnmill.episodes import tokenizer as loading
 from turnmill.episodes.chat import for_template
+from turnmill.episodes.tokens.pieces import Pieces
 from turnmill.storage.files import Files
 
 USER_FIRST = "{% if messages[0].role != 'user' %}{{ raise_exception('The user speaks first.') }}{% endif %}"
@@ -212,3 +213,16 @@ def test_a_tokenizer_may_lie_in_a_bucket(shards, tokenizer, bucket):
         accumulated(shards, format="chat", tokenizer=name) for name in (tokenizer, f"{bucket}/tokenizer")
     )
     assert there == here
+
+
+def test_fastokens_is_set_up_only_for_enough_text_and_gives_the_same_tokens(tokenizer, tune, monkeypatch):
+    tune(CHARACTERS_BEFORE_FASTOKENS=100)
+    encoder, texts = (
+        loading.Encoder(loading.load_tokenizer(tokenizer)),
+        ["Where is my order?", "It ships today."],
+    )
+    expected, asked, own = encoder.ids(texts, False), [], encoder.ids
+    monkeypatch.setattr(encoder, "ids", lambda some, special: asked.append(some) or own(some, special))
+    pieces = Pieces(encoder, is_chat=True)
+    assert [pieces.tokenize(texts).to_pylist() for _ in range(6)] == [expected] * 6
+    assert asked.count(texts) == 3

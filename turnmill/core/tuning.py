@@ -69,6 +69,8 @@ SAMPLED_BLOCK_BYTES = 12 << 20
 SAMPLED_TEXT_BYTES = 2 << 20
 # The bytes of the episodes that are tokenized together, each counted with its context.
 ENCODED_BYTES_AT_ONCE = 8 << 20
+# `transformers` tokenizes this much text in the time that it takes to set `fastokens` up.
+CHARACTERS_BEFORE_FASTOKENS = 1 << 20
 # A block keeps this much of the pieces that it has rendered and tokenized, for its later episodes.
 PIECE_BYTES_KEPT = 32 << 20
 MANIFEST_LINES_A_FILE = 1 << 21

@@ -3,12 +3,15 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import compress, pairwise, product
+from threading import Lock
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from turnmill.core import tuning
 from turnmill.episodes.tokenizer import PROBE, Encoder
 from turnmill.episodes.tokens.escaping import BREAK
 from turnmill.episodes.tokens.template import AGENT_RUN, TOOLS, Refused
@@ -23,6 +26,8 @@ _SPANS_LINES = re.compile(rf"[\nĊ][^{JOINS_A_NEWLINE}ĊĠĉčċČÂ▁]")
 _NOWHERE = "(?!)"
 _AWKWARD = ("a", "It's 12345", "'s THE END.", "e\u0301 ﬁ Ⅷ ²", "漢字。", "😀!?", "-\t \r\n\n  x\xa0)", "7")
 
+_building = Lock()
+
 
 class Pieces:
     """An encoder's tokens, a piece at a time and many pieces in a call."""
@@ -33,7 +38,12 @@ class Pieces:
         self._cuts = re.compile(_NOWHERE)
         if encoder.tokenizer.is_fast:
             self._cuts = re.compile(_before_markers(encoder) if is_chat else _at_new_lines(encoder))
-        self._fast = _fast_tokenizer(encoder)
+        self._characters = 0  # of all the texts so far
+
+    def speed_up(self) -> None:
+        """Set `fastokens` up now, which otherwise waits until there has been enough text to repay it."""
+        self._characters = tuning.CHARACTERS_BEFORE_FASTOKENS
+        self._fast()
 
     def cut(self, text: str) -> list[str]:
         starts = [0, *(each.start() for each in self._cuts.finditer(text)), len(text)]
@@ -46,9 +56,10 @@ class Pieces:
             # `fastokens` cannot take the breaks out, and should still get all the other texts.
             parts = [self.tokenize([*compress(texts, is_broken == each)], special) for each in (False, True)]
             return pa.concat_arrays(parts).take(np.argsort(np.argsort(is_broken, kind="stable")))
-        if self._fast and not is_broken.any():
+        self._characters += sum(map(len, texts))
+        if not is_broken.any() and (fast := self._fast()):
             try:
-                return _flat_lists(*self._fast.encode_batch_flat(texts, special))
+                return _flat_lists(*fast.encode_batch_flat(texts, special))
             except ValueError:
                 # It refuses a byte that the vocabulary lacks. Halving finds the few texts that have one.
                 if (half := len(texts) // 2) > 8:
@@ -57,11 +68,18 @@ class Pieces:
                     )
         return pa.array(self._encoder.ids(texts, special) if texts else [], TOKEN_IDS)
 
+    def _fast(self) -> Any:
+        if self._characters < tuning.CHARACTERS_BEFORE_FASTOKENS:
+            return None
+        with _building:
+            return _fast_tokenizer(self._encoder)
+
 
 def _flat_lists(ids: bytes, offsets: bytes) -> pa.Array:
     return pa.LargeListArray.from_arrays(np.frombuffer(offsets, np.int64), np.frombuffer(ids, np.int32))
 
 
+@cache
 def _fast_tokenizer(encoder: Encoder) -> Any:
     """The same tokenizer in `fastokens`, which is many times as fast, if that gets it right."""
     if not encoder.tokenizer.is_fast:

@@ -240,7 +240,8 @@ def prepare_splitting(settings: EpisodeSettings) -> None:
     """Do now the work that would hold up this process's first block, which is about half a second."""
     if settings.fast_tokens:
         with _preparing:
-            _prepared(load_encoder(settings), settings.format == "chat")
+            pieces, *_ = _prepared(load_encoder(settings), settings.format == "chat")
+        pieces.speed_up()
 
 
 @cache
