@@ -41,13 +41,23 @@ MARKS_THE_FIRST_CALL = REWRITES.replace(
     "{{ call.function.name }}", "{{ '!' if not ns.called }}{% set ns.called = true %}{{ call.function.name }}"
 )
 PROMPTS_TO_THINK = REWRITES.replace("assistant\n{% endif", "assistant\n({% endif")  # refuses some
+# Like Llama 3.1's, which writes a result as a JSON string.
+QUOTES_RESULTS = REWRITES.replace("{{ m.name }}", "{{ m.content | tojson if m.role == 'tool' }}")
+# Like LFM2.5's, which shows the reasoning of the last answer, even in the prompt for the next.
+SHOWS_THE_LAST_REASONING = (
+    "{% set ns = namespace(last=0) %}{% for m in messages %}{% if m.role == 'assistant' %}"
+    "{% set ns.last = loop.index %}{% endif %}{% endfor %}"
+) + TEMPLATE.replace("loop.last", "loop.index == ns.last")
 LOCAL = [
     TEMPLATE,
     REWRITES,
     PROMPTS_TO_THINK,
     SPELLS_ARGUMENTS,
-    SORTS_ARGUMENTS,
     MATCHES_IDS,
+    QUOTES_RESULTS,
+    MARKS_THE_FIRST_CALL,
+    SHOWS_THE_LAST_REASONING,
+    SORTS_ARGUMENTS,
     KNOWS_NO_TOOLS,
     REFUSES_ALL,
 ]
@@ -100,6 +110,18 @@ def agent_run(seed, size, odd=0.0):
     return {"messages": messages, "tools": TOOLS}
 
 
+def with_odd_ids(record, seed):
+    """Some of its ids recur, answer no call or an older one, have spaces, or are missing."""
+    rng, seen = random.Random(seed), ["call00000"]
+    for message in record["messages"]:
+        holders = [(call, "id") for call in message.get("tool_calls", ())]
+        for holder, key in [*holders, (message, "tool_call_id")] if message["role"] == "tool" else holders:
+            seen.append(holder[key])
+            if rng.random() < 0.25:
+                holder[key] = rng.choice([*seen[-3:], f" {holder[key]}", "stray", None])
+    return record
+
+
 def assert_exact(shard, monkeypatch=None, **settings):
     """With `monkeypatch`, no check of a sample comes to the rescue."""
     if monkeypatch:
@@ -113,7 +135,7 @@ def assert_exact(shard, monkeypatch=None, **settings):
     ("template", "limit"),
     [
         *((each, {}) for each in LOCAL),
-        *((each, {"max_tokens": 600, "overflow": "window"}) for each in LOCAL[1:4]),
+        *((each, {"max_tokens": 600, "overflow": "window"}) for each in LOCAL[2:5]),
     ],
     ids=range(len(LOCAL) + 3),
 )
@@ -128,9 +150,12 @@ def test_a_block_that_outgrows_its_memory_is_exact(tmp_path, tokenizer, monkeypa
     assert_exact(shard, monkeypatch, tokenizer=tokenizer, chat_template=REWRITES)
 
 
-def test_a_template_that_remembers_calls_is_known_before_any_sample(tmp_path, tokenizer, monkeypatch):
-    shard = write_records(tmp_path / "in.jsonl", [agent_run(1, 30)])
-    assert_exact(shard, monkeypatch, tokenizer=tokenizer, chat_template=MARKS_THE_FIRST_CALL)
+@pytest.mark.parametrize("shown", ["m.tool_call_id", "'?'"])
+def test_ids_that_are_equal_stay_equal(tmp_path, tokenizer, monkeypatch, shown):
+    runs = [with_odd_ids(agent_run(1 + seed % 2, 16, odd=0.05), seed) for seed in range(4)]
+    template = MATCHES_IDS.replace("{{ m.role }}", f"{{{{ m.role }}}}{{{{ {shown} }}}}")
+    shard = write_records(tmp_path / "in.jsonl", runs)
+    assert_exact(shard, monkeypatch, tokenizer=tokenizer, chat_template=template)
 
 
 def test_a_template_that_counts_messages_sees_whole_episodes(tmp_path, tokenizer):
@@ -156,7 +181,7 @@ def test_work_grows_with_the_conversation(tmp_path, tokenizer, monkeypatch, temp
         sizes.clear()
         _remembered.cache_clear()
         list(accumulated_blocks(shard, format="chat", tokenizer=tokenizer, chat_template=template))
-    assert sum(sizes) < 300 * (4 if template in LOCAL[:5] else 15)  # each episode whole: 75 times
+    assert sum(sizes) < 300 * (4 if template in LOCAL[:7] else 15)  # each episode whole: 75 times
 
 
 @pytest.mark.torch  # that suite has TRL
@@ -165,5 +190,5 @@ def test_agent_runs_are_exact_under_every_template_of_trl(tmp_path, monkeypatch,
     template = path.read_text()
     markers = sorted({*re.findall(r"<[^<>\s'\"{}]+>|\[/?[A-Z_]+\]", template)})
     folder = save_tokenizer(tmp_path / "tokenizer", template, by_words=True, added=markers)
-    runs = [agent_run(0, 20, odd=0.1), agent_run(1, 24, odd=0.1), agent_run(3, 20)]
+    runs = [agent_run(0, 20, odd=0.1), with_odd_ids(agent_run(1, 24, odd=0.1), 0), agent_run(3, 20)]
     assert_exact(write_records(tmp_path / "in.jsonl", runs), monkeypatch, tokenizer=folder)

@@ -36,19 +36,22 @@ class Written(NamedTuple):
 class BlockMessages:
     """A block's turns as messages, in either format. Writing them may raise `Refused`."""
 
-    def __init__(self, encoder: Encoder, table: pa.Table, tools: pa.DictionaryArray, is_chat: bool) -> None:
-        """`table` is a `message_table`, and `tools` has the JSON of those on offer at each turn."""
-        self.encoder, self.table, self.is_chat = encoder, table, is_chat
+    def __init__(
+        self, encoder: Encoder, table: pa.Table, conversations: Ints, tools: pa.DictionaryArray, is_chat: bool
+    ) -> None:
+        """`table` is a `message_table`. Each of its turns has a conversation, and the JSON of its `tools`."""
+        self.encoder, self.table, self.conversations, self.is_chat = encoder, table, conversations, is_chat
         self.definitions = tools.dictionary
         self.offered = values(tools.indices.fill_null(-1))  # the number of each turn's definitions, or -1
 
     @classmethod
     def of(cls, block: Conversations, texts: pa.Array, settings: EpisodeSettings) -> Self:
+        encoder, conversations = load_encoder(settings), np.append(block.owner, len(block))
         if settings.format == "chat":
-            return cls(load_encoder(settings), message_table(block), tools_of(block).take(block.owner), True)
+            return cls(encoder, message_table(block), conversations, tools_of(block).take(block.owner), True)
         lines = pa.concat_arrays([texts, pa.array([""], texts.type)])
         table = pa.table({"role": np.zeros(len(lines), np.int8), "content": lines})
-        return cls(load_encoder(settings), table, pa.nulls(len(texts), LABEL), False)
+        return cls(encoder, table, conversations, pa.nulls(len(texts), LABEL), False)
 
     def turns(self, windows: Windows) -> tuple[Ints, Ints]:
         """The messages of the episodes end to end, and where each episode starts among them."""

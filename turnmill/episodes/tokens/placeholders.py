@@ -2,6 +2,8 @@
 
 Such a message is a shape. A block has few shapes, so a template need see few messages. A text that the
 template may look into, such as one with `</think>` in it, stays in its shape as it is.
+
+Some templates match a result with its call by their ids. For those, the two get one placeholder.
 """
 
 import json
@@ -11,6 +13,7 @@ from contextlib import suppress
 from enum import IntEnum
 from functools import cache
 from itertools import count, islice
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,12 +21,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jinja2 import Environment
 
-from turnmill.core.arrays import Flags, Ints, distinct_runs, offsets_of, string_offsets, values, whole
+from turnmill.core.arrays import Flags, Ints, distinct_runs, offsets_of, owners, string_offsets, values, whole
 from turnmill.core.blocks import Role
 from turnmill.episodes.chat import Message
-from turnmill.episodes.tokens.escaping import Escaper, arrow_literal
+from turnmill.episodes.tokens.escaping import arrow_literal
+from turnmill.episodes.tokens.messages import BlockMessages
 from turnmill.episodes.tokens.pieces import JOINS_A_NEWLINE
-from turnmill.episodes.tokens.template import AGENT_RUN, SHORTEST, TOOLS, ChatTemplate, Refused
+from turnmill.episodes.tokens.template import AGENT_RUN, CALLS_AT_ONCE, SHORTEST, TOOLS, ChatTemplate, Refused
 
 
 class Text(IntEnum):
@@ -50,6 +54,7 @@ class Slot(NamedTuple):
     message: int
     part: int
     item: int  # which of the message's calls or arguments
+    is_escaped: bool = False  # the template writes it as JSON does between quotes
 
 
 _MARK = "Zq9slot"
@@ -66,26 +71,33 @@ def _placeholder(name: str, is_object: bool) -> Any:
     return {text: _FILLING, "A": [1.5, None, {"b": True, "a": {}}]} if is_object else text
 
 
-def _as_written(value: Any) -> str:
+def as_written(value: Any, is_escaped: bool = False) -> str:
     """A text, or arguments as the `tojson` of templates writes them."""
-    return value if isinstance(value, str) else _JSON.encode(value)
+    if not isinstance(value, str):
+        return _JSON.encode(value)
+    return _JSON.encode(value)[1:-1] if is_escaped else value
 
 
+# Each has a group for the placeholder's name: an object, a text, and an escaped text.
 _PLACEHOLDER = re.compile(
     "|".join(
-        re.escape(_as_written(_placeholder("NAME", is_object))).replace("NAME", r"(\d+x\d+x\d+)")
-        for is_object in (True, False)
+        re.escape(as_written(_placeholder("NAME", is_object), is_escaped)).replace("NAME", r"(\d+x\d+x\d+)")
+        for is_object, is_escaped in ((True, False), (False, False), (False, True))
     )
 )
 
 
 def words_and_slots(text: str) -> tuple[list[str], list[Slot]]:
     """The words around the placeholders of a rendered text, and what those stand for."""
-    split = _PLACEHOLDER.split(text)
-    if any(_MARK.lower() in each.lower() for each in split[::3]):
+    split, slots = _PLACEHOLDER.split(text) if _MARK in text else [text], []
+    is_changed = any(_MARK.lower() in each.lower() for each in split[::4])
+    for of_object, plain, escaped in zip(split[1::4], split[2::4], split[3::4], strict=True):
+        message, part, item = map(int, (of_object or plain or escaped).split("x"))
+        is_changed |= (part == Text.ARGUMENTS) != bool(of_object)
+        slots.append(Slot(message, part, item, bool(escaped)))
+    if is_changed:
         raise Refused("The template changes a text that it copied before.")
-    names = zip(split[1::3], split[2::3], strict=True)
-    return split[::3], [Slot(*map(int, (one or other).split("x"))) for one, other in names]
+    return split[::4], slots
 
 
 def _replaced(message: Message, number: int, new: Callable[[Slot, Any], Any]) -> Message:
@@ -131,6 +143,7 @@ class Copying(NamedTuple):
 
     parts: Collection[tuple[Text, Role]]
     suspects: str  # a pattern for the texts among those that cannot
+    matches_ids: bool = False  # the template may compare a result's id with those of calls
 
 
 COPYING_LINES = Copying([(Text.CONTENT, Role.UNKNOWN)], f"^$|^[{JOINS_A_NEWLINE}]")
@@ -138,12 +151,11 @@ COPYING_LINES = Copying([(Text.CONTENT, Role.UNKNOWN)], f"^$|^[{JOINS_A_NEWLINE}
 
 def copying_of(template: ChatTemplate) -> Copying:
     """What the template is seen to copy, but for texts with a string from its source that it may seek."""
-    probes = list(_probes(template))
     sources = [*template.source.values()] if isinstance(template.source, dict) else [template.source or ""]
+    matches_ids = any("tool_call_id" in each for each in sources)
+    probes = list(_probes(template, matches_ids))
     seen = {part for probe in probes for part in probe.parts}
     parts = {part for part in seen if all(probe.copies([part]) for probe in probes)}
-    if any("tool_call_id" in each for each in sources):  # it may match a result with its call
-        parts = {each for each in parts if each[0] not in (Text.CALL_ID, Text.TOOL_CALL_ID)}
     if (Text.ARGUMENTS, Role.ASSISTANT) in parts:  # whole, which makes for fewer shapes than one by one
         parts = {each for each in parts if each[0] < Text.KEY}
     texts = [each for each in parts if each[0] in (Text.CONTENT, Text.REASONING_CONTENT, Text.VALUE)]
@@ -154,14 +166,21 @@ def copying_of(template: ChatTemplate) -> Copying:
         said = f"{string} a {string} b {string}"
         is_sought = _MARKUP.search(string) or not all(probe.copies(texts, said) for probe in probes)
         suspects.append(arrow_literal(string) if is_sought else f"^{arrow_literal(string)}$")
-    return Copying(parts, "|".join(suspects))
+    return Copying(parts, "|".join(suspects), matches_ids)
 
 
 class _Probe:
     """A short chat, which shows whether a template writes texts where it writes their placeholders."""
 
-    def __init__(self, template: ChatTemplate, messages: list[Message], tools: Any) -> None:
+    def __init__(
+        self, template: ChatTemplate, messages: list[Message], tools: Any, matches_ids: bool
+    ) -> None:
         self._template, self._messages, self._tools = template, messages, tools
+        self._calls = {
+            call["id"]: Slot(number, Text.CALL_ID, place)
+            for number, message in enumerate(messages if matches_ids else ())
+            for place, call in enumerate(message.get("tool_calls", ()))
+        }
         self._roles = [Role[each["role"].upper()] for each in messages]
         self._values: dict[Slot, Any] = {}
         self._applied(self._values.setdefault)
@@ -175,36 +194,41 @@ class _Probe:
             (words, slots), rendered = self._skeleton(*said), self._applied(said.get)
         except Refused:
             return False
-        filled = (_as_written(said[slot]) + word for slot, word in zip(slots, words[1:], strict=True))
-        return rendered == words[0] + "".join(filled)
+        texts = (as_written(said[slot._replace(is_escaped=False)], slot.is_escaped) for slot in slots)
+        return rendered == words[0] + "".join(map(add, texts, words[1:]))
 
     def _with_placeholders(self, *slots: Slot) -> tuple[list[str], list[Slot]]:
         return words_and_slots(self._applied({slot: _placeholder_for(slot) for slot in slots}.get))
 
     def _applied(self, new: Callable[[Slot, Any], Any]) -> str:
-        messages = [_replaced(each, number, new) for number, each in enumerate(self._messages)]
+        def value(slot: Slot, own: Any) -> Any:
+            return new(self._calls.get(own, slot) if slot.part == Text.TOOL_CALL_ID else slot, own)
+
+        messages = [_replaced(each, number, value) for number, each in enumerate(self._messages)]
         return self._template.apply(messages, self._tools)
 
     def _part(self, slot: Slot) -> tuple[Text, Role]:
         return Text(slot.part), self._roles[slot.message]
 
 
-def _probes(template: ChatTemplate) -> Iterator[_Probe]:
+def _probes(template: ChatTemplate, matches_ids: bool) -> Iterator[_Probe]:
     """A chat and an agent's run, each if the template takes it, and with a system prompt if it takes that."""
     asked, answer = SHORTEST[0] | {"name": "Ann"}, SHORTEST[1] | {"name": "Bob", "reasoning_content": "So."}
     system: Message = {"role": "system", "content": "?", "name": "Cy"}
-    for messages, tools in (([asked, answer] * 2, None), (AGENT_RUN, TOOLS)):
+    chats = [([asked, answer] * 2, None), (AGENT_RUN, TOOLS)]
+    for messages, tools in [*chats, (CALLS_AT_ONCE, TOOLS)] if matches_ids else chats:
         for opening in ([system], []):
             with suppress(Refused):
-                yield _Probe(template, opening + messages, tools)
+                yield _Probe(template, opening + messages, tools, matches_ids)
                 break
 
 
 class Shapes:
-    """The shapes of a `message_table`, and its `texts`. A `literal` shape has no placeholders."""
+    """The shapes of a block's messages, and their `texts`. A `literal` shape has no placeholders."""
 
-    def __init__(self, table: pa.Table, escaper: Escaper, copying: Copying, *, literal: bool) -> None:
-        self.roles = values(table["role"])
+    def __init__(self, messages: BlockMessages, copying: Copying, *, literal: bool) -> None:
+        table, escaper = messages.table, messages.encoder.escaper
+        self.roles, self._matches_ids = values(table["role"]), copying.matches_ids
         keys = {part: part.name.lower() for part in Text if part.name.lower() in table.column_names}
         columns = {part: escaper.escape_all(whole(table[key])) for part, key in keys.items()}
         # For each of `_LEVELS`, the place in a column at which each turn's texts start.
@@ -226,8 +250,9 @@ class Shapes:
                     value if isinstance(value, str) else None for each in objects for value in each.values()
                 )
                 columns[Text.VALUE] = pa.array(said, pa.string())
+        self.has_calls: Flags = np.diff(self._rows[1]) > 0
         # A user's text that spells the mark could pass for a placeholder.
-        self.is_literal = literal or any(map(spells_mark, columns.values()))
+        self.is_literal = literal or any(map(_spells_mark, [*columns.values(), messages.definitions]))
 
         forms, texts = {}, list[pa.Array]()
         self._starts = np.zeros(len(Text), np.int64)
@@ -242,18 +267,25 @@ class Shapes:
             is_slot = suits & np.repeat(is_copied & (not self.is_literal), np.diff(self._rows[_LEVELS[part]]))
             forms[part], self._starts[part] = _forms(column, text, is_slot), sum(map(len, texts))
             texts.append(text)
+        if copying.matches_ids and Text.CALL_ID in forms and not self.is_literal:
+            forms |= self._forms_of_ids(columns, forms[Text.CALL_ID], messages.conversations)
         if Text.KEY in forms:
             forms[Text.ARGUMENTS] = _forms_by_item(arguments, forms.pop(Text.KEY), forms.pop(Text.VALUE))
         self._forms = {part: each.dictionary_encode() for part, each in forms.items()}
         self.texts = pa.concat_arrays(texts)
         self.of_turns, self.examples = self._numbered()
 
-    def message(self, shape: int, number: int) -> Message:
-        """The message of this shape, as the template gets it in this place of a chat."""
+    def message(self, shape: int, number: int, caller: int) -> Message:
+        """The message of this shape, as the template gets it in this place of a chat.
+
+        `caller` is the place of the last message so far that is no result.
+        """
 
         def value(slot: Slot, form: Any) -> Any:
             if self.is_literal or not isinstance(form, str) or _MARK not in form:
                 return form
+            if slot.part == Text.TOOL_CALL_ID and self._matches_ids:
+                slot = Slot(caller, Text.CALL_ID, int(form.removeprefix(_MARK)))
             placeholder = _placeholder_for(slot)
             return placeholder if slot.part == Text.ARGUMENTS else _MARKED.sub(lambda _: placeholder, form)
 
@@ -263,6 +295,35 @@ class Shapes:
         """Where these parts of turns are among `texts`."""
         places: Ints = self._starts[parts] + self._rows[_LEVELS[parts], turns] + items
         return places
+
+    def _forms_of_ids(
+        self, columns: dict[Text, pa.Array], of_calls: pa.Array, conversations: Ints
+    ) -> dict[Text, pa.Array]:
+        """Forms that keep equal ids equal. A result's has the mark, and the place of its call in a message.
+
+        An id stays as it is unless just one call in its conversation has it, and only results that follow
+        that call.
+        """
+        turns, is_result = np.arange(len(self.roles)), self.roles == Role.TOOL
+        of_results = columns.get(Text.TOOL_CALL_ID, pa.nulls(len(turns), pa.string()))
+        called, ids = owners(self._rows[1]), pa.concat_arrays([columns[Text.CALL_ID], of_results])
+        codes = values(ids.dictionary_encode().indices.fill_null(-1)).astype(np.int64)
+        keys = np.unique(codes * len(turns) + conversations[np.append(called, turns)], return_inverse=True)[1]
+        call_keys, result_keys = keys[: len(called)], keys[len(called) :]
+        call_of = np.zeros(keys.max() + 1, np.int64)
+        call_of[call_keys] = np.arange(len(called))
+        answered = np.append(called, -1)[call_of[result_keys]]
+        follows = is_result & (answered == np.maximum.accumulate(turns * ~is_result))
+
+        is_slot = np.bincount(call_keys, minlength=len(call_of)) == 1
+        is_slot[call_keys[~values(pc.equal(of_calls, _MARK).fill_null(False))]] = False
+        is_slot[result_keys[~follows]] = False
+        places = pa.array(call_of[result_keys] - self._rows[1][answered]).cast(pa.string())
+        marks = pc.binary_join_element_wise(_MARK, places, "")
+        return {
+            Text.CALL_ID: pc.if_else(is_slot[call_keys], _MARK, columns[Text.CALL_ID]),
+            Text.TOOL_CALL_ID: pc.if_else(is_slot[result_keys], marks, of_results),
+        }
 
     def _form_of(self, turn: int) -> Message:
         forms = self._forms
@@ -288,7 +349,7 @@ class Shapes:
         return values(shapes.indices), examples
 
 
-def spells_mark(texts: pa.Array) -> bool:
+def _spells_mark(texts: pa.Array) -> bool:
     return bool(pc.match_substring_regex(texts, _MARK).true_count)
 
 

@@ -3,15 +3,16 @@
 A skeleton is a rendered episode, cut into pieces, that still has its placeholders. A long episode's skeleton
 is that of the episode before it with a new end. An excerpt of the chat, rendered with and without the latest
 messages, shows which end gives way to which. So a template may rewrite what was said since the user's last
-turn, as Qwen3's does with reasoning. One that depends on more, such as a message's number, fails
-`can_be_spliced` or the check of a block's sample, and then sees every episode whole.
+turn, as Qwen3's does with reasoning. One that looks further back gets wider excerpts, which have the chat's
+first call and its last two answers. One that depends on still more, such as a message's number, fails
+`excerpts_for` or the check of a block's sample, and then sees every episode whole.
 """
 
 import json
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -39,9 +40,11 @@ SYSTEM_PROMPT = -1
 _RENDERED_WHOLE = 6  # messages, which no excerpt would shorten
 _MESSAGES_KEPT = 256
 # A letter for each message. A request is a user's turn that the template has no cause to take for less.
-_SYSTEM, _REQUEST, _ANSWER, _RESULT, _OTHER = (each.encode() for each in "sqaro")
+_SYSTEM, _REQUEST, _ANSWER, _CALL, _RESULT, _OTHER = (each.encode() for each in "sqacro")
 _LETTERS = {Role.SYSTEM: _SYSTEM, Role.ASSISTANT: _ANSWER, Role.UNKNOWN: _ANSWER, Role.TOOL: _RESULT}
 
+# Given a chat's letters, ever longer choices of messages that may show what those in a range change and add.
+Excerpts = Callable[[bytes, int, int], Iterator[list[int]]]
 
 # A chat in which each kind of step comes twice. A capital answer has reasoning, and a digit makes that many
 # calls. What templates most often refuse comes last.
@@ -68,8 +71,11 @@ class Skeleton(NamedTuple):
 class Skeletons:
     """Those of one block's shapes."""
 
-    def __init__(self, shapes: Shapes, messages: BlockMessages, pieces: Pieces, *, splices: bool) -> None:
-        self.shapes, self._messages, self._pieces, self._splices = shapes, messages, pieces, splices
+    def __init__(
+        self, shapes: Shapes, messages: BlockMessages, pieces: Pieces, excerpts: Excerpts | None
+    ) -> None:
+        """Without `excerpts`, each skeleton is rendered whole."""
+        self.shapes, self._messages, self._pieces, self._excerpts = shapes, messages, pieces, excerpts
         self.frames: list[Frame] = []
         self.size = 0  # about the bytes that it holds
         self._numbers: dict[Frame, int] = {}
@@ -79,24 +85,26 @@ class Skeletons:
         letters = np.where(shapes.is_plain[shapes.examples], _REQUEST, _OTHER)
         for role, letter in _LETTERS.items():
             letters[roles == role] = letter
+        letters[(letters == _ANSWER) & shapes.has_calls[shapes.examples]] = _CALL
         self._letters = letters.tobytes()
 
     def of(self, tools: int, shapes: tuple[int, ...]) -> Skeleton:
         """The skeleton of an episode whose messages have these shapes."""
-        if not self._splices:
+        if not self._excerpts:
             return self._rendered(tools, shapes)
         letters, ends = bytes(map(self._letters.__getitem__, shapes)), [len(shapes)]
+        answers = letters.replace(_CALL, _ANSWER)
         while (
             ends[-1] > _RENDERED_WHOLE
             and (tools, shapes[: ends[-1]]) not in self._known
-            and (earlier := letters.rfind(_ANSWER, 1, ends[-1] - 1) + 1)
+            and (earlier := answers.rfind(_ANSWER, 1, ends[-1] - 1) + 1)
         ):
             ends.append(earlier)
         skeleton = self._rendered(tools, shapes[: ends[-1]])
         for done, end in pairwise(reversed(ends)):
             spliced = (
                 self._spliced(skeleton, tools, tuple([shapes[each] for each in kept]), kept, end - done)
-                for kept in _excerpts(letters, done, end)
+                for kept in self._excerpts(letters, done, end)
             )
             # A text of so few pieces has no end that could be replaced on its own.
             if len(skeleton.text) in (1, 2) or not (longer := next(filter(None, spliced), None)):
@@ -137,8 +145,10 @@ class Skeletons:
 
     def whole(self, tools: int, shapes: tuple[int, ...]) -> Skeleton:
         """`of` by rendering all the messages."""
+        is_result = [self._letters[shape] == _RESULT[0] for shape in shapes]
+        callers = accumulate((0 if each else place for place, each in enumerate(is_result)), max)
         try:
-            return self._cut([*map(self._message, shapes, range(len(shapes)))], tools)
+            return self._cut([*map(self._message, shapes, range(len(shapes)), callers)], tools)
         except Refused as error:
             return Skeleton(array("q"), 0, array("q"), refusal=str(error))
 
@@ -165,8 +175,8 @@ class Skeletons:
             shown = [slot.message for slot in slots if slot.message or not has_system]
             first = min(shown, default=0)
             counted = (
-                Slot(message - first if message or not has_system else SYSTEM_PROMPT, part, item)
-                for message, part, item in slots
+                Slot(message - first if message or not has_system else SYSTEM_PROMPT, part, item, is_escaped)
+                for message, part, item, is_escaped in slots
             )
             is_special = self._pieces.opens_specially and not number
             frame = Frame(tuple(words), tuple(counted), max(shown, default=-1) - first, is_special)
@@ -177,19 +187,24 @@ class Skeletons:
         return pieces
 
 
-def can_be_spliced(encoder: Encoder, pieces: Pieces, copying: Copying) -> bool:
-    """Whether a varied chat gets the same skeletons either way. DeepSeek V3's first call is like no other."""
+def excerpts_for(encoder: Encoder, pieces: Pieces, copying: Copying) -> Excerpts | None:
+    """The shortest excerpts with which a varied chat gets the skeletons that it gets whole, if any do."""
     for probe in (_PROBE, _PROBE.removeprefix("s")):
         letters = probe.replace(" ", "")
         table = pa.Table.from_struct_array(pa.array(_probe_messages(letters)))
         tools = pa.array([json.dumps(TOOLS)]).dictionary_encode()
-        shapes = Shapes(table, encoder.escaper, copying, literal=False)
-        skeletons = Skeletons(shapes, BlockMessages(encoder, table, tools, True), pieces, splices=True)
+        messages = BlockMessages(encoder, table, np.zeros(len(table), np.int64), tools, True)
+        shapes = Shapes(messages, copying, literal=False)
         ends = [end for end, letter in enumerate(letters, 1) if letter in "aA12"]
         chats = [tuple(shapes.of_turns[:end].tolist()) for end in ends]
-        if skeletons.of(0, chats[0]).text:
-            return all(skeletons.of(0, chat) == skeletons.whole(0, chat) for chat in chats)
-    return True
+        unspliced = Skeletons(shapes, messages, pieces, None)
+        if unspliced.of(0, chats[0]).text:
+            for excerpts in (near_excerpts, _wide_excerpts):
+                spliced = Skeletons(shapes, messages, pieces, excerpts)
+                if all(spliced.of(0, chat) == spliced.whole(0, chat) for chat in chats):
+                    return excerpts
+            return None
+    return near_excerpts
 
 
 def _probe_messages(letters: str) -> Iterator[Message]:
@@ -206,8 +221,9 @@ def _probe_messages(letters: str) -> Iterator[Message]:
         yield message | {"tool_call_id": ids.pop(0) if letter == "r" else None}
 
 
-def _excerpts(letters: bytes, done: int, end: int) -> Iterator[list[int]]:
-    """Ever longer choices of messages that may show what those from `done` to `end` change and add."""
+def near_excerpts(letters: bytes, done: int, end: int) -> Iterator[list[int]]:
+    """The `Excerpts` for the messages from `done` to `end`, which go back to the last request or two."""
+    letters = letters.replace(_CALL, _ANSWER)
     head = [*range(len(letters) - len(letters.lstrip(_SYSTEM)))]
     request = letters.rfind(_REQUEST, 0, done)
     if not letters[done:end].translate(None, _ANSWER + _RESULT):
@@ -218,3 +234,20 @@ def _excerpts(letters: bytes, done: int, end: int) -> Iterator[list[int]]:
     for first in (request, letters.rfind(_REQUEST, 0, max(request, 0))):
         if first >= 0:
             yield [*head, *range(first, end)]
+
+
+def _wide_excerpts(letters: bytes, done: int, end: int) -> Iterator[list[int]]:
+    """`near_excerpts` with the first call and result, and all from the last answer but one.
+
+    DeepSeek V3 writes a chat's first call like no other, and LFM2.5 shows the reasoning of the last answer.
+    """
+    answers, result = letters.replace(_CALL, _ANSWER), letters.find(_RESULT, 0, done)
+    before = max(answers.rfind(_ANSWER, 0, done - 1), 0)
+    steps = {letters.find(_CALL, 0, done), max(result - 1, -1), before}
+    added = {
+        *steps,
+        *(letters.rfind(_REQUEST, 0, max(each, 0)) for each in steps),
+        result,
+        *range(before, done),
+    }
+    return (sorted({*kept, *added} - {-1}) for kept in near_excerpts(letters, done, end))

@@ -10,21 +10,23 @@ import pyarrow.compute as pc
 
 from turnmill.config import EpisodeSettings
 from turnmill.core import tuning
-from turnmill.core.arrays import Flags, Ints, distinct_runs, offsets_of, ranges, values
+from turnmill.core.arrays import Flags, Ints, changed_where, distinct_runs, offsets_of, ranges, values
 from turnmill.episodes.chat import Message
 from turnmill.episodes.prefix_tree import common_start
 from turnmill.episodes.tokenizer import Encoder, Tokenized, load_encoder
 from turnmill.episodes.tokens.messages import BlockMessages, Window, listed_windows
 from turnmill.episodes.tokens.pieces import TOKEN_IDS, Pieces
-from turnmill.episodes.tokens.placeholders import COPYING_LINES, Copying, Shapes, copying_of, spells_mark
+from turnmill.episodes.tokens.placeholders import COPYING_LINES, Copying, Shapes, as_written, copying_of
 from turnmill.episodes.tokens.skeletons import (
     FRAME_SHIFT,
     MESSAGE_MASK,
     SYSTEM_PROMPT,
+    Excerpts,
     Frame,
     Skeleton,
     Skeletons,
-    can_be_spliced,
+    excerpts_for,
+    near_excerpts,
 )
 from turnmill.episodes.tokens.template import Refused
 from turnmill.episodes.windows import Windows
@@ -56,8 +58,8 @@ class Splitter:
         self.is_slow = not settings.fast_tokens or messages.encoder.tokenizer.split_special_tokens
         if not self.is_slow:
             with _preparing:
-                self._pieces, self._copying, is_local = _prepared(messages.encoder, messages.is_chat)
-            self._splices = splices and is_local
+                self._pieces, self._copying, excerpts = _prepared(messages.encoder, messages.is_chat)
+            self._excerpts = excerpts if splices else None
             self._shapes: dict[bool, Shapes] = {}
             self._forget()
 
@@ -170,13 +172,10 @@ class Splitter:
     def _skeletons_of(self, literal: bool) -> Skeletons:
         messages = self.messages
         if literal not in self._shapes:
-            is_forged = spells_mark(messages.definitions)
-            self._shapes[literal] = Shapes(
-                messages.table, messages.encoder.escaper, self._copying, literal=literal or is_forged
-            )
+            self._shapes[literal] = Shapes(messages, self._copying, literal=literal)
         if literal not in self._skeletons:
             shapes = self._shapes[literal]
-            self._skeletons[literal] = Skeletons(shapes, messages, self._pieces, splices=self._splices)
+            self._skeletons[literal] = Skeletons(shapes, messages, self._pieces, self._excerpts)
         return self._skeletons[literal]
 
     def _forget(self) -> None:
@@ -189,18 +188,23 @@ def _texts(
     """The text of pieces with these kinds of frame, given where their episodes and their messages start."""
     words = pa.array([word for each in frames for word in each.words], pa.string())
     # Each word gets the slot after it. What stands in for a frame's last is left out below.
-    slots = np.array([slot for each in frames for slot in (*each.slots, (0, 0, 0))], np.int64)
+    slots = np.array([slot for each in frames for slot in (*each.slots, (0, 0, 0, 0))], np.int64)
     sizes = np.array([len(each.words) for each in frames], np.int64)
     lines, counts = ranges(offsets_of(sizes)[kinds], sizes[kinds]), sizes[kinds]
-    message, part, item = slots[lines].T
+    message, part, item, is_escaped = slots[lines].T
     place = np.where(
         message == SYSTEM_PROMPT, np.repeat(openings, counts), np.repeat(first, counts) + message
     )
     chosen, offsets = shapes.places(turns[place], part, item), offsets_of(counts)
     chosen[offsets[1:] - 1] = len(shapes.roles) - 1  # the text of the blank message
-    pairs = pc.binary_join_element_wise(words.take(lines), shapes.texts.take(chosen), "")
+    said = changed_where(shapes.texts.take(chosen), is_escaped > 0, _escaped)
+    pairs = pc.binary_join_element_wise(words.take(lines), said, "")
     texts: list[str] = pc.binary_join(pa.LargeListArray.from_arrays(offsets, pairs), "").to_pylist()
     return texts
+
+
+def _escaped(texts: pa.Array) -> pa.Array:
+    return pa.array([as_written(each, is_escaped=True) for each in texts.to_pylist()], texts.type)
 
 
 class _TokenStore:
@@ -245,10 +249,10 @@ def prepare_splitting(settings: EpisodeSettings) -> None:
 
 
 @cache
-def _prepared(encoder: Encoder, is_chat: bool) -> tuple[Pieces, Copying, bool]:
-    """What is learnt of an encoder once in a process. The last is whether its skeletons can be spliced."""
+def _prepared(encoder: Encoder, is_chat: bool) -> tuple[Pieces, Copying, Excerpts | None]:
+    """What is learnt of an encoder once in a process."""
     pieces = Pieces(encoder, is_chat)
     if not is_chat:
-        return pieces, COPYING_LINES, True
+        return pieces, COPYING_LINES, near_excerpts
     copying = copying_of(encoder.template)
-    return pieces, copying, can_be_spliced(encoder, pieces, copying)
+    return pieces, copying, excerpts_for(encoder, pieces, copying)

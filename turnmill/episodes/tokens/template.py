@@ -56,6 +56,15 @@ AGENT_RUN: list[Message] = [
     {"role": "tool", "content": "?", "tool_call_id": "call00002"},
     SHORTEST[1] | {"reasoning_content": "So."},
 ]
+# Its ids are not in order, which shows a template that sorts by them.
+_SECOND_CALL = _CALL | {"id": "call00000", "function": _UNSORTED}
+CALLS_AT_ONCE: list[Message] = [
+    SHORTEST[0],
+    SHORTEST[1] | {"tool_calls": [_CALL, _SECOND_CALL]},
+    {"role": "tool", "content": "One.", "tool_call_id": _CALL["id"]},
+    {"role": "tool", "content": "Two.", "tool_call_id": _SECOND_CALL["id"]},
+    SHORTEST[1],
+]
 
 
 class Refused(UsageError):
