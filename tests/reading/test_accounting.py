@@ -4,6 +4,8 @@
 import json
 import random
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests.reading.support import chat, lines, read, refusal, suggested, write
@@ -341,3 +343,84 @@ def test_size_does_not_change_how_a_document_is_read(tmp_path, size):
     assert (found.script, found.field("info.exit_status")) == ([CHAT], [["submitted"] * 2])
     messages = [{"content": "x" * size, "role": role} for role in ("user", "assistant") * 2]
     assert [len(each) for each in read(write(tmp_path, "b.json", messages)).turns] == [4]
+
+
+@pytest.mark.parametrize("size", [10, HEAD_BYTES // 8])
+@pytest.mark.parametrize("record", [chat, lambda q, a: {"question": q, "answer": a}], ids=["chats", "pairs"])
+def test_turns_after_a_list_named_data_are_seen_at_any_size(tmp_path, record, size):
+    path = write(
+        tmp_path, "a.json", {"data": [record(Q, "x" * size)] * 12, "messages": [user(), assistant()]}
+    )
+    assert "a list of turns beside them" in refusal(path)
+    assert len(read(path, fields={"records": "data"}).turns) == 12
+    assert read(path, fields={"turns": "messages"}).script == [CHAT]
+
+
+LOGGER_CUT = (
+    "It is... (litellm_truncated skipped 4000 chars. Truncation is a DB storage safeguard.) ...at noon."
+)
+CUT_CALL = WIRE_CALL | {"function": {"name": "slots", "arguments": json.dumps({"day": LOGGER_CUT})}}
+CUT_WITHIN = {
+    "a reply": ([user(), assistant("It is [... 4,000 characters truncated ...] at noon."), user(), assistant()], [True, False]),
+    "a question": ([user(), assistant(), user(LOGGER_CUT), assistant(), user(), assistant()], [False, True, True]),
+    "a result": ([user(), assistant("", tool_calls=[WIRE_CALL]), RESULT | {"content": LOGGER_CUT}, assistant()], [False, True]),
+    "a call": ([user(), assistant("", tool_calls=[CUT_CALL]), RESULT, assistant()], [True, True]),
+    "reasoning": ([user(), assistant(reasoning=LOGGER_CUT)], [True]),
+    "an output that the agent saw cut": ([user("$ ls\n[... 4000 characters truncated ...]\nz"), assistant()], [False]),
+    "a reply about cutting": ([user(), assistant("Names (truncated to 8 characters) are fine.")], [False]),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", CUT_WITHIN)
+def test_text_that_a_log_cut_in_its_middle(tmp_path, name):
+    messages, masked = CUT_WITHIN[name]
+    found = read(write(tmp_path, "a.jsonl", lines(said(*messages))))
+    assert [turn["masked"] for turn in found.turns[0] if turn["speaker"] == "assistant"] == masked
+    assert left_out(found) == ({"text missing from the log": 1} if any(masked) else {})
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+@pytest.mark.parametrize("key", ["explanation", "text"])
+def test_text_beside_a_pair_is_not_lost_in_silence(tmp_path, name, key):
+    pair = {key: SECRET, "question": Q, "answer": A}
+    path = write(tmp_path, name, lines(pair) if "json" in name else "\n".join(map(",".join, (pair, map(json.dumps, pair.values())))))  # fmt: skip
+    ignored, in_prompt, as_reasoning = (read(path, **each) for each in suggested(refusal(path)))
+    assert ignored.texts == read(path, keep=[key]).texts == [[Q, A]]
+    assert in_prompt.texts == [[f"{SECRET}\n{Q}", A]]
+    assert as_reasoning.turns[0][-1]["reasoning"] == SECRET
+
+
+def test_metadata_and_copies_beside_a_pair_stop_nothing(tmp_path):
+    pair = METADATA | {"question": Q, "answer": A, "text": f"Answer this question. {Q}\n\nResponse: {A}"}
+    assert read(write(tmp_path, "a.jsonl", lines(pair))).texts == [[Q, A]]
+
+
+def test_late_pair_with_unread_text_is_a_reject(tmp_path):
+    pairs = [{"question": Q, "answer": A, "hint": None}] * 300 + [
+        {"question": Q, "answer": A, "hint": SECRET}
+    ]
+    pq.write_table(pa.Table.from_pylist(pairs), tmp_path / "a.parquet")
+    for path in (tmp_path / "a.parquet", write(tmp_path, "a.jsonl", lines(*pairs))):
+        assert read(path).reasons == [(301, "needs a setting")]
+
+
+MARKED_UP = f"<p>{Q}</p>", f"<div>{A}<br></div>"
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        [chat(*MARKED_UP)],
+        [dict(zip(("question", "answer"), MARKED_UP, strict=True))],
+        [said({"role": "customer", "content": Q}, {"role": "agent", "content": MARKED_UP[1]})],
+        [{"chat_id": 1, "turn": at, "speaker": "AB"[at], "text": text} for at, text in enumerate(MARKED_UP)],
+    ],
+)
+def test_html_that_may_be_only_markup_needs_a_setting(tmp_path, records):
+    path = write(tmp_path, "a.jsonl", lines(*records))
+    as_words, as_written = (read(path, **each) for each in suggested(refusal(path)))
+    assert (as_words.texts, as_written.texts[0][1]) == ([[Q, A]], MARKED_UP[1])
+
+
+def test_html_that_a_model_is_asked_about_stays(tmp_path):
+    assert read(write(tmp_path, "a.jsonl", lines(chat(MARKED_UP[0], A)))).texts == [[MARKED_UP[0], A]]

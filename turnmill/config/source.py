@@ -167,6 +167,7 @@ class Source(Reading):
     steps: Steps = ()
     feedback: Feedback | None = None
     split: Literal["train", "validation"] | None = None
+    html: Literal["words"] | None = None  # a message that is HTML from start to end is read as its words
     encoding: str = "utf-8"
     delimiter: str | None = None
     separator: str | None = Field(default=None, min_length=1)

@@ -60,7 +60,11 @@ class OpenShard(NamedTuple):
         """Whether it could change the result."""
         named = (path_of(name)[0] for name in (*self.layout.reading.fields.names(), *self.layout.wanted))
         is_known = plain_name(column) in KNOWN.union(map(plain_name, named))
-        return is_known or "." in column or bool(self.layout.record_extras([column]))
+        return (
+            is_known
+            or "." in column
+            or bool(self.layout.record_extras([column]) or self.layout.beside_pair([column]))
+        )
 
 
 class SideFile(Format):

@@ -16,7 +16,7 @@ from turnmill.reading.layouts.building import Conversation
 from turnmill.reading.problems import AmbiguityError, FileError, Reason, RecordError
 
 # As `problems.setting` writes them. Settings that are joined by "and" go together.
-_SETTING = r"`(fields\.\w+|layout|preset|ignore|skip|dates|history): ([^`]+)`"
+_SETTING = r"`(fields\.\w+|layout|preset|ignore|skip|dates|history|html): ([^`]+)`"
 _SUGGESTION = re.compile(rf"{_SETTING}(?: and {_SETTING})*")
 _CLAUSE = re.compile(r"(?:`[^`]*`|'[^'\n]{0,80}'|.)+?(?:\.(?= [A-Z])|$)", re.DOTALL)
 _FAILED = "\0"

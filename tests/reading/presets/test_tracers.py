@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.reading.presets.calls import ASKED, CALL, EXCHANGE, FRIDAY, as_cells, completion
-from tests.reading.support import read
+from tests.reading.support import lines, read, refusal, write
 from turnmill.reading.problems import Reason
 
 REPLY = {"role": "assistant", "content": "Yes."}
@@ -35,17 +35,21 @@ def test_litellm(said):
     assert found.families[1] != "made up"
 
 
-def test_litellm_spend_log_that_stores_only_the_latest_turn(said):
+def test_litellm_spend_log_that_stores_only_the_latest_turn(said, tmp_path):
     def row(tokens, messages=ASKED):
         spent = {"request_id": "r", "call_type": "acompletion", "prompt_tokens": tokens}
         sent = {"model": "m", "messages": messages}
         return as_cells(spent | {"proxy_server_request": sent, "response": completion()})
 
     shown = [{"role": "user", "content": "And this?\n[image omitted]"}]
-    assert said("litellm", row(12), row(900), row(12, shown))[:2] == (
-        [EXCHANGE],
-        {"text missing from the log": 2},
-    )
+    assert said("litellm", row(12), row(12, shown))[:2] == ([EXCHANGE], {"text missing from the log": 1})
+    for tokens in (45, 900):  # the first stands for a short history
+        problem = refusal(write(tmp_path, "log.jsonl", lines(row(12), row(tokens))))
+        assert "only the latest turn" in problem
+        assert "`ignore: [may_lack_history]`" in problem
+    found = said("litellm", row(45), row(900), ignore=["may_lack_history"])
+    assert found.chats == [EXCHANGE, ["user: (no loss) Free on Friday?", "assistant: (no loss) Yes."]]
+    assert found.left_out == {"text missing from the log": 1}
 
 
 def test_langfuse(said):

@@ -107,7 +107,7 @@ def _json_format(file: ShardFile, source: Source, lines: list[bytes], is_whole: 
         problem = decode_record(first)
         detail = problem.detail if isinstance(problem, RecordError) else "it starts with neither [ nor {"
         raise FileError(f"is not valid JSON: on its first line, {detail}.")
-    document = JsonDocument(file, partial(_arrangement, source=source), bool(source.fields.records))
+    document = JsonDocument(file, partial(_arrangement, source=source), source.fields)
     # It may be a log that has only its first line yet.
     return JsonLines(file) if is_whole and document.arrangement == Arrangement("whole") else document
 
@@ -217,8 +217,8 @@ def _arrangement_of(document: Any, source: Source) -> Arrangement:
         return Arrangement("columns")
     if _has_ids_for_keys(document, source):
         return Arrangement("items")
-    listings = [value for key, value in document.items() if plain_name(key) in names.RECORDS]
-    has_listing = any(isinstance(each, list) and _are_conversations(each, source) for each in listings)
+    listings = (key for key in document if plain_name(key) in names.RECORDS)
+    has_listing = any(any(_holders(document[key], (key,), source)) for key in listings)
     has_fields = any(_is_field(key, source) for key in document)
     if has_fields and (source.fields.turns or not has_listing) and _is_one_record(document, source):
         return Arrangement("whole")

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import chain, islice
 from typing import Any, Literal, NamedTuple
 
+from turnmill.config import Fields
 from turnmill.core import tuning
 from turnmill.core.limits import HEAD_BYTES, MAX_RECORD_BYTES
 from turnmill.reading.formats.batches import Batch, Format, ValueBatch
@@ -61,14 +62,16 @@ class Arrangement(NamedTuple):
 class JsonDocument(Format):
     name = "JSON"
 
-    def __init__(self, file: ShardFile, arrange: Callable[[Any], Arrangement], records_named: bool) -> None:
-        """`arrange` judges a document from its start."""
-        self._file, self._arrange, self._records_named = file, arrange, records_named
-        self.arrangement = arrange(_start_of(file.head) if file.is_small else _outline(file))
+    def __init__(self, file: ShardFile, arrange: Callable[[Any], Arrangement], given: Fields) -> None:
+        """`arrange` judges a document from its start. `given` has the fields that the config names."""
+        self._file, self._arrange, self._records_named = file, arrange, bool(given.records)
+        self._outline = _start_of(file.head) if file.is_small else _outline(file, given)
+        self.arrangement = arrange(self._outline)
         if self.arrangement.kind != "items" and not file.is_small:
             # One record has to fit in memory, and what lies past the head may show that it is several.
             first = next(chain.from_iterable(Document(file.chunks()).values()))
-            self.arrangement = arrange(_start_of(first))
+            self._outline = _start_of(first)
+            self.arrangement = arrange(self._outline)
         self.is_streamed = self.arrangement.kind != "columns"
 
     def batches(self, span: Span) -> Iterator[Batch]:
@@ -110,7 +113,12 @@ class JsonDocument(Format):
         others = decode_record(b'{"":' * len(path) + b"0" + rest) if len(rest) <= MAX_RECORD_BYTES else None
         if isinstance(others, RecordError):
             raise damaged(f"after {dotted(path)!r}, it is broken or truncated")
-        if others is None or ((found := self._arrange(others)).kind == "items" and found.path):
+        has_more = others is None or ((found := self._arrange(others)).kind == "items" and found.path)
+        # With what follows its records, the document must be judged as it would be if it were small.
+        if (
+            has_more
+            or self._arrange(self._outline | {key: others[key] for key in others if key}) != self.arrangement
+        ):
             raise AmbiguityError(
                 f"holds records under {dotted(path)!r}, and more after them. Name the list to read in "
                 "`fields.records`, and give each further list a source of its own."
@@ -141,14 +149,15 @@ def _rows_of_columns(document: Document) -> list[Any]:
     return [dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True)]
 
 
-def _outline(file: ShardFile) -> Any:
+def _outline(file: ShardFile, given: Fields) -> Any:
     """The start of a large document, as far as possible with the shape that a small one would show."""
     start = _start_of(file.head)
     if isinstance(start, list):
         return start[:-1] or start  # the last item is cut short
-    # What stands after a long list may show that the list is only a part of one record. Under a name such
-    # as `data` it is not, whatever follows.
-    if isinstance(start, dict) and 0 < len(start) < _MANY_MEMBERS and plain_name([*start][-1]) not in RECORDS:
+    # What stands after a long list may show that the list is only a part of one record. A list with a name
+    # such as `data` is not worth passing over for that, so what follows it is judged once it has been read.
+    keys = [*start] if isinstance(start, dict) else []
+    if 0 < len(keys) < _MANY_MEMBERS and (given.turns or plain_name(keys[-1]) not in RECORDS):
         document = Document(file.chunks())
         with suppress(FileError):  # a member that is too large for one record
             members = chain.from_iterable(document.items())

@@ -23,10 +23,10 @@ from turnmill.reading.layouts.flags import Flag, effect_of, is_read_within, may_
 from turnmill.reading.layouts.layout import Extras, Layout
 from turnmill.reading.layouts.messages import PLAIN, is_special, reply_in
 from turnmill.reading.layouts.order import order_column, parse_order
-from turnmill.reading.layouts.structure import CLOSERS, OPENERS, may_be_structure
+from turnmill.reading.layouts.structure import CLOSERS, CUT_WORD, OPENERS, may_be_cut, may_be_structure
 from turnmill.reading.layouts.transcripts import MAY_BE_LABELLED, is_plainly_transcript
 from turnmill.reading.layouts.turns import time_path
-from turnmill.reading.layouts.unread import in_field
+from turnmill.reading.layouts.unread import in_field, spells_out
 from turnmill.reading.messages.envelopes import MAY_BE_WRAPPED
 from turnmill.reading.messages.tool_calls import call_of, name_key, tools_in
 from turnmill.reading.messages.turn_markers import MAY_BE_RENDERED, MAY_BE_SEPARATED
@@ -183,7 +183,10 @@ def _pairs(records: pa.StructArray, layout: Layout, extras: Extras) -> tuple[Int
     require(not pc.match_substring_regex(context, rf"{_MAY_HOLD_TURNS}|(?s)^\s*\w+:.*:\s*$").true_count)
     require(extras.keys().isdisjoint(("turns", "speaker")) or np.diff(string_offsets(trim(reply))).all())
     _require_words(context)
-    _require_words(reply)
+    _require_words(reply, np.full(len(reply), Role.ASSISTANT, np.int8))
+    for key in layout.beside_pair(_filled_keys(records)):
+        if not _is_metadata(key, column := column_at(records, (key,)), layout):
+            require(all(map(spells_out, column.to_pylist(), first.to_pylist(), reply.to_pylist())))
     system = text_column(next(iter(prompts), pa.nulls(len(records)))).fill_null("")
     present = np.ones((len(records), 3), np.bool_)
     present[:, 0] = np.diff(string_offsets(trim(system))) > 0
@@ -236,6 +239,8 @@ def message_columns(messages: pa.StructArray, layout: Layout, handled: Collectio
     columns["text"] = _joined_parts(text) if is_in_parts else _replies(text, layout)
     require("text" not in extras or np.diff(string_offsets(columns["text"])).all())  # or that field is read
     _require_words(columns["text"], columns["role"])
+    if "calls" in tools:
+        _require_uncut(tools["calls"], columns["role"])
     unread = [key for key in extras.get("open", ()) if key not in extras.get("calls", ())]
     require(not unread or name_key(dict.fromkeys(messages.type.names, "")) in (None, "name"))
     require(all(_is_metadata(key, column_at(messages, (key,)), layout) for key in unread))
@@ -339,6 +344,18 @@ def _require_words(texts: pa.Array, roles: Any = None) -> None:
     if is_suspect.any():
         suspects = texts.filter(is_suspect).to_pylist()
         require(not any(map(may_be_structure, suspects, roles[is_suspect].tolist())))
+    _require_uncut(texts, roles)
+
+
+def _require_uncut(texts: pa.Array, roles: Any) -> None:
+    """Searching all the bytes at once is several times as fast as Arrow's search of each text."""
+    offsets = string_offsets(texts)
+    data = bytes(memoryview(texts.buffers()[2] or b"")[offsets[0] : offsets[-1]])
+    word, stop = CUT_WORD.encode(), 0
+    while (found := data.find(word, stop)) >= 0:
+        index = int(np.searchsorted(offsets, offsets[0] + found, "right")) - 1
+        require(not may_be_cut(texts[index].as_py() or "", roles[index]))
+        stop = offsets[index + 1] - offsets[0]
 
 
 def _is_metadata(key: str, column: pa.Array, layout: Layout) -> bool:

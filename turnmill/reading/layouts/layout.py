@@ -15,6 +15,8 @@ from turnmill.reading.values import NO_FIELD, Path, as_key, at, dotted, is_blank
 
 _PATHS = [name for name in Fields.model_fields if name != "records"]
 _Keys = frozenset[str]
+# The groups of `names.IN_RECORD` that are read beside a pair, or that have a check of their own.
+_READ = ("id", "system", "history", "rejected", "refusal", "reasoning", "tools", "steps", "trace")
 
 
 class Extras(dict[str, list[str]]):
@@ -153,6 +155,17 @@ class Layout:
         """Of an object that holds the text, as `message` may, the keys that count as the message's own."""
         extras = self.message_extras(key for key in keys if (key,) != (self.text or ())[-1:])
         return [key for group, some in extras.items() if group not in names.ABOUT_MESSAGE for key in some]
+
+    def beside_pair(self, keys: Iterable[str]) -> list[str]:
+        """The keys of a pair's record that may hold something that is said, and that nothing reads.
+
+        There are none once the config names a side, since it has then chosen among the record's texts.
+        """
+        if not self.continuation or self.given.context or self.given.continuation:
+            return []
+        keys = tuple(keys)
+        read = {key for group, some in self.record_extras(keys).items() if group in _READ for key in some}
+        return [key for key in self.message_extras(keys).get("open", ()) if key not in read]
 
     def record_extras(self, keys: Iterable[str]) -> Extras:
         return _extras(tuple(keys), False, *self._configured_keys)

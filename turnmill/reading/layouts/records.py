@@ -16,7 +16,7 @@ from turnmill.reading.layouts.structure import checked, take_calls_from_text
 from turnmill.reading.layouts.transcripts import read_transcript
 from turnmill.reading.layouts.trees import read_nested_tree
 from turnmill.reading.layouts.turns import read_pair, read_statement, read_turns
-from turnmill.reading.layouts.unread import account_for, calls_within, in_field
+from turnmill.reading.layouts.unread import account_for, calls_within, in_field, spells_out
 from turnmill.reading.messages.content_parts import text_of
 from turnmill.reading.messages.tool_calls import tools_in
 from turnmill.reading.names import plain_name
@@ -44,7 +44,10 @@ def read_record(record: Any, layout: Layout, is_rejected: bool = False) -> Itera
     if len(path) > 1 and isinstance(holder := at(record, path[:-1]), dict):
         beside = record | holder
     extras = layout.record_extras(beside)
-    if extras.keys() <= {"id"} and not (layout.label or layout.system or layout.opening or layout.reasoning):
+    others = layout.beside_pair(record) if turns and layout.name != "turns" and not is_rejected else []
+    if extras.keys() <= {"id"} and not (
+        others or layout.label or layout.system or layout.opening or layout.reasoning
+    ):
         return [_checked(conversation, layout)]
     _refuse_other_shape(turns, beside, layout, extras)
     effects = [*effects_in(beside, layout, is_message=False)]
@@ -61,6 +64,9 @@ def read_record(record: Any, layout: Layout, is_rejected: bool = False) -> Itera
             take_calls_from_text(turns[-1])
         for key in extras.get("steps", ()):
             account_for(turns, in_field((key,), beside[key], layout, is_step=True))
+        for key in others:
+            if not spells_out(record[key], at(record, (layout.context or [None])[0]), turns[-1].text):
+                account_for(turns, in_field((key,), record[key], layout))
     if layout.ends_in_a_reply and turns and not any(turn.calls or turn.role == Role.TOOL for turn in turns):
         for key in layout.unread([*extras.get("trace", ()), *extras.get("steps", ())]):
             account_for(turns, calls_within((key,), beside[key], layout))

@@ -5,7 +5,9 @@ Each is taken apart, given no loss, or rejected. `ignore` with the name of the t
 
 import re
 from contextlib import suppress
-from itertools import pairwise
+from functools import partial
+from itertools import dropwhile, pairwise
+from operator import is_not
 from typing import Any
 
 from turnmill.core.blocks import Role
@@ -17,7 +19,7 @@ from turnmill.reading.messages.html_text import html_text
 from turnmill.reading.messages.tool_calls import ID_KEYS, calls_in, name_key
 from turnmill.reading.messages.turn_markers import END_TOKEN, rendered_pair, without_end_token
 from turnmill.reading.names import ROLES
-from turnmill.reading.problems import LeftOut, Reason, RecordError, refuse_too_many, setting
+from turnmill.reading.problems import AmbiguityError, LeftOut, Reason, RecordError, refuse_too_many, setting
 from turnmill.reading.values import as_json, at, first_of, trimmed, unpacked
 
 # A marker has a few plain words. Quotes or an equals sign would make it JSON or HTML.
@@ -39,6 +41,11 @@ _CUT_AT_END = (
     rf"(?i:[\[<]{_WITHIN}(?:{_CUT}|too (?:large|long|big)){_WITHIN}[\]>]"
     rf"|(?:\(\d*|(?:\.\.\.|…)\s*\({_WITHIN})(?:{_CUT}){_WITHIN}\))$"
 )
+# Only a text with this word is searched for a cut in its middle.
+CUT_WORD = "truncated"
+_CUT_BY_LOGGER = re.compile("litellm_truncated|truncated by litellm")
+_COUNT = r"\d[\d,]* (?:more )?(?:char|byte|token)\w*"
+_CUT_WITHIN = re.compile(rf"[\[<(][.… ]*(?:{_COUNT} truncated|truncated:? {_COUNT})[.… ]*[\]>)]")
 # Python prints an object on one line, and uses double quotes only around an apostrophe. Code seldom does.
 _PRINTED = (
     r"""role=['<].{0,40} content="""
@@ -74,6 +81,13 @@ _LAST_CHARACTERS = 120
 
 def checked(turns: list[Turn], layout: Layout) -> list[Turn]:
     """The turns that any layout or preset gave, made well formed. Raises RecordError or AmbiguityError."""
+    cut = [
+        turn
+        for turn in turns
+        if CUT_WORD in turn.text or CUT_WORD in (turn.calls or "") or CUT_WORD in (turn.reasoning or "")
+    ]
+    if cut and not layout.ignores(layout.text_name):
+        _mask_cuts(cut, turns)
     suspects = [
         turn for turn in turns if turn.unread or turn.text.startswith(OPENERS) or turn.text.endswith(CLOSERS)
     ]
@@ -84,6 +98,7 @@ def checked(turns: list[Turn], layout: Layout) -> list[Turn]:
     marked = {id(turn) for turn in suspects if may_be_structure(turn.text, turn.role)}
     if not marked or layout.ignores(layout.text_name):
         return turns
+    _take_words_from_html([turn for turn in suspects if id(turn) in marked], turns, layout)
     for place, turn in enumerate(turns):
         if id(turn) in marked:
             _mend(turn, turns[place - 1] if place else None, turns[place + 1 : place + 2], layout)
@@ -108,6 +123,46 @@ def take_calls_from_text(turn: Turn) -> None:
             turn.text, turn.calls = words, as_json(found)
 
 
+def may_be_cut(text: str, role: int) -> bool:
+    return bool(_CUT_BY_LOGGER.search(text) or (role == Role.ASSISTANT and _CUT_WITHIN.search(text)))
+
+
+def _mask_cuts(suspects: list[Turn], turns: list[Turn]) -> None:
+    """A reply with a part cut out gets no loss. Nor does any turn after a cut that names its logger.
+
+    Other marks in a question or a result are mostly the agent's own, so the model saw them too.
+    """
+    for turn in suspects:
+        if _CUT_BY_LOGGER.search(f"{turn.text}{turn.reasoning}{turn.calls}"):
+            for each in dropwhile(partial(is_not, turn), turns):
+                each.masked = True
+        elif may_be_cut(turn.text, turn.role):
+            turn.masked = True
+        else:
+            continue
+        turn.left_out = turn.left_out or LeftOut.NO_HISTORY
+
+
+def _take_words_from_html(suspects: list[Turn], turns: list[Turn], layout: Layout) -> None:
+    """Help desks and forums store messages as HTML. But a model may be asked about HTML, or asked for it."""
+    marked_up = [
+        turn for turn in suspects if turn.role != Role.TOOL and re.match(f"(?s){_MARKUP}", turn.text)
+    ]
+    if layout.source.html or (layout.text_name.lower().endswith("body") and layout.speaker != ("role",)):
+        for turn in marked_up:
+            turn.text = html_text(turn.text)
+    elif marked_up and not layout.preset:
+        # An `agent` is as often a person.
+        replies = {id(turn) for turn in turns if turn.role == Role.ASSISTANT and turn.speaker != "agent"}
+        found = {*map(id, marked_up)}
+        if found - replies and not replies - found:
+            raise AmbiguityError(
+                f"has messages in {layout.text_name!r:.40} that are HTML from start to end. If that is only "
+                "how they are stored, set `html: words`. If the HTML is meant, set "
+                f"{setting('ignore', [layout.text_name])}."
+            )
+
+
 def _mend(turn: Turn, before: Turn | None, after: list[Turn], layout: Layout) -> None:
     text, is_asking = turn.text, turn.role in (Role.USER, Role.SYSTEM)
     if turn.role == Role.TOOL:
@@ -124,8 +179,6 @@ def _mend(turn: Turn, before: Turn | None, after: list[Turn], layout: Layout) ->
             turn.left_out = turn.left_out or LeftOut.NO_HISTORY
     elif _is_printed(text, is_asking):
         raise _printed(layout)
-    elif _is_mail(layout) and re.match(f"(?s){_MARKUP}", text):
-        turn.text = html_text(text)
     elif is_asking or not (ending := _ENDS.search(text, max(0, len(text) - _LAST_CHARACTERS))):
         return
     elif re.match(_CUT_AT_END, ending[0]):
@@ -147,11 +200,6 @@ def _printed(layout: Layout) -> RecordError:
         "a turn's text is messages as a program prints them. Take them apart with "
         f"`reader: FILE:FUNCTION`, or set {setting('ignore', [layout.text_name])} to read it as it is.",
     )
-
-
-def _is_mail(layout: Layout) -> bool:
-    """Help desks and forums store a message's `body` as HTML. A model's reply may be meant to be HTML."""
-    return layout.text_name.lower().endswith("body") and layout.speaker != ("role",)
 
 
 def _listed(text: Any) -> list[Any]:

@@ -16,7 +16,7 @@ from turnmill.reading.messages.content_parts import OWN_RESULT_KEYS, RESULT_KEYS
 from turnmill.reading.messages.tool_calls import ARGUMENT_KEYS, ID_KEYS, NAME_KEYS, name_key
 from turnmill.reading.names import SOUGHT_IN_METADATA, SYSTEM_PROMPT, Use, plain_name, use_of
 from turnmill.reading.problems import AmbiguityError, setting
-from turnmill.reading.values import Path, as_json, dotted, is_sentence, unpacked
+from turnmill.reading.values import Path, as_json, dotted, is_sentence, spelled, unpacked
 
 _FLAG, _TEXT, _CALL, _RESULT = "a flag", "text", "a tool's call or definition", "a tool's call or result"
 # The keys of a part or a call that the reader always takes, or that only say how the call is shown.
@@ -47,12 +47,18 @@ def refuse_unread(turns: Sequence[Turn], layout: Layout) -> None:
     turn, first = found
     keys = [*dict.fromkeys(each.key for each in turn.unread if not said.holds(each))][:_NAMED_AT_ONCE]
     is_settable = turn.role == Role.ASSISTANT and not layout.preset and first.path == (first.key,)
-    is_text = is_settable and first.kind == _TEXT and isinstance(turn.message.get(first.key), str)
+    is_text = (
+        is_settable
+        and first.kind == _TEXT
+        and (turn.message is None or isinstance(turn.message.get(first.key), str))
+    )
+    sides = setting("fields.context", [first.key, *map(spelled, layout.context or ())])
+    prompt = f" If it belongs to the prompt, set {sides}." * (is_text and turn.message is None)
     reasoning = f" If it is the reasoning, set {setting('fields.reasoning', first.key)}." * is_text
     raise AmbiguityError(
         f"has a message with {first.kind} in {dotted(first.path)!r:.80}, which would be left unread. If it "
-        f"is only metadata, set {setting('ignore', keys)}.{reasoning} To make it a part of the conversation, "
-        "convert the records with `reader: FILE:FUNCTION`."
+        f"is only metadata, set {setting('ignore', keys)}.{prompt}{reasoning} To make it a part of the "
+        "conversation, convert the records with `reader: FILE:FUNCTION`."
     )
 
 
@@ -72,6 +78,16 @@ def _is_passed_over(key: str, value: Any, layout: Layout) -> bool:
     """Whoever names `fields.text` has chosen it from the texts of a message, such as its translations."""
     is_rival = isinstance(value, str) and use_of(key) == Use.UNKNOWN and not value.startswith(("[", "{"))
     return is_rival and layout.given.text is not None and plain_name(key) not in SYSTEM_PROMPT
+
+
+def spells_out(value: Any, prompt: Any, reply: str) -> bool:
+    """Whether a field is its record's pair once more, in some template."""
+    return (
+        isinstance(value, str)
+        and isinstance(prompt, str)
+        and prompt.strip() in value
+        and reply.strip() in value
+    )
 
 
 def in_parts(parts: Any, path: Path, layout: Layout) -> Iterator[Unread]:

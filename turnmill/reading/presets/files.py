@@ -7,6 +7,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any
 
+from turnmill.config import Fields
 from turnmill.reading.formats.batches import Format
 from turnmill.reading.formats.json_files import Arrangement, JsonDocument, JsonLines
 from turnmill.reading.formats.json_scanner import completed
@@ -43,7 +44,9 @@ def _first_value(head: bytes) -> Object:
 def json_items(file: ShardFile, path: Path | None) -> Iterator[tuple[int, Any]]:
     """The items of the list at the path, or with None the whole values. A bad one is a RecordError."""
     arrangement = Arrangement("whole") if path is None else Arrangement("items", path)
-    return numbered(JsonDocument(file, lambda _: arrangement, records_named=True), file)
+    return numbered(
+        JsonDocument(file, lambda _: arrangement, Fields(records=".".join(path or ()) or None)), file
+    )
 
 
 def json_lines(file: ShardFile) -> Iterator[tuple[int, Any]]:

@@ -1,11 +1,11 @@
 """Logs of calls to models: LiteLLM's, Bedrock's, and a program's own."""
 
-from typing import Any
+from typing import Any, cast
 
 from turnmill.reading.presets.api_calls import history_in, read_call, request_in, session_in
 from turnmill.reading.presets.api_messages import Reply, has_failed, is_finished, reply_in, role_of
-from turnmill.reading.presets.preset import Found, LeftOut, Object, RecordPreset, Request
-from turnmill.reading.problems import Reason, RecordError
+from turnmill.reading.presets.preset import Chat, Found, LeftOut, Object, RecordPreset, Request
+from turnmill.reading.problems import Doubt, Reason, RecordError
 from turnmill.reading.values import as_json, is_prose
 
 # LiteLLM's standard logging payload, and the rows of its spend log.
@@ -14,8 +14,8 @@ _CHATS = ("completion", "responses", "messages", "generate_content")
 # What LiteLLM writes in place of text that it was told to hide, or found too long to store.
 _HIDDEN = ("redacted-by-litellm", "litellm_truncated", "truncated by litellm")
 _OMITTED = ("[image omitted]", "[file omitted]", "[audio omitted]")
-# What a chat template may add to a prompt.
-_TEMPLATE_TOKENS = 100
+# What a chat template adds to a prompt: usually, and at most.
+_USUAL_TEMPLATE_TOKENS, _MOST_TEMPLATE_TOKENS = 16, 100
 
 
 def _is_litellm(record: Object) -> bool:
@@ -29,25 +29,41 @@ def _read_litellm(record: Object) -> Found:
     if not any(kind in str(record.get("call_type", "completion")) for kind in _CHATS):
         return [LeftOut.NO_CHAT]
     sent, response = record.object("proxy_server_request"), record.value("response")
-    request = record.object("model_parameters") | (sent.object("body") or sent)
+    request = Object(record.object("model_parameters") | (sent.object("body") or sent))
     if messages := record.value("messages"):
         request["messages"] = messages
+    # A spend log that is set to keep only the latest turn has nothing else of the request.
+    is_bare = bool(sent) and sent.keys() <= {"model", "messages", "input"}
     written = as_json([request, response])
-    if any(mark in written for mark in _HIDDEN) or _is_latest_turn_only(record, sent):
+    if any(mark in written for mark in _HIDDEN + _OMITTED * is_bare):
         return [LeftOut.NO_HISTORY]
     # `trace_id`, and a spend log's `session_id`, are made up for each call unless the caller sent one.
     holders = (record.get("metadata"), record.value("metadata.requester_metadata"), request.get("metadata"))
     session = request.get("litellm_session_id") or session_in(*holders, "request_id" not in record and record)
-    return read_call(request, response, record.value("id", "request_id"), session)
+    found = read_call(request, response, record.value("id", "request_id"), session)
+    tokens = record.key("prompt_tokens") or ""
+    return _doubted(found, history_in(request), int(tokens[:12])) if is_bare and tokens.isdecimal() else found
 
 
-def _is_latest_turn_only(record: Object, sent: Object) -> bool:
-    """A spend log may be set to keep only that. It shows where a prompt has more tokens than bytes."""
-    if not sent or not sent.keys() <= {"model", "messages", "input"}:
-        return False
-    written, tokens = as_json(sent), record.key("prompt_tokens") or ""
-    is_short = tokens.isdecimal() and int(tokens[:12]) > len(written.encode()) + _TEMPLATE_TOKENS
-    return is_short or any(mark in written for mark in _OMITTED)
+def _doubted(found: Found, history: list[Any], prompt_tokens: int) -> Found:
+    """Flag a call whose logged turn is too short for its count of tokens.
+
+    A call that lacks only a few words looks like a new chat, so a flag on any call has to stop the whole log.
+    """
+    size = len(as_json(history).encode())
+    has_earlier_turns = "assistant" in map(role_of, history[1:])
+    # Ordinary text has three bytes or more to a token, and no text has less than one.
+    is_doubtful = not has_earlier_turns and prompt_tokens > size // 3 + _USUAL_TEMPLATE_TOKENS
+    is_certain = prompt_tokens > size + _MOST_TEMPLATE_TOKENS
+    for each in found:
+        if isinstance(each, dict) and "messages" in each and (is_doubtful or is_certain):
+            chat, flags = (
+                cast(Chat, each),
+                {Doubt.HISTORY.value: True} | ({"weight": 0} if is_certain else {}),
+            )
+            chat["messages"] = [message | flags for message in chat["messages"]]
+            yield from [LeftOut.NO_HISTORY] * is_certain
+        yield each
 
 
 LITELLM = RecordPreset("litellm", "a LiteLLM log", _is_litellm, _read_litellm, gives="calls")

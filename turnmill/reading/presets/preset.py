@@ -107,6 +107,7 @@ class Row(TypedDict):
     speaker: str | None
     content: str
     role: NotRequired[str]
+    may_be_notice: NotRequired[bool]  # as `Doubt` describes
     record: NotRequired[Any]  # where `keep` and `split.by` find their fields
 
 
