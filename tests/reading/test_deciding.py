@@ -11,6 +11,7 @@ from turnmill.commit.preview import preview_source
 from turnmill.config import Config, Reading, Source
 from turnmill.reading import Span, find_shards, read_records, read_spans
 from turnmill.reading.deciding import decided, decided_by_records
+from turnmill.reading.detection.decision import Decision
 from turnmill.storage.files import Files
 
 SHAPES = [
@@ -170,3 +171,20 @@ def test_line_of_a_log_among_chats_is_a_reject(tmp_path):
         write(tmp_path, "a.jsonl", lines(*[{"message": "started"}] * 2, chat("a", "b"), chat("c", "d", id=1)))
     )
     assert (len(found.turns), found.reasons) == (2, [(1, "missing field"), (2, "missing field")])
+
+
+def test_long_records_decide_after_a_few(tmp_path):
+    long = [chat("a", "b " * 150_000)] * 10
+    path = write(tmp_path, "a.jsonl", lines(*long, chat("a", "b", instructions="Answer in a few words.")))
+    assert read(path).reasons == [(11, "needs a setting")]
+    assert "instructions" in refusal(write(tmp_path, "b.jsonl", path.read_text().partition("\n")[2]))
+
+
+def test_later_part_of_a_file_is_read_by_the_decision_alone(tmp_path, monkeypatch):
+    rows = [{"chat_id": 1, "turn": at, "speaker": "AB"[at % 2], "text": "Hello."} for at in range(4)]
+    source = source_of(write(tmp_path, "a.jsonl", lines(*rows)))
+    (shard,) = find_shards(source, Files())
+    source = decided(source, [shard], Files())
+    monkeypatch.delattr(Decision, "attempts")
+    span = Span(shard, len(lines(*rows[:2])), shard.size, 3)
+    assert Read.of(read_spans([span], source, (), Files())).script == [["A: Hello.", "B: Hello."]]

@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import combinations, islice
+from operator import itemgetter
 from typing import Any
 
 from turnmill.config import Reading, Source
 from turnmill.core.errors import ShardError
-from turnmill.reading.detection.decision import SAMPLE_RECORDS, Attempt, Decision
+from turnmill.reading.detection.decision import SAMPLE_RECORDS, Attempt, Decision, sample_of
 from turnmill.reading.detection.sample import Sample, is_scalar
 from turnmill.reading.formats.batches import Format
 from turnmill.reading.formats.shard_file import ShardFile
@@ -74,7 +75,7 @@ def _decided(
     tried = _decide_by((each for each in first if not (has_records and is_plain_text(*each))), decision)
     for file, _ in sorted(sampled, key=lambda each: is_plain_text(*each)):
         try:
-            open_with(decision, file.shard, files)
+            open_with(decision, file.shard, files, checks_order=True)
         except ShardError as error:  # reading the file will report any other problem
             if isinstance(error.__cause__, AmbiguityError):
                 raise
@@ -168,7 +169,7 @@ def _records(file: ShardFile, found: Format, source: Source) -> Iterator[Any]:
 def _decide_by(opened: Iterable[tuple[ShardFile, Format]], decision: Decision) -> list[tuple[str, Attempt]]:
     """Gives what becomes of each of the first records, after the path of its file."""
     later = ((file.shard, each) for file, found in opened for each in _records(file, found, decision.source))
-    sample, given = list(islice(later, SAMPLE_RECORDS)), [*decision.layouts]
+    sample, given = sample_of(later, itemgetter(1)), [*decision.layouts]
     try:
         searched = (record for _, record in islice(later, _SEARCHED_RECORDS))
         tried = decision.attempts([record for _, record in sample], searched)

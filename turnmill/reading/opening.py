@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from turnmill.config import Source
 from turnmill.config.source import FeedbackFiles
-from turnmill.reading.detection.decision import SAMPLE_RECORDS, Decision
+from turnmill.reading.detection.decision import Decision, sample_of
 from turnmill.reading.detection.formats import DELIMITERS, detect_format, refuse_as_statements
 from turnmill.reading.detection.rows import refuse_contrary_order
 from turnmill.reading.detection.sample import Sample
@@ -84,12 +84,12 @@ def open_shard(shard: Shard, source: Source, files: Files) -> OpenShard | None:
     return open_with(Decision(source, source.wanted), shard, files)
 
 
-def open_with(decision: Decision, shard: Shard, files: Files) -> OpenShard | None:
-    """The decision grows if the file starts with a shape that it lacks."""
+def open_with(decision: Decision, shard: Shard, files: Files, checks_order: bool = False) -> OpenShard | None:
+    """`checks_order` refuses a file whose first rows go against the decided order. Once a file is enough."""
     with blaming(shard.path):
         file = ShardFile(shard, files, decision.source.encoding)
         found = format_of(file, decision)
-        return OpenShard(file, found, _layout_of(file, found, decision)) if found else None
+        return OpenShard(file, found, _layout_of(file, found, decision, checks_order)) if found else None
 
 
 def format_of(file: ShardFile, decision: Decision) -> Format | None:
@@ -139,16 +139,25 @@ def records_of(file: ShardFile, found: Format, source: Source) -> Iterator[Any]:
         yield from (each for each in records if not isinstance(each, RecordError))
 
 
-def _layout_of(file: ShardFile, found: Format, decision: Decision) -> Layout:
+def _layout_of(file: ShardFile, found: Format, decision: Decision, checks_order: bool) -> Layout:
+    """The decided layout that the file's first record fits."""
     if isinstance(found, PresetFile):
         return layout_of_preset(found.preset.name, decision.placeholder)
     if isinstance(found, SideFile) or decision.is_stream or isinstance(decision.source, FeedbackFiles):
         return decision.placeholder
     records = records_of(file, found, decision.source)
-    sample = list(islice(records, 1))
-    if sample and (layout := decision.likely_layout(sample[0])):
+    first = list(islice(records, 1))
+    layout = decision.layout_of(first[0]) if first else None
+    # Among several layouts, a row that has an order may open a file of rows that have none.
+    needs_more = layout and layout.name == "rows" and (checks_order or len(decision.layouts) > 1)
+    if layout and not (needs_more or layout.needs_whole_file):
         return layout
-    sample += islice(records, SAMPLE_RECORDS - 1)
+    return _layout_of_most(chain(first, records), decision)
+
+
+def _layout_of_most(records: Iterator[Any], decision: Decision) -> Layout:
+    """Where one record cannot speak for its file. The decision grows if it lacks the shape of the others."""
+    sample = sample_of(records)
     tried = decision.attempts(sample, records)
     used = Counter(each.layout for each in tried if not isinstance(each.found, RecordError))
     layout = max(used, key=used.__getitem__, default=next(iter(decision.layouts), decision.placeholder))

@@ -73,7 +73,7 @@ def read_batches(batches: Sequence[Batch], decision: Decision, layout: Layout | 
 
 def _parts(spans: Sequence[Span], decision: Decision, files: Files) -> Iterator[_Part]:
     for span in spans:
-        if (opened := open_with(decision, span.shard, files)) is None:
+        if (opened := open_with(decision, span.shard, files, checks_order=not span.start)) is None:
             continue
         part = _Part(span.shard, opened.layout, partial(opened.batches, span))
         is_small = isinstance(opened.format, JsonLines | JsonDocument) and opened.file.is_small

@@ -1,14 +1,15 @@
 """How a source is read: a short list of layouts, of which each record takes the first that it fits."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from turnmill.config import Reading, Source
+from turnmill.core.limits import MB
 from turnmill.reading.detection.layouts import detect_layout
 from turnmill.reading.detection.sample import Sample
 from turnmill.reading.layouts.building import Conversation
@@ -17,12 +18,16 @@ from turnmill.reading.layouts.records import read_record
 from turnmill.reading.names import plain_name
 from turnmill.reading.preset_reader import gives_calls, layout_of_preset, read_by_preset, record_preset
 from turnmill.reading.problems import FileError, LeftOut, MismatchError, Reason, RecordError
-from turnmill.reading.values import is_blank
+from turnmill.reading.values import as_json, is_blank
 
 # This many of a source's first records decide how it is read.
 SAMPLE_RECORDS = 200
+# Nothing else runs while they are judged. A few long records, such as agents' runs, have messages enough.
+_SAMPLE_BYTES, _FEWEST_RECORDS = 2 * MB, 10
 # The keys that a record fills, or the type of one that has none.
 _Shape = frozenset[str] | type
+_T = TypeVar("_T")
+
 _MOST_LAYOUTS = 16
 _MOST_ATTEMPTS = 32
 # Beside conversations, a lone `message` is more likely a line of a program's log.
@@ -56,7 +61,7 @@ class Decision:
         self._in_files = in_files and not self.is_stream
         self.layouts: list[Layout] = []
         self.can_gather = True
-        self._likely: dict[_Shape, Layout] = {}
+        self._fitted: dict[_Shape, Layout] = {}
         self.placeholder = Layout("turns", source, self._wanted)  # until there is a layout
         named = [Reading(preset=source.preset)] if source.preset not in (None, "none") else []
         for reading in (*source.decided, *named, *source.readings):
@@ -77,14 +82,14 @@ class Decision:
     def attempt(self, record: Any) -> Attempt:
         return attempt(record, self.layouts, self.placeholder)
 
-    def likely_layout(self, record: Any) -> Layout | None:
-        """The layout for Arrow to try: that of the first record with these keys, unless it is of rows."""
-        if (shape := _shape_of(record)) not in self._likely:
+    def layout_of(self, record: Any) -> Layout | None:
+        """The layout that the first record with these keys has fitted, if it has fitted any."""
+        if (shape := _shape_of(record)) not in self._fitted:
             tried = self.attempt(record)
-            if not tried.is_fit or tried.layout.name in ("rows", "tree") or isinstance(record, LeftOut):
+            if not tried.is_fit or isinstance(record, LeftOut):
                 return None
-            self._likely[shape] = tried.layout
-        return self._likely[shape]
+            self._fitted[shape] = tried.layout
+        return self._fitted[shape]
 
     def attempts(self, records: Sequence[Any], later: Iterable[Any] = ()) -> list[Attempt]:
         """What becomes of each record. Raises FileError if the source has no layout, and none is found."""
@@ -160,6 +165,17 @@ class Decision:
             problem = getattr(first, "detail", "there are too many shapes").rstrip(".")
             raise FileError(f"has records that fit no layout. Of the first, {problem}.")
         return layout
+
+
+def sample_of(items: Iterator[_T], record: Callable[[_T], Any] = lambda item: item) -> list[_T]:
+    """The first records, which decide. `record` finds the record in an item."""
+    sample, size = [], 0
+    for item in islice(items, SAMPLE_RECORDS):
+        sample.append(item)
+        size += len(as_json(record(item)))
+        if size > _SAMPLE_BYTES and len(sample) >= _FEWEST_RECORDS:
+            break
+    return sample
 
 
 def may_have_rows(source: Source) -> bool:
