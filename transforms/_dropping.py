@@ -15,7 +15,6 @@ from turnmill.commit.feedback import (
     TEXT_REQUEST,
     FeedbackTask,
     JoinTask,
-    Rerated,
     join_tasks,
     judge,
     with_feedback,
@@ -24,11 +23,13 @@ from turnmill.commit.filtering import KeyTask, Numbered, filter_tasks
 from turnmill.commit.late_rows import drop_earlier_tasks
 from turnmill.commit.readmission import (
     Reopened,
-    Revised,
     copy_tasks,
     drop_shown_tasks,
+    equals_of_bad_tasks,
+    newly_bad_tasks,
     reopening_tasks,
     with_copies,
+    with_newly_bad,
     with_reopened,
 )
 from turnmill.commit.screening import REQUEST, compare_tasks, screening_tasks, with_compared, with_screened
@@ -36,6 +37,7 @@ from turnmill.config.overlap import OverlapSettings
 from turnmill.core.arrays import Records
 from turnmill.core.partitions import Parcel
 from turnmill.dataset.folder import Draft
+from turnmill.dataset.history import Revised
 from turnmill.dedupe.candidates import BAND, CANDIDATE, Thresholds, find_candidates, likeliest
 from turnmill.dedupe.duplicates import Duplicates
 from turnmill.dedupe.filter import DROP, CrossBlockFilter, to_blocks
@@ -82,15 +84,11 @@ class DropAcrossBlocks(beam.PTransform):
                 "Finding leaks of retired episodes", shown, partial(_counting_drops, Draft.with_blocks)
             )
             draft |= _drop_earlier_versions("Dropping leaked conversations", Outcome.LEAK)
-        is_capped = episodes is None or episodes.max_per_continuation
         if appends and self._dedupes:
-            if upstream.rated and is_capped:
-                # An episode that goes for being equal to a bad one leaves a place for a capped one.
-                draft |= "EqualsOfBad" >> ApplyFilter(Duplicates, upstream)
             draft |= Readmit()
         if self._dedupes:
             draft |= ApplyFilter(Duplicates, upstream)
-        if is_capped:
+        if episodes is None or episodes.max_per_continuation:
             draft |= ApplyFilter(ContinuationCap, upstream)
         return draft
 
@@ -170,11 +168,13 @@ class DropAlike(beam.PTransform):
 
 
 class Readmit(beam.PTransform):
-    """In and out: a `Draft`. It gains the episodes that were dropped for those which it has lost."""
+    """In and out: a `Draft`. It loses the equals of newly bad replies, and gains what all losses set free."""
 
     def expand(self, draft: beam.PCollection) -> beam.PCollection:
         return (
             draft
+            | ForEach("Listing bad replies", newly_bad_tasks, with_newly_bad)
+            | ForEach("Retiring equals", equals_of_bad_tasks, partial(_counting_drops, Draft.with_blocks))
             | ForEach("Finding episodes to bring back", reopening_tasks, _reopened)
             | ForEach("Bringing episodes back", _copy_tasks, _with_copies)
         )
@@ -242,7 +242,7 @@ def _send_corrections(file: Group) -> Iterator[Parcel]:
         yield file.values["task"][0].texts(requests)
 
 
-def _rate(block: Group) -> Iterator[Rerated]:
+def _rate(block: Group) -> Iterator[Revised]:
     if len(changes := block.records(CHANGE, "changes")):
         yield block.values["task"][0].apply(changes, block.table("texts") if block.values["texts"] else None)
 

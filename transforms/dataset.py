@@ -24,7 +24,13 @@ from turnmill.core import tuning
 from turnmill.core.errors import UsageError
 from turnmill.dataset.catalog import BlockRecord, StoredFile
 from turnmill.dataset.folder import STAGING, Draft, Store
-from turnmill.dataset.parquet import manifest_ranges, numbered_blocks, write_episodes, write_manifest
+from turnmill.dataset.parquet import (
+    file_count,
+    manifest_ranges,
+    numbered_blocks,
+    write_episodes,
+    write_manifest,
+)
 from turnmill.dataset.plans import load_plan, load_whole_plan
 from turnmill.episodes.block import Episodes
 from turnmill.sources.masked_paths import with_recorded_names
@@ -166,8 +172,9 @@ def _numbered(draft: Draft) -> Draft:
 def _write_tasks(draft: Draft) -> Iterator[Callable[[], Written]]:
     store, catalog = draft.store, draft.catalog
     for number, record in enumerate(catalog.blocks):
-        if record.kept and not record.episodes:
-            yield partial(_write_block, number, store, record, catalog.settings, catalog.kept)
+        if not record.is_written:
+            files = file_count(record, len(catalog.blocks))
+            yield partial(_write_block, number, store, record, catalog.settings, catalog.kept, files)
     for number, stored in enumerate(catalog.rejects):
         if stored.path.startswith(STAGING):
             yield partial(_write_rejects, number, store, stored, catalog.commit)

@@ -6,6 +6,7 @@ import shutil
 from unittest import mock
 
 import apache_beam as beam
+import pyarrow.parquet as pq
 import pytest
 
 from tests.building import build, configure, read_pairs, read_rejects, read_rows, remove, snapshot, write_rows
@@ -260,6 +261,52 @@ def test_good_ratings_leave_the_episode_files_alone(tmp_path):
     data.run()
     assert data.catalog.blocks[0] == before[0]
     assert data.catalog.blocks[1].episodes == before[1].episodes
+
+
+def test_only_the_files_that_lose_an_episode_are_written_again(tmp_path, tune):
+    tune(EPISODE_FILE_BYTES=18)
+    data = Project(tmp_path)
+    data.source["keep"] = ["customer"]
+    data.log(*(chat(f"c{n}", f"q{n}", f"reply {n}", customer=f"person-{n}") for n in range(8)))
+
+    def files():
+        paths = sorted((data.out / "episodes/train").iterdir())
+        return {path.name: pq.read_table(path)["episode_id"].to_pylist() for path in paths}
+
+    data.run()
+    first = files()
+    assert [*first.values()] == [[0, 1], [2, 3], [4, 5], [6, 7]]
+    data.rate(("c0.1", "down"), ("c4.1", "down"), ("c5.1", "down"))
+    data.run()
+    second = files()
+    assert [*second.values()] == [[1], [2, 3], [6, 7]]
+    assert [name in first for name in second] == [False, True, True]
+
+    remove(data.out, where=["customer=person-3"])
+    third = files()
+    assert [*third.values()] == [[1], [2], [6, 7]]
+    assert [name in second for name in third] == [True, False, True]
+    # A file's dictionary may hold values that none of its episodes has.
+    for name, ids in third.items():
+        stored = pq.read_table(data.out / "episodes/train" / name, read_dictionary=["customer"])["customer"]
+        assert stored.chunk(0).dictionary.to_pylist() == [f"person-{n}" for n in ids]
+
+    (data.out / "episodes/train" / max(third)).unlink()
+    assert data.run() == ["reply 1", "reply 2", "reply 6", "reply 7"]
+    assert files() == third
+
+
+@pytest.mark.slow
+def test_a_cap_is_refilled_when_a_later_record_rates_an_equal_reply_bad(tmp_path):
+    data = Project(tmp_path, episodes={"targets": "assistant", "max_per_continuation": 1})
+    data.feedback = None
+    data.log(chat("a", "q", "same"), chat("b", "r", "same"), chat("c", "s", "other"))
+    data.run()
+    bad = chat("d", read_pairs(data.out)[0][0], "same")
+    bad["messages"][1]["rating"] = "thumbs_down"
+    data.log(bad, name="b")
+    assert data.run() == ["other", "same"]
+    assert data.counts("bad") == [1]
 
 
 def test_a_key_that_the_logs_lack_is_an_error(tmp_path):

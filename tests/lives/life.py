@@ -35,8 +35,8 @@ class NothingLeft(Exception):
 def live(folder, seed, tokenizer, operations=6):
     """Raises at the first broken rule, with a note of what led to it."""
     life = Life(folder, seed, tokenizer)
-    # Small files are joined within so short a life, too.
-    with mock.patch.object(tuning, "SMALL_FILES", 3):
+    # Small files are joined within so short a life, too, and so small a block has several Parquet files.
+    with mock.patch.multiple(tuning, SMALL_FILES=3, EPISODE_FILE_BYTES=100):
         try:
             for number in range(operations):
                 weights = OPERATIONS | (WITH_FEEDBACK if life.has_feedback else {})

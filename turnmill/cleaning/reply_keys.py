@@ -1,6 +1,6 @@
 """The keys by which feedback names replies. They hash the values as read, so masking keeps them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from turnmill.config import Source
 from turnmill.config.feedback import TRACE_FIELDS
-from turnmill.core.arrays import Flags, Hashes, Records, changes, offsets_of, records, values, whole
+from turnmill.core.arrays import Flags, Hashes, Ints, Records, changes, offsets_of, records, values, whole
 from turnmill.core.blocks import FIELD_PREFIX, MERGED_KEYS, Conversations, Role, with_columns
 from turnmill.core.fingerprints import combine, text_digests
 from turnmill.core.originals import CALL_COLUMNS, ORIGINAL_PREFIX, value_digest, value_digests
@@ -19,6 +19,13 @@ from turnmill.reading.names import CONVERSATION_ID, plain_name
 TURN_KEY = np.dtype([("turn", "<i8"), ("key", "<u8"), ("rank", "u1")])
 
 _NO_VALUE = value_digest("")
+
+# Says which of some keys are wanted.
+KeyTest = Callable[[Hashes], Flags]
+
+
+def every_key(keys: Hashes) -> Flags:
+    return np.ones(len(keys), np.bool_)
 
 
 def key_digests(table: pa.Table, column: str) -> Hashes:
@@ -62,8 +69,14 @@ def may_be_named(block: Conversations) -> Flags:
     return flags
 
 
-def turn_keys(turns: pa.Table, source: Source, heads: pa.Table | None = None) -> Records:
-    """The TURN_KEYs of a table of turns or rows. `heads` has each turn's conversation, for its ids."""
+def turn_keys(
+    turns: pa.Table,
+    source: Source,
+    heads: pa.Table | None = None,
+    owner: Ints | slice = slice(None),
+    passes: KeyTest = every_key,
+) -> Records:
+    """The TURN_KEYs of a table of turns or rows. `heads[owner]` has each turn's conversation, for its ids."""
     if not (source.feedback and source.feedback.has_files):
         return np.zeros(0, TURN_KEY)
 
@@ -71,8 +84,9 @@ def turn_keys(turns: pa.Table, source: Source, heads: pa.Table | None = None) ->
         """For each turn, the digest of the first of these columns that has a value."""
         found = np.full(len(turns), _NO_VALUE, np.uint64)
         for table, column in ((table, column) for column in columns for table in (turns, heads)):
-            if column and table is not None and (found == _NO_VALUE).any():
-                found = np.where(found == _NO_VALUE, key_digests(table, column), found)
+            if column and table is not None and column in table.column_names and (found == _NO_VALUE).any():
+                own = key_digests(table, column)
+                found = np.where(found == _NO_VALUE, own if table is turns else own[owner], found)
         return found
 
     if fields := source.feedback.key.values():
@@ -83,8 +97,8 @@ def turn_keys(turns: pa.Table, source: Source, heads: pa.Table | None = None) ->
         records(TURN_KEY, turn=np.arange(len(turns)), key=keys_of(source.name, parts), rank=rank)
         for rank, parts in enumerate(kinds)
     ]
-    every = np.concatenate([*found, _merged_keys(turns)], dtype=TURN_KEY)
-    every = every[every["key"] != 0]
+    found.append(_merged_keys(turns))
+    every = np.concatenate([each.compress((each["key"] != 0) & passes(each["key"])) for each in found])
     every = every.take(np.lexsort([every["rank"], every["key"], every["turn"]]))
     distinct: Records = every[changes(every["turn"], every["key"])]
     return distinct

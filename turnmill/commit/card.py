@@ -20,7 +20,7 @@ _COUNTS = re.compile(r"(\| Split \| Episodes \|\s+\S+\s+\| train \| )[\d,]+( \|\
 def dataset_card(catalog: Catalog, existing: bytes) -> bytes:
     """The card for this commit, made from the `existing` one."""
     splits = {
-        split: [block.episodes.path for block in catalog.blocks_of(split) if block.episodes]
+        split: [stored.path for block in catalog.blocks_of(split) for stored in block.written_files()]
         for split in ("train", "validation")
     }
     data_files = [{"split": split, "path": paths} for split, paths in splits.items() if paths]

@@ -10,12 +10,13 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from turnmill.cleaning.reply_keys import key_columns, may_be_named, turn_keys
+from turnmill.cleaning.reply_keys import KeyTest, every_key, key_columns, may_be_named, turn_keys
 from turnmill.cleaning.turns import is_said
 from turnmill.commit.filtering import BITMAP_KEYS, StoredBlock, may_hold, save_bitmap, stored_blocks
 from turnmill.config import EpisodeSettings, Source
@@ -32,7 +33,7 @@ from turnmill.dataset.blocks import COUNT_COLUMNS
 from turnmill.dataset.catalog import FeedbackKeys, FeedbackRecord, ShardRecord, StoredFile
 from turnmill.dataset.feedback import REPLY_COLUMNS, load_feedback, ratings_of_scores, save_feedback
 from turnmill.dataset.folder import Draft, Store
-from turnmill.dataset.history import Revision, with_revisions
+from turnmill.dataset.history import Revised, with_revisions
 from turnmill.dataset.rejects import without_shards
 from turnmill.dedupe.filter import indices_of, places_in, to_blocks
 from turnmill.episodes.block import Episodes, verdicts
@@ -110,11 +111,11 @@ class FeedbackTask:
     def key_count(self) -> int:
         return self.record.rows
 
-    def keys(self) -> Records:
+    def keys(self, passes: KeyTest) -> Records:
         names = ("key", "order", "order_fraction", "correction", "sets_correction")
         table = load_feedback(self.store, self.record, (*names, "score"))
         ratings = ratings_of_scores(table, self.good_from)
-        return records(
+        said = records(
             SAID,
             **{name: values(table[name]) for name in names},
             place=places_in(self.number, np.arange(len(table))),
@@ -123,6 +124,7 @@ class FeedbackTask:
             is_new=self.is_new,
             is_withdrawn=self.is_withdrawn,
         )
+        return said.compress(passes(said["key"]))
 
     def texts(self, requests: Records) -> Parcel:
         """The corrections that blocks have asked for, but not those that `remove` has erased."""
@@ -130,12 +132,6 @@ class FeedbackTask:
         table = with_columns(table.take(indices_of(requests)), place=requests["asker"].copy())
         table = table.filter(is_said(table))
         return Parcel(table, to_blocks(records(CHANGE, place=values(table["place"])), 0).to, self.number)
-
-
-class Rerated(NamedTuple):
-    number: int
-    revision: Revision
-    has_newly_bad: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,15 +155,15 @@ class ReplyTask:
     def key_count(self) -> int:
         return self.stored.record.turns // 2
 
-    def keys(self) -> Records:
+    def keys(self, passes: KeyTest) -> Records:
         columns = ("source", "role", "digest", *RATING_COLUMNS)
         block = self.stored.load({*columns, *(name for each in self.sources for name in key_columns(each))})
         notes, is_correction = notes_of(block), logged_ratings(block.turns) == Rating.CORRECTION
         # A correction has one key, under which it waits to be withdrawn.
         stands = ~np.isin(verdicts(block), (Outcome.REPLACED, Outcome.ERASED))
-        replies = np.concatenate(
-            [notes[(is_correction & stands)[notes["turn"]]], *(_named(block, notes, s) for s in self.sources)]
-        )
+        notes = notes.compress(passes(notes["key"]))
+        named = (_named(block, notes, source, passes) for source in self.sources)
+        replies = np.concatenate([notes[(is_correction & stands)[notes["turn"]]], *named])
         turns = replies["turn"]
         return records(
             REPLY,
@@ -178,7 +174,7 @@ class ReplyTask:
             is_correction=is_correction[turns],
         )
 
-    def apply(self, changed: Records, texts: pa.Table | None) -> Rerated:
+    def apply(self, changed: Records, texts: pa.Table | None) -> Revised:
         was = self.stored.load(None if texts else COUNT_COLUMNS)
         notes = records(NOTE, turn=indices_of(changed), **{name: changed[name] for name in _NOTED})
         cleaned = [*self._cleaned(was, texts)] if texts else []
@@ -193,9 +189,7 @@ class ReplyTask:
             Outcome.REPLACED
         )
         now = now.with_outcomes(outcomes)
-        added = self._corrections(now, cleaned)
-        has_newly_bad = ((outcomes == Outcome.BAD) & (verdicts(was) != Outcome.BAD)).any()
-        return Rerated(self.number, self.stored.revise(was, now, *added), bool(has_newly_bad))
+        return self.number, self.stored.revise(was, now, *self._corrections(now, cleaned))
 
     def _cleaned(self, block: Episodes, texts: pa.Table) -> Iterator[pa.Table]:
         """The corrections of each source, after its steps."""
@@ -225,12 +219,12 @@ def _turns_of(texts: pa.Table) -> Ints:
     return indices_of(records(CHANGE, place=values(texts["place"])))
 
 
-def _named(block: Episodes, notes: Records, source: Source) -> Records:
+def _named(block: Episodes, notes: Records, source: Source, passes: KeyTest) -> Records:
     """A NOTE for each key of the source's replies, as it stands."""
     is_logged = has_value(block.conversations, "source", source.name) & ~corrections_in(block)
-    turns = np.flatnonzero(may_be_named(block) & is_logged[block.owner])
-    keys = turn_keys(block.turns.take(turns), source, block.conversations.take(block.owner[turns]))
-    named = records(NOTE, turn=turns[keys["turn"]], key=keys["key"], rank=keys["rank"], rating=_NOTHING)
+    keys = turn_keys(block.turns, source, block.conversations, block.owner, passes)
+    keys = keys.compress((may_be_named(block) & is_logged[block.owner])[keys["turn"]])
+    named = records(NOTE, turn=keys["turn"], key=keys["key"], rank=keys["rank"], rating=_NOTHING)
     # Each key's note sorts just before it.
     both = np.concatenate([notes, named])
     order = np.lexsort([both["key"], both["turn"]])
@@ -246,9 +240,7 @@ class JoinTask(NamedTuple):
     bitmap: StoredFile | None  # of the new keys, where those are few
 
     def to_partitions(self) -> Parcel:
-        keys = self.sender.keys()
-        if self.bitmap:
-            keys = keys.compress(may_hold(self.store, self.bitmap, keys["key"]))
+        keys = self.sender.keys(partial(may_hold, self.store, self.bitmap) if self.bitmap else every_key)
         return Parcel(keys, partitions_of(keys["key"], self.partitions), self.sender.number)
 
 
@@ -276,7 +268,7 @@ def join_tasks(draft: Draft, sources: Sequence[Source], steps: StepsBySource) ->
     total, probing = (sum(each.key_count for each in some) for some in (senders, new))
     if len(new) == len(senders) or probing > BITMAP_KEYS:
         return [JoinTask(each, store, partition_count(2 * total), None) for each in senders]
-    bitmap = save_bitmap(store, (each.keys()["key"] for each in new))
+    bitmap = save_bitmap(store, (each.keys(every_key)["key"] for each in new))
     partitions = partition_count(2 * min(total, 16 * probing))
     return [JoinTask(each, store, partitions, None if each.is_probe else bitmap) for each in senders]
 
@@ -350,7 +342,7 @@ def _latest(chosen: Flags, offsets: Ints) -> Ints:
 
 
 def with_feedback(
-    draft: Draft, rerated: Sequence[Rerated], growth: Iterable[dict[int, FeedbackKeys]]
+    draft: Draft, rerated: Sequence[Revised], growth: Iterable[dict[int, FeedbackKeys]]
 ) -> Draft:
     """The draft with the blocks that feedback has changed. Later rules bring back what they set free."""
     counts, names = dict(draft.catalog.feedback_keys), [*draft.catalog.sources]
@@ -361,9 +353,7 @@ def with_feedback(
     counts = {
         name: FeedbackKeys(keys, max(unmatched, 0)) for name, (keys, unmatched) in sorted(counts.items())
     }
-    draft = with_revisions(draft, ((each.number, each.revision) for each in rerated))
-    newly_bad = frozenset(each.revision.record.conversations for each in rerated if each.has_newly_bad)
-    return draft.having(feedback_keys=counts)._replace(newly_bad=newly_bad, withdrawn=())
+    return with_revisions(draft, rerated).having(feedback_keys=counts)._replace(withdrawn=())
 
 
 def without_edited(draft: Draft, edited: Sequence[ShardRecord]) -> Draft:

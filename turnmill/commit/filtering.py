@@ -15,7 +15,6 @@ from turnmill.dataset.blocks import COUNT_COLUMNS, load_block
 from turnmill.dataset.catalog import BlockRecord, Catalog, StoredFile
 from turnmill.dataset.folder import STAGING, Draft, Store
 from turnmill.dataset.history import Revision, revise
-from turnmill.dedupe.duplicates import Duplicates
 from turnmill.dedupe.filter import BlockInfo, Budget, CrossBlockFilter, DatasetInfo, with_drops
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
@@ -117,11 +116,7 @@ def concerned_blocks(draft: Draft, kind: type[CrossBlockFilter]) -> list[FilterT
 
 def filter_tasks(draft: Draft, kind: type[CrossBlockFilter]) -> Sequence[KeyTask]:
     tasks = concerned_blocks(draft, kind)
-    # A committed episode may equal one that has only now been rated bad.
-    changed = draft.newly_bad if kind is Duplicates else frozenset()
-    return with_partitions(
-        tasks, [each for each in tasks if each.info.is_new or each.record.conversations in changed]
-    )
+    return with_partitions(tasks, [each for each in tasks if each.info.is_new])
 
 
 def with_partitions(

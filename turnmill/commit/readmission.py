@@ -1,7 +1,8 @@
 """What follows for the other episodes when a commit takes some out.
 
-Those that were dropped only because of them come back, and then meet the same filters as any new episode.
-The exception is a validation episode whose twin was in training, since a model may have seen that twin.
+A reply that has become bad takes its equals with it. The episodes that were dropped only because of one that
+is lost come back, and then meet the same filters as any new episode. The exception is a validation episode
+whose twin was in training, since a model may have seen that twin.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,17 +14,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from turnmill.commit.filtering import Numbered, StoredBlock, stored_blocks
-from turnmill.core.arrays import Flags, Hashes, Ints, Records, changes, records, run_ranks, whole
+from turnmill.core.arrays import Flags, Hashes, Ints, Records, changes, is_among, records, run_ranks, whole
 from turnmill.core.blocks import with_columns
 from turnmill.core.fingerprints import openings
 from turnmill.dataset.blocks import COUNT_COLUMNS, load_block
 from turnmill.dataset.catalog import FORMAT_VERSION, BlockRecord, StoredFile
-from turnmill.dataset.folder import STAGING, Draft
-from turnmill.dataset.history import Revision, with_revisions
+from turnmill.dataset.folder import STAGING, Draft, Store
+from turnmill.dataset.history import Revised, with_revisions
 from turnmill.dataset.scan import in_parallel
 from turnmill.dataset.shown import SHOWN_COLUMNS, Shown, no_longer_live
 from turnmill.dedupe.candidates import SKETCH
-from turnmill.dedupe.duplicates import OPENING_COLUMNS, opens_training
+from turnmill.dedupe.duplicates import COMPARED, OPENING_COLUMNS, opens_training
 from turnmill.dedupe.filter import DROP, BlockInfo, by_block, drops_of_matches, indices_of, usable
 from turnmill.dedupe.similarity import MATCH
 from turnmill.episodes.block import Episodes, verdicts
@@ -31,35 +32,84 @@ from turnmill.episodes.outcomes import Outcome
 
 # A dropped episode whose kept twin has gone, or a twin that `is_kept` still. `room` is how many may be kept.
 WAITING = np.dtype([("key", "<u8"), ("place", "<u8"), ("room", "<i8"), ("is_kept", "?")])
+_FINGERPRINT = np.dtype([("key", "<u8"), ("check", "<u8")])
 
 _COLUMNS = ("key", "similarity", *OPENING_COLUMNS, *COUNT_COLUMNS)
 # The outcomes of an episode that others may have been dropped for.
-_STANDING = (Outcome.KEPT, Outcome.CAPPED, Outcome.LEAK, Outcome.NEAR_DUPLICATE)
+_STANDING = (*COMPARED, Outcome.NEAR_DUPLICATE)
 # The verdicts of an episode that waits for an equal one to go, or to lose its bad rating.
 _TWINS = (Outcome.DUPLICATE, Outcome.EQUALS_BAD)
 
 Reopened = tuple[int, BlockRecord, Records]  # a block's number, its new record, and its WAITING episodes
-Revised = tuple[int, Revision]
+
+
+def newly_bad_tasks(draft: Draft) -> Iterator[Callable[[], StoredFile | None]]:
+    """Each task lists the fingerprints of a block's episodes that have become bad in this commit."""
+    new = ((None, each) for each in draft.catalog.blocks if draft.is_new(each))
+    for before, now in (*_changed_blocks(draft), *new):
+        if now.has_outcome(Outcome.BAD, Outcome.RETIRED):
+            yield partial(_stage_newly_bad, draft.store, before, now)
+
+
+def with_newly_bad(draft: Draft, listed: list[StoredFile | None]) -> Draft:
+    bad = np.unique(np.frombuffer(b"".join(map(draft.store.get, filter(None, listed))), _FINGERPRINT))
+    staged = draft.store.put(f"{STAGING}/bad-", bad.tobytes(), ".bin") if len(bad) else None
+    return draft._replace(newly_bad=staged)
+
+
+def equals_of_bad_tasks(draft: Draft) -> Iterator[Callable[[], Numbered]]:
+    """Drop the committed episodes that equal a newly bad one, before a cap gives their places to others.
+
+    New blocks are left to `Duplicates`, which holds them against all the bad episodes.
+    """
+    if staged := draft.newly_bad:
+        blocks = (each for each in stored_blocks(draft) if not draft.is_new(each.record))
+        yield from (partial(_drop_equals, each, staged) for each in blocks)
+
+
+def _stage_newly_bad(store: Store, before: BlockRecord | None, now: BlockRecord) -> StoredFile | None:
+    block = load_block(store, now, ("key", "check"))
+    is_bad = verdicts(block) == Outcome.BAD
+    if before:
+        is_bad &= verdicts(load_block(store, before, ())) != Outcome.BAD
+    found = _fingerprints(block, np.flatnonzero(is_bad))
+    return store.put(f"{STAGING}/bad-", found.tobytes(), ".bin") if len(found) else None
+
+
+def _drop_equals(stored: StoredBlock, staged: StoredFile) -> Numbered:
+    block, bad = stored.load(["key"]), np.frombuffer(stored.store.get(staged), _FINGERPRINT)
+    turns = np.flatnonzero(block.has_outcome(*COMPARED) & is_among(block.per_turn("key"), bad["key"]))
+    if not len(turns):
+        return stored.info.number, stored.record
+    turns = turns[np.isin(_fingerprints(stored.load(("key", "check")), turns), bad)]
+    drops = records(DROP, place=stored.info.places(turns), outcome=Outcome.EQUALS_BAD)
+    return stored.info.number, stored.apply(drops)
+
+
+def _fingerprints(block: Episodes, turns: Ints) -> Records:
+    return records(_FINGERPRINT, key=block.per_turn("key")[turns], check=block.per_turn("check")[turns])
+
+
+def _changed_blocks(draft: Draft) -> list[tuple[BlockRecord, BlockRecord]]:
+    """The committed blocks whose outcomes have changed since the draft was begun, as they were and are."""
+    blocks = (each for each in draft.catalog.blocks if not draft.is_new(each))
+    return [
+        (before, now)
+        for before, now in zip(draft.committed, blocks, strict=True)
+        if (before.conversations, before.outcomes) != (now.conversations, now.outcomes)
+    ]
 
 
 def reopening_tasks(draft: Draft, will_compare: bool = False) -> Iterator[Callable[[], Reopened]]:
-    """Every committed block, if some of them have lost episodes since the draft was begun.
+    """Every committed block, if some of them have lost episodes that others may have been dropped for.
 
     With `will_compare`, alike conversations have yet to be looked for.
     """
     store, blocks = draft.store, [each for each in stored_blocks(draft) if not draft.is_new(each.record)]
-    is_capped = bool(draft.catalog.settings.max_per_continuation)
-
-    def lost_in(versions: tuple[BlockRecord, BlockRecord]) -> Hashes:
-        before, after = (load_block(store, each, _COLUMNS) for each in versions)
-        return _lost_hashes(before, after, versions[0].split, is_capped)
-
-    changed = [
-        (before, now.record)
-        for before, now in zip(draft.committed, blocks, strict=True)
-        if (before.conversations, before.outcomes) != (now.record.conversations, now.record.outcomes)
-    ]
-    lost = list(in_parallel(lost_in, changed, lambda versions: versions[0].weight))
+    is_capped = any(each.record.has_outcome(Outcome.CAPPED) for each in blocks)
+    has_alike = any(each.record.has_outcome(Outcome.NEAR_DUPLICATE, Outcome.LEAK) for each in blocks)
+    lost_in = partial(_lost_hashes, store, is_capped, has_alike)
+    lost = list(in_parallel(lost_in, _changed_blocks(draft), lambda versions: versions[0].weight))
     if any(map(len, lost)):
         stored = store.put(f"{STAGING}/lost-", np.sort(np.concatenate(lost)).tobytes(), ".bin")
         shown = _stage_shown(draft) if draft.catalog.blocks_of("validation") else None
@@ -92,8 +142,9 @@ def drop_shown_tasks(draft: Draft, near_duplicates: float | None) -> Iterator[Ca
     Committed blocks take part too, since format 2 let the twins of such episodes into validation.
     """
     blocks = [each for each in stored_blocks(draft) if each.record.split == "validation" and each.record.kept]
-    if draft.has_new_data and blocks and (shown := _stage_shown(draft)):
-        is_upgrade = draft.catalog.format_version < FORMAT_VERSION
+    is_upgrade = draft.has_new_data and draft.catalog.format_version < FORMAT_VERSION
+    has_new = any(each.info.is_new for each in stored_blocks(draft))
+    if blocks and (is_upgrade or has_new) and (shown := _stage_shown(draft)):
         for each in blocks:
             yield partial(_drop_shown, each, shown, near_duplicates, compares=each.info.is_new or is_upgrade)
 
@@ -117,21 +168,27 @@ def _drop_shown(
     return stored.info.number, stored.apply(drops, **notes) if len(drops) else stored.record
 
 
-def _lost_hashes(before: Episodes, after: Episodes, split: str, is_capped: bool) -> Hashes:
+def _lost_hashes(
+    store: Store, is_capped: bool, has_alike: bool, versions: tuple[BlockRecord, BlockRecord]
+) -> Hashes:
     """The hashes for which the block no longer keeps others out: of episodes, openings and continuations."""
+    before, after = (load_block(store, each, ("like", "holds")) for each in versions)
+    is_train = versions[0].split == "train"
     is_lost = before.has_outcome(*_STANDING) & (after.per_turn("outcome") != before.per_turn("outcome"))
+    leaves_cap = is_lost & before.has_outcome(Outcome.KEPT) & (is_train and is_capped)
+    # The equals of an episode stay out for as long as one of them is bad.
+    is_lost &= ~np.isin(verdicts(after), (Outcome.BAD, Outcome.EQUALS_BAD))
     is_lost |= (verdicts(before) == Outcome.BAD) & (verdicts(after) != Outcome.BAD)
-    digests = before.per_turn("digest")
-    prefixes = openings(before, digests)
+    closes = opens_training(before) & ~opens_training(after) & is_train
     # Near-duplicates name the whole conversation that they are like, which is its last opening.
     # That one may have been retired as a near-duplicate itself, before it was erased.
     is_gone = (usable(before) & ~usable(after)) | (after.owns(Outcome.ERASED) & ~before.owns(Outcome.ERASED))
-    contents = prefixes[before.offsets[1:] - 1][is_gone]
-    lost = [before.per_turn("key")[is_lost], contents]
-    if split == "train":
-        lost.append(prefixes[opens_training(before) & ~opens_training(after)])
-        lost.append(digests[is_lost & before.has_outcome(Outcome.KEPT) & is_capped])
-    return np.concatenate(lost)
+    closes[before.offsets[1:][is_gone & has_alike] - 1] = True
+    if not (is_lost | closes | leaves_cap).any():
+        return np.zeros(0, np.uint64)
+    block = load_block(store, versions[0], ("key", "digest"))
+    keys, digests = block.per_turn("key"), block.per_turn("digest")
+    return np.concatenate([keys[is_lost], openings(block, digests)[closes], digests[leaves_cap]])
 
 
 def _reopen(

@@ -312,7 +312,9 @@ def _without_lost(store: Store, catalog: Catalog, found: Inventory) -> Catalog:
         catalog,
         shards=tuple(replace(each, unfinished=left(each.unfinished)) for each in catalog.shards),
         blocks=tuple(
-            replace(each, episodes=left(each.episodes), sketches=left(each.sketches))
+            replace(each, sketches=left(each.sketches)).with_episode_files(
+                {start: left(stored) for start, stored in each.episode_files().items()}
+            )
             for each in catalog.blocks
         ),
         rejects=tuple(filter(left, catalog.rejects)),

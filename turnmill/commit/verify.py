@@ -145,7 +145,8 @@ def _block_problems(store: Store, catalog: Catalog) -> list[str]:
             counts.update((number, outcome) for outcome in drops["outcome"].tolist())
     for (number, outcome), count in sorted(counts.items()):
         record = catalog.blocks[number]
-        path = (record.episodes or record.conversations).path
+        first, *others = record.written_files() or [record.conversations]
+        path = first.path + " and the files after it" * bool(others)
         problems.append(f"{count:,} episodes in {path} {_BROKEN_RULES[Outcome(outcome)]}.")
     return problems
 
@@ -165,10 +166,11 @@ def _record_problems(
 
 
 def _has_its_ids(store: Store, record: BlockRecord) -> bool:
-    if record.episodes is None:
+    if not record.is_written:
         return False
-    ids = pq.read_table(pa.BufferReader(store.get(record.episodes)), columns=["episode_id"])["episode_id"]
-    return np.array_equal(values(ids), record.ids())
+    files = (pa.BufferReader(store.get(stored)) for stored in record.written_files())
+    ids = [values(pq.read_table(each, columns=["episode_id"])["episode_id"]) for each in files]
+    return np.array_equal(np.concatenate(ids), record.ids())
 
 
 def _near_leak_problems(store: Store, catalog: Catalog) -> Iterator[str]:

@@ -53,6 +53,10 @@ SUMMED_TERMS_AT_ONCE = 1 << 16
 FREQUENT_ONE_IN = 1024
 # `verify` compares the fingerprints of about this many turns at a time, in some 100 MB.
 VERIFIED_TURNS_AT_ONCE = 1_000_000
+# A block gets a Parquet file for each so many bytes of its text, while its dataset would have no more files
+# than the second number.
+EPISODE_FILE_BYTES = 1280 << 10
+EPISODE_FILES = 512
 # So at most this many small files lie between two large ones.
 SMALL_FILES = 16
 # Where a plan has no formula for its coverage, counting it visits every episode on one worker.

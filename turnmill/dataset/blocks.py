@@ -96,7 +96,7 @@ def save_block(store: Store, block: Episodes, split: str, commit: int) -> BlockR
 
 
 def save_outcomes(store: Store, record: BlockRecord, block: Episodes) -> BlockRecord:
-    """The record of a block whose outcomes changed. Its Parquet file is then out of date."""
+    """The record of a block whose outcomes changed. Its Parquet files are left for the caller to judge."""
     if record.split == "validation" and record.rows:
         # No plan orders these rows, so they are made again from what is left.
         block = without_rows(block)
@@ -107,12 +107,7 @@ def save_outcomes(store: Store, record: BlockRecord, block: Episodes) -> BlockRe
             for name, table in tables.items()
         }
     )
-    return replace(
-        record,
-        outcomes=store.put("store/fates/", data, ".arrow"),
-        tallies=count_outcomes(block),
-        episodes=None,
-    )
+    return replace(record, outcomes=store.put("store/fates/", data, ".arrow"), tallies=count_outcomes(block))
 
 
 def pack_block(store: Store, record: BlockRecord, settings: EpisodeSettings) -> BlockRecord:

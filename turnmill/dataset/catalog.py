@@ -1,7 +1,7 @@
 """`dataset.json`: everything that one commit consists of. docs/format.md describes it."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -78,7 +78,7 @@ class SourceCounts(Struct, frozen=True, omit_defaults=True):
 
 
 class BlockRecord(Struct, frozen=True):
-    """A stored block, all of one split, and the Parquet file that is made from it."""
+    """A stored block, all of one split, and the Parquet files that are made from it."""
 
     split: str
     commit: int
@@ -88,7 +88,7 @@ class BlockRecord(Struct, frozen=True):
     tallies: tuple[SourceCounts, ...]
     outcomes: StoredFile | None = field(default=None, name="fates")  # in place of those first stored
     sketches: StoredFile | None = None  # of its conversations; made once some rule compares them
-    episodes: StoredFile | None = None
+    episodes: StoredFile | tuple[str, ...] | None = None  # as `with_episode_files` lists them
     first_id: int = 0
     digest: int = 0  # of its episodes and their ids; digests add up across blocks
     first_row: int = 0  # with packing
@@ -137,6 +137,35 @@ class BlockRecord(Struct, frozen=True):
         """The ids of its kept and retired episodes, in the order of their turns."""
         ids = np.arange(self.first_id, self.next_id)
         return ids[~Gaps(each.ids for each in self.erased).holds(ids)]
+
+    def episode_files(self) -> dict[int, StoredFile | None]:
+        """Its Parquet files by the id at which each one's range starts, with None for one still to write."""
+        if not isinstance(self.episodes, tuple):
+            return {self.first_id: self.episodes}
+        files: dict[int, StoredFile | None] = {}
+        for start, size, checksum in map(str.split, self.episodes):
+            path = f"{self.episode_prefix(int(start))}{checksum}.parquet"
+            files[int(start)] = StoredFile(path, int(size), checksum) if int(size) else None
+        return files
+
+    def with_episode_files(self, files: Mapping[int, StoredFile | None]) -> "BlockRecord":
+        """Several files take a short line each, since every reader parses `dataset.json`."""
+        if files.keys() <= {self.first_id}:
+            return replace(self, episodes=files.get(self.first_id))
+        lines = (f"{at} {each.size} {each.checksum}" if each else f"{at} 0 -" for at, each in files.items())
+        return replace(self, episodes=tuple(lines))
+
+    def episode_prefix(self, start: int) -> str:
+        """How the path of a Parquet file begins, so that the files sort by name in id order."""
+        return f"episodes/{self.split}/{start:012}-"
+
+    def written_files(self) -> list[StoredFile]:
+        return [*filter(None, self.episode_files().values())]
+
+    @property
+    def is_written(self) -> bool:
+        """Whether its Parquet files hold all its kept episodes."""
+        return not self.kept or all(self.episode_files().values())
 
 
 class RowsRecord(Struct, frozen=True):
@@ -330,7 +359,8 @@ class Catalog(Struct, frozen=True, dict=True):
 
     def files(self) -> Iterator[StoredFile]:
         for block in self.blocks:
-            yield from filter(None, (block.conversations, block.outcomes, block.sketches, block.episodes))
+            yield from filter(None, (block.conversations, block.outcomes, block.sketches))
+            yield from block.written_files()
         yield from (record.file for record in self.rows)
         yield from (record.file for record in self.feedback)
         yield from self.earlier_shards

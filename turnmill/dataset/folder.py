@@ -172,7 +172,7 @@ class Draft(NamedTuple):
     removed_calls: tuple[RemovedCall, ...] = ()
     committed: tuple[BlockRecord, ...] = ()  # those blocks as they were, to tell what they have lost
     reopened: frozenset[StoredFile] = frozenset()  # the committed blocks that are to be judged again
-    newly_bad: frozenset[StoredFile] = frozenset()  # the blocks in which feedback has made a reply bad
+    newly_bad: StoredFile | None = None  # the sorted fingerprints of the episodes that it makes bad
     withdrawn: tuple[FeedbackRecord, ...] = ()  # the rows that edited files of feedback held before
     is_automatic_replan: bool = False  # nobody asked for a plan, so `--from-step` continues the one before
 

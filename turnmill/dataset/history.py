@@ -47,6 +47,9 @@ class Revision(NamedTuple):
     shown: Shown | None = None  # what validation must go on avoiding of the episodes that were erased
 
 
+Revised = tuple[int, Revision]  # with the number of its block
+
+
 def revise(
     store: Store, record: BlockRecord, commit: int, was: Episodes, now: Episodes, *added: Episodes
 ) -> Revision:
@@ -70,8 +73,9 @@ def revise(
         now = _retired(was, now, changes, np.where(gained, np.uint8(Outcome.REPLACED), asked))
     blocks = (save_block(store, _as_derived(each), record.split, commit) for each in new)
     saved = save_outcomes(store, record, now)
-    if np.array_equal(before == Outcome.KEPT, now.has_outcome(Outcome.KEPT)) and saved.rows == record.rows:
-        saved = structs.replace(saved, episodes=record.episodes)  # its Parquet file holds the same episodes
+    is_same = np.array_equal(before == Outcome.KEPT, now.has_outcome(Outcome.KEPT))
+    if not (_has_ids(record, commit) or (is_same and saved.rows == record.rows)):
+        saved = structs.replace(saved, episodes=None)  # its episodes are numbered anew
     return Revision(saved, tuple(blocks), is_reopened)
 
 
@@ -94,12 +98,15 @@ def erase(
     goes = turns & ~block.has_outcome(Outcome.CONTEXT)
     block = block.with_outcomes(np.where(goes, np.uint8(Outcome.ERASED), block.per_turn("outcome")))
     block = erased(block, turns)
-    numbering = {name: getattr(record, name) for name in ("first_id", "first_row", "retired", "erased")}
+    staying: tuple[str, ...] = ("first_id", "first_row", "retired", "erased")
+    if _has_ids(record, commit):
+        staying += ("episodes", "digest")
+    numbering = {name: getattr(record, name) for name in staying}
     saved = structs.replace(save_block(store, block, record.split, record.commit), **numbering)
     return Revision(saved, shown=shown), block
 
 
-def with_revisions(draft: Draft, numbered: Iterable[tuple[int, Revision]]) -> Draft:
+def with_revisions(draft: Draft, numbered: Iterable[Revised]) -> Draft:
     """The draft with the revisions of the blocks that have these numbers.
 
     What they add was read before the commit's new conversations, so it goes ahead of those.
@@ -133,7 +140,10 @@ def _retired(was: Episodes, now: Episodes, changes: Flags, asked: NDArray[np.uin
 def _with_retirement(
     record: BlockRecord, block: Episodes, turns: Flags, commit: int, erases: bool = False
 ) -> BlockRecord:
-    """The record with the ids of the episodes that end in these turns, and the rows that they leave empty."""
+    """The record with the ids of the episodes that end in these turns, and the rows that they leave empty.
+
+    The Parquet files that hold one of those episodes are to be written again.
+    """
     ends, ids = block.turns_with(Outcome.KEPT, Outcome.RETIRED), record.unerased_ids()
     rows = record.first_row + block.per_turn("row")[ends].astype(np.int64) if record.rows else ids
     is_kept, goes = block.has_outcome(Outcome.KEPT)[ends], turns[ends]
@@ -141,6 +151,10 @@ def _with_retirement(
     if (new := is_kept & goes).any():
         emptied = np.unique(rows[new][~np.isin(rows[new], rows[is_kept & ~goes])])
         retired.append(Retirement(commit, as_runs(ids[new]), as_runs(emptied)))
+        files = record.episode_files()
+        starts = np.array([*files])
+        stale = np.unique(starts[np.searchsorted(starts, ids[new], "right") - 1])
+        record = record.with_episode_files(files | dict.fromkeys(stale.tolist()))
     # An erased episode is listed by the commit that retired it, since no later segment needs its text.
     for retirement in retired if erases else ():
         if (own := goes & Gaps([retirement.ids]).holds(ids)).any():

@@ -45,24 +45,43 @@ def numbered_blocks(catalog: Catalog) -> Iterator[BlockRecord]:
         episodes = block.episodes if block.first_id == first_id else None
         numbered = replace(block, first_id=first_id, first_row=first_row, episodes=episodes)
         starts[block.split] = numbered.next_id, numbered.next_row if catalog.settings.pack else 0
-        yield numbered if block.kept else replace(numbered, digest=0)
+        yield numbered if block.kept else replace(numbered, digest=0, episodes=None)
+
+
+def file_count(record: BlockRecord, blocks: int) -> int:
+    """How many Parquet files a block gets, in a dataset of this many blocks.
+
+    A file that loses an episode is written again, so small files make that cheap. Each commit reads a little
+    of every block, and in a large dataset that outweighs the writing. Such a one is spared the many files.
+    """
+    if record.split != "train":
+        return 1  # the ids of all later episodes move when one is lost
+    return max(min(record.text_bytes // tuning.EPISODE_FILE_BYTES, tuning.EPISODE_FILES // blocks), 1)
 
 
 def write_episodes(
-    store: Store, record: BlockRecord, settings: EpisodeSettings, kept: Sequence[str]
+    store: Store, record: BlockRecord, settings: EpisodeSettings, kept: Sequence[str], count: int = 1
 ) -> BlockRecord:
+    """Write those of the block's Parquet files that it lacks, in the size of which it would have `count`."""
     if settings.pack:
         record = pack_block(store, record, settings)
     names = [*READ_COLUMNS, "key", "row", *(FIELD_PREFIX + name for name in kept)]
     block = load_block(store, record, names, settings)
     columns, ids = EpisodeColumns.of(block, kept), record.ids()
-    tables = (
-        columns.uncopied(np.arange(some.start, some.stop), ids[some], shared=True)
-        for some in slices_by_weight(_discounted(columns.weights()), _ROW_GROUP_BYTES)
-    )
-    data = _encode_episodes(tables)
-    stored = store.put(f"episodes/{record.split}/{record.first_id:012}-", data, ".parquet")
-    return replace(record, episodes=stored, digest=episodes_digest(block, ids))
+    weights, listed = _discounted(columns.weights()), record.episode_files()
+
+    def write(places: Ints) -> StoredFile:
+        groups = (places[some] for some in slices_by_weight(weights[places], _ROW_GROUP_BYTES))
+        data = _encode_episodes(columns.uncopied(each, ids[each], shared=True) for each in groups)
+        return store.put(record.episode_prefix(ids[places[0]]), data, ".parquet")
+
+    files = {start: stored for start, stored in listed.items() if stored}
+    for start, stop in pairwise([*listed, record.next_id]):
+        places = np.arange(*np.searchsorted(ids, [start, stop]))
+        if start not in files and len(places):
+            parts = np.array_split(places, np.clip(count * len(places) // len(ids), 1, len(places)))
+            files |= {int(ids[each[0]]): write(each) for each in parts}
+    return replace(record, digest=episodes_digest(block, ids)).with_episode_files(dict(sorted(files.items())))
 
 
 def _discounted(weights: Ints) -> Ints:

@@ -15,6 +15,8 @@ from turnmill.episodes.block import Episodes, verdicts
 from turnmill.episodes.outcomes import Outcome
 
 OPENING_COLUMNS = ("digest", "like", "holds")
+# The outcomes of an episode that no equal one has put out.
+COMPARED = (Outcome.KEPT, Outcome.CAPPED, Outcome.LEAK)
 _WHOLE_SET_ONLY = (
     "DedupeEpisodes cannot honour {} in a stream, because {}. Leave it out, or land the messages with "
     "LandMessages and let `turnmill watch` commit them."
@@ -52,7 +54,7 @@ class Duplicates(CrossBlockFilter):
 
     def keys(self, block: Episodes, info: BlockInfo) -> tuple[Records, Records]:
         is_bad = verdicts(block) == Outcome.BAD
-        ends = np.flatnonzero(block.has_outcome(Outcome.KEPT, Outcome.CAPPED, Outcome.LEAK) | is_bad)
+        ends = np.flatnonzero(block.has_outcome(*COMPARED) | is_bad)
         keys = records(
             self.KEY,
             key=block.per_turn("key")[ends],

@@ -104,13 +104,15 @@ class EpisodeColumns:
                 if name in numbers
             },
             "source": about["source"],
-            "conversation_id": without_unused_labels(whole(about["id"])),
+            "conversation_id": about["id"],
             "turn": windows.target - windows.start,
             "shard": about["shard"],
             "record": about["record"],
             **{name: self.tables["fields"][name].take(places) for name in self.tables["fields"].column_names},
         }
-        return pa.table(columns)
+        table = pa.table(columns)
+        # Parquet stores a dictionary whole, and a file must hold no value of an episode that is in another.
+        return pa.table([without_unused_labels(whole(each)) for each in table.columns], table.column_names)
 
     def windows(self, places: Ints) -> Windows:
         owner = self._numbers["owner"][places]
@@ -131,8 +133,7 @@ class EpisodeColumns:
         return {
             "prompt": message_lists(messages, *prompt_indices(windows, len(messages) - 1), shared=shared),
             "completion": message_lists(messages, windows.target, one_each, shared=shared),
-            # A row group's dictionary should hold the tools of its own rows only.
-            "tools": without_unused_labels(whole(about["tools"])),
+            "tools": about["tools"],
         }
 
 
