@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from turnmill.cleaning.escapes import unescaped
 from turnmill.core.arrays import Flags, changed_where, values
 from turnmill.core.strings import matching
 
@@ -20,8 +21,6 @@ _STRING = re.compile(
     r"""(?:\A|[{\[:,])\s*+(?:"((?:[^"\\\n]++|\\.)*+)["\\]?|'((?:[^'\\\n]++|\\.)*+)['\\]?)"""
     r"""(?=[ \t]*+([^,}\]\s])?)"""
 )
-_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|x([0-9a-fA-F]{2})|(.))")
-_CONTROLS = dict(zip("bfnrt", "\b\f\n\r\t", strict=True))
 # Each level doubles the backslashes, so no real text is encoded more often than this.
 _DEEPEST = 8
 
@@ -49,16 +48,7 @@ def decoded_values(texts: pa.Array) -> pa.Array:
 def _values(text: str, depth: int = 1) -> Iterator[str]:
     for double_quoted, single_quoted, follower in _STRING.findall(text):
         if not follower:
-            value = double_quoted or single_quoted
-            if "\\" in value:
-                # JSON spells a character beyond 16 bits as two halves, and may have just one of them.
-                halves = _ESCAPE.sub(_unescaped, value).encode("utf-16", "surrogatepass")
-                value = halves.decode("utf-16", "replace")
+            value = unescaped(double_quoted or single_quoted)
             yield value
             if depth < _DEEPEST and ('"' in value or "'" in value) and _HAS_VALUES.search(value):
                 yield from _values(value, depth + 1)
-
-
-def _unescaped(escape: re.Match[str]) -> str:
-    code = escape[1] or escape[2]
-    return chr(int(code, 16)) if code else _CONTROLS.get(escape[3], escape[3])

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from turnmill.cleaning.escapes import without_backslashes
 from turnmill.cleaning.masking.documents import is_valid_json, mask_documents, mask_named, mask_texts
-from turnmill.cleaning.masking.escapes import without_backslashes
 from turnmill.cleaning.masking.masker import Masker
 from turnmill.cleaning.rejected import with_changed_turns
 from turnmill.config.private_names import tag

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from turnmill.cleaning.escapes import unescaped
 from turnmill.cleaning.masking.kinds import PASSWORD_NAME, could_be_password
 from turnmill.cleaning.masking.masker import Masker
 from turnmill.core.arrays import Flags, changed_where, values
@@ -172,10 +173,7 @@ def _numbered(key: str) -> Iterator[str]:
 
 
 def _text_of(spelling: str) -> str:
-    if spelling[0] != '"':
-        return spelling
-    # JSON can spell half of a surrogate pair, which Arrow cannot hold.
-    return json.loads(spelling).encode(errors="replace").decode() if "\\" in spelling else spelling[1:-1]
+    return unescaped(spelling[1:-1]) if spelling[0] == '"' else spelling
 
 
 def _without_spanned_values(documents: pa.Array, masker: Masker, name: str) -> pa.Array:

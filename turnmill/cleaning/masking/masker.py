@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from turnmill.cleaning.masking.escapes import ANY_ESCAPE, Decoded, decoded_for_hints, decodings
+from turnmill.cleaning.escapes import ANY_ESCAPE, Decoded, decoded_for_hints, decodings
 from turnmill.cleaning.masking.kinds import DETECTORS, Detector, KindName, digits_of, passes_luhn
 from turnmill.config.private_names import tag
 from turnmill.core.arrays import Flags, changed_where

@@ -14,10 +14,12 @@ from turnmill.core.arrays import changed_where
 from turnmill.core.strings import matching
 
 _HEX = "[0-9a-fA-F]"
-# JSON within JSON has several backslashes, and a byte that is not UTF-8 is shown as \xNN.
-_BACKSLASHED = re.compile(
-    rf"""\\(?<!\\\\)\\*+(?:u[dD][89abAB]{_HEX}{{2}}\\++u{_HEX}{{4}}|u{_HEX}{{4}}|x{_HEX}{{2}}|[nrt"'/])"""
-)
+_CONTROLS = dict(zip("bfnrt", "\b\f\n\r\t", strict=True))
+# JSON spells a character beyond 16 bits as two halves, and a byte that is not UTF-8 is shown as \xNN.
+_HIGH_HALF, _CODE = f"u[dD][89abAB]{_HEX}{{2}}", f"u{_HEX}{{4}}|x{_HEX}{{2}}"
+_IN_STRING = re.compile(rf"\\(?:{_HIGH_HALF}\\u{_HEX}{{4}}|{_CODE}|.)")
+# Where it is not known how often a text was encoded, an escape may have any number of backslashes.
+_BACKSLASHED = re.compile(rf"""\\(?<!\\\\)\\*+(?:{_HIGH_HALF}\\++u{_HEX}{{4}}|{_CODE}|[nrt"'/])""")
 _ENTITY = rf"&(?:#[0-9]{{1,7}}|#[xX]{_HEX}{{1,6}}|[a-zA-Z]{{2,8}});"
 _WEB_ESCAPE = re.compile(rf"%[0-7]{_HEX}|%[c-fC-F]{_HEX}(?:%[89abAB]{_HEX}){{1,3}}|{_ENTITY}")
 # In a query, a plus sign between the groups of a number is a space.
@@ -67,7 +69,13 @@ def decodings(text: str) -> list[Decoded]:
     return [literal] if decoded.text == literal.text else [decoded, literal]
 
 
+def unescaped(spelling: str) -> str:
+    """The value of a string that JSON or Python spells like this, between its quotes."""
+    return _IN_STRING.sub(lambda found: _character(found[0]), spelling) if "\\" in spelling else spelling
+
+
 def without_backslashes(text: str) -> str:
+    """The text with its backslash escapes decoded, however often it was encoded."""
     return Decoded(text).without(_BACKSLASHED).text
 
 
@@ -93,7 +101,7 @@ def _character(escape: str) -> str:
     if codes := re.findall(rf"[ux]({_HEX}+)", escape):
         # This joins the halves of a surrogate pair. A lone half, which Arrow cannot hold, is replaced.
         return bytes.fromhex("".join(code.zfill(4) for code in codes)).decode("utf-16-be", "replace")
-    return {"n": "\n", "r": "\r", "t": "\t"}.get(escape[-1], escape[-1])
+    return _CONTROLS.get(escape[-1], escape[-1])
 
 
 def _with_spaces(found: re.Match[str]) -> str:
