@@ -174,6 +174,19 @@ def test_what_stands_around_a_value_decides(text, expected):
     assert masked(expected) == expected
 
 
+def test_a_value_is_found_whatever_stands_in_the_strings_around_it():
+    values = [(kind, value) for kind, own in PRIVATE.items() for value in own.split("|")]
+    texts = [each for _, value in values for each in ("x1", f"é\nline 1\r\n{value}", None, value, "2 a")]
+    expected = [
+        each for kind, _ in values for each in ("x1", f"é\nline 1\r\n<{kind}>", None, f"<{kind}>", "2 a")
+    ]
+    assert Masker()(pa.array(texts)[3:]).to_pylist() == expected[3:]
+
+
+def test_an_address_is_found_although_all_its_letters_are_escaped():
+    assert masked(json.dumps("иван@почта.рф")) == '"<EMAIL>"'
+
+
 def test_luhn_fails_on_any_one_wrong_digit():
     card = "378282246310005"
     near = {card[:place] + digit + card[place + 1 :] for place in range(len(card)) for digit in "0123456789"}

@@ -160,6 +160,20 @@ def test_any_json_stays_json_and_masking_it_again_changes_nothing():
     assert mask_documents(masked, masker) == masked
 
 
+def test_gathered_rows_are_masked_again_only_where_they_were_joined(tmp_path, monkeypatch):
+    seen, said = [], [("user", "Pay with 4111 1111"), ("user", "1111 1111"), ("assistant", "Paid")]
+
+    def watching(texts, masker):
+        seen.extend(texts.to_pylist())
+        return mask_texts(texts, masker)
+
+    monkeypatch.setattr("turnmill.cleaning.masking.blocks.mask_texts", watching)
+    write_rows(tmp_path / "a.csv", [("c", number, *each) for number, each in enumerate(said)])
+    build([tmp_path / "a.csv"], tmp_path / "out", workers=1, steps=[{"drop": {"matches": "junk"}}, "mask"])
+    assert read_pairs(tmp_path / "out") == [("Pay with <CARD>", "Paid")]
+    assert seen == [*(text for _, text in said), f"Pay with {CARD}"]
+
+
 def test_a_tool_call_keeps_its_form_whatever_a_function_does():
     call = {"id": "x", "function": {"name": "send", "arguments": '{"to": "bob"}'}}
     messages = [{"role": "user", "content": "hi"}, {"role": "assistant", "tool_calls": [call]}]

@@ -7,19 +7,21 @@ from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import unquote
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.core.arrays import changed_where
+from turnmill.core.arrays import Flags, changed_where
 from turnmill.core.strings import matching
 
 _HEX = "[0-9a-fA-F]"
 _CONTROLS = dict(zip("bfnrt", "\b\f\n\r\t", strict=True))
 # JSON spells a character beyond 16 bits as two halves, and a byte that is not UTF-8 is shown as \xNN.
-_HIGH_HALF, _CODE = f"u[dD][89abAB]{_HEX}{{2}}", f"u{_HEX}{{4}}|x{_HEX}{{2}}"
-_IN_STRING = re.compile(rf"\\(?:{_HIGH_HALF}\\u{_HEX}{{4}}|{_CODE}|.)")
+_HIGH_HALF, _LOW_HALF = f"u[dD][89abAB]{_HEX}{{2}}", f"u[dD][c-fC-F]{_HEX}{{2}}"
+_CODE = f"u{_HEX}{{4}}|x{_HEX}{{2}}"
+_IN_STRING = re.compile(rf"\\(?:{_HIGH_HALF}\\{_LOW_HALF}|{_CODE}|.)")
 # Where it is not known how often a text was encoded, an escape may have any number of backslashes.
-_BACKSLASHED = re.compile(rf"""\\(?<!\\\\)\\*+(?:{_HIGH_HALF}\\++u{_HEX}{{4}}|{_CODE}|[nrt"'/])""")
+_BACKSLASHED = re.compile(rf"""\\(?<!\\\\)\\*+(?:{_HIGH_HALF}\\++{_LOW_HALF}|{_CODE}|[nrt"'/])""")
 _ENTITY = rf"&(?:#[0-9]{{1,7}}|#[xX]{_HEX}{{1,6}}|[a-zA-Z]{{2,8}});"
 _WEB_ESCAPE = re.compile(rf"%[0-7]{_HEX}|%[c-fC-F]{_HEX}(?:%[89abAB]{_HEX}){{1,3}}|{_ENTITY}")
 # In a query, a plus sign between the groups of a number is a space.
@@ -28,9 +30,10 @@ _QUERY_NUMBER = re.compile(r"[?&][\w.-]{1,40}=[\d+(%][\d+().%B-]{8,60}+(?![\w@])
 _MOST_LAYERS = 3
 
 # These escapes can spell what a hint looks for: ASCII, é and ñ, East Asian words and full-width digits.
-_SPELLS_A_HINT = rf"%{_HEX}{{2}}|{_ENTITY}|\\x[2-7]|\\u(?:00[0-7eEfF]|[fF]{{2}}|[3-9a-cA-C])"
-_SPELLS_A_SIGN = rf"\\+(?:[nrt]|u{_HEX}{{4}}|x{_HEX}{{2}})"
-ANY_ESCAPE = rf"{_SPELLS_A_HINT}|{_SPELLS_A_SIGN}"
+# RE2 leaps to a pattern's first character if it has just one, so three passes are faster than their union.
+_SPELL_A_HINT = (f"%{_HEX}{{2}}", _ENTITY, r"\\(?:x[2-7]|u(?:00[0-7eEfF]|[fF]{2}|[3-9a-cA-C]))")
+_SPELLS_A_SIGN = rf"\\\\*(?:[nrt]|{_CODE})"
+ANY_ESCAPE = "|".join([*_SPELL_A_HINT[:2], rf"\\(?:[nrt]|{_CODE})"])
 
 
 class Decoded(NamedTuple):
@@ -61,7 +64,7 @@ class Decoded(NamedTuple):
 def decodings(text: str) -> list[Decoded]:
     """The text wholly decoded, and also with its % and & left alone, since those may mean themselves."""
     literal = decoded = Decoded(text).without(_BACKSLASHED)
-    for _ in range(_MOST_LAYERS):
+    for _ in range(_MOST_LAYERS if any(sign in literal.text for sign in "%&=") else 0):
         spaced = decoded._replace(text=_QUERY_NUMBER.sub(_with_spaces, decoded.text))
         if (decoded := spaced.without(_WEB_ESCAPE)) is spaced:
             break
@@ -81,9 +84,10 @@ def without_backslashes(text: str) -> str:
 
 def decoded_for_hints(strings: pa.Array) -> pa.Array:
     """Strings in which a hint finds all that it would in their `decodings`. Most stay within Arrow."""
-    strings = changed_where(strings, matching(strings, _SPELLS_A_HINT), _all_decodings)
+    spells_a_hint: Flags = np.any([matching(strings, each) for each in _SPELL_A_HINT], axis=0)
+    strings = changed_where(strings, spells_a_hint, _all_decodings)
     return changed_where(
-        strings, matching(strings, _SPELLS_A_SIGN), pc.replace_substring_regex, _SPELLS_A_SIGN, " "
+        strings, matching(strings, _SPELLS_A_SIGN), pc.replace_substring_regex, _SPELLS_A_SIGN, "\n"
     )
 
 

@@ -24,6 +24,7 @@ from turnmill.core.arrays import (
     whole,
 )
 from turnmill.core.blocks import (
+    IS_AS_MASKED,
     RATING,
     Conversations,
     Kind,
@@ -166,6 +167,9 @@ def _joined(turns: pa.Table, opens: Flags) -> pa.Table:
     if RATING in turns.column_names:  # a good rating of any part is one of the whole
         ratings = np.maximum.reduceat(logged_ratings(turns), offsets[:-1])
         turns = with_columns(turns, **{RATING: np.repeat(ratings, np.diff(offsets))})
+    if IS_AS_MASKED in turns.column_names:
+        is_alone = opens & np.append(opens[1:], True)
+        turns = with_columns(turns, **{IS_AS_MASKED: values(turns[IS_AS_MASKED].fill_null(False)) & is_alone})
     rest = turns.drop_columns(["text", "reasoning", "calls", "committed"])
     return with_columns(
         pa.table({name: _filtered(whole(rest[name]), opens) for name in rest.column_names}),

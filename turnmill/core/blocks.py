@@ -118,6 +118,9 @@ CALL_SCHEMA = pa.schema(
     ]
 )
 
+# Until its mask step, a block of gathered rows has this column: true where a text is as this run masked it.
+IS_AS_MASKED = "is_as_masked"
+
 # Rows that are ordered by a time of day have one more column: how much their `order` grows in a day.
 DAY_LENGTH = "day_length"
 

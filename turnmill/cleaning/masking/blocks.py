@@ -1,7 +1,7 @@
 """Masking all that a block holds of a record: each column of its tables, and its rejects."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import msgspec
@@ -10,11 +10,17 @@ import pyarrow.compute as pc
 import xxhash
 
 from turnmill.cleaning.escapes import without_backslashes
-from turnmill.cleaning.masking.documents import is_valid_json, mask_documents, mask_named, mask_texts
+from turnmill.cleaning.masking.documents import (
+    each_distinct,
+    is_valid_json,
+    mask_documents,
+    mask_named,
+    mask_texts,
+)
 from turnmill.cleaning.masking.masker import Masker
 from turnmill.cleaning.rejected import with_changed_turns
 from turnmill.config.private_names import tag
-from turnmill.core.arrays import changed_where, values, whole
+from turnmill.core.arrays import Flags, changed_where, values, whole
 from turnmill.core.blocks import FIELD_PREFIX, REJECTED, with_columns
 from turnmill.core.ledger import Reject
 from turnmill.core.limits import REJECT_CHARACTERS
@@ -25,14 +31,14 @@ from turnmill.core.strings import WHITE_SPACE
 _STRUCTURE = frozenset({"id", "name", "arguments", "type", "function", "description", "parameters"})
 
 
-def mask_table(table: pa.Table, masker: Masker) -> pa.Table:
-    """Mask a table of conversations, of turns, or of ordered rows."""
+def mask_table(table: pa.Table, masker: Masker, is_done: Flags | None = None) -> pa.Table:
+    """Mask a table of conversations, of turns, or of ordered rows. The text of those `is_done` is skipped."""
     for name in table.column_names:
         column = whole(table[name])
         if column.null_count == len(column):
             continue
         if name in ("text", "reasoning"):
-            table = with_columns(table, **{name: mask_texts(column, masker)})
+            table = with_columns(table, **{name: _texts(column, masker, is_done)})
         elif name == "calls":
             table = with_columns(table, calls=_calls(column, masker))
         elif name == REJECTED:
@@ -40,27 +46,24 @@ def mask_table(table: pa.Table, masker: Masker) -> pa.Table:
                 table, **{name: with_changed_turns(column, partial(mask_table, masker=masker))}
             )
         elif name == "call_id":
-            table = with_columns(table, call_id=_each_distinct(column, partial(_call_ids, masker=masker)))
+            table = with_columns(table, call_id=each_distinct(column, partial(_call_ids, masker=masker)))
         elif name == "tools":
-            tools = _each_distinct(column, partial(mask_documents, masker=masker, spared=_STRUCTURE))
+            tools = each_distinct(column, partial(mask_documents, masker=masker, spared=_STRUCTURE))
             table = with_columns(table, tools=tools)
         elif name == "name":
-            table = with_columns(table, name=_each_distinct(column, masker))
+            table = with_columns(table, name=each_distinct(column, masker))
         elif name == "speaker":
             table = with_columns(table, speaker=_speakers(table, masker))
         elif name in ("id", "request_id") or name.startswith(FIELD_PREFIX):
             mask = partial(mask_named, names=name.removeprefix(FIELD_PREFIX), masker=masker)
-            table = with_masked(table, name, _each_distinct(column, mask))
+            table = with_masked(table, name, each_distinct(column, mask))
     return table
 
 
-def _each_distinct(column: pa.Array, mask: Callable[[pa.Array], pa.Array]) -> pa.Array:
-    encoded = column.dictionary_encode()
-    masked = mask(encoded.dictionary)
-    if masked.equals(encoded.dictionary):
-        return column
-    spread = masked.take(encoded.indices)
-    return spread.dictionary_encode() if pa.types.is_dictionary(column.type) else spread
+def _texts(texts: pa.Array, masker: Masker, is_done: Flags | None) -> pa.Array:
+    return (
+        mask_texts(texts, masker) if is_done is None else changed_where(texts, ~is_done, mask_texts, masker)
+    )
 
 
 def _calls(calls: pa.Array, masker: Masker) -> pa.Array:
@@ -93,8 +96,8 @@ def _hidden_id(call_id: str) -> str:
 def _speakers(table: pa.Table, masker: Masker) -> pa.Array:
     """Two people whose speakers or names now read the same must still not merge, so each gets a tag."""
     speakers, names = whole(table["speaker"]), whole(table["name"])
-    speakers = _each_distinct(speakers, partial(_tagged, masker=masker))
-    tagged = _each_distinct(names, partial(_tagged, masker=masker))
+    speakers = each_distinct(speakers, partial(_tagged, masker=masker))
+    tagged = each_distinct(names, partial(_tagged, masker=masker))
     if tagged is names:
         return speakers
     plain = speakers.cast(pa.string())

@@ -3,8 +3,9 @@
 import json
 import re
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, chain, count, pairwise
 from typing import NamedTuple
 
@@ -16,11 +17,12 @@ import pyarrow.compute as pc
 from turnmill.cleaning.escapes import unescaped
 from turnmill.cleaning.masking.kinds import PASSWORD_NAME, could_be_password
 from turnmill.cleaning.masking.masker import Masker
-from turnmill.core.arrays import Flags, changed_where, values
+from turnmill.core.arrays import Flags, changed_where, offsets_of, run_any, values
+from turnmill.core.blocks import labels
 from turnmill.core.strings import matching
 
 # In valid JSON, these are its keys, strings and numbers.
-_VALUE = re.compile(r'("(?:[^"\\]++|\\.)*+"|-?\d[\d.eE+-]*+)')
+_VALUE = re.compile(r'("[^"\\]*+(?:\\.[^"\\]*+)*+"|-[0-9][0-9.eE+-]*+|[0-9][0-9.eE+-]*+)')
 # In `"phone": 4155550123`, only the name says what the value is.
 _TELLING_NAME = r"(?i)phone|mobile|fax|tel$|pass|secret|token|key|authorization|card|ip$|ip_|host"
 _OBJECT_START = r'\{\s*"'
@@ -28,32 +30,50 @@ _OBJECT_START = r'\{\s*"'
 _MOST_FAILURES = 100
 
 
-class _Token(NamedTuple):
-    """A key, string or number as JSON spells it."""
+class _Tokens(NamedTuple):
+    """The keys, strings and numbers of some documents, end to end."""
 
-    spelling: str
-    key: str  # what names it, if anything does
-    is_key: bool
+    texts: pa.Array  # decoded
+    names: pa.Array  # the key or option that names each, if any does
+    is_key: Flags
 
 
 def mask_texts(texts: pa.Array, masker: Masker) -> pa.Array:
     """Mask texts, of which some may be JSON or JSON Lines, as tool results often are."""
-    return changed_where(texts, _may_change(texts, masker), _mask_texts, masker)
+    return changed_where(
+        texts, _may_change(texts, masker), each_distinct, partial(_mask_texts, masker=masker)
+    )
 
 
 def mask_named(strings: pa.Array, names: pa.Array | str, masker: Masker) -> pa.Array:
     """Mask the values of fields, each also as it reads after its field's name."""
-    names = pa.repeat(names, len(strings)) if isinstance(names, str) else names
-    is_set = values(strings.is_valid())
+    names = labels(np.zeros(len(strings)), [names]) if isinstance(names, str) else names.dictionary_encode()
+
+    def named(pattern: str) -> Flags:
+        found: Flags = matching(names.dictionary, pattern)[values(names.indices)]
+        return found & values(strings.is_valid())
+
     if "secret" in masker.kinds:
-        strings = changed_where(strings, matching(names, PASSWORD_NAME) & is_set, _without_passwords, masker)
-    telling = matching(names, _TELLING_NAME) & is_set
-    return mask_texts(changed_where(strings, telling, _after_names, names.filter(telling), masker), masker)
+        strings = changed_where(strings, named(PASSWORD_NAME), _without_passwords, masker)
+    telling = named(_TELLING_NAME)
+    strings = changed_where(strings, telling, _after_names, names.filter(telling).dictionary_decode(), masker)
+    return mask_texts(strings, masker)
 
 
 def mask_documents(documents: pa.Array, masker: Masker, spared: frozenset[str] = frozenset()) -> pa.Array:
     """Mask valid JSON, but for the `spared` keys. A masked number becomes a string."""
-    return changed_where(documents, _may_change(documents, masker), _mask_documents, masker, spared)
+    mask = partial(_mask_documents, masker=masker, spared=spared)
+    return changed_where(documents, _may_change(documents, masker), each_distinct, mask)
+
+
+def each_distinct(column: pa.Array, mask: Callable[[pa.Array], pa.Array]) -> pa.Array:
+    """The column after `mask` has seen each of its values once. It is the very same if none changes."""
+    encoded = column.dictionary_encode()
+    masked = mask(encoded.dictionary)
+    if masked.equals(encoded.dictionary):
+        return column
+    spread = masked.take(encoded.indices)
+    return spread.dictionary_encode() if pa.types.is_dictionary(column.type) else spread
 
 
 def is_valid_json(text: str) -> bool:
@@ -88,10 +108,10 @@ def _is_json_or_lines(text: str) -> bool:
 
 def _mask_prose(texts: pa.Array, masker: Masker) -> pa.Array:
     """A user's function and patterns see each text whole. The kinds see the JSON that it quotes as JSON."""
+    if not (masker.patterns or masker.function):
+        return _mask_around_objects(texts, masker)
     texts, built_in = Masker((), function=masker.function)(texts), replace(masker, patterns={}, function=None)
-    has_object = matching(texts, _OBJECT_START)
-    texts = changed_where(texts, has_object, _mask_around_objects, built_in)
-    texts = changed_where(texts, ~has_object, built_in)
+    texts = changed_where(texts, built_in.suspects(texts), _mask_around_objects, built_in)
     return replace(masker, kinds=(), function=None)(texts)
 
 
@@ -103,7 +123,7 @@ def _mask_around_objects(texts: pa.Array, masker: Masker) -> pa.Array:
         is_object += [index % 2 == 1 for index in range(len(edges) - 1)]
         offsets.append(len(pieces))
     masked = changed_where(pa.array(pieces, pa.string()), np.array(is_object), mask_documents, masker)
-    masked = changed_where(masked, ~np.array(is_object), masker)
+    masked = changed_where(masked, ~np.array(is_object), masker.without_kinds)
     return pc.binary_join(pa.ListArray.from_arrays(offsets, masked), "")
 
 
@@ -119,32 +139,33 @@ def _object_spans(text: str) -> Iterator[tuple[int, int]]:
 
 
 def _mask_documents(documents: pa.Array, masker: Masker, spared: frozenset[str]) -> pa.Array:
-    distinct = documents.dictionary_encode()
-    pieces = [_VALUE.split(each) for each in distinct.dictionary.to_pylist()]
-    tokens = [_tokens(each) for each in pieces]
-    found = list(dict.fromkeys(chain.from_iterable(tokens)))
-    texts = [_text_of(each.spelling) for each in found]
-    names = pa.array([each.key[1:-1] for each in found], pa.string())
-    masked = mask_named(pa.array(texts, pa.string()), names, masker).to_pylist()
-    changed = {
-        each: new
-        for each, old, new in zip(found, texts, masked, strict=True)
-        if new != old and not (each.is_key and old in spared)
-    }
-    if not changed:
-        return documents
-    for own_pieces, own in zip(pieces, tokens, strict=True):
-        own_pieces[1::2] = _spellings(own, changed)
-    return pa.array(["".join(each) for each in pieces], pa.string()).take(distinct.indices)
+    texts = documents.to_pylist()
+    pieces = [_VALUE.split(each) for each in texts]
+    tokens = _tokens(pieces)
+    before = tokens.texts
+    after = mask_named(before, tokens.names, masker)
+    is_key = tokens.is_key
+    is_spared = is_key & values(pc.is_in(before, pa.array(spared, pa.string())))
+    is_changed = values(pc.not_equal(before, after)) & ~is_spared
+    offsets = offsets_of(np.array([len(each) // 2 for each in pieces]))
+    for number in np.flatnonzero(run_any(is_changed, offsets)).tolist():
+        own = slice(offsets[number], offsets[number + 1])
+        for index, new in _new_texts(before[own], after[own], is_changed[own], is_key[own]).items():
+            pieces[number][2 * index + 1] = json.dumps(new, ensure_ascii=False)
+        texts[number] = "".join(pieces[number])
+    return pa.array(texts, pa.string())
 
 
-def _tokens(pieces: Sequence[str]) -> list[_Token]:
-    """The tokens of a document that `_VALUE` has split."""
-    spellings, gaps = pieces[1::2], [each.strip() for each in pieces[::2]]
-    return [
-        _Token(spelling, _key_of(index, spellings, gaps), gaps[index + 1][:1] == ":")
-        for index, spelling in enumerate(spellings)
-    ]
+def _tokens(documents: Iterable[Sequence[str]]) -> _Tokens:
+    """The tokens of documents that `_VALUE` has split."""
+    texts, names, is_key = [], [], []
+    for pieces in documents:
+        spellings, gaps = pieces[1::2], [each.strip() for each in pieces[::2]]
+        texts += [each[1:-1] if each[0] == '"' else each for each in spellings]
+        names += [_key_of(index, spellings, gaps)[1:-1] for index in range(len(spellings))]
+        is_key += [each[:1] == ":" for each in gaps[1:]]
+    decoded = [unescaped(each) if "\\" in each else each for each in texts]
+    return _Tokens(pa.array(decoded, pa.string()), pa.array(names, pa.string()), np.array(is_key, np.bool_))
 
 
 def _key_of(index: int, spellings: Sequence[str], gaps: Sequence[str]) -> str:
@@ -156,24 +177,22 @@ def _key_of(index: int, spellings: Sequence[str], gaps: Sequence[str]) -> str:
     return spellings[index - 1] if is_item and spellings[index - 1].startswith('"--') else ""
 
 
-def _spellings(tokens: Sequence[_Token], changed: Mapping[_Token, str]) -> list[str]:
-    """A document's tokens once masked. Keys that would read the same are numbered: <EMAIL>, <EMAIL> 2."""
-    own = {each: changed[each] for each in tokens if each in changed}
-    if keys := [each for each in own if each.is_key]:
-        taken = {_text_of(each.spelling) for each in tokens if each.is_key and each not in own}
-        numbered = {own[key]: _numbered(own[key]) for key in keys}
-        for key in keys:
-            own[key] = next(each for each in numbered[own[key]] if each not in taken)
-            taken.add(own[key])
-    return [json.dumps(own[each], ensure_ascii=False) if each in own else each.spelling for each in tokens]
+def _new_texts(before: pa.Array, after: pa.Array, is_changed: Flags, is_key: Flags) -> dict[int, str]:
+    """A document's changed tokens. Keys that would read the same are numbered: <EMAIL>, <EMAIL> 2."""
+    new = dict(zip(np.flatnonzero(is_changed).tolist(), after.filter(is_changed).to_pylist(), strict=True))
+    if keys := np.flatnonzero(is_changed & is_key).tolist():
+        taken, given = set(before.filter(is_key & ~is_changed).to_pylist()), {}
+        numbered = {new[index]: _numbered(new[index]) for index in keys}
+        for index in keys:
+            if (old := before[index].as_py()) not in given:
+                given[old] = next(each for each in numbered[new[index]] if each not in taken)
+                taken.add(given[old])
+            new[index] = given[old]
+    return new
 
 
 def _numbered(key: str) -> Iterator[str]:
     return chain([key], (f"{key} {number}" for number in count(2)))
-
-
-def _text_of(spelling: str) -> str:
-    return unescaped(spelling[1:-1]) if spelling[0] == '"' else spelling
 
 
 def _without_spanned_values(documents: pa.Array, masker: Masker, name: str) -> pa.Array:
@@ -181,13 +200,13 @@ def _without_spanned_values(documents: pa.Array, masker: Masker, name: str) -> p
     masked = []
     for text, hits in zip(documents.to_pylist(), masker.pattern_hits(documents, name), strict=True):
         pieces = _VALUE.split(text)
-        edges, tokens = list(accumulate(map(len, pieces))), _tokens(pieces)
+        edges, tokens = list(accumulate(map(len, pieces))), _tokens([pieces])
         starts, stops = edges[:-1:2], edges[1::2]
         for hit in hits:
             for index in range(bisect_right(stops, hit.start), bisect_right(starts, hit.stop - 1)):
                 is_inside = starts[index] < hit.start and hit.stop < stops[index]  # so it was judged decoded
-                value = _text_of(tokens[index].spelling)
-                if not (tokens[index].is_key or is_inside) and (new := masker.replacement(hit.name, value)):
+                value = tokens.texts[index].as_py()
+                if not (tokens.is_key[index] or is_inside) and (new := masker.replacement(hit.name, value)):
                     pieces[2 * index + 1] = json.dumps(new)
         masked.append("".join(pieces))
     return pa.array(masked, pa.string())
@@ -202,9 +221,9 @@ def _without_passwords(strings: pa.Array, masker: Masker) -> pa.Array:
 
 
 def _after_names(strings: pa.Array, names: pa.Array, masker: Masker) -> pa.Array:
-    labels = pc.replace_substring_regex(names, "[^A-Za-z]+", " ")
+    words = pc.replace_substring_regex(names, "[^A-Za-z]+", " ")
     # A value that holds JSON is taken apart afterwards, and masking it whole could break it.
     is_plain = ~matching(strings, _OBJECT_START)
-    labelled = pc.binary_join_element_wise(labels, strings, ": ")
+    labelled = pc.binary_join_element_wise(words, strings, ": ")
     masked = changed_where(labelled, is_plain, replace(masker, patterns={}, function=None))
     return pc.replace_substring_regex(masked, "^[^:]*: ", "")

@@ -1,18 +1,19 @@
 """The kinds of private data that are known by their form.
 
-Each has two patterns. The `hint` is loose, and RE2 runs it over a whole column. Only the texts that it lets
-through meet the exact pattern, which needs Python's lookaround. Every repeat in an exact pattern is bounded,
-or cannot start again within what it has consumed, so time stays linear in the text. Both patterns
-see text whose escapes are decoded.
+Each has two patterns. The `hint` is loose, and RE2 runs it over a whole column. Only what it lets through
+meets the exact pattern, which needs Python's lookaround. Every repeat in an exact pattern is bounded, or
+cannot start again within what it has consumed, so time stays linear in the text. Both patterns see text
+whose escapes are decoded.
 """
 # ruff: noqa: RUF001  (the full-width signs are meant)
 
 import ipaddress
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 KindName = Literal["email", "phone", "card", "ip", "secret"]
+Span = tuple[int, int]
 
 
 class Detector(NamedTuple):
@@ -20,21 +21,19 @@ class Detector(NamedTuple):
     exact: str  # what is private is the last group that matched, or else the whole match
     confirms: Callable[[re.Match[str]], bool] = bool
     may_run_on: bool = False  # into a number after a space, as when the next message is merged to it
-    # The characters that a match can start with. Python skips to those several times as fast as it tries
-    # the lookaround that `exact` opens with.
-    opens: str | None = None
 
-    def spans(self, text: str) -> Iterator[tuple[int, int]]:
+    def spans(self, text: str, stretches: Iterable[Span]) -> Iterator[Span]:
+        """Where the text has private values. Each match starts in one of the ordered stretches."""
         pattern, start = re.compile(self.exact), 0
-        seek = re.compile(f"{self.opens}(?<=(?={self.exact}).)" if self.opens else self.exact).search
-        while (sought := seek(text, start)) and (found := pattern.match(text, sought.start())):
-            start = found.start() + 1
-            while found and not self.confirms(found):
-                space = text.rfind(" ", *found.span()) if self.may_run_on else -1
-                found = pattern.match(text, found.start(), space) if space > 0 else None
-            if found:
-                yield found.span(found.lastindex or 0)
-                start = found.end()
+        for first, stop in stretches:
+            while sought := pattern.search(text, max(start, first), stop):
+                found, start = pattern.match(text, sought.start()), sought.start() + 1
+                while found and not self.confirms(found):
+                    space = text.rfind(" ", *found.span()) if self.may_run_on else -1
+                    found = pattern.match(text, found.start(), space) if space > 0 else None
+                if found:
+                    yield found.span(found.lastindex or 0)
+                    start = found.end()
 
 
 # Chinese, Japanese, Korean and Thai put words right beside an address or a number.
@@ -44,11 +43,14 @@ _ALNUM = rf"[^\W_{_UNSPACED}]"
 _WORD = rf"(?:[^\W{_UNSPACED}]|[\u0300-\u036f])"
 _START = rf"(?<!{_ALNUM})"
 # A number that is not part of a word, a price, a decimal or a longer dotted number.
-_OPENS_A_NUMBER = r"[\d(+]"
-_NUMBER_START = rf"(?={_OPENS_A_NUMBER}){_START}(?<!\d\.)(?<![$€£¥₹])"
+_NUMBER_START = rf"(?=[\d(+]){_START}(?<!\d\.)(?<![$€£¥₹])"
 _NUMBER_END = rf"(?!{_ALNUM}|\.\d)"
 _GAP = r"[ \xa0\u202f\u2010-\u2013.\-－]"
 _DIGIT = "[0-9０-９]"
+
+
+# No phone number or card is shorter.
+FEWEST_DIGITS = 7
 
 
 def digits_of(text: str) -> str:
@@ -69,7 +71,7 @@ def _is_operand(found: re.Match[str]) -> bool:
 
 
 _EMAIL = Detector(
-    r"\S[@＠]\S",
+    r"[^ ][@＠][^ .]+\.[^ ]",
     rf"(?:{_START}(?<!_){_WORD}++(?:[.'+%&-]{{1,3}}{_WORD}++){{0,12}}+[.+-]?|[{_UNSPACED}]{{1,8}}+)"
     rf"[@＠](?:(?:{_ALNUM}|-){{1,63}}+\.){{1,8}}(?:xn--[a-z0-9]++|{_LETTER}{{2,24}})",
     # logo@2x.png is a picture, and git@github.com is everyone's.
@@ -107,7 +109,6 @@ _LONG_CARD = Detector(
     _CARD_HINT,
     rf"{_NUMBER_START}(?:\d{{4}}{_CARD_GAP}){{4}}\d{{1,3}}{_NUMBER_END}(?!/\d)",
     lambda found: bool(re.fullmatch(_ISSUED, digits_of(found[0]))) and _is_card(found),
-    opens=_OPENS_A_NUMBER,
 )
 _CARD = Detector(
     _CARD_HINT,
@@ -115,7 +116,6 @@ _CARD = Detector(
     rf"|(?:\d{{4}}{_CARD_GAP}?){{2}}\d{{4}}(?:{_CARD_GAP}?\d{{1,4}})?){_NUMBER_END}",
     _is_card,
     may_run_on=True,
-    opens=_OPENS_A_NUMBER,
 )
 
 _DATE = r"\d\d[-./ ]\d\d[-./ ](?:19|20)\d\d\b|(?:19|20)\d\d[-./ ]\d\d[-./ ]\d\d\b|\d\d\.\d\d ?- ?\d\d\.\d\d"
@@ -137,7 +137,7 @@ _PHONE_FORMS = (
 
 def _is_phone(found: re.Match[str]) -> bool:
     number = found[0] if found[0].isascii() else re.sub(r"\d", lambda digit: digits_of(digit[0]), found[0])
-    if not 7 <= len(digits_of(number)) <= 15 or re.match(_DATE, number):
+    if not FEWEST_DIGITS <= len(digits_of(number)) <= 15 or re.match(_DATE, number):
         return False
     if not re.fullmatch("|".join(_PHONE_FORMS), number):
         is_amount = re.fullmatch(r"\d+\.\d+|\d{1,3}(?:\.\d{3})+|(?:19|20)\d\d\D(?:19|20)\d\d", number)
@@ -158,7 +158,6 @@ _TEN_DIGIT_PHONE = Detector(
     rf"{_NUMBER_START}(?<!\d-)(?<!\+\d )(?<!\+\d\d )(?<!\+\d\d\d )(?:\+?1{_GAP}?)?"
     rf"(?:\(\d{{3}}\){_GAP}?|\d{{3}}{_GAP})\d{{3}}{_GAP}\d{{4}}(?:(?=x\d)|{_NUMBER_END})(?!-\d)",
     _is_phone,
-    opens=_OPENS_A_NUMBER,
 )
 _PHONE = Detector(
     _PHONE_HINT,
@@ -166,7 +165,6 @@ _PHONE = Detector(
     rf"(?:{_GAP}\d{{2,10}}+){{0,5}}{_NUMBER_END}(?![:/-]\d)",
     _is_phone,
     may_run_on=True,
-    opens=_OPENS_A_NUMBER,
 )
 
 _VERSION_CUE = (
@@ -240,7 +238,7 @@ _AFTER_OPTION = r"""(?: |["'], ?)"""
 _AFTER_OPTION_HINT = r"""[ "'\\]"""
 
 _LOGIN = Detector(
-    r"://[^\s/]*@|curl\s",
+    r"://[^\s/]*@|curl(?:\s|$)",
     r"""://[^\s/:@"\\]{0,64}:([^\s/@"\\<{$]{3,128})@"""
     # With nothing after the colon, the user's name is the key.
     r"""|\bcurl\s(?:[^\n|;]|(?<=\\)\n){0,300}?(?<=\s)(?:-u ?|--user[ =])["']?"""

@@ -1,18 +1,19 @@
 """Masking an array of plain strings, with labels such as <EMAIL> or with fake values."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from turnmill.cleaning.escapes import ANY_ESCAPE, Decoded, decoded_for_hints, decodings
-from turnmill.cleaning.masking.kinds import DETECTORS, Detector, KindName, digits_of, passes_luhn
+from turnmill.cleaning.escapes import Decoded, decodings
+from turnmill.cleaning.masking.hints import Hints
+from turnmill.cleaning.masking.kinds import DETECTORS, Detector, KindName, Span, digits_of, passes_luhn
 from turnmill.config.private_names import tag
 from turnmill.core.arrays import Flags, changed_where
 from turnmill.core.strings import matching
@@ -60,19 +61,27 @@ class Masker:
             masked = [text and function(text) for text in distinct.dictionary.to_pylist()]
             strings = pa.array(masked, pa.string()).take(distinct.indices)
         if self.kinds:
-            strings = changed_where(strings, self.suspects(strings), self._without_kinds)
+            strings = changed_where(strings, self.suspects(strings), self.without_kinds)
         for name, pattern in self.patterns.items():
             strings = changed_where(strings, matching(strings, pattern), self._without_pattern, name)
         return strings
 
     def suspects(self, strings: pa.Array) -> Flags:
         """The strings that may hold one of the kinds, escaped or not."""
-        found = self._hinted(strings, ANY_ESCAPE)
-        escaped = found.copy()
-        escaped[found] = matching(strings.filter(found), ANY_ESCAPE)
-        if escaped.any():
-            found[escaped] = self._hinted(decoded_for_hints(strings.filter(escaped)))
-        return found
+        return self._hints.suspects(strings)
+
+    def without_kinds(self, suspects: pa.Array) -> pa.Array:
+        """Masks the built-in kinds alone. It reads each string in Python, so rule out most of them before."""
+        texts = suspects.to_pylist()
+        readings = [(index, each) for index, text in enumerate(texts) for each in decodings(text)]
+        stretches = self._hints.stretches([decoded.text for _, decoded in readings])
+        hits = defaultdict(list)
+        for (index, decoded), own in zip(readings, stretches, strict=True):
+            hits[index] += self._hits(decoded, own)
+        for index, found in hits.items():
+            if found:
+                texts[index] = self._replaced(texts[index], _without_overlaps(found, len(texts[index])))
+        return pa.array(texts, pa.string())
 
     def replacement(self, name: str, value: str) -> str | None:
         """What is written for a value of a built-in kind, or of a pattern in <>. None means that it stays."""
@@ -105,37 +114,25 @@ class Masker:
         return [(kind, each) for kind, own in DETECTORS.items() if kind in self.kinds for each in own]
 
     @cached_property
+    def _hints(self) -> Hints:
+        is_number = {each.hint: kind in ("card", "phone") for kind, each in self._detectors}
+        return Hints([each for each in is_number if not is_number[each]], [*filter(is_number.get, is_number)])
+
+    @cached_property
     def _written(self) -> re.Pattern[str]:
         """Matches all that masking writes, and its marks where a text has them already."""
         names = "|".join((*map(str.upper, DETECTORS), *self.patterns))
         fakes = f"|(?:{names})-[g-v]{{12}}|{_ANY_FAKE.pattern}" if self.style == "fake" else ""
         return re.compile(f"<(?:{names})>|[{_STAND_IN}-{_CLOSE}]{fakes}", re.ASCII)
 
-    def _hinted(self, strings: pa.Array, *more: str) -> Flags:
-        # Beside the others, the phones' hint gives RE2 so many states that two passes are faster than one.
-        phones = {each.hint: None for kind, each in self._detectors if kind == "phone"}
-        others = [*{each.hint: None for kind, each in self._detectors if kind != "phone"}, *more]
-        found = np.zeros(len(strings), np.bool_)
-        for hints in filter(None, (phones, others)):
-            found |= matching(strings, "|".join(hints))
-        return found
-
-    def _without_kinds(self, strings: pa.Array) -> pa.Array:
-        decoded = decoded_for_hints(strings)
-        hinted = {hint: matching(decoded, hint) for hint in {each.hint for _, each in self._detectors}}
-        masked = []
-        for index, text in enumerate(strings.to_pylist()):
-            detectors = [(kind, each) for kind, each in self._detectors if hinted[each.hint][index]]
-            hits = [hit for decoding in decodings(text) for hit in self._hits(decoding, detectors)]
-            masked.append(self._replaced(text, _without_overlaps(hits, len(text))))
-        return pa.array(masked, pa.string())
-
-    def _hits(self, decoded: Decoded, detectors: Sequence[tuple[KindName, Detector]]) -> Iterator[Hit]:
+    def _hits(self, decoded: Decoded, stretches: Mapping[str, Sequence[Span]]) -> Iterator[Hit]:
         text = decoded.text
         if self.style == "fake":
             text = _blanked(text, [found.span() for found in _ANY_FAKE.finditer(text)])
-        for kind, detector in detectors:
-            spans = list(detector.spans(text))
+        for kind, detector in self._detectors:
+            if detector.hint not in stretches:
+                continue
+            spans = list(detector.spans(text, stretches[detector.hint]))
             for start, stop in spans:
                 yield Hit(decoded.written_at(start), decoded.written_at(stop), kind, decoded.text[start:stop])
             text = _blanked(text, spans)
@@ -162,7 +159,7 @@ def _spliced(text: str, edits: Sequence[tuple[int, int, str]]) -> str:
     return "".join([*pieces, text[end:]])
 
 
-def _blanked(text: str, spans: Sequence[tuple[int, int]]) -> str:
+def _blanked(text: str, spans: Sequence[Span]) -> str:
     """The text with nothing in these spans for a later detector to find, and all else in its place."""
     return _spliced(text, [(start, stop, "<" * (stop - start)) for start, stop in spans])
 

@@ -20,7 +20,7 @@ from turnmill.cleaning.steps.step import Read, Step, StepOutput
 from turnmill.cleaning.turns import turn_texts
 from turnmill.config.base import Names
 from turnmill.config.code import Function, describe_failure
-from turnmill.core.blocks import Conversations, Rows, Turns
+from turnmill.core.blocks import IS_AS_MASKED, Conversations, Rows, Turns
 from turnmill.core.errors import ShardError, TurnmillError
 from turnmill.core.strings import matching
 
@@ -61,11 +61,16 @@ class MaskStep(Step):
         return self
 
     def apply(self, block: Turns) -> StepOutput:
+        turns, is_done = block.turns, None
+        is_second_look = self.checksum in block.masked_by
+        if IS_AS_MASKED in turns.column_names:
+            is_done = block.per_turn(IS_AS_MASKED) if is_second_look else None
+            turns = turns.drop_columns(IS_AS_MASKED)
         with self._masking(block) as masker:
-            # The patterns run again, since merging may have joined the parts of a number. A function may not
+            # The patterns run again where merging may have joined the parts of a number. A function may not
             # leave its own output alone.
-            masker = replace(masker, function=None) if self.checksum in block.masked_by else masker
-            conversations, turns = mask_table(block.conversations, masker), mask_table(block.turns, masker)
+            masker = replace(masker, function=None) if is_second_look else masker
+            conversations, turns = mask_table(block.conversations, masker), mask_table(turns, masker, is_done)
         return StepOutput(replace(block, conversations=conversations, turns=turns))
 
     def on_read(self, block: Read) -> Read:

@@ -14,7 +14,7 @@ from turnmill.cleaning.rejected import on_both_sides
 from turnmill.cleaning.turns import merge_again, merge_speaker_turns, turn_texts
 from turnmill.config.steps import StepRecord, StepSettings
 from turnmill.core.arrays import Flags, Ints, run_sums, whole
-from turnmill.core.blocks import Conversations, Rows, Turns
+from turnmill.core.blocks import IS_AS_MASKED, Conversations, Earlier, Rows, Turns, with_columns
 from turnmill.core.errors import UsageError
 from turnmill.core.fingerprints import text_digests
 from turnmill.core.ledger import DROPPED_BY, NO_LOSS_BY, TURNS_DROPPED_BY, Count, Reject, count_of_reason
@@ -54,7 +54,11 @@ def apply_on_read(block: Read, steps: Iterable[StepSettings]) -> Read:
 
 def as_gathered(block: Conversations, steps: Iterable[StepSettings]) -> Conversations:
     """The block, which was made of rows that went through `apply_on_read` with these steps."""
-    return replace(block, masked_by=tuple(step.checksum for step in steps if step.HIDES_TEXT))
+    if not (masks := tuple(step.checksum for step in steps if step.HIDES_TEXT)):
+        return block
+    # The rows of earlier commits may have been masked by a version that found less.
+    is_new = (block.per_conversation("earlier") == Earlier.UNSEEN)[block.owner]
+    return replace(block, turns=with_columns(block.turns, **{IS_AS_MASKED: is_new}), masked_by=masks)
 
 
 def require_applied_on_read(steps: Iterable[StepSettings], known_to_reader: Sequence[StepSettings]) -> None:
@@ -93,7 +97,7 @@ def step_records(
 
 def _apply(step: Step, name: str, block: Turns) -> Turns:
     block = step.on_read(block)  # for the rejects of earlier steps, and of a reader that did not know of it
-    changed, dropped = step.apply(block) if len(block) else StepOutput(block)
+    changed, dropped = step.apply(block) if len(block) or step.HIDES_TEXT else StepOutput(block)
     kept = np.ones(len(block), np.bool_) if dropped is None else ~dropped
     gained = (_new_turns(changed) - _new_turns(block))[kept]
     counts: dict[str, int] = {

@@ -1,0 +1,94 @@
+"""Ruling out the text in which no kind can be, so that Python's exact patterns see little of it.
+
+Arrow compiles a pattern anew at each call, and RE2 then builds its states anew. Together they take as long as
+a pass over a few megabytes. So all the hints of words share one pass, and no call is made for nothing.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from turnmill.cleaning.escapes import ANY_ESCAPE, decoded_for_hints
+from turnmill.cleaning.masking.kinds import FEWEST_DIGITS, Span
+from turnmill.core.arrays import Flags, offsets_of, string_offsets, values
+from turnmill.core.strings import matching
+
+_LONG_NUMBER = re.compile(rf"\d(?:\D{{0,4}}+\d){{{FEWEST_DIGITS - 1},}}+")
+# The digits of a number are at most this many bytes apart, even at full width and with three dashes between.
+_WIDEST_GAP = 12
+# A stretch of this size stays in the processor's cache from one operation to the next.
+_BYTES_AT_ONCE = 1 << 16
+
+
+class Hints(NamedTuple):
+    of_words: Sequence[str]  # each is found within a line
+    of_numbers: Sequence[str]  # each is found only in a text with a long number
+
+    def suspects(self, strings: pa.Array) -> Flags:
+        """The strings in which one of the hints is found, escaped or not."""
+        found = _matching_any(strings, [*self.of_words, ANY_ESCAPE])
+        escaped = _matching_any(strings, [ANY_ESCAPE], found)
+        found |= _matching_any(strings, self.of_numbers, ~found & _has_long_number(strings))
+        if escaped.any():
+            decoded = decoded_for_hints(strings.filter(escaped))
+            has_number = _matching_any(decoded, self.of_numbers, _has_long_number(decoded))
+            found[escaped] = has_number | _matching_any(decoded, self.of_words)
+        return found
+
+    def stretches(self, texts: Sequence[str]) -> list[dict[str, list[Span]]]:
+        """For each decoded text, and each hint that is found in it, the lines or numbers to look at."""
+        found: list[dict[str, list[Span]]] = [defaultdict(list) for _ in texts]
+        # In a command, a backslash continues the line.
+        strings = pa.array([text.replace("\\\n", "  ") for text in texts], pa.string())
+        split = pc.split_pattern(strings, "\n")
+        lines, owners = split.flatten(), values(split.value_parent_indices())
+        edges = offsets_of(values(pc.utf8_length(lines)) + 1)
+        origins = edges[values(split.offsets)][owners]
+        starts, stops = edges[:-1] - origins, edges[1:] - 1 - origins
+        has_word, has_number = _matching_any(lines, self.of_words), _has_long_number(strings)
+        for hint in self.of_words:
+            for line in np.flatnonzero(_matching_any(lines, [hint], has_word)):
+                found[owners[line]][hint].append((int(starts[line]), int(stops[line])))
+        numbers: dict[int, list[Span]] = {}
+        for hint in self.of_numbers:
+            for index in np.flatnonzero(_matching_any(strings, [hint], has_number)).tolist():
+                found[index][hint] = numbers[index] = numbers.get(index) or _long_numbers(texts[index])
+        return found
+
+
+def _matching_any(strings: pa.Array, hints: Sequence[str], among: Flags | None = None) -> Flags:
+    found = np.zeros(len(strings), np.bool_)
+    among = ~found if among is None else among
+    if hints and among.any():
+        found[among] = matching(strings if among.all() else strings.filter(among), "|".join(hints))
+    return found
+
+
+def _long_numbers(text: str) -> list[Span]:
+    return [(max(found.start() - len("(+"), 0), found.end()) for found in _LONG_NUMBER.finditer(text)]
+
+
+def _has_long_number(strings: pa.Array) -> Flags:
+    """The strings with enough digits that no word parts. NumPy finds them several times as fast as RE2."""
+    offsets, found = string_offsets(strings), np.zeros(len(strings), np.bool_)
+    data = np.frombuffer(strings.buffers()[2] or b"", np.uint8)[: offsets[-1]]
+    digits = [np.zeros(0, np.int64)]
+    for start in range(offsets[0], len(data), _BYTES_AT_ONCE):
+        some = data[start : start + _BYTES_AT_ONCE]
+        digits.append(start + np.flatnonzero((some - ord("0") < 10) | (some == 0xEF)))
+    places = np.concatenate(digits)
+    # In UTF-8, the full-width digits are EF BC 90 to EF BC 99.
+    places = places[(data[places] != 0xEF) | (data.take(places + 2, mode="clip") - 0x90 < 10)]
+    firsts, lasts = places[:-1], places[1:]
+    is_apart = lasts - firsts > _WIDEST_GAP
+    for after in (firsts + 1, np.minimum(firsts + 2, lasts)):
+        is_apart |= (data[after] | 0x20) - ord("a") < 26
+    numbers = offsets_of(is_apart)
+    is_long = numbers[: 1 - FEWEST_DIGITS] == numbers[FEWEST_DIGITS - 1 :]
+    found[np.searchsorted(offsets, places[: 1 - FEWEST_DIGITS][is_long], "right") - 1] = True
+    return found
