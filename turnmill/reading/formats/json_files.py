@@ -113,16 +113,16 @@ class JsonDocument(Format):
         others = decode_record(b'{"":' * len(path) + b"0" + rest) if len(rest) <= MAX_RECORD_BYTES else None
         if isinstance(others, RecordError):
             raise damaged(f"after {dotted(path)!r}, it is broken or truncated")
-        has_more = others is None or ((found := self._arrange(others)).kind == "items" and found.path)
-        # With what follows its records, the document must be judged as it would be if it were small.
-        if (
-            has_more
-            or self._arrange(self._outline | {key: others[key] for key in others if key}) != self.arrangement
-        ):
+        if others is None or self._would_change_arrangement(others):
             raise AmbiguityError(
                 f"holds records under {dotted(path)!r}, and more after them. Name the list to read in "
                 "`fields.records`, and give each further list a source of its own."
             )
+
+    def _would_change_arrangement(self, others: dict[str, Any]) -> bool:
+        """Whether the members after the records hold more, or would have a small document read another way."""
+        found, whole = self._arrange(others), self._outline | {key: others[key] for key in others if key}
+        return bool(found.kind == "items" and found.path) or self._arrange(whole) != self.arrangement
 
 
 def is_split_table(document: dict[str, Any]) -> bool:
