@@ -14,7 +14,7 @@ from tests.reading.support import chat, lines, read, write
 from turnmill.core.errors import ShardError
 from turnmill.reading import spans
 from turnmill.reading.formats.batches import ArrowBatch
-from turnmill.reading.formats.json_batch import JsonBatch
+from turnmill.reading.formats.json_files import JsonBatch
 from turnmill.reading.formats.json_scanner import Document, completed, split_member
 
 PIECES = [

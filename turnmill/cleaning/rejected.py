@@ -23,7 +23,7 @@ from turnmill.core.blocks import (
     table_of,
     with_columns,
 )
-from turnmill.reading.layouts.preferences import parting
+from turnmill.reading.layouts.records import parting
 
 _NUMBER = "number_among_sides"
 

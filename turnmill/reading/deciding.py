@@ -1,15 +1,22 @@
-"""Deciding how a source is read, once and before any worker reads it."""
+"""Deciding how a source is read, once and before any worker reads it.
+
+Where that takes a setting, each one that the message would suggest is tried first.
+"""
 
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import combinations, islice
 from operator import itemgetter
 from typing import Any
 
-from turnmill.config import Reading, Source
-from turnmill.core.errors import ShardError
+import yaml
+
+from turnmill.config import Fields, Reading, Source
+from turnmill.core.blocks import Role
+from turnmill.core.errors import ShardError, TurnmillError
+from turnmill.core.terminal import excerpt
 from turnmill.reading.detection.decision import SAMPLE_RECORDS, Attempt, Decision, sample_of
 from turnmill.reading.detection.sample import Sample, is_scalar
 from turnmill.reading.formats.batches import Format
@@ -18,10 +25,9 @@ from turnmill.reading.layouts.building import Conversation
 from turnmill.reading.names import LANGUAGES
 from turnmill.reading.opening import OpenShard, SideFile, format_of, is_plain_text, open_with, records_of
 from turnmill.reading.preset_reader import PresetFile, layout_of_preset, record_preset
-from turnmill.reading.problems import AmbiguityError, FileError, LeftOut, RecordError, blaming
+from turnmill.reading.problems import AmbiguityError, FileError, LeftOut, Reason, RecordError, blaming
 from turnmill.reading.settings import refuse_unused_settings
 from turnmill.reading.shards import Shard
-from turnmill.reading.suggestions import with_suggestions_tried
 from turnmill.reading.user_records import batch_of, converted
 from turnmill.reading.values import spelled
 from turnmill.storage.files import Files
@@ -49,12 +55,7 @@ def decided(
     source = source.with_decision(stored or ())
     if source.pubsub:
         return source
-    try:
-        return _decided(source, shards, files, wanted, stored is None)[0]
-    except ShardError as stop:
-        raise with_suggestions_tried(
-            stop, source, lambda other: _decided(other, shards, files, wanted, stored is None)[1]
-        ) from stop.__cause__
+    return _trying_suggestions(source, lambda each: _decided(each, shards, files, wanted, stored is None))
 
 
 def _decided(
@@ -96,12 +97,7 @@ def _decided(
 
 def decided_by_records(source: Source, records: Sequence[Any], name: str) -> Source:
     """The source with the readings that these records, which a pipeline holds in memory, need."""
-    try:
-        return _decided_by_records(source, records, name)[0]
-    except ShardError as stop:
-        raise with_suggestions_tried(
-            stop, source, lambda other: _decided_by_records(other, records, name)[1]
-        ) from stop.__cause__
+    return _trying_suggestions(source, lambda each: _decided_by_records(each, records, name))
 
 
 def _decided_by_records(source: Source, records: Sequence[Any], name: str) -> tuple[Source, list[Attempt]]:
@@ -200,3 +196,89 @@ def _refuse_translations(texts: Sequence[ShardFile]) -> None:
 def _lines(file: ShardFile) -> int:
     with blaming(file.shard.path):
         return sum(chunk.count(b"\n") for chunk in file.lines(0, file.shard.size))
+
+
+# A message offers only the settings that work, each with what it would train on.
+
+
+# As `problems.setting` writes them. Settings that are joined by "and" go together.
+_SETTING = r"`(fields\.\w+|layout|preset|ignore|skip|dates|history|html): ([^`]+)`"
+_SUGGESTION = re.compile(rf"{_SETTING}(?: and {_SETTING})*")
+_CLAUSE = re.compile(r"(?:`[^`]*`|'[^'\n]{0,80}'|.)+?(?:\.(?= [A-Z])|$)", re.DOTALL)
+_FAILED = "\0"
+_SHOWN_REPLIES, _SHOWN_CHARACTERS = 2, 48
+
+
+# Gives the source with its readings, and what those make of its first records. Raises ShardError.
+_Decide = Callable[[Source], tuple[Source, list[Attempt]]]
+
+
+def _trying_suggestions(source: Source, decide: _Decide) -> Source:
+    try:
+        return decide(source)[0]
+    except ShardError as stop:
+        raise _with_suggestions_tried(stop, source, decide) from stop.__cause__
+
+
+def _with_suggestions_tried(stop: ShardError, source: Source, decide: _Decide) -> ShardError:
+    blamed = stop.__cause__.place if isinstance(stop.__cause__, AmbiguityError) else 0
+
+    def tried(suggestion: re.Match[str]) -> str:
+        try:
+            _, attempts = decide(_with_settings(source, suggestion[0]))
+        except ShardError as other:  # a second question does not make the answer to the first one wrong
+            is_next = isinstance(other.__cause__, AmbiguityError) and other.problem != stop.problem
+            return suggestion[0] if is_next else _FAILED
+        except (TurnmillError, yaml.YAMLError):
+            return _FAILED
+        errors = [each.found for each in attempts if isinstance(each.found, RecordError)]
+        if 2 * sum(error.reason != Reason.MEDIA for error in errors) > len(attempts):
+            return _FAILED
+        if "`fields.order:" in suggestion[0]:  # rows are only sorted once they are gathered
+            return suggestion[0]
+        shown = _example([*attempts[blamed:], *attempts[:blamed]], source)
+        return f"{suggestion[0]} (which trains on {shown})" if shown else suggestion[0]
+
+    first, *others = [_SUGGESTION.sub(tried, each) for each in _CLAUSE.findall(stop.problem)] or [""]
+    kept = [first, *(each for each in others if _FAILED not in each or "`" in each)]
+    return ShardError(stop.path, "".join(map(_without_failures, kept)))
+
+
+def _with_settings(source: Source, suggestion: str) -> Source:
+    fields, others = source.fields.model_dump(exclude_none=True), dict[str, Any]()
+    for name, value in re.findall(_SETTING, suggestion):
+        (fields if "." in name else others)[name.removeprefix("fields.")] = yaml.safe_load(value)
+    given = Source.parse({"path": "sample", **others})
+    added = {"ignore": (*source.ignore, *given.ignore), "skip": source.skip | given.skip}
+    update = {name: getattr(given, name) for name in others} | added | {"fields": Fields.parse(fields)}
+    return source.model_copy(update=update)
+
+
+def _without_failures(sentence: str) -> str:
+    """Each goes with the words that lead up to it or follow from it."""
+    if _FAILED not in sentence:
+        return sentence
+    head, *rest = re.split(r"(?=, or |(?<!,) or )", sentence.removesuffix("."))
+    choices = [each for each in rest if _FAILED not in each]
+    if _FAILED in head and choices:
+        head, choices[0] = head.partition(_FAILED)[0], choices[0].partition(" or ")[2].removeprefix("set ")
+    return "".join([head.replace(_FAILED, "a setting"), *choices, "."])
+
+
+def _example(attempts: Sequence[Attempt], source: Source) -> str:
+    """The last replies of the first conversation that has any, masked as the source's steps would."""
+    found = (each.turns for each in _conversations(attempts))
+    spoken = [[turn for turn in turns if turn.text and not turn.masked] for turns in found]
+    replies = [[turn for turn in turns if turn.role == Role.ASSISTANT] for turns in spoken]
+    others = [[turn for turn in turns[len(turns) > 1 :] if turn.role == Role.UNKNOWN] for turns in spoken]
+    texts: Sequence[str] = [turn.text for turn in next(filter(None, replies + others), [])[-_SHOWN_REPLIES:]]
+    for step in source.masks if texts else ():
+        texts = step.masked(texts, False)
+    quoted = (excerpt(text.strip().replace("`", "'"), _SHOWN_CHARACTERS) for text in texts)
+    return " and ".join(f'"{text}"' for text in quoted)
+
+
+def _conversations(attempts: Sequence[Attempt]) -> Iterator[Conversation]:
+    for _, found in attempts:
+        if not isinstance(found, RecordError | FileError):
+            yield from islice((each for each in found if isinstance(each, Conversation)), 1)

@@ -15,10 +15,10 @@ from turnmill.reading.formats.batches import Batch, Format, ValueBatch
 from turnmill.reading.formats.columnar import is_arrow_side_file
 from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.layouts.building import Conversation, LoggedCall
+from turnmill.reading.layouts.checks import checked
 from turnmill.reading.layouts.flags import MASKING, Effect, effects_in, flag_text, label_effects, rating_in
 from turnmill.reading.layouts.layout import Layout, role_key
 from turnmill.reading.layouts.messages import refuse_attachment, turns_of
-from turnmill.reading.layouts.structure import checked
 from turnmill.reading.layouts.turns import turns_of_messages
 from turnmill.reading.messages.tool_calls import tools_in
 from turnmill.reading.names import plain_name

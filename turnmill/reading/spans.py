@@ -17,8 +17,7 @@ from turnmill.core.ledger import LEFT_OUT_AS, Count, Ledger
 from turnmill.core.limits import BATCH_BYTES, BLOCK_BYTES, MAX_HOPELESS_REJECTS
 from turnmill.reading.detection.decision import Attempt, Decision, attempt, may_have_rows
 from turnmill.reading.formats.batches import Batch, ValueBatch
-from turnmill.reading.formats.json_batch import JsonBatch
-from turnmill.reading.formats.json_files import JsonDocument, JsonLines
+from turnmill.reading.formats.json_files import JsonBatch, JsonDocument, JsonLines
 from turnmill.reading.layouts.building import Conversation, Item, blocks_of
 from turnmill.reading.layouts.columns import NeedsPythonError, read_columns
 from turnmill.reading.layouts.layout import Layout

@@ -11,7 +11,7 @@ from turnmill.config.code import Function, describe_failure
 from turnmill.core.limits import MAX_NESTING
 from turnmill.reading.detection.formats import is_bare_chat
 from turnmill.reading.formats.batches import Batch, ValueBatch
-from turnmill.reading.formats.json_batch import decode_record
+from turnmill.reading.formats.json_files import decode_record
 from turnmill.reading.problems import FileError, LeftOut, Reason, RecordError
 from turnmill.reading.shards import Shard
 from turnmill.reading.values import as_json, unpacked

@@ -21,8 +21,7 @@ from turnmill.dataset.catalog import ShardRecord
 from turnmill.reading import Shard
 from turnmill.reading.content import Content, page_digests, page_start
 from turnmill.reading.formats.delimited import Delimited
-from turnmill.reading.formats.json_batch import decode_record
-from turnmill.reading.formats.json_files import JsonDocument, JsonLines
+from turnmill.reading.formats.json_files import JsonDocument, JsonLines, decode_record
 from turnmill.reading.opening import OpenShard, open_shard
 from turnmill.reading.problems import FileError, Reason, RecordError
 from turnmill.storage.files import Files, is_remote

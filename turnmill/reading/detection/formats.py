@@ -18,8 +18,13 @@ from turnmill.reading.detection.turns import are_speaker_pairs, pairs_layout, tu
 from turnmill.reading.formats.batches import Format
 from turnmill.reading.formats.columnar import Arrow, Parquet, is_arrow
 from turnmill.reading.formats.delimited import Delimited, dialect_of
-from turnmill.reading.formats.json_batch import decode_record
-from turnmill.reading.formats.json_files import Arrangement, JsonDocument, JsonLines, is_split_table
+from turnmill.reading.formats.json_files import (
+    Arrangement,
+    JsonDocument,
+    JsonLines,
+    decode_record,
+    is_split_table,
+)
 from turnmill.reading.formats.plain_text import TextLines, WholeText
 from turnmill.reading.formats.shard_file import ShardFile, refuse_other_encoding
 from turnmill.reading.formats.spreadsheet import Spreadsheet, is_spreadsheet

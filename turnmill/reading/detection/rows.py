@@ -23,9 +23,9 @@ from turnmill.reading.detection.sample import (
     with_message_fields,
 )
 from turnmill.reading.layouts import order
+from turnmill.reading.layouts.checks import in_field
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.rows import filled_down
-from turnmill.reading.layouts.unread import in_field
 from turnmill.reading.names import Use, plain_name, use_of
 from turnmill.reading.problems import AmbiguityError
 from turnmill.reading.values import Path, as_key, at, dotted, is_prose

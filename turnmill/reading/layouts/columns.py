@@ -19,14 +19,21 @@ from turnmill.core.limits import MAX_UTTERANCES
 from turnmill.core.strings import trim
 from turnmill.reading.formats.batches import Batch
 from turnmill.reading.layouts.building import Columns, conversations_block, ledger_of, speaker_labels
+from turnmill.reading.layouts.checks import (
+    CLOSERS,
+    CUT_WORD,
+    OPENERS,
+    in_field,
+    may_be_cut,
+    may_be_structure,
+    spells_out,
+)
 from turnmill.reading.layouts.flags import Flag, effect_of, is_read_within, may_forbid_training
 from turnmill.reading.layouts.layout import Extras, Layout
 from turnmill.reading.layouts.messages import PLAIN, is_special, reply_in
 from turnmill.reading.layouts.order import order_column, parse_order
-from turnmill.reading.layouts.structure import CLOSERS, CUT_WORD, OPENERS, may_be_cut, may_be_structure
 from turnmill.reading.layouts.transcripts import MAY_BE_LABELLED, is_plainly_transcript
 from turnmill.reading.layouts.turns import time_path
-from turnmill.reading.layouts.unread import in_field, spells_out
 from turnmill.reading.messages.envelopes import MAY_BE_WRAPPED
 from turnmill.reading.messages.tool_calls import call_of, name_key, tools_in
 from turnmill.reading.messages.turn_markers import MAY_BE_RENDERED, MAY_BE_SEPARATED
@@ -359,7 +366,7 @@ def _require_uncut(texts: pa.Array, roles: Any) -> None:
 
 
 def _is_metadata(key: str, column: pa.Array, layout: Layout) -> bool:
-    """Whether `unread.in_field` would find nothing in any value of the column."""
+    """Whether `checks.in_field` would find nothing in any value of the column."""
     if (use := use_of(key)) == Use.METADATA or layout.ignores(key) or is_blank_column(column):
         return True
     while pa.types.is_list(column.type) or pa.types.is_large_list(column.type):

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from turnmill.core.blocks import Role
 from turnmill.reading import names
 from turnmill.reading.layouts.building import Turn
+from turnmill.reading.layouts.checks import account_for, in_message, in_parts, take_calls_from_text
 from turnmill.reading.layouts.flags import (
     MASKING,
     Effect,
@@ -19,8 +20,6 @@ from turnmill.reading.layouts.flags import (
     rating_in,
 )
 from turnmill.reading.layouts.layout import Extras, Layout
-from turnmill.reading.layouts.structure import take_calls_from_text
-from turnmill.reading.layouts.unread import account_for, in_message, in_parts
 from turnmill.reading.messages.content_parts import (
     Parts,
     joined,
@@ -57,7 +56,7 @@ _IN_KWARGS = ("tool_calls", "function_call", "refusal", "reasoning_content", "to
 
 
 def turns_of(message: dict[str, Any], layout: Layout) -> list[Turn]:
-    """One turn, unless the message also carries tool results. `structure.checked` refuses what is unread."""
+    """One turn, unless the message also carries tool results. `checks.checked` refuses what is unread."""
     is_nested = "additional_kwargs" in message or len(layout.text or ()) > 1
     if is_nested and (lifted := _lifted(message, layout)):
         return [replace(turn, message=message) for turn in turns_of(message | lifted, layout)]

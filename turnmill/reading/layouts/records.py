@@ -1,27 +1,32 @@
 """One record, read by one layout: its turns, and then the fields that stand beside them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from turnmill.core.blocks import Kind, Role
 from turnmill.reading import names
 from turnmill.reading.layouts.building import Conversation, Turn
+from turnmill.reading.layouts.checks import (
+    account_for,
+    calls_within,
+    checked,
+    in_field,
+    spells_out,
+    take_calls_from_text,
+)
 from turnmill.reading.layouts.flags import MASKING, Flag, effects_in, label_effects, rating_in
 from turnmill.reading.layouts.layout import Extras, Layout
 from turnmill.reading.layouts.messages import refuse_attachment
-from turnmill.reading.layouts.preferences import note_rejected, with_rejected_side
 from turnmill.reading.layouts.rows import read_row, require_id_and_order
-from turnmill.reading.layouts.structure import checked, take_calls_from_text
 from turnmill.reading.layouts.transcripts import read_transcript
 from turnmill.reading.layouts.trees import read_nested_tree
-from turnmill.reading.layouts.turns import read_pair, read_statement, read_turns
-from turnmill.reading.layouts.unread import account_for, calls_within, in_field, spells_out
+from turnmill.reading.layouts.turns import are_messages, read_pair, read_statement, read_turns
 from turnmill.reading.messages.content_parts import text_of
 from turnmill.reading.messages.tool_calls import tools_in
 from turnmill.reading.names import plain_name
 from turnmill.reading.problems import AmbiguityError, LeftOut, MismatchError, Reason, RecordError, setting
-from turnmill.reading.values import at, dotted, first_of, is_prose, path_to, trimmed
+from turnmill.reading.values import Path, at, dotted, first_of, is_prose, path_to, trimmed, unpacked
 
 _MEDIA_SLOT = re.compile("<(image|audio|video)>")
 _TEXT_KEYS = ("parts", "text", "content")
@@ -190,3 +195,74 @@ def _suspects(turns: list[Turn], record: Any, layout: Layout, extras: Extras) ->
         if not is_settled and plain_name(key) in names.PLAIN_REPLIES:
             context = setting("fields.context", dotted(layout.turns or layout.text or ()))
             yield key, "reply", f"{context} and {setting('fields.continuation', key)}"
+
+
+# The rejected side of a preference record is read as the chosen side is, and noted on that one.
+
+
+_CALL_ID = re.compile(r'\{"id":(?:null|"[^"]*"),(?="name":)')
+_REPLYING = (Role.ASSISTANT, Role.TOOL)
+
+
+def with_rejected_side(record: dict[str, Any], key: str, rejected: Any, layout: Layout) -> Any:
+    """The record with the value of its `key` in place of the chosen side. None if that is no reply."""
+    path = layout.continuation or layout.turns or layout.text or ()
+    chosen = next((path[: n + 1] for n, name in enumerate(path) if plain_name(name) in names.CHOSEN), None)
+    # Without a `chosen` beside it, a plain `rejected` is more likely a flag or a date.
+    if not path or isinstance(rejected, bool) or (not chosen and key.lower() == "rejected"):
+        return None
+    if not (chosen or layout.continuation or are_messages(unpacked(rejected))):
+        # The conversation ends in the chosen reply, and only the words of the other are given.
+        messages = unpacked(at(record, path))
+        if not (are_messages(messages) and layout.text):
+            return None
+        rejected = [*messages[:-1], _with(_with({}, layout.text, rejected), *_speaker(messages[-1], layout))]
+    of_chosen = layout.record_extras(record).get("reasoning", ())
+    return _with({name: record[name] for name in record if name not in of_chosen}, chosen or path, rejected)
+
+
+def note_rejected(chosen: list[Turn], rejected: list[Turn]) -> None:
+    """Give the first chosen reply the turns that stand in its place. Both lists are whole conversations."""
+    chosen, rejected = ([turn for turn in side if not turn.is_empty()] for side in (chosen, rejected))
+    start = parting([*map(_compared, chosen)], [*map(_compared, rejected)])
+    if start is None or not _is_one_answer([turn.role for turn in chosen[start:]]):
+        return
+    if all(turn.left_out != LeftOut.CUT_OFF for turn in rejected[start:]):
+        chosen[start].rejected = rejected[start:]
+
+
+def parting(chosen: Sequence[tuple[int, object]], rejected: Sequence[tuple[int, object]]) -> int | None:
+    """Where two conversations, as roles and contents, give different answers to the same context.
+
+    None unless the rejected one ends with that answer. Sides that part earlier answer different things.
+    """
+    pairs = enumerate(zip(chosen, rejected, strict=False))
+    start = next((place for place, (one, other) in pairs if one != other), None)
+    if start is None:
+        return None
+    while start and (chosen[start][0] == Role.TOOL or chosen[start - 1][0] == Role.ASSISTANT):
+        start -= 1
+    roles = [role for role, _ in rejected[start:]]
+    return start if start and _is_one_answer(roles) and roles[0] == chosen[start][0] else None
+
+
+def _is_one_answer(roles: list[int]) -> bool:
+    return roles == [Role.UNKNOWN] or (
+        roles[0] == Role.ASSISTANT and all(role in _REPLYING for role in roles)
+    )
+
+
+def _compared(turn: Turn) -> tuple[int, object]:
+    return turn.role, (trimmed(turn.text), turn.reasoning, turn.calls and _CALL_ID.sub("", turn.calls))
+
+
+def _speaker(message: Any, layout: Layout) -> tuple[Path, Any]:
+    path = layout.speaker or ("role",)
+    return path, at(message, path)
+
+
+def _with(holder: Any, path: Path, value: Any) -> Any:
+    if not path:
+        return value
+    holder = holder if isinstance(holder, dict) else {}
+    return holder | {path[0]: _with(holder.get(path[0]), path[1:], value)}

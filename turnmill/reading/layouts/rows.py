@@ -47,12 +47,12 @@ from turnmill.reading.layouts.building import (
     ledger_of,
     turn_columns,
 )
+from turnmill.reading.layouts.checks import checked
 from turnmill.reading.layouts.columns import message_columns, require, wanted_columns
 from turnmill.reading.layouts.flags import effects_in
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.messages import PLAIN, dropped_for, has_content, turns_of
 from turnmill.reading.layouts.order import YEAR_LAST, day_lengths, order_column, order_text, parse_order
-from turnmill.reading.layouts.structure import checked
 from turnmill.reading.layouts.turns import are_messages
 from turnmill.reading.names import METADATA, TURNS, is_reply, plain_name
 from turnmill.reading.problems import LeftOut, MismatchError, Reason, RecordError, refuse_too_many

@@ -9,10 +9,10 @@ from typing import Any
 from turnmill.core.ledger import LEFT_OUT_AS, Count
 from turnmill.reading.formats.batches import Batch, reject_of
 from turnmill.reading.layouts.building import Conversation, Item, Turn
+from turnmill.reading.layouts.checks import checked
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.messages import has_content, turns_of
 from turnmill.reading.layouts.rows import require_utterance
-from turnmill.reading.layouts.structure import checked
 from turnmill.reading.problems import AmbiguityError, LeftOut, MismatchError, Reason, RecordError
 from turnmill.reading.shards import Shard
 from turnmill.reading.values import as_json, as_key, at, dotted, path_to, trimmed

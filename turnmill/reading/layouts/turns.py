@@ -14,11 +14,11 @@ from turnmill.core.blocks import Kind, Role
 from turnmill.reading import names
 from turnmill.reading.layouts import messages, transcripts
 from turnmill.reading.layouts.building import Conversation, Turn
+from turnmill.reading.layouts.checks import account_for, in_message, in_parts
 from turnmill.reading.layouts.flags import effects_in
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.order import descend, has_newest_first, hours_of, order_text, sort_keys
 from turnmill.reading.layouts.transcripts import turns_of_strings
-from turnmill.reading.layouts.unread import account_for, in_message, in_parts
 from turnmill.reading.messages.content_parts import Parts, joined, text_of, thoughts_in
 from turnmill.reading.messages.turn_markers import (
     is_separated,

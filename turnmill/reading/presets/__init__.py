@@ -7,15 +7,14 @@ from turnmill.reading.formats.json_files import Arrangement
 from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.presets.agent_runs import ATIF, SWE_AGENT
 from turnmill.reading.presets.assistants import CHATGPT, CLAUDE
+from turnmill.reading.presets.call_logs import BEDROCK, LANGFUSE, LANGSMITH, LITELLM, REQUEST_LOG
 from turnmill.reading.presets.coding_agents import CLAUDE_CODE, CODEX, GEMINI_CLI, PI
-from turnmill.reading.presets.gateways import BEDROCK, LITELLM, REQUEST_LOG
 from turnmill.reading.presets.group_chats import DISCORD, MESSENGER, SLACK
 from turnmill.reading.presets.help_desks import CHATWOOT, CHATWOOT_MESSAGES, INTERCOM, ZENDESK
 from turnmill.reading.presets.meetings import OTTER, SUBTITLES
 from turnmill.reading.presets.opentelemetry import OPENTELEMETRY, OPENTELEMETRY_LOGS
 from turnmill.reading.presets.parlai import PARLAI
 from turnmill.reading.presets.preset import FilePreset, Found, Object, RecordPreset, Request
-from turnmill.reading.presets.tracers import LANGFUSE, LANGSMITH
 from turnmill.reading.presets.whatsapp import WHATSAPP
 
 __all__ = [

@@ -8,14 +8,13 @@ from turnmill.reading.presets.api_messages import as_parts, is_finished, text_in
 from turnmill.reading.presets.preset import (
     Context,
     Found,
-    LeftOut,
     Message,
     Object,
     RecordPreset,
     as_context,
     chats_of_session,
 )
-from turnmill.reading.problems import Reason, RecordError
+from turnmill.reading.problems import LeftOut, Reason, RecordError
 
 # The Agent Trajectory Interchange Format, in which a step has a reply, its calls and their results.
 

@@ -5,8 +5,8 @@ from typing import Any
 import xxhash
 
 from turnmill.reading.presets.api_messages import Reply, messages_of, reply_in, role_of, text_in, text_reply
-from turnmill.reading.presets.preset import Chat, Found, LeftOut, Message, Object, Request, object_in
-from turnmill.reading.problems import Reason, RecordError
+from turnmill.reading.presets.preset import Chat, Found, Message, Object, Request, object_in
+from turnmill.reading.problems import LeftOut, Reason, RecordError
 from turnmill.reading.values import as_key, as_text, at, is_blank, unpacked
 
 _HISTORIES = ("messages", "contents", "input", "prompt", "prompts")

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from turnmill.reading.messages.content_parts import kind_of
 from turnmill.reading.names import Use, plain_name, use_of
-from turnmill.reading.presets.preset import LeftOut, Message, Object, object_in, without_loss
-from turnmill.reading.problems import Reason, RecordError
+from turnmill.reading.presets.preset import Message, Object, object_in, without_loss
+from turnmill.reading.problems import LeftOut, Reason, RecordError
 from turnmill.reading.values import as_key, as_text, at, first_of, is_prose, unpacked
 
 _ROLES = {"human": "user", "ai": "assistant", "model": "assistant", "function": "tool", "developer": "system"}
@@ -79,9 +79,8 @@ def unwrapped(item: Message) -> Message:
     if "additional_kwargs" in inner and (extras := object_in(inner["additional_kwargs"])):
         kept = ("tool_calls", "function_call", "refusal", "reasoning_content", "tool_call_id")
         inner = inner | {key: extras[key] for key in kept if key in extras and not inner.get(key)}
-    if invalid := inner.get(
-        "invalid_tool_calls"
-    ):  # whose arguments are not JSON, often since they were cut off
+    # The arguments of these are not JSON, often since they were cut off.
+    if invalid := inner.get("invalid_tool_calls"):
         calls = at(inner, ("additional_kwargs", "tool_calls")) or [*(inner.get("tool_calls") or ()), *invalid]
         return inner | {"tool_calls": calls, "invalid_tool_calls": None, "incomplete": True}
     return inner

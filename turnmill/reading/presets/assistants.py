@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from turnmill.reading.presets.preset import (
     MEDIA,
     Found,
-    LeftOut,
     Message,
     Object,
     RecordPreset,
@@ -16,7 +15,7 @@ from turnmill.reading.presets.preset import (
     object_in,
     without_loss,
 )
-from turnmill.reading.problems import Reason, RecordError
+from turnmill.reading.problems import LeftOut, Reason, RecordError
 from turnmill.reading.values import as_key, at, unpacked
 
 # ChatGPT's data export, along the branch that the user was last shown.

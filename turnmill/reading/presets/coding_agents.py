@@ -4,24 +4,24 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.messages.content_parts import kind_of
 from turnmill.reading.presets.api_messages import as_parts, is_finished, messages_of, text_in
-from turnmill.reading.presets.files import first_values, json_values
 from turnmill.reading.presets.preset import (
     Context,
     FilePreset,
     Found,
-    LeftOut,
     Message,
     Numbered,
     Object,
-    ShardFile,
     as_context,
     branch_to,
     chats_of_session,
+    first_values,
+    json_values,
     object_in,
 )
-from turnmill.reading.problems import RecordError
+from turnmill.reading.problems import LeftOut, RecordError
 
 Said = Iterator[Message | LeftOut]
 

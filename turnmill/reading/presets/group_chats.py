@@ -9,9 +9,18 @@ from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from turnmill.core.limits import MAX_CHAT_MESSAGES
-from turnmill.reading.presets.files import json_head, json_items, json_lines
-from turnmill.reading.presets.preset import FilePreset, LeftOut, Numbered, Object, Row, ShardFile, object_in
-from turnmill.reading.problems import Reason, RecordError
+from turnmill.reading.formats.shard_file import ShardFile
+from turnmill.reading.presets.preset import (
+    FilePreset,
+    Numbered,
+    Object,
+    Row,
+    json_head,
+    json_items,
+    json_lines,
+    object_in,
+)
+from turnmill.reading.problems import LeftOut, Reason, RecordError
 from turnmill.reading.shards import Shard
 from turnmill.storage.files import FileInfo, Files
 

@@ -8,7 +8,6 @@ from turnmill.reading.presets.preset import (
     DELETED,
     MEDIA,
     Found,
-    LeftOut,
     Message,
     Object,
     RecordPreset,
@@ -17,6 +16,7 @@ from turnmill.reading.presets.preset import (
     chat_until_media,
     gap_at,
 )
+from turnmill.reading.problems import LeftOut
 from turnmill.reading.values import as_key, as_text, is_prose
 
 

@@ -8,10 +8,10 @@ from itertools import chain
 from typing import NamedTuple
 
 from turnmill.reading import names
+from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.names import plain_name
-from turnmill.reading.presets.files import head_lines, text_lines
-from turnmill.reading.presets.preset import Chat, FilePreset, LeftOut, Numbered, ShardFile
-from turnmill.reading.problems import FileError
+from turnmill.reading.presets.preset import Chat, FilePreset, Numbered, head_lines, text_lines
+from turnmill.reading.problems import FileError, LeftOut
 
 # WebVTT and SRT, as Zoom, Teams and transcription tools write them. A file is one conversation.
 

@@ -9,20 +9,20 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.presets.api_calls import read_call
 from turnmill.reading.presets.api_messages import Reply, is_finished, reached_limit, reply_in
-from turnmill.reading.presets.files import first_values, json_values
 from turnmill.reading.presets.preset import (
     FilePreset,
     Found,
-    LeftOut,
     Numbered,
     Object,
     RecordPreset,
-    ShardFile,
+    first_values,
+    json_values,
     object_in,
 )
-from turnmill.reading.problems import Reason, RecordError
+from turnmill.reading.problems import LeftOut, Reason, RecordError
 from turnmill.reading.values import as_key, at, first_of, is_blank, unpacked
 
 # The keys under which an export nests its spans. `data` is Jaeger's, and `batches` and `trace` are Tempo's.
@@ -104,10 +104,8 @@ def _read_span(span: Object, events: list[Object]) -> Found:
     ):
         return [LeftOut.FAILED]
     told, chosen = _messages_in_events(events)
-    if told and not any(
-        first_of(each, ("content", "parts", "tool_calls")) for each in told
-    ):  # content was not captured
-        return [LeftOut.NO_HISTORY]
+    if told and not any(first_of(each, ("content", "parts", "tool_calls")) for each in told):
+        return [LeftOut.NO_HISTORY]  # the content was not captured
     parameters = fields.object("llm.invocation_parameters")
     request = {
         "messages": _listed(fields, _INPUTS) or told,
@@ -118,9 +116,8 @@ def _read_span(span: Object, events: list[Object]) -> Found:
         detail = f"a span has its messages in {unknown!r:.60}. Convert it with `reader: FILE:FUNCTION`."
         raise RecordError(Reason.MISSING_FIELD, detail)
     response = _listed(fields, _OUTPUTS) or chosen
-    if isinstance(response, str) and not reply_in(
-        response
-    ):  # it is what the model said, even if that is JSON
+    # Any other text is what the model said, even if it is JSON.
+    if isinstance(response, str) and not reply_in(response):
         response = {"role": "assistant", "content": response}
     session = fields.value("gen_ai.conversation.id", "session.id")
     return read_call(request, response, span.value(*_SPAN_IDS), session, _is_whole(fields, parameters))

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from turnmill.core.limits import MAX_RECORD_BYTES
 from turnmill.reading.formats.plain_text import TextLines
+from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.names import KNOWN, plain_name
-from turnmill.reading.presets.files import head_lines, numbered
-from turnmill.reading.presets.preset import Chat, FilePreset, Found, Message, Numbered, ShardFile
+from turnmill.reading.presets.preset import Chat, FilePreset, Found, Message, Numbered, head_lines, numbered
 from turnmill.reading.problems import AmbiguityError, Reason, RecordError, refuse_too_many, too_large
 
 _LINES_JUDGED = 2000

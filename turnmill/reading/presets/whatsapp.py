@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from turnmill.reading.presets.files import head_lines, text_lines
+from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.presets.group_chats import Post, pieces_of
-from turnmill.reading.presets.preset import Chat, FilePreset, LeftOut, Numbered, ShardFile
-from turnmill.reading.problems import Doubt, FileError
+from turnmill.reading.presets.preset import Chat, FilePreset, Numbered, head_lines, text_lines
+from turnmill.reading.problems import Doubt, FileError, LeftOut
 
 # iOS puts one of these before whatever it writes itself, in every language.
 _MARKS = "\u200e\u200f"

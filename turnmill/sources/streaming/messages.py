@@ -19,7 +19,7 @@ from turnmill.reading.detection.decision import Decision
 from turnmill.reading.detection.rows import conversation_ids
 from turnmill.reading.detection.sample import Sample, known_texts
 from turnmill.reading.formats.batches import ValueBatch
-from turnmill.reading.formats.json_batch import JsonBatch, decode_record
+from turnmill.reading.formats.json_files import JsonBatch, decode_record
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.order import order_text, parse_order
 from turnmill.reading.names import POSITION
