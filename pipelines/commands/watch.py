@@ -13,6 +13,7 @@ from turnmill.core.terminal import say, warn
 from turnmill.dataset.catalog import Catalog
 from turnmill.exposure.report.wording import counted
 from turnmill.pipelines.commands.arguments import Input, Output, config_and_flags
+from turnmill.pipelines.process import without_torch
 
 
 def watch(
@@ -31,7 +32,7 @@ def watch(
     It goes on until Ctrl-C.
     """
     config, flags = config_and_flags(words, input, output)
-    with _stop_signals() as is_stopping:
+    with _stop_signals() as is_stopping, without_torch(not config.has_own_code):
         # Beam takes a second to import, which other commands and a wrong config need not wait for.
         from turnmill.pipelines import watch as watching
         from turnmill.pipelines.commit import commit
