@@ -52,7 +52,8 @@ class WorkerPool:
 
     def warm_up(self, task: Callable[[], object]) -> None:
         """Have each idle worker do now what its first real task would. Any error is left to that task."""
-        self._submit([task] * self.size)
+        with suppress(BrokenProcessPool):
+            self._submit([task] * self.size)
 
     def as_completed(self, tasks: Sequence[Callable[[], _Result]]) -> Iterator[tuple[int, _Result]]:
         """The index and the result of each task. After an error, `close` the pool to stop the other tasks."""

@@ -15,7 +15,8 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.testing.util import assert_that, equal_to
 
 from turnmill.config import config_for_paths
-from turnmill.core.errors import ShardError, pack_error
+from turnmill.core.errors import ShardError, TurnmillError, pack_error
+from turnmill.pipelines.pool import WorkerPool
 from turnmill.pipelines.runners import choose_runner
 from turnmill.transforms._beam_internals import EmbeddedRunner
 from turnmill.transforms._common import FanOut, listening
@@ -94,6 +95,17 @@ def test_workers_share_the_tasks_report_progress_and_stop_at_the_first_error(tmp
             runner.run(of(fail_or_hang))
         assert not any(map(psutil.pid_exists, workers))
     assert progress.count(("Working", 1, 2)) == 2
+
+
+def test_a_worker_that_died_while_idle_fails_the_next_tasks_plainly():
+    with closing(WorkerPool(1, fork=False, prepare=int)) as pool:
+        [(_, worker)] = pool.as_completed([os.getpid])
+        os.kill(worker, signal.SIGKILL)
+        while psutil.pid_exists(worker):
+            time.sleep(0.01)
+        pool.warm_up(int)
+        with pytest.raises(TurnmillError, match="A worker process ended unexpectedly"):
+            list(pool.as_completed([os.getpid]))
 
 
 # It has no __main__ guard. Its work is one call that holds the GIL for hours.
