@@ -11,9 +11,8 @@ from turnmill.core.errors import TurnmillError, UsageError
 from turnmill.core.terminal import excerpt, warn
 from turnmill.dataset.folder import signature
 from turnmill.pipelines.runners import LostContact, choose_runner
-from turnmill.pipelines.runners.choice import is_dataflow
+from turnmill.pipelines.runners.choice import is_dataflow, read_options
 from turnmill.pipelines.runners.dataflow import DataflowJob, DataflowLauncher
-from turnmill.pipelines.runners.options import read_options
 from turnmill.sources.streaming.inbox import JOURNAL, require_pubsub
 from turnmill.storage.files import Files, join
 from turnmill.transforms import LandMessages

@@ -30,13 +30,12 @@ import yaml
 
 from tests.training.samples import save_model, save_tokenizer
 from turnmill.config import Config, Source, load_config
-from turnmill.config.feedback import Feedback
-from turnmill.config.source import Fields, PubSub, Watch
+from turnmill.config.source import Feedback, Fields, PubSub, Watch
 from turnmill.config.steps import STEPS
 from turnmill.pipelines.cli import app
 from turnmill.pipelines.commit import commit
 from turnmill.pipelines.runners import choose_runner
-from turnmill.pipelines.runners.options import read_options
+from turnmill.pipelines.runners.choice import read_options
 from turnmill.reading.presets import PRESETS
 
 ROOT = Path(__file__).parents[1]

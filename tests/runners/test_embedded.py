@@ -10,7 +10,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from turnmill.config import config_for_paths
 from turnmill.core import tuning
 from turnmill.core.errors import TurnmillError
-from turnmill.pipelines.runners import choose_runner, embedded, machine
+from turnmill.pipelines.runners import choose_runner, embedded
 from turnmill.transforms._exchange import runs_in_one_process
 
 
@@ -123,7 +123,7 @@ def with_cgroups(root, membership, limits):
 )
 def test_cores_are_those_of_the_container(tmp_path, monkeypatch, membership, limits, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    assert machine.usable_cores(with_cgroups(tmp_path, membership, limits)) == cores
+    assert embedded.usable_cores(with_cgroups(tmp_path, membership, limits)) == cores
 
 
 @pytest.mark.parametrize(
@@ -135,13 +135,13 @@ def test_cores_are_those_of_the_container(tmp_path, monkeypatch, membership, lim
     ],
 )
 def test_memory_is_that_of_the_container(tmp_path, membership, name):
-    assert machine.usable_memory(with_cgroups(tmp_path, membership, {name: "max"})) > 1000
-    assert machine.usable_memory(with_cgroups(tmp_path, membership, {name: "1000"})) < 1000
+    assert embedded.usable_memory(with_cgroups(tmp_path, membership, {name: "max"})) > 1000
+    assert embedded.usable_memory(with_cgroups(tmp_path, membership, {name: "1000"})) < 1000
 
 
 @pytest.mark.parametrize(("room", "workers"), [(0, 1), (3.5, 3), (100, 8)])
 def test_there_are_no_more_workers_than_fit_in_memory(monkeypatch, tune, room, workers):
     tune(WORKER_BYTES=1 << 40)
-    monkeypatch.setattr(machine, "usable_cores", lambda: 8)
-    monkeypatch.setattr(machine, "usable_memory", lambda: int(room * tuning.WORKER_BYTES))
-    assert machine.affordable_workers() == workers
+    monkeypatch.setattr(embedded, "usable_cores", lambda: 8)
+    monkeypatch.setattr(embedded, "usable_memory", lambda: int(room * tuning.WORKER_BYTES))
+    assert embedded.affordable_workers() == workers

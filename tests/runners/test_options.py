@@ -4,7 +4,7 @@ from apache_beam.options.pipeline_options import DebugOptions, GoogleCloudOption
 from turnmill.config import Config
 from turnmill.core.errors import UsageError
 from turnmill.pipelines.runners import choose_runner
-from turnmill.pipelines.runners.options import read_options
+from turnmill.pipelines.runners.choice import read_options
 from turnmill.storage import clients
 
 DATAFLOW = {

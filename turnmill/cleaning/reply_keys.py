@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from turnmill.config import Source
-from turnmill.config.feedback import TRACE_FIELDS
+from turnmill.config.source import TRACE_FIELDS
 from turnmill.core.arrays import Flags, Hashes, Ints, Records, changes, offsets_of, records, values, whole
 from turnmill.core.blocks import FIELD_PREFIX, MERGED_KEYS, Conversations, Role, with_columns
 from turnmill.core.fingerprints import combine, text_digests

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from turnmill.config import Source
-from turnmill.config.feedback import Feedback
+from turnmill.config.source import Feedback
 from turnmill.core.blocks import FIELD_PREFIX, LABEL, Rating, Rows, table_of
 from turnmill.core.ledger import Count, Ledger
 from turnmill.reading.formats.batches import ArrowBatch, Batch, reject_of
