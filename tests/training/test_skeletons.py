@@ -158,6 +158,20 @@ def test_ids_that_are_equal_stay_equal(tmp_path, tokenizer, monkeypatch, shown):
     assert_exact(shard, monkeypatch, tokenizer=tokenizer, chat_template=template)
 
 
+def test_a_late_result_is_matched_with_its_call(tmp_path, tokenizer, monkeypatch):
+    record = agent_run(1, 30)
+    messages = record["messages"]
+    first = next(place for place, each in enumerate(messages) if each["role"] == "tool")
+    messages.insert(-2, messages.pop(first))
+    template = TEMPLATE.replace(
+        "{{ m.content }}",
+        "{% for other in messages if m.tool_call_id %}{% for call in other.tool_calls %}"
+        "{{ call.function.name if call.id == m.tool_call_id }}{% endfor %}{% endfor %}{{ m.content }}",
+    )
+    shard = write_records(tmp_path / "in.jsonl", [record])
+    assert_exact(shard, monkeypatch, tokenizer=tokenizer, chat_template=template)
+
+
 def test_a_template_that_counts_messages_sees_whole_episodes(tmp_path, tokenizer):
     shard = write_records(tmp_path / "in.jsonl", [agent_run(1, 50)])
     assert_exact(shard, tokenizer=tokenizer, chat_template=NUMBERS)

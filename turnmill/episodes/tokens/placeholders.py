@@ -8,6 +8,7 @@ Some templates match a result with its call by their ids. For those, the two get
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from enum import IntEnum
@@ -274,6 +275,7 @@ class Shapes:
         self._forms = {part: each.dictionary_encode() for part, each in forms.items()}
         self.texts = pa.concat_arrays(texts)
         self.of_turns, self.examples = self._numbered()
+        self.callers = self._callers() if copying.matches_ids else {}
 
     def message(self, shape: int, number: int, caller: int) -> Message:
         """The message of this shape, as the template gets it in this place of a chat.
@@ -334,6 +336,16 @@ class Shapes:
             message.setdefault("tool_calls", []).append({"id": id, "function": function})
         present = {key: value for key, value in message.items() if value is not None}
         return {"role": Role(self.roles[turn]).name.lower()} | present
+
+    def _callers(self) -> dict[int, set[int]]:
+        """For each shape of a result whose id has no placeholder, the shapes of the calls with that id."""
+        if not {Text.CALL_ID, Text.TOOL_CALL_ID} <= self._forms.keys():
+            return {}
+        by_id, shapes = defaultdict[str, set[int]](set), self.of_turns[owners(self._rows[1])].tolist()
+        for id, shape in zip(self._forms[Text.CALL_ID].to_pylist(), shapes, strict=True):
+            by_id[id].add(shape)
+        answered = self._forms[Text.TOOL_CALL_ID].take(self.examples).to_pylist()
+        return {shape: by_id[id] for shape, id in enumerate(answered) if id and id in by_id}
 
     def _numbered(self) -> tuple[Ints, Ints]:
         """The number of each turn's shape, and a turn of each shape."""

@@ -81,6 +81,7 @@ class Skeletons:
         self._numbers: dict[Frame, int] = {}
         self._known: dict[tuple[int, tuple[int, ...]], Skeleton] = {}
         self._message = lru_cache(_MESSAGES_KEPT)(shapes.message)
+        self._of_texts: dict[tuple[str, bool, bool], int] = {}
         roles = shapes.roles[shapes.examples]
         letters = np.where(shapes.is_plain[shapes.examples], _REQUEST, _OTHER)
         for role, letter in _LETTERS.items():
@@ -102,15 +103,26 @@ class Skeletons:
             ends.append(earlier)
         skeleton = self._rendered(tools, shapes[: ends[-1]])
         for done, end in pairwise(reversed(ends)):
+            callers = self._callers(shapes, done, end)
+            excerpts = (
+                sorted({*kept, *callers}) if callers else kept for kept in self._excerpts(letters, done, end)
+            )
             spliced = (
                 self._spliced(skeleton, tools, tuple([shapes[each] for each in kept]), kept, end - done)
-                for kept in self._excerpts(letters, done, end)
+                for kept in excerpts
             )
             # A text of so few pieces has no end that could be replaced on its own.
             if len(skeleton.text) in (1, 2) or not (longer := next(filter(None, spliced), None)):
                 return self._rendered(tools, shapes)
             skeleton = longer
         return self._remembered(tools, shapes, skeleton)
+
+    def _callers(self, shapes: tuple[int, ...], done: int, end: int) -> list[int]:
+        """The earlier messages with calls that those from `done` to `end` answer late, or by a reused id."""
+        sought = filter(None, map(self.shapes.callers.get, shapes[done:end]))
+        return [
+            next((place for place in reversed(range(done)) if shapes[place] in each), 0) for each in sought
+        ]
 
     def _spliced(
         self, earlier: Skeleton, tools: int, excerpt: tuple[int, ...], kept: Sequence[int], new: int
@@ -169,22 +181,26 @@ class Skeletons:
         return skeleton
 
     def _framed(self, texts: list[str], start: int, has_system: bool) -> "array[int]":
-        pieces = array("q")
-        for number, text in enumerate(texts[start:], start):
-            words, slots = ([text], []) if self.shapes.is_literal else words_and_slots(text)
-            shown = [slot.message for slot in slots if slot.message or not has_system]
-            first = min(shown, default=0)
-            counted = (
-                Slot(message - first if message or not has_system else SYSTEM_PROMPT, part, item, is_escaped)
-                for message, part, item, is_escaped in slots
-            )
-            is_special = self._pieces.opens_specially and not number
-            frame = Frame(tuple(words), tuple(counted), max(shown, default=-1) - first, is_special)
-            if self._numbers.setdefault(frame, len(self.frames)) == len(self.frames):
-                self.frames.append(frame)
-                self.size += len(text)
-            pieces.append(self._numbers[frame] << FRAME_SHIFT | first)
-        return pieces
+        keys = [(texts[number], not number, has_system) for number in range(start, len(texts))]
+        for key in keys:
+            if key not in self._of_texts:
+                self._of_texts[key] = self._piece(*key)
+                self.size += 2 * len(key[0])
+        return array("q", map(self._of_texts.__getitem__, keys))
+
+    def _piece(self, text: str, is_first: bool, has_system: bool) -> int:
+        words, slots = ([text], []) if self.shapes.is_literal else words_and_slots(text)
+        shown = [slot.message for slot in slots if slot.message or not has_system]
+        first = min(shown, default=0)
+        counted = (
+            Slot(message - first if message or not has_system else SYSTEM_PROMPT, part, item, is_escaped)
+            for message, part, item, is_escaped in slots
+        )
+        is_special = self._pieces.opens_specially and is_first
+        frame = Frame(tuple(words), tuple(counted), max(shown, default=-1) - first, is_special)
+        if self._numbers.setdefault(frame, len(self.frames)) == len(self.frames):
+            self.frames.append(frame)
+        return self._numbers[frame] << FRAME_SHIFT | first
 
 
 def excerpts_for(encoder: Encoder, pieces: Pieces, copying: Copying) -> Excerpts | None:
@@ -197,8 +213,7 @@ def excerpts_for(encoder: Encoder, pieces: Pieces, copying: Copying) -> Excerpts
         shapes = Shapes(messages, copying, literal=False)
         ends = [end for end, letter in enumerate(letters, 1) if letter in "aA12"]
         chats = [tuple(shapes.of_turns[:end].tolist()) for end in ends]
-        unspliced = Skeletons(shapes, messages, pieces, None)
-        if unspliced.of(0, chats[0]).text:
+        if Skeletons(shapes, messages, pieces, None).of(0, chats[0]).text:
             for excerpts in (near_excerpts, _wide_excerpts):
                 spliced = Skeletons(shapes, messages, pieces, excerpts)
                 if all(spliced.of(0, chat) == spliced.whole(0, chat) for chat in chats):
