@@ -30,13 +30,9 @@ def erased(block: Episodes, turns: Flags) -> Episodes:
 
 def without_filtered_text(block: Episodes) -> Episodes:
     """Where an episode was filtered out, its conversation keeps only the turns that others need."""
-    start, lead, first, target = block.windows(block.turns_with(*WANTED, *RATED_OUT))
-    size = block.turns.num_rows + 1
-    opened, closed = (
-        np.bincount(np.concatenate(each), minlength=size) for each in ([start, first], [lead, target + 1])
-    )
+    needed = block.windows(block.turns_with(*WANTED, *RATED_OUT)).covered(block.turns.num_rows)
     is_touched = block.owns(Outcome.REMOVED)[block.owner]
-    unneeded = is_touched & (np.cumsum(opened - closed)[:-1] == 0)
+    unneeded = is_touched & ~needed
     turns = _blanked(
         block.turns, unneeded, {"text", "reasoning", "calls", LOGGED, REJECTED} & {*block.turns.column_names}
     )

@@ -28,6 +28,12 @@ class Windows(NamedTuple):
             sums -= before.take(self.first) - before.take(self.lead)
         return sums
 
+    def covered(self, turns: int) -> Flags:
+        """Which of a block's turns are in some episode's context, or end it."""
+        opened = np.bincount(np.append(self.start, self.first), minlength=turns + 1)
+        closed = np.bincount(np.append(self.lead, self.target + 1), minlength=turns + 1)
+        return np.cumsum(opened - closed)[:-1] > 0
+
 
 def whole_windows(block: Conversations, targets: Ints) -> Windows:
     """For each target, the context of all its earlier turns."""

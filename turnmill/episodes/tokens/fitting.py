@@ -9,7 +9,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import groupby, islice, pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -65,12 +65,15 @@ class Search:
         """What the searches find, end to end."""
         asking = {number: (each, next(each)) for number, each in enumerate(searches)}
         found: list[list[Found]] = [[] for _ in asking]
+        counts: dict[Window, tuple[int, int]] = {}
         while asking:
-            wanted = np.array([window for _, windows in asking.values() for window in windows])
-            counts = self._encoder.count(Windows(*wanted.T))
+            wanted = [window for _, windows in asking.values() for window in windows if window not in counts]
+            counts.update(zip(wanted, self._encoder.count(Windows(*np.array(wanted).T)), strict=True))
             for number, (search, windows) in list(asking.items()):
                 try:
-                    asking[number] = search, search.send(list(islice(counts, len(windows))))
+                    while all(window in counts for window in windows):
+                        windows = search.send([counts[window] for window in windows])
+                    asking[number] = search, windows
                 except StopIteration as stop:
                     found[number] = stop.value
                     del asking[number]
@@ -266,7 +269,7 @@ def _far_too_long(
     is_copied = values(pc.and_(block.turns["reasoning"].is_null(), block.turns["calls"].is_null()))
     is_tagged = values(pc.match_substring_regex(texts, r"<\W*\w+\W*>"))
     is_copied = is_copied & ~(is_tagged & (block.per_turn("role") == Role.ASSISTANT))
-    lengths = _turn_lengths(block, texts, encoder, windows) * is_copied
+    lengths = _turn_lengths(texts, encoder, windows) * is_copied
     far = np.flatnonzero(windows.total(lengths) + lengths[windows.target] > _GROWTH * limit)
 
     sizes = (np.log(encoder.bytes_of(windows.take(far))) / math.log(_GROWTH)).astype(np.int64)
@@ -277,9 +280,9 @@ def _far_too_long(
     return needed
 
 
-def _turn_lengths(block: Conversations, texts: pa.Array, encoder: BlockEncoder, windows: Windows) -> Ints:
-    """The tokens of each turn on its own, in the conversations of these windows. Other turns have 0."""
-    chosen = np.isin(block.owner, block.owner[windows.target])
+def _turn_lengths(texts: pa.Array, encoder: BlockEncoder, windows: Windows) -> Ints:
+    """The tokens of each turn on its own, if it is in one of these windows. Other turns have 0."""
+    chosen = windows.covered(len(texts))
     lengths = np.zeros(len(chosen), np.int64)
     lengths[chosen] = encoder.splitter.lengths(texts.filter(chosen))
     return lengths
@@ -294,7 +297,7 @@ def _why_too_long(
     """
     if not len(windows.target):
         return
-    splitter, before = encoder.splitter, offsets_of(_turn_lengths(block, texts, encoder, windows))
+    splitter, before = encoder.splitter, offsets_of(_turn_lengths(texts, encoder, windows))
     prompts_end = whole_windows(block, windows.target).lead.tolist()
 
     offered, known = splitter.messages.offered, dict[tuple[str, ...], tuple[int, str]]()
