@@ -119,9 +119,8 @@ class Writer(NamedTuple):
         if base and is_idle and (not plan or self._is_planned(base, resume)):
             transaction.close()
             return base
-        self.runner.prepare(weight_of(transaction, plan))
-        if transaction.has_news and self.config.episodes.tokenizer:
-            self.runner.warm_up(partial(prepare_splitting, self.config.episodes))
+        warm_up = partial(prepare_splitting, self.config.episodes) if transaction.has_news else None
+        self.runner.prepare(weight_of(transaction, plan), warm_up)
         transaction.begin()
         try:
             self.runner.run(lambda pipeline: add_to_dataset(pipeline, transaction, resume, plan))

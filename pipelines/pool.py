@@ -37,10 +37,13 @@ class WorkerPool:
     """Worker processes that talk to the launcher over pipes.
 
     Forked workers start at once, and share the launcher's modules and tokenizer. The others are new
-    interpreters, which import those again and then call `prepare`.
+    interpreters, which import those again and then call `prepare`. Both kinds then call `warm_up`, which
+    fills their caches. An error in that is ignored, since the first task that needs those meets it again.
     """
 
-    def __init__(self, size: int, *, fork: bool, prepare: Callable[[], object]) -> None:
+    def __init__(
+        self, size: int, *, fork: bool, prepare: Callable[[], object], warm_up: Callable[[], object]
+    ) -> None:
         self.size = size
         unused = [name for name in CLOUD_CLIENTS if name not in sys.modules]
         hidden = [name for name, module in sys.modules.items() if module is None]
@@ -48,12 +51,8 @@ class WorkerPool:
         with _starting_workers():
             context = multiprocessing.get_context("fork" if fork else "spawn")
             self._executor = ProcessPoolExecutor(size, context, *start)
-        self.warm_up(os.getpid)  # the executor starts its processes on demand
-
-    def warm_up(self, task: Callable[[], object]) -> None:
-        """Have each idle worker do now what its first real task would. Any error is left to that task."""
-        with suppress(BrokenProcessPool):
-            self._submit([task] * self.size)
+        # The executor starts its processes on demand. Now, they get ready while the pipeline is built.
+        self._submit([warm_up] * size)
 
     def as_completed(self, tasks: Sequence[Callable[[], _Result]]) -> Iterator[tuple[int, _Result]]:
         """The index and the result of each task. After an error, `close` the pool to stop the other tasks."""

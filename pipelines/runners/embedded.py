@@ -44,7 +44,7 @@ class EmbeddedLauncher(Runner):
         self._pool: WorkerPool | None = None
         self._is_large, self._last_used = False, time.monotonic()
 
-    def prepare(self, weight: int) -> None:
+    def prepare(self, weight: int, warm_up: Callable[[], object] | None = None) -> None:
         """Call it before any shard is read, since Arrow's readers start threads, which rule out a fork."""
         # A user's file may open a connection or a device as it is imported, which copies must not share.
         fork = is_safe_to_fork() and not self._has_own_code
@@ -57,11 +57,8 @@ class EmbeddedLauncher(Runner):
             size = min(size, weight // tuning.LEAST_PART_BYTES + 1)
         if (size > 1 or self.workers.always) and not (self._pool and self._pool.size >= size):
             self.close()
-            self._pool = WorkerPool(size, fork=fork, prepare=partial(_prepare_worker, self._options))
-
-    def warm_up(self, task: Callable[[], object]) -> None:
-        if self._pool and self._is_large:
-            self._pool.warm_up(task)
+            prepare = partial(_prepare_worker, self._options)
+            self._pool = WorkerPool(size, fork=fork, prepare=prepare, warm_up=warm_up or os.getpid)
 
     def run(self, build: Callable[[beam.Pipeline], object]) -> None:
         try:

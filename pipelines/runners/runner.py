@@ -47,11 +47,8 @@ class Runner:
         self.is_embedded = issubclass(kind, FnApiRunner)
         self.is_dry_run = bool(options.view_as(TestOptions).dry_run)
 
-    def prepare(self, weight: int) -> None:
-        """Get ready for pipelines that are about as much work as so many bytes of logs."""
-
-    def warm_up(self, task: Callable[[], object]) -> None:
-        """Let any workers that `prepare` has started fill their caches, while the pipeline is built."""
+    def prepare(self, weight: int, warm_up: Callable[[], object] | None = None) -> None:
+        """Get ready for about as much work as so many bytes of logs. New local workers call `warm_up`."""
 
     def run(self, build: Callable[[beam.Pipeline], object]) -> None:
         """Run the pipeline that `build` fills, and wait for it. A dry run prints its graph."""

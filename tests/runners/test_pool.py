@@ -98,12 +98,11 @@ def test_workers_share_the_tasks_report_progress_and_stop_at_the_first_error(tmp
 
 
 def test_a_worker_that_died_while_idle_fails_the_next_tasks_plainly():
-    with closing(WorkerPool(1, fork=False, prepare=int)) as pool:
+    with closing(WorkerPool(1, fork=False, prepare=int, warm_up=int)) as pool:
         [(_, worker)] = pool.as_completed([os.getpid])
         os.kill(worker, signal.SIGKILL)
         while psutil.pid_exists(worker):
             time.sleep(0.01)
-        pool.warm_up(int)
         with pytest.raises(TurnmillError, match="A worker process ended unexpectedly"):
             list(pool.as_completed([os.getpid]))
 
@@ -178,7 +177,7 @@ FORKS = """
 import sys
 from turnmill.pipelines import pool, process
 
-def start(self, size, fork, prepare):
+def start(self, size, fork, **_):
     sys.exit(f"forks: {fork}")
 
 pool.WorkerPool.__init__ = start

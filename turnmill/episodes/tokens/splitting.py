@@ -242,7 +242,7 @@ class _TokenStore:
 
 def prepare_splitting(settings: EpisodeSettings) -> None:
     """Do now the work that would hold up this process's first block, which is about half a second."""
-    if settings.fast_tokens:
+    if settings.tokenizer and settings.fast_tokens:
         with _preparing:
             pieces, *_ = _prepared(load_encoder(settings), settings.format == "chat")
         pieces.speed_up()
