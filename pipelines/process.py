@@ -3,12 +3,11 @@
 import gc
 import logging
 import os
-import re
 import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import NamedTuple
 
 # Beam imports these wherever they are installed, and does without where they are not.
@@ -19,8 +18,6 @@ CLOUD_CLIENTS = (
 _NEVER_USED = ("bson", "pandas")
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-# NumPy has had the first name for all the others since 2.4, and passes over those that it does not know.
-_UP_TO_AVX2 = "X86_V3 SSSE3 SSE41 POPCNT SSE42 AVX F16C FMA3 AVX2"
 _INTERRUPTED = 128 + signal.SIGINT
 
 
@@ -49,7 +46,6 @@ def _run() -> None:
 def set_up_process() -> None:
     """Call it before Arrow and NumPy are imported."""
     _reuse_freed_memory()
-    _avoid_slow_sorting()
     # These libraries would start threads that no command needs, and a process with threads cannot be forked.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -109,14 +105,6 @@ def _reuse_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
-
-
-def _avoid_slow_sorting() -> None:
-    """On AMD's Zen 4, NumPy sorts four times as fast with AVX2 as with the AVX-512 that it would choose."""
-    with suppress(OSError), open("/proc/cpuinfo") as file:
-        is_zen_4 = re.search(r"(?s)AuthenticAMD\ncpu family\s*: 25\n.* avx512f ", file.read(4096))
-        if is_zen_4 and "NPY_DISABLE_CPU_FEATURES" not in os.environ:  # NumPy refuses to have both
-            os.environ.setdefault("NPY_ENABLE_CPU_FEATURES", _UP_TO_AVX2)
 
 
 def is_debugging() -> bool:
