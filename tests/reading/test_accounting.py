@@ -424,3 +424,10 @@ def test_html_that_may_be_only_markup_needs_a_setting(tmp_path, records):
 
 def test_html_that_a_model_is_asked_about_stays(tmp_path):
     assert read(write(tmp_path, "a.jsonl", lines(chat(MARKED_UP[0], A)))).texts == [[MARKED_UP[0], A]]
+
+
+def test_cut_is_found_at_any_offset_in_a_regular_batch(tmp_path):
+    for shift in range(4):
+        reply = "a" * shift + " [9 chars truncated] b"
+        found = read(write(tmp_path, "a.jsonl", lines(chat(Q, A), chat(Q, reply))))
+        assert [turns[-1]["masked"] for turns in found.turns] == [False, True]

@@ -71,6 +71,7 @@ def _byte_pairs(texts: Collection[str]) -> Flags:
 
 
 _OPENS, _CLOSES = _byte_pairs(OPENERS), _byte_pairs([each[::-1] for each in CLOSERS])
+_CUT_FOURS = np.frombuffer("".join(CUT_WORD[at : at + 4] for at in range(4)).encode(), np.uint32)
 _OPENED = "^(?:" + "|".join(rf"\Q{each}\E" for each in OPENERS) + ")"
 
 
@@ -355,14 +356,12 @@ def _require_words(texts: pa.Array, roles: Any = None) -> None:
 
 
 def _require_uncut(texts: pa.Array, roles: Any) -> None:
-    """Searching all the bytes at once is several times as fast as Arrow's search of each text."""
-    offsets = string_offsets(texts)
-    data = bytes(memoryview(texts.buffers()[2] or b"")[offsets[0] : offsets[-1]])
-    word, stop = CUT_WORD.encode(), 0
-    while (found := data.find(word, stop)) >= 0:
-        index = int(np.searchsorted(offsets, offsets[0] + found, "right")) - 1
+    """Wherever the word stands, some four of its bytes are aligned, and numbers are far quicker to search."""
+    offsets, data = string_offsets(texts), texts.buffers()[2] or b""
+    fours = np.frombuffer(data, np.uint32, (offsets[-1] - offsets[0]) // 4, offsets[0])
+    found = np.concatenate([np.flatnonzero(fours == each) for each in _CUT_FOURS])
+    for index in np.unique(np.searchsorted(offsets, offsets[0] + 4 * found, "right") - 1).tolist():
         require(not may_be_cut(texts[index].as_py() or "", roles[index]))
-        stop = offsets[index + 1] - offsets[0]
 
 
 def _is_metadata(key: str, column: pa.Array, layout: Layout) -> bool:
