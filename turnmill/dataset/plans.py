@@ -119,11 +119,10 @@ class TopUpFiles:
     def __init__(self, store: Store) -> None:
         self._store, self._held = store, dict[str, bytes]()
 
-    def hold(self, segments: Iterable[Segment]) -> None:
-        """Keep the segments' files in memory, so that they outlast a commit that replaces the dataset."""
-        for top_up in (segment.top_up for segment in segments):
-            if top_up and top_up.checksum not in self._held:
-                self._held[top_up.checksum] = self._store.get(top_up_file(top_up))
+    def hold(self, segment: Segment) -> None:
+        """Keep the segment's file in memory, so that it outlasts a commit that replaces the dataset."""
+        if (top_up := segment.top_up) and top_up.checksum not in self._held:
+            self._held[top_up.checksum] = self._store.get(top_up_file(top_up))
 
     def __call__(self, top_up: TopUp) -> TopUpRows:
         with _loading:

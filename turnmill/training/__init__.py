@@ -1,6 +1,5 @@
-"""Reading a dataset as its plan orders it. Only `pytorch`, `trainer` and `sft` import torch."""
+"""Reading a dataset as its plan orders it. `open_dataset` and the exports need no torch."""
 
-from turnmill.training.dataset import Batches, Dataset, open_dataset
-from turnmill.training.steps import State
+from turnmill.training.dataset import Batches, Dataset, State, open_dataset
 
 __all__ = ["Batches", "Dataset", "State", "open_dataset"]

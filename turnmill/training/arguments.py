@@ -5,8 +5,7 @@ from typing import Any
 
 from turnmill.core.errors import UsageError
 from turnmill.episodes.tokenizer import Encoder
-from turnmill.episodes.tokens.template import Refused
-from turnmill.training.dataset import Dataset
+from turnmill.training.dataset import Dataset, encoded_rows
 
 # The values that each setting may have, and what any other would do. Some exist only in SFTConfig.
 _SETTINGS: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -22,6 +21,8 @@ _SETTINGS: dict[str, tuple[tuple[Any, ...], str]] = {
 
 
 def check_arguments(args: Any, data: Dataset) -> None:
+    if data.settings.pack and args.n_gpu > 1:
+        raise UsageError("One process cannot share packed rows between GPUs. Start it with torchrun.")
     if problems := list(_problems(args, data)):
         raise UsageError("These settings cannot follow the plan:\n" + "\n".join(problems))
 
@@ -45,26 +46,11 @@ def check_steps(args: Any, data: Dataset, total_batch_size: int) -> None:
             )
 
 
-def check_template(encoder: Encoder, data: Dataset) -> None:
-    """Try the trainer's template now, and not hours into a job. The dataset may have had another."""
-    for episode in data.varied_episodes():
-        checked_example(encoder, episode)
-
-
-def checked_example(encoder: Encoder, episode: dict[str, Any]) -> dict[str, list[int]]:
-    try:
-        return encoder.example(episode)
-    except Refused as error:
-        raise UsageError(
-            f"The trainer's chat template refuses episode {episode['episode_id']}: {str(error).rstrip('.')}. "
-            "To drop and count such episodes, name the trainer's tokenizer as episodes.tokenizer, and run "
-            "Turnmill again with --rebuild."
-        ) from error
-
-
-def check_tokens(encoder: Encoder, data: Dataset) -> None:
-    """Refuse another tokenizer than the one that made the stored tokens."""
-    if encoder.checksum(data.settings) != data.settings.tokenizer_checksum:
+def check_tokenizer(encoder: Encoder, data: Dataset) -> None:
+    """Stored tokens need their own tokenizer. Any other is tried now, and not hours into a job."""
+    if not data.settings.pack:
+        encoded_rows(encoder, data.varied_episodes())
+    elif encoder.checksum(data.settings) != data.settings.tokenizer_checksum:
         raise UsageError(
             f"The dataset's rows were made with {data.settings.tokenizer}, and the trainer has another "
             "vocabulary or chat template. Name the trainer's tokenizer as episodes.tokenizer, and run "

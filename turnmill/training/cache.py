@@ -1,24 +1,97 @@
-"""Files that readers map into memory. Many processes may share them, and none is removed while in use."""
+"""The reader's cache: one commit's episodes in mapped files, which outlast later commits.
+
+Many processes may share the files, and none is removed while it is in use.
+"""
 
 import fcntl
 import hashlib
 import mmap
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 
 from turnmill.core import tuning
+from turnmill.core.arrays import Ints
 from turnmill.core.errors import TurnmillError
 from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.checksums import checksum, signature
+from turnmill.dataset.fetch import gather
+from turnmill.dataset.folder import Store
+from turnmill.dataset.plans import PackedRows, RowIndex, retirements
+from turnmill.dataset.reader_files import ReaderFile, blocks_by_file, encode_file, file_name
+from turnmill.dataset.tables import decode_tables
+from turnmill.episodes.variety import varied_episodes
+from turnmill.planning.rows import Gaps, RowTable
 from turnmill.storage.files import TEMPORARY_PREFIX, Files, absolute
+
+SPLITS = ("train", "validation")
 
 _NAME = "[0-9a-f]" * 32
 _CHECKSUM = ".xxh128"
+
+
+class Snapshot:
+    """The episodes of one commit, by their ids or their rows."""
+
+    def __init__(self, store: Store, catalog: Catalog, cache: str) -> None:
+        self.store, self.catalog, self.cache = store, catalog, cache
+        runs = [run for split in SPLITS for run in blocks_by_file(catalog, split)]
+        makers = {file_name(catalog, run): partial(encode_file, store, catalog, run) for run in runs}
+        buffers = dict(zip(makers, _mapped_files(cache, store.root, makers), strict=True))
+        parts = [ReaderFile(run[0], decode_tables(buffers[file_name(catalog, run)])) for run in runs]
+        self._parts = {split: [part for part in parts if part.first.split == split] for split in SPLITS}
+
+    def episodes(self, ids: Ints, split: str) -> pa.Table:
+        parts = self._parts[split]
+        return gather(ids, [part.first.first_id for part in parts], lambda n, some: parts[n].episodes(some))
+
+    def token_rows(self, rows: Ints, split: str, retired: Gaps) -> pa.Table:
+        """The stored tokens of packed rows, without the episodes that are `retired`."""
+        parts = self._parts[split]
+        firsts = [part.first.first_row for part in parts]
+        return gather(rows, firsts, lambda n, some: parts[n].token_rows(some, retired))
+
+    def table(self, as_of: int | None = None, split: str = "train") -> RowTable:
+        """Which episodes each row holds, or held after the commit `as_of`."""
+        catalog, parts = self.catalog, self._parts[split]
+        known = retirements(catalog) if split == "train" else []
+        retired = [each for each in known if as_of is None or each.commit <= as_of]
+        if not catalog.settings.pack:
+            return RowTable(retired)
+        indexes = [(part.first, partial(self._row_index, split, n)) for n, part in enumerate(parts)]
+        return PackedRows(catalog, retired, indexes)
+
+    def varied_ids(self) -> Iterator[Ints]:
+        """In chat format, a few live training episodes of each file, which have every form of message."""
+        retired = self.table().retired_ids
+        for part in self._parts["train"]:
+            live = np.flatnonzero(~retired.holds(part.ids_at(np.arange(len(part.columns)))))
+            yield part.ids_at(varied_episodes(part.columns, live))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A loader's worker maps the same files, which its parent keeps from being removed.
+        return Snapshot, (self.store, self.catalog, self.cache)
+
+    def _row_index(self, split: str, number: int) -> RowIndex:
+        return self._parts[split][number].index()
+
+
+def latest_snapshot(store: Store, catalog: Catalog, cache: str) -> Snapshot:
+    """The snapshot of this commit, or of a later one if that removes its files while they are copied."""
+    while True:
+        try:
+            return Snapshot(store, catalog, cache)
+        except TurnmillError:
+            before, catalog = catalog, store.catalog()
+            if catalog == before:
+                raise
 
 
 def cache_folder(given: str | os.PathLike[str] | None) -> str:
@@ -26,7 +99,7 @@ def cache_folder(given: str | os.PathLike[str] | None) -> str:
     return absolute(os.fspath(given or os.environ.get("TURNMILL_CACHE") or f"{home}/turnmill/datasets"))
 
 
-def mapped_files(cache: str, root: str, makers: Mapping[str, Callable[[], pa.Buffer]]) -> list[pa.Buffer]:
+def _mapped_files(cache: str, root: str, makers: Mapping[str, Callable[[], pa.Buffer]]) -> list[pa.Buffer]:
     """The content of each named file of the dataset at `root`, which is made if the cache lacks it."""
     folder = Path(cache, signature(root))
     try:

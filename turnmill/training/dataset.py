@@ -3,11 +3,12 @@
 import operator
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
@@ -15,17 +16,16 @@ from numpy.typing import ArrayLike
 from turnmill.config import EpisodeSettings, ExposureSettings
 from turnmill.core import tuning
 from turnmill.core.arrays import Ints, changes, offsets_of
-from turnmill.core.errors import UsageError
-from turnmill.dataset.catalog import Catalog
+from turnmill.core.errors import TurnmillError, UsageError
+from turnmill.dataset.catalog import Catalog, PlanRecord
 from turnmill.dataset.folder import Store
 from turnmill.dataset.plans import TopUpFiles
-from turnmill.episodes.tokenizer import load_encoder
+from turnmill.episodes.tokenizer import IGNORED, Encoder, load_encoder
+from turnmill.episodes.tokens.template import Refused
 from turnmill.planning import RowSlots
 from turnmill.planning.rows import Gaps, RowTable
 from turnmill.storage.files import absolute
-from turnmill.training.cache import cache_folder
-from turnmill.training.snapshot import SPLITS, Snapshot, latest_snapshot
-from turnmill.training.steps import PlannedSteps, State, pinned_plan
+from turnmill.training.cache import SPLITS, Snapshot, cache_folder, latest_snapshot
 
 _BYTES_AT_ONCE = 16 << 20
 
@@ -35,6 +35,13 @@ TOKEN_SCHEMA = pa.schema(
         ("episode_ids", pa.list_(pa.int64())),
     ]
 )
+
+
+class State(TypedDict):
+    """Where a training job stands in a plan."""
+
+    plan: str
+    step: int  # the next one to train on
 
 
 def open_dataset(
@@ -51,8 +58,33 @@ def open_dataset(
     """
     store = Store(absolute(os.fspath(path)))
     catalog = store.catalog()
-    pinned_plan(catalog, plan, state)  # before the copying
+    _pinned_plan(catalog, plan, state)  # before the copying
     return Dataset(latest_snapshot(store, catalog, cache_folder(cache)), plan, state)
+
+
+def _pinned_plan(catalog: Catalog, plan_id: str | None, state: State | None) -> tuple[PlanRecord, int]:
+    """The plan to follow, and the step to start at. `plan_id` may name a plan that continues the state's."""
+    if state is None:
+        return catalog.plan(plan_id), 0
+    try:
+        state = msgspec.convert(state, State)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"That is not a reader's state: {error}. Pass what `state()` returned.") from None
+    if not any(each.id == state["plan"] for each in catalog.plans):
+        raise TurnmillError(
+            f"The saved state follows plan {state['plan']}, which this dataset does not have: it is another "
+            "dataset, or was overwritten since. Open the dataset that the job started on, or start afresh."
+        )
+    saved = catalog.plan(state["plan"])
+    step = saved.plan.checked_step(state["step"])
+    chosen = saved if plan_id is None else catalog.plan(plan_id)
+    if not chosen.plan.keeps(saved.plan, step):
+        raise UsageError(
+            f"Plan {chosen.id} differs from the saved plan {saved.id} before step {step}, so a job cannot "
+            "move over to it. "
+            f"`turnmill run CONFIG --from-step {step} --plan {saved.id}` makes one that it can."
+        )
+    return chosen, step
 
 
 class _StepRun(NamedTuple):
@@ -74,15 +106,20 @@ class Dataset:
 
     def __init__(self, snapshot: Snapshot, plan: str | None = None, state: State | None = None) -> None:
         catalog = snapshot.catalog
-        record, self.start_step = pinned_plan(catalog, plan, state)
+        record, self.start_step = _pinned_plan(catalog, plan, state)
         self._top_ups = TopUpFiles(snapshot.store)
-        self._top_ups.hold(record.plan.segments[-1:])
+        self._top_ups.hold(record.plan.segments[-1])
         self.plan, self.plan_id = record.plan.over(snapshot.table(), self._top_ups), record.id
         self.total_steps = record.plan.total_steps
         self.settings: EpisodeSettings = catalog.settings
         self._snapshot, self._asked_plan = snapshot, plan
-        self._planned = PlannedSteps(snapshot, self.plan, record.id)
+        self._erased = [each for block in catalog.blocks for each in block.erased]
+        # A plan may show an episode that was retired after its first segment was made.
+        retired = (each for each in self.plan.table.retired if each.commit <= self.plan.segments[0].as_of)
+        self._gone_ids = Gaps(each.ids for each in (*retired, *self._erased))
+        self._tables: dict[int, tuple[RowTable, Gaps]] = {}
         self._counts = {split: catalog.episodes(split) for split in SPLITS}
+        self.current_plan_id = catalog.plan().id  # which this reader need not follow
         size = sum(tally.bytes for block in catalog.blocks_of("train") for tally in block.tallies)
         episodes = min(tuning.READ_ROWS_AT_ONCE, _BYTES_AT_ONCE * self._counts["train"] // max(size, 1))
         self._rows_at_once = episodes // self.plan.table.episodes_per_row
@@ -100,22 +137,24 @@ class Dataset:
 
     def token_batch(self, step: int, rank: int = 0, world_size: int = 1) -> pa.Table:
         """This rank's rows of one step, as a model is fed them, with `episode_ids` and `is_padding`."""
-        _, (rows, is_padding) = self._planned.slots(step, 1, rank, world_size)
+        _, (rows, is_padding) = self._slots(step, step + 1, rank, world_size)
         return self.token_rows(rows, step=step).append_column("is_padding", [is_padding])
 
     def token_rows(self, rows: ArrayLike, split: str = "train", step: int | None = None) -> pa.Table:
         """The tokens of these rows, as they were planned for `step`. Without `pack`, they are made now."""
         numbers = np.ravel(rows).astype(np.int64)
-        if not self.settings.pack:
-            return encoded_rows(self._snapshot.episodes(numbers, split), self.settings)
-        return self._stored_rows(numbers, split, step).select(TOKEN_SCHEMA.names)
+        if self.settings.pack:
+            return self._stored_rows(numbers, split, step).select(TOKEN_SCHEMA.names)
+        require_tokenizer(self.settings)
+        made = encoded_rows(load_encoder(self.settings), self._snapshot.episodes(numbers, split).to_pylist())
+        lines = [each | {"position_ids": [*range(len(each["input_ids"]))]} for each in made]
+        return pa.Table.from_pylist(lines, TOKEN_SCHEMA)
 
     def packed_examples(
         self, rows: ArrayLike, split: str = "train", step: int | None = None
     ) -> list[dict[str, Any]]:
         """`token_rows` as dicts, with each row's `source` and the `loss_tokens` of each of its episodes."""
         examples = self._stored_rows(np.ravel(rows).astype(np.int64), split, step).to_pylist()
-        examples = [each for each in examples if each["episode_ids"]]
         firsts = np.array([each["episode_ids"][0] for each in examples], np.int64)
         sources = self._snapshot.episodes(firsts, split)["source"].to_pylist()
         return [each | {"source": source} for each, source in zip(examples, sources, strict=True)]
@@ -141,9 +180,13 @@ class Dataset:
         return steps
 
     def require(self, steps: range) -> None:
-        """Refuse if one of these steps held an episode that has since been removed."""
-        self._top_ups.hold(part.segment for part, _ in self.plan.spans(steps.start, steps.stop))
-        self._planned.require(steps)
+        """Refuse now, and not hours into a job, if one of the steps held an episode that was removed."""
+        for part, own in self.plan.spans(steps.start, steps.stop):
+            self._top_ups.hold(part.segment)
+            if lost := self._known_at(own.start)[1]:
+                found = self.plan.row_showings(lost.listed(), lost.listed(), own.stop).steps
+                if len(found := found[found >= own.start]):
+                    raise self._cannot_give(int(found[0]), steps.start)
 
     def validation_batches(
         self, *, rank: int = 0, world_size: int = 1, everything: bool = False, tokens: bool = False
@@ -190,7 +233,7 @@ class Dataset:
         if len(ids) and (ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= stop):
             raise UsageError(f"The ids of the {split} split are whole numbers from 0 to {stop - 1}.")
         ids = ids.astype(np.int64)
-        if split == "train" and len(gone := ids[self._planned.gone_ids.holds(ids)]):
+        if split == "train" and len(gone := ids[self._gone_ids.holds(ids)]):
             raise UsageError(f"Episode {gone[0]} has been retired, and its id is not used again.")
         return self._snapshot.episodes(ids, split)
 
@@ -218,21 +261,16 @@ class Dataset:
         Otherwise it follows the state's plan. One that was named to `open_dataset` goes before both.
         """
         catalog, plan = self._snapshot.catalog, self._asked_plan
-        saved, step = pinned_plan(catalog, None, state)
+        saved, step = _pinned_plan(catalog, None, state)
         if plan is None and catalog.plan().plan.keeps(saved.plan, step):
-            plan = catalog.plan().id
+            plan = self.current_plan_id
         return Dataset(self._snapshot, plan, state)
-
-    @property
-    def current_plan_id(self) -> str:
-        """That of the dataset's latest plan when it was opened, which this reader need not follow."""
-        return self._snapshot.catalog.plan().id
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_last_read": None}
 
     def _stored_rows(self, rows: Ints, split: str, step: int | None) -> pa.Table:
-        table = self._planned.table_at(self.total_steps if step is None else step)
+        table, _ = self._known_at(self.total_steps if step is None else step)
         return self._snapshot.token_rows(rows, split, table.retired_ids if split == "train" else Gaps())
 
     def _prefetched(self, steps: range, rank: int, world_size: int) -> Iterator[pa.Table]:
@@ -248,11 +286,43 @@ class Dataset:
 
     def _read(self, start: int, stop: int, rank: int, world_size: int) -> _StepRun:
         """The step `start`, and as many before `stop` as are best read with it."""
-        size = len(self.plan.rows(start, rank, world_size).rows)
-        most = min(stop - start, max(1, self._rows_at_once // size))
-        stop, slots = self._planned.slots(start, most, rank, world_size)
-        episodes, sizes = self._episodes_in(self._planned.table_at(start), slots, "train")
-        return _StepRun(start, stop, (rank, world_size), episodes, offsets_of(sizes)[::size].tolist())
+        stop, slots = self._slots(start, stop, rank, world_size)
+        episodes, sizes = self._episodes_in(self._known_at(start)[0], slots, "train")
+        offsets = offsets_of(sizes)[:: len(sizes) // (stop - start)]
+        return _StepRun(start, stop, (rank, world_size), episodes, offsets.tolist())
+
+    def _slots(self, start: int, stop: int, rank: int, world_size: int) -> tuple[int, RowSlots]:
+        """One rank's slots of those steps, and the step after them.
+
+        They end with their segment, and before a step that cannot be given.
+        """
+        slots = self.plan.rows(start, rank, world_size)
+        size, lost = len(slots.rows), self._known_at(start)[1]
+        stop = min(stop, start + max(1, self._rows_at_once // size), self.plan.part_at(start).stop)
+        if stop == start + 1 and not lost:
+            return stop, slots
+        of_all_ranks = self.plan.rows_between(start, stop)
+        if lost and len(gone := np.flatnonzero(lost.holds(of_all_ranks.rows))):
+            stop = start + int(gone[0]) // (size * world_size)
+            if stop == start:
+                raise self._cannot_give(start, start)
+        own = (each.reshape(-1, world_size, size)[: stop - start, rank].ravel() for each in of_all_ranks)
+        return stop, RowSlots._make(own)
+
+    def _known_at(self, step: int) -> tuple[RowTable, Gaps]:
+        """What the rows held when the step was planned, and those from which `remove` has erased since."""
+        as_of = self.plan.segment_at(step).as_of
+        if as_of not in self._tables:
+            lost = Gaps(each.rows for each in self._erased if each.commit > as_of)
+            self._tables[as_of] = self._snapshot.table(as_of), lost
+        return self._tables[as_of]
+
+    def _cannot_give(self, step: int, start: int) -> TurnmillError:
+        return TurnmillError(
+            f"Step {step} of plan {self.plan_id} held an episode that has been removed, so it cannot be "
+            f"given as planned. To go on from step {start} without it, run `turnmill run CONFIG --from-step "
+            f"{start} --plan {self.plan_id}`, and pass the id of the new plan to open_dataset as `plan`."
+        )
 
     def _episodes_in(self, table: RowTable, slots: RowSlots, split: str) -> tuple[pa.Table, Ints]:
         """The episodes of these slots, and how many each has."""
@@ -300,12 +370,19 @@ def require_tokenizer(settings: EpisodeSettings) -> None:
         )
 
 
-def encoded_rows(episodes: pa.Table, settings: EpisodeSettings) -> pa.Table:
-    """A row for each episode, from the dataset's tokenizer."""
-    require_tokenizer(settings)
-    encoder, rows = load_encoder(settings), []
-    for episode in episodes.to_pylist():
-        example = encoder.example(episode)
-        positions = list(range(len(example["input_ids"])))
-        rows.append(example | {"position_ids": positions, "episode_ids": [episode["episode_id"]]})
-    return pa.Table.from_pylist(rows, TOKEN_SCHEMA)
+def encoded_rows(encoder: Encoder, episodes: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A row for each episode, as `packed_examples` gives them, but without `position_ids`."""
+    rows = []
+    for episode in episodes:
+        try:
+            tokens = encoder.example(episode)
+        except Refused as error:
+            raise UsageError(
+                f"The trainer's chat template refuses episode {episode['episode_id']}: "
+                f"{str(error).rstrip('.')}. To drop and count such episodes, name the trainer's tokenizer as "
+                "episodes.tokenizer, and run Turnmill again with --rebuild."
+            ) from error
+        labels = len(tokens["labels"]) - tokens["labels"].count(IGNORED)
+        about = {"episode_ids": [episode["episode_id"]], "loss_tokens": [labels], "source": episode["source"]}
+        rows.append(tokens | about)
+    return rows

@@ -14,8 +14,7 @@ from turnmill.core.errors import UsageError
 from turnmill.core.terminal import excerpt, say
 from turnmill.episodes.prefix_tree import TokenSequence
 from turnmill.episodes.tokenizer import IGNORED, Encoder, load_encoder
-from turnmill.training.arguments import checked_example
-from turnmill.training.dataset import Dataset, require_tokenizer
+from turnmill.training.dataset import Dataset, encoded_rows, require_tokenizer
 from turnmill.training.model_inputs import IDLE_ROW, BatchShape, Feeding, ModelInputs, Row, collate_rows
 from turnmill.training.pytorch import of_all_ranks
 from turnmill.training.tree_attention import (
@@ -83,7 +82,7 @@ class TreeCollator:
         return self.feeding.passes(self._rows(examples), row_tokens(self._settings))
 
     def _rows(self, examples: Sequence[Any]) -> Sequence[Row]:
-        return [checked_example(self._encoder, each) for each in examples] if self._encoder else examples
+        return encoded_rows(self._encoder, examples) if self._encoder else examples
 
 
 def row_tokens(settings: EpisodeSettings) -> int | None:

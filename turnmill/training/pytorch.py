@@ -1,19 +1,24 @@
-"""Datasets and a batch sampler for PyTorch's DataLoader."""
+"""What a DataLoader needs to follow a plan: datasets, a batch sampler, and the trainers' collator."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+from dataclasses import dataclass
+from itertools import chain, groupby, repeat
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import distributed
 from torch.utils.data import DataLoader, Sampler
 from torch.utils.data import Dataset as TorchDataset
 
 from turnmill.core.errors import TurnmillError, UsageError
-from turnmill.training.dataset import Dataset
+from turnmill.episodes.tokenizer import Encoder
+from turnmill.training.dataset import Dataset, encoded_rows
+from turnmill.training.model_inputs import collate_rows
 
 Example = dict[str, Any]  # an episode, or the tokens of a packed row
+
+ROWS = "turnmill_rows"  # the key under which a batch of the dataset carries its `_DeviceRows`
 
 
 class EpisodeDataset(TorchDataset):
@@ -143,3 +148,62 @@ def _own_place(plan_id: str, start: int) -> tuple[int, int]:
             "committed to, give every rank the same `plan` or `state` in open_dataset."
         )
     return distributed.get_rank(), len(places)
+
+
+class FromStepZero(Sampler):
+    """Gives empty batches for a resumed trainer to skip, and then the plan's from the saved step."""
+
+    def __init__(self, sampler: PlannedBatchSampler, skipped: int) -> None:
+        self._sampler, self._skipped = sampler, skipped
+
+    def __len__(self) -> int:
+        return self._skipped + len(self._sampler)
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        return chain(repeat([], self._skipped), self._sampler)
+
+
+class _OwnRow(NamedTuple):
+    """A packed row or an episode's tokens. From a dict, a trainer may remove what it takes for unused."""
+
+    row: Example
+
+
+@dataclass
+class _DeviceRows:
+    """Loaders pass this on as it is, where they would search a list for tensors."""
+
+    rows: list[Example]
+
+
+class BatchCollator:
+    """A planned trainer's collator. Its batches keep their rows, to be fed as the model allows."""
+
+    def __init__(self, pad: Callable[[list[Any]], Any], encoder: Encoder, is_packed: bool) -> None:
+        self._pad, self._encoder, self._is_packed = pad, encoder, is_packed
+
+    def __call__(self, examples: list[Any]) -> Any:
+        """Rows of `validation_sample`, or the examples of an `eval_dataset` that the user passed."""
+        is_own = isinstance(examples[0], _OwnRow)
+        return self._batch([each.row for each in examples]) if is_own else self._pad(examples)
+
+    def planned(self, examples: list[Example]) -> Any:
+        """What `training_set` gives."""
+        return self._batch(examples if self._is_packed else encoded_rows(self._encoder, examples))
+
+    def _batch(self, rows: list[Example]) -> Any:
+        # The trainer counts labels and tokens in these tensors, whichever way the rows are then fed.
+        if self._is_packed:
+            tensors = collate_rows(rows)
+        else:
+            tensors = self._pad([{name: row[name] for name in ("input_ids", "labels")} for row in rows])
+        return {**tensors, ROWS: _DeviceRows(rows)}
+
+
+def validation_sample(data: Dataset, encoder: Encoder) -> list[Any]:
+    """What one evaluation runs on."""
+    if data.settings.pack:
+        rows = data.packed_examples(data.validation_rows(), "validation")
+    else:
+        rows = encoded_rows(encoder, data.episodes(data.validation_ids(), "validation").to_pylist())
+    return [*map(_OwnRow, rows)]

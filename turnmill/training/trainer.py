@@ -15,14 +15,20 @@ from turnmill.core.errors import UsageError
 from turnmill.core.terminal import say
 from turnmill.dataset.checkpoints import Checkpoint, TrainedPlan, carry_losses, last_checkpoint, save_losses
 from turnmill.episodes.tokenizer import IGNORED, Encoder
-from turnmill.training.arguments import check_arguments, check_steps, check_template, check_tokens
-from turnmill.training.dataset import Dataset
+from turnmill.training.arguments import check_arguments, check_steps, check_tokenizer
+from turnmill.training.dataset import Dataset, State
 from turnmill.training.feeding import check_attention, choose_feeding, language_model, row_tokens
-from turnmill.training.loading import ROWS, BatchCollator, FromStepZero, PlanCollator, validation_sample
 from turnmill.training.losses import BatchLosses, LossLog
 from turnmill.training.model_inputs import IDLE_ROW, BatchShape, Feeding, ModelInputs
-from turnmill.training.pytorch import PlannedBatchSampler, of_all_ranks, training_set
-from turnmill.training.steps import State
+from turnmill.training.pytorch import (
+    ROWS,
+    BatchCollator,
+    FromStepZero,
+    PlannedBatchSampler,
+    of_all_ranks,
+    training_set,
+    validation_sample,
+)
 from turnmill.training.tree_attention import using_attention
 
 
@@ -59,13 +65,10 @@ class FollowsPlan(Trainer):
         # cuDNN compiles attention anew for each shape, which padding to a multiple keeps few.
         multiple = getattr(self.args, "pad_to_multiple_of", None) if self.args.device.type == "cuda" else None
         self._multiple: int = multiple or 1
-        if train_dataset.settings.pack:
-            check_tokens(self._encoder, train_dataset)
-            if self.args.n_gpu > 1:
-                raise UsageError("One process cannot share packed rows between GPUs. Start it with torchrun.")
-        else:
-            check_template(self._encoder, train_dataset)
-        self.data_collator = BatchCollator(self.data_collator)
+        check_tokenizer(self._encoder, train_dataset)
+        self.data_collator = BatchCollator(
+            self.data_collator, self._encoder, bool(train_dataset.settings.pack)
+        )
         if evaluates_own:
             self.eval_dataset = validation_sample(train_dataset, self._encoder)
         if self.args.n_gpu <= 1:
@@ -112,7 +115,7 @@ class FollowsPlan(Trainer):
         return DataLoader(
             training_set(self.data),
             batch_sampler=FromStepZero(sampler, self.data.start_step * accumulation),
-            collate_fn=PlanCollator(None if self.data.settings.pack else self._encoder, self.data_collator),
+            collate_fn=self.data_collator.planned,
             num_workers=args.dataloader_num_workers,
             pin_memory=args.dataloader_pin_memory,
             prefetch_factor=args.dataloader_prefetch_factor,
