@@ -34,8 +34,13 @@ from turnmill.episodes.block import Episodes, tools_of, verdicts
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.ratings import CORRECTS, RATING_COLUMNS, ratings_of
 from turnmill.reading.problems import LeftOut
-from turnmill.training.export.lines import LINE_COLUMNS, ExportedTurn, StoredTurns, template_messages
-from turnmill.training.export.replies import chat_openings
+from turnmill.training.export.lines import (
+    LINE_COLUMNS,
+    ExportedTurn,
+    StoredTurns,
+    chat_openings,
+    template_messages,
+)
 
 _COLUMNS = (*LINE_COLUMNS, *RATING_COLUMNS, *OPENING_COLUMNS, REJECTED)
 _TABLES = """

@@ -10,20 +10,27 @@ from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from turnmill.core.arrays import Ints, slices_by_weight, values, whole
 from turnmill.core.errors import TurnmillError, UsageError
 from turnmill.core.terminal import warn
 from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.folder import Store
 from turnmill.dataset.scan import ScannedBlock, scan
-from turnmill.episodes.columns import READ_COLUMNS
-from turnmill.episodes.packing import TOKEN_COLUMNS
+from turnmill.episodes.block import Episodes
+from turnmill.episodes.columns import READ_COLUMNS, EpisodeColumns
+from turnmill.episodes.packing import TOKEN_COLUMNS, sequence_tables
+from turnmill.episodes.tokenizer import load_encoder
 from turnmill.storage.files import absolute, is_remote, join
+from turnmill.training.cache import SPLITS
 from turnmill.training.dataset import require_tokenizer
 from turnmill.training.export.lines import (
     LINE_COLUMNS,
+    REPLY_COLUMNS,
+    KnownReplies,
     alternates,
     block_lines,
     hosted_obstacles,
@@ -31,11 +38,18 @@ from turnmill.training.export.lines import (
     sharegpt_record,
 )
 from turnmill.training.export.preferences import judged_records
-from turnmill.training.export.replies import REPLY_COLUMNS, KnownReplies
-from turnmill.training.export.tokens import SCHEMA, block_sequences
 
-_SPLITS = ("train", "validation")
-_NAMES = [split + ending for split in _SPLITS for ending in (".jsonl", "-statements.jsonl", ".parquet")]
+_NAMES = [split + ending for split in SPLITS for ending in (".jsonl", "-statements.jsonl", ".parquet")]
+
+_SEQUENCES = pa.schema(
+    [
+        ("input_ids", pa.list_(pa.int32())),
+        ("attention_mask", pa.list_(pa.int8())),
+        ("labels", pa.list_(pa.int32())),
+        ("episode_ids", pa.list_(pa.int64())),
+    ]
+)
+_BYTES_AT_ONCE = 4 << 20
 
 
 class ExportFormat(StrEnum):
@@ -71,13 +85,11 @@ def export_dataset(path: str, format: ExportFormat, output: str, *, overwrite: b
         files = _Files(store, folder, stack)
         if format in (ExportFormat.PREFERENCE, ExportFormat.KTO):
             _write_judged(store, catalog, files, format)
-            if not files.counts:
-                raise UsageError(_why_empty(format, files.left_out))
         elif format is ExportFormat.TOKENS:
-            for split in _SPLITS:
+            for split in SPLITS:
                 _write_tokens(store, catalog, split, files)
         else:
-            for split in _SPLITS:
+            for split in SPLITS:
                 _write_lines(store, catalog, split, files, format)
     store.files.delete(join(folder, name) for name in existing if name not in files.counts)
     return Exported(catalog, folder, files.counts, files.obstacles, files.left_out)
@@ -136,14 +148,14 @@ def _write_lines(store: Store, catalog: Catalog, split: str, files: _Files, form
     for scanned in _blocks(store, catalog, split, *LINE_COLUMNS, *REPLY_COLUMNS):
         keys = known.keys_in(scanned.block)
         allowed = known.may_teach(scanned.block, keys)
-        for whole in block_lines(scanned.block):
-            if whole.is_statement:
-                files.write(f"{split}-statements.jsonl", {"text": whole.turns[0].text}, episodes=1)
+        for uncut in block_lines(scanned.block):
+            if uncut.is_statement:
+                files.write(f"{split}-statements.jsonl", {"text": uncut.turns[0].text}, episodes=1)
                 continue
             # LLaMA-Factory has no way to leave out one reply of a line.
-            line = whole.only_teaching(allowed) if format is ExportFormat.SHAREGPT else whole
+            line = uncut.only_teaching(allowed) if format is ExportFormat.SHAREGPT else uncut
             counts = line.counts()
-            files.left_out["after_barred"] += whole.counts()["episodes"] - counts["episodes"]
+            files.left_out["after_barred"] += uncut.counts()["episodes"] - counts["episodes"]
             if not line.turns:
                 continue
             if format is ExportFormat.MESSAGES:
@@ -164,6 +176,8 @@ def _write_judged(store: Store, catalog: Catalog, files: _Files, format: ExportF
     for split, record in judged_records(store, catalog, format is ExportFormat.PREFERENCE, files.left_out):
         labels = {"good" if record["label"] else "bad": 1} if "label" in record else {}
         files.write(f"{split}.jsonl", record, **labels)
+    if not files.counts:
+        raise UsageError(_why_empty(format, files.left_out))
 
 
 def _why_empty(format: ExportFormat, left_out: Counter[str]) -> str:
@@ -178,12 +192,54 @@ def _write_tokens(store: Store, catalog: Catalog, split: str, files: _Files) -> 
     if not catalog.episodes(split):
         return
     name = f"{split}.parquet"
-    with pq.ParquetWriter(files[name], SCHEMA, compression="zstd") as writer:
+    with pq.ParquetWriter(files[name], _SEQUENCES, compression="zstd") as writer:
         counts = files.counts[name]
         for scanned in _blocks(store, catalog, split, *READ_COLUMNS, *TOKEN_COLUMNS):
             counts["episodes"] += scanned.record.kept
-            for table in filter(len, block_sequences(scanned.block, scanned.record.ids())):
+            for table in filter(len, _block_sequences(scanned.block, scanned.record.ids())):
                 writer.write_table(table)
                 sizes = pc.list_value_length(table["input_ids"])
                 counts.update(lines=len(table), tokens=pc.sum(sizes).as_py())
                 counts["longest"] = max(counts["longest"], pc.max(sizes).as_py())
+
+
+def _block_sequences(block: Episodes, ids: Ints) -> Iterator[pa.Table]:
+    """The sequences of the block's kept episodes, which have these ids, in reading order.
+
+    Each is a line of its own, so that no trainer can let one attend to another.
+    """
+    for table in _stored_sequences(block, ids) if block.settings.pack else _encoded_sequences(block, ids):
+        tokens = whole(table["input_ids"])
+        ones = pa.ListArray.from_arrays(tokens.offsets, np.ones(len(tokens.values), np.int8))
+        yield table.append_column("attention_mask", ones).select(_SEQUENCES.names).cast(_SEQUENCES)
+
+
+def _stored_sequences(block: Episodes, ids: Ints) -> Iterator[pa.Table]:
+    for table in sequence_tables(block):
+        places = whole(table["places"])
+        yield table.append_column(
+            "episode_ids", pa.ListArray.from_arrays(places.offsets, ids[values(places.values)])
+        )
+
+
+def _encoded_sequences(block: Episodes, ids: Ints) -> Iterator[pa.Table]:
+    """An episode joins the sequence of the next one in its conversation, if its tokens open that one's."""
+    columns, encoder = EpisodeColumns.of(block, ()), load_encoder(block.settings)
+    conversations = values(columns.tables["episodes"]["owner"])
+    schema, sequences = (
+        _SEQUENCES.remove(_SEQUENCES.get_field_index("attention_mask")),
+        list[dict[str, Any]](),
+    )
+    for some in slices_by_weight(columns.weights(), _BYTES_AT_ONCE):
+        places = np.arange(some.start, some.stop)
+        for place, episode in zip(places, columns.table(places, ids[some]).to_pylist(), strict=True):
+            new = encoder.example(episode) | {"episode_ids": [episode["episode_id"]]}
+            if place and conversations[place] == conversations[place - 1]:
+                last, size = sequences[-1], len(sequences[-1]["input_ids"])
+                if new["input_ids"][:size] == last["input_ids"]:
+                    new["labels"][:size], new["episode_ids"][:0] = last["labels"], last["episode_ids"]
+                    sequences.pop()
+            sequences.append(new)
+        finished = len(sequences) - (some.stop < len(columns))
+        yield pa.Table.from_pylist(sequences[:finished], schema)
+        del sequences[:finished]
