@@ -16,7 +16,7 @@ from turnmill.core.terminal import console, excerpt, plain, say, warn
 from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.folder import Store
 from turnmill.dataset.funnel import feedback_lines, funnel_sums
-from turnmill.dataset.mixture import Taught, showings_in_a_pass, taught
+from turnmill.dataset.plans import Taught, showings_in_a_pass, taught
 from turnmill.exposure.report.findings import private_or_lost, wasted_tokens
 from turnmill.exposure.report.wording import counted, share
 from turnmill.exposure.summary import summarize

@@ -42,7 +42,8 @@ def test_a_seed_keeps_its_order():
 def test_a_plan_survives_json_and_pickle(seed):
     plan = plan_of(10, 4, seed=seed).continued(mixed([("a", 10), ("b", 9)], {"b": 0.3}, 2, seed=seed))
     expected = plan.manifest(0, plan.total_steps)
-    for copy in (msgspec.json.decode(msgspec.json.encode(plan), type=Plan), pickle.loads(pickle.dumps(plan))):
+    stored = msgspec.json.decode(msgspec.json.encode(plan.segments), type=tuple[Segment, ...])
+    for copy in (Plan(stored), pickle.loads(pickle.dumps(plan))):
         assert (copy, copy.id, hash(copy)) == (plan, plan.id, hash(plan))
         assert copy.manifest(0, plan.total_steps) == expected
 

@@ -52,7 +52,7 @@ def random_plan(seed):
         step = segments[-1].first_step + rng.randint(1, segments[-1].steps) if segments else 0
         segments.append(Segment(step, size, 4, 2, 1, seed, shares, commit))
     table = ListedRows(np.array(rows), retired) if is_packed else RowTable(retired)
-    return Plan(tuple(segments)).over(table), rows, sorted(live), live_rows
+    return Plan(tuple(segments), table), rows, sorted(live), live_rows
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -96,5 +96,5 @@ def test_gaps_number_the_rest_in_order():
 
 def test_a_plan_keeps_its_released_id_until_something_is_retired():
     segment = Segment(0, 10_124, 64, 3, 1, 0)
-    assert Plan((segment,)).id == Plan((segment,)).over(RowTable()).id == "ca85b4d25ccc"
+    assert Plan((segment,)).id == Plan((segment,), RowTable()).id == "ca85b4d25ccc"
     assert Plan((replace(segment, as_of=2),)).id != "ca85b4d25ccc"

@@ -22,7 +22,7 @@ class Growing:
 
     def __init__(self, settings, runs, repeats=None):
         self.runs, self.repeats, self.lists = runs, repeats or {}, {}
-        self.plan = Plan((segment_for(settings, runs, self.repeats),)).over(RowTable(), self.lists.get)
+        self.plan = Plan((segment_for(settings, runs, self.repeats),), RowTable(), self.lists.get)
 
     def go_on(self, settings, step, more=()):
         """Returns the ordinary segment that the top-up stands for."""

@@ -10,8 +10,7 @@ from turnmill.config import BatchSettings
 from turnmill.core.errors import UsageError
 from turnmill.dataset.catalog import PLAN_FILES, Catalog, PlanEntry, PlanRecord
 from turnmill.dataset.folder import Store, checksum, signature
-from turnmill.dataset.mixture import source_repeats
-from turnmill.dataset.plans import encode_top_up, live_rows, plan_of_rows, retirements
+from turnmill.dataset.plans import encode_top_up, live_rows, plan_of_rows, retirements, source_repeats
 from turnmill.planning import Plan, Segment, segment_for
 from turnmill.planning.segment import MAX_TOPPED_UP, TopUp
 

@@ -1,8 +1,10 @@
-"""A dataset's plans, together with the episodes that their rows hold."""
+"""A dataset's plans: the episodes that their rows hold, and how much of a pass each source makes up."""
 
 import tempfile
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -12,13 +14,14 @@ import numpy as np
 import pyarrow as pa
 
 from turnmill.core.arrays import Ints, offsets_of, ranges, split_by, values
-from turnmill.dataset.blocks import load_tables
-from turnmill.dataset.catalog import BlockRecord, Catalog, Measures, top_up_file
+from turnmill.core.errors import UsageError
+from turnmill.dataset.blocks import COUNT_COLUMNS, count_outcomes, load_block, load_tables
+from turnmill.dataset.catalog import BlockRecord, Catalog, Measures, SourceCounts, top_up_file
 from turnmill.dataset.folder import Store
 from turnmill.dataset.scan import in_parallel
 from turnmill.dataset.tables import decode_tables, encode_tables
 from turnmill.episodes.outcomes import Outcome
-from turnmill.planning import Plan
+from turnmill.planning import Plan, Share
 from turnmill.planning.rows import Gaps, Retirement, RowTable
 from turnmill.planning.segment import Segment, TopUp
 from turnmill.planning.top_ups import TopUpRows
@@ -150,11 +153,10 @@ def retirements(catalog: Catalog) -> list[Retirement]:
 
 def load_plan(store: Store, catalog: Catalog, plan_id: str | None = None) -> Plan:
     """The plan with this id, or the current one. With packing, it reads the blocks that a question needs."""
-    if not catalog.settings.pack:
-        return plan_of_rows(store, catalog, plan_id)
+    plan = plan_of_rows(store, catalog, plan_id)
     parts = [(each, partial(_load_index, store, each)) for each in catalog.blocks_of("train") if each.kept]
-    return catalog.plan(plan_id).plan.over(
-        PackedRows(catalog, retirements(catalog), parts), TopUpFiles(store)
+    return (
+        replace(plan, table=PackedRows(catalog, plan.table.retired, parts)) if catalog.settings.pack else plan
     )
 
 
@@ -176,12 +178,14 @@ def load_whole_plan(store: Store, catalog: Catalog) -> Plan:
         (record, partial(RowIndex, record.first_id, record.first_row, *own.reshape(-1, record.kept)))
         for record, own in zip(records, np.split(mapped, bounds[1:-1]), strict=True)
     ]
-    return catalog.plan().plan.over(PackedRows(catalog, retirements(catalog), parts), TopUpFiles(store))
+    return Plan(
+        catalog.plan().plan.segments, PackedRows(catalog, retirements(catalog), parts), TopUpFiles(store)
+    )
 
 
 def plan_of_rows(store: Store, catalog: Catalog, plan_id: str | None = None) -> Plan:
     """The plan for whoever knows the rows already. It reads no block, and is small enough to send about."""
-    return catalog.plan(plan_id).plan.over(RowTable(retirements(catalog)), TopUpFiles(store))
+    return Plan(catalog.plan(plan_id).plan.segments, RowTable(retirements(catalog)), TopUpFiles(store))
 
 
 def live_rows(catalog: Catalog) -> list[tuple[str, int]]:
@@ -203,3 +207,50 @@ def _load_index(store: Store, record: BlockRecord) -> RowIndex:
     rows = values(turns["row"].filter(values(turns["outcome"]) == Outcome.KEPT.value))
     columns = RowIndex.columns(record.ids() - record.first_id, rows.astype(np.int64))
     return RowIndex(record.first_id, record.first_row, **columns)
+
+
+class Taught(NamedTuple):
+    """What the training episodes of each source teach, with each counted once."""
+
+    amounts: Counter[str]
+    is_in_tokens: bool  # with loss; or else in the bytes of continuations
+
+
+def taught(store: Store, catalog: Catalog) -> Taught:
+    def counts(record: BlockRecord) -> tuple[SourceCounts, ...]:
+        if record.counts_what_it_teaches:
+            return record.tallies
+        return count_outcomes(load_block(store, record, COUNT_COLUMNS))
+
+    by_block = in_parallel(counts, catalog.blocks_of("train"), lambda record: record.weight)
+    tallies = [tally for own in by_block for tally in own if tally.kept]
+    is_in_tokens, amounts = all(tally.loss_tokens for tally in tallies), Counter[str]()
+    for tally in tallies:
+        amounts[tally.source] += tally.loss_tokens if is_in_tokens else tally.continuation_bytes
+    return Taught(amounts, is_in_tokens)
+
+
+def source_repeats(store: Store, catalog: Catalog) -> dict[str, float]:
+    """The `repeat` of each source: its own, or the one that gives it its `share`."""
+    sources = {name: record.source for name, record in catalog.sources.items()}
+    repeats = {name: source.repeat for name, source in sources.items()}
+    if not any(source.share for source in sources.values()):
+        return repeats
+    amounts = taught(store, catalog).amounts
+    shares = {name: share for name in amounts if (share := sources[name].share)}
+    others = sum(repeats[name] * amount for name, amount in amounts.items() if name not in shares)
+    left = 1 - sum(shares.values())
+    if others and round(left, 9) <= 0:
+        names = ", ".join(name for name in amounts if name not in shares)
+        raise UsageError(f"The shares add up to {1 - left:g}, and leave none for {names}. Lower them.")
+    # Where every source has a share, a pass teaches as much as it would with no repeats.
+    whole = others / left if others else amounts.total() / (sum(shares.values()) or 1)
+    return repeats | {name: float(f"{share * whole / amounts[name]:.6g}") for name, share in shares.items()}
+
+
+def showings_in_a_pass(store: Store, catalog: Catalog) -> dict[str, float]:
+    """How often a whole pass shows a row of each training source, on average and without padding."""
+    rows, repeats = Counter[str](), source_repeats(store, catalog)
+    for name, count in live_rows(catalog):
+        rows[name] += count
+    return {name: Share(repeats[name], ((0, count),)).slots / count for name, count in rows.items() if count}

@@ -286,6 +286,17 @@ class PlanPart(ABC):
         start = skipped * size + rank * own
         return rows[start : start + own].copy(), is_padding[start : start + own].copy()
 
+    def first_steps(self, places: Ints, stop: int) -> Ints:
+        """The step before `stop` that first shows each row, or NEVER."""
+        firsts = np.full(len(places), NEVER)
+        for start in range(self.start, stop, self.steps_per_pass):
+            if not len(unseen := np.flatnonzero(firsts == NEVER)):
+                break
+            one_pass = range(start, min(start + self.steps_per_pass, stop))
+            for found, steps, _, _ in self.showings(places[unseen], one_pass):
+                np.minimum.at(firsts, unseen[found], steps)
+        return firsts
+
     @abstractmethod
     def batches(self, steps: range) -> Iterator[tuple[Ints, Flags]]:
         """The rows and the padding flags of these steps, a pass at a time."""
@@ -295,12 +306,8 @@ class PlanPart(ABC):
         """In chunks, which of these ascending, distinct rows the segment shows, and their places in it."""
 
     @abstractmethod
-    def showings(self, places: Ints, stop: int) -> Iterator[tuple[Ints, Ints, Ints, Flags]]:
-        """(index into `places`, step, slot, is_padding) of the showings before step `stop`."""
-
-    @abstractmethod
-    def first_steps(self, places: Ints, stop: int) -> Ints:
-        """The step before `stop` that first shows each row, or NEVER."""
+    def showings(self, places: Ints, steps: range) -> Iterator[tuple[Ints, Ints, Ints, Flags]]:
+        """(index into `places`, step, slot, is_padding) of the showings in steps that start with a pass."""
 
     @abstractmethod
     def times(self, places: Ints, step: int) -> Ints:
@@ -340,20 +347,11 @@ class SegmentSteps(PlanPart):
             elif is_own.any():
                 yield start + np.flatnonzero(is_own), self.gaps.places(some[is_own])
 
-    def showings(self, places: Ints, stop: int) -> Iterator[tuple[Ints, Ints, Ints, Flags]]:
-        for first, order, size in self._passes(range(self.start, stop)):
+    def showings(self, places: Ints, steps: range) -> Iterator[tuple[Ints, Ints, Ints, Flags]]:
+        for first, order, size in self._passes(steps):
             for found, positions in order.find(places, size):
-                steps, slots = np.divmod(positions, self.segment.batch_size)
-                yield found, first + steps, slots, positions >= self._mixture.slots
-
-    def first_steps(self, places: Ints, stop: int) -> Ints:
-        firsts = np.full(len(places), NEVER)
-        for first, order, size in self._passes(range(self.start, stop)):
-            if not len(unseen := np.flatnonzero(firsts == NEVER)):
-                break
-            for found, positions in order.find(places[unseen], size):
-                np.minimum.at(firsts, unseen[found], first + positions // self.segment.batch_size)
-        return firsts
+                later, slots = np.divmod(positions, self.segment.batch_size)
+                yield found, first + later, slots, positions >= self._mixture.slots
 
     def times(self, places: Ints, step: int) -> Ints:
         passes, steps = divmod(step - self.start, self.steps_per_pass)

@@ -5,9 +5,10 @@ import operator
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
 import numpy as np
@@ -71,7 +72,12 @@ class Progress(NamedTuple):
     steps_per_epoch: int
 
 
-class Plan(msgspec.Struct, frozen=True, dict=True):
+def _needs_dataset(_: object) -> TopUpRows:
+    raise UsageError("This plan lists some of its rows in its dataset. Use `open_dataset(DIR).plan`.")
+
+
+@dataclass(frozen=True)
+class Plan:
     """Segments in order of step. Each runs until the next one starts, and the last runs to its end.
 
     "At step S" means after steps 0 to S - 1. Episodes that a later segment adds count as not yet shown.
@@ -79,6 +85,9 @@ class Plan(msgspec.Struct, frozen=True, dict=True):
     """
 
     segments: tuple[Segment, ...]
+    # Only a dataset can say more than that row i is episode i, or read the list of a top-up.
+    table: RowTable = field(default=RowTable(), compare=False, repr=False)
+    load: TopUpLoader = field(default=_needs_dataset, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if not self.segments or self.segments[0].first_step:
@@ -96,6 +105,10 @@ class Plan(msgspec.Struct, frozen=True, dict=True):
                     "Plan again from step 0."
                 )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Each task of a commit carries the plan, and should not carry what it has worked out.
+        return Plan, (self.segments, self.table, self.load)
+
     @property
     def id(self) -> str:
         segments = msgspec.to_builtins(self.segments)
@@ -109,7 +122,7 @@ class Plan(msgspec.Struct, frozen=True, dict=True):
     def continued(self, segment: Segment) -> Self:
         """The steps before `segment.first_step`, and then all of `segment`."""
         earlier = (kept for kept in self.segments if kept.first_step < segment.first_step)
-        return type(self)((*earlier, segment), *msgspec.structs.astuple(self)[1:])
+        return replace(self, segments=(*earlier, segment))
 
     def keeps(self, other: "Plan", step: int) -> bool:
         """Whether its steps before `step` are those of another plan of the same dataset."""
@@ -128,19 +141,6 @@ class Plan(msgspec.Struct, frozen=True, dict=True):
         stops = np.unique([part.row_stop for part, _ in self.spans(0, segment.first_step)])
         ages = len(stops) - np.searchsorted(stops, rows, "right")
         return top_up_rows(segment, rows, self._times(rows, segment.first_step), ages, replay)
-
-    def over(self, table: RowTable, load: TopUpLoader | None = None) -> "Plan":
-        """The same order of rows, which hold the episodes that the table says. `load` reads its top-ups."""
-        return _DatasetPlan(self.segments, table, load)
-
-    @property
-    def _loader(self) -> TopUpLoader:
-        return _needs_dataset
-
-    @cached_property
-    def table(self) -> RowTable:
-        """Which episodes each row holds. Only a dataset can say more than that row i is episode i."""
-        return RowTable()
 
     @property
     def rows_are_episodes(self) -> bool:
@@ -168,7 +168,7 @@ class Plan(msgspec.Struct, frozen=True, dict=True):
         parts, epoch = list[PlanPart](), 0
         for segment, stop in zip(self.segments, stops, strict=True):
             where = segment, stop, epoch, self.table
-            parts.append(TopUpSteps(*where, self._loader) if segment.top_up else SegmentSteps(*where))
+            parts.append(TopUpSteps(*where, self.load) if segment.top_up else SegmentSteps(*where))
             epoch = parts[-1].epoch_of(stop - 1) + 1
         return parts
 
@@ -288,7 +288,7 @@ class Plan(msgspec.Struct, frozen=True, dict=True):
         showings = []
         for part, steps in self.spans(0, stop_step):
             for own, places in part.places_of(rows):
-                for found, *columns in part.showings(places, steps.stop):
+                for found, *columns in part.showings(places, steps):
                     counts = sizes[own][found]
                     ids = episode_ids[by_row[ranges(firsts[own][found], counts)]]
                     showings.append(Showings._make((ids, *(column.repeat(counts) for column in columns))))
@@ -339,22 +339,3 @@ class Plan(msgspec.Struct, frozen=True, dict=True):
         if len(retired := ids[self.table.retired_ids.holds(ids)]):
             raise UsageError(f"Episode {retired[0]} has been retired, so it has no exposure to look up.")
         return ids
-
-
-class _DatasetPlan(Plan, frozen=True):
-    """A class apart, since only a plan's segments are ever stored."""
-
-    row_table: RowTable
-    load: TopUpLoader | None
-
-    @property
-    def table(self) -> RowTable:
-        return self.row_table
-
-    @property
-    def _loader(self) -> TopUpLoader:
-        return self.load or _needs_dataset
-
-
-def _needs_dataset(_: object) -> TopUpRows:
-    raise UsageError("This plan lists some of its rows in its dataset. Use `open_dataset(DIR).plan`.")

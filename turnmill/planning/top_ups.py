@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from turnmill.core.arrays import Flags, Ints, changes, offsets_of, ranges
 from turnmill.core.errors import UsageError
-from turnmill.planning.passes import NEVER, PlanPart
+from turnmill.planning.passes import PlanPart
 from turnmill.planning.rows import RowTable
 from turnmill.planning.segment import MAX_SLOTS, Segment, Share, TopUp
 from turnmill.planning.shuffle import Shuffle, shuffle
@@ -150,27 +150,21 @@ class TopUpSteps(PlanPart):
         if (is_asked := rows[found] == listed[places]).any():
             yield found[is_asked], places[is_asked]
 
-    def showings(self, places: Ints, stop: int) -> Iterator[tuple[Ints, Ints, Ints, Flags]]:
+    def showings(self, places: Ints, steps: range) -> Iterator[tuple[Ints, Ints, Ints, Flags]]:
         own, size, slots = self._list, self.segment.batch_size, self.segment.slots
         pads = np.flatnonzero(np.isin(own.pads, places))
         counts = own.counts[places]
         found = np.append(np.repeat(np.arange(len(places)), counts), np.searchsorted(places, own.pads[pads]))
         positions = np.append(self._shuffle.positions(ranges(own.offsets[places], counts)), slots + pads)
-        early = positions < self._position(stop)
+        early = positions < self._position(steps.stop)
         found, positions = found[early], positions[early]
         yield found, self.start + positions // size, positions % size, positions >= slots
-
-    def first_steps(self, places: Ints, stop: int) -> Ints:
-        firsts = np.full(len(places), NEVER)
-        for found, steps, _, _ in self.showings(places, stop):
-            np.minimum.at(firsts, found, steps)
-        return firsts
 
     def times(self, places: Ints, step: int) -> Ints:
         own = self._list
         if self._position(step) >= self.segment.slots:
             return own.counts[places] + np.bincount(own.pads, minlength=len(own.rows))[places]
-        [(found, *_)] = self.showings(places, step)
+        [(found, *_)] = self.showings(places, range(self.start, step))
         return np.bincount(found, minlength=len(places))
 
     def sightings(self, rows: Ints) -> NDArray[np.float64]:

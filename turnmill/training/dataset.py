@@ -22,7 +22,7 @@ from turnmill.dataset.folder import Store
 from turnmill.dataset.plans import TopUpFiles
 from turnmill.episodes.tokenizer import IGNORED, Encoder, load_encoder
 from turnmill.episodes.tokens.template import Refused
-from turnmill.planning import RowSlots
+from turnmill.planning import Plan, RowSlots
 from turnmill.planning.rows import Gaps, RowTable
 from turnmill.storage.files import absolute
 from turnmill.training.cache import SPLITS, Snapshot, cache_folder, latest_snapshot
@@ -109,7 +109,7 @@ class Dataset:
         record, self.start_step = _pinned_plan(catalog, plan, state)
         self._top_ups = TopUpFiles(snapshot.store)
         self._top_ups.hold(record.plan.segments[-1])
-        self.plan, self.plan_id = record.plan.over(snapshot.table(), self._top_ups), record.id
+        self.plan, self.plan_id = Plan(record.plan.segments, snapshot.table(), self._top_ups), record.id
         self.total_steps = record.plan.total_steps
         self.settings: EpisodeSettings = catalog.settings
         self._snapshot, self._asked_plan = snapshot, plan
