@@ -23,14 +23,14 @@ from turnmill.exposure.measure import (
     measure_tasks,
     measures_of,
     partition_statistics,
+    pool_table,
+    sightings_of,
     with_measures,
 )
 from turnmill.exposure.pool import PAIR, PairRouter, Pairs, add_pools, count_partition, plain_pairs
 from turnmill.exposure.report.page import write_report
 from turnmill.exposure.sample import BlockSample, SampleTask, sample_tasks, text_sample
-from turnmill.exposure.statistics import Statistics
-from turnmill.exposure.summary import pool_table, sightings_of
-from turnmill.exposure.texts import TEXT
+from turnmill.exposure.statistics import TEXT, Statistics
 from turnmill.transforms._common import FanOut, flat_map, map_each, record_metrics
 from turnmill.transforms._exchange import Exchange, Group
 from turnmill.transforms._upstream import Upstream, require_dataset

@@ -17,9 +17,9 @@ from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.folder import Store
 from turnmill.dataset.funnel import feedback_lines, funnel_sums
 from turnmill.dataset.plans import Taught, showings_in_a_pass, taught
+from turnmill.exposure.measure import summarize
 from turnmill.exposure.report.findings import private_or_lost, wasted_tokens
 from turnmill.exposure.report.wording import counted, share
-from turnmill.exposure.summary import summarize
 from turnmill.pipelines.commands.arguments import Input, Output, Paths, config_and_flags
 from turnmill.pipelines.commands.display import (
     new_table,

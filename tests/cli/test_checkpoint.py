@@ -10,7 +10,7 @@ import pytest
 from tests.building import build, chat, remove, write_messages
 from tests.training.samples import save_tokenizer
 from turnmill import Exposure, open_dataset
-from turnmill.dataset.checkpoints import LOSS_SCHEMA, save_losses
+from turnmill.exposure.checkpoints import LOSS_SCHEMA, save_losses
 
 EVALUATION = {"step": 2, "eval_loss": 1.5, "eval_loss/logs": 1.5}
 

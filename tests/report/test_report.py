@@ -17,8 +17,7 @@ from turnmill.core.terminal import excerpt
 from turnmill.dataset.folder import Draft, Store
 from turnmill.exposure.report.page import coverage, write_report
 from turnmill.exposure.sample import sample_tasks, text_sample
-from turnmill.exposure.statistics import FIELD_VALUES, DuplicateGroup, Statistics, Totals
-from turnmill.exposure.texts import HeavyHitters
+from turnmill.exposure.statistics import FIELD_VALUES, DuplicateGroup, HeavyHitters, Statistics, Totals
 from turnmill.planning import Plan, segment_for
 
 

@@ -7,8 +7,8 @@ import torch
 import transformers
 import trl
 
-from turnmill.dataset.checkpoints import Checkpoint
 from turnmill.episodes.tokenizer import load_encoder
+from turnmill.exposure.checkpoints import Checkpoint
 from turnmill.training.sft import PlannedSFTTrainer
 from turnmill.training.trainer import PlannedTrainer
 

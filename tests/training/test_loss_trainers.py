@@ -9,7 +9,7 @@ import pytest
 from tests.building import build
 from tests.training.samples import records, write_records
 from turnmill import Exposure, open_dataset
-from turnmill.dataset.checkpoints import Checkpoint
+from turnmill.exposure.checkpoints import Checkpoint
 
 pytestmark = pytest.mark.torch
 torch = pytest.importorskip("torch")

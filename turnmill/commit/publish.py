@@ -11,7 +11,7 @@ from turnmill.core.errors import Damaged, TurnmillError
 from turnmill.dataset.catalog import FORMAT_VERSION, Catalog
 from turnmill.dataset.checksums import sealed
 from turnmill.dataset.folder import CATALOG, CATALOG_COPY, JOB, STAGING, Draft, Store, checksum
-from turnmill.exposure.summary import summarize
+from turnmill.exposure.measure import summarize
 from turnmill.storage.files import TEMPORARY_PREFIX, is_remote
 
 CARD, REPORT, SUMMARY = "README.md", "report.html", "exposure/summary.json"

@@ -11,14 +11,18 @@ from turnmill.config import Source
 from turnmill.core.blocks import FIELD_PREFIX
 from turnmill.core.errors import UsageError
 from turnmill.dataset.catalog import Catalog
-from turnmill.dataset.checkpoints import Checkpoint
 from turnmill.dataset.folder import Store
 from turnmill.dataset.plans import load_plan
-from turnmill.exposure.evaluation import evaluation_exposure
-from turnmill.exposure.lookups import conversation_exposure, episode_exposure, phrase_exposure, text_exposure
-from turnmill.exposure.losses import loss_exposure
+from turnmill.exposure.checkpoints import Checkpoint, loss_exposure
+from turnmill.exposure.lookups import (
+    conversation_exposure,
+    episode_exposure,
+    evaluation_exposure,
+    phrase_exposure,
+    text_exposure,
+)
+from turnmill.exposure.measure import summarize
 from turnmill.exposure.statistics import Totals, total_columns
-from turnmill.exposure.summary import summarize
 from turnmill.exposure.view import Answer, BlockExposure, View
 from turnmill.storage.files import absolute
 
@@ -146,7 +150,8 @@ def _totals(view: View) -> Answer:
     kept, settings, totals = view.catalog.kept, view.catalog.settings, Totals()
 
     def count(shown: BlockExposure) -> Totals:
-        return Totals.of_block(shown.live_or_shown(), kept, settings)
+        counted = shown.only(~shown.is_retired | (shown.times > 0)) if shown.record.retired else shown
+        return Totals.of_block(counted, kept, settings)
 
     for each in view.scan(count, *total_columns(kept, settings), only=lambda record: record.split == "train"):
         totals.add(each)

@@ -1,4 +1,4 @@
-"""How often one episode, conversation or text has been shown, when, and if never, why not.
+"""How often an episode, a conversation, a text or a benchmark has been shown, when, and if never, why not.
 
 Lookups count retired episodes too, and search the rejects as well as the stored conversations.
 """
@@ -6,9 +6,9 @@ Lookups count retired episodes too, and search the rejects as well as the stored
 import json
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import compress, islice
 
 import numpy as np
@@ -17,7 +17,9 @@ import pyarrow.compute as pc
 
 from turnmill.cleaning.decoded import matching_decoded
 from turnmill.cleaning.turns import turn_texts
-from turnmill.core.arrays import Flags, Ints, ranges, values
+from turnmill.cleaning.words import BYTES_AT_ONCE, WORD_COLUMNS, conversation_words
+from turnmill.config import Source
+from turnmill.core.arrays import Flags, Ints, Records, offsets_of, ranges, slices_by_weight, values
 from turnmill.core.blocks import Earlier
 from turnmill.core.errors import UsageError
 from turnmill.core.fingerprints import text_digests
@@ -27,6 +29,9 @@ from turnmill.core.strings import WHITE_SPACE, checked_pattern
 from turnmill.dataset.chats import CHAT_COLUMNS, find_chats
 from turnmill.dataset.rejects import scan_rejects
 from turnmill.dataset.scan import ScannedBlock, scan
+from turnmill.dedupe.passages import Passages
+from turnmill.dedupe.protected import ItemIndex, index_of, read_items
+from turnmill.episodes.windows import Windows
 from turnmill.exposure.turns import DESCRIBED_COLUMNS, PLACE, REASONS, STATUSES, Describer, Status, statuses
 from turnmill.exposure.view import (
     EPISODE,
@@ -36,6 +41,7 @@ from turnmill.exposure.view import (
     BlockExposure,
     View,
     block_of_episode,
+    quoted,
 )
 from turnmill.planning import Showings
 
@@ -55,7 +61,7 @@ def episode_exposure(view: View, episode_id: int) -> Answer:
     is_own = shown.ids == episode_id
     (turn,) = Describer(view).describe(shown, shown.ends[is_own])
     del turn["times_in_context"]  # of its text, not of the episode
-    showings = view.plan.row_showings(shown.rows[is_own], shown.ids[is_own], shown.stops[is_own].item())
+    showings = shown.showings(is_own)
     next_step = next(iter(showings.steps[turn["times"] :].tolist()), None)
     return turn | view.schedule(showings.take(slice(turn["times"]))) | {"next_step": next_step}
 
@@ -309,3 +315,73 @@ def _holding(value: str) -> Callable[[str], bool]:
     in_quotes = re.compile(rf'"\s*(?:{quoted})\s*"(?!\s*:)')
     bare = re.compile(rf"(?:^|[\t,;|:]) *{re.escape(value)} *(?:$|[\t,;|])", re.MULTILINE)
     return lambda record: bool(in_quotes.search(record) or (record[:1] not in "{[" and bare.search(record)))
+
+
+def evaluation_exposure(view: View, source: Source) -> Answer:
+    """Which items of an evaluation set the plan has trained on, how often, and when.
+
+    An episode counts if its own context and continuation hold the item, by the rule of `protect`.
+    """
+    items = read_items(source, view.store.files)
+    index, is_in_training = index_of([items]), np.zeros(len(items.texts), np.bool_)
+    # Shown episodes that hold the same items, and how many of them are retired.
+    groups: list[tuple[Records, int]] = []
+    groups_of: dict[int, list[int]] = defaultdict(list)
+    find = partial(_episodes_with_items, index=index)
+    for found in view.scan(find, *WORD_COLUMNS, only=lambda record: record.split == "train"):
+        for shown, is_retired, held in found:
+            is_in_training[held] |= not is_retired.all()
+            if (is_shown := shown["times"] > 0).any():
+                for item in held.tolist():
+                    groups_of[item].append(len(groups))
+                groups.append((shown[is_shown], int(is_retired[is_shown].sum())))
+
+    showings = cache(lambda numbers: _item_showings(view, [groups[each] for each in numbers]))
+    matches = []
+    for item, numbers in sorted(groups_of.items()):
+        text = quoted("\n".join(items.texts[item].as_py()))
+        matches.append({"item": item + 1, "text": text} | showings(tuple(numbers)))
+    is_in_training[[*groups_of]] = False
+    return {
+        "items": len(items.texts),
+        "found": len(matches),
+        "not_shown": int(is_in_training.sum()),
+        "matches": matches,
+    }
+
+
+def _item_showings(view: View, groups: list[tuple[Records, int]]) -> Answer:
+    episodes, retired = np.concatenate([each for each, _ in groups]), sum(count for _, count in groups)
+    counts = {"times": int(episodes["times"].sum()), "episodes": len(episodes)}
+    return counts | ({"retired": retired} if retired else {}) | view.listing([view.earliest(episodes)])
+
+
+def _episodes_with_items(shown: BlockExposure, index: ItemIndex) -> list[tuple[Records, Flags, Ints]]:
+    """Groups of episodes, which of them are retired, and the items that each of them holds.
+
+    Only a conversation that holds an item is looked into.
+    """
+    block = shown.block
+    if not len(shown.ends):
+        return []
+    passages, holds = list(index.passages(block, conversation_words(block))), np.zeros(len(block), np.bool_)
+    for conversations, _ in index.holdings(passages):
+        holds[conversations] = True
+    if not len(suspects := np.flatnonzero(holds[block.owner[shown.ends]])):
+        return []
+    episodes = _episode_passages(Passages.chained(passages), block.windows(shown.ends[suspects]))
+    return [
+        (shown.episodes(suspects[chosen]), shown.is_retired[suspects[chosen]], items)
+        for chosen, items in index.holdings(episodes)
+    ]
+
+
+def _episode_passages(passages: Passages, windows: Windows) -> Iterator[Passages]:
+    """Each episode as if it were a conversation."""
+    starts = np.stack([windows.start, windows.first], axis=1)
+    sizes = np.stack([windows.lead, windows.target + 1], axis=1) - starts
+    hashes_before = np.sum([each.offsets for each in passages[:3]], axis=0)
+    weights = (hashes_before[starts + sizes] - hashes_before[starts] + sizes).sum(axis=1)
+    for some in slices_by_weight(weights, BYTES_AT_ONCE // 4):
+        turns = ranges(starts[some].ravel(), sizes[some].ravel())
+        yield passages.regrouped(turns, offsets_of(sizes[some].sum(axis=1)))

@@ -9,15 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from turnmill.config import EpisodeSettings
-from turnmill.core.arrays import Ints, Records
+from turnmill.core.arrays import SLOTS, Flags, Ints, Records, changes, in_order, records, slots_of
 from turnmill.core.blocks import FIELD_PREFIX, Earlier, Role, label_codes
+from turnmill.core.partitions import Parcel, partition_count, partitions_of
 from turnmill.dataset.blocks import WINDOW_COLUMNS
 from turnmill.dataset.catalog import Pool
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.token_use import USE_COLUMNS, TokenSummary, TokenUse, add_use, needed_limits, token_use
 from turnmill.exposure.pool import add_pools
-from turnmill.exposure.texts import top_texts
 from turnmill.exposure.view import BlockExposure
 
 AMOUNTS = ("episodes", "seen", "showings", "bytes", "bytes_shown", "tokens", "tokens_shown")
@@ -29,6 +29,14 @@ _ROLES = [role.name.lower() for role in Role]
 ByValue = dict[str | None, Ints]
 
 MOST_TURNS = 4096  # longer conversations count as this long
+
+USES = ("as_continuation", "as_context")
+_COUNTS = ("episodes", *USES)
+# `block` and `turn` are where the text first stands.
+TEXT = np.dtype([("digest", "<u8"), ("block", "<i4"), ("turn", "<i4"), *((name, "<i8") for name in _COUNTS)])
+LISTED = 10
+
+_FULLEST = 32
 
 
 def total_columns(kept: Sequence[str], settings: EpisodeSettings) -> list[str]:
@@ -205,3 +213,73 @@ def _duplicates(block: Episodes, number: int) -> dict[tuple[str, str], Duplicate
         (names[own[first]], other_names[others[first]]): DuplicateGroup(int(count), number, int(turns[first]))
         for first, count in zip(firsts, counts, strict=True)
     }
+
+
+class HeavyHitters(NamedTuple):
+    """Where the texts that are shown most may be, so that they are counted without gathering every text.
+
+    The first scan adds each block's showings into a table of hash slots. Only the texts in the fullest
+    slots are then counted. No other text can have more showings than the fullest slot that was left out.
+    """
+
+    slots: Flags
+    ceilings: tuple[int, ...]  # for each use, the most showings that a text in another slot can have
+
+    @classmethod
+    def of(cls, sketch: Ints) -> "HeavyHitters":
+        slots, ceilings = np.zeros(SLOTS, np.bool_), np.partition(sketch, -_FULLEST)[:, -_FULLEST]
+        for showings, ceiling in zip(sketch, ceilings, strict=True):
+            slots |= showings > ceiling
+            slots[np.flatnonzero((showings == ceiling) & (ceiling > 0))[:_FULLEST]] = True
+        return cls(slots, tuple(ceilings.tolist()))
+
+
+def showings_by_slot(shown: BlockExposure) -> Ints:
+    """For each use, the block's showings by hash slot. Those of blocks add up."""
+    slots, sketch = slots_of(shown.block.per_turn("digest")), np.zeros((len(USES), SLOTS), np.int64)
+    np.add.at(sketch[0], slots[shown.ends], shown.times)
+    np.add.at(sketch[1], slots, shown.as_context())
+    return sketch
+
+
+def frequent_texts(shown: BlockExposure, heavy: HeavyHitters) -> Parcel:
+    """The block's counts of each text in a slot of the heavy hitters."""
+    digests = shown.block.per_turn("digest")
+    turns = np.flatnonzero(heavy.slots.take(slots_of(digests)))
+    if not (len(turns) and len(shown.ends)):
+        return Parcel(np.zeros(0, TEXT), turns[:0], shown.number)
+    order, digests = in_order(digests[turns])
+    turns, starts = turns[order], np.flatnonzero(changes(digests))
+    texts = records(TEXT, digest=digests[starts], block=shown.number, turn=turns[starts])
+    is_end = shown.block.per_turn("outcome")[turns] == Outcome.KEPT.value
+    amounts = is_end, shown.as_continuation()[turns], shown.texts_as_context(turns, digests)
+    for name, amount in zip(_COUNTS, amounts, strict=True):
+        texts[name] = np.add.reduceat(amount, starts, dtype=np.int64)
+    # The heavy hitters hold a few times _FULLEST of the slots, and so that share of the rarer texts.
+    partitions = partition_count(shown.plan.row_stop * 4 * _FULLEST // SLOTS)
+    return Parcel(texts, partitions_of(texts["digest"], partitions), shown.number)
+
+
+def top_of_partition(texts: Records) -> Records:
+    """The most shown texts, once each one's counts are added up. A text is located in its first block."""
+    texts = texts.take(np.argsort(texts["block"], kind="stable"))
+    order, digests = in_order(texts["digest"])
+    starts = np.flatnonzero(changes(digests))
+    totals = texts.take(order[starts])
+    for name in _COUNTS:
+        totals[name] = np.add.reduceat(texts[name][order], starts)
+    return top_texts([totals])
+
+
+def most_shown(texts: Records, use: str) -> Records:
+    """The repeated texts that are shown most in this use, and one more than are listed."""
+    repeated = texts[texts["episodes" if use == "as_continuation" else use] > 1]
+    top: Records = repeated[np.lexsort([repeated["digest"], -repeated[use]])[: LISTED + 1]]
+    return top
+
+
+def top_texts(parts: Iterable[Records]) -> Records:
+    """The texts that are shown most in either use, from the totals of different partitions."""
+    texts = np.concatenate([np.zeros(0, TEXT), *parts])
+    top: Records = np.unique(np.concatenate([most_shown(texts, use) for use in USES]))
+    return top

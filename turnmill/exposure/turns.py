@@ -5,6 +5,7 @@ A duplicate gave way to an equal episode. A dropped conversation overlaps a prot
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from enum import StrEnum
 from itertools import chain, islice
 from typing import NamedTuple
@@ -164,12 +165,8 @@ class Describer:
         earlier = [each for each in view.catalog.plans if each.plan.segments[0].as_of < commit]
         for record in [each for each in earlier if each.id != view.plan_id][-_OTHER_PLANS:]:
             plan = load_plan(view.store, view.catalog, record.id)
-            there = BlockExposure(shown.number, shown.record, shown.block, plan, plan.total_steps, True)
-            if times := there.times[is_own].item():
-                showings = plan.row_showings(
-                    there.rows[is_own], there.ids[is_own], there.stops[is_own].item()
-                )
-                found.append({"plan": record.id, "times": times, "steps": showings.steps.tolist()})
+            if steps := replace(shown, plan=plan).showings(is_own).steps.tolist():
+                found.append({"plan": record.id, "times": len(steps), "steps": steps})
         return found
 
     def follow_duplicates(self) -> None:

@@ -38,27 +38,25 @@ Answer = dict[str, Any]
 
 @dataclass(frozen=True)
 class BlockExposure(ScannedBlock):
-    """A block beside a plan. Its episodes are the live training ones, and the retired ones if so asked."""
+    """A block beside a plan. Its episodes are the training ones, live or retired."""
 
     plan: Plan
     step: int
-    with_retired: bool = False
 
     @classmethod
     def load(cls, store: Store, number: int, record: BlockRecord, plan: Plan, *columns: str) -> Self:
-        """One block at the end of the plan, for a worker that has no catalog."""
+        """A block's live episodes at the end of the plan, for a worker that has no catalog."""
         block = load_block(store, record, (*_OWN_COLUMNS, *columns))
-        return cls(number, record, block, plan, plan.total_steps)
+        shown = cls(number, record, block, plan, plan.total_steps)
+        return shown.only(~shown.is_retired) if record.retired else shown
 
     @cached_property
     def ends(self) -> Ints:
-        if self.record.split != "train":
-            return np.zeros(0, np.int64)
-        return super().ends if self.with_retired else self.block.turns_with(Outcome.KEPT)
+        return super().ends if self.record.split == "train" else np.zeros(0, np.int64)
 
     @cached_property
     def ids(self) -> Ints:
-        return (super().ids if self.with_retired else self.record.ids())[: len(self.ends)]
+        return super().ids[: len(self.ends)]
 
     @cached_property
     def is_retired(self) -> Flags:
@@ -85,22 +83,23 @@ class BlockExposure(ScannedBlock):
 
     def times_at(self, step: int, chosen: Ints | Flags | slice = slice(None)) -> Ints:
         rows = self.rows[chosen]
-        if not (self.with_retired and self.record.retired):
+        if not (self.record.retired and self.is_retired.any()):
             return self.plan.row_times(rows, step)
         times = np.zeros(len(rows), np.int64)
         for stop, own in split_by(np.arange(len(rows)), np.minimum(self.stops[chosen], step)):
             times[own] = self.plan.row_times(rows[own], stop)
         return times
 
-    def live_or_shown(self) -> "BlockExposure":
-        """The block without those retired episodes that the plan has not shown."""
-        chosen = ~self.is_retired | (self.times > 0)
-        if chosen.all():
-            return self
+    def only(self, chosen: Flags) -> Self:
+        """The same block, as if it had no other episodes."""
         some = replace(self)
-        # All else that a block works out follows from these three.
-        vars(some).update(ends=self.ends[chosen], ids=self.ids[chosen], times=self.times[chosen])
+        # All else that a block works out follows from these two.
+        vars(some).update(ends=self.ends[chosen], ids=self.ids[chosen])
         return some
+
+    def showings(self, is_own: Flags) -> Showings:
+        """All the showings of one episode, up to the end of the plan."""
+        return self.plan.row_showings(self.rows[is_own], self.ids[is_own], self.stops[is_own].item())
 
     def episodes(self, chosen: Ints | Flags) -> Records:
         """Some of the episodes, as an EPISODE each."""
@@ -195,7 +194,6 @@ class View:
     plan: Plan
     step: int
     world_size: int = 1
-    with_retired: bool = True
     plan_id: str = ""
 
     def scan(
@@ -204,10 +202,7 @@ class View:
         """As `dataset.scan.scan`, with the columns that windows need beside the named ones."""
 
         def visit(each: ScannedBlock) -> Result:
-            shown = BlockExposure(
-                each.number, each.record, each.block, self.plan, self.step, self.with_retired
-            )
-            return work(shown)
+            return work(BlockExposure(each.number, each.record, each.block, self.plan, self.step))
 
         return scan(self.store, self.catalog, visit, (*_OWN_COLUMNS, *columns), only=only)
 

@@ -10,8 +10,8 @@ import torch
 from torch.nn.functional import cross_entropy, pad
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from turnmill.dataset.checkpoints import LOSS_SCHEMA, mean_losses
 from turnmill.episodes.tokenizer import IGNORED
+from turnmill.exposure.checkpoints import LOSS_SCHEMA, mean_losses
 from turnmill.training.feeding import language_model
 from turnmill.training.model_inputs import ModelInputs, Row
 from turnmill.training.pytorch import of_all_ranks

@@ -13,8 +13,8 @@ from transformers.trainer_callback import ExportableState
 
 from turnmill.core.errors import UsageError
 from turnmill.core.terminal import say
-from turnmill.dataset.checkpoints import Checkpoint, TrainedPlan, carry_losses, last_checkpoint, save_losses
 from turnmill.episodes.tokenizer import IGNORED, Encoder
+from turnmill.exposure.checkpoints import Checkpoint, TrainedPlan, carry_losses, last_checkpoint, save_losses
 from turnmill.training.arguments import check_arguments, check_steps, check_tokenizer
 from turnmill.training.dataset import Dataset, State
 from turnmill.training.feeding import check_attention, choose_feeding, language_model, row_tokens

@@ -15,10 +15,17 @@ from turnmill.dataset.folder import Store
 from turnmill.dataset.plans import load_plan
 from turnmill.dataset.scan import Location, ScannedBlock, scan_at
 from turnmill.episodes.token_use import TokenSummary
+from turnmill.exposure.measure import summarize
 from turnmill.exposure.sample import TextSample
-from turnmill.exposure.statistics import DuplicateGroup, Statistics
-from turnmill.exposure.summary import summarize
-from turnmill.exposure.texts import LISTED, TEXT, USES, HeavyHitters, most_shown
+from turnmill.exposure.statistics import (
+    LISTED,
+    TEXT,
+    USES,
+    DuplicateGroup,
+    HeavyHitters,
+    Statistics,
+    most_shown,
+)
 from turnmill.exposure.view import TEXT_COLUMNS
 from turnmill.planning import Plan
 

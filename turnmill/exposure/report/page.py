@@ -30,8 +30,7 @@ from turnmill.exposure.report.facts import Facts
 from turnmill.exposure.report.findings import findings
 from turnmill.exposure.report.wording import token_table
 from turnmill.exposure.sample import TextSample
-from turnmill.exposure.statistics import AMOUNTS, FIELD_VALUES, MOST_TURNS, Statistics
-from turnmill.exposure.texts import HeavyHitters
+from turnmill.exposure.statistics import AMOUNTS, FIELD_VALUES, MOST_TURNS, HeavyHitters, Statistics
 from turnmill.exposure.turns import first_dropped, overlaps_of
 from turnmill.planning import Plan
 
