@@ -5,11 +5,10 @@ from contextlib import closing, suppress
 
 import apache_beam as beam
 
+from turnmill.commit.erasure import without_selected
 from turnmill.commit.plans import Resume, require_resumable
-from turnmill.commit.removal.corrections import count_corrections
-from turnmill.commit.removal.erasure import recorded_rules, without_selected
-from turnmill.commit.removal.rejects import count_rejects, owners_of_rejects
-from turnmill.commit.removal.selection import Selection, Selector, as_recorded, select
+from turnmill.commit.remainders import recorded_rules
+from turnmill.commit.selection import Selection, Selector, select_all
 from turnmill.commit.transaction import Transaction, locked
 from turnmill.config import Config
 from turnmill.core.errors import TurnmillError
@@ -24,8 +23,8 @@ from turnmill.transforms import MeasureExposure, PlanBatches, WriteEpisodes
 from turnmill.transforms._dropping import DropAcrossBlocks
 from turnmill.transforms._upstream import Upstream
 
-# Is shown what is selected, and the number of rejects that are, and says whether to go on.
-Confirm = Callable[[Store, Catalog, Selection, int], bool]
+# Is shown what is selected, and says whether to go on.
+Confirm = Callable[[Store, Catalog, Selection], bool]
 
 
 def remove(output: str, selector: Selector, confirm: Confirm, from_step: int | None = None) -> Catalog | None:
@@ -37,16 +36,13 @@ def remove(output: str, selector: Selector, confirm: Confirm, from_step: int | N
         transaction = Transaction.open(store)
         runner.prepare(weight_of(transaction))
         catalog = transaction.base
-        selector = as_recorded(selector, store, catalog)
-        selection = select(store, catalog, selector, owners_of_rejects(store, catalog, selector))
-        rejects = count_rejects(store, catalog, selector)
-        selection.counts["corrections"] = count_corrections(store, catalog, selector)
-        if not (selection.conversations or selection.rows or rejects or selection.counts["corrections"]):
+        selection = select_all(store, catalog, selector)
+        if not (selection.conversations or selection.rows or selection.counts.total()):
             if catalog.removals:  # an earlier one may have been killed just after its commit
                 _clear_leftovers(transaction)
             raise TurnmillError(f"Nothing in {output} matches, so nothing was removed.")
         require_resumable(catalog, catalog.batches, Resume(from_step), output)
-        if not confirm(store, catalog, selection, rejects):
+        if not confirm(store, catalog, selection):
             return None
         transaction.begin()
         try:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from turnmill.commit.plans import Resume
-from turnmill.commit.removal.selection import Selector
+from turnmill.commit.selection import Selector
 from turnmill.config import Config, Source
 from turnmill.pipelines import removal
 from turnmill.pipelines.commit import commit

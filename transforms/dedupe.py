@@ -16,8 +16,8 @@ from apache_beam.transforms.userstate import BagStateSpec, ReadModifyWriteStateS
 
 from turnmill.commit.compaction import compaction_tasks, with_compacted
 from turnmill.commit.draft import FOREIGN_BLOCKS, draft_commit, require_appendable, with_receipts
+from turnmill.commit.erasure import without_removed_again
 from turnmill.commit.late_rows import retire_changed_tasks
-from turnmill.commit.removal.erasure import without_removed_again
 from turnmill.commit.staging import Receipt, stage_episodes
 from turnmill.commit.transaction import Transaction
 from turnmill.config.overlap import OverlapSettings

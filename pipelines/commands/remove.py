@@ -9,7 +9,7 @@ import numpy as np
 import typer
 
 from turnmill.commit.filtering import unfilled_budgets
-from turnmill.commit.removal.selection import SameText, Selection, Selector, same_text, unsearched_sources
+from turnmill.commit.selection import SameText, Selection, Selector, same_text, unsearched_sources
 from turnmill.core.arrays import Records
 from turnmill.core.errors import UsageError
 from turnmill.core.terminal import excerpt, say, warn
@@ -56,8 +56,8 @@ def remove(
 
     remaining: list[SameText] = []
 
-    def confirm(store: Store, catalog: Catalog, selection: Selection, rejects: int) -> bool:
-        _print_selection(store, catalog, selection, rejects)
+    def confirm(store: Store, catalog: Catalog, selection: Selection) -> bool:
+        _print_selection(store, catalog, selection)
         if where or conversation:
             remaining.extend(same_text(store, catalog, selection))
         return yes or _asks()
@@ -80,14 +80,14 @@ def _asks() -> bool:
     return answer.strip().lower() in ("y", "yes")
 
 
-def _print_selection(store: Store, catalog: Catalog, selection: Selection, rejects: int) -> None:
+def _print_selection(store: Store, catalog: Catalog, selection: Selection) -> None:
     counts, rows = selection.counts, sum(int(each.sum()) for each in selection.rows.values())
     parts = [
         f"{counted(counts['conversations'], 'conversation')}, with {counts['train']:,} training "
         f"and {counts['validation']:,} validation episodes",
         *[counted(rows, "stored row")] * bool(rows),
         *[counted(counts["corrections"], "correction")] * bool(counts["corrections"]),
-        *[counted(rejects, "reject")] * bool(rejects),
+        *[counted(counts["rejects"], "reject")] * bool(counts["rejects"]),
     ]
     say(f"This matches {'; '.join(parts)}.")
     if selection.conversations:

@@ -93,13 +93,13 @@ class Reject(NamedTuple):
 REJECT_HASHES = ("turn_hashes", "original_id", "marks", "original_fields")
 
 
+def reject_line(source: str, reject: Reject) -> dict[str, Any]:
+    fields = reject._asdict().items()
+    return {"source": source} | {name: value for name, value in fields if value or name not in REJECT_HASHES}
+
+
 def encode_rejects(source: str, rejects: Iterable[Reject]) -> bytes:
-    lines = [{"source": source, **each._asdict()} for each in rejects]
-    for line in lines:
-        for name in REJECT_HASHES:
-            if not line[name]:
-                del line[name]
-    return msgspec.json.Encoder().encode_lines(lines)
+    return msgspec.json.Encoder().encode_lines([reject_line(source, each) for each in rejects])
 
 
 class RemovedCall(NamedTuple):

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -120,6 +121,7 @@ def field_marks(turns: pa.Table, name: str) -> Hashes:
     return combine(text_digests([name]), value_digests(turns, FIELD_PREFIX + name))
 
 
+@lru_cache(maxsize=1 << 12)
 def field_mark(name: str, value: str) -> int:
     return int(field_marks(pa.table({FIELD_PREFIX + name: [value]}), name)[0])
 

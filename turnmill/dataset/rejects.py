@@ -1,24 +1,42 @@
-"""Searching and rewriting committed files of rejects."""
+"""Searching and rewriting committed files of rejects, and telling which rejects belong to removed data."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
-from turnmill.core.ledger import TOO_SHORT, count_of_reason
-from turnmill.dataset.catalog import StoredFile
+from turnmill.core.arrays import Hashes
+from turnmill.core.ledger import TOO_SHORT, Reject, count_of_reason
+from turnmill.core.limits import REJECT_CHARACTERS
+from turnmill.core.marks import (
+    field_mark,
+    id_marks,
+    is_marked,
+    owner_marks,
+    phrase_marks,
+    reject_marks,
+)
+from turnmill.core.originals import original_id
+from turnmill.dataset.catalog import SourceRecord, StoredFile
 from turnmill.dataset.folder import Draft, Store
 from turnmill.dataset.scan import in_parallel
+from turnmill.reading.problems import Reason
 
 Line = dict[str, Any]
 Location = tuple[str, str, int]  # a record's source, shard and line
 
 # The commonest cause of a kind of reject is judged from this many.
 _LOOKED_AT = 2000
+REMOVED_DETAIL = "turnmill remove has erased its text"
+# The reasons for which a reject may quote only a part of its record.
+_BROKEN = (Reason.NOT_JSON, Reason.NOT_UTF8, Reason.BAD_ROW, "unfinished line")
 
 
 def load_rejects(store: Store, stored: StoredFile) -> list[Line]:
@@ -43,6 +61,10 @@ def save_rejects(store: Store, replaced: StoredFile, lines: list[Line]) -> Store
     """Store the lines under a name that sorts where that of the replaced file does."""
     prefix = replaced.path.rpartition("-")[0] + "-"
     return store.put(prefix, msgspec.json.Encoder().encode_lines(lines), ".jsonl")
+
+
+def as_reject(line: Line) -> Reject:
+    return Reject(**{name: value for name, value in line.items() if name != "source"})
 
 
 def location_of(reject: Line) -> Location:
@@ -110,3 +132,75 @@ def commonest_cause(details: Iterable[str]) -> str:
     listed = list(islice(details, _LOOKED_AT))
     kinds = [detail.partition(": ")[0] for detail in listed]
     return listed[kinds.index(Counter(kinds).most_common(1)[0][0])] if listed else ""
+
+
+class RemovedRejects(NamedTuple):
+    """Tells whose a reject is. `remove` asks it of the stored rejects, and each later run of the new ones."""
+
+    marks: Hashes  # of what was removed, sorted
+    fields: Collection[str]  # those by which it was selected
+
+    def has(self, reject: Reject) -> bool:
+        """Whether the reject has the id of a removed conversation, or a removed person's value."""
+        ids = (
+            {reject.original_id, original_id(reject.conversation_id)}
+            if reject.conversation_id is not None
+            else ()
+        )
+        marks = [*id_marks(_unspelled(" ".join(ids))), *_unspelled(reject.marks)]
+        return self._has_any(marks) or self.shows_value(reject)
+
+    def shows_value(self, reject: Reject) -> bool:
+        """Whether the record has a removed person's value in the field, or had it there before a mask."""
+        shown = [field_mark(name, each) for name in self.fields for each in field_values(reject.record, name)]
+        return self._has_any([*shown, *_unspelled(reject.original_fields)])
+
+    def quotes(self, reject: Reject, source: str) -> bool:
+        """Whether this very reject was removed, or it has the first words of a removed chat of calls."""
+        own = reject_marks(reject.record, source, reject.shard, reject.line)
+        return bool(reject.record) and self._has_any([*own, *phrase_marks(reject.record)])
+
+    def may_hide_value(
+        self, reject: Reject, expected: Collection[str], stored: SourceRecord | None = None
+    ) -> bool:
+        """Whether the record may have had a removed person's value in one of its `expected` fields.
+
+        A new one may be broken or cut before the field. One that is `stored` for a source may also quote
+        only its turns, and the source's steps may have changed the value.
+        """
+        is_cut = len(reject.record) >= REJECT_CHARACTERS
+        may_lack = bool(stored) or is_cut or reject.reason in _BROKEN
+        may_differ = bool(stored and (is_cut or stored.steps))
+        fields = (name for name in self.fields if name in expected and reject.record and not reject.marks)
+        return any(may_differ if field_values(reject.record, name) else may_lack for name in fields)
+
+    def _has_any(self, marks: Sequence[Any]) -> bool:
+        return bool(marks) and bool(is_marked(np.array(marks, np.uint64), self.marks).any())
+
+
+def blanked(reject: Reject, is_anonymous: bool = True) -> Reject:
+    """The reject without its text and, if it `is_anonymous`, without its ids. It stays, to be counted."""
+    if is_anonymous:
+        return Reject(reject.shard, reject.line, reject.reason, REMOVED_DETAIL, "")
+    return reject._replace(detail=REMOVED_DETAIL, record="")
+
+
+def reject_owner_marks(reject: Reject, source: str) -> list[int]:
+    """The marks of a reject's conversation, whether that lies in one shard or in many, and of its id."""
+    if reject.conversation_id is None:
+        return []
+    ids = _unspelled(reject.original_id or original_id(reject.conversation_id))
+    return [*owner_marks(ids, [source], [reject.shard, ""]).tolist(), *id_marks(ids).tolist()]
+
+
+def field_values(record: str, name: str) -> list[str]:
+    """The values that a quoted JSON record gives a field, as far as the record goes."""
+    key, found = re.escape(name.rpartition(".")[2]), []
+    for value in re.findall(rf'"{key}"\s*:\s*("(?:[^"\\]|\\.)*"|[^\s",{{}}\[\]]+(?=\s*[,}}]))', record):
+        with suppress(msgspec.DecodeError):
+            found.append(msgspec.json.decode(value) if value.startswith('"') else value)
+    return found
+
+
+def _unspelled(marks: str) -> Hashes:
+    return np.array([int(each, 16) for each in marks.split()], np.uint64)

@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from turnmill.core.arrays import Ints
 from turnmill.core.blocks import with_columns
-from turnmill.dataset.blocks import load_block
+from turnmill.dataset.blocks import load_block, load_tables
 from turnmill.dataset.catalog import BlockRecord, Catalog
 from turnmill.dataset.folder import Store
 from turnmill.episodes.block import Episodes
@@ -107,6 +107,23 @@ def scan_at(
         return [((each.number, index), work(each, index)) for index in sorted(indices[each.number])]
 
     return dict(chain.from_iterable(scan(store, catalog, visit, columns, only=indices)))
+
+
+def scan_rows(
+    store: Store,
+    catalog: Catalog,
+    work: Callable[[int, pa.Table], Result],
+    columns: Collection[str] | None = None,
+    *,
+    only: Iterable[int] | None = None,
+) -> Iterator[Result]:
+    """Like `scan`, for the files of ordered rows. `work` is given each file's number and its table."""
+
+    def visit(number: int) -> Result:
+        return work(number, load_tables(store, catalog.rows[number].file, columns)["rows"])
+
+    numbers = range(len(catalog.rows)) if only is None else sorted(only)
+    return in_parallel(visit, numbers, lambda number: catalog.rows[number].bytes)
 
 
 def in_parallel(

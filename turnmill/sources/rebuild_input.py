@@ -29,14 +29,14 @@ from turnmill.core.blocks import (
     stacked,
     with_columns,
 )
-from turnmill.core.ledger import REFUSED, TOO_LONG, Count, Ledger, Reject, count_of_reason
+from turnmill.core.ledger import REFUSED, TOO_LONG, Count, Ledger, count_of_reason
 from turnmill.core.marks import MARK, TEXT_MARK
 from turnmill.core.originals import CALL_COLUMNS, ORIGINAL_ID, ORIGINAL_PREFIX, has_value
 from turnmill.dataset.blocks import load_block, load_tables
 from turnmill.dataset.catalog import BlockRecord, Catalog, FeedbackRecord, RowsRecord, StoredFile
 from turnmill.dataset.feedback import load_feedback
 from turnmill.dataset.folder import Store
-from turnmill.dataset.rejects import load_rejects
+from turnmill.dataset.rejects import as_reject, load_rejects
 from turnmill.dataset.scan import scan
 from turnmill.dataset.shards import all_shards
 from turnmill.episodes.block import Episodes
@@ -114,7 +114,7 @@ class StoredPart(NamedTuple):
         """The rejects that the rebuild will not come upon again."""
         rejects, counts = [], Counter[str]()
         for line in load_rejects(self.store, stored):
-            if line.pop("source") != source or (reject := Reject(**line)).reason in (TOO_LONG, REFUSED):
+            if line["source"] != source or (reject := as_reject(line)).reason in (TOO_LONG, REFUSED):
                 continue
             if count := count_of_row_reject(reject):
                 counts.update({count: -1, Count.RECORDS_USED: 1} if count != Count.LATE else {})

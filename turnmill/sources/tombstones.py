@@ -1,13 +1,10 @@
 """Keeping out of a commit what `turnmill remove` has taken out of its dataset."""
 
-import re
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -19,7 +16,6 @@ from turnmill.config import Source
 from turnmill.core.arrays import Flags, Hashes, run_any, values
 from turnmill.core.blocks import FIELD_PREFIX, IS_RESENT, Conversations, Role, Rows, has_calls
 from turnmill.core.ledger import Count, Ledger, Reject, RemovedCall
-from turnmill.core.limits import REJECT_CHARACTERS
 from turnmill.core.marks import (
     call_marks,
     chat_marks,
@@ -34,19 +30,13 @@ from turnmill.core.marks import (
     line_marks,
     opening_marks,
     owner_marks,
-    phrase_marks,
-    reject_marks,
     spelled,
 )
-from turnmill.core.originals import value_digest, value_digests
+from turnmill.core.originals import value_digests
 from turnmill.dataset.catalog import Removals, StoredFile
 from turnmill.dataset.chats import lacks_field, reply_paths
 from turnmill.dataset.folder import Store
-from turnmill.reading.problems import Reason
-
-REMOVED_DETAIL = "turnmill remove has erased its text"
-# The reasons for which a reject may quote only a part of its record.
-_BROKEN = (Reason.NOT_JSON, Reason.NOT_UTF8, Reason.BAD_ROW, "unfinished line")
+from turnmill.dataset.rejects import RemovedRejects, blanked, field_values, reject_owner_marks
 
 
 class Tombstones(NamedTuple):
@@ -58,6 +48,10 @@ class Tombstones(NamedTuple):
     @property
     def marks(self) -> Hashes:
         return _load(self.store, self.record.hashes)
+
+    @property
+    def _rejects(self) -> RemovedRejects:
+        return RemovedRejects(self.marks, self.record.fields)
 
     def apply(
         self, block: Conversations | Rows, source: Source, wanted: Collection[str]
@@ -90,33 +84,24 @@ class Tombstones(NamedTuple):
 
     def blank_rejects(self, block: Read) -> Read:
         """The block without the text of the very rejects that were removed, or that quote a removed chat."""
-        return _with_blank_rejects(block, lambda reject: self._was_removed(reject, block.source))
+        return _with_blank_rejects(block, lambda reject: self._rejects.quotes(reject, block.source))
 
     def blank_read_rejects(self, block: Read, fields: Collection[str]) -> Read:
         """The block without the text of rejects that were removed, or that may be a removed person's.
 
         No mask must have changed them yet. `fields` are those that the block's source is known to have.
         """
-
-        def must_go(reject: Reject) -> bool:
-            if self._was_removed(reject, block.source):
-                return True
-            if reject.conversation_id is not None and self._has_id(reject.conversation_id):
-                return True
-            return any(self._may_have_value(reject, name, name in fields) for name in self.record.fields)
-
-        return _with_blank_rejects(block, must_go)
+        removed = self._rejects
+        return _with_blank_rejects(
+            self.blank_rejects(block), lambda each: removed.has(each) or removed.may_hide_value(each, fields)
+        )
 
     def _to_follow(self, block: Conversations | Rows, source: Source) -> Ledger:
         """The rejects and calls that name a removed person. The commit erases what belongs with them."""
-        marks = [
-            mark
-            for each in block.ledger.rejects
-            if each.conversation_id is not None
-            and any(self._shows_value(each, name) for name in self.record.fields)
-            for mark in reject_owner_marks(value_digest(each.conversation_id), source.name, each.shard)
-        ]
-        ledger = Ledger(removed=tuple(marks))
+        named = filter(self._rejects.shows_value, block.ledger.rejects)
+        ledger = Ledger(
+            removed=tuple(mark for each in named for mark in reject_owner_marks(each, source.name))
+        )
         if isinstance(block, Conversations) and has_calls(block):
             return sum((self._named_calls(block, name) for name in self.record.fields), ledger)
         return ledger
@@ -146,26 +131,6 @@ class Tombstones(NamedTuple):
         ledger = rows.ledger.plus({Count.REMOVED_ROWS: count, Count.RECORDS_USED: -count})
         ledger += _feedback_keys(table, source, gone)
         return replace(rows, table=table.filter(~gone), ledger=ledger + Ledger(removed=tuple(found.tolist())))
-
-    def _was_removed(self, reject: Reject, source: str) -> bool:
-        own = reject_marks(reject.record, source, reject.shard, reject.line)
-        return self._holds_any(own) or self._holds_any(phrase_marks(reject.record))
-
-    def _has_id(self, conversation_id: str) -> bool:
-        return self._holds_any(id_marks(np.array([value_digest(conversation_id)], np.uint64)))
-
-    def _may_have_value(self, reject: Reject, name: str, is_expected: bool) -> bool:
-        """A record that is broken or cut before the field does not show whose it is."""
-        if self._shows_value(reject, name):
-            return True
-        is_cut = len(reject.record) >= REJECT_CHARACTERS or reject.reason in _BROKEN
-        return is_expected and is_cut and not field_values(reject.record, name)
-
-    def _shows_value(self, reject: Reject, name: str) -> bool:
-        return self._holds_any([field_mark(name, each) for each in field_values(reject.record, name)])
-
-    def _holds_any(self, marks: Hashes | list[int]) -> bool:
-        return bool(is_marked(np.asarray(marks, np.uint64), self.marks).any())
 
     def _holds(self, marks: Hashes, table: pa.Table) -> Flags:
         return is_marked(marks, self.marks) | is_marked(in_place(marks, table), self.marks)
@@ -219,34 +184,14 @@ def with_original_fields(read: Read, masked: Read, fields: Collection[str]) -> R
     return replace(masked, ledger=replace(masked.ledger, rejects=rejects))
 
 
-def reject_owner_marks(id_digest: int, source: str, shard: str) -> list[int]:
-    """The marks of a reject's conversation, whether that lies in one shard or in many, and of its id."""
-    ids = np.array([id_digest], np.uint64)
-    return [*owner_marks(ids, [source], [shard, ""]).tolist(), *id_marks(ids).tolist()]
-
-
 def row_owner_marks(rows: pa.Table, source: Source) -> Hashes:
     """For each ordered row, the mark that a reject of its conversation gives."""
     shards = rows["shard"] if source.on_clash == "separate" else [""]
     return owner_marks(value_digests(rows, "id"), [source.name], shards)
 
 
-def field_values(record: str, name: str) -> list[str]:
-    """The values that a quoted JSON record gives a field, as far as the record goes."""
-    key, found = re.escape(name.rpartition(".")[2]), []
-    for value in re.findall(rf'"{key}"\s*:\s*("(?:[^"\\]|\\.)*"|[^\s",{{}}\[\]]+(?=\s*[,}}]))', record):
-        with suppress(msgspec.DecodeError):
-            found.append(msgspec.json.decode(value) if value.startswith('"') else value)
-    return found
-
-
 def _with_blank_rejects(block: Read, must_go: Callable[[Reject], bool]) -> Read:
-    rejects = tuple(
-        each._replace(detail=REMOVED_DETAIL, record="", conversation_id=None, original_fields="")
-        if each.record and must_go(each)
-        else each
-        for each in block.ledger.rejects
-    )
+    rejects = tuple(blanked(each) if each.record and must_go(each) else each for each in block.ledger.rejects)
     return replace(block, ledger=replace(block.ledger, rejects=rejects))
 
 

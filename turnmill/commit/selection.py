@@ -1,32 +1,58 @@
-"""What a removal selects, among a dataset's conversations and stored rows. Nothing here writes."""
+"""What a removal selects, among a dataset's conversations, stored rows, rejects and corrections.
 
+Nothing here writes. `erasure` takes out what is selected.
+"""
+
+import json
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from turnmill.config.private_names import is_recorded_as
 from turnmill.core.arrays import Flags, Hashes, run_any, run_sums, values
 from turnmill.core.blocks import FIELD_PREFIX, Earlier, Role
 from turnmill.core.errors import UsageError
 from turnmill.core.fingerprints import contents_of, openings
-from turnmill.core.marks import chat_marks, field_mark, id_marks, is_marked, owner_marks
+from turnmill.core.marks import (
+    chat_marks,
+    field_mark,
+    id_marks,
+    is_marked,
+    owner_marks,
+)
 from turnmill.core.originals import CALL_COLUMNS, has_value, value_digest, value_digests
 from turnmill.core.strings import WHITE_SPACE
-from turnmill.dataset.blocks import load_tables
-from turnmill.dataset.catalog import BlockRecord, Catalog
+from turnmill.dataset.catalog import BlockRecord, Catalog, FeedbackRecord
 from turnmill.dataset.chats import NO_CHATS, Chats, field_columns, find_chats, lacks_field
+from turnmill.dataset.feedback import (
+    has_mark,
+    load_feedback,
+)
 from turnmill.dataset.folder import Store
-from turnmill.dataset.scan import ScannedBlock, in_parallel, scan
+from turnmill.dataset.rejects import (
+    REMOVED_DETAIL,
+    Line,
+    RemovedRejects,
+    as_reject,
+    reject_owner_marks,
+    scan_rejects,
+)
+from turnmill.dataset.scan import ScannedBlock, in_parallel, scan, scan_rows
 from turnmill.dataset.shards import stored_shards
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.sources.tombstones import row_owner_marks
 
 NO_HASHES: Hashes = np.zeros(0, np.uint64)
+# The columns of stored feedback by which a correction is selected.
+CORRECTION_COLUMNS = ("marks", "shard", "key", "correction")
 
 
 @dataclass(frozen=True)
@@ -90,6 +116,43 @@ class Selector:
         found |= self.chats.conversations(block)
         return found & has_value(block.conversations, "source", self.source) if self.source else found
 
+    def corrections(self, feedback: pa.Table, source: str, marks: Hashes) -> Flags:
+        """The corrections that have one of the sorted `marks`, or that lie in a selected shard or source."""
+        chosen = has_mark(feedback, marks)
+        if self.column in (None, "shard") and self.source in (None, source):
+            has_text = values(pc.list_value_length(feedback["marks"]).fill_null(0)) > 0
+            chosen |= has_text & self.has_value(feedback)
+        return chosen
+
+    def judge(self, line: Line, removed: RemovedRejects, catalog: Catalog) -> bool | None:
+        """Whether a stored reject is selected, or None if it may be and does not show it."""
+        if self.source not in (None, line["source"]) or line["detail"] == REMOVED_DETAIL:
+            return False
+        if self.column in (None, "shard"):
+            return self.column is None or line["shard"] in self.values
+        reject, source = as_reject(line), catalog.sources[line["source"]]
+        # Later runs have only hashes. With the values at hand, they are also sought where no key names them.
+        is_unlabelled = not reject.marks if self.field else reject.conversation_id is None
+        if removed.has(reject) or (is_unlabelled and self._mentions.search(reject.record)):
+            return True
+        may_be = removed.may_hide_value(reject, source.fields, source) or removed.quotes(
+            reject, line["source"]
+        )
+        return None if may_be else False
+
+    def removed_rejects(self, marks: Hashes = NO_HASHES) -> RemovedRejects:
+        """For `judge`. The `marks` are those of the conversations that were selected."""
+        return RemovedRejects(np.union1d(self.marks, marks), [self.field] if self.field else [])
+
+    @cached_property
+    def _mentions(self) -> re.Pattern[str]:
+        """Any of the values as a whole word, as CSV or JSON may spell it. With no values, nothing matches."""
+        spellings = {*self.values, *(each.replace('"', '""') for each in self.values)}
+        spellings |= {
+            json.dumps(each, ensure_ascii=flag)[1:-1] for each in self.values for flag in (False, True)
+        }
+        return re.compile(rf"(?<![\w-])(?:{'|'.join(map(re.escape, sorted(spellings))) or '(?!)'})(?![\w-])")
+
 
 class Selection(NamedTuple):
     """By the number of a block or a file of rows, what goes from it."""
@@ -99,7 +162,8 @@ class Selection(NamedTuple):
     rows: dict[int, Flags]
     ended: Hashes  # the identities of the conversations of rows that go whole and for good
     cut: Hashes  # the identities of those that keep their rows in other shards
-    counts: Counter[str]  # of the `conversations`, and of the live episodes in `train` and `validation`
+    # Of the `conversations`, their live episodes in `train` and `validation`, `rejects` and `corrections`.
+    counts: Counter[str]
 
 
 class SameText(NamedTuple):
@@ -111,32 +175,50 @@ class SameText(NamedTuple):
     record: int
 
 
-def as_recorded(selector: Selector, store: Store, catalog: Catalog) -> Selector:
-    """A shard may be given by its file's name, of which the dataset has a masked form."""
-    if selector.column != "shard":
-        return selector
-    names = (record.name for record in stored_shards(store, catalog))
-    found = (name for name in names if any(is_recorded_as(each, name) for each in selector.values))
-    return replace(selector, values=tuple(dict.fromkeys((*selector.values, *found))))
+def select_all(store: Store, catalog: Catalog, selector: Selector) -> Selection:
+    """What `turnmill remove` is to take out. A value in a reject selects the reject's conversation too."""
+    if selector.column == "shard":
+        # A shard may be given by its file's name, of which the dataset has a masked form.
+        names = (record.name for record in stored_shards(store, catalog))
+        found = (name for name in names if any(is_recorded_as(each, name) for each in selector.values))
+        selector = replace(selector, values=tuple(dict.fromkeys((*selector.values, *found))))
+    _require_known(catalog, selector)
+    removed = selector.removed_rejects()
+
+    def is_concerned(line: Line) -> bool:
+        return bool(selector.judge(line, removed, catalog)) or removed.shows_value(as_reject(line))
+
+    rejects, owners = 0, list[int]()
+    for line in scan_rejects(store, catalog.all_rejects(), choose=partial(filter, is_concerned)):
+        rejects += line["detail"] != REMOVED_DETAIL  # an earlier removal may have left its id and its hashes
+        if removed.shows_value(reject := as_reject(line)):
+            owners += reject_owner_marks(reject, line["source"])
+
+    def corrections_of(record: FeedbackRecord) -> int:
+        table = load_feedback(store, record, CORRECTION_COLUMNS)
+        return int(selector.corrections(table, record.source, removed.marks).sum())
+
+    selection = select(store, catalog, selector, np.array(owners, np.uint64))
+    corrections = sum(in_parallel(corrections_of, catalog.feedback, lambda record: record.file.size))
+    selection.counts.update(rejects=rejects, corrections=corrections)
+    return selection
 
 
 def select(store: Store, catalog: Catalog, selector: Selector, also: Hashes = NO_HASHES) -> Selection:
     """What the selector matches, and `also` the conversations that have these identities or owner marks."""
-    _require_known(catalog, selector)
     if selector.column != "shard" and selector.values:
         chats = find_chats(store, catalog, selector.values, selector.source, selector.field)
         selector = replace(selector, chats=chats)
 
-    def matching_rows(number: int) -> tuple[int, Flags, Hashes]:
+    def matching_rows(number: int, table: pa.Table) -> tuple[int, Flags, Hashes]:
         record = catalog.rows[number]
-        table = load_tables(store, record.file, ("identity", *selector.columns))["rows"]
         chosen = selector.has_value(table)
         if len(also):
             chosen = chosen | np.isin(row_owner_marks(table, catalog.sources[record.source].source), also)
         return number, chosen, values(table["identity"])[chosen]
 
     files = [number for number, each in enumerate(catalog.rows) if selector.source in (None, each.source)]
-    matched = list(in_parallel(matching_rows, files, lambda number: catalog.rows[number].bytes))
+    matched = list(scan_rows(store, catalog, matching_rows, ("identity", *selector.columns), only=files))
     touched = np.unique(np.concatenate([also, *(identities for *_, identities in matched)]))
     with_steps = [name for name, record in catalog.sources.items() if record.steps]
 
@@ -170,20 +252,21 @@ def select(store: Store, catalog: Catalog, selector: Selector, also: Hashes = NO
             counts.update(own)
     whole = np.unique(np.concatenate(uncut)) if selector.column == "shard" else touched
 
-    def rows_that_go(match: tuple[int, Flags, Hashes]) -> tuple[int, Flags, Hashes]:
-        number, chosen, _ = match
-        if not len(whole):
-            return number, chosen, NO_HASHES
-        identities = values(load_tables(store, catalog.rows[number].file, ["identity"])["rows"]["identity"])
-        goes_along = is_marked(identities, whole) & ~chosen
-        return number, chosen | goes_along, identities[goes_along]
+    rows, taken_along = {number: chosen for number, chosen, _ in matched}, [NO_HASHES]
 
-    going = list(in_parallel(rows_that_go, matched, lambda match: catalog.rows[match[0]].bytes))
-    rows = {number: chosen for number, chosen, _ in going if chosen.any()}
+    def going_along(number: int, table: pa.Table) -> tuple[int, Flags, Hashes]:
+        identities = values(table["identity"])
+        goes = is_marked(identities, whole) & ~rows[number]
+        return number, goes, identities[goes]
+
+    for number, goes, identities in scan_rows(
+        store, catalog, going_along, ["identity"], only=files if len(whole) else ()
+    ):
+        rows[number] = rows[number] | goes
+        taken_along.append(identities)
+    rows = {number: chosen for number, chosen in rows.items() if chosen.any()}
     # Later rows may go on with a conversation that loses only a shard's rows, as in a fresh build.
-    ended = touched
-    if selector.column in (None, "shard"):
-        ended = np.unique(np.concatenate([NO_HASHES, *(identities for *_, identities in going)]))
+    ended = np.unique(np.concatenate(taken_along)) if selector.column in (None, "shard") else touched
     return Selection(selector, conversations, rows, ended, np.setdiff1d(touched, whole), counts)
 
 
