@@ -73,8 +73,9 @@ def refuse_unread(turns: Sequence[Turn], layout: Layout) -> None:
     sides = setting("fields.context", [first.key, *map(spelled, layout.context or ())])
     prompt = f" If it belongs to the prompt, set {sides}." * (is_text and turn.message is None)
     reasoning = f" If it is the reasoning, set {setting('fields.reasoning', first.key)}." * is_text
+    holder = "record" if turn.message is None else "message"
     raise AmbiguityError(
-        f"has a message with {first.kind} in {dotted(first.path)!r:.80}, which would be left unread. If it "
+        f"has a {holder} with {first.kind} in {dotted(first.path)!r:.80}, which would be left unread. If it "
         f"is only metadata, set {setting('ignore', keys)}.{prompt}{reasoning} To make it a part of the "
         "conversation, convert the records with `reader: FILE:FUNCTION`."
     )
