@@ -219,15 +219,15 @@ def test_the_corrections_of_a_removed_file_stay_out_even_if_they_were_masked(tmp
 
 
 @pytest.mark.slow
-def test_an_edited_file_replaces_what_it_held(tmp_path):
+def test_an_edited_file_overrides_what_it_held(tmp_path):
     data = Project(tmp_path, {"path": str(tmp_path / "logs/stars.csv"), "score": "stars", "good_from": 4})
     data.log(chat("a", "q", "one", "r", "two", "s", "three"))
     (tmp_path / "logs/stars.csv").write_text("reply_id,stars\na.1,1\na.3,3.5\n")
     assert data.run() == ["three"]
-    (tmp_path / "logs/stars.csv").write_text("reply_id,stars\na.3,4\na.5,2\n")
+    (tmp_path / "logs/stars.csv").write_text("reply_id,stars\na.3,4\na.5,2\na.1,\n")
     for overwrite in (False, True):
         assert data.run(overwrite=overwrite) == ["one", "two"]
-        assert data.counts("feedback_rows", "feedback_keys", "records") == [2, 2, 1]
+        assert data.counts("feedback_rows", "feedback_keys", "records") == [3, 3, 1]
     data.feedback["good_from"] = 2
     with pytest.raises(UsageError, match=r"feedback\.good_from"):
         data.run()
@@ -235,6 +235,37 @@ def test_an_edited_file_replaces_what_it_held(tmp_path):
     del data.feedback["good_from"]
     with pytest.raises(UsageError, match=r"was read with `feedback\.good_from`"):
         data.run(rebuild=True)
+
+
+def test_a_rating_that_has_left_a_rewritten_file_still_counts(tmp_path):
+    data, path = Project(tmp_path), tmp_path / "ratings/latest.csv"
+    data.log(chat("a", "q", "one", "r", "two", "s", "three", "t", "four"))
+    path.write_text("reply_id,rating\na.1,down\na.3,down\n")
+    assert data.run() == ["four", "three"]
+    path.write_text("reply_id,rating\na.3,down\na.5,down\n")
+    assert data.run() == ["four"]
+    assert data.counts("feedback_rows", "feedback_keys", "feedback_unmatched") == [3, 3, 0]
+    with pytest.raises(TurnmillError, match=r"--overwrite would lose data.*latest\.csv \(until commit 1\)"):
+        data.run(overwrite=True)
+
+
+@pytest.mark.slow
+def test_a_rewritten_file_may_be_empty_or_go_back_to_what_it_was(tmp_path):
+    data, path = Project(tmp_path), tmp_path / "ratings/latest.csv"
+    data.log(chat("a", "q", "one", "r", "two"))
+    first = "reply_id,rating,correction\na.1,down,better\n"
+    for text, replies in [
+        (first, ["better", "two"]),
+        ("reply_id,rating,correction\n", ["better", "two"]),
+        ("reply_id,rating,correction\na.1,up,\n", ["one", "two"]),
+        (first, ["better", "two"]),
+        ("", ["better", "two"]),
+    ]:
+        path.write_text(text)
+        assert data.run() == replies
+    path.write_text("reply_id,rating,correction\na.3,down,\n")
+    assert data.run(rebuild=True) == ["better"]
+    assert data.counts("feedback_keys") == [2]
 
 
 @pytest.mark.slow

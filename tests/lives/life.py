@@ -78,7 +78,7 @@ class Life:
         self.settings["batches"]["replay"] = rng.choice([None, 0, 0.5])
         self.logs = Logs(folder / "logs", rng, is_masked, names_customer_once=split != "hash")
         self.model = Model(is_masked, held_out_customers() if split == "hash" else set())
-        self.has_feedback = rng.random() < 0.7
+        self.has_feedback, self.has_lost_ratings = rng.random() < 0.7, False
         self.model.requires_good = {"rows"} if self.has_feedback and rng.random() < 0.25 else set()
         for source in ("chats", "rows", "calls", "held"):
             (folder / "ratings" / source).mkdir(parents=True)
@@ -104,6 +104,11 @@ class Life:
     def rate_and_append(self):
         self.model.feedback += self.logs.ratings(self.model.records)
         self.rng.choice([self.append, self.late_rows, self.calls])()
+
+    def export_ratings_again(self):
+        """Files of ratings lose some of their rows, which still count, and may gain others."""
+        self.has_lost_ratings |= self.logs.rewrite_ratings()
+        self.rate()
 
     def rotate(self):
         """The live log gains lines that have not been read when it is rotated."""
@@ -144,6 +149,9 @@ class Life:
 
     def overwrite(self):
         """Chats may now go by their reference, which is their id in capitals."""
+        if self.has_lost_ratings:
+            self.rebuild()  # only the dataset has those ratings now
+            return
         self.sources["chats"]["fields"] = self.rng.choice([{}, {"id": "reference"}])
         self._start_again(overwrite=True)
 
@@ -230,4 +238,4 @@ OPERATIONS = {
     Life.rebuild: 1,
     Life.overwrite: 1,
 }
-WITH_FEEDBACK = {Life.rate: 9, Life.rate_and_append: 4}
+WITH_FEEDBACK = {Life.rate: 9, Life.rate_and_append: 4, Life.export_ratings_again: 4}

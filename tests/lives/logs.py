@@ -87,6 +87,14 @@ class Logs:
         self.rated += rows
         return rows
 
+    def rewrite_ratings(self):
+        """Leaves each file of ratings with a shuffled choice of its rows. Returns whether there is any."""
+        paths = sorted(self.folder.parent.glob("ratings/*/*.jsonl"))
+        for path in paths:
+            lines = path.read_text().splitlines(keepends=True)
+            path.write_text("".join(self.rng.sample(lines, self.rng.randint(0, len(lines)))))
+        return bool(paths)
+
     def rotate(self):
         """As logrotate does, with or without compression."""
         live = self.folder / LIVE_LOG

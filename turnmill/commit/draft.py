@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from turnmill.commit.feedback import without_edited
 from turnmill.commit.new_shards import with_read_shards
 from turnmill.commit.other_transforms import counted_once
 from turnmill.commit.screening import require_no_looser, with_stricter_rules
@@ -15,12 +14,12 @@ from turnmill.config import Config
 from turnmill.config.steps import StepRecord
 from turnmill.core.errors import TurnmillError, UsageError
 from turnmill.core.ledger import Count, count_of_reason
-from turnmill.dataset.catalog import Catalog, ShardRecord, SourceRecord
+from turnmill.dataset.catalog import Catalog, SourceRecord
 from turnmill.dataset.folder import Draft
 from turnmill.dataset.funnel import funnel_sums
 from turnmill.dataset.recipe import OWN_RECORDS, Recipe, effective_steps, require_same_recipes
 from turnmill.dataset.rejects import without_retracted
-from turnmill.sources.matching import is_edited_feedback
+from turnmill.sources.matching import is_rewritten_feedback
 from turnmill.sources.parts import Workload
 from turnmill.sources.records import SeenRange
 
@@ -74,11 +73,11 @@ def draft_commit(
         raise TurnmillError(
             "A run that did not finish had other steps or settings. Its work is discarded now. Run again."
         )
-    catalog, growing, edited = configured(transaction.base, config), set[str](), list[ShardRecord]()
+    catalog, growing, has_rewritten = configured(transaction.base, config), set[str](), False
     for workload in (each for each in told if isinstance(each, Workload)):
         catalog = with_read_shards(catalog, transaction, workload)
         growing |= {part.source for part in workload.parts} & config.sources_by_name.keys()
-        edited += filter(is_edited_feedback, workload.shards)
+        has_rewritten |= any(map(is_rewritten_feedback, workload.shards))
     ranges = sorted(each for each in told if isinstance(each, SeenRange))
     sources = dict(catalog.sources)
     for name in {each.source for each in ranges if each.new_records}:
@@ -92,8 +91,8 @@ def draft_commit(
 
     draft = transaction.draft()._replace(catalog=replace(catalog, sources=sources))
     draft = with_receipts(draft, [*counted_once(staged), *taken_up], [*recipes])
-    draft = without_edited(draft, edited)
     if draft.has_new_data:
+        draft = draft._replace(has_rewritten_feedback=has_rewritten)
         # The pipeline says what it applies, so that is recorded even where no block came to show it.
         _, episodes, split = next(iter(recipes.values()))
         draft = draft.having(config=draft.catalog.config | {"episodes": episodes, "split": split})

@@ -30,11 +30,12 @@ from turnmill.core.ledger import Count
 from turnmill.core.originals import has_value
 from turnmill.core.partitions import Parcel, partition_count, partitions_of
 from turnmill.dataset.blocks import COUNT_COLUMNS
-from turnmill.dataset.catalog import FeedbackKeys, FeedbackRecord, ShardRecord, StoredFile
+from turnmill.dataset.catalog import Catalog, FeedbackKeys, FeedbackRecord, ShardRecord, StoredFile
 from turnmill.dataset.feedback import REPLY_COLUMNS, load_feedback, ratings_of_scores, save_feedback
 from turnmill.dataset.folder import Draft, Store
 from turnmill.dataset.history import Revised, with_revisions
 from turnmill.dataset.rejects import without_shards
+from turnmill.dataset.shards import all_shards
 from turnmill.dedupe.filter import indices_of, places_in, to_blocks
 from turnmill.episodes.block import Episodes, verdicts
 from turnmill.episodes.corrections import cleaned_corrections, correction_episodes
@@ -49,6 +50,7 @@ from turnmill.episodes.ratings import (
     with_notes,
 )
 from turnmill.reading.feedback import UNREADABLE, mixed_names
+from turnmill.sources.matching import is_rewritten_feedback
 
 _NOTED = ("key", "rank", "rating", "correction")
 _NOTHING = -1  # in place of a rating: the row leaves it as it is, or the turn has no note for the key
@@ -65,7 +67,6 @@ SAID = np.dtype(
         ("rating", "i1"),
         ("sets_correction", "?"),
         ("is_new", "?"),
-        ("is_withdrawn", "?"),  # its file has been edited since, so it only has its key looked at again
     ]
 )
 # A key of a reply, with the `rating` and the `correction` that are noted for it.
@@ -100,30 +101,14 @@ class FeedbackTask:
     source: int
     good_from: float | None
     is_new: bool
-    is_withdrawn: bool
-
-    @property
-    def is_probe(self) -> bool:
-        """Whether its keys are among those that this commit must look at."""
-        return self.is_new or self.is_withdrawn
 
     @property
     def key_count(self) -> int:
         return self.record.rows
 
     def keys(self, passes: KeyTest) -> Records:
-        names = ("key", "order", "order_fraction", "correction", "sets_correction")
-        table = load_feedback(self.store, self.record, (*names, "score"))
-        ratings = ratings_of_scores(table, self.good_from)
-        said = records(
-            SAID,
-            **{name: values(table[name]) for name in names},
-            place=places_in(self.number, np.arange(len(table))),
-            source=self.source,
-            rating=np.where(values(table["score"].is_valid()), ratings, _NOTHING),
-            is_new=self.is_new,
-            is_withdrawn=self.is_withdrawn,
-        )
+        said = _said(self.store, self.record, self.number, self.good_from)
+        said["source"], said["is_new"] = self.source, self.is_new
         return said.compress(passes(said["key"]))
 
     def texts(self, requests: Records) -> Parcel:
@@ -132,6 +117,17 @@ class FeedbackTask:
         table = with_columns(table.take(indices_of(requests)), place=requests["asker"].copy())
         table = table.filter(is_said(table))
         return Parcel(table, to_blocks(records(CHANGE, place=values(table["place"])), 0).to, self.number)
+
+
+def _said(store: Store, record: FeedbackRecord, number: int, good_from: float | None = None) -> Records:
+    names = ("key", "order", "order_fraction", "correction", "sets_correction")
+    table = load_feedback(store, record, (*names, "score"))
+    return records(
+        SAID,
+        **{name: values(table[name]) for name in names},
+        place=places_in(number, np.arange(len(table))),
+        rating=np.where(values(table["score"].is_valid()), ratings_of_scores(table, good_from), _NOTHING),
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,7 +144,7 @@ class ReplyTask:
         return self.stored.info.number
 
     @property
-    def is_probe(self) -> bool:
+    def is_new(self) -> bool:
         return self.stored.info.is_new
 
     @property
@@ -251,7 +247,7 @@ def join_tasks(draft: Draft, sources: Sequence[Source], steps: StepsBySource) ->
     for each in stored_blocks(draft):
         if own := tuple(rated[name] for name in rated if any(t.source == name for t in each.record.tallies)):
             senders.append(ReplyTask(stored=each, sources=own, steps=steps, settings=catalog.settings))
-    for number, record in enumerate((*catalog.feedback, *draft.withdrawn), len(catalog.blocks)):
+    for number, record in enumerate(catalog.feedback, len(catalog.blocks)):
         if (source := rated.get(record.source)) and source.feedback and record.rows:
             task = FeedbackTask(
                 store=store,
@@ -260,27 +256,25 @@ def join_tasks(draft: Draft, sources: Sequence[Source], steps: StepsBySource) ->
                 source=[*catalog.sources].index(record.source),
                 good_from=source.feedback.good_from,
                 is_new=draft.is_new(record),
-                is_withdrawn=number >= len(catalog.blocks) + len(catalog.feedback),
             )
             senders.append(task)
 
-    new = [each for each in senders if each.is_probe]
+    new = [each for each in senders if each.is_new]
     total, probing = (sum(each.key_count for each in some) for some in (senders, new))
     if len(new) == len(senders) or probing > BITMAP_KEYS:
         return [JoinTask(each, store, partition_count(2 * total), None) for each in senders]
     bitmap = save_bitmap(store, (each.keys(every_key)["key"] for each in new))
     partitions = partition_count(2 * min(total, 16 * probing))
-    return [JoinTask(each, store, partitions, None if each.is_probe else bitmap) for each in senders]
+    return [JoinTask(each, store, partitions, None if each.is_new else bitmap) for each in senders]
 
 
 def _with_news(draft: Draft, sources: Sequence[Source]) -> dict[str, Source]:
     """The sources that have feedback and anything new, with the readings that say where their ids are."""
     catalog, found = draft.catalog, {}
     grown = {each.source for block in catalog.blocks if draft.is_new(block) for each in block.tallies}
-    edited = {each.source for each in draft.withdrawn}
     for source in sources:
         files = [each for each in catalog.feedback if each.source == source.name]
-        has_news = (files and source.name in grown) or source.name in edited or any(map(draft.is_new, files))
+        has_news = (files and source.name in grown) or any(map(draft.is_new, files))
         if source.feedback and has_news:
             if problem := mixed_names({name for each in files for name in each.names}, source.feedback):
                 raise UsageError(f"The feedback of source {source.name!r} {problem}")
@@ -296,14 +290,10 @@ class Judged(NamedTuple):
 
 def judge(said: Records, replies: Records) -> Judged:
     """What the rows of one partition mean for its replies. The latest row of a key counts."""
-    said = said.take(np.lexsort([said[name] for name in ("place", "order_fraction", "order", "key")]))
-    offsets = run_offsets(changes(said["key"]))
+    said, offsets, rated, corrected = _by_key(said)
     keys = said["key"][offsets[:-1]]
     replies = replies[np.isin(replies["key"], keys)]
     group = np.searchsorted(keys, replies["key"])
-    counts = ~said["is_withdrawn"]
-    rated = _latest(counts & (said["rating"] != _NOTHING), offsets)
-    corrected = _latest(counts & said["sets_correction"], offsets)
     ratings = np.where(rated < 0, Rating.NONE, said["rating"][rated])[group]
     corrections = np.where(corrected < 0, np.uint64(0), said["correction"][corrected])[group]
 
@@ -318,11 +308,11 @@ def judge(said: Records, replies: Records) -> Judged:
     told = {name: replies[name] for name in ("place", "key", "rank")}
 
     sources = said["source"][offsets[:-1]]
-    is_known, was_known = run_any(counts, offsets), run_any(~said["is_new"], offsets)
+    was_known = run_any(~said["is_new"], offsets)
     is_matched, was_matched = (
         np.bincount(each, minlength=len(keys)) > 0 for each in (group, group[replies["rating"] != _NOTHING])
     )
-    growth = [is_known * 1 - was_known, (is_known & ~is_matched) * 1 - (was_known & ~was_matched)]
+    growth = [~was_known, ~is_matched * 1 - (was_known & ~was_matched)]
     return Judged(
         records(CHANGE, **told, rating=ratings, correction=corrections)[differs],
         records(TEXT_REQUEST, place=said["place"][corrected][group], asker=replies["place"])[asks],
@@ -331,6 +321,14 @@ def judge(said: Records, replies: Records) -> Judged:
             for each in np.unique(sources)
         },
     )
+
+
+def _by_key(said: Records) -> tuple[Records, Ints, Ints, Ints]:
+    """The rows by key and age, each key's offset, and the rows whose rating and correction count, or -1."""
+    said = said.take(np.lexsort([said[name] for name in ("place", "order_fraction", "order", "key")]))
+    offsets = run_offsets(changes(said["key"]))
+    rated = _latest(said["rating"] != _NOTHING, offsets)
+    return said, offsets, rated, _latest(said["sets_correction"], offsets)
 
 
 def _latest(chosen: Flags, offsets: Ints) -> Ints:
@@ -353,33 +351,60 @@ def with_feedback(
     counts = {
         name: FeedbackKeys(keys, max(unmatched, 0)) for name, (keys, unmatched) in sorted(counts.items())
     }
-    return with_revisions(draft, rerated).having(feedback_keys=counts)._replace(withdrawn=())
+    return _without_overridden(with_revisions(draft, rerated).having(feedback_keys=counts))
 
 
-def without_edited(draft: Draft, edited: Sequence[ShardRecord]) -> Draft:
-    """The draft without the rows and rejects that these files of feedback held before they were edited."""
-    gone = {(each.source.removeprefix(FEEDBACK_OF), each.name) for each in edited}
-    store, staying, withdrawn = draft.store, [], []
-    draft, unreadable = without_shards(draft, gone, UNREADABLE)
-    for record in draft.catalog.feedback:
-        names = [name for source, name in gone if source == record.source]
-        if not (
-            names and (goes := has_value(load_feedback(store, record, ["shard"]), "shard", *names)).any()
-        ):
-            staying.append(record)
-            continue
-        counts = Counter(record.counts)
-        mended = min(counts[Count.FEEDBACK_UNREADABLE], unreadable[record.source])
-        unreadable[record.source] -= mended
-        if goes.all():
-            withdrawn.append(record)
-        else:
-            table = load_feedback(store, record)
-            counts[Count.FEEDBACK_ROWS] -= int(goes.sum()) + mended
-            counts[Count.FEEDBACK_UNREADABLE] -= mended
-            staying.append(save_feedback(store, table.filter(~goes), record.source, record.commit, +counts))
-            withdrawn.append(save_feedback(store, table.filter(goes), record.source, record.commit, {}))
-    if not withdrawn:
+def _without_overridden(draft: Draft) -> Draft:
+    """The draft without the rejects of rewritten files, and without their old rows that new ones override.
+
+    Those rows can never count again. Were they kept, each export of all ratings would store them once more.
+    """
+    if not draft.has_rewritten_feedback:
         return draft
-    draft = draft.having(feedback=tuple(staying), commit=draft.catalog.commit + (not draft.has_new_data))
-    return draft._replace(withdrawn=tuple(withdrawn), has_new_data=True)
+    store, files = draft.store, dict(enumerate(draft.catalog.feedback))
+    rewritten = _rewritten_shards(store, draft.catalog)
+    draft, unreadable = without_shards(draft, rewritten, UNREADABLE)
+    new = [_said(store, record, number) for number, record in files.items() if draft.is_new(record)]
+    rivals, keys = [np.zeros(0, SAID)], np.concatenate([np.zeros(0, SAID), *new])["key"]
+    is_old = {number: _from_shards(store, record, rewritten) for number, record in files.items()}
+    for number, record in files.items():
+        if is_old[number].any() and not draft.is_new(record):
+            said = _said(store, record, number)
+            rivals.append(said[is_old[number] & np.isin(said["key"], keys)])
+    said, _, rated, corrected = _by_key(np.concatenate([*rivals, *new]))
+    overridden = np.delete(said["place"], np.append(rated[rated >= 0], corrected[corrected >= 0]))
+
+    for number, flags in is_old.items():
+        record, goes = files[number], flags & np.isin(places_in(number, np.arange(len(flags))), overridden)
+        counts = Counter(record.counts)
+        mended = min(counts[Count.FEEDBACK_UNREADABLE], unreadable[record.source]) if flags.any() else 0
+        unreadable[record.source] -= mended
+        counts.subtract({Count.FEEDBACK_ROWS: int(goes.sum()) + mended, Count.FEEDBACK_UNREADABLE: mended})
+        if len(goes) and goes.all():
+            del files[number]
+        elif mended or goes.any():
+            table = load_feedback(store, record).filter(~goes)
+            files[number] = save_feedback(store, table, record.source, record.commit, +counts)
+    return draft.having(feedback=tuple(files.values()))
+
+
+def lost_feedback(store: Store, catalog: Catalog) -> list[ShardRecord]:
+    """The earlier contents of rewritten files of feedback, of which some row is in no file any longer."""
+    rewritten = _rewritten_shards(store, catalog)
+    stored = {
+        (record.source, name)
+        for record in (catalog.feedback if rewritten else ())
+        for name in load_feedback(store, record, ["shard"])["shard"].cast(pa.string()).unique().to_pylist()
+    }
+    return [record for named, record in rewritten.items() if named in stored]
+
+
+def _rewritten_shards(store: Store, catalog: Catalog) -> dict[tuple[str, str], ShardRecord]:
+    """What files of feedback held before they were written anew, by the rated source and the shard's name."""
+    shards = filter(is_rewritten_feedback, all_shards(store, catalog))
+    return {(each.source.removeprefix(FEEDBACK_OF), each.name): each for each in shards}
+
+
+def _from_shards(store: Store, record: FeedbackRecord, shards: Iterable[tuple[str, str]]) -> Flags:
+    names = (name for source, name in shards if source == record.source)
+    return has_value(load_feedback(store, record, ["shard"]), "shard", *names)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from turnmill.commit.feedback import lost_feedback
 from turnmill.commit.rebuild import with_stored_parts
 from turnmill.commit.transaction import Transaction
 from turnmill.core.blocks import Conversations
@@ -39,7 +40,7 @@ class NewShards(NamedTuple):
         scanned = scanned_shards(scans, store.files)
         if before and not base.commit:
             lost = lost_by_overwriting(scanned, all_shards(store, before), store.files)
-            require_rebuildable(lost, config.output)
+            require_rebuildable([*lost, *lost_feedback(store, before)], config.output)
         records = all_shards(store, base)
         in_place = [record for start, stop in transaction.changes.in_place for record in records[start:stop]]
         committed = Committed(records, in_place, base.commit)

@@ -1,6 +1,6 @@
 """Feedback as a dataset stores it: hashes of keys, scores, and the masked text of corrections.
 
-All of it is kept, since its reply may come later, and a later row may prove to be the older one.
+A row is kept after it is joined, since its reply may come later, and a later row may prove to be older.
 """
 
 from collections.abc import Collection, Mapping

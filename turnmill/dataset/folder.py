@@ -173,7 +173,7 @@ class Draft(NamedTuple):
     committed: tuple[BlockRecord, ...] = ()  # those blocks as they were, to tell what they have lost
     reopened: frozenset[StoredFile] = frozenset()  # the committed blocks that are to be judged again
     newly_bad: StoredFile | None = None  # the sorted fingerprints of the episodes that it makes bad
-    withdrawn: tuple[FeedbackRecord, ...] = ()  # the rows that edited files of feedback held before
+    has_rewritten_feedback: bool = False  # it has read a file of feedback that was edited or exported again
     is_automatic_replan: bool = False  # nobody asked for a plan, so `--from-step` continues the one before
 
     def is_new(self, record: BlockRecord | RowsRecord | FeedbackRecord) -> bool:

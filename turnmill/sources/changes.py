@@ -163,7 +163,7 @@ def require_rebuildable(lost: Iterable[ShardRecord], output: str) -> None:
     """Refuse to overwrite what may be the only copy of a shard's conversations."""
     if paths := [record.path for record in lost]:
         raise TurnmillError(
-            f"--overwrite would lose data: {output} holds the conversations of shards that can no longer be "
+            f"--overwrite would lose data: {output} holds the records of shards that can no longer be "
             f"read: {some_of(paths)}. Restore them, use --rebuild, which needs no old log, "
             "or name a new output folder."
         )

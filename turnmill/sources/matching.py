@@ -234,10 +234,12 @@ def record_shards(
 ) -> tuple[list[ShardRecord], list[NewContent]]:
     """The records that change with one source's changed files, and what to read of those files."""
     in_place = {record.path for record in committed.in_place}
-    matching = Matching(scanned, committed.records, in_place, files)
+    # Ratings that go back to what they were must be read again, to override those that came between.
+    known = [each for each in committed.records if not is_rewritten_feedback(each)]
+    matching = Matching(scanned, known, in_place, files)
     paths = {shard.path for shard in scanned if not shard.damage}
     edited = [each for each in matching.unheld() if each.path in paths and matching.is_edited(each)]
-    # People edit their ratings, and export them anew. Such a file is read again, in place of what it held.
+    # People edit their ratings, and export them anew. Such a file is read again, as a new shard.
     if edited and not isinstance(source, FeedbackFiles):
         raise ShardError(edited[0].path, _EDITED)
 
@@ -270,8 +272,8 @@ def record_shards(
     return records, contents
 
 
-def is_edited_feedback(record: ShardRecord) -> bool:
-    """Whether the record is of what a file of feedback held before it was edited."""
+def is_rewritten_feedback(record: ShardRecord) -> bool:
+    """Whether the record is of what a file of feedback held before it was edited or exported again."""
     return record.source.startswith(FEEDBACK_OF) and record.is_removed and _UNTIL in record.path
 
 
