@@ -39,16 +39,18 @@ class Count(NamedTuple):
 def shuffles(size: int) -> Iterator[Shuffle]:
     """Those of a first commit of this many bytes of logs."""
     blocks, turns = size // tuning.PART_BYTES, size // TURN_BYTES
-    bands = size // CONVERSATION_BYTES * band_count(LEAK_THRESHOLD)
+    conversations = size // CONVERSATION_BYTES
+    bands = conversations * band_count(LEAK_THRESHOLD)
     numbers = np.arange(blocks)
     for out, back, records, partitions, share, homes in (
         ("Duplicates, quotas or pool: keys", "  drops", turns, partition_count(turns), MATCHED, numbers),
         ("Near-duplicates: bands", "  candidates", bands, partition_count(2 * bands), MATCHED, numbers),
-        ("Gathering: rows", "  conversations", turns, gather_partitions(size), 1, numbers << 16),
+        ("Gathering: identities", "  homes", conversations, gather_partitions(size), 1, numbers),
     ):
         yield Shuffle(out, blocks, records // blocks, np.arange(partitions))
         yield Shuffle(back, partitions, int(records * share) // partitions, homes)
-    asked = int(size // CONVERSATION_BYTES * MATCHED) // blocks
+    yield Shuffle("Gathering: rows, if they are in no order", blocks, turns // blocks, numbers << 16)
+    asked = int(conversations * MATCHED) // blocks
     yield Shuffle("Near-duplicates: requests or shingles", blocks, asked, numbers)
 
 

@@ -18,19 +18,20 @@ from apache_beam.pvalue import AsList, AsSingleton, TaggedOutput
 
 from turnmill.cleaning.calls import RESENT_START, join_calls, link_calls, share_calls
 from turnmill.cleaning.gather import (
+    ARRIVAL,
     HISTORY,
     RowShare,
     assemble_conversations,
+    find_homes,
     gather_partitions,
     reconcile_rows,
     refuse_overlong,
-    stamp_rows,
 )
-from turnmill.commit.late_rows import load_earlier_rows, row_load_tasks
+from turnmill.commit.late_rows import StoredRows, row_load_tasks
 from turnmill.commit.staging import stage_rows
 from turnmill.commit.transaction import Transaction
 from turnmill.config import Source
-from turnmill.core.blocks import Block, Conversations, Rows, has_calls
+from turnmill.core.blocks import BLOCK_BITS, Block, Conversations, Rows, has_calls
 from turnmill.core.partitions import Parcel, partitions_of
 from turnmill.sources.part_reader import PartReader
 from turnmill.sources.parts import Part
@@ -67,24 +68,32 @@ class Gather(beam.PTransform):
                 shares.pipeline
                 | beam.Create([transaction])
                 | FanOut("Gathering rows", row_load_tasks, AsList(shares))
-                | "Load rows" >> flat_map(load_earlier_rows)
+                | "Load identities" >> flat_map(StoredRows.shares)
             )
         shares.element_type = calls.element_type = Block
-        split = shares | "Split" >> flat_map(_by_conversation).with_outputs("history", main="rows")
+        asked = shares | "Send identities" >> flat_map(_by_conversation).with_outputs(
+            "shares", main="arrivals"
+        )
         shared = calls | "Fingerprint calls" >> flat_map(_by_link).with_outputs(
             "added", "starts", main="waiting"
         )
-        # These are ordered rows, or the turns of continued calls.
-        rows = (
-            {"rows": split.rows, "history": split.history, "added": shared.added, "starts": shared.starts}
-            | "By conversation" >> self._exchange(partial(_check_lengths, self._sources))
-            | "Reconcile" >> flat_map(_reconcile, self._sources, transaction.commit if transaction else 1)
+        linked = (
+            {"arrivals": asked.arrivals, "added": shared.added, "starts": shared.starts}
+            | "By conversation" >> self._exchange()
+            | "Link" >> flat_map(_link).with_outputs("continued", main="homes")
         )
+        sent = (
+            {"waiting": asked.shares, "homes": linked.homes}
+            | "By share" >> self._exchange()
+            | "Send rows" >> flat_map(_to_homes).with_outputs("history", main="rows")
+        )
+        of_calls = {"waiting": shared.waiting, "continued": linked.continued}
         tasks = {"tasks": inputs["tasks"]} if "tasks" in inputs else {}
+        read = flat_map(_blocks, self._reader, transaction.commit if transaction else 1)
         return (
-            {"rows": rows, "waiting": shared.waiting, **tasks}
-            | "By block" >> self._exchange()
-            | "Read" >> flat_map(_blocks, self._reader).with_output_types(Conversations)
+            {"rows": sent.rows, "history": sent.history, **of_calls, **tasks}
+            | "By block" >> self._exchange(partial(_check_lengths, self._sources))
+            | "Read" >> read.with_output_types(Conversations)
         )
 
 
@@ -94,8 +103,7 @@ def set_apart(item: Any, source: Source, weight: int, transaction: Transaction |
     A transaction stores the rows, and sends their receipt. `weight` is the size of all the input.
     """
     if has_calls(item):
-        # Of a call, little more than its id and its reasoning is shuffled.
-        yield TaggedOutput("calls", _Calls(item, gather_partitions(weight // 4)))
+        yield TaggedOutput("calls", _Calls(item, gather_partitions(weight)))
     elif not isinstance(item, Rows):
         yield item
     elif transaction:
@@ -103,8 +111,7 @@ def set_apart(item: Any, source: Source, weight: int, transaction: Transaction |
         rows = transaction.with_blank_rejects(item)
         yield TaggedOutput("rows", stage_rows(rows, source, transaction.store, transaction.commit))
     else:
-        number, stamped = item.place.part + item.place.block, stamp_rows(item, source, commit=1)
-        yield TaggedOutput("rows", RowShare(source.name, number, gather_partitions(weight), stamped))
+        yield TaggedOutput("rows", RowShare.of(item, source, gather_partitions(weight)))
         yield Conversations.empty(source=source.name, ledger=item.ledger, place=item.place, origin=source)
 
 
@@ -120,52 +127,73 @@ def _by_link(calls: _Calls) -> Iterator[Any]:
     waiting, added, starts = share_calls(replace(calls.block, place=place))
     for name, records in (("added", added), ("starts", starts)):
         to = partitions_of(np.asarray(records["link"]), calls.partitions)
-        yield TaggedOutput(name, Parcel(records, to, place.part + place.block, source))
-    # As a parcel it waits on disk, where a runner would hold it in memory.
-    packed = pa.table({"block": pa.array([pickle.dumps(waiting)], pa.large_binary())})
-    yield Parcel(packed, np.array([place.number]), place.part + place.block, source)
-
-
-def _chats(home: Group) -> Conversations:
-    waiting = pickle.loads(home.table("waiting")["block"][0].as_buffer())
-    block = join_calls(waiting, home.table("rows") if home.values["rows"] else None)
-    record_metrics(block.ledger.counts)
-    return block
+        yield TaggedOutput(name, Parcel(records, to, _sender(place.number), source))
+    yield _waiting(waiting, place.number, source)
 
 
 def _by_conversation(share: RowShare) -> Iterator[Any]:
-    to = partitions_of(np.asarray(share.rows["identity"]), share.partitions)
-    parcel = Parcel(share.rows, to, share.number, share.source)
-    yield parcel if isinstance(share.rows, pa.Table) else TaggedOutput("history", parcel)
+    to = partitions_of(share.arrivals["identity"], share.partitions)
+    yield Parcel(share.arrivals, to, _sender(share.number), share.source)
+    yield TaggedOutput(
+        "shares", _waiting(replace(share, arrivals=share.arrivals[:0]), share.number, share.source)
+    )
 
 
-def _check_lengths(sources: Mapping[str, Source], partition: Group) -> None:
-    # No one conversation may stop a stream.
-    if partition.values["rows"] and not sources[partition.channel].pubsub:
-        refuse_overlong(partition.tables("rows"))
+def _sender(number: int) -> int:
+    """The number of a block or a share, without the gaps that would leave the relays little to join."""
+    return sum(divmod(number, 1 << BLOCK_BITS))
 
 
-def _reconcile(partition: Group, sources: Mapping[str, Source], commit: int) -> Iterator[Parcel]:
-    source = sources[partition.channel]
-    if partition.values["rows"]:
-        rows, history = partition.table("rows"), partition.records(HISTORY, "history")
-        yield Parcel(*reconcile_rows(rows, history, source, commit), partition.key, source.name)
+def _waiting(block: Block, number: int, source: str) -> Parcel:
+    """As a parcel it waits on disk, where a runner would hold it in memory."""
+    packed = pa.table({"block": pa.array([pickle.dumps(block)], pa.large_binary())})
+    return Parcel(packed, np.array([number]), _sender(number), source)
+
+
+def _waited(group: Group) -> Any:
+    return pickle.loads(group.table("waiting")["block"][0].as_buffer())
+
+
+def _link(partition: Group) -> Iterator[Any]:
+    if partition.values["arrivals"]:
+        homes = find_homes(partition.records(ARRIVAL, "arrivals"))
+        yield Parcel(homes, homes["share"], partition.key, partition.channel)
     if partition.values["added"]:
-        added, starts = partition.table("added"), partition.records(RESENT_START, "starts")
-        yield Parcel(*link_calls(added, starts), partition.key, source.name)
+        links = link_calls(partition.table("added"), partition.records(RESENT_START, "starts"))
+        yield TaggedOutput("continued", Parcel(*links, partition.key, partition.channel))
 
 
-def _assembled(home: Group, sources: Mapping[str, Source]) -> Conversations:
-    block = assemble_conversations(home.key, home.table("rows"), sources[home.channel])
+def _to_homes(share: Group) -> Iterator[Any]:
+    if len(homes := share.records(ARRIVAL, "homes")):
+        rows, to = _waited(share).to_homes(homes)
+        parcel = Parcel(rows, to, _sender(share.key), share.channel)
+        yield parcel if isinstance(rows, pa.Table) else TaggedOutput("history", parcel)
+
+
+def _check_lengths(sources: Mapping[str, Source], home: Group) -> None:
+    # No one conversation may stop a stream.
+    if home.values["rows"] and not sources[home.channel].pubsub:
+        refuse_overlong(home.tables("rows"))
+
+
+def _chats(home: Group) -> Conversations:
+    block = join_calls(_waited(home), home.table("continued") if home.values["continued"] else None)
     record_metrics(block.ledger.counts)
     return block
 
 
-def _blocks(group: Group, reader: PartReader) -> Iterator[Conversations]:
+def _assembled(home: Group, source: Source, commit: int) -> Conversations:
+    rows, _ = reconcile_rows(home.table("rows"), home.records(HISTORY, "history"), source, commit)
+    block = assemble_conversations(home.key, rows, source)
+    record_metrics(block.ledger.counts)
+    return block
+
+
+def _blocks(group: Group, reader: PartReader, commit: int) -> Iterator[Conversations]:
     if group.values["waiting"]:
         yield _chats(group)
     elif group.values["rows"]:
-        yield reader.as_gathered(_assembled(group, reader.sources))
+        yield reader.as_gathered(_assembled(group, reader.sources[group.channel], commit))
     for task in started((0, group.values.get("tasks", ())), "Reading"):
         for block in reader.conversations(task) if isinstance(task, Part) else [task]:
             record_metrics(block.ledger.counts)

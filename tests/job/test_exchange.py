@@ -9,6 +9,7 @@ import pytest
 from benchmarks import shuffle
 from tests.building import build, snapshot, write_rows
 from tests.overlap import brute
+from turnmill.cleaning.gather import RowShare
 from turnmill.core import tuning
 from turnmill.core.partitions import RELAY_LEVELS, Parcel, partitions_of, route
 
@@ -65,6 +66,27 @@ def test_elements_grow_with_the_data(size):
         counted = shuffle.count(each)
         assert counted.elements < 300 * blocks, each.name
         assert counted.relay_records <= each.records + 1, each.name
+
+
+def test_rows_in_order_of_time_are_sent_only_to_nearby_blocks(tmp_path, logs, tune, monkeypatch):
+    tune(PART_BYTES=4000, GATHER_PARTITION_BYTES=5000)
+    rows = [
+        (f"c{number}", position, ("user", "assistant")[position % 2], f"Turn {position} of chat {number}")
+        for number in range(100)
+        for position in range(6)
+    ]
+    for day in range(6):
+        write_rows(logs / f"{day}.csv", rows[max(day * 100 - 1, 0) : day * 100 + 99 + (day == 5)])
+    homes, to_homes = [], RowShare.to_homes
+
+    def noting(share, found):
+        sent, to = to_homes(share, found)
+        homes.append(len(set(to)))
+        return sent, to
+
+    monkeypatch.setattr(RowShare, "to_homes", noting)
+    assert build([logs], tmp_path / "out").episodes("train") == 500
+    assert (len(homes), max(homes)) == (6, 2)
 
 
 def test_partitions_are_not_limited_to_sixteen_bits():

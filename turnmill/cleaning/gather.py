@@ -1,12 +1,16 @@
 """Gathering ordered rows into conversations, across shards and across commits.
 
-Rows travel twice. They meet the other rows of their conversation, where `reconcile_rows` puts them in
-order. Then they go to the block that held its first new row, so that conversations keep reading order.
+A conversation's home is the block that held its first new row, so that conversations keep reading order.
+The homes are found by shuffling identities alone. The rows then travel once, to their homes, where
+`reconcile_rows` puts them in order. Most logs are in order of time, so most rows stay in their own block.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import itemgetter
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -22,9 +26,11 @@ from turnmill.core.arrays import (
     Ints,
     Records,
     changes,
+    in_order,
     offsets_of,
     owners,
     ranges,
+    records,
     run_any,
     run_offsets,
     runs_of,
@@ -70,20 +76,63 @@ HAS_PARTED_REPLIES = "has_parted_replies"
 
 # A row's `arrival` packs its part, its block and its row, which orders the rows of one commit.
 _ROW_BITS = 24
+# The first new row of a conversation that the share with this number has rows of, or that any share has.
+ARRIVAL = np.dtype([("identity", "<u8"), ("arrival", "<i8"), ("share", "<i8")])
+_NO_NEW_ROW = np.iinfo(np.int64).max
 
 
 @dataclass(frozen=True)
 class RowShare(Block):
-    """Stamped rows of one source, or HISTORY rows, on their way to their conversations' partitions."""
+    """Some stamped rows of one source, or HISTORY rows, which wait to hear where their homes are."""
 
     source: str
-    number: int  # as a sender in the shuffle
+    number: int  # no other share of the source has it
     partitions: int
-    rows: pa.Table | Records
+    arrivals: Records  # an ARRIVAL for each of their conversations
+    load: Callable[[], pa.Table | Records]
+
+    @classmethod
+    def of(cls, rows: Rows, source: Source, partitions: int) -> Self:
+        """The share of rows that are stored nowhere, and have no earlier ones to meet."""
+        stamped, number = stamp_rows(rows, source, commit=1), rows.place.number
+        return cls(source.name, number, partitions, new_arrivals(stamped, number), partial(copy, stamped))
+
+    def to_homes(self, homes: Records) -> tuple[pa.Table | Records, Ints]:
+        """The rows of the conversations that `find_homes` has given a home, and the home of each."""
+        rows, homes = self.load(), homes.take(np.argsort(homes["identity"]))
+        identity = np.asarray(rows["identity"])
+        found = homes.take(np.searchsorted(homes["identity"], identity), mode="clip")
+        chosen = np.flatnonzero(found["identity"] == identity)
+        chosen = chosen[np.argsort(found["arrival"][chosen] >> _ROW_BITS, kind="stable")]
+        return rows.take(chosen), found["arrival"][chosen] >> _ROW_BITS
 
 
-def gather_partitions(row_bytes: int) -> int:
-    return max(min(row_bytes // tuning.GATHER_PARTITION_BYTES, 32), row_bytes // (64 << 20)) + 1
+def gather_partitions(log_bytes: int) -> int:
+    """For the shuffle that links rows or calls, which carries a small part of their bytes."""
+    return max(min(log_bytes // tuning.GATHER_PARTITION_BYTES, 32), log_bytes // (256 << 20)) + 1
+
+
+def new_arrivals(rows: pa.Table, share: int) -> Records:
+    """An ARRIVAL for each conversation of this commit's stamped rows. One without an order does not count."""
+    order, identity = in_order(values(rows["identity"]))
+    arrival = np.where(values(rows["order"].is_valid()), values(rows["arrival"]), _NO_NEW_ROW)[order]
+    heads = np.flatnonzero(changes(identity))
+    return records(
+        ARRIVAL, identity=identity[heads], arrival=np.minimum.reduceat(arrival, heads), share=share
+    )
+
+
+def earlier_arrivals(identities: Hashes, share: int) -> Records:
+    """An ARRIVAL for each of these conversations, of which a share has no new row."""
+    return records(ARRIVAL, identity=np.unique(identities), arrival=_NO_NEW_ROW, share=share)
+
+
+def find_homes(arrivals: Records) -> Records:
+    """The ARRIVALs of the conversations that have a new row, each with the first that any share has."""
+    order, identity = in_order(arrivals["identity"])
+    homes, offsets = arrivals.take(order), run_offsets(changes(identity))
+    homes["arrival"] = np.minimum.reduceat(homes["arrival"], offsets[:-1])[owners(offsets)]
+    return homes.compress(homes["arrival"] != _NO_NEW_ROW)
 
 
 def identities_of(rows: pa.Table, source: Source) -> Hashes:
@@ -137,7 +186,7 @@ def reconcile_rows(
     ordered = SortedRows(rows, chosen)
     status = row_statuses(ordered, identity[~has_order], source, is_stream or bool(source.pubsub))
     is_new, heads = arrived[ordered.rows], ordered.offsets[:-1]
-    homes = np.minimum.reduceat(np.where(is_new, ordered["arrival"], np.iinfo(np.int64).max), heads)
+    homes = np.minimum.reduceat(np.where(is_new, ordered["arrival"], _NO_NEW_ROW), heads)
     states = earlier_states(history, identity[ordered.rows[heads]])
     validation, earlier = states["validation"], states["earlier"]
     # A committed row that follows a new one has another context now.
@@ -167,16 +216,16 @@ def reconcile_rows(
 
 
 def assemble_conversations(home_block: int, rows: pa.Table, source: Source) -> Conversations:
-    """The block of the conversations that `reconcile_rows` gave to one home."""
-    order = np.argsort(values(rows["home"]), kind="stable")
-    accepted = values(rows["status"])[order] == RowStatus.ACCEPTED
-    ledger = ledger_of_dropped(rows.take(order[~accepted]))
+    """The block of the conversations that `reconcile_rows` gave to one home, in the order in which it did."""
+    is_accepted = values(rows["status"]) == RowStatus.ACCEPTED
+    ledger = ledger_of_dropped(rows.take(np.flatnonzero(~is_accepted)))
 
     # A conversation that got only repeated or late rows has nothing new.
-    order = order[accepted]
-    offsets = run_offsets(changes(values(rows["home"])[order]))
-    grown = run_any(values(rows["is_new"])[order], offsets)
-    rows, sizes = rows.take(order[grown[owners(offsets)]]), np.diff(offsets)[grown]
+    accepted = np.flatnonzero(is_accepted)
+    offsets = run_offsets(changes(values(rows["home"])[accepted]))
+    grown = run_any(values(rows["is_new"])[accepted], offsets)
+    kept, sizes = accepted[grown[owners(offsets)]], np.diff(offsets)[grown]
+    rows = rows if len(kept) == len(rows) else rows.take(kept)
 
     of_heads = {"id", ORIGINAL_ID, "shard", "record", "identity", "validation", "earlier", "kept_from"}
     firsts = np.cumsum(sizes) - sizes

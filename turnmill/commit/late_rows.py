@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from turnmill.cleaning.gather import HISTORY, RowShare, gather_partitions
+from turnmill.cleaning.gather import HISTORY, RowShare, earlier_arrivals, gather_partitions, new_arrivals
 from turnmill.commit.filtering import BITMAP_KEYS, Numbered, StoredBlock, may_hold, save_bitmap, stored_blocks
 from turnmill.commit.staging import EXTENSION, Receipt
 from turnmill.commit.transaction import Transaction
@@ -38,16 +38,39 @@ _REASONS = {
 }
 
 
-class EarlierRows(NamedTuple):
+class StoredRows(NamedTuple):
+    """A file of new or earlier rows, or a block that was made of earlier ones."""
+
     store: Store
     source: str
     number: int
     record: RowsRecord | BlockRecord
+    is_new: bool
     partitions: int
-    bitmap: StoredFile | None
+    bitmap: StoredFile | None  # of the conversations that have new rows, where those are few
+
+    def shares(self) -> Iterator[RowShare]:
+        """Its share, unless it has nothing of a conversation with new rows. The text is not loaded yet."""
+        store, source, number, record, is_new, partitions, bitmap = self
+        if isinstance(record, BlockRecord):
+            arrivals = earlier_arrivals(self.load()["identity"], number)
+        elif is_new:
+            rows = load_tables(store, record.file, ["identity", "order", "arrival"])["rows"]
+            arrivals = new_arrivals(rows, number)
+        else:
+            arrivals = earlier_arrivals(_identities(store, record), number)
+        if bitmap:
+            arrivals = arrivals.compress(may_hold(store, bitmap, arrivals["identity"]))
+        if len(arrivals):
+            yield RowShare(source, number, partitions, arrivals, self.load)
+
+    def load(self) -> pa.Table | Records:
+        if isinstance(self.record, RowsRecord):
+            return load_tables(self.store, self.record.file)["rows"]
+        return history_of(load_block(self.store, self.record, ["identity", "validation", "like", RATING]))
 
 
-def row_load_tasks(transaction: Transaction, receipts: Iterable[Receipt]) -> list[EarlierRows]:
+def row_load_tasks(transaction: Transaction, receipts: Iterable[Receipt]) -> list[StoredRows]:
     staged = [receipt.rows for receipt in receipts if receipt.rows]
     if not staged:
         return []
@@ -65,24 +88,10 @@ def row_load_tasks(transaction: Transaction, receipts: Iterable[Receipt]) -> lis
         partitions = gather_partitions(sum(record.bytes for record in (*new, *rows)))
         every: list[RowsRecord | BlockRecord] = [*new, *rows, *blocks]
         loads += [
-            EarlierRows(
-                transaction.store, source, number, record, partitions, bitmap if number >= len(new) else None
-            )
+            StoredRows(transaction.store, source, number, record, number < len(new), partitions, bitmap)
             for number, record in enumerate(every)
         ]
     return loads
-
-
-def load_earlier_rows(task: EarlierRows) -> Iterator[RowShare]:
-    store, source, number, record, partitions, bitmap = task
-    if isinstance(record, BlockRecord):
-        history = history_of(load_block(store, record, ["identity", "validation", "like", RATING]))
-        history = history[may_hold(store, bitmap, history["identity"])] if bitmap else history
-        yield RowShare(source, number, partitions, history)
-    elif bitmap is None:
-        yield RowShare(source, number, partitions, load_tables(store, record.file)["rows"])
-    elif (passes := may_hold(store, bitmap, _identities(store, record))).any():
-        yield RowShare(source, number, partitions, load_tables(store, record.file)["rows"].filter(passes))
 
 
 def _identities(store: Store, record: RowsRecord) -> Hashes:

@@ -7,11 +7,12 @@ take the paths of large ones.
 
 # A partition's keys fit a processor's cache while there are few, and a worker's memory beyond that.
 PARTITION_KEYS = 200_000
-GATHER_PARTITION_BYTES = 8 << 20
+# The bytes of the logs whose rows or calls are linked in one partition.
+GATHER_PARTITION_BYTES = 32 << 20
 # A sender in a shuffle makes about this many pieces at most. It is a prime, so that destinations which are
 # numbered in strides spread over the relays too.
 FAN_OUT = 67
-# No partition is meant to be this large, so its rows may all have one id.
+# No block is meant to be this large, so its rows may all have one id.
 LARGE_GROUP_BYTES = 96 << 20
 # Fewer and larger blocks are quicker, and pack better. A smaller input has smaller parts, down to the second
 # size, so that it still has about this many and many cores have work. The cores themselves play no part.
