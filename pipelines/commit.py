@@ -15,7 +15,6 @@ from turnmill.core.errors import ShardChanged, ShardError, TurnmillError, UsageE
 from turnmill.dataset.catalog import Catalog, ShardRecord
 from turnmill.dataset.folder import Draft, Store
 from turnmill.dataset.recipe import Recipe, require_same_recipes
-from turnmill.dataset.shards import all_shards
 from turnmill.dedupe.protected import read_items
 from turnmill.episodes.tokenizer import with_tokenizer_checked
 from turnmill.episodes.tokens.splitting import prepare_splitting
@@ -24,8 +23,8 @@ from turnmill.exposure.pool import possible_pairs
 from turnmill.pipelines.batch import add_to_dataset
 from turnmill.pipelines.runners import LostContact, Runner
 from turnmill.sources.changes import gone_shards
-from turnmill.sources.masked_paths import with_recorded_names
 from turnmill.sources.scanning import TYPICAL_COMPRESSION
+from turnmill.sources.shard_records import all_shards, with_recorded_names
 from turnmill.storage.files import Files
 from turnmill.training.cache import clear_if_erased
 

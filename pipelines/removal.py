@@ -30,7 +30,7 @@ Confirm = Callable[[Store, Catalog, Selection], bool]
 def remove(output: str, selector: Selector, confirm: Confirm, from_step: int | None = None) -> Catalog | None:
     """The dataset without what is selected, or None if that was not confirmed."""
     # It reads no source, and runs on this machine.
-    runner = choose_runner(Config.parse({"sources": [{"path": output}], "output": output}), [])
+    runner = choose_runner(Config.without_sources({"output": output}), [])
     Store(output, Files()).catalog()  # before the folder is claimed
     with locked(output, Files()) as store, closing(runner):
         transaction = Transaction.open(store)

@@ -17,12 +17,11 @@ from turnmill.config import Config, Source
 from turnmill.core.errors import ShardChanged, ShardError, TurnmillError, UsageError, disk_error
 from turnmill.dataset.blocks import RememberedTables
 from turnmill.dataset.catalog import FORMAT_VERSION, Catalog
-from turnmill.dataset.shards import all_shards
 from turnmill.pipelines.commit import Writer, writing
 from turnmill.pipelines.runners import Runner
 from turnmill.sources.changes import Listing, list_shards, require_same_settings
-from turnmill.sources.masked_paths import with_recorded_names
 from turnmill.sources.matching import rotated_away
+from turnmill.sources.shard_records import all_shards, with_recorded_names
 from turnmill.sources.streaming.arrivals import Arrivals, PolledFiles, Ready, suspects
 from turnmill.sources.streaming.inbox import Inbox, pulling
 from turnmill.storage.files import Files, is_remote

@@ -1,8 +1,8 @@
 """Turnmill's Beam transforms. They only connect plain functions, which hold the logic."""
 
 from turnmill.storage.buckets import prefer_clients
+from turnmill.transforms._beam_internals import pipeline_client
 from turnmill.transforms._common import BlockCoder
-from turnmill.transforms._credentials import pipeline_client
 from turnmill.transforms.dataset import OpenDataset, PlanBatches, WriteEpisodes, append_config, append_to
 from turnmill.transforms.dedupe import DedupeEpisodes, JoinFeedback
 from turnmill.transforms.episodes import AccumulateEpisodes, EpisodeRows, FilterEpisodes

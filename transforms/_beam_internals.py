@@ -1,14 +1,15 @@
 """All that relies on Beam's private names. pyproject.toml allows only the versions that CI tests.
 
-A user's own pipeline meets only `file_system_options`, `RootTransform` and `Stateless`. The rest is for the
+A user's own pipeline meets only `pipeline_client`, `RootTransform` and `Stateless`. The rest is for the
 commands.
 """
 
+import os
 import pickle
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,6 +26,8 @@ from apache_beam.runners.worker import sdk_worker, statecache, statesampler
 from apache_beam.runners.worker.bundle_processor import DATA_INPUT_URN, DATA_OUTPUT_URN
 from apache_beam.transforms.core import get_function_args_defaults
 
+from turnmill.storage.clients import S3, Client, CloudStorage, gcs_emulator, has_extra
+
 # Calls each of the functions in another process, and gives their results in order.
 Spread = Callable[[Sequence[Callable[[], Any]]], list[Any]]
 # Each group of a GroupByKey is a bundle of its own, up to this many, so a free worker can take the next.
@@ -33,11 +36,6 @@ _MOST_BUNDLES = 1024
 _SIDE_INPUT_BYTES = 10 << 20
 _PRECOMBINE = common_urns.combine_components.COMBINE_PER_KEY_PRECOMBINE.urn
 _PASSING_ON = {DATA_INPUT_URN, DATA_OUTPUT_URN, common_urns.primitives.FLATTEN.urn}
-
-
-def file_system_options() -> PipelineOptions | None:
-    """The options, and so the credentials, that a launcher or a worker gave to Beam's file systems."""
-    return FileSystems._pipeline_options
 
 
 def google_session(options: PipelineOptions) -> Any:
@@ -242,3 +240,28 @@ def _keep_metrics(response: Any, metrics: Iterable[Any]) -> None:
     kept = list(metrics)
     del _metrics_of(response)[:]
     _metrics_of(response).extend(kept)
+
+
+def pipeline_client(scheme: str) -> Client | None:
+    """A bucket's client with the credentials in a pipeline's options, such as `impersonate_service_account`.
+
+    It is None until a launcher or a worker has given those options to Beam's file systems.
+    """
+    options = FileSystems._pipeline_options
+    return None if options is None else _client(scheme, options, os.getpid())
+
+
+@lru_cache(maxsize=2)
+def _client(scheme: str, options: PipelineOptions, process: int) -> Client | None:
+    if not has_extra(scheme):
+        return None
+    if scheme == "s3":
+        from apache_beam.io.aws.clients.s3 import boto3_client
+
+        return S3(boto3_client.Client(options).client)
+    from apache_beam.io.gcp import gcsio, gcsio_retry
+
+    # Beam's retry policy reports throttling to Dataflow, which then holds back from adding workers.
+    return CloudStorage(
+        gcsio.create_storage_client(options, not gcs_emulator()), gcsio_retry.get_retry(options)
+    )

@@ -33,7 +33,7 @@ from turnmill.dataset.parquet import (
 )
 from turnmill.dataset.plans import load_plan, load_whole_plan
 from turnmill.episodes.block import Episodes
-from turnmill.sources.masked_paths import with_recorded_names
+from turnmill.sources.shard_records import with_recorded_names
 from turnmill.storage.files import Files, absolute
 from turnmill.training.cache import clear_if_erased
 from turnmill.transforms._beam_internals import RootTransform

@@ -17,7 +17,7 @@ from turnmill.core.errors import ShardError, TurnmillError
 from turnmill.storage import buckets, clients
 from turnmill.storage.files import Files, VersionChanged
 from turnmill.storage.lock import writer_lock
-from turnmill.transforms._credentials import pipeline_client
+from turnmill.transforms._beam_internals import pipeline_client
 
 pytestmark = pytest.mark.services
 files = pickle.loads(pickle.dumps(Files()))

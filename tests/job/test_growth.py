@@ -9,8 +9,8 @@ from turnmill.core.errors import ShardError
 from turnmill.core.limits import MAX_UTTERANCES
 from turnmill.dataset.catalog import Catalog, ShardRecord
 from turnmill.dataset.folder import Store
-from turnmill.dataset.shards import all_shards, with_shards
 from turnmill.sources.parts import cut_into_parts
+from turnmill.sources.shard_records import all_shards, with_shards
 
 
 def test_rows_that_all_have_one_id_are_refused_before_all_are_loaded(logs, out, tune, monkeypatch):

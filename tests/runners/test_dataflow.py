@@ -120,7 +120,7 @@ def test_a_template_launch_over_100_000_shards_submits_a_small_graph_and_returns
     assert result.exit_code == 0
     (job,) = submitted
     assert job.graph.ByteSize() < 1_000_000  # Dataflow takes 10 MB
-    assert "turnmill/transforms/_credentials.py" in job.staged
+    assert "turnmill/transforms/_beam_internals.py" in job.staged
     assert b"099999.jsonl" in (tmp_path / "dataset" / JOB).read_bytes()
 
 

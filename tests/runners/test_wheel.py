@@ -19,7 +19,7 @@ def test_pip_installs_every_folder_of_the_package(tmp_path):
     subprocess.run([sys.executable, "-m", "pip", *install, "--target", site, wheel], check=True)
 
     root = Path(__file__).parents[2]
-    for name in ("transforms/_credentials.py", "pipelines/runners/runner.py"):
+    for name in ("transforms/_beam_internals.py", "pipelines/runners/runner.py"):
         assert (site / "turnmill" / name).read_bytes() == (root / name).read_bytes()
     assert not list(site.rglob("*.pyc"))
 

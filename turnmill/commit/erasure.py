@@ -45,9 +45,9 @@ from turnmill.dataset.folder import Draft
 from turnmill.dataset.history import Revision, erase, with_revisions
 from turnmill.dataset.rejects import Location, as_reject, blanked, load_rejects, location_of, save_rejects
 from turnmill.dataset.scan import ScannedBlock, in_parallel, scan, scan_rows
-from turnmill.dataset.shards import stored_shards, with_shards
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.ratings import RATING_COLUMNS, corrections_in, notes_of
+from turnmill.sources.shard_records import stored_shards, with_shards
 from turnmill.sources.tombstones import Tombstones
 
 

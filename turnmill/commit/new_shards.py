@@ -13,12 +13,11 @@ from turnmill.core.ledger import Ledger, Reject, encode_rejects
 from turnmill.dataset.catalog import FORMAT_VERSION, Catalog, ShardRecord
 from turnmill.dataset.folder import signature
 from turnmill.dataset.recipe import Recipe
-from turnmill.dataset.shards import all_shards
 from turnmill.sources.changes import require_rebuildable
-from turnmill.sources.masked_paths import with_hidden_shards
 from turnmill.sources.matching import Committed, lost_by_overwriting
 from turnmill.sources.parts import Workload, cut_into_parts
 from turnmill.sources.scanning import Chunk, ChunkScan, cut_into_chunks, scanned_shards
+from turnmill.sources.shard_records import all_shards, with_hidden_shards
 
 
 class NewShards(NamedTuple):

@@ -45,9 +45,9 @@ from turnmill.dataset.rejects import (
     scan_rejects,
 )
 from turnmill.dataset.scan import ScannedBlock, in_parallel, scan, scan_rows
-from turnmill.dataset.shards import stored_shards
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
+from turnmill.sources.shard_records import stored_shards
 from turnmill.sources.tombstones import row_owner_marks
 
 NO_HASHES: Hashes = np.zeros(0, np.uint64)

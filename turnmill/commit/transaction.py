@@ -27,7 +27,6 @@ from turnmill.core.errors import Damaged, TurnmillError, UsageError
 from turnmill.core.terminal import warn
 from turnmill.dataset.catalog import FORMAT_VERSION, Catalog, Removals, StoredFile
 from turnmill.dataset.folder import CATALOG, CATALOG_COPY, JOB, STAGING, Draft, Store, checksum
-from turnmill.dataset.shards import all_shards
 from turnmill.reading.deciding import decided
 from turnmill.sources.changes import (
     Changes,
@@ -39,8 +38,8 @@ from turnmill.sources.changes import (
     unmatched_paths,
     with_writers,
 )
-from turnmill.sources.masked_paths import hidden_changes, revealed_changes
 from turnmill.sources.part_reader import PartReader
+from turnmill.sources.shard_records import all_shards, hidden_changes, revealed_changes
 from turnmill.sources.tombstones import Tombstones
 from turnmill.storage.files import Files
 from turnmill.storage.lock import writer_lock

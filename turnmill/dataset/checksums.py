@@ -9,6 +9,7 @@ import pyarrow as pa
 import xxhash
 
 from turnmill.core.errors import Damaged
+from turnmill.storage.buckets import Seekable
 
 # Part of the format. Most stages read a tenth of a block, and a smaller request to a bucket saves nothing.
 PAGE_BYTES = 256 << 10
@@ -56,31 +57,21 @@ def require_match(path: str, found: str | bytes, expected: str | bytes) -> None:
         raise Damaged(path, "has changed: its checksum is wrong")
 
 
-class CheckedPages(io.RawIOBase):
+class CheckedPages(Seekable):
     """A file of which only the pages that are asked for are read, each once, and checked before use."""
 
     def __init__(self, file: BinaryIO, path: str, size: int, checksums: bytes) -> None:
         require_size(path, file.seek(0, io.SEEK_END), size)
-        self._file, self._path, self._checksums = file, path, checksums
+        super().__init__(path, size)
+        self._file, self._checksums = file, checksums
         self._data = np.empty(size, np.uint8).data
         self._loaded: set[int] = set()
-        self._position = 0
         self._failure: Exception | None = None
 
     def __exit__(self, *_: object) -> None:
         # Arrow has wrapped it in an error of its own, with a traceback in the text.
         if self._failure:
             raise self._failure from None
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, len(self._data))[whence]
-        return self._position
 
     def read(self, size: int = -1) -> Any:
         """The bytes as a view, which spares Arrow a copy."""

@@ -16,10 +16,10 @@ from turnmill.reading.deciding import decided
 from turnmill.reading.detection.decision import has_calls_to_join, may_have_rows
 from turnmill.sources.changes import find_changes, list_shards, require_matches, unmatched_paths
 from turnmill.sources.feedback_reader import feedback_rows
-from turnmill.sources.masked_paths import with_hidden_names
 from turnmill.sources.matching import Committed
 from turnmill.sources.parts import Part, Workload, cut_into_parts, placed, read_part
 from turnmill.sources.scanning import ChangedShard, Chunk, ChunkScan, cut_into_chunks, scanned_shards
+from turnmill.sources.shard_records import with_hidden_names
 from turnmill.sources.tombstones import Tombstones, with_original_fields
 from turnmill.storage.files import Files
 

@@ -38,12 +38,12 @@ from turnmill.dataset.feedback import load_feedback
 from turnmill.dataset.folder import Store
 from turnmill.dataset.rejects import as_reject, load_rejects
 from turnmill.dataset.scan import scan
-from turnmill.dataset.shards import all_shards
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.formats import as_merged
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.targets import count_outcomes
 from turnmill.reading.layouts.layout import role_key
+from turnmill.sources.shard_records import all_shards
 
 # A conversation's place in reading order packs the rank of its shard and its record.
 _RECORD_BITS = 40

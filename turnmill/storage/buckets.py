@@ -183,9 +183,8 @@ def listing(
             "list", folder, lambda client: [*islice(client.list(prefix, delimiter, after), most)]
         )
     # Consoles and mounts make an empty object to stand for a folder.
-    return [info for info in found if not info.path.endswith("/")], found[-1].path if len(
-        found
-    ) == most else ""
+    files = [info for info in found if not info.path.endswith("/")]
+    return files, found[-1].path if len(found) == most else ""
 
 
 def delete(path: str) -> None:
@@ -193,14 +192,11 @@ def delete(path: str) -> None:
         _request("delete", path, lambda client: client.delete(path))
 
 
-class ObjectReader(io.RawIOBase):
-    """One version of an object, read by ranges."""
+class Seekable(io.RawIOBase):
+    """A file that reads from its `_position`, so that a seek costs nothing."""
 
-    def __init__(self, path: str) -> None:
-        self._info, self._version = _head(path)
-        self._position = 0
-        self._window = memoryview(b"")
-        self._window_start = 0
+    def __init__(self, path: str, size: int) -> None:
+        self._path, self._size, self._position = path, size, 0
 
     def readable(self) -> bool:
         return True
@@ -209,14 +205,24 @@ class ObjectReader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._info.size)[whence]
+        position = offset + (0, self._position, self._size)[whence]
         if position < 0:
-            raise OSError(errno.EINVAL, "Cannot seek before the start", self._info.path)
+            raise OSError(errno.EINVAL, "Cannot seek before the start", self._path)
         self._position = position
         return position
 
+
+class ObjectReader(Seekable):
+    """One version of an object, read by ranges."""
+
+    def __init__(self, path: str) -> None:
+        info, self._version = _head(path)
+        super().__init__(path, info.size)
+        self._window = memoryview(b"")
+        self._window_start = 0
+
     def readinto(self, buffer: Any) -> int:
-        if self._position >= self._info.size:
+        if self._position >= self._size:
             return 0
         if not 0 <= self._position - self._window_start < len(self._window):
             self._fetch(len(buffer))
@@ -228,8 +234,8 @@ class ObjectReader(io.RawIOBase):
     def _fetch(self, wanted: int) -> None:
         is_scan = self._position == self._window_start + len(self._window)
         ahead = min(4 * len(self._window), _LARGEST_FETCH) if is_scan else 0
-        stop = min(self._position + max(wanted, ahead, _FIRST_FETCH), self._info.size)
-        path, span = self._info.path, range(self._position, stop)
+        stop = min(self._position + max(wanted, ahead, _FIRST_FETCH), self._size)
+        path, span = self._path, range(self._position, stop)
         with suppress(VersionChanged):
             part = _request("read", path, lambda client: client.get(path, span))
             if part.version == self._version:

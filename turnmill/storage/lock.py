@@ -143,7 +143,7 @@ class _Lease:
                 self._path, msgspec.json.encode(self._own), self._version
             )
         except VersionChanged:
-            # A write whose answer was lost is sent again, and is then refused because of itself.
+            # An earlier renewal may have got through although its answer did not.
             self._version = self._own_version()
         return bool(self._version)
 
