@@ -35,7 +35,6 @@ from turnmill.dataset.feedback import REPLY_COLUMNS, load_feedback, ratings_of_s
 from turnmill.dataset.folder import Draft, Store
 from turnmill.dataset.history import Revised, with_revisions
 from turnmill.dataset.rejects import without_shards
-from turnmill.dataset.shards import all_shards
 from turnmill.dedupe.filter import indices_of, places_in, to_blocks
 from turnmill.episodes.block import Episodes, verdicts
 from turnmill.episodes.corrections import cleaned_corrections, correction_episodes
@@ -51,6 +50,7 @@ from turnmill.episodes.ratings import (
 )
 from turnmill.reading.feedback import UNREADABLE, mixed_names
 from turnmill.sources.matching import is_rewritten_feedback
+from turnmill.sources.shard_records import all_shards
 
 _NOTED = ("key", "rank", "rating", "correction")
 _NOTHING = -1  # in place of a rating: the row leaves it as it is, or the turn has no note for the key
