@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any
 
@@ -68,20 +69,30 @@ def write_episodes(
     names = [*READ_COLUMNS, "key", "row", *(FIELD_PREFIX + name for name in kept)]
     block = load_block(store, record, names, settings)
     columns, ids = EpisodeColumns.of(block, kept), record.ids()
-    weights, listed = _discounted(columns.weights()), record.episode_files()
+    weights, files = _discounted(columns.weights()), record.episode_files()
 
-    def write(places: Ints) -> StoredFile:
+    def encoded(places: Ints) -> pa.Buffer:
         groups = (places[some] for some in slices_by_weight(weights[places], _ROW_GROUP_BYTES))
-        data = _encode_episodes(columns.uncopied(each, ids[each], shared=True) for each in groups)
-        return store.put(record.episode_prefix(ids[places[0]]), data, ".parquet")
+        return _encode_episodes(columns.uncopied(each, ids[each], shared=True) for each in groups)
 
-    files = {start: stored for start, stored in listed.items() if stored}
-    for start, stop in pairwise([*listed, record.next_id]):
-        places = np.arange(*np.searchsorted(ids, [start, stop]))
-        if start not in files and len(places):
-            parts = np.array_split(places, np.clip(count * len(places) // len(ids), 1, len(places)))
-            files |= {int(ids[each[0]]): write(each) for each in parts}
-    return replace(record, digest=episodes_digest(block, ids)).with_episode_files(dict(sorted(files.items())))
+    # Each file is encoded while the one before it waits for the disk or the bucket.
+    with ThreadPoolExecutor(1) as storing:
+        new = {
+            first: storing.submit(store.put, record.episode_prefix(first), encoded(places), ".parquet")
+            for first, places in _missing_files(files, ids, count)
+        }
+    files |= {first: stored.result() for first, stored in new.items()}
+    written = {first: stored for first, stored in sorted(files.items()) if stored}
+    return replace(record, digest=episodes_digest(block, ids)).with_episode_files(written)
+
+
+def _missing_files(files: dict[int, StoredFile | None], ids: Ints, count: int) -> Iterator[tuple[int, Ints]]:
+    """The first id of each file that is to be written, and the places of its episodes among the `ids`."""
+    bounds = [*np.searchsorted(ids, [*files]), len(ids)]
+    for stored, (start, stop) in zip(files.values(), pairwise(bounds), strict=True):
+        if not stored and (size := stop - start):
+            for places in np.array_split(np.arange(start, stop), np.clip(count * size // len(ids), 1, size)):
+                yield int(ids[places[0]]), places
 
 
 def _discounted(weights: Ints) -> Ints:
