@@ -11,22 +11,18 @@ pass count from 0 through its batches, padding included.
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from turnmill.core.arrays import Flags, Ints, offsets_of, ranges, runs_of
+from turnmill.core.arrays import Flags, Ints, offsets_of, ranges, split_by
 from turnmill.planning.rows import Gaps, RowTable
 from turnmill.planning.segment import Segment, Share
 from turnmill.planning.shuffle import CHUNK, Shuffle, chunks, shuffle
 
-# Up to this many runs, comparing with every one beats a binary search, whose branches cannot be predicted.
-FEW_RUNS = 48
-# One batch costs about as much as this many slots, so `batch` works out its neighbours too and keeps them.
-_SLOTS_AT_ONCE = 4096
 NEVER = np.iinfo(np.int64).max
 
 
@@ -43,45 +39,31 @@ class SourceSlots:
         self._key = (segment.seed, segment.first_step, number)
         self._run_starts, stops = np.array(share.ranges, np.int64).T
         self._run_members = offsets_of(stops - self._run_starts)[:-1]
-        self._run_shifts = self._run_starts - self._run_members
 
     @cached_property
     def _cycle(self) -> Shuffle:
         return shuffle(self.size, "wheel", *self._key)  # the word is part of every seed's order
 
     def places(self, members: Ints) -> Ints:
-        return members + self._shifts(self._run_members, members)
+        runs = _run_of(self._run_members, members)
+        return members - self._run_members[runs] + self._run_starts[runs]
 
     def members(self, places: Ints) -> Ints:
-        return places - self._shifts(self._run_starts, places)
-
-    def _shifts(self, starts: Ints, numbers: Ints) -> Ints:
-        shifts: Ints = self._run_shifts
-        return shifts.take(_run_of(starts, numbers)) if len(starts) > 1 else shifts
+        runs = _run_of(self._run_starts, places)
+        return places - self._run_starts[runs] + self._run_members[runs]
 
     def draw(self, drawn: int, draws: Ints) -> Ints:
         """The members that come up this many `draws` after the first `drawn`."""
-        return self._cycle.items(_modulo(draws + drawn % self.size, self.size))
+        return self._cycle.items((draws + drawn % self.size) % self.size)
 
-    def _draws_until(self, drawn: int, members: Ints) -> Ints:
+    def draws_until(self, drawn: int, members: Ints) -> Ints:
         """The inverse of `draw`."""
-        positions = self._cycle.positions(members)
-        return _modulo(positions - drawn % self.size, self.size) if drawn else positions
-
-    def among_first(self, draws: int, members: Ints) -> Flags:
-        """Whether each member is among the cycle's first draws."""
-        if draws > len(members) // 8:
-            return self._draws_until(0, members) < draws
-        # Padding alone makes few draws, and listing them is cheaper than looking up every member.
-        drawn = self.draw(0, np.arange(draws))
-        return np.isin(members, drawn[(drawn >= members.min()) & (drawn <= members.max())])
+        return (self._cycle.positions(members) - drawn % self.size) % self.size
 
     def members_in(self, slots: Ints, drawn: int) -> Ints:
         """The member in each of the source's slots, in a pass that starts after `drawn` draws."""
         slots = slots - self.first_slot
-        if self.slots == self.size:
-            return slots
-        members = _modulo(slots, self.size)
+        members = slots % self.size
         extra = np.flatnonzero(slots >= self.copies * self.size)
         members[extra] = self.draw(drawn, members[extra])
         return members
@@ -92,7 +74,7 @@ class SourceSlots:
             slots = members + (self.first_slot + self.size * copies)[:, None]
             yield np.tile(np.arange(len(members)), len(copies)), slots.ravel()
         if self.draws_per_pass:
-            draws = self._draws_until(drawn, members)
+            draws = self.draws_until(drawn, members)
             found = np.flatnonzero(draws < self.draws_per_pass)
             yield found, self.first_slot + self.copies * self.size + draws[found]
 
@@ -111,8 +93,6 @@ class Mixture:
         ]
         runs = sorted((start, number) for number, share in enumerate(shares) for start, _ in share.ranges)
         self._run_starts, self._run_sources = np.array(runs, np.int64).T
-        # NumPy sorts narrow integers in linear time.
-        self._numbers = np.arange(len(shares), dtype=np.min_scalar_type(len(shares)))
 
     def drawn(self, passes: int) -> list[int]:
         """Each source's draws in the first `passes` passes.
@@ -128,22 +108,16 @@ class Mixture:
             pads, slots = pads - own, slots - source.slots
         return drawn
 
-    def by_slot(self, slots: Ints) -> Iterable[tuple[SourceSlots, Ints | slice]]:
+    def by_slot(self, slots: Ints) -> Iterator[tuple[SourceSlots, Ints]]:
         """Each source that owns some of the slots, and which."""
-        return self._by_source(slots, self._first_slots, self._numbers)
+        return self._by_source(_run_of(self._first_slots, slots))
 
-    def by_place(self, places: Ints) -> Iterable[tuple[SourceSlots, Ints | slice]]:
+    def by_place(self, places: Ints) -> Iterator[tuple[SourceSlots, Ints]]:
         """Each source that owns some of the rows, and which."""
-        return self._by_source(places, self._run_starts, self._numbers[self._run_sources])
+        return self._by_source(self._run_sources[_run_of(self._run_starts, places)])
 
-    def _by_source(
-        self, numbers: Ints, starts: Ints, sources: NDArray[np.integer]
-    ) -> Iterable[tuple[SourceSlots, Ints | slice]]:
-        if len(self.sources) == 1:
-            return [(self.sources[0], slice(None))]
-        owners = sources.take(_run_of(starts, numbers))
-        order = np.argsort(owners, kind="stable")
-        return ((self.sources[number], own) for number, own in runs_of(order, owners.take(order)))
+    def _by_source(self, owners: Ints) -> Iterator[tuple[SourceSlots, Ints]]:
+        return ((self.sources[number], own) for number, own in split_by(np.arange(len(owners)), owners))
 
 
 @lru_cache(maxsize=64)
@@ -151,18 +125,8 @@ def mixture_of(segment: Segment) -> Mixture:
     return Mixture(segment)
 
 
-def _run_of(starts: Ints, numbers: Ints) -> NDArray[np.integer]:
-    if len(starts) > FEW_RUNS:
-        return np.searchsorted(starts[1:], numbers, side="right")
-    runs = np.zeros(len(numbers), np.uint8)
-    for start in starts[1:].tolist():
-        runs += (numbers >= start).view(np.uint8)
-    return runs
-
-
-def _modulo(numbers: Ints, modulus: int) -> Ints:
-    # NumPy vectorises division by a constant, but not the remainder.
-    return numbers - numbers // modulus * modulus
+def _run_of(starts: Ints, numbers: Ints) -> Ints:
+    return np.searchsorted(starts[1:], numbers, side="right")
 
 
 class Pass:
@@ -193,7 +157,7 @@ class Pass:
             for found, slots in source.slots_of(source.members(places[own]), self._drawn[source.number]):
                 positions = self._shuffle.positions(slots)
                 early = np.flatnonzero(positions < min(stop, self._ending_start))
-                yield found[early] if isinstance(own, slice) else own[found[early]], positions[early]
+                yield own[found[early]], positions[early]
         if stop > self._ending_start:
             found, positions = _matches(places, self._ending[: stop - self._ending_start])
             yield found, self._ending_start + positions
@@ -277,14 +241,9 @@ class PlanPart(ABC):
     def epoch_of(self, steps: Any) -> Any:
         return self._first_epoch + (steps - self.start) // self.steps_per_epoch
 
-    def batch(self, step: int, rank: int, world_size: int) -> tuple[Ints, Flags]:
-        """The rows and the padding flags that `rank` takes at one step."""
-        size, own = self.segment.batch_size, self.segment.rank_size(rank, world_size)
-        steps = max(1, _SLOTS_AT_ONCE // size)
-        skipped = (step - self.start) % self.steps_per_pass % steps
-        rows, is_padding = _first_batches(self, step - skipped, steps)
-        start = skipped * size + rank * own
-        return rows[start : start + own].copy(), is_padding[start : start + own].copy()
+    def holds(self, rows: Ints) -> Flags:
+        """Whether each row was there, and held an episode, when the segment was planned."""
+        return (rows < self.row_stop) & ~self.gaps.holds(rows)
 
     def first_steps(self, places: Ints, stop: int) -> Ints:
         """The step before `stop` that first shows each row, or NEVER."""
@@ -302,7 +261,7 @@ class PlanPart(ABC):
         """The rows and the padding flags of these steps, a pass at a time."""
 
     @abstractmethod
-    def places_of(self, rows: Ints) -> Iterator[tuple[Ints | slice, Ints]]:
+    def places_of(self, rows: Ints) -> Iterator[tuple[Ints, Ints]]:
         """In chunks, which of these ascending, distinct rows the segment shows, and their places in it."""
 
     @abstractmethod
@@ -336,15 +295,10 @@ class SegmentSteps(PlanPart):
             is_padding[max(0, self._mixture.slots - skipped) :] = True
             yield self.gaps.numbers(order.places(skipped, size)), is_padding
 
-    def places_of(self, rows: Ints) -> Iterator[tuple[Ints | slice, Ints]]:
+    def places_of(self, rows: Ints) -> Iterator[tuple[Ints, Ints]]:
         for start in range(0, len(rows), CHUNK):
             some = rows[start : start + CHUNK]
-            is_own = some < self.row_stop
-            if self.gaps:
-                is_own &= ~self.gaps.holds(some)
-            if is_own.all():
-                yield slice(start, start + CHUNK), self.gaps.places(some)
-            elif is_own.any():
+            if (is_own := self.holds(some)).any():
                 yield start + np.flatnonzero(is_own), self.gaps.places(some[is_own])
 
     def showings(self, places: Ints, steps: range) -> Iterator[tuple[Ints, Ints, Ints, Flags]]:
@@ -361,7 +315,7 @@ class SegmentSteps(PlanPart):
             cycles, ahead = divmod(drawn[source.number], source.size)
             times[own] = passes * source.copies + cycles
             if ahead:
-                times[own] += source.among_first(ahead, source.members(places[own]))
+                times[own] += source.draws_until(0, source.members(places[own])) < ahead
         if steps:
             for found, _ in pass_of(self.segment, passes).find(places, steps * self.segment.batch_size):
                 np.add.at(times, found, 1)
@@ -405,9 +359,3 @@ class SegmentSteps(PlanPart):
         for first in range(steps.start - (steps.start - self.start) % length, steps.stop, length):
             order = pass_of(self.segment, (first - self.start) // length)
             yield first, order, min(steps.stop - first, length) * self.segment.batch_size
-
-
-@lru_cache(maxsize=8)
-def _first_batches(part: PlanPart, start: int, steps: int) -> tuple[Ints, Flags]:
-    """This many steps from `start`, as far as its pass goes."""
-    return next(part.batches(range(start, start + steps)))
