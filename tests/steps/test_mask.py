@@ -405,3 +405,67 @@ def test_a_secret_is_found_after_a_label_in_any_markup(text):
 )
 def test_what_only_stands_near_a_label_stays(text):
     assert mask_texts(pa.array([text]), Masker()).to_pylist() == [text]
+
+
+FILLINGS = {
+    "phone": ("4155550123", "555-0124", "<PHONE>"),
+    "card": ("7000000000000005", "7000000000000013", "<CARD>"),
+    "password": ("Hunter22", "s3cret!x", "<SECRET>"),
+    "api_key": ("9944b09199c62bcf9418", "0a1b2c3d4e5f6a7b8c9d", "<SECRET>"),
+}
+
+
+LISTINGS = [
+    "Your {label} is:\n\n{0}\n\nThanks",
+    "**{Label}:**\r\n`{0}`",
+    "## {Label}\n{0}",
+    "Here is the {label} for the staging server:\n```text\n{0}\n```",
+    "db:\n  {label}: |\n    {0}\n  port: 5432",
+    "{Label}s:\n- {0}\n- {1}\n\nOrder 1234567",
+    "The {label}s are:\n\n1. {0} (old)\n\n2. {1}",
+    "{Label}s:\n  * Ann: {0}\n  * **Bo:** {1}",
+    "{Label}s:\n{0}\n{1}",
+    "{Label}s: {0}, {1}",
+    "Got {{'{label}s': ['{0}', '{1}'], 'order': ['1234567']}}",
+    '{label}s = [\n    "{0}",\n    "{1}",\n]',
+    '{{"{label}s": ["{0}", null, ["{1}"]], "n": ["1234567"]}}',
+    '{{"{label}s": [{{"type": "home", "ok": true}}, {{"value": "{0}"}}, "{1}"], "value": "1234567"}}',
+    '{{"{label}": {{"value": "{0}"}}}}',
+]
+
+
+@pytest.mark.parametrize("label", FILLINGS)
+def test_a_value_is_found_below_its_label_and_in_a_list(label):
+    first, second, hidden = FILLINGS[label]
+
+    def texts(*values):
+        plain = [each.format(*values, label=label, Label=label.capitalize()) for each in LISTINGS]
+        return [*plain, *map(json.dumps, plain), *(json.dumps({"result": each}) for each in plain)]
+
+    once = mask_texts(pa.array(texts(first, second)), Masker())
+    assert once.to_pylist() == texts(hidden, hidden)
+    assert mask_texts(once, Masker()) == once
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Phone numbers:\n- 4155550123\n- Work: 4155550124", "Phone numbers:\n- <PHONE>\n- Work: <PHONE>"),
+        (
+            '{"phoneNumbers": [{"type": "home", "number": 4155550123, "id": 4155550124}]}',
+            '{"phoneNumbers": [{"type": "home", "number": "<PHONE>", "id": 4155550124}]}',
+        ),
+        ('{"password": ["swordfish"]}', '{"password": ["<SECRET>"]}'),
+        ("if password:\n    sha256.update(password)",) * 2,
+        ("    return password\n\nbase64x",) * 2,
+        ("Password:\n- 8-character minimum\n- no spaces",) * 2,
+        ("password:\n  secretKeyRef:\n    name: db-pass-01",) * 2,
+        ("password:\nhost01a: x",) * 2,
+        ('{"password": ["This field may not be blank."]}',) * 2,
+        ("Got {'password': ['This field may not be blank.']}",) * 2,
+        ('{"phones": [{"price": 1299900, "sku": "4155550123"}]}',) * 2,
+        ("Phones:\n- 2024-05-01\n- none\n\nWe sold 1234567",) * 2,
+    ],
+)
+def test_only_the_values_of_a_list_take_its_label(text, expected):
+    assert mask_texts(pa.array([text]), Masker()).to_pylist() == [expected]

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 
 from turnmill.cleaning.escapes import unescaped
 from turnmill.cleaning.masking.kinds import PASSWORD_NAME, could_be_password
+from turnmill.cleaning.masking.lists import SENTENCE
 from turnmill.cleaning.masking.masker import Masker
 from turnmill.core.arrays import Flags, changed_where, offsets_of, run_any, values
 from turnmill.core.blocks import labels
@@ -25,6 +26,9 @@ from turnmill.core.strings import matching
 _VALUE = re.compile(r'("[^"\\]*+(?:\\.[^"\\]*+)*+"|-[0-9][0-9.eE+-]*+|[0-9][0-9.eE+-]*+)')
 # In `"phone": 4155550123`, only the name says what the value is.
 _TELLING_NAME = r"(?i)phone|mobile|fax|tel$|pass|secret|token|key|authorization|card|ip$|ip_|host"
+_VAGUE_KEYS = frozenset({"value", "Value", "VALUE", "number"})
+# Every item of a list gets a copy of its name, and no kind looks further back than this.
+_NAME_CHARACTERS = 100
 _OBJECT_START = r'\{\s*"'
 # Each failure to parse takes time in proportion to the text before it.
 _MOST_FAILURES = 100
@@ -92,7 +96,7 @@ def _may_change(texts: pa.Array, masker: Masker) -> Flags:
 
 
 def _mask_texts(texts: pa.Array, masker: Masker) -> pa.Array:
-    is_json = matching(texts, rf"^\s*(?:{_OBJECT_START}|\[)").copy()
+    is_json = matching(texts, rf'^\s*(?:{_OBJECT_START}|\[|"[\[{{])').copy()
     is_json[is_json] = [_is_json_or_lines(text) for text in texts.filter(is_json).to_pylist()]
     texts = changed_where(texts, is_json, _mask_documents, masker, frozenset())
     for name, pattern in masker.patterns.items():
@@ -158,23 +162,44 @@ def _mask_documents(documents: pa.Array, masker: Masker, spared: frozenset[str])
 
 def _tokens(documents: Iterable[Sequence[str]]) -> _Tokens:
     """The tokens of documents that `_VALUE` has split."""
-    texts, names, is_key = [], [], []
+    texts, names = [], []
     for pieces in documents:
-        spellings, gaps = pieces[1::2], [each.strip() for each in pieces[::2]]
-        texts += [each[1:-1] if each[0] == '"' else each for each in spellings]
-        names += [_key_of(index, spellings, gaps)[1:-1] for index in range(len(spellings))]
-        is_key += [each[:1] == ":" for each in gaps[1:]]
-    decoded = [unescaped(each) if "\\" in each else each for each in texts]
-    return _Tokens(pa.array(decoded, pa.string()), pa.array(names, pa.string()), np.array(is_key, np.bool_))
+        own = [each[1:-1] if each[0] == '"' else each for each in pieces[1::2]]
+        names += _names(own, [each.strip() for each in pieces[::2]])
+        texts += [unescaped(each) if "\\" in each else each for each in own]
+    named = pa.array(names, pa.string())
+    return _Tokens(pa.array(texts, pa.string()), named.fill_null(""), values(named.is_null()))
 
 
-def _key_of(index: int, spellings: Sequence[str], gaps: Sequence[str]) -> str:
-    """A value's key, the option before it in a list of arguments, or the X of {"name": X, "value": ...}."""
-    if gaps[index] == ":":
-        is_named = gaps[index - 1] == "," and spellings[index - 1].lower() == '"value"'
-        return spellings[index - 2 if is_named else index - 1]
-    is_item = gaps[index] == "," and gaps[index + 1][:1] != ":"
-    return spellings[index - 1] if is_item and spellings[index - 1].startswith('"--') else ""
+def _names(texts: Sequence[str], gaps: Sequence[str]) -> Iterator[str | None]:
+    """For each token of a document, None if it is a key, and else the key or option that it is the value of.
+
+    The items of a list have its key, in the singular.
+    """
+    name, previous, enclosing = "", "", []
+    for text, before, after in zip(texts, gaps, gaps[1:], strict=False):
+        for sign in before:
+            if sign in "[{":
+                enclosing.append(name)
+                name = name.removesuffix("s") if sign == "[" else name
+            elif sign in "]}":
+                name = enclosing.pop()
+        if after[:1] == ":":
+            name = text[-_NAME_CHARACTERS:]
+            if text in _VAGUE_KEYS:  # as in {"phone": {"number": ...}}, or {"name": "TOKEN", "value": ...}
+                name = (
+                    f"{enclosing[-1]} {previous}"[-_NAME_CHARACTERS:]
+                    if before == "," and text != "number"
+                    else enclosing[-1]
+                )
+            yield None
+        elif before == ":":
+            yield name
+        elif before == "," and previous.startswith("--"):
+            yield previous
+        else:
+            yield "" if SENTENCE.search(text) else name
+        previous = text
 
 
 def _new_texts(before: pa.Array, after: pa.Array, is_changed: Flags, is_key: Flags) -> dict[int, str]:

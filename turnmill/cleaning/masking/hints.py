@@ -29,6 +29,9 @@ class Hints(NamedTuple):
     of_words: Sequence[str]  # each is found within a line
     of_numbers: Sequence[str]  # each is found only in a text with a long number
 
+    def with_words(self, *more: str) -> "Hints":
+        return self._replace(of_words=[*self.of_words, *more])
+
     def suspects(self, strings: pa.Array) -> Flags:
         """The strings in which one of the hints is found, escaped or not."""
         found = _matching_any(strings, [*self.of_words, ANY_ESCAPE])

@@ -298,6 +298,10 @@ _PASSWORD = Detector(
     _is_password,
 )
 
+# The nouns that may head a list of private values.
+SECRET_LABEL = f"{_TOKEN_LABEL}|{_PASSWORD_LABEL}"
+NUMBER_LABEL = "card|phone|mobile|fax|whatsapp|(?:call|text|reach) (?:me|us)|电话|手机|電話|전화"
+
 # In the order in which they run: a URL's password looks like an address, and a card holds a phone number.
 DETECTORS: dict[KindName, tuple[Detector, ...]] = {
     "secret": (_ISSUED_KEY, _LOGIN, _TOKEN, _QUOTED_PASSWORD, _PASSWORD),

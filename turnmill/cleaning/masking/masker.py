@@ -14,6 +14,7 @@ import xxhash
 from turnmill.cleaning.escapes import Decoded, decodings
 from turnmill.cleaning.masking.hints import Hints
 from turnmill.cleaning.masking.kinds import DETECTORS, Detector, KindName, Span, digits_of, passes_luhn
+from turnmill.cleaning.masking.lists import LIST_HINT, SECRET_LIST_HINT, Item, labelled_items
 from turnmill.config.private_names import tag
 from turnmill.core.arrays import Flags, changed_where
 from turnmill.core.strings import matching
@@ -34,6 +35,8 @@ FAKES: dict[KindName, str] = {
 _ANY_FAKE = re.compile("|".join(FAKES.values()), re.ASCII)
 # RE2 marks the matches of a user's pattern with these private-use characters.
 _STAND_IN, _OPEN, _CLOSE = "\U0010f000", "\U0010f001", "\U0010f002"
+# Only closing signs, or a remark.
+_ITEM_END = re.compile(r"[^\w:]*+$|\W{0,3} (?:\(|[#\u2013\u2014-] )")
 
 
 class Hit(NamedTuple):
@@ -68,13 +71,14 @@ class Masker:
 
     def suspects(self, strings: pa.Array) -> Flags:
         """The strings that may hold one of the kinds, escaped or not."""
-        return self._hints.suspects(strings)
+        lists = [SECRET_LIST_HINT] if "secret" in self.kinds else []
+        return self._hints.with_words(*lists).suspects(strings)
 
     def without_kinds(self, suspects: pa.Array) -> pa.Array:
         """Masks the built-in kinds alone. It reads each string in Python, so rule out most of them before."""
         texts = suspects.to_pylist()
         readings = [(index, each) for index, text in enumerate(texts) for each in decodings(text)]
-        stretches = self._hints.stretches([decoded.text for _, decoded in readings])
+        stretches = self._hints.with_words(LIST_HINT).stretches([decoded.text for _, decoded in readings])
         hits = defaultdict(list)
         for (index, decoded), own in zip(readings, stretches, strict=True):
             hits[index] += self._hits(decoded, own)
@@ -116,7 +120,8 @@ class Masker:
     @cached_property
     def _hints(self) -> Hints:
         is_number = {each.hint: kind in ("card", "phone") for kind, each in self._detectors}
-        return Hints([each for each in is_number if not is_number[each]], [*filter(is_number.get, is_number)])
+        words = [each for each in is_number if not is_number[each]]
+        return Hints(words, [*filter(is_number.get, is_number)])
 
     @cached_property
     def _written(self) -> re.Pattern[str]:
@@ -129,13 +134,24 @@ class Masker:
         text = decoded.text
         if self.style == "fake":
             text = _blanked(text, [found.span() for found in _ANY_FAKE.finditer(text)])
-        for kind, detector in self._detectors:
-            if detector.hint not in stretches:
-                continue
-            spans = list(detector.spans(text, stretches[detector.hint]))
-            for start, stop in spans:
-                yield Hit(decoded.written_at(start), decoded.written_at(stop), kind, decoded.text[start:stop])
+        searches = [
+            (kind, each, stretches[each.hint]) for kind, each in self._detectors if each.hint in stretches
+        ]
+        for kind, detector, own in searches:
+            spans = list(detector.spans(text, own))
+            yield from (_hit(decoded, kind, *span) for span in spans)
             text = _blanked(text, spans)
+        for item in labelled_items(text, stretches.get(LIST_HINT, ())):
+            yield from self._hits_after_label(decoded, item, text[item.start : item.stop])
+
+    def _hits_after_label(self, decoded: Decoded, item: Item, value: str) -> Iterator[Hit]:
+        line = f"{item.label}: {value}"
+        shift = item.stop - len(line)
+        for kind, detector in self._detectors:
+            for start, stop in detector.spans(line, [(0, len(line))]):
+                # A secret has no form to tell it by, so it must be all that its item says.
+                if start + shift >= item.start and (kind != "secret" or _ITEM_END.match(line, stop)):
+                    yield _hit(decoded, kind, start + shift, stop + shift)
 
     def _without_pattern(self, strings: pa.Array, name: str) -> pa.Array:
         masked = map(self._replaced, strings.to_pylist(), self.pattern_hits(strings, name))
@@ -148,6 +164,10 @@ class Masker:
 
 def placeholder(name: str) -> str:
     return f"<{name}>"
+
+
+def _hit(decoded: Decoded, kind: KindName, start: int, stop: int) -> Hit:
+    return Hit(decoded.written_at(start), decoded.written_at(stop), kind, decoded.text[start:stop])
 
 
 def _spliced(text: str, edits: Sequence[tuple[int, int, str]]) -> str:

@@ -1,0 +1,102 @@
+"""Finding the values that stand below their label, or in a list after it.
+
+The kinds then read each one as if it came right after the label, so none of them has to know of lists.
+"""
+# ruff: noqa: RUF001  (the full-width signs are meant)
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from turnmill.cleaning.masking.kinds import NUMBER_LABEL, SECRET_LABEL, Span
+
+
+def _opening(labels: str, repeat: str = "*") -> str:
+    """A label whose values come on later lines, within brackets, or after a plural.
+
+    It may go on a little, as in "API keys for the staging server are".
+    """
+    tail = rf"""(?: (?:for|of|at|on|to)(?: [\w -]{repeat})?| is| are)?[\\"'`*_ ]{repeat}"""
+    return (
+        rf"(?i:({labels})(?:[ _-]?number)?"
+        rf"(?:s?{tail}(?:(?:[:：=][*_ ]{repeat}(?:[|>]-?)?)?\r?(?:\n|$)|[:：=] *\[)|s(?::| are:?) ))"
+    )
+
+
+LIST_HINT = _opening(f"{SECRET_LABEL}|{NUMBER_LABEL}")
+# The hints of numbers need no help, since they look beyond the label's line.
+SECRET_LIST_HINT = _opening(SECRET_LABEL)
+# Python would take quadratic time over the open repeats that are fastest for RE2.
+_OPENING = _opening(f"{SECRET_LABEL}|{NUMBER_LABEL}", "{0,40}")
+
+_IN_BRACKETS = re.compile(r""""[^"\n]*"|'[^'\n]*'|\d+|\]""")
+_IN_LINE = re.compile(r"(?!and |or )[^\s,;](?:(?! and | or )[^\n,;])*+")
+_LINE = re.compile(
+    r"(?m)^[ \t>]*+(?P<bullet>(?:[-*+•]|\d{1,3}[.)]) ++)?"
+    r"(?P<name>[*_]*+[^\W\d][\w .@-]{0,40}+[*_]*+:[*_]*+ ++)?(?P<value>[^\r\n]*+)"
+)
+# Without a colon, a label must be a heading.
+_HEADING = re.compile(r'["#*_ ]*+(?=[^a-z])(?:\w+ ){0,2}\w*')
+_CONDITION = re.compile(r"\s*(?:if|elif|while|for|with|case) ")
+# A form lists its complaints under the name of each field.
+SENTENCE = re.compile("[A-Za-z]{2} [a-z]{2}")
+
+
+class Item(NamedTuple):
+    label: str
+    start: int
+    stop: int
+
+
+def labelled_items(text: str, lines: Iterable[Span]) -> list[Item]:
+    """The values that the labels in these lines introduce. A list ends at the next label, at the latest."""
+    pattern = re.compile(_OPENING)
+    openings = [found for line in lines for found in pattern.finditer(text, *line) if _is_label(found, line)]
+    limits = [*(each.start() for each in openings[1:]), len(text)]
+    return [
+        Item(opening[1], *span)
+        for opening, limit in zip(openings, limits, strict=False)
+        for span in _values(opening, limit)
+    ]
+
+
+def _is_label(opening: re.Match[str], line: Span) -> bool:
+    if opening.end() < line[1] or opening[0].endswith("["):
+        return True
+    if re.search("[:：=]| is| are", opening[0]):
+        return not _CONDITION.match(opening.string, line[0])
+    return bool(_HEADING.fullmatch(opening.string, line[0], opening.end(1)))
+
+
+def _values(opening: re.Match[str], limit: int) -> Iterator[Span]:
+    text, start = opening.string, opening.end()
+    if opening[0].endswith("["):
+        for found in _IN_BRACKETS.finditer(text, start, limit):
+            if found[0] == "]":
+                return
+            if not SENTENCE.search(found[0]):
+                yield found.span()
+    elif text.startswith("\n", start):
+        is_plural = re.match(r"(?i)(?:[ _-]?number)?s", text[opening.end(1) : start])
+        yield from _values_below(text, start + 1, limit, bool(is_plural))
+    else:
+        end = text.find("\n", start, limit)
+        yield from (found.span() for found in _IN_LINE.finditer(text, start, limit if end < 0 else end))
+
+
+def _values_below(text: str, start: int, limit: int, is_plural: bool) -> Iterator[Span]:
+    """All the items of a list with bullets. Without those, the next line, or a plural's next paragraph."""
+    has_bullets = None
+    for line in _LINE.finditer(text, start, limit):
+        if not line["name"] and (not line["value"].strip() or line["value"].startswith("```")):
+            if has_bullets is False:
+                return
+            continue
+        if has_bullets and not line["bullet"]:
+            return
+        has_bullets = bool(line["bullet"])
+        # Under a plural, a name says whose the value is. Elsewhere it is the label of something else.
+        if is_plural or not line["name"]:
+            yield line.span("value")
+        if not (has_bullets or is_plural):
+            return
