@@ -327,6 +327,22 @@ def test_no_file_has_a_trace_and_nothing_else_changes(tmp_path):
         assert own == [text.replace(CARD, "<CARD>") for text in plain] != []
 
 
+def test_the_tools_that_a_source_names_are_masked_also_in_an_append_and_a_rebuild(tmp_path):
+    tools = [{"type": "function", "function": {"name": "pay", "description": "Ask zelda@hyrule.org"}}]
+    (logs := tmp_path / "logs").mkdir()
+    for number, how in enumerate([{}, {}, {"rebuild": True}]):
+        write_messages(logs / f"{number}.jsonl", [chat(f"Hi {number}", "Hello")])
+        build(
+            [{"path": logs, "tools": tools}],
+            tmp_path / "out",
+            steps=["mask"],
+            episodes={"format": "chat"},
+            **how,
+        )
+        assert traces_in(tmp_path / "out") == []
+    assert ["Ask <EMAIL>" in str(row["tools"]) for row in read_rows(tmp_path / "out")] == [True] * 3
+
+
 @pytest.mark.slow
 def test_a_killed_run_leaves_no_trace(tmp_path):
     write_private_logs(tmp_path / "logs", 0)

@@ -326,6 +326,12 @@ class Source(Reading):
         """Paths or names of the source's files, as the output may hold them."""
         return hidden_paths(paths, partial(self._masked, True)) if self.masks else list(paths)
 
+    def with_masked_tools(self, steps: Iterable[StepSettings]) -> Self:
+        tools = self.tools
+        for step in steps:
+            tools = tools and step.masked_tools(tools)
+        return self if tools == self.tools else self.model_copy(update={"tools": tools})
+
     def recorded(self, **dump_options: Any) -> dict[str, Any]:
         """The source's settings, as the output may hold them."""
         hide = partial(hidden_labels, mask=partial(self._masked, False))
@@ -337,7 +343,8 @@ class Source(Reading):
             },
         }
         return (
-            self._with_paths(self.hidden_paths)
+            self.with_masked_tools(self.masks)
+            ._with_paths(self.hidden_paths)
             .model_copy(update=hidden)
             .model_dump(mode="json", **dump_options)
         )

@@ -59,6 +59,10 @@ class StepSettings(Settings):
         """For a step that hides text. A dataset also records files' names, and settings that name people."""
         return labels
 
+    def masked_tools(self, tools: str) -> str:
+        """For a step that hides text. A source may give the JSON of its tools, which no record holds."""
+        return tools
+
     @property
     def checksum(self) -> str:
         settings = self.model_dump(mode="json", exclude={"name"}, exclude_defaults=True)

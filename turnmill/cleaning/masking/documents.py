@@ -54,8 +54,8 @@ def mask_named(strings: pa.Array, names: pa.Array | str, masker: Masker) -> pa.A
     names = labels(np.zeros(len(strings)), [names]) if isinstance(names, str) else names.dictionary_encode()
 
     def named(pattern: str) -> Flags:
-        found: Flags = matching(names.dictionary, pattern)[values(names.indices)]
-        return found & values(strings.is_valid())
+        found: Flags = matching(names.dictionary, pattern)[values(names.indices)] & values(strings.is_valid())
+        return found
 
     if "secret" in masker.kinds:
         strings = changed_where(strings, named(PASSWORD_NAME), _without_passwords, masker)
@@ -162,7 +162,8 @@ def _mask_documents(documents: pa.Array, masker: Masker, spared: frozenset[str])
 
 def _tokens(documents: Iterable[Sequence[str]]) -> _Tokens:
     """The tokens of documents that `_VALUE` has split."""
-    texts, names = [], []
+    texts: list[str] = []
+    names: list[str | None] = []
     for pieces in documents:
         own = [each[1:-1] if each[0] == '"' else each for each in pieces[1::2]]
         names += _names(own, [each.strip() for each in pieces[::2]])
@@ -185,13 +186,10 @@ def _names(texts: Sequence[str], gaps: Sequence[str]) -> Iterator[str | None]:
             elif sign in "]}":
                 name = enclosing.pop()
         if after[:1] == ":":
-            name = text[-_NAME_CHARACTERS:]
+            name = text
             if text in _VAGUE_KEYS:  # as in {"phone": {"number": ...}}, or {"name": "TOKEN", "value": ...}
-                name = (
-                    f"{enclosing[-1]} {previous}"[-_NAME_CHARACTERS:]
-                    if before == "," and text != "number"
-                    else enclosing[-1]
-                )
+                name = f"{enclosing[-1]} {previous}" if before == "," and text != "number" else enclosing[-1]
+            name = name[-_NAME_CHARACTERS:]
             yield None
         elif before == ":":
             yield name

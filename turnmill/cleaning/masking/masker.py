@@ -79,7 +79,7 @@ class Masker:
         texts = suspects.to_pylist()
         readings = [(index, each) for index, text in enumerate(texts) for each in decodings(text)]
         stretches = self._hints.with_words(LIST_HINT).stretches([decoded.text for _, decoded in readings])
-        hits = defaultdict(list)
+        hits: dict[int, list[Hit]] = defaultdict(list)
         for (index, decoded), own in zip(readings, stretches, strict=True):
             hits[index] += self._hits(decoded, own)
         for index, found in hits.items():

@@ -86,6 +86,10 @@ class MaskStep(Step):
             masker = replace(masker, style="label")  # a fake would read as the name of a real file
             return list(masker(pa.array(labels, pa.string())).to_pylist())
 
+    def masked_tools(self, tools: str) -> str:
+        with self._masking(Conversations.empty()) as masker:
+            return str(mask_table(pa.table({"tools": [tools]}), masker)["tools"][0])
+
     @contextmanager
     def _masking(self, block: Conversations | Rows) -> Iterator[Masker]:
         try:

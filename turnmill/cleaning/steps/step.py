@@ -80,7 +80,8 @@ def apply_steps(block: Conversations, steps: Sequence[StepSettings], is_own: boo
         if len(turns.steps) >= turns.steps_done:
             turns = on_both_sides(partial(_apply, cast(Step, step), record.name), turns)
         turns = replace(turns, steps=(*turns.steps, record))
-    return turns
+    # The tools of a source join its conversations after the steps, also in a rebuild.
+    return replace(turns, origin=turns.origin and turns.origin.with_masked_tools(steps))
 
 
 def step_records(
