@@ -259,7 +259,7 @@ def test_what_an_earlier_rule_let_through_is_screened_again(tmp_path, logs, out,
     protect = [write_items(tmp_path / "eval.jsonl", CODE, QUESTION)]
     with monkeypatch.context() as patch:
         patch.setattr("turnmill.commit.screening.RULE_VERSION", 1)
-        patch.setattr("turnmill.cleaning.decoded._values", lambda text: [])
+        patch.setattr("turnmill.cleaning.escapes._values", lambda text: [])
         build([logs], out, protect=protect)
     assert "rule" not in json.loads((out / "dataset.json").read_text())["screening"]["protected"][0]
     assert {"call", "result"} < kept(out)

@@ -1,8 +1,13 @@
-"""Reading text through the escapes of JSON, URLs and HTML, so that no rule has to know them."""
+r"""Reading text through the escapes of JSON, URLs and HTML, so that no rule has to know them.
+
+JSON spells a line break as `\n`, which joins the word after it, and may spell `é` as `\u00e9`. A search reads
+the `decoded_values` of any JSON in a text. Masking reads a text's `decodings`, which keep its positions.
+"""
 
 import html
 import re
 from bisect import bisect_right
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -11,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.core.arrays import Flags, changed_where
+from turnmill.core.arrays import Flags, changed_where, values
 from turnmill.core.strings import matching
 
 _HEX = "[0-9a-fA-F]"
@@ -34,6 +39,15 @@ _MOST_LAYERS = 3
 _SPELL_A_HINT = (f"%{_HEX}{{2}}", _ENTITY, r"\\(?:x[2-7]|u(?:00[0-7eEfF]|[fF]{2}|[3-9a-cA-C]))")
 _SPELLS_A_SIGN = rf"\\\\*(?:[nrt]|{_CODE})"
 ANY_ESCAPE = "|".join([*_SPELL_A_HINT[:2], rf"\\(?:[nrt]|{_CODE})"])
+
+_HAS_VALUES = re.compile(r"""^\s*["\[]|[{\[]\s*["']""")
+# A string in either kind of quotes, and then whatever shows that it is a key or prose, and no value.
+_STRING = re.compile(
+    r"""(?:\A|[{\[:,])\s*+(?:"((?:[^"\\\n]++|\\.)*+)["\\]?|'((?:[^'\\\n]++|\\.)*+)['\\]?)"""
+    r"""(?=[ \t]*+([^,}\]\s])?)"""
+)
+# Each level doubles the backslashes, so no real text is encoded more often than this.
+_DEEPEST = 8
 
 
 class Decoded(NamedTuple):
@@ -94,6 +108,39 @@ def decoded_for_hints(strings: pa.Array) -> pa.Array:
 def _all_decodings(strings: pa.Array) -> pa.Array:
     joined = ["\n".join(each.text for each in decodings(text)) for text in strings.to_pylist()]
     return pa.array(joined, pa.string())
+
+
+def matching_decoded(texts: pa.Array, pattern: str) -> Flags:
+    """The texts that have a match as they are, or in their decoded values."""
+    found = matching(texts, pattern).copy()
+    is_escaped = ~found & values(pc.match_substring(texts, "\\").fill_null(False))
+    escaped = decoded_values(texts.filter(is_escaped))
+    # A text with no values must not match a pattern for the empty text.
+    found[is_escaped] = matching(escaped, pattern) & matching(escaped, ".")
+    return found
+
+
+def decoded_values(texts: pa.Array) -> pa.Array:
+    """For each text, its string values, each from a new line. Those of a value that is JSON follow it.
+
+    Results are often cut short, stand after some prose, or are Python's repr. So the values are scanned for,
+    and no document needs to parse.
+    """
+
+    def decoded(documents: pa.Array) -> pa.Array:
+        return pa.array(["\n".join(_values(each)) for each in documents.to_pylist()], documents.type)
+
+    has_values = matching(texts, _HAS_VALUES.pattern)
+    return changed_where(pc.if_else(has_values, texts, pa.scalar("", texts.type)), has_values, decoded)
+
+
+def _values(text: str, depth: int = 1) -> Iterator[str]:
+    for double_quoted, single_quoted, follower in _STRING.findall(text):
+        if not follower:
+            value = unescaped(double_quoted or single_quoted)
+            yield value
+            if depth < _DEEPEST and ('"' in value or "'" in value) and _HAS_VALUES.search(value):
+                yield from _values(value, depth + 1)
 
 
 @lru_cache(maxsize=8192)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.cleaning.decoded import decoded_values
+from turnmill.cleaning.escapes import decoded_values
 from turnmill.cleaning.turns import turn_texts
 from turnmill.cleaning.words import Ragged, Words, short_texts, words_of
 from turnmill.core.arrays import Ints, offsets_of, owners, ranges, values

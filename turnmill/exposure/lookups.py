@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.cleaning.decoded import matching_decoded
+from turnmill.cleaning.escapes import matching_decoded
 from turnmill.cleaning.turns import turn_texts
 from turnmill.cleaning.words import BYTES_AT_ONCE, WORD_COLUMNS, conversation_words
 from turnmill.config import Source

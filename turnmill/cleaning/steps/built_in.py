@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from turnmill.cleaning.decoded import matching_decoded
+from turnmill.cleaning.escapes import matching_decoded
 from turnmill.cleaning.steps.step import Step, StepOutput
 from turnmill.cleaning.turns import continues_reply, turn_texts
 from turnmill.cleaning.words import words_of
