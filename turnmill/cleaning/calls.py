@@ -69,7 +69,7 @@ _CALL_BITS = 24
 
 class SharedCalls(NamedTuple):
     waiting: Conversations  # each turn has its `link`: a hash of all that the model had seen or said by then
-    added: pa.Table  # a row for each turn that a call added, with the `link` of the call's last turn
+    added: pa.Table  # each turn that a call added, with the `link` of the call's last turn
     starts: Records  # RESENT_START
 
 
@@ -236,8 +236,8 @@ def _joined(block: Conversations, linked: pa.Table) -> Conversations:
     # Where two calls added one turn, the earlier one is written last.
     turns, found = (each[::-1] for each in linked_turns(block))
     sizes = np.diff(offsets)[found]
-    rows, origins = ranges(offsets[found], sizes), np.arange(block.turns.num_rows)
-    origins[turns[owners(offsets_of(sizes))] - values(linked["back"])[rows]] = len(origins) + rows
+    added, origins = ranges(offsets[found], sizes), np.arange(block.turns.num_rows)
+    origins[turns[owners(offsets_of(sizes))] - values(linked["back"])[added]] = len(origins) + added
     own = _with_columns_as(block, lambda column: column.cast(pa.string()))
     facts = stacked([_facts(own.turns), _facts(linked.drop_columns(["back", "call"]))]).take(origins)
 

@@ -19,12 +19,12 @@ CALL_COLUMNS = (*CALL_SCHEMA.names, ORIGINAL_ID, ORIGINAL_PREFIX + "request_id")
 
 
 def value_digest(value: str) -> int:
-    """What `value_digests` gives for a row that had this value."""
+    """What `value_digests` gives wherever a column had this value."""
     return int(_digests(pa.array([value], pa.string()))[0])
 
 
 def value_digests(table: pa.Table, column: str) -> Hashes:
-    """A hash of each row's value as it was read, trimmed. No value is the empty text."""
+    """A hash of each value of a column as it was read, trimmed. No value is the empty text."""
     digests = _digests(whole(table[column]))
     if ORIGINAL_PREFIX + column not in table.column_names:
         return digests
@@ -32,19 +32,19 @@ def value_digests(table: pa.Table, column: str) -> Hashes:
 
 
 def has_value(table: pa.Table, column: str, *wanted: str) -> Flags:
-    """The rows in which the column had one of these values when it was read."""
+    """Where the column had one of these values when it was read."""
     return np.isin(value_digests(table, column), np.array([*map(value_digest, wanted)], np.uint64))
 
 
 def original_ids(table: pa.Table) -> list[str]:
-    """For each row, what a reject keeps of an id that was masked. Empty where it was not."""
+    """What a reject keeps of each id that was masked. It is empty for the other ids."""
     if ORIGINAL_ID not in table.column_names:
         return [""] * len(table)
     return ["" if digest is None else f"{digest:016x}" for digest in table[ORIGINAL_ID].to_pylist()]
 
 
 def original_id(conversation_id: str) -> str:
-    """What `original_ids` gives for a row that had this id."""
+    """What `original_ids` gives for this id once it is masked."""
     return f"{value_digest(conversation_id):016x}"
 
 

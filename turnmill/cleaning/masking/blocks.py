@@ -32,7 +32,7 @@ _STRUCTURE = frozenset({"id", "name", "arguments", "type", "function", "descript
 
 
 def mask_table(table: pa.Table, masker: Masker, is_done: Flags | None = None) -> pa.Table:
-    """Mask a table of conversations, of turns, or of ordered rows. The text of those `is_done` is skipped."""
+    """Mask a table of conversations, of turns, or of ordered rows. `is_done` flags the texts to skip."""
     for name in table.column_names:
         column = whole(table[name])
         if column.null_count == len(column):

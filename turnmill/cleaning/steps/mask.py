@@ -123,6 +123,6 @@ def _call(function: Callable[[str], str], text: str) -> str:
 
 def _first_record_with(block: Conversations | Rows, text: str) -> dict[str, Any] | None:
     turns = block.table if isinstance(block, Rows) else block.turns
-    rows = np.flatnonzero(pc.match_substring(turn_texts(turns), text))[:1]
-    heads = turns.take(rows) if isinstance(block, Rows) else block.conversations.take(block.owner[rows])
+    first = np.flatnonzero(pc.match_substring(turn_texts(turns), text))[:1]
+    heads = turns.take(first) if isinstance(block, Rows) else block.conversations.take(block.owner[first])
     return next(iter(heads.select(["shard", "record"]).to_pylist()), None)
