@@ -93,15 +93,16 @@ class Search:
         Then the start jumps ahead, to leave about half the limit of context.
         """
         first, found = 0, list[Found]()
+        room = self._limit * BYTES_A_TOKEN / 2  # about the bytes of the turns after `first` that fit
         while len(found) < len(windows):
-            ahead = list(self._ahead(windows, len(found), first))
+            ahead = list(self._ahead(windows, len(found), first, room))
             for window, (tokens, prompt) in zip(ahead, (yield ahead), strict=True):
                 if 0 < tokens <= self._limit:
                     found.append(Found(window[2], tokens, prompt))
                     continue
                 found += yield from (self._jump(window) if tokens else self.longest(window))
                 if 0 < found[-1].tokens <= self._limit:
-                    first = found[-1].first
+                    first, room = found[-1].first, self._before[window[3] + 1] - self._before[window[2]]
                     break
         return found
 
@@ -113,12 +114,12 @@ class Search:
         start, lead, _, _ = window
         return self._from_assistant if lead > start and self._role[lead - 1] == Role.USER else self._from_user
 
-    def _ahead(self, windows: Sequence[Window], done: int, first: int) -> Iterator[Window]:
-        """The next episodes with this start, as far as they may fit."""
+    def _ahead(self, windows: Sequence[Window], done: int, first: int, room: float) -> Iterator[Window]:
+        """The next episodes with this start, as far as the first whose turns take more than `room` bytes."""
         for number in range(done, len(windows)):
             start, lead, earliest, target = windows[number]
             yield start, lead, (opener := max(first, earliest)), target
-            if self._before[target] - self._before[opener] > self._limit * BYTES_A_TOKEN:
+            if self._before[target + 1] - self._before[opener] > room:
                 return
 
     def _jump(self, window: Window) -> Searching:
