@@ -57,14 +57,15 @@ def message_table(block: Conversations) -> pa.Table:
     return pa.table({"role": roles, "content": content, **used})
 
 
-def prompt_indices(windows: Windows, blank: int) -> tuple[Ints, Ints]:
-    """The messages of all the prompts end to end, and where each prompt starts among them.
+def message_indices(windows: Windows, blank: int | None, *, with_targets: bool = False) -> tuple[Ints, Ints]:
+    """The messages of all the contexts end to end, and where each context starts among them.
 
-    Templates refuse an empty prompt, so a bare statement answers the `blank` message.
+    Templates refuse an empty prompt, so a bare statement answers the `blank` message, if there is one.
     """
-    is_bare = windows.target == windows.start
-    starts = np.column_stack([np.where(is_bare, blank, windows.start), windows.first]).ravel()
-    sizes = np.column_stack([windows.lead - windows.start + is_bare, windows.target - windows.first])
+    start, lead, first, target = windows
+    is_bare = (target == start) & (blank is not None)
+    starts = np.column_stack([np.where(is_bare, blank or 0, start), first]).ravel()
+    sizes = np.column_stack([lead - start + is_bare, target + with_targets - first])
     return ranges(starts, sizes.ravel()), offsets_of(sizes.sum(axis=1))
 
 

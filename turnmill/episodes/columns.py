@@ -12,7 +12,7 @@ from turnmill.core.arrays import Ints, offsets_of, slices_by_weight, values, who
 from turnmill.core.blocks import FIELD_PREFIX, LABEL, Kind, labels, with_columns, without_unused_labels
 from turnmill.core.errors import UsageError
 from turnmill.episodes.block import TOOL_COLUMNS, Episodes, tools_of
-from turnmill.episodes.chat import message_lists, message_table, prompt_indices
+from turnmill.episodes.chat import message_indices, message_lists, message_table
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.views import Transcript, plain_table
 from turnmill.episodes.windows import Windows
@@ -131,7 +131,7 @@ class EpisodeColumns:
     def _chat(self, windows: Windows, about: pa.Table, shared: bool) -> dict[str, pa.Array]:
         messages, one_each = self.tables["messages"], offsets_of(np.ones(len(about), np.int64))
         return {
-            "prompt": message_lists(messages, *prompt_indices(windows, len(messages) - 1), shared=shared),
+            "prompt": message_lists(messages, *message_indices(windows, len(messages) - 1), shared=shared),
             "completion": message_lists(messages, windows.target, one_each, shared=shared),
             "tools": about["tools"],
         }

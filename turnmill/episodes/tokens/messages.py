@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from turnmill.config import EpisodeSettings
-from turnmill.core.arrays import Ints, offsets_of, ranges, values
+from turnmill.core.arrays import Ints, values
 from turnmill.core.blocks import LABEL, Conversations
 from turnmill.episodes.block import tools_of
-from turnmill.episodes.chat import Message, for_template, message_lists, message_table
+from turnmill.episodes.chat import Message, for_template, message_indices, message_lists, message_table
 from turnmill.episodes.tokenizer import Encoder, load_encoder
 from turnmill.episodes.tokens.template import OpensOtherwise, Rendered
 from turnmill.episodes.windows import Windows
@@ -55,11 +55,7 @@ class BlockMessages:
 
     def turns(self, windows: Windows) -> tuple[Ints, Ints]:
         """The messages of the episodes end to end, and where each episode starts among them."""
-        start, lead, first, target = windows
-        is_bare = (target == start) & self.is_chat  # a bare statement answers the table's blank message
-        starts = np.column_stack([np.where(is_bare, len(self.table) - 1, start), first])
-        sizes = np.column_stack([lead - start + is_bare, target + 1 - first])
-        return ranges(starts.ravel(), sizes.ravel()), offsets_of(sizes.sum(axis=1))
+        return message_indices(windows, len(self.table) - 1 if self.is_chat else None, with_targets=True)
 
     def chat(self, window: Window) -> tuple[list[Message], int]:
         """An episode's messages, escaped, and the number of its tools."""
