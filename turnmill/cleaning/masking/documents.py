@@ -34,7 +34,7 @@ _OBJECT_START = r'\{\s*"'
 _MOST_FAILURES = 100
 
 
-class _Tokens(NamedTuple):
+class _JsonTokens(NamedTuple):
     """The keys, strings and numbers of some documents, end to end."""
 
     texts: pa.Array  # decoded
@@ -160,7 +160,7 @@ def _mask_documents(documents: pa.Array, masker: Masker, spared: frozenset[str])
     return pa.array(texts, pa.string())
 
 
-def _tokens(documents: Iterable[Sequence[str]]) -> _Tokens:
+def _tokens(documents: Iterable[Sequence[str]]) -> _JsonTokens:
     """The tokens of documents that `_VALUE` has split."""
     texts: list[str] = []
     names: list[str | None] = []
@@ -169,7 +169,7 @@ def _tokens(documents: Iterable[Sequence[str]]) -> _Tokens:
         names += _names(own, [each.strip() for each in pieces[::2]])
         texts += [unescaped(each) if "\\" in each else each for each in own]
     named = pa.array(names, pa.string())
-    return _Tokens(pa.array(texts, pa.string()), named.fill_null(""), values(named.is_null()))
+    return _JsonTokens(pa.array(texts, pa.string()), named.fill_null(""), values(named.is_null()))
 
 
 def _names(texts: Sequence[str], gaps: Sequence[str]) -> Iterator[str | None]:
