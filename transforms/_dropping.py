@@ -11,7 +11,6 @@ from apache_beam.pvalue import AsList, TaggedOutput
 from turnmill.commit.feedback import (
     CHANGE,
     REPLY,
-    SAID,
     TEXT_REQUEST,
     FeedbackTask,
     JoinTask,
@@ -22,7 +21,6 @@ from turnmill.commit.feedback import (
 from turnmill.commit.filtering import KeyTask, Numbered, filter_tasks
 from turnmill.commit.late_rows import drop_earlier_tasks
 from turnmill.commit.readmission import (
-    Reopened,
     copy_tasks,
     drop_shown_tasks,
     equals_of_bad_tasks,
@@ -36,6 +34,7 @@ from turnmill.commit.screening import REQUEST, compare_tasks, screening_tasks, w
 from turnmill.config.overlap import OverlapSettings
 from turnmill.core.arrays import Records
 from turnmill.core.partitions import Parcel
+from turnmill.dataset.feedback import SAID
 from turnmill.dataset.folder import Draft
 from turnmill.dataset.history import Revised
 from turnmill.dedupe.candidates import BAND, CANDIDATE, Thresholds, find_candidates, likeliest
@@ -175,21 +174,9 @@ class Readmit(beam.PTransform):
             draft
             | ForEach("Listing bad replies", newly_bad_tasks, with_newly_bad)
             | ForEach("Retiring equals", equals_of_bad_tasks, partial(_counting_drops, Draft.with_blocks))
-            | ForEach("Finding episodes to bring back", reopening_tasks, _reopened)
-            | ForEach("Bringing episodes back", _copy_tasks, _with_copies)
+            | ForEach("Finding episodes to bring back", reopening_tasks, with_reopened)
+            | ForEach("Bringing episodes back", copy_tasks, with_copies)
         )
-
-
-def _reopened(draft: Draft, results: list[Reopened]) -> tuple[Draft, list[Reopened]]:
-    return with_reopened(draft, results), results
-
-
-def _copy_tasks(reopened: tuple[Draft, list[Reopened]]) -> Iterator[Callable[[], Revised]]:
-    return copy_tasks(*reopened)
-
-
-def _with_copies(reopened: tuple[Draft, list[Reopened]], copies: list[Revised]) -> Draft:
-    return with_copies(reopened[0], copies)
 
 
 class _MatchKeys(beam.PTransform):

@@ -22,8 +22,8 @@ from turnmill.commit.filtering import BITMAP_KEYS, StoredBlock, may_hold, save_b
 from turnmill.config import EpisodeSettings, Source
 from turnmill.config.source import FEEDBACK_OF
 from turnmill.config.steps import StepSettings
-from turnmill.core.arrays import Flags, Ints, Records, changes, records, run_any, run_offsets, values
-from turnmill.core.blocks import Rating, logged_ratings, with_columns
+from turnmill.core.arrays import Flags, Ints, Records, changes, records, run_any, values
+from turnmill.core.blocks import TEXT_COLUMNS, Rating, logged_ratings, with_columns
 from turnmill.core.errors import UsageError
 from turnmill.core.fingerprints import combine
 from turnmill.core.ledger import Count
@@ -31,7 +31,7 @@ from turnmill.core.originals import has_value
 from turnmill.core.partitions import Parcel, partition_count, partitions_of
 from turnmill.dataset.blocks import COUNT_COLUMNS
 from turnmill.dataset.catalog import Catalog, FeedbackKeys, FeedbackRecord, ShardRecord, StoredFile
-from turnmill.dataset.feedback import REPLY_COLUMNS, load_feedback, ratings_of_scores, save_feedback
+from turnmill.dataset.feedback import NO_RATING, SAID, latest_by_key, load_feedback, load_said, save_feedback
 from turnmill.dataset.folder import Draft, Store
 from turnmill.dataset.history import Revised, with_revisions
 from turnmill.dataset.rejects import without_shards
@@ -41,6 +41,7 @@ from turnmill.episodes.corrections import cleaned_corrections, correction_episod
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.ratings import (
     NOTE,
+    NOTE_FIELDS,
     RATING_COLUMNS,
     corrections_in,
     notes_of,
@@ -52,23 +53,6 @@ from turnmill.reading.feedback import UNREADABLE, mixed_names
 from turnmill.sources.matching import is_rewritten_feedback
 from turnmill.sources.shard_records import all_shards
 
-_NOTED = ("key", "rank", "rating", "correction")
-_NOTHING = -1  # in place of a rating: the row leaves it as it is, or the turn has no note for the key
-
-# A row of feedback. Its place is its file's number and its index, so places are in reading order.
-SAID = np.dtype(
-    [
-        ("key", "<u8"),
-        ("place", "<u8"),
-        ("order", "<i8"),
-        ("order_fraction", "<f8"),
-        ("correction", "<u8"),
-        ("source", "<i4"),
-        ("rating", "i1"),
-        ("sets_correction", "?"),
-        ("is_new", "?"),
-    ]
-)
 # A key of a reply, with the `rating` and the `correction` that are noted for it.
 REPLY = np.dtype(
     [
@@ -107,27 +91,16 @@ class FeedbackTask:
         return self.record.rows
 
     def keys(self, passes: KeyTest) -> Records:
-        said = _said(self.store, self.record, self.number, self.good_from)
+        said = load_said(self.store, self.record, self.number, self.good_from)
         said["source"], said["is_new"] = self.source, self.is_new
         return said.compress(passes(said["key"]))
 
     def texts(self, requests: Records) -> Parcel:
         """The corrections that blocks have asked for, but not those that `remove` has erased."""
-        table = load_feedback(self.store, self.record, (*REPLY_COLUMNS, "key", "correction"))
+        table = load_feedback(self.store, self.record, (*TEXT_COLUMNS, "key", "correction"))
         table = with_columns(table.take(indices_of(requests)), place=requests["asker"].copy())
         table = table.filter(is_said(table))
         return Parcel(table, to_blocks(records(CHANGE, place=values(table["place"])), 0).to, self.number)
-
-
-def _said(store: Store, record: FeedbackRecord, number: int, good_from: float | None = None) -> Records:
-    names = ("key", "order", "order_fraction", "correction", "sets_correction")
-    table = load_feedback(store, record, (*names, "score"))
-    return records(
-        SAID,
-        **{name: values(table[name]) for name in names},
-        place=places_in(number, np.arange(len(table))),
-        rating=np.where(values(table["score"].is_valid()), ratings_of_scores(table, good_from), _NOTHING),
-    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,7 +136,7 @@ class ReplyTask:
         turns = replies["turn"]
         return records(
             REPLY,
-            **{name: replies[name] for name in _NOTED},
+            **{name: replies[name] for name in NOTE_FIELDS},
             place=self.stored.info.places(turns),
             digest=replies_as_logged(block)[turns],
             position=np.where(block.is_valid(), block.position, -1)[turns],
@@ -172,7 +145,7 @@ class ReplyTask:
 
     def apply(self, changed: Records, texts: pa.Table | None) -> Revised:
         was = self.stored.load(None if texts else COUNT_COLUMNS)
-        notes = records(NOTE, turn=indices_of(changed), **{name: changed[name] for name in _NOTED})
+        notes = records(NOTE, turn=indices_of(changed), **{name: changed[name] for name in NOTE_FIELDS})
         cleaned = [*self._cleaned(was, texts)] if texts else []
         for each in cleaned:
             same = each.filter(each["is_as_logged"])
@@ -220,7 +193,7 @@ def _named(block: Episodes, notes: Records, source: Source, passes: KeyTest) -> 
     is_logged = has_value(block.conversations, "source", source.name) & ~corrections_in(block)
     keys = turn_keys(block.turns, source, block.conversations, block.owner, passes)
     keys = keys.compress((may_be_named(block) & is_logged[block.owner])[keys["turn"]])
-    named = records(NOTE, turn=keys["turn"], key=keys["key"], rank=keys["rank"], rating=_NOTHING)
+    named = records(NOTE, turn=keys["turn"], key=keys["key"], rank=keys["rank"], rating=NO_RATING)
     # Each key's note sorts just before it.
     both = np.concatenate([notes, named])
     order = np.lexsort([both["key"], both["turn"]])
@@ -290,7 +263,7 @@ class Judged(NamedTuple):
 
 def judge(said: Records, replies: Records) -> Judged:
     """What the rows of one partition mean for its replies. The latest row of a key counts."""
-    said, offsets, rated, corrected = _by_key(said)
+    said, offsets, rated, corrected = latest_by_key(said)
     keys = said["key"][offsets[:-1]]
     replies = replies[np.isin(replies["key"], keys)]
     group = np.searchsorted(keys, replies["key"])
@@ -310,7 +283,7 @@ def judge(said: Records, replies: Records) -> Judged:
     sources = said["source"][offsets[:-1]]
     was_known = run_any(~said["is_new"], offsets)
     is_matched, was_matched = (
-        np.bincount(each, minlength=len(keys)) > 0 for each in (group, group[replies["rating"] != _NOTHING])
+        np.bincount(each, minlength=len(keys)) > 0 for each in (group, group[replies["rating"] != NO_RATING])
     )
     growth = [~was_known, ~is_matched * 1 - (was_known & ~was_matched)]
     return Judged(
@@ -321,22 +294,6 @@ def judge(said: Records, replies: Records) -> Judged:
             for each in np.unique(sources)
         },
     )
-
-
-def _by_key(said: Records) -> tuple[Records, Ints, Ints, Ints]:
-    """The rows by key and age, each key's offset, and the rows whose rating and correction count, or -1."""
-    said = said.take(np.lexsort([said[name] for name in ("place", "order_fraction", "order", "key")]))
-    offsets = run_offsets(changes(said["key"]))
-    rated = _latest(said["rating"] != _NOTHING, offsets)
-    return said, offsets, rated, _latest(said["sets_correction"], offsets)
-
-
-def _latest(chosen: Flags, offsets: Ints) -> Ints:
-    """The last of the chosen items in each run, or -1."""
-    if not len(chosen):
-        return np.zeros(0, np.int64)
-    last: Ints = np.maximum.reduceat(np.where(chosen, np.arange(len(chosen)), -1), offsets[:-1])
-    return last
 
 
 def with_feedback(
@@ -364,14 +321,14 @@ def _without_overridden(draft: Draft) -> Draft:
     store, files = draft.store, dict(enumerate(draft.catalog.feedback))
     rewritten = _rewritten_shards(store, draft.catalog)
     draft, unreadable = without_shards(draft, rewritten, UNREADABLE)
-    new = [_said(store, record, number) for number, record in files.items() if draft.is_new(record)]
+    new = [load_said(store, record, number) for number, record in files.items() if draft.is_new(record)]
     rivals, keys = [np.zeros(0, SAID)], np.concatenate([np.zeros(0, SAID), *new])["key"]
     is_old = {number: _from_shards(store, record, rewritten) for number, record in files.items()}
     for number, record in files.items():
         if is_old[number].any() and not draft.is_new(record):
-            said = _said(store, record, number)
+            said = load_said(store, record, number)
             rivals.append(said[is_old[number] & np.isin(said["key"], keys)])
-    said, _, rated, corrected = _by_key(np.concatenate([*rivals, *new]))
+    said, _, rated, corrected = latest_by_key(np.concatenate([*rivals, *new]))
     overridden = np.delete(said["place"], np.append(rated[rated >= 0], corrected[corrected >= 0]))
 
     for number, flags in is_old.items():

@@ -120,20 +120,21 @@ def with_reopened(draft: Draft, results: list[Reopened]) -> Draft:
     """The filters that follow take the blocks which changed for new ones."""
     changed = {number: record for number, record, _ in results if record != draft.catalog.blocks[number]}
     reopened = draft.reopened | {record.conversations for record in changed.values()}
-    return draft.with_blocks(changed.items())._replace(reopened=reopened)
-
-
-def copy_tasks(draft: Draft, results: list[Reopened]) -> Iterator[Callable[[], Revised]]:
-    blocks = list(stored_blocks(draft))
     admitted = _admitted(np.concatenate([np.zeros(0, WAITING), *(each for *_, each in results)]))
-    for number, some in by_block(admitted[~admitted["is_kept"]]):
+    returning = admitted[~admitted["is_kept"]].tobytes()
+    return draft.with_blocks(changed.items())._replace(reopened=reopened, returning=returning)
+
+
+def copy_tasks(draft: Draft) -> Iterator[Callable[[], Revised]]:
+    blocks = list(stored_blocks(draft))
+    for number, some in by_block(np.frombuffer(draft.returning, WAITING)):
         yield partial(_bring_back, blocks[number], indices_of(some))
 
 
 def with_copies(draft: Draft, results: list[Revised]) -> Draft:
     # Committed training episodes must not be taken for new ones by a cap.
     reopened = draft.reopened & {record.conversations for record in draft.catalog.blocks_of("validation")}
-    return with_revisions(draft, results)._replace(committed=(), reopened=reopened)
+    return with_revisions(draft, results)._replace(committed=(), reopened=reopened, returning=b"")
 
 
 def drop_shown_tasks(draft: Draft, near_duplicates: float | None) -> Iterator[Callable[[], Numbered]]:

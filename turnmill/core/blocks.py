@@ -139,6 +139,8 @@ MERGED_KEYS = "merged_keys"
 
 # A field that the config asks for is one more LABEL column of the turns, under this prefix.
 FIELD_PREFIX = "field:"
+# The columns that hold what a turn says.
+TEXT_COLUMNS = ("text", "reasoning", "calls")
 
 
 BLOCK_BITS = 16

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from turnmill.core.arrays import Flags, Hashes, changes, offsets_of, string_offsets, values, whole
-from turnmill.core.blocks import FIELD_PREFIX, Conversations, Role, with_columns
+from turnmill.core.blocks import FIELD_PREFIX, TEXT_COLUMNS, Conversations, Role, with_columns
 from turnmill.core.fingerprints import combine, growing_digests, text_digests
 from turnmill.core.limits import REJECT_CHARACTERS
 from turnmill.core.originals import value_digests
@@ -20,7 +20,6 @@ from turnmill.core.strings import trim
 
 # Columns of the conversations, once a step may have changed them: the marks that each had as it was read.
 MARK, TEXT_MARK = "mark", "text_mark"
-_SAID = ("text", "reasoning", "calls")
 # A quotation mark or a line break, however often JSON has escaped it.
 _PHRASE_END = re.compile(r'\\*"|\\+[nrt]')
 _PHRASE_CHARACTERS = 20
@@ -40,7 +39,7 @@ def conversation_marks(block: Conversations) -> ConversationMarks:
     noted = [heads[name] if name in heads.column_names else None for name in (MARK, TEXT_MARK)]
     if all(each is not None and not each.null_count for each in noted):
         return ConversationMarks(*map(values, noted))
-    said = [text_digests(_joined(whole(block.turns[name]), block)) for name in _SAID]
+    said = [text_digests(_joined(whole(block.turns[name]), block)) for name in TEXT_COLUMNS]
     computed = combine(value_digests(heads, "id"), *said), combine(*said)
     pairs = zip(noted, computed, strict=True)
     return ConversationMarks(
@@ -64,7 +63,7 @@ def id_marks(ids: Hashes) -> Hashes:
 def opening_marks(block: Conversations, number: int) -> Hashes:
     """The marks that one conversation had, with its id, after each of its turns."""
     turns = block.turns[block.offsets[number] : block.offsets[number + 1]]
-    said = (growing_digests(trim(whole(turns[name]).fill_null("")).to_pylist()) for name in _SAID)
+    said = (growing_digests(trim(whole(turns[name]).fill_null("")).to_pylist()) for name in TEXT_COLUMNS)
     return combine(value_digests(block.conversations.slice(number, 1), "id"), *said)
 
 

@@ -172,6 +172,7 @@ class Draft(NamedTuple):
     removed_calls: tuple[RemovedCall, ...] = ()
     committed: tuple[BlockRecord, ...] = ()  # those blocks as they were, to tell what they have lost
     reopened: frozenset[StoredFile] = frozenset()  # the committed blocks that are to be judged again
+    returning: bytes = b""  # the records of the dropped episodes that are to be brought back
     newly_bad: StoredFile | None = None  # the sorted fingerprints of the episodes that it makes bad
     has_rewritten_feedback: bool = False  # it has read a file of feedback that was edited or exported again
     is_automatic_replan: bool = False  # nobody asked for a plan, so `--from-step` continues the one before

@@ -11,14 +11,22 @@ from turnmill.cleaning.steps.step import apply_steps, as_gathered
 from turnmill.config import EpisodeSettings, SplitSettings
 from turnmill.config.steps import StepSettings
 from turnmill.core.arrays import Flags, Ints, offsets_of, ranges, records, values, whole
-from turnmill.core.blocks import RATING, REJECTED, Earlier, Rating, Turns, logged_ratings, with_columns
+from turnmill.core.blocks import (
+    RATING,
+    REJECTED,
+    TEXT_COLUMNS,
+    Earlier,
+    Rating,
+    Turns,
+    logged_ratings,
+    with_columns,
+)
 from turnmill.core.marks import with_marks
 from turnmill.episodes.accumulate import accumulate_episodes
 from turnmill.episodes.block import EPISODE_SCHEMA, LOGGED, Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.ratings import CORRECTS, FEEDBACK, NOTE, with_notes
 
-_SAID = ("text", "reasoning", "calls")
 # What a stored block has come to hold of its episodes, and a new conversation must not inherit.
 _OF_TURNS = (*EPISODE_SCHEMA.names, LOGGED, FEEDBACK, REJECTED, "retired_as", "row", "computed")
 _OF_CONVERSATIONS = ("like", "similarity", "holds", "valid_turns")
@@ -32,12 +40,16 @@ def cleaned_corrections(
     One that `is_dropped` has the logged reply, since its own text has not passed the steps. One that
     `is_as_logged` changes nothing. Whoever writes a correction may never have seen the reply's reasoning.
     """
-    stays, replies, logged = np.ones(len(turns), np.bool_), texts, block.turns.select(_SAID).take(turns)
+    stays, replies, logged = (
+        np.ones(len(turns), np.bool_),
+        texts,
+        block.turns.select(TEXT_COLUMNS).take(turns),
+    )
     if steps:
         stays, replies = _cleaned(_with_replies(_up_to(block, turns), texts), steps)
     said = _replaced(logged, np.flatnonzero(stays), replies)
     text, reasoning, calls = (
-        values(pc.equal(said[name].fill_null(""), logged[name].fill_null(""))) for name in _SAID
+        values(pc.equal(said[name].fill_null(""), logged[name].fill_null(""))) for name in TEXT_COLUMNS
     )
     is_as_logged = stays & text & calls & (reasoning | values(said["reasoning"].is_null()))
     return with_columns(texts, **said, is_dropped=~stays, is_as_logged=is_as_logged)
@@ -108,7 +120,8 @@ def _replaced(turns: pa.Table, chosen: Ints, replies: pa.Table) -> dict[str, pa.
     origins = np.arange(len(turns))
     origins[chosen] = len(turns) + np.arange(len(replies))
     return {
-        name: pa.concat_arrays([whole(turns[name]), whole(replies[name])]).take(origins) for name in _SAID
+        name: pa.concat_arrays([whole(turns[name]), whole(replies[name])]).take(origins)
+        for name in TEXT_COLUMNS
     }
 
 

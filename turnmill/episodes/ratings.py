@@ -27,7 +27,7 @@ RATING_COLUMNS = (RATING, FEEDBACK, CORRECTS)
 # What counts for one key of a turn. The lowest `rank` is the key that names the fewest replies.
 # `correction` is the hash of the corrected reply, or zero.
 NOTE = np.dtype([("turn", "<i8"), ("key", "<u8"), ("rank", "u1"), ("rating", "i1"), ("correction", "<u8")])
-_STORED = ("key", "rank", "rating", "correction")
+NOTE_FIELDS = ("key", "rank", "rating", "correction")
 
 Noted = TypeVar("Noted", bound=Conversations)
 
@@ -38,7 +38,7 @@ def notes_of(block: Conversations) -> Records:
         return np.zeros(0, NOTE)
     lists = whole(block.turns[FEEDBACK])
     turns = np.repeat(np.arange(len(lists)), values(pc.list_value_length(lists).fill_null(0)))
-    return records(NOTE, turn=turns, **{name: values(lists.flatten().field(name)) for name in _STORED})
+    return records(NOTE, turn=turns, **{name: values(lists.flatten().field(name)) for name in NOTE_FIELDS})
 
 
 def with_notes(block: Noted, notes: Records) -> Noted:
@@ -47,7 +47,7 @@ def with_notes(block: Noted, notes: Records) -> Noted:
     every = every.take(np.lexsort([every["key"], every["turn"]]))
     every = every[changes(every["turn"], every["key"])]
     sizes = np.bincount(every["turn"], minlength=block.turns.num_rows)
-    stored = pa.StructArray.from_arrays([every[name].copy() for name in _STORED], _STORED)
+    stored = pa.StructArray.from_arrays([every[name].copy() for name in NOTE_FIELDS], NOTE_FIELDS)
     lists = pa.ListArray.from_arrays(offsets_of(sizes).astype(np.int32), stored)
     return replace(block, turns=with_columns(block.turns, **{FEEDBACK: lists}))
 

@@ -20,7 +20,7 @@ from turnmill.cleaning.turns import turn_texts
 from turnmill.cleaning.words import BYTES_AT_ONCE, WORD_COLUMNS, conversation_words
 from turnmill.config import Source
 from turnmill.core.arrays import Flags, Ints, Records, offsets_of, ranges, slices_by_weight, values
-from turnmill.core.blocks import Earlier
+from turnmill.core.blocks import TEXT_COLUMNS, Earlier
 from turnmill.core.errors import UsageError
 from turnmill.core.fingerprints import text_digests
 from turnmill.core.ledger import REFUSED, REJECT_HASHES, TOO_LONG
@@ -36,7 +36,6 @@ from turnmill.exposure.turns import DESCRIBED_COLUMNS, PLACE, REASONS, STATUSES,
 from turnmill.exposure.view import (
     EPISODE,
     LISTED,
-    TEXT_COLUMNS,
     Answer,
     BlockExposure,
     View,

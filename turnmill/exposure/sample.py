@@ -19,12 +19,12 @@ from turnmill.cleaning.masking.masker import FAKES, Masker, placeholder
 from turnmill.cleaning.turns import turn_texts
 from turnmill.core import tuning
 from turnmill.core.arrays import Ints, values, whole
-from turnmill.core.blocks import Role
+from turnmill.core.blocks import TEXT_COLUMNS, Role
 from turnmill.core.strings import matching, trim
 from turnmill.dataset.catalog import BlockRecord, Catalog
 from turnmill.dataset.folder import Store
 from turnmill.dataset.plans import plan_of_rows
-from turnmill.exposure.view import TEXT_COLUMNS, BlockExposure
+from turnmill.exposure.view import BlockExposure
 from turnmill.planning import Plan
 
 # IP addresses are too often a server's to be worth a warning.

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from turnmill.cleaning.turns import turn_texts
 from turnmill.cleaning.words import WORD_COLUMNS
 from turnmill.core.arrays import Ints, is_among, values
-from turnmill.core.blocks import Rating, Role
+from turnmill.core.blocks import TEXT_COLUMNS, Rating, Role
 from turnmill.core.fingerprints import contents_of
 from turnmill.core.ledger import NO_LOSS_BY
 from turnmill.dataset.catalog import Catalog
@@ -29,7 +29,7 @@ from turnmill.dedupe.similarity import CONTENT_COLUMNS
 from turnmill.episodes.block import verdicts
 from turnmill.episodes.outcomes import DROP_REASONS, Outcome
 from turnmill.episodes.ratings import RATING_COLUMNS, ratings_of
-from turnmill.exposure.view import QUOTED, TEXT_COLUMNS, Answer, BlockExposure, View, quoted
+from turnmill.exposure.view import QUOTED, Answer, BlockExposure, View, quoted
 from turnmill.planning.rows import Gaps
 
 # The stored columns that say where a conversation is from, and their keys in an answer.

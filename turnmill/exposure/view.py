@@ -18,9 +18,6 @@ from turnmill.episodes.windows import Windows
 from turnmill.planning import Plan, Showings
 from turnmill.planning.rows import Gaps
 
-# What `turn_texts` reads.
-TEXT_COLUMNS = ("text", "reasoning", "calls")
-
 _OWN_COLUMNS = ("role", "skipped", "row")
 _LEVELS = 8
 

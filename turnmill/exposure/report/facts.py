@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from turnmill.cleaning.turns import turn_texts
 from turnmill.config import ExposureSettings
+from turnmill.core.blocks import TEXT_COLUMNS
 from turnmill.dataset.catalog import Catalog, Measures
 from turnmill.dataset.folder import Store
 from turnmill.dataset.plans import load_plan
@@ -26,7 +27,6 @@ from turnmill.exposure.statistics import (
     Statistics,
     most_shown,
 )
-from turnmill.exposure.view import TEXT_COLUMNS
 from turnmill.planning import Plan
 
 _DUPLICATE_GROUPS = 8
