@@ -19,13 +19,6 @@ from turnmill.reading.values import Path, as_key, at, column_at, key_column
 
 _INTEGER = r"^-?\d{1,19}$"
 _ISO = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?)?"
-# No text has two of these forms.
-_CAST_FORMS = {
-    _INTEGER: pa.int64(),
-    _ISO + "$": pa.timestamp("us"),
-    _ISO + r"(Z|[+-]\d\d(:?\d\d)?)$": pa.timestamp("us", "UTC"),
-    r"^[+-]?(\d{1,15}\.\d*|\.\d+|\d(\.\d+)?[eE][+-]?(0?\d|1[0-7]))$": pa.float64(),
-}
 YEAR_LAST = r"^(?P<first>\d\d?)(?P<mark>[/.-])(?P<second>\d\d?)[/.-](?P<year>\d{4}|\d\d)(?P<time>$|[ ,T].*)"
 _NANOSECONDS = r":\d\d[.,]\d{6}(?P<digits>\d{1,3})"
 _DATE_OR_TIME = re.compile(r"\d:\d\d|\b\d{4}\b|\d{8}T|\d-[a-zA-Z]{3}-\d")
@@ -123,12 +116,14 @@ def shows_day_first(texts: pa.Array) -> set[bool]:
 def _cast(texts: pa.Array) -> Order:
     """The forms that Arrow converts, each at once where all the texts have it."""
     order = Order(np.zeros(len(texts), np.int64), np.zeros(len(texts)), np.zeros(len(texts), np.bool_))
-    # The form of the first text is tried first, since most often it is that of them all.
-    first = "".join(texts[:1].to_pylist())
-    for pattern in sorted(_CAST_FORMS, key=lambda each: not re.match(each, first)):
+    for pattern, kind in (
+        (_INTEGER, pa.int64()),
+        (_ISO + "$", pa.timestamp("us")),
+        (_ISO + r"(Z|[+-]\d\d(:?\d\d)?)$", pa.timestamp("us", "UTC")),
+        (r"^[+-]?(\d{1,15}\.\d*|\.\d+|\d(\.\d+)?[eE][+-]?(0?\d|1[0-7]))$", pa.float64()),
+    ):
         if order.is_read.all():
             break
-        kind = _CAST_FORMS[pattern]
         fits = values(pc.match_substring_regex(texts, pattern))
         with suppress(pa.ArrowInvalid):
             column = texts.filter(fits).cast(kind)
