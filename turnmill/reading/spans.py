@@ -72,7 +72,8 @@ def read_batches(batches: Sequence[Batch], decision: Decision, layout: Layout | 
 
 def _parts(spans: Sequence[Span], decision: Decision, files: Files) -> Iterator[_Part]:
     for span in spans:
-        if (opened := open_with(decision, span.shard, files, checks_order=not span.start)) is None:
+        start = span.stretch[0] if span.stretch else span.start
+        if (opened := open_with(decision, span.shard, files, checks_order=not start)) is None:
             continue
         part = _Part(span.shard, opened.layout, partial(opened.batches, span))
         is_small = isinstance(opened.format, JsonLines | JsonDocument) and opened.file.is_small
