@@ -46,6 +46,8 @@ class Exchange(beam.PTransform):
     the places of all that the same relays serve. The files are on the disk of the dataset's `store` if there
     is one, since the temporary folder may be small, or be memory.
 
+    The values of the input that is `apart` meet nothing, so each is a group of its own for the workers to share.
+
     While a group grows past any usual size, `check_large` sees what there is of it so far, and may raise.
     """
 
@@ -55,8 +57,10 @@ class Exchange(beam.PTransform):
         check_large: "Callable[[Group], None] | None" = None,
         *,
         is_small: bool = False,
+        apart: str = "",
     ) -> None:
         super().__init__()
+        self._apart = apart
         self._store, self._check_large, self._is_small = store, check_large, is_small
 
     def expand(self, inputs: Any) -> beam.PCollection:
@@ -69,9 +73,8 @@ class Exchange(beam.PTransform):
         level, sent = RELAY_LEVELS if self._is_small else 0, []
         for name, each in inputs.items():
             each.element_type = Block  # or Beam would pickle parcels just to learn their size
-            sent.append(
-                each | f"Send {name}" >> beam.ParDo(_Send(name, level, spill)).with_output_types(_Keyed)
-            )
+            send = _Send(name, level, None if name == self._apart else spill)
+            sent.append(each | f"Send {name}" >> beam.ParDo(send).with_output_types(_Keyed))
         pieces = tuple(sent) | beam.Flatten()
         if not (spill or self._is_small):
             pieces |= _ThroughRelays()

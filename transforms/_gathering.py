@@ -92,7 +92,7 @@ class Gather(beam.PTransform):
         read = flat_map(_blocks, self._reader, transaction.commit if transaction else 1)
         return (
             {"rows": sent.rows, "history": sent.history, **of_calls, **tasks}
-            | "By block" >> self._exchange(partial(_check_lengths, self._sources))
+            | "By block" >> self._exchange(partial(_check_lengths, self._sources), apart="tasks")
             | "Read" >> read.with_output_types(Conversations)
         )
 
