@@ -46,7 +46,7 @@ class Exchange(beam.PTransform):
     the places of all that the same relays serve. The files are on the disk of the dataset's `store` if there
     is one, since the temporary folder may be small, or be memory.
 
-    The values of the input that is `apart` meet nothing, so each is a group of its own for the workers to share.
+    The values of the input that is `apart` meet nothing, so any worker may get any one of them.
 
     While a group grows past any usual size, `check_large` sees what there is of it so far, and may raise.
     """

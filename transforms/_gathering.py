@@ -21,10 +21,9 @@ from turnmill.cleaning.gather import (
     ARRIVAL,
     HISTORY,
     RowShare,
-    assemble_conversations,
     find_homes,
+    gather_conversations,
     gather_partitions,
-    reconcile_rows,
     refuse_overlong,
 )
 from turnmill.commit.late_rows import StoredRows, row_load_tasks
@@ -183,8 +182,7 @@ def _chats(home: Group) -> Conversations:
 
 
 def _assembled(home: Group, source: Source, commit: int) -> Conversations:
-    rows, _ = reconcile_rows(home.table("rows"), home.records(HISTORY, "history"), source, commit)
-    block = assemble_conversations(home.key, rows, source)
+    block = gather_conversations(home.table("rows"), home.records(HISTORY, "history"), source, commit)
     record_metrics(block.ledger.counts)
     return block
 

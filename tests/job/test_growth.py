@@ -15,7 +15,7 @@ from turnmill.sources.shard_records import all_shards, with_shards
 
 def test_rows_that_all_have_one_id_are_refused_before_all_are_loaded(logs, out, tune, monkeypatch):
     tune(LARGE_GROUP_BYTES=1000)
-    monkeypatch.setattr("turnmill.transforms._gathering.reconcile_rows", None)
+    monkeypatch.setattr("turnmill.transforms._gathering.gather_conversations", None)
     write_rows(logs / "a.csv", alternating_rows([7], range(MAX_UTTERANCES + 1)))
     with pytest.raises(ShardError, match=r"a\.csv: conversation 'c7' has more than 20,000 utterances"):
         build([logs], out)

@@ -2,7 +2,7 @@
 
 A conversation's home is the block that held its first new row, so that conversations keep reading order.
 The homes are found by shuffling identities alone. The rows then travel once, to their homes, where
-`reconcile_rows` puts them in order. Most logs are in order of time, so most rows stay in their own block.
+`gather_conversations` orders them. Most logs are in order of time, so most rows stay in their own block.
 """
 
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ from turnmill.core.arrays import (
     records,
     run_any,
     run_offsets,
-    runs_of,
+    run_sums,
     values,
     whole,
 )
@@ -171,10 +171,10 @@ def refuse_overlong(pieces: Sequence[pa.Table]) -> None:
         refuse_too_many(int(counts.max()), f"conversation {excerpt(row['id'], 60)!r}")
 
 
-def reconcile_rows(
+def gather_conversations(
     rows: pa.Table, history: Records, source: Source, commit: int, is_stream: bool = False
-) -> tuple[pa.Table, Ints]:
-    """Order the conversations that have new rows. Each row comes with the block where its own first appears.
+) -> Conversations:
+    """The block of the conversations that gain rows, in the order of their first new ones.
 
     `rows` holds every stamped row of its conversations, from this commit and from earlier ones.
     """
@@ -182,84 +182,67 @@ def reconcile_rows(
     arrived = (values(rows["commit"]) == commit) & has_order
     chosen = np.flatnonzero(arrived if arrived.all() else has_order & np.isin(identity, identity[arrived]))
     if not len(chosen):
-        return rows[:0], chosen
+        return Conversations.empty(source=source.name, origin=source)
     ordered = SortedRows(rows, chosen)
     status = row_statuses(ordered, identity[~has_order], source, is_stream or bool(source.pubsub))
-    is_new, heads = arrived[ordered.rows], ordered.offsets[:-1]
-    homes = np.minimum.reduceat(np.where(is_new, ordered["arrival"], _NO_NEW_ROW), heads)
-    states = earlier_states(history, identity[ordered.rows[heads]])
-    validation, earlier = states["validation"], states["earlier"]
-    # A committed row that follows a new one has another context now.
-    added = offsets_of(is_new & (status == RowStatus.ACCEPTED))
-    is_unchanged = ~is_new & (added[1:] == added[heads][ordered.owner])
-    # One that was dropped for being like another may differ now, so all its episodes are made again.
-    was_alike = np.isin(identity[ordered.rows[heads]], history["identity"][history["is_alike"]])
-    is_unchanged &= ~(was_alike & (earlier != Earlier.TRAINED_ON))[ordered.owner]
-
-    by_home = np.argsort(homes)
-    sent = ranges(heads[by_home], np.diff(ordered.offsets)[by_home])
-    sent = sent[(is_new | (status == RowStatus.ACCEPTED))[sent]]
-    owner = ordered.owner[sent]
-    known = earlier[owner] != Earlier.UNSEEN
-    carried = rows.drop_columns(["order", "order_fraction", "row_digest", "commit", "arrival"])
-    table = with_columns(
-        carried.take(ordered.rows[sent]),
-        committed=known & is_unchanged[sent],
-        is_new=is_new[sent],
-        status=status[sent],
-        home=homes[owner],
-        validation=pa.array(validation[owner], mask=~known),
-        earlier=earlier[owner],
-        kept_from=states["kept_from"][owner],
-    )
-    return table, homes[owner] >> _ROW_BITS
-
-
-def assemble_conversations(home_block: int, rows: pa.Table, source: Source) -> Conversations:
-    """The block of the conversations that `reconcile_rows` gave to one home, in the order in which it did."""
-    is_accepted = values(rows["status"]) == RowStatus.ACCEPTED
-    ledger = ledger_of_dropped(rows.take(np.flatnonzero(~is_accepted)))
+    is_new, is_accepted, heads = arrived[ordered.rows], status == RowStatus.ACCEPTED, ordered.offsets[:-1]
+    arrivals = np.minimum.reduceat(np.where(is_new, ordered["arrival"], _NO_NEW_ROW), heads)
+    by_arrival = np.argsort(arrivals)
+    as_read = ranges(heads[by_arrival], np.diff(ordered.offsets)[by_arrival])
+    dropped = as_read[(is_new & ~is_accepted)[as_read]]
+    ledger = ledger_of_dropped(with_columns(rows.take(ordered.rows[dropped]), status=status[dropped]))
 
     # A conversation that got only repeated or late rows has nothing new.
-    accepted = np.flatnonzero(is_accepted)
-    offsets = run_offsets(changes(values(rows["home"])[accepted]))
-    grown = run_any(values(rows["is_new"])[accepted], offsets)
-    kept, sizes = accepted[grown[owners(offsets)]], np.diff(offsets)[grown]
-    rows = rows if len(kept) == len(rows) else rows.take(kept)
-
-    of_heads = {"id", ORIGINAL_ID, "shard", "record", "identity", "validation", "earlier", "kept_from"}
-    firsts = np.cumsum(sizes) - sizes
-    heads = rows.select([name for name in rows.column_names if name in of_heads]).take(firsts)
-    columns = {name: heads[name] for name in heads.column_names} | {
-        "source": labels(np.zeros(len(sizes)), [source.name]),
-        "kind": np.full(len(sizes), Kind.DIALOGUE, np.int8),
-        "size": sizes.astype(np.int32),
-    }
-    is_old = ~values(rows["is_new"])
-    if (is_parted := is_old & values(rows[_JOINS_REPLIES].is_null())).any():
-        columns[HAS_PARTED_REPLIES] = ~run_any(is_old & ~is_parted, offsets_of(sizes))
-    fields = [
-        name for name in rows.column_names if name.removeprefix(ORIGINAL_PREFIX).startswith(FIELD_PREFIX)
-    ]
-    block = Conversations(
-        table_of(CONVERSATION_SCHEMA, columns, len(sizes)),
-        rows.select([*TURN_SCHEMA.names, *fields, *sorted({RATING, REJECTED} & {*rows.column_names})]),
-        source.name,
-        ledger,
-        Place(*divmod(home_block, 1 << BLOCK_BITS)),
-        source,
+    has_grown = run_any(is_new & is_accepted, ordered.offsets)
+    kept, grown = (
+        as_read[(is_accepted & has_grown[ordered.owner])[as_read]],
+        by_arrival[has_grown[by_arrival]],
     )
-    block = _without_split_turns(block, is_old)
+    rows, is_old = rows.take(ordered.rows[kept]), ~is_new[kept]
+    tables = _tables(rows, run_sums(is_accepted, ordered.offsets)[grown], is_old, history, source)
+    place = Place(*divmod(int(arrivals.min()) >> _ROW_BITS, 1 << BLOCK_BITS))
+    block = _without_split_turns(Conversations(*tables, source.name, ledger, place, source), is_old)
     extended = block.per_conversation("identity")[block.per_conversation("earlier") != Earlier.UNSEEN]
-    return replace(block, ledger=ledger + Ledger(extended=tuple(extended.tolist())) + _recounts(block, rows))
+    ledger += Ledger(extended=tuple(extended.tolist())) + _recounts(block, rows, is_old)
+    return replace(block, ledger=ledger)
 
 
 def gather_alone(rows: Rows, source: Source) -> Conversations:
     """The conversations of rows that have no others to meet."""
-    homes = runs_of(*reconcile_rows(stamp_rows(rows, source, 1), np.zeros(0, HISTORY), source, 1))
-    blocks = (assemble_conversations(*home, source) for home in homes)
-    block = next(blocks, Conversations.empty(source=source.name, origin=source))
+    block = gather_conversations(stamp_rows(rows, source, 1), np.zeros(0, HISTORY), source, 1)
     return replace(block, ledger=rows.ledger + block.ledger)
+
+
+def _tables(
+    rows: pa.Table, sizes: Ints, is_old: Flags, history: Records, source: Source
+) -> tuple[pa.Table, pa.Table]:
+    """The conversations and the turns of accepted rows that are in order."""
+    offsets, of_heads = offsets_of(sizes), {"id", ORIGINAL_ID, "shard", "record", "identity"}
+    heads = rows.select([name for name in rows.column_names if name in of_heads]).take(offsets[:-1])
+    states = earlier_states(history, identities := values(heads["identity"]))
+    is_known = states["earlier"] != Earlier.UNSEEN
+    columns = {name: heads[name] for name in heads.column_names} | {
+        "source": labels(np.zeros(len(sizes)), [source.name]),
+        "kind": np.full(len(sizes), Kind.DIALOGUE, np.int8),
+        "size": sizes.astype(np.int32),
+        "validation": pa.array(states["validation"].copy(), mask=~is_known),
+        "earlier": states["earlier"].copy(),
+        "kept_from": states["kept_from"].copy(),
+    }
+    if (is_parted := is_old & values(rows[_JOINS_REPLIES].is_null())).any():
+        columns[HAS_PARTED_REPLIES] = ~run_any(is_old & ~is_parted, offsets)
+
+    # One that was dropped for being like another may differ now, so all its episodes are made again.
+    was_alike = np.isin(identities, history["identity"][history["is_alike"]])
+    stands = is_known & ~(was_alike & (states["earlier"] != Earlier.TRAINED_ON))
+    # A committed row that follows a new one has another context now.
+    added, owner = offsets_of(~is_old), owners(offsets)
+    rows = with_columns(rows, committed=stands[owner] & (added[1:] == added[offsets[owner]]))
+    fields = [
+        name for name in rows.column_names if name.removeprefix(ORIGINAL_PREFIX).startswith(FIELD_PREFIX)
+    ]
+    turns = rows.select([*TURN_SCHEMA.names, *fields, *sorted({RATING, REJECTED} & {*rows.column_names})])
+    return table_of(CONVERSATION_SCHEMA, columns, len(sizes)), turns
 
 
 def _without_split_turns(block: Conversations, is_old: Flags) -> Conversations:
@@ -282,9 +265,8 @@ def _may_continue(block: Conversations) -> Flags:
     return within
 
 
-def _recounts(block: Conversations, rows: pa.Table) -> Ledger:
+def _recounts(block: Conversations, rows: pa.Table, is_old: Flags) -> Ledger:
     """Takes back the counts of old rows that are judged again, and the reject of a conversation of them."""
-    is_old = ~values(rows["is_new"])
     if not (is_old & ~block.per_turn("committed")).any():
         return Ledger()
     earlier = keep_turns(block, is_old)

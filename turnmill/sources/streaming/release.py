@@ -13,10 +13,10 @@ import numpy as np
 import pyarrow as pa
 
 from turnmill.cleaning.calls import join_alone
-from turnmill.cleaning.gather import HISTORY, assemble_conversations, reconcile_rows, stamp_rows
+from turnmill.cleaning.gather import HISTORY, gather_conversations, stamp_rows
 from turnmill.config import Source
 from turnmill.config.source import Release
-from turnmill.core.arrays import runs_of, values
+from turnmill.core.arrays import values
 from turnmill.core.blocks import Conversations, Earlier, Place, Rows, stacked, with_columns
 from turnmill.core.ledger import Ledger
 from turnmill.core.limits import MAX_UTTERANCES
@@ -169,10 +169,8 @@ def assemble_release(releases: Sequence[Sequence[Message]], source: Source) -> C
         rows = stacked(tables)
         history = np.zeros(1, HISTORY)
         history["identity"], history["earlier"] = values(rows["identity"])[0], Earlier.ADMITTED
-        reconciled = reconcile_rows(rows, history, source, len(releases) - 1, is_stream=True)
-        for home, ordered in runs_of(*reconciled):
-            block = assemble_conversations(home, ordered, source)
-            return replace(_split_by_id(block), ledger=ledger + block.ledger)
+        block = gather_conversations(rows, history, source, len(releases) - 1, is_stream=True)
+        return replace(_split_by_id(block), ledger=ledger + block.ledger)
     return Conversations.empty(source=source.name, ledger=ledger, origin=source)
 
 
