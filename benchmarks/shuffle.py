@@ -14,7 +14,7 @@ from rich.table import Table
 from turnmill.cleaning.gather import gather_partitions
 from turnmill.core import tuning
 from turnmill.core.partitions import RELAY_LEVELS, Parcel, partition_count, route
-from turnmill.dedupe.candidates import LEAK_THRESHOLD, band_count
+from turnmill.dedupe.similarity import LEAK_THRESHOLD, band_count
 
 SIZES = {"100 GB": 10**11, "1 TB": 10**12, "10 TB": 10**13}
 # As in the corpus of docs/performance.md.

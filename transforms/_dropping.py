@@ -37,10 +37,10 @@ from turnmill.core.partitions import Parcel
 from turnmill.dataset.feedback import SAID
 from turnmill.dataset.folder import Draft
 from turnmill.dataset.history import Revised
-from turnmill.dedupe.candidates import BAND, CANDIDATE, Thresholds, find_candidates, likeliest
 from turnmill.dedupe.duplicates import Duplicates
 from turnmill.dedupe.filter import DROP, CrossBlockFilter, to_blocks
 from turnmill.dedupe.quotas import ContinuationCap, SourceBudget
+from turnmill.dedupe.similarity import BAND, CANDIDATE, Thresholds, find_candidates, likeliest
 from turnmill.episodes.outcomes import Outcome
 from turnmill.transforms._common import FanOut, ForEach, flat_map, map_each, record_metrics
 from turnmill.transforms._exchange import Group

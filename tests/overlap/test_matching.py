@@ -15,9 +15,16 @@ from turnmill.cleaning.words import conversation_words, words_of
 from turnmill.config import EpisodeSettings, SplitSettings
 from turnmill.core.arrays import offsets_of
 from turnmill.core.fingerprints import contents_of
-from turnmill.dedupe.candidates import Thresholds, bands_of, find_candidates, likeliest
 from turnmill.dedupe.protected import ItemIndex
-from turnmill.dedupe.similarity import confirm, shingle_sets, sketches_of
+from turnmill.dedupe.similarity import (
+    Thresholds,
+    bands_of,
+    confirm,
+    find_candidates,
+    likeliest,
+    shingle_sets,
+    sketches_of,
+)
 from turnmill.episodes.accumulate import accumulate_episodes
 
 LANGUAGES = pytest.mark.parametrize("language", brute.ALPHABETS)

@@ -23,10 +23,9 @@ from turnmill.dataset.folder import STAGING, Draft, Store
 from turnmill.dataset.history import Revised, with_revisions
 from turnmill.dataset.scan import in_parallel
 from turnmill.dataset.shown import SHOWN_COLUMNS, Shown, no_longer_live
-from turnmill.dedupe.candidates import SKETCH
 from turnmill.dedupe.duplicates import COMPARED, OPENING_COLUMNS, opens_training
 from turnmill.dedupe.filter import DROP, BlockInfo, by_block, drops_of_matches, indices_of, usable
-from turnmill.dedupe.similarity import MATCH
+from turnmill.dedupe.similarity import MATCH, SKETCH
 from turnmill.episodes.block import Episodes, verdicts
 from turnmill.episodes.outcomes import Outcome
 

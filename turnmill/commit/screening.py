@@ -30,13 +30,6 @@ from turnmill.core.errors import UsageError
 from turnmill.core.partitions import Parcel
 from turnmill.dataset.catalog import BlockRecord, Catalog, StoredFile
 from turnmill.dataset.folder import STAGING, Draft, Store, checksum
-from turnmill.dedupe.candidates import (
-    CANDIDATE,
-    SKETCH,
-    Thresholds,
-    band_count,
-    bands_of,
-)
 from turnmill.dedupe.filter import (
     drops_of_holders,
     drops_of_matches,
@@ -46,7 +39,17 @@ from turnmill.dedupe.filter import (
     usable,
 )
 from turnmill.dedupe.protected import RULE_VERSION, RUN, Holding, ItemIndex, Items, index_of, read_items
-from turnmill.dedupe.similarity import SHINGLE_COLUMNS, confirm, shingle_sets, sketches_of
+from turnmill.dedupe.similarity import (
+    CANDIDATE,
+    SHINGLE_COLUMNS,
+    SKETCH,
+    Thresholds,
+    band_count,
+    bands_of,
+    confirm,
+    shingle_sets,
+    sketches_of,
+)
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.episodes.ratings import corrections_in

@@ -31,9 +31,9 @@ from turnmill.dataset.reader_files import ReaderFile, blocks_by_file, encode_fil
 from turnmill.dataset.scan import ScannedBlock, in_parallel, scan
 from turnmill.dataset.shown import SHOWN_COLUMNS, no_longer_live
 from turnmill.dataset.tables import decode_tables
-from turnmill.dedupe.candidates import BAND, CANDIDATE, Thresholds, find_candidates, likeliest
 from turnmill.dedupe.duplicates import Duplicates
 from turnmill.dedupe.filter import by_block, indices_of
+from turnmill.dedupe.similarity import BAND, CANDIDATE, Thresholds, find_candidates, likeliest
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 from turnmill.planning.rows import Gaps

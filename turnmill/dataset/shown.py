@@ -19,8 +19,17 @@ from turnmill.dataset.catalog import BlockRecord, Catalog, StoredFile
 from turnmill.dataset.folder import Store
 from turnmill.dataset.scan import in_parallel
 from turnmill.dataset.tables import decode_tables, encode_tables
-from turnmill.dedupe.candidates import SKETCH, Thresholds, band_keys, bands_of, find_candidates, likeliest
-from turnmill.dedupe.similarity import MATCH, SHINGLE_COLUMNS, sketches_of
+from turnmill.dedupe.similarity import (
+    MATCH,
+    SHINGLE_COLUMNS,
+    SKETCH,
+    Thresholds,
+    band_keys,
+    bands_of,
+    find_candidates,
+    likeliest,
+    sketches_of,
+)
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
 
