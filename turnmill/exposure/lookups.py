@@ -29,8 +29,7 @@ from turnmill.core.strings import WHITE_SPACE, checked_pattern
 from turnmill.dataset.chats import CHAT_COLUMNS, find_chats
 from turnmill.dataset.rejects import scan_rejects
 from turnmill.dataset.scan import ScannedBlock, scan
-from turnmill.dedupe.passages import Passages
-from turnmill.dedupe.protected import ItemIndex, index_of, read_items
+from turnmill.dedupe.protected import ItemIndex, Passages, index_of, read_items
 from turnmill.episodes.windows import Windows
 from turnmill.exposure.turns import DESCRIBED_COLUMNS, PLACE, REASONS, STATUSES, Describer, Status, statuses
 from turnmill.exposure.view import (
