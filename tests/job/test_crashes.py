@@ -1,14 +1,17 @@
 """Whenever the job stops, the last commit stays whole and the next run finishes the work."""
 
+import os
 import random
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
 from tests.building import (
     alternating_rows,
     build,
+    chat,
     random_conversations,
     read_rows,
     snapshot,
@@ -100,3 +103,25 @@ def test_finished_shards_are_not_parsed_again(scenes, tmp_path, monkeypatch):
     assert not (out / "dataset.json").exists()
     monkeypatch.setattr(parts, "read_spans", lambda *_: pytest.fail("a shard was parsed again"))
     assert build(scene.sources, out, **scene.options).episodes("train") == len(read_rows(out))
+
+
+def test_the_name_of_every_listed_file_is_on_disk_before_the_catalog_is_replaced(logs, out, monkeypatch):
+    unsynced, at_commit, rename, fsync = set(), [], os.replace, os.fsync
+
+    def renaming(old, new):
+        if new == str(out / "dataset.json"):
+            at_commit.append({*unsynced})
+        unsynced.add(Path(new))
+        rename(old, new)
+
+    def syncing(descriptor):
+        synced = os.fstat(descriptor)
+        unsynced.difference_update(
+            [each for each in unsynced if os.path.samestat(each.parent.stat(), synced)]
+        )
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "replace", renaming)
+    monkeypatch.setattr(os, "fsync", syncing)
+    catalog = build([write_messages(logs / "a.jsonl", [chat("Tea?", "Yes.")])], out)
+    assert [each & {out / stored.path for stored in catalog.files()} for each in at_commit] == [set()]

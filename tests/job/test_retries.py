@@ -20,8 +20,8 @@ def make_every_step_unreliable(monkeypatch, fails_after):
     process, write, attempt = _common._Call.process, Files.write, threading.local()
     failures = []
 
-    def fragile_write(files, path, data):
-        write(files, path, data)
+    def fragile_write(files, path, data, **options):
+        write(files, path, data, **options)
         attempt.writes_left = getattr(attempt, "writes_left", -1) - 1
         if attempt.writes_left == 0:
             failures.append(path)

@@ -69,8 +69,8 @@ def bucket_on_disk(monkeypatch, tmp_path):
         def read(self, path):
             return super().read(local(path))
 
-        def write(self, path, data):
-            super().write(local(path), data)
+        def write(self, path, data, **options):
+            super().write(local(path), data, **options)
 
         def stat(self, path):
             return Files().stat(local(path))

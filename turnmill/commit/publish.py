@@ -32,6 +32,7 @@ def publish(draft: Draft) -> Draft:
     store = draft.store
     draft = draft.having(format_version=FORMAT_VERSION, counts=dict(sorted(draft.catalog.funnel().items())))
     data = _encoded(draft.catalog)
+    store.files.sync_folders(store.path(each.path) for each in draft.catalog.files())
     try:
         if store.find(CATALOG) != data:
             _commit(draft, data)

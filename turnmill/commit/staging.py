@@ -183,7 +183,7 @@ def _receipt(
     )
     if block.place.part_name:
         path = _receipt_path(block.place.part_name, block.place.block)
-        store.files.write(store.path(path), sealed(receipt))
+        store.files.write(store.path(path), sealed(receipt), syncs_folder=False)
     return receipt
 
 

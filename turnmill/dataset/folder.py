@@ -53,10 +53,11 @@ class Store:
         return join(self.root, relative)
 
     def put(self, prefix: str, data: bytes | pa.Buffer, suffix: str) -> StoredFile:
+        """Write a file that is named after its content. Its commit makes sure that the name is on disk."""
         digest = checksum(data)
         pages = page_checksums(data) if suffix == ".arrow" else b""
         stored = StoredFile(f"{prefix}{digest}{suffix}", len(data), digest, pages)
-        self.files.write(self.path(stored.path), data)
+        self.files.write(self.path(stored.path), data, syncs_folder=False)
         return stored
 
     def get(self, stored: StoredFile) -> bytes:

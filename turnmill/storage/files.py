@@ -58,17 +58,26 @@ class Files:
         with self.open(path) as file:
             return file.read()
 
-    def write(self, path: str, data: bytes | pa.Buffer) -> None:
-        """Make the file appear whole or not at all, and be on disk on return."""
+    def write(self, path: str, data: bytes | pa.Buffer, *, syncs_folder: bool = True) -> None:
+        """Make the file appear whole or not at all, and be on disk on return.
+
+        Without `syncs_folder`, a power cut may lose it until `sync_folders`, which serves many files.
+        """
         if is_remote(path):
             buckets.write(path, bytes(data))
         else:
-            with _writing_locally(path) as file:
+            with _writing_locally(path, syncs_folder) as file:
                 file.write(data)
 
     def writing(self, path: str) -> AbstractContextManager[BinaryIO]:
         """Like `write`, for content that is written piece by piece and may not fit in memory."""
         return buckets.writing(path) if is_remote(path) else _writing_locally(path)
+
+    def sync_folders(self, paths: Iterable[str]) -> None:
+        """Put on disk the names of these files."""
+        for folder in {os.path.dirname(path) for path in paths if not is_remote(path)}:
+            with suppress(FileNotFoundError):
+                _sync_folder(folder)
 
     def discard_unfinished(self, folder: str, names: Collection[str]) -> None:
         """Remove what a process that was killed while `writing` these files has left in the folder."""
@@ -144,7 +153,7 @@ def _walk_locally(folder: str, recursive: bool) -> Iterator[FileInfo]:
 
 
 @contextmanager
-def _writing_locally(path: str) -> Iterator[BinaryIO]:
+def _writing_locally(path: str, syncs_folder: bool = True) -> Iterator[BinaryIO]:
     folder = os.path.dirname(path)
     os.makedirs(folder, exist_ok=True)
     temporary = os.path.join(folder, TEMPORARY_PREFIX + uuid.uuid4().hex)
@@ -161,7 +170,12 @@ def _writing_locally(path: str) -> Iterator[BinaryIO]:
         if isinstance(error, OSError) and error.filename in (None, temporary):
             raise OSError(error.errno, error.strerror, path) from error
         raise
-    # The new name is only on disk once its folder is.
+    if syncs_folder:
+        _sync_folder(folder)
+
+
+def _sync_folder(folder: str) -> None:
+    """A new name is only on disk once its folder is."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
