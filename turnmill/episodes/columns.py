@@ -111,6 +111,8 @@ class EpisodeColumns:
             **{name: self.tables["fields"][name].take(places) for name in self.tables["fields"].column_names},
         }
         table = pa.table(columns)
+        if not shared:
+            return table
         # Parquet stores a dictionary whole, and a file must hold no value of an episode that is in another.
         return pa.table([without_unused_labels(whole(each)) for each in table.columns], table.column_names)
 
