@@ -46,11 +46,13 @@ class SourceSlots:
 
     def places(self, members: Ints) -> Ints:
         runs = _run_of(self._run_members, members)
-        return members - self._run_members[runs] + self._run_starts[runs]
+        places: Ints = members - self._run_members[runs] + self._run_starts[runs]
+        return places
 
     def members(self, places: Ints) -> Ints:
         runs = _run_of(self._run_starts, places)
-        return places - self._run_starts[runs] + self._run_members[runs]
+        members: Ints = places - self._run_starts[runs] + self._run_members[runs]
+        return members
 
     def draw(self, drawn: int, draws: Ints) -> Ints:
         """The members that come up this many `draws` after the first `drawn`."""

@@ -84,14 +84,16 @@ class FeistelShuffle:
         for row_shifts, column_shifts in zip(self._row_shifts, self._column_shifts, strict=True):
             columns = (columns + row_shifts[rows]) % self._width
             rows = (rows + column_shifts[columns]) % self._height
-        return rows * self._width + columns
+        moved: Ints = rows * self._width + columns
+        return moved
 
     def _unmix(self, cells: Ints) -> Ints:
         rows, columns = np.divmod(cells, self._width)
         for row_shifts, column_shifts in zip(self._row_shifts[::-1], self._column_shifts[::-1], strict=True):
             rows = (rows - column_shifts[columns]) % self._height
             columns = (columns - row_shifts[rows]) % self._width
-        return rows * self._width + columns
+        moved: Ints = rows * self._width + columns
+        return moved
 
 
 Shuffle = ListedShuffle | FeistelShuffle
