@@ -56,7 +56,7 @@ def test_a_smaller_input_has_smaller_parts(weight, size):
 
 @pytest.mark.parametrize(
     ("weight", "committed", "size"),
-    [(100, 0, 4), (1000, 0, 8), (10_000, 0, 8), (10**5, 0, 16), (1000, 10**5, 16), (100, 10**5, 4)],
+    [(100, 0, 4), (1000, 0, 4), (10_000, 0, 8), (10**5, 0, 16), (1000, 10**5, 16), (100, 10**5, 4)],
 )
 def test_parts_to_tokenize_stay_small_until_the_dataset_is_large(weight, committed, size):
     assert part_bytes(weight * MB, committed * MB, is_tokenized=True) == size * MB

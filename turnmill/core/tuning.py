@@ -19,10 +19,9 @@ LARGE_GROUP_BYTES = 96 << 20
 PART_BYTES = 16 << 20
 LEAST_PART_BYTES = 4 << 20
 PARTS = 24
-# With a tokenizer, a worker needs about fifteen times its part in memory, and larger parts are no quicker. So
-# they stop at the first size, until the dataset has the second size of logs and its catalog grows long.
-TOKENIZED_PART_BYTES = 8 << 20
-LARGE_DATASET_BYTES = 32 << 30
+# With a tokenizer, a worker needs about thirty times its part in memory, and larger parts are no quicker. So
+# they grow only to keep the catalog short, once the whole dataset has this many.
+TOKENIZED_PARTS = 1024
 # A job of this much input gains from forked workers, and one of the second size from new interpreters.
 POOLED_BYTES = 6 << 20
 SPAWNED_BYTES = 24 << 20

@@ -78,11 +78,12 @@ def part_bytes(weight: int, committed: int, is_tokenized: bool) -> int:
 
     It goes in steps, so a rerun mostly finds the same parts.
     """
+    largest = weight // tuning.PARTS
+    if is_tokenized:
+        largest = min(largest, (committed + weight) // tuning.TOKENIZED_PARTS)
     size = tuning.LEAST_PART_BYTES
-    while 2 * size * tuning.PARTS <= weight:
+    while 2 * size <= largest:
         size *= 2
-    if is_tokenized and committed + weight < tuning.LARGE_DATASET_BYTES:
-        size = min(size, tuning.TOKENIZED_PART_BYTES)
     return min(size, tuning.PART_BYTES)
 
 
