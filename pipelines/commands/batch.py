@@ -1,13 +1,14 @@
 """`turnmill batch`: the episodes of one step."""
 
 import json
+from collections.abc import Iterable
 from itertools import groupby
 from operator import itemgetter
+from textwrap import TextWrapper
 from typing import Annotated, Any
 
 import numpy as np
 import typer
-from rich.table import Column, Table
 
 from turnmill.core.errors import UsageError
 from turnmill.core.terminal import console, excerpt, say, warn
@@ -22,6 +23,7 @@ from turnmill.planning.rows import Gaps
 from turnmill.storage.files import absolute
 
 _SHOWN = 120
+_LABEL_WIDTH = 19
 
 
 def batch(
@@ -44,9 +46,9 @@ def batch(
     step = _plan_step(step, logged_step, steps.total_steps)
     (rows, is_padding), as_of = steps.rows(step, rank, world_size), steps.segment_at(step).as_of
     sizes, ids = planned_episodes(store, catalog, rows, as_of)
-    found = fetch_episodes(store, catalog, ids).to_pylist() if len(ids) else []
+    found = fetch_episodes(store, catalog, ids, None if as_json else _SHOWN)
     paddings = np.repeat(is_padding, sizes).tolist()
-    episodes = [each | {"is_padding": flag} for each, flag in zip(found, paddings, strict=True)]
+    episodes = (each | {"is_padding": flag} for each, flag in zip(found, paddings, strict=True))
     if as_json:
         for episode in episodes:
             print(json.dumps(episode))
@@ -76,24 +78,22 @@ def _plan_step(step: int | None, logged_step: int | None, total: int) -> int:
     return logged_step - 1
 
 
-def _print_batch(heading: str, episodes: list[dict[str, Any]], slots: list[int]) -> None:
+def _print_batch(heading: str, episodes: Iterable[dict[str, Any]], slots: list[int]) -> None:
     """Each conversation's episodes under its name, which is never folded, so that it can be copied."""
     say(heading)
-    places = [
-        (slot, each["source"], each["conversation_id"]) for slot, each in zip(slots, episodes, strict=True)
-    ]
-    for (slot, source, conversation), own in groupby(zip(places, episodes, strict=True), key=itemgetter(0)):
-        listed = [episode for _, episode in own]
+    # A packed step has thousands of episodes, for which a table of `rich` would take seconds.
+    wrapper = TextWrapper(max(console().width - _LABEL_WIDTH, _LABEL_WIDTH))
+    placed = (
+        ((slot, each["is_padding"], each["source"], each["conversation_id"]), each)
+        for slot, each in zip(slots, episodes, strict=True)
+    )
+    for (slot, is_padding, source, conversation), own in groupby(placed, key=itemgetter(0)):
         named = f", conversation {excerpt(conversation, _SHOWN)}" if conversation else ""
-        say("")
-        say(f"Slot {slot}{' (padding)' * listed[0]['is_padding']}: source {source}{named}")
-        lines = Table.grid(Column(min_width=17), Column(overflow="fold"), padding=(0, 2))
-        for episode in listed:
+        say(f"\nSlot {slot}{' (padding)' * is_padding}: source {source}{named}")
+        for _, episode in own:
             context, continuation = episode_sides(episode)
             ending = "…" * (len(context) > _SHOWN) + excerpt(context[-_SHOWN:], _SHOWN)
-            tokens = (
-                f"  {counted(episode['tokens'], 'token')}" if isinstance(episode.get("tokens"), int) else ""
-            )
-            lines.add_row(f"  episode {episode['episode_id']}", ending)
-            lines.add_row(tokens, f"→ {excerpt(continuation, _SHOWN)}")
-        console().print(lines)
+            tokens = counted(episode["tokens"], "token") if isinstance(episode.get("tokens"), int) else ""
+            answer = f"→ {excerpt(continuation, _SHOWN)}"
+            for label, text in ((f"episode {episode['episode_id']}", ending), (tokens, answer)):
+                print(f"  {label} ".ljust(_LABEL_WIDTH) + f"\n{' ' * _LABEL_WIDTH}".join(wrapper.wrap(text)))

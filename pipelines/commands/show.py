@@ -45,7 +45,7 @@ def show(
         block_of_episode(catalog, episode)  # or says why there is none
         ids = np.array([episode])
     with without_torch():
-        for each in fetch_episodes(store, catalog, ids).to_pylist():
+        for each in fetch_episodes(store, catalog, ids):
             _print_episode(each, catalog.settings)
     if Gaps(each.ids for each in retirements(catalog)).holds(ids).any():
         say("This episode has been retired: no plan that was made since then shows it.")

@@ -1,33 +1,51 @@
 """Episodes by their ids, or by the rows that hold them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from turnmill.core.arrays import Ints, runs_of
+from turnmill.core.blocks import FIELD_PREFIX
 from turnmill.dataset.catalog import BlockRecord, Catalog
 from turnmill.dataset.folder import Store
 from turnmill.dataset.plans import RowIndex
 from turnmill.dataset.scan import ScannedBlock, scan
-from turnmill.episodes.columns import EpisodeColumns
+from turnmill.episodes.columns import READ_COLUMNS, EpisodeColumns
 from turnmill.episodes.views import plain_table
 from turnmill.planning.rows import Gaps
 
+_EPISODES_AT_ONCE = 64
 
-def fetch_episodes(store: Store, catalog: Catalog, ids: Ints) -> pa.Table:
-    """A few training episodes, live or retired, in the order asked. Only blocks that hold one are read."""
 
-    def own(scanned: ScannedBlock) -> pa.Table:
-        places = np.flatnonzero(np.isin(scanned.ids, ids))
-        return EpisodeColumns.of(scanned.as_numbered(), catalog.kept).table(places, scanned.ids[places])
+def fetch_episodes(
+    store: Store, catalog: Catalog, ids: Ints, shown: int | None = None
+) -> Iterator[dict[str, Any]]:
+    """Training episodes, live or retired, in the order asked. Only blocks that hold one are read.
+
+    A packed step's contexts can be a hundred times the size of its conversations, so a few are built at a
+    time. A caller that needs only their last `shown` characters gets them without their earlier turns.
+    """
+
+    def own(scanned: ScannedBlock) -> tuple[Ints, EpisodeColumns]:
+        block = scanned.as_numbered()
+        owners = block.owner[scanned.ends]
+        chosen = np.isin(np.arange(len(block)), owners[np.isin(scanned.ids, ids)])
+        return scanned.ids[chosen[owners]], EpisodeColumns.of(block.select(chosen), catalog.kept, shown)
 
     def has_some(record: BlockRecord) -> bool:
         return record.split == "train" and bool(((record.first_id <= ids) & (ids < record.next_id)).any())
 
-    table = pa.concat_tables(scan(store, catalog, own, only=has_some))
-    return table.take(np.searchsorted(np.unique(ids), ids))
+    def load(part: int, some: Ints) -> pa.Table:
+        held, columns = parts[part]
+        return columns.uncopied(np.searchsorted(held, some), some)
+
+    names = (*READ_COLUMNS, *(FIELD_PREFIX + name for name in catalog.kept))
+    parts = list(scan(store, catalog, own, names, only=has_some))
+    firsts = [held[0] for held, _ in parts]
+    for start in range(0, len(ids), _EPISODES_AT_ONCE):
+        yield from gather(ids[start : start + _EPISODES_AT_ONCE], firsts, load).to_pylist()
 
 
 def planned_episodes(store: Store, catalog: Catalog, rows: Ints, as_of: int) -> tuple[Ints, Ints]:

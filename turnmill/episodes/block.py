@@ -28,10 +28,7 @@ EPISODE_SCHEMA = pa.schema(
         ("tokens", pa.int32()),  # of the whole episode
         ("loss_tokens", pa.int32()),  # how many of those, at its end, get loss
         ("reused", pa.int32()),  # how many it takes from the episode before it, where the two fold
-        (
-            "token_ids",
-            pa.list_(pa.int32()),
-        ),  # with `pack`, those after the start that it shares with that one
+        ("token_ids", pa.list_(pa.int32())),  # with `pack`, those after the start that it shares with it
         ("key", pa.uint64()),  # the two halves of the episode's fingerprint
         ("check", pa.uint64()),
     ]

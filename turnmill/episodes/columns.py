@@ -41,10 +41,13 @@ class EpisodeColumns:
         self._numbers = {name: values(tables["episodes"][name]) for name in tables["episodes"].column_names}
 
     @classmethod
-    def of(cls, block: Episodes, kept: Sequence[str]) -> Self:
+    def of(cls, block: Episodes, kept: Sequence[str], shown: int | None = None) -> Self:
+        """With `shown`, a context has only as many of its last turns as exceed that many characters."""
         targets = block.turns_with(Outcome.KEPT)
         windows = block.windows(targets)
         numbers = {"owner": block.owner[targets], "target": targets, "bytes": block.sizes(windows)}
+        if shown is not None:
+            windows = windows.ending(values(pc.utf8_length(block.turns["text"])), shown)
         if (windows.first > windows.lead).any():
             numbers |= {"lead": windows.lead, "first": windows.first}
         if block.settings.tokenizer:

@@ -28,6 +28,12 @@ class Windows(NamedTuple):
             sums -= before.take(self.first) - before.take(self.lead)
         return sums
 
+    def ending(self, amounts: NDArray[Any], least: int) -> "Windows":
+        """The contexts cut down to last turns whose amounts exceed `least`, where they have such turns."""
+        before = offsets_of(amounts)
+        first = np.maximum(np.searchsorted(before, before[self.target] - least) - 1, self.first)
+        return self._replace(lead=np.where(first > self.first, self.start, self.lead), first=first)
+
     def covered(self, turns: int) -> Flags:
         """Which of a block's turns are in some episode's context, or end it."""
         opened = np.bincount(np.append(self.start, self.first), minlength=turns + 1)

@@ -175,15 +175,14 @@ def _texts(store: Store, catalog: Catalog, ids: Ints) -> dict[int, Answer]:
     """Where each episode is from and what it says, unless `remove` has erased that."""
     texts = {int(each): dict.fromkeys(("conversation_id", "turn", "context", "text")) for each in ids}
     erased = Gaps(each.ids for block in catalog.blocks_of("train") for each in block.erased)
-    if len(left := np.unique(ids[~erased.holds(ids)])):
-        for episode in fetch_episodes(store, catalog, left).to_pylist():
-            context, continuation = episode_sides(episode)
-            texts[episode["episode_id"]] = {
-                "conversation_id": episode["conversation_id"],
-                "turn": episode["turn"],
-                "context": "…" * (len(context) > QUOTED) + context[-QUOTED:],
-                "text": quoted(continuation),
-            }
+    for episode in fetch_episodes(store, catalog, np.unique(ids[~erased.holds(ids)]), QUOTED):
+        context, continuation = episode_sides(episode)
+        texts[episode["episode_id"]] = {
+            "conversation_id": episode["conversation_id"],
+            "turn": episode["turn"],
+            "context": "…" * (len(context) > QUOTED) + context[-QUOTED:],
+            "text": quoted(continuation),
+        }
     return texts
 
 
