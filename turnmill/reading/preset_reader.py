@@ -115,7 +115,8 @@ def read_by_preset(record: Any, layout: Layout) -> list[Conversation | LeftOut]:
         raise MismatchError(Reason.OTHER_FIELDS, f"it is not from {preset.title}")
     if LeftOut.SKIPPED in (effects := _flagged(record, layout)):
         return [LeftOut.SKIPPED]
-    results = [*preset.read(Object(record))]
+    ignored = dict.fromkeys(filter(layout.ignores, preset.ignorable))
+    results = [*preset.read(Object(record | ignored))]
     if any(isinstance(each, Request) for each in results):
         refuse_attachment(record, layout.record_extras(record))
         effects = _flagged(record, layout.as_pair)

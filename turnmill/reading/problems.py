@@ -56,23 +56,6 @@ class LeftOut(StrEnum):
     BY_READER = "dropped by the reader"
 
 
-class Doubt(StrEnum):
-    """A flag that a preset puts on a message which it cannot judge. Only a setting gets past one."""
-
-    NOTICE = "may_be_notice"
-    HISTORY = "may_lack_history"
-
-
-DOUBTS: dict[str, str] = {
-    Doubt.NOTICE: "has a message that is shaped like one of the app's own notices, in words that Turnmill "
-    f"does not know. To leave such messages out, set `skip: {{{Doubt.NOTICE}: true}}`. If people typed them, "
-    f"set `ignore: [{Doubt.NOTICE}]`.",
-    Doubt.HISTORY: "has a call with more prompt tokens than its logged request could have. LiteLLM may be "
-    "set to keep only the latest turn, and then no call in its spend log is fit to train on, so log whole "
-    f"requests. If the requests are whole, set `ignore: [{Doubt.HISTORY}]`.",
-}
-
-
 class RecordError(Exception):
     """One record cannot be read. It becomes a reject."""
 

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from tests.reading.support import refusal, suggested, write
 from turnmill.core.limits import MAX_CHAT_MESSAGES
 from turnmill.reading.problems import Reason
 
@@ -132,51 +131,23 @@ def test_messenger_notices_in_another_language(said):
         for at, (name, text, more) in enumerate(typed + notices)
     ]
     saved = json.dumps({"messages": messages[::-1]}, ensure_ascii=False).encode().decode("latin-1")
-    assert said("messenger", files={"message_1.json": json.loads(saved)}, ignore=["may_be_notice"])[:2] == (
+    assert said("messenger", files={"message_1.json": json.loads(saved)})[:2] == (
         [[f"{name}: {text}" for name, text, _ in typed]],
         {"system notice": len(notices)},
     )
 
 
-def test_messenger_notices_in_an_unknown_language(said, tmp_path):
-    def thread(*messages):
-        listed = [{"sender_name": "Ana Ruiz", "timestamp_ms": at, **each} for at, each in enumerate(messages)]
-        return {"message_1.json": {"messages": listed[::-1]}}
-
-    typed = {"content": "Onko uuni vapaa?", "reactions": [{"reaction": "👍", "actor": "Ana Ruiz"}]}
-    marked = [
-        {"content": "Lähetit liitteen.", "share": {"link": "u"}},
-        {"content": "Tykkäsi 👍 viestistäsi "},
-    ]
-    found = said("messenger", files=thread(typed, *marked, {"content": "Selvä 👍"}))
-    assert found[:2] == ([["Ana Ruiz: Onko uuni vapaa?", "Ana Ruiz: Selvä 👍"]], {"system notice": 2})
-    for text in ("Ana poistui ryhmästä.", "Ana Ruizさんがグループを退出しました。"):
-        files = thread(typed, {"content": text})
-        problem = refusal(write(tmp_path, "message_1.json", files["message_1.json"]))
-        skipped, kept = (said("messenger", files=files, **each).chats[0] for each in suggested(problem))
-        assert (skipped, kept[1:]) == (["Ana Ruiz: Onko uuni vapaa?"], [f"Ana Ruiz: {text}"])
-
-
 @pytest.mark.parametrize(
-    ("opening", "deleted"),
+    ("text", "more"),
     [
-        ("Viestit ja puhelut on salattu päästä päähän. Lue lisää.", "Tämä viesti poistettiin"),
-        (
-            "メッセージと通話はエンドツーエンドで暗号化されています。詳しくはこちら。",
-            "このメッセージは削除されました",
-        ),
+        ("Will do.", {}),
+        ("You have to read this one.", {"share": {"link": "u"}}),
+        ("Sounds good 👍 ", {"reactions": [{"reaction": "👍", "actor": "Will Ruiz"}]}),
     ],
 )
-def test_whatsapp_deleted_message_in_an_unknown_language(said, tmp_path, opening, deleted):
-    files = {"a.txt": "".join(f"1/3/25, 9:05 - {each}\n" for each in (opening, "Ana: Hei", f"Bo: {deleted}"))}
-    skipping, _ = suggested(refusal(write(tmp_path, "a.txt", files["a.txt"])))
-    assert said("whatsapp", files=files, **skipping).chats == [["Ana: Hei"]]
-
-
-def test_whatsapp_in_a_known_language_needs_no_setting(said):
-    entries = "Messages and calls are end-to-end encrypted. Learn more.", "Ana: I got your message"
-    text = "".join(f"1/3/25, 9:05 - {each}\n" for each in entries)
-    assert said("whatsapp", files={"a.txt": text}).chats == [["Ana: I got your message"]]
+def test_typed_message_with_the_shape_of_a_notice_stays(said, text, more):
+    thread = {"messages": [{"sender_name": "Will Ruiz", "timestamp_ms": 1, "content": text, **more}]}
+    assert said("messenger", files={"message_1.json": thread})[:2] == ([[f"Will Ruiz: {text.strip()}"]], {})
 
 
 def test_messenger_thread_in_two_files(said):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.reading.presets.calls import ASKED, CALL, EXCHANGE, FRIDAY, as_cells, completion
-from tests.reading.support import lines, read, refusal, write
+from tests.reading.support import lines, read, refusal, suggested, write
 from turnmill.reading.problems import Reason
 
 REPLY = {"role": "assistant", "content": "Yes."}
@@ -43,13 +43,12 @@ def test_litellm_spend_log_that_stores_only_the_latest_turn(said, tmp_path):
 
     shown = [{"role": "user", "content": "And this?\n[image omitted]"}]
     assert said("litellm", row(12), row(12, shown))[:2] == ([EXCHANGE], {"text missing from the log": 1})
-    for tokens in (45, 900):  # the first stands for a short history
-        problem = refusal(write(tmp_path, "log.jsonl", lines(row(12), row(tokens))))
-        assert "only the latest turn" in problem
-        assert "`ignore: [may_lack_history]`" in problem
-    found = said("litellm", row(45), row(900), ignore=["may_lack_history"])
-    assert found.chats == [EXCHANGE, ["user: (no loss) Free on Friday?", "assistant: (no loss) Yes."]]
-    assert found.left_out == {"text missing from the log": 1}
+    path = write(tmp_path, "log.jsonl", lines(row(12), row(900)))
+    assert "only the latest turn" in refusal(path)
+    assert said("litellm", row(900), **suggested(refusal(path))[0])[:2] == ([EXCHANGE], {})
+    # A template's own prompt, Chinese and digits all take more tokens than English does.
+    for text, tokens in (("Hi", 68), ("请把这段话翻译成英文" * 20, 230), ("1037, " * 60, 310)):
+        assert len(said("litellm", row(tokens, [{"role": "user", "content": text}])).chats) == 1
 
 
 def test_langfuse(said):

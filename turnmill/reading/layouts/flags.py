@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from turnmill.core.blocks import Rating
 from turnmill.reading import names
 from turnmill.reading.names import plain_name
-from turnmill.reading.problems import DOUBTS, AmbiguityError, LeftOut, setting
+from turnmill.reading.problems import AmbiguityError, LeftOut, setting
 from turnmill.reading.values import Path, as_key, first_of
 
 if TYPE_CHECKING:
@@ -110,7 +110,6 @@ _OF_MESSAGES: tuple[_Rule, ...] = (
     (r"(is)?(discarded|superseded)", _YES, LeftOut.OTHER_BRANCH),
     (r"(is|was)?(hidden|draft|regenerated|replaced|retracted|system|skip|ignored?)", _YES, Flag.UNCLEAR),
     (r"(is|was)?(visible|selected|current|kept|chosen|accepted|final|active)", r"false|no", Flag.UNCLEAR),
-    ("|".join(map(plain_name, DOUBTS)), _YES, Flag.UNCLEAR),
     (_STATE, r"truncated|aborted|interrupted", LeftOut.CUT_OFF),
     (_STATE, r"draft|discarded|superseded|regenerated|deleted", Flag.UNCLEAR),
     *_RATINGS,
@@ -242,8 +241,6 @@ def effect_of(key: str, value: Any, layout: "Layout", is_message: bool, is_neste
     effect = _effect(name, text[:_LONGEST_FLAG], rules)
     if effect not in (Flag.UNCLEAR, Flag.UNCLEAR_LABEL):
         return effect
-    if key in DOUBTS:
-        raise AmbiguityError(DOUBTS[key])
     # A step that looks at the field shows that its owner knows of it.
     if any(name in map(plain_name, each.split(".")) for each in layout.wanted if each not in source.keep):
         return None

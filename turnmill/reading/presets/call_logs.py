@@ -1,7 +1,7 @@
 """Logs of calls to models: LiteLLM's, Bedrock's, a program's own, and Langfuse's and LangSmith's traces."""
 
 import re
-from typing import Any, cast
+from typing import Any
 
 from turnmill.reading.presets.api_calls import history_in, read_call, request_in, session_in
 from turnmill.reading.presets.api_messages import (
@@ -12,8 +12,8 @@ from turnmill.reading.presets.api_messages import (
     reply_in,
     role_of,
 )
-from turnmill.reading.presets.preset import Chat, Found, Object, RecordPreset, Request
-from turnmill.reading.problems import Doubt, LeftOut, Reason, RecordError
+from turnmill.reading.presets.preset import Found, Object, RecordPreset, Request
+from turnmill.reading.problems import AmbiguityError, LeftOut, Reason, RecordError
 from turnmill.reading.values import as_json, as_text, at, decode_json, is_prose
 
 # LiteLLM's standard logging payload, and the rows of its spend log.
@@ -22,8 +22,8 @@ _CHATS = ("completion", "responses", "messages", "generate_content")
 # What LiteLLM writes in place of text that it was told to hide, or found too long to store.
 _HIDDEN = ("redacted-by-litellm", "litellm_truncated", "truncated by litellm")
 _OMITTED = ("[image omitted]", "[file omitted]", "[audio omitted]")
-# What a chat template adds to a prompt: usually, and at most.
-_USUAL_TEMPLATE_TOKENS, _MOST_TEMPLATE_TOKENS = 16, 100
+# What a chat template may add to a prompt.
+_TEMPLATE_TOKENS = 100
 
 
 def _is_litellm(record: Object) -> bool:
@@ -45,36 +45,32 @@ def _read_litellm(record: Object) -> Found:
     written = as_json([request, response])
     if any(mark in written for mark in _HIDDEN + _OMITTED * is_bare):
         return [LeftOut.NO_HISTORY]
+    if is_bare:
+        _refuse_missing_history(history_in(request), record.key("prompt_tokens") or "")
     # `trace_id`, and a spend log's `session_id`, are made up for each call unless the caller sent one.
     holders = (record.get("metadata"), record.value("metadata.requester_metadata"), request.get("metadata"))
     session = request.get("litellm_session_id") or session_in(*holders, "request_id" not in record and record)
-    found = read_call(request, response, record.value("id", "request_id"), session)
-    tokens = record.key("prompt_tokens") or ""
-    return _doubted(found, history_in(request), int(tokens[:12])) if is_bare and tokens.isdecimal() else found
+    return read_call(request, response, record.value("id", "request_id"), session)
 
 
-def _doubted(found: Found, history: list[Any], prompt_tokens: int) -> Found:
-    """Flag a call whose logged turn is too short for its count of tokens.
+def _refuse_missing_history(history: list[Any], tokens: str) -> None:
+    """No text has more tokens than bytes, though an image may.
 
-    A call that lacks only a few words looks like a new chat, so a flag on any call has to stop the whole log.
+    A call that lacks only a short history looks like a new chat, so one that shows it stops the whole log.
     """
-    size = len(as_json(history).encode())
-    has_earlier_turns = "assistant" in map(role_of, history[1:])
-    # Ordinary text has three bytes or more to a token, and no text has less than one.
-    is_doubtful = not has_earlier_turns and prompt_tokens > size // 3 + _USUAL_TEMPLATE_TOKENS
-    is_certain = prompt_tokens > size + _MOST_TEMPLATE_TOKENS
-    for each in found:
-        if isinstance(each, dict) and "messages" in each and (is_doubtful or is_certain):
-            chat, flags = (
-                cast(Chat, each),
-                {Doubt.HISTORY.value: True} | ({"weight": 0} if is_certain else {}),
-            )
-            chat["messages"] = [message | flags for message in chat["messages"]]
-            yield from [LeftOut.NO_HISTORY] * is_certain
-        yield each
+    is_text = all(isinstance(at(each, ("content",)) or each, str) for each in history)
+    most = len(as_json(history).encode()) + _TEMPLATE_TOKENS
+    if history and is_text and tokens.isdecimal() and int(tokens[:12]) > most:
+        raise AmbiguityError(
+            "has a call with more prompt tokens than its logged request could have. LiteLLM may be set to "
+            "keep only the latest turn, and then no call in its spend log is fit to train on, so log whole "
+            "requests. If the requests are whole, set `ignore: [prompt_tokens]`."
+        )
 
 
-LITELLM = RecordPreset("litellm", "a LiteLLM log", _is_litellm, _read_litellm, gives="calls")
+LITELLM = RecordPreset(
+    "litellm", "a LiteLLM log", _is_litellm, _read_litellm, gives="calls", ignorable=("prompt_tokens",)
+)
 
 
 # Amazon Bedrock's log of model invocations, as it writes it to S3.

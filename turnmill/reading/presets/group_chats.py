@@ -36,7 +36,6 @@ class Post(NamedTuple):
     channel: str | None = None  # where the message names it, and its file may mix several
     has_media: bool = False
     is_bot: bool = False
-    may_be_notice: bool = False
     number: int = 0
     record: Any = None
 
@@ -79,8 +78,6 @@ def _read_channel(
             name = post.thread or (post.channel or channel) + f"/{piece[0].time}" * is_cut
             said = LeftOut.AFTER_MEDIA if post.number in blind else post.text
             row = Row(id=name, order=post.time, speaker=post.speaker, content=said, record=post.record)
-            if post.may_be_notice:
-                row["may_be_notice"] = True
             yield post.number, [said if isinstance(said, LeftOut) else row]
     yield from errors
 
@@ -241,7 +238,7 @@ DISCORD = FilePreset(
 # A thread of Messenger or Instagram in Meta's JSON download, or in its download of encrypted chats.
 
 _EVENTS = ("Call", "Subscribe", "Unsubscribe", "Plan", "Payment", "placeholder")
-# The export marks few of Meta's own notices. These are known by their words, and need no setting.
+# Nothing but their words marks these as Meta's own.
 _NOTICES = (
     r"Liked a message|A aimé un message|Curtiu uma mensagem",
     r"You are now connected on Messenger",
@@ -276,8 +273,7 @@ _MESSAGE = "messag|mensa[jg]e|nachricht|bericht|wiadomo|сообщени"
 _REACTED = "r[eé]a(g|cted|ccion)|реаг"  # noqa: RUF001
 _EMOJI = r"[^\w\x00-\u2100][^\w ]{0,15}"
 _REACTION = re.compile(rf"(?i)(?=.*({_REACTED}))(?=.*({_MESSAGE}))(\S+ ){{1,6}}{_EMOJI}( \w+){{2,4}}\.? ?")
-_LONGEST_NOTICE = 120
-_ONE_SENTENCE = re.compile(r"[^,.:!?\n。]+[.。]")
+_LONGEST_REACTION = 120
 # Every thread's file ends in a number.
 _MESSENGER_SIDE_FILES = (
     r"(^|/)(photos|videos|audio|gifs|files|media|stickers_used|messages)/(?![^/]*_\d+\.json)[^/]+$"
@@ -301,41 +297,30 @@ def _read_messenger(file: ShardFile) -> Numbered:
         # A long thread is `message_1.json`, `message_2.json` and so on, each with its newest message first.
         name = re.sub(r"(?<=message)_\d+(?=\.json)", "", file.shard.name) + f"/{number}" * (number > 1)
         oldest_first = messages if thread.get("threadName") else messages[::-1]
-        reacted = (each for _, message in messages for each in object_in(message).objects("reactions"))
-        post_of = partial(_messenger_post, {(each.text("actor"), each.text("reaction")) for each in reacted})
-        yield from _read_channel(oldest_first, thread.key("thread_path") or name, post_of)
+        yield from _read_channel(oldest_first, thread.key("thread_path") or name, _messenger_post)
 
 
-def _messenger_post(reactions: set[tuple[str, str]], message: Object) -> Post:
-    """`reactions` has who has reacted with which emoji, anywhere in the thread."""
-    sender, time = (
-        message.text("sender_name", "senderName"),
-        message.time("timestamp_ms", "timestamp", per_unit=1000),
-    )
-    speaker, text = _mended(sender), _mended(message.text("content")) or message.text("text")
-    if message.value("is_unsent", "isUnsent"):
-        return Post(time, speaker or None, LeftOut.DELETED)
-    # In any language, a notice is one sentence that starts with its sender's name or stands for a share.
-    is_sentence = bool(_ONE_SENTENCE.fullmatch(text.removeprefix(speaker)))
-    is_about_sender = (
-        is_sentence and bool(speaker) and text.startswith((speaker, f"{speaker.split(' ')[0]} "))
-    )
-    # Typed text is trimmed, but the notice of a reaction ends in a space.
-    is_reaction = text.endswith(" ") and any(
-        who == sender and _mended(emoji) in text for who, emoji in reactions
-    )
+def _messenger_post(message: Object) -> Post:
+    speaker = _mended(message.text("sender_name", "senderName"))
+    text = _mended(message.text("content")) or message.text("text")
     is_event = message.get("type") in _EVENTS or "call_duration" in message or "users" in message
-    is_marked = is_event or is_reaction or (is_sentence and message.get("share"))
-    if is_marked or _has_known_words(text, speaker) or (is_about_sender and _TOPIC.search(text)):
-        return Post(time, speaker or None, LeftOut.NOTICE)
-    return Post(time, speaker or None, text or LeftOut.ATTACHMENT, may_be_notice=is_about_sender)
+    if message.value("is_unsent", "isUnsent"):
+        text = LeftOut.DELETED
+    elif is_event or _is_notice(text, speaker, bool(message.get("share"))):
+        text = LeftOut.NOTICE
+    time = message.time("timestamp_ms", "timestamp", per_unit=1000)
+    return Post(time, speaker or None, text or LeftOut.ATTACHMENT)
 
 
-def _has_known_words(text: str, speaker: str) -> bool:
-    if _NOTICE.fullmatch(text) or (len(text) < _LONGEST_NOTICE and _REACTION.fullmatch(text)):
+def _is_notice(text: str, speaker: str, shares: bool) -> bool:
+    if _NOTICE.fullmatch(text) or (len(text) < _LONGEST_REACTION and _REACTION.fullmatch(text)):
         return True
-    names = (each for each in ("You", speaker, speaker.partition(" ")[0]) if text.startswith(f"{each} "))
-    return any(_ACTION.fullmatch(text, len(each)) for each in names)
+    names = [each for each in ("You", speaker, speaker.partition(" ")[0]) if text.startswith(f"{each} ")]
+    if any(_ACTION.fullmatch(text, len(each)) for each in names):
+        return True
+    # In other languages, it is one sentence that is about its own sender, or that stands for what was shared.
+    is_sentence = text.endswith(".") and not re.search(r"[,.:!?\n]", text[:-1].removeprefix(speaker))
+    return is_sentence and bool(({*names} - {"You"} or shares) and _TOPIC.search(text))
 
 
 def _mended(text: str) -> str:

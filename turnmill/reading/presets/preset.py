@@ -113,7 +113,6 @@ class Row(TypedDict):
     speaker: str | None
     content: str
     role: NotRequired[str]
-    may_be_notice: NotRequired[bool]  # as `Doubt` describes
     record: NotRequired[Any]  # where `keep` and `split.by` find their fields
 
 
@@ -140,6 +139,7 @@ class RecordPreset(NamedTuple):
     read: Callable[[Object], Found]  # raises RecordError for a record that becomes a reject
     side_files: str | None = None  # a pattern for the paths of an export's files that hold no conversations
     gives: Literal["turns", "rows", "calls"] = "turns"  # Chats, Rows, or Chats after their Requests
+    ignorable: tuple[str, ...] = ()  # the fields that `ignore` can hide from `read`
 
 
 class FilePreset(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.presets.group_chats import Post, pieces_of
 from turnmill.reading.presets.preset import Chat, FilePreset, Numbered, head_lines, text_lines
-from turnmill.reading.problems import Doubt, FileError, LeftOut
+from turnmill.reading.problems import FileError, LeftOut
 
 # iOS puts one of these before whatever it writes itself, in every language.
 _MARKS = "\u200e\u200f"
@@ -50,10 +50,6 @@ _NOTICE = re.compile(
 _SIDE_FILES = (
     r"(?i)\.(opus|vcf|pdf|docx?|xlsx?|pptx?|mov|3gp|aac|heic|was|zip)$|-WA\d{4}|(^|/)\d{8}-(?!.*\.txt$)"
 )
-# How the word for "message" starts in the languages whose `_DELETED` are all known.
-_KNOWN_STEMS = ("messa", "nachr", "mensa", "beric")
-_STEM = re.compile(r"[\u4e00-\u9fff]{2}|[^\s\d]{5}")
-_SHORT_STATEMENT = re.compile(r"[^,.:!?\n]{1,45}\.?")
 _MINUTE = 60_000_000
 
 
@@ -74,19 +70,14 @@ def _read(file: ShardFile) -> Numbered:
     """The file has the order that the phone showed, which its times lack when the phone changes zones."""
     for posts, is_cut in pieces_of(_posts(file)):
         left_out = [post.text for post in posts if isinstance(post.text, LeftOut)]
-        said = [
-            {"speaker": each.speaker, "content": each.text}
-            | ({Doubt.NOTICE.value: True} if each.may_be_notice else {})
-            for each in posts
-            if type(each.text) is str
-        ]
+        said = [{"speaker": each.speaker, "content": each.text} for each in posts if type(each.text) is str]
         name = file.shard.name + f"/{posts[0].number}" * is_cut
         yield posts[0].number, [Chat(messages=said, id=name), *left_out]
 
 
 def _posts(file: ShardFile) -> Iterator[Post]:
     """Times only have to show the pauses, so days are counted and no locale's date is read."""
-    day, date, stem = 0, "", None
+    day, date = 0, ""
     for number, stamp, lines in _entries(file):
         day, date = day + (stamp["date"] != date), stamp["date"]
         hour, words = int(stamp["hour"]), stamp["before"] + stamp["after"]
@@ -95,21 +86,9 @@ def _posts(file: ShardFile) -> Iterator[Post]:
         time = ((day * 24 + hour) * 60 + int(stamp["minute"])) * _MINUTE
         if sender := _SENDER.match(lines[0]):
             name = _AROUND_NAMES.sub("", sender[1]).strip(_MARKS).removeprefix("~").strip()
-            said = _said([lines[0][sender.end() :], *lines[1:]], stamp)
-            may_be_notice = bool(stem and stem in said.casefold() and _SHORT_STATEMENT.fullmatch(said))
-            yield Post(time, name, said, may_be_notice=may_be_notice, number=number)
+            yield Post(time, name, _said([lines[0][sender.end() :], *lines[1:]], stamp), number=number)
         else:
-            stem = _unknown_word_for_message(lines[0]) if number == 1 and not stamp["ios"] else stem
             yield Post(time, None, LeftOut.NOTICE, number=number)
-
-
-def _unknown_word_for_message(notice: str) -> str | None:
-    """The start of that word, which Android's unmarked "This message was deleted" has in any language.
-
-    A chat opens with some sentences on encryption, whose first long word is "Messages".
-    """
-    found = _STEM.search(notice.casefold()) if len(re.findall(r"[.。\u0964]", notice)) > 1 else None
-    return found[0] if found and found[0] not in _KNOWN_STEMS else None
 
 
 def _entries(file: ShardFile) -> Iterator[tuple[int, re.Match[str], list[str]]]:
