@@ -173,11 +173,12 @@ def test_line_of_a_log_among_chats_is_a_reject(tmp_path):
     assert (len(found.turns), found.reasons) == (2, [(1, "missing field"), (2, "missing field")])
 
 
-def test_long_records_decide_after_a_few(tmp_path):
+def test_length_of_the_first_records_does_not_change_the_decision(tmp_path):
     long = [chat("a", "b " * 150_000)] * 10
-    path = write(tmp_path, "a.jsonl", lines(*long, chat("a", "b", instructions="Answer in a few words.")))
-    assert read(path).reasons == [(11, "needs a setting")]
-    assert "instructions" in refusal(write(tmp_path, "b.jsonl", path.read_text().partition("\n")[2]))
+    rows = [{"chat_id": 1, "turn": at, "speaker": "AB"[at], "text": "Hello."} for at in range(2)]
+    assert read(write(tmp_path, "a.jsonl", lines(*long, *rows))).script[-1] == ["A: Hello.", "B: Hello."]
+    instructed = chat("a", "b", instructions="Answer in a few words.")
+    assert "instructions" in refusal(write(tmp_path, "b.jsonl", lines(*long, instructed)))
 
 
 def test_later_part_of_a_file_is_read_by_the_decision_alone(tmp_path, monkeypatch):

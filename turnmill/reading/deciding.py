@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import combinations, islice
-from operator import itemgetter
 from typing import Any
 
 import yaml
@@ -17,7 +16,7 @@ from turnmill.config import Fields, Reading, Source
 from turnmill.core.blocks import Role
 from turnmill.core.errors import ShardError, TurnmillError
 from turnmill.core.terminal import excerpt
-from turnmill.reading.detection.decision import SAMPLE_RECORDS, Attempt, Decision, sample_of
+from turnmill.reading.detection.decision import SAMPLE_RECORDS, Attempt, Decision
 from turnmill.reading.detection.sample import Sample, is_scalar
 from turnmill.reading.formats.batches import Format
 from turnmill.reading.formats.shard_file import ShardFile
@@ -165,7 +164,7 @@ def _records(file: ShardFile, found: Format, source: Source) -> Iterator[Any]:
 def _decide_by(opened: Iterable[tuple[ShardFile, Format]], decision: Decision) -> list[tuple[str, Attempt]]:
     """Gives what becomes of each of the first records, after the path of its file."""
     later = ((file.shard, each) for file, found in opened for each in _records(file, found, decision.source))
-    sample, given = sample_of(later, itemgetter(1)), [*decision.layouts]
+    sample, given = list(islice(later, SAMPLE_RECORDS)), [*decision.layouts]
     try:
         searched = (record for _, record in islice(later, _SEARCHED_RECORDS))
         tried = decision.attempts([record for _, record in sample], searched)

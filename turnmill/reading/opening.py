@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from turnmill.config import Source
 from turnmill.config.source import FeedbackFiles
-from turnmill.reading.detection.decision import Decision, sample_of
+from turnmill.reading.detection.decision import SAMPLE_RECORDS, Decision
 from turnmill.reading.detection.formats import DELIMITERS, detect_format, refuse_as_statements
 from turnmill.reading.detection.rows import refuse_contrary_order
 from turnmill.reading.detection.sample import Sample
@@ -157,7 +157,7 @@ def _layout_of(file: ShardFile, found: Format, decision: Decision, checks_order:
 
 def _layout_of_most(records: Iterator[Any], decision: Decision) -> Layout:
     """Where one record cannot speak for its file. The decision grows if it lacks the shape of the others."""
-    sample = sample_of(records)
+    sample = list(islice(records, SAMPLE_RECORDS))
     tried = decision.attempts(sample, records)
     used = Counter(each.layout for each in tried if not isinstance(each.found, RecordError))
     layout = max(used, key=used.__getitem__, default=next(iter(decision.layouts), decision.placeholder))

@@ -1,15 +1,14 @@
 """How a source is read: a short list of layouts, of which each record takes the first that it fits."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from turnmill.config import Reading, Source
-from turnmill.core.limits import MB
 from turnmill.reading.detection.layouts import detect_layout
 from turnmill.reading.detection.sample import Sample
 from turnmill.reading.layouts.building import Conversation
@@ -18,16 +17,12 @@ from turnmill.reading.layouts.records import read_record
 from turnmill.reading.names import plain_name
 from turnmill.reading.preset_reader import gives_calls, layout_of_preset, read_by_preset, record_preset
 from turnmill.reading.problems import FileError, LeftOut, MismatchError, Reason, RecordError
-from turnmill.reading.values import as_json, is_blank
+from turnmill.reading.values import is_blank
 
 # This many of a source's first records decide how it is read.
 SAMPLE_RECORDS = 200
-# Nothing else runs while they are judged. A few long records, such as agents' runs, have messages enough.
-_SAMPLE_BYTES, _FEWEST_RECORDS = 2 * MB, 10
 # The keys that a record fills, or the type of one that has none.
 _Shape = frozenset[str] | type
-_T = TypeVar("_T")
-
 _MOST_LAYOUTS = 16
 _MOST_ATTEMPTS = 32
 # Beside conversations, a lone `message` is more likely a line of a program's log.
@@ -165,17 +160,6 @@ class Decision:
             problem = getattr(first, "detail", "there are too many shapes").rstrip(".")
             raise FileError(f"has records that fit no layout. Of the first, {problem}.")
         return layout
-
-
-def sample_of(items: Iterator[_T], record: Callable[[_T], Any] = lambda item: item) -> list[_T]:
-    """The first records, which decide. `record` finds the record in an item."""
-    sample, size = [], 0
-    for item in islice(items, SAMPLE_RECORDS):
-        sample.append(item)
-        size += len(as_json(record(item)))
-        if size > _SAMPLE_BYTES and len(sample) >= _FEWEST_RECORDS:
-            break
-    return sample
 
 
 def may_have_rows(source: Source) -> bool:
