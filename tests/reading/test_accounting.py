@@ -380,24 +380,24 @@ def test_text_that_a_log_cut_in_its_middle(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
-@pytest.mark.parametrize("key", ["explanation", "text"])
+@pytest.mark.parametrize("key", ["evidence", "text"])
 def test_text_beside_a_pair_is_not_lost_in_silence(tmp_path, name, key):
     pair = {key: SECRET, "question": Q, "answer": A}
     path = write(tmp_path, name, lines(pair) if "json" in name else "\n".join(map(",".join, (pair, map(json.dumps, pair.values())))))  # fmt: skip
-    ignored, in_prompt, as_reasoning = (read(path, **each) for each in suggested(refusal(path)))
+    ignored, in_prompt = (read(path, **each) for each in suggested(refusal(path)))
     assert ignored.texts == read(path, keep=[key]).texts == [[Q, A]]
     assert in_prompt.texts == [[f"{SECRET}\n{Q}", A]]
-    assert as_reasoning.turns[0][-1]["reasoning"] == SECRET
 
 
 def test_metadata_and_copies_beside_a_pair_stop_nothing(tmp_path):
-    pair = METADATA | {"question": Q, "answer": A, "text": f"Answer this question. {Q}\n\nResponse: {A}"}
+    pair = METADATA | {"question": Q, "answer": A, "text": f"Answer this question. {Q}\n\nResponse:"}
+    pair |= dict.fromkeys(("seed", "section", "resolution", "explanation"), SECRET)
     assert read(write(tmp_path, "a.jsonl", lines(pair))).texts == [[Q, A]]
 
 
 def test_late_pair_with_unread_text_is_a_reject(tmp_path):
-    pairs = [{"question": Q, "answer": A, "hint": None}] * 300 + [
-        {"question": Q, "answer": A, "hint": SECRET}
+    pairs = [{"question": Q, "answer": A, "evidence": None}] * 300 + [
+        {"question": Q, "answer": A, "evidence": SECRET}
     ]
     pq.write_table(pa.Table.from_pylist(pairs), tmp_path / "a.parquet")
     for path in (tmp_path / "a.parquet", write(tmp_path, "a.jsonl", lines(*pairs))):

@@ -88,6 +88,10 @@ CONTINUATION = _names("""
 WEAK_CONTINUATION = _names("system agent ai")
 CHOICES = _names("choices options")
 INSTRUCTION_INPUT = _names("input context")
+# Beside a pair, these may hold what its reply cannot be given without.
+BACKGROUND = CHOICES + _names("""
+    text content contexts passages paragraph paragraphs document documents article story evidence background
+    definition schema table code""")
 SYSTEM_PROMPT = _names("""
     system system_prompt system_message system_instruction system_instructions system_text system_content
     system_msg sys_prompt""")

@@ -65,18 +65,15 @@ def refuse_unread(turns: Sequence[Turn], layout: Layout) -> None:
     turn, first = found
     keys = [*dict.fromkeys(each.key for each in turn.unread if not said.holds(each))][:_NAMED_AT_ONCE]
     is_settable = turn.role == Role.ASSISTANT and not layout.preset and first.path == (first.key,)
-    is_text = (
-        is_settable
-        and first.kind == _TEXT
-        and (turn.message is None or isinstance(turn.message.get(first.key), str))
-    )
-    sides = setting("fields.context", [first.key, *map(spelled, layout.context or ())])
-    prompt = f" If it belongs to the prompt, set {sides}." * (is_text and turn.message is None)
-    reasoning = f" If it is the reasoning, set {setting('fields.reasoning', first.key)}." * is_text
-    holder = "record" if turn.message is None else "message"
+    is_text, holder, remedy = is_settable and first.kind == _TEXT, "message", ""
+    if turn.message is None:
+        sides = setting("fields.context", [first.key, *map(spelled, layout.context or ())])
+        holder, remedy = "record", f" If it belongs to the prompt, set {sides}." * is_text
+    elif is_text and isinstance(turn.message.get(first.key), str):
+        remedy = f" If it is the reasoning, set {setting('fields.reasoning', first.key)}."
     raise AmbiguityError(
         f"has a {holder} with {first.kind} in {dotted(first.path)!r:.80}, which would be left unread. If it "
-        f"is only metadata, set {setting('ignore', keys)}.{prompt}{reasoning} To make it a part of the "
+        f"is only metadata, set {setting('ignore', keys)}.{remedy} To make it a part of the "
         "conversation, convert the records with `reader: FILE:FUNCTION`."
     )
 
@@ -99,14 +96,9 @@ def _is_passed_over(key: str, value: Any, layout: Layout) -> bool:
     return is_rival and layout.given.text is not None and plain_name(key) not in SYSTEM_PROMPT
 
 
-def spells_out(value: Any, prompt: Any, reply: str) -> bool:
-    """Whether a field is its record's pair once more, in some template."""
-    return (
-        isinstance(value, str)
-        and isinstance(prompt, str)
-        and prompt.strip() in value
-        and reply.strip() in value
-    )
+def spells_out(value: Any, prompt: Any) -> bool:
+    """Whether a field is its record's prompt once more, in some template."""
+    return isinstance(value, str) and isinstance(prompt, str) and prompt.strip() in value
 
 
 def in_parts(parts: Any, path: Path, layout: Layout) -> Iterator[Unread]:

@@ -194,7 +194,7 @@ def _pairs(records: pa.StructArray, layout: Layout, extras: Extras) -> tuple[Int
     _require_words(reply, np.full(len(reply), Role.ASSISTANT, np.int8))
     for key in layout.beside_pair(_filled_keys(records)):
         if not _is_metadata(key, column := column_at(records, (key,)), layout):
-            require(all(map(spells_out, column.to_pylist(), first.to_pylist(), reply.to_pylist())))
+            require(all(map(spells_out, column.to_pylist(), first.to_pylist())))
     system = text_column(next(iter(prompts), pa.nulls(len(records)))).fill_null("")
     present = np.ones((len(records), 3), np.bool_)
     present[:, 0] = np.diff(string_offsets(trim(system))) > 0

@@ -15,8 +15,6 @@ from turnmill.reading.values import NO_FIELD, Path, as_key, at, dotted, is_blank
 
 _PATHS = [name for name in Fields.model_fields if name != "records"]
 _Keys = frozenset[str]
-# The groups of `names.IN_RECORD` that are read beside a pair, or that have a check of their own.
-_READ = ("id", "system", "history", "rejected", "refusal", "reasoning", "tools", "steps", "trace")
 
 
 class Extras(dict[str, list[str]]):
@@ -157,15 +155,14 @@ class Layout:
         return [key for group, some in extras.items() if group not in names.ABOUT_MESSAGE for key in some]
 
     def beside_pair(self, keys: Iterable[str]) -> list[str]:
-        """The keys of a pair's record that may hold something that is said, and that nothing reads.
+        """The keys of a pair's record that nothing reads, and that may hold a part of its prompt.
 
         There are none once the config names a side, since it has then chosen among the record's texts.
         """
         if not self.continuation or self.given.context or self.given.continuation:
             return []
-        keys = tuple(keys)
-        read = {key for group, some in self.record_extras(keys).items() if group in _READ for key in some}
-        return [key for key in self.message_extras(keys).get("open", ()) if key not in read]
+        unread = self.message_extras(keys).get("open", ())
+        return [key for key in unread if plain_name(key) in names.BACKGROUND]
 
     def record_extras(self, keys: Iterable[str]) -> Extras:
         return _extras(tuple(keys), False, *self._configured_keys)

@@ -70,7 +70,7 @@ def read_record(record: Any, layout: Layout, is_rejected: bool = False) -> Itera
         for key in extras.get("steps", ()):
             account_for(turns, in_field((key,), beside[key], layout, is_step=True))
         for key in others:
-            if not spells_out(record[key], at(record, (layout.context or [None])[0]), turns[-1].text):
+            if not spells_out(record[key], at(record, (layout.context or [None])[0])):
                 account_for(turns, in_field((key,), record[key], layout))
     if layout.ends_in_a_reply and turns and not any(turn.calls or turn.role == Role.TOOL for turn in turns):
         for key in layout.unread([*extras.get("trace", ()), *extras.get("steps", ())]):
