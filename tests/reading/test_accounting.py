@@ -367,6 +367,10 @@ CUT_WITHIN = {
     "a call": ([user(), assistant("", tool_calls=[CUT_CALL]), RESULT, assistant()], [True, True]),
     "reasoning": ([user(), assistant(reasoning=LOGGER_CUT)], [True]),
     "an output that the agent saw cut": ([user("$ ls\n[... 4000 characters truncated ...]\nz"), assistant()], [False]),
+    "a mark on its own line": ([user(), assistant("It is\n[truncated 4000 chars]\nat noon.")], [True]),
+    "a quoted mark": ([user(), assistant('Return s[:80] + "[... 20 chars truncated ...]" instead.')], [False]),
+    "an aside": ([user(), assistant("It was cut (12 characters truncated) by the column.")], [False]),
+    "the logger's word": ([user("What is litellm_truncated?"), assistant()], [False]),
     "a reply about cutting": ([user(), assistant("Names (truncated to 8 characters) are fine.")], [False]),
 }  # fmt: skip
 
@@ -420,6 +424,11 @@ def test_html_that_may_be_only_markup_needs_a_setting(tmp_path, records):
     path = write(tmp_path, "a.jsonl", lines(*records))
     as_words, as_written = (read(path, **each) for each in suggested(refusal(path)))
     assert (as_words.texts, as_written.texts[0][1]) == ([[Q, A]], MARKED_UP[1])
+
+
+def test_one_record_of_html_among_others_stays(tmp_path):
+    path = write(tmp_path, "a.jsonl", lines(chat(Q, A), chat(*MARKED_UP), chat(Q, A)))
+    assert read(path).texts[1] == [*MARKED_UP]
 
 
 def test_html_that_a_model_is_asked_about_stays(tmp_path):

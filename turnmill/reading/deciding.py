@@ -21,6 +21,7 @@ from turnmill.reading.detection.sample import Sample, is_scalar
 from turnmill.reading.formats.batches import Format
 from turnmill.reading.formats.shard_file import ShardFile
 from turnmill.reading.layouts.building import Conversation
+from turnmill.reading.layouts.checks import refuse_html
 from turnmill.reading.names import LANGUAGES
 from turnmill.reading.opening import OpenShard, SideFile, format_of, is_plain_text, open_with, records_of
 from turnmill.reading.preset_reader import PresetFile, layout_of_preset, record_preset
@@ -91,6 +92,7 @@ def _decided(
     if is_new and sampled:
         with blaming(sampled[0][0].shard.path):
             refuse_unused_settings(source, decision.layouts)
+            _refuse_html([each for _, each in tried])
     return source.with_decision(decision.readings), [each for _, each in tried]
 
 
@@ -106,6 +108,7 @@ def _decided_by_records(source: Source, records: Sequence[Any], name: str) -> tu
         tried = decision.attempts(records)
         if not source.decided:
             refuse_unused_settings(source, decision.layouts)
+            _refuse_html([] if decision.is_stream else tried)
     if not decision.is_stream:
         _refuse_unsettled([(name, each) for each in tried], source.max_rejected if source.decided else 0)
     return source.with_decision(decision.readings), tried
@@ -141,6 +144,13 @@ def _refuse_unsettled(tried: Sequence[tuple[str, Attempt]], tolerated: float) ->
         place, path, error = unsettled[0]
         error.place, before = place, sum(path == other for other, _ in tried[:place])
         raise ShardError(path, f"{error} See record {before + 1}.") from error
+
+
+def _refuse_html(tried: Sequence[Attempt]) -> None:
+    """How messages are stored is true of a whole source, so no single record can show it."""
+    read = [each for each in tried if isinstance(each.found, list) and each.layout.name != "text"]
+    if read:
+        refuse_html((turn for each in _conversations(read) for turn in each.turns), read[0].layout)
 
 
 def _has_turns(tried: Attempt) -> bool:

@@ -209,9 +209,13 @@ _CUT_AT_END = (
 )
 # Only a text with this word is searched for a cut in its middle.
 CUT_WORD = "truncated"
-_CUT_BY_LOGGER = re.compile("litellm_truncated|truncated by litellm")
-_COUNT = r"\d[\d,]* (?:more )?(?:char|byte|token)\w*"
-_CUT_WITHIN = re.compile(rf"[\[<(][.… ]*(?:{_COUNT} truncated|truncated:? {_COUNT})[.… ]*[\]>)]")
+_CUT_BY_LOGGER = re.compile(r"\(litellm_truncated (?:skipped )?\d|\.\.\.truncated by litellm")
+_COUNT, _DOTS = r"\d[\d,]* (?:more )?(?:char|byte|token)\w*", r"(?:\.\.\.|…) ?"
+# A mark has an ellipsis or starts a line. In quotes, or as an aside, it is what the reply speaks of.
+_CUT_WITHIN = re.compile(
+    rf"""(?m)(?<![`"'])(?:(?:^|{_DOTS})[\[<(]|[\[<(]{_DOTS})"""
+    rf"""(?:{_COUNT} truncated|truncated:? {_COUNT})[.… ]*[\]>)](?![`"'])"""
+)
 # Python prints an object on one line, and uses double quotes only around an apostrophe. Code seldom does.
 _PRINTED = (
     r"""role=['<].{0,40} content="""
@@ -242,6 +246,7 @@ CLOSERS = ("]", ")", ">", ">\n", "__", "**")
 _STARTS = re.compile(f"(?s){_PLACEHOLDER}|{_PRINTED}|{_SERIALIZED}|{_CALLS}|{_FLATTENED}|{_MARKUP}")
 _ENDS = re.compile(f"{_CUT_AT_END}|{END_TOKEN}")
 _ARE_CALLS = re.compile(f"(?s){_CALLS}")
+_IS_MARKUP = re.compile(f"(?s){_MARKUP}")
 _LAST_CHARACTERS = 120
 
 
@@ -264,7 +269,7 @@ def checked(turns: list[Turn], layout: Layout) -> list[Turn]:
     marked = {id(turn) for turn in suspects if may_be_structure(turn.text, turn.role)}
     if not marked or layout.ignores(layout.text_name):
         return turns
-    _take_words_from_html([turn for turn in suspects if id(turn) in marked], turns, layout)
+    _take_words_from_html(suspects, layout)
     for place, turn in enumerate(turns):
         if id(turn) in marked:
             _mend(turn, turns[place - 1] if place else None, turns[place + 1 : place + 2], layout)
@@ -309,24 +314,30 @@ def _mask_cuts(suspects: list[Turn], turns: list[Turn]) -> None:
         turn.left_out = turn.left_out or LeftOut.NO_HISTORY
 
 
-def _take_words_from_html(suspects: list[Turn], turns: list[Turn], layout: Layout) -> None:
-    """Help desks and forums store messages as HTML. But a model may be asked about HTML, or asked for it."""
-    marked_up = [
-        turn for turn in suspects if turn.role != Role.TOOL and re.match(f"(?s){_MARKUP}", turn.text)
-    ]
+def _take_words_from_html(turns: list[Turn], layout: Layout) -> None:
+    """Help desks and forums store a message's `body` as HTML. A model's reply may be meant to be HTML."""
     if layout.source.html or (layout.text_name.lower().endswith("body") and layout.speaker != ("role",)):
-        for turn in marked_up:
+        for turn in filter(_is_html, turns):
             turn.text = html_text(turn.text)
-    elif marked_up and not layout.preset:
-        # An `agent` is as often a person.
-        replies = {id(turn) for turn in turns if turn.role == Role.ASSISTANT and turn.speaker != "agent"}
-        found = {*map(id, marked_up)}
-        if found - replies and not replies - found:
-            raise AmbiguityError(
-                f"has messages in {layout.text_name!r:.40} that are HTML from start to end. If that is only "
-                "how they are stored, set `html: words`. If the HTML is meant, set "
-                f"{setting('ignore', [layout.text_name])}."
-            )
+
+
+def refuse_html(turns: Iterable[Turn], layout: Layout) -> None:
+    """Refuse a source's first turns if half of people's are HTML, unless a model answers in plain text."""
+    people, replies = list[bool](), list[bool]()
+    for turn in (each for each in turns if each.role not in (Role.TOOL, Role.SYSTEM)):
+        is_model = turn.role == Role.ASSISTANT and turn.speaker != "agent"  # which is as often a person
+        (replies if is_model else people).append(_is_html(turn))
+    is_stored_so = people and all(2 * sum(each) >= len(each) for each in (people, replies))
+    if is_stored_so and not (layout.preset or layout.source.html or layout.ignores(layout.text_name)):
+        raise AmbiguityError(
+            f"has messages in {layout.text_name!r:.40} that are HTML from start to end. If that is only "
+            "how they are stored, set `html: words`. If the HTML is meant, set "
+            f"{setting('ignore', [layout.text_name])}."
+        )
+
+
+def _is_html(turn: Turn) -> bool:
+    return turn.role != Role.TOOL and bool(_IS_MARKUP.match(turn.text))
 
 
 def _mend(turn: Turn, before: Turn | None, after: list[Turn], layout: Layout) -> None:
