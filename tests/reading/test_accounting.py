@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.reading.support import chat, lines, read, refusal, suggested, write
+from tests.reading.support import chat, lines, read, refusal, source_of, suggested, write
 from tests.reading.test_misreads import (
     A2,
     CHAT,
@@ -24,6 +24,8 @@ from tests.reading.test_misreads import (
 )
 from turnmill.core.errors import ShardError
 from turnmill.core.limits import HEAD_BYTES
+from turnmill.dedupe.protected import read_items
+from turnmill.storage.files import Files
 
 SECRET = "The second shelf is cracked."
 WIRE_CALL = {"id": "c1", "type": "function", "function": {"name": "slots", "arguments": "{}"}}
@@ -440,3 +442,19 @@ def test_cut_is_found_at_any_offset_in_a_regular_batch(tmp_path):
         reply = "a" * shift + " [9 chars truncated] b"
         found = read(write(tmp_path, "a.jsonl", lines(chat(Q, A), chat(Q, reply))))
         assert [turns[-1]["masked"] for turns in found.turns] == [False, True]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"question": Q, "answer": A, "evidence": SECRET, "instructions": SECRET, "corrected_answer": SECRET},
+        {"question": Q, "answer": A, "label": 0, "error": SECRET, "history": SECRET, "image": "a.png"},
+        {"question": Q, "answer": "[HumanMessage(content='hi')]"},
+        {"question": Q, "choices": [A, SECRET], "answer": 1},
+        {"problem": Q, "solution": A, "answer": "12"},
+        said(user(hidden=True), assistant(aside=SECRET)),
+    ],
+)
+def test_what_guards_training_stops_no_evaluation_set(tmp_path, record):
+    source = source_of(write(tmp_path, "a.jsonl", lines(*[record] * 6)))
+    assert read_items(source, Files()).texts.to_pylist() == [[Q]] * 6

@@ -228,6 +228,7 @@ class Source(Reading):
     pubsub: PubSub | None = None
     _decided: tuple[Reading, ...] = PrivateAttr(())
     _shared_masks: tuple[StepSettings, ...] = PrivateAttr(())  # among its config's steps
+    _is_trained_on: bool = PrivateAttr(True)
 
     @model_validator(mode="before")
     @classmethod
@@ -303,6 +304,16 @@ class Source(Reading):
     def with_decision(self, readings: Iterable[Reading]) -> Self:
         source = self.model_copy()
         source._decided = tuple(readings)
+        return source
+
+    @property
+    def is_trained_on(self) -> bool:
+        """False for an evaluation set, which no check of what a model would learn may stop."""
+        return self._is_trained_on
+
+    def as_evaluation_set(self) -> Self:
+        source = self.model_copy()
+        source._is_trained_on = False
         return source
 
     def anchored(self, base: str) -> Self:

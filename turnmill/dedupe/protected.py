@@ -274,7 +274,7 @@ def read_items(source: Source, files: Files) -> Items:
     if source.layout == "auto" and source.fields.names() == [source.fields.text]:
         source = source.model_copy(update={"layout": "text"})
     try:
-        found = [_items_of(block) for block in _blocks(source, files)]
+        found = [_items_of(block) for block in _blocks(source.as_evaluation_set(), files)]
     except ShardError as error:
         # Not a ShardError, since `watch` would set the file aside and go on without its protection.
         raise UsageError(f"The evaluation set cannot be read. {error}") from error

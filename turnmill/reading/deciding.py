@@ -149,7 +149,7 @@ def _refuse_unsettled(tried: Sequence[tuple[str, Attempt]], tolerated: float) ->
 def _refuse_html(tried: Sequence[Attempt]) -> None:
     """How messages are stored is true of a whole source, so no single record can show it."""
     read = [each for each in tried if isinstance(each.found, list) and each.layout.name != "text"]
-    if read:
+    if read and read[0].layout.is_trained_on:
         refuse_html((turn for each in _conversations(read) for turn in each.turns), read[0].layout)
 
 
@@ -243,7 +243,8 @@ def _with_suggestions_tried(stop: ShardError, source: Source, decide: _Decide) -
         errors = [each.found for each in attempts if isinstance(each.found, RecordError)]
         if 2 * sum(error.reason != Reason.MEDIA for error in errors) > len(attempts):
             return _FAILED
-        if "`fields.order:" in suggestion[0]:  # rows are only sorted once they are gathered
+        # Rows are only sorted once they are gathered.
+        if "`fields.order:" in suggestion[0] or not source.is_trained_on:
             return suggestion[0]
         shown = _example([*attempts[blamed:], *attempts[:blamed]], source)
         return f"{suggestion[0]} (which trains on {shown})" if shown else suggestion[0]

@@ -235,7 +235,7 @@ def _optional_parts(layout: Layout, sample: Sample) -> dict[str, Any]:
 def _refuse_errors_everywhere(layout: Layout, sample: Sample) -> None:
     """An error marks a failed call. But in data about mending code, it is what each prompt is about."""
     keys = layout.record_extras(key for (key,) in sample.top()).get("flag", ())
-    for key in keys if layout.ends_in_a_reply else ():
+    for key in keys if layout.ends_in_a_reply and layout.is_trained_on else ():
         errors = sum(map(is_prose, sample.values((key,)))) if re.fullmatch(ERROR, plain_name(key)) else 0
         if errors == len(sample.records) > _FAILURES_BY_CHANCE:
             raise AmbiguityError(

@@ -203,6 +203,7 @@ def pairs_layout(sample: Sample) -> Layout | None:
     if not context or not replies:
         sides = _unnamed_sides(sample)
         return Layout("pairs", sample.source, context=(sides[0],), continuation=sides[1]) if sides else None
+    replies = replies if sample.source.is_trained_on else replies[:1]  # an item has only the context
     reply = only(sample.distinct(replies), "field that could be the reply", "continuation") or ()
     _refuse_unusable_sides(sample, context[0], reply)
     _refuse_envelopes(sample, context[0], reply)
@@ -237,7 +238,9 @@ def as_exchanges(layout: Layout, sample: Sample) -> Layout:
 
 
 def _refuse_unusable_sides(sample: Sample, context: Path, reply: Path) -> None:
-    options = [] if sample.given.continuation else sample.filled(names.CHOICES)
+    options = (
+        [] if sample.given.continuation or not sample.source.is_trained_on else sample.filled(names.CHOICES)
+    )
     if options and all(len(str(value)) < 2 for value in sample.values(reply)):
         raise AmbiguityError(
             f"has questions whose {dotted(reply)!r} only points into their {dotted(options[0])!r}. "

@@ -252,6 +252,9 @@ _LAST_CHARACTERS = 120
 
 def checked(turns: list[Turn], layout: Layout) -> list[Turn]:
     """The turns that any layout or preset gave, made well formed. Raises RecordError or AmbiguityError."""
+    if not layout.is_trained_on:
+        _take_words_from_html([] if layout.ignores(layout.text_name) else turns, layout)
+        return turns
     cut = [
         turn
         for turn in turns

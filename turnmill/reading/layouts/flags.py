@@ -241,6 +241,8 @@ def effect_of(key: str, value: Any, layout: "Layout", is_message: bool, is_neste
     effect = _effect(name, text[:_LONGEST_FLAG], rules)
     if effect not in (Flag.UNCLEAR, Flag.UNCLEAR_LABEL):
         return effect
+    if not layout.is_trained_on:
+        return None
     # A step that looks at the field shows that its owner knows of it.
     if any(name in map(plain_name, each.split(".")) for each in layout.wanted if each not in source.keep):
         return None

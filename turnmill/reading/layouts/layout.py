@@ -128,6 +128,10 @@ class Layout:
         return "person" if is_role and self.given.speaker is None else "name"
 
     @cached_property
+    def is_trained_on(self) -> bool:
+        return self.source.is_trained_on
+
+    @cached_property
     def trains_on_history(self) -> bool:
         """Only the config can ask for that. An older dataset may have a guess among its stored readings."""
         listed = (each.history for each in self.source.readings if each.preset == self.preset)

@@ -59,7 +59,8 @@ def read_record(record: Any, layout: Layout, is_rejected: bool = False) -> Itera
     effects += label_effects(at(record, layout.label))
     if LeftOut.SKIPPED in effects:
         return [LeftOut.SKIPPED]
-    _refuse_media(turns, beside, extras)
+    if layout.is_trained_on:
+        _refuse_media(turns, beside, extras)
     if conversation.kind != Kind.EXPERIENCE:
         conversation.tools = tools_in(extras.value("tools", beside))
         _add_extras(turns, beside, layout, extras)
@@ -160,6 +161,8 @@ def _add_extras(turns: list[Turn], record: dict[str, Any], layout: Layout, extra
 
 def _refuse_unread(turns: list[Turn], record: dict[str, Any], layout: Layout, extras: Extras) -> None:
     """Refuse unread fields by their names, since most sentences beside a conversation only describe it."""
+    if not layout.is_trained_on:
+        return
     second = extras.filled("rewrite", record) if layout.name in ("pairs", "rows") else None
     if second and is_prose(record[second]) and not layout.given.continuation:
         raise AmbiguityError(

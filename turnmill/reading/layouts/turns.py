@@ -339,7 +339,7 @@ def _history(record: Any, layout: Layout) -> list[Turn]:
         return turns_of_history(history, layout)
     if transcripts.is_transcript(history, layout.source, is_named=True):
         return transcripts.read_transcript(history, replace(layout, text=None)).turns
-    if is_prose(history) and not layout.given.context:
+    if is_prose(history) and layout.is_trained_on and not layout.given.context:
         joined = setting("fields.context", [key, *map(spelled, layout.context or ())])
         raise AmbiguityError(
             f"has text in {key!r} that would be left unread. If it belongs to the prompt, set {joined}. "
