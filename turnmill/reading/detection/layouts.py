@@ -49,6 +49,7 @@ _ADVICE = {
     "header, name columns by number, from 1.",
     "text": "Name the statement in `fields.text`.",
     "rows": "Each row should be an object.",
+    "items": "Name the field that holds the items in `fields.text`, or with `exposure --field`.",
     "auto": (
         "Say what they are in a config: `fields.turns` for a list of turns; `fields.id`, `speaker` and "
         "`text` for one utterance a row; `fields.context` and `continuation` for pairs; or "
@@ -62,7 +63,8 @@ def detect_layout(sample: Sample, wanted: tuple[str, ...], later: Iterable[Any])
     if (layout := _chosen(sample, wanted)) is None:
         asked = sample.source.layout
         kind = "known layout" if asked == "auto" else f"layout {asked!r}"
-        raise FileError(f"has records that fit no {kind}. They have: {sample.listing()}. {_ADVICE[asked]}")
+        advice = _ADVICE[asked if sample.source.is_trained_on else "items"]
+        raise FileError(f"has records that fit no {kind}. They have: {sample.listing()}. {advice}")
     layout = as_exchanges(layout, sample) if layout.name == "pairs" else layout
     layout = replace(layout, wanted=wanted, **_optional_parts(layout, sample))
     _refuse_errors_everywhere(layout, sample)

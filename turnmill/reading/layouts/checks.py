@@ -210,10 +210,10 @@ _CUT_AT_END = (
 # Only a text with this word is searched for a cut in its middle.
 CUT_WORD = "truncated"
 _CUT_BY_LOGGER = re.compile(r"\(litellm_truncated (?:skipped )?\d|\.\.\.truncated by litellm")
-_COUNT, _DOTS = r"\d[\d,]* (?:more )?(?:char|byte|token)\w*", r"(?:\.\.\.|…) ?"
-# A mark has an ellipsis or starts a line. In quotes, or as an aside, it is what the reply speaks of.
+_COUNT = r"\d[\d,]* (?:more )?(?:char|byte|token)\w*"
+# In quotes, or in round brackets with no ellipsis, a mark is what the reply speaks of.
 _CUT_WITHIN = re.compile(
-    rf"""(?m)(?<![`"'])(?:(?:^|{_DOTS})[\[<(]|[\[<(]{_DOTS})"""
+    r"""(?<![`"'])(?:[\[<]|[.…]{2} ?\(|\([.…])[.… ]*"""
     rf"""(?:{_COUNT} truncated|truncated:? {_COUNT})[.… ]*[\]>)](?![`"'])"""
 )
 # Python prints an object on one line, and uses double quotes only around an apostrophe. Code seldom does.
