@@ -89,7 +89,7 @@ WEAK_CONTINUATION = _names("system agent ai")
 CHOICES = _names("choices options")
 INSTRUCTION_INPUT = _names("input context")
 # Beside a pair, these may hold what its reply cannot be given without.
-BACKGROUND = CHOICES + _names("""
+BACKGROUND = _names("""
     text content contexts passages paragraph paragraphs document documents article story evidence background
     definition schema table code""")
 SYSTEM_PROMPT = _names("""
