@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
+from itertools import groupby
 
 import msgspec
 
@@ -15,6 +17,7 @@ from turnmill.exposure.measure import summarize
 from turnmill.storage.files import TEMPORARY_PREFIX, is_remote
 
 CARD, REPORT, SUMMARY = "README.md", "report.html", "exposure/summary.json"
+_SWEEPING_THREADS = 8
 
 Inventory = dict[str, int]  # the size of each file in an output, by its path from there
 
@@ -139,9 +142,15 @@ def sweep(store: Store, catalog: Catalog, found: Iterable[str]) -> None:
     debris = [
         name for name in _unlisted(catalog, found) if _PUBLISHED.fullmatch(name) or _INTERNAL.fullmatch(name)
     ]
-    # Readers' globs come right first. Receipts go before the blocks that they vouch for.
-    debris.sort(key=lambda name: (name.startswith("store/"), not name.startswith(f"{STAGING}/receipt")))
-    store.files.delete(map(store.path, debris))
+
+    def turn(name: str) -> tuple[bool, bool]:
+        """Readers' globs come right first. Receipts go before the blocks that they vouch for."""
+        return name.startswith("store/"), not name.startswith(f"{STAGING}/receipt")
+
+    # Each removal mostly waits for the disk, and the job's workers have nothing left to do meanwhile.
+    with ThreadPoolExecutor(_SWEEPING_THREADS) as pool:
+        for _, names in groupby(sorted(debris, key=turn), turn):
+            list(pool.map(store.files.delete, ([store.path(name)] for name in names)))
 
 
 def uncommitted_files(store: Store, catalog: Catalog) -> list[str]:
