@@ -11,18 +11,22 @@ pass count from 0 through its batches, padding included.
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from turnmill.core.arrays import Flags, Ints, offsets_of, ranges, split_by
+from turnmill.core.arrays import Flags, Ints, offsets_of, ranges, runs_of
 from turnmill.planning.rows import Gaps, RowTable
 from turnmill.planning.segment import Segment, Share
 from turnmill.planning.shuffle import CHUNK, Shuffle, chunks, shuffle
 
+# Up to this many runs, comparing with every one beats a binary search, whose branches cannot be predicted.
+FEW_RUNS = 48
+# One batch costs about as much as this many slots, so `batch` works out its neighbours too and keeps them.
+_SLOTS_AT_ONCE = 4096
 NEVER = np.iinfo(np.int64).max
 
 
@@ -39,33 +43,45 @@ class SourceSlots:
         self._key = (segment.seed, segment.first_step, number)
         self._run_starts, stops = np.array(share.ranges, np.int64).T
         self._run_members = offsets_of(stops - self._run_starts)[:-1]
+        self._run_shifts = self._run_starts - self._run_members
 
     @cached_property
     def _cycle(self) -> Shuffle:
         return shuffle(self.size, "wheel", *self._key)  # the word is part of every seed's order
 
     def places(self, members: Ints) -> Ints:
-        runs = _run_of(self._run_members, members)
-        places: Ints = members - self._run_members[runs] + self._run_starts[runs]
-        return places
+        return members + self._shifts(self._run_members, members)
 
     def members(self, places: Ints) -> Ints:
-        runs = _run_of(self._run_starts, places)
-        members: Ints = places - self._run_starts[runs] + self._run_members[runs]
-        return members
+        return places - self._shifts(self._run_starts, places)
+
+    def _shifts(self, starts: Ints, numbers: Ints) -> Ints:
+        shifts: Ints = self._run_shifts
+        return shifts.take(_run_of(starts, numbers)) if len(starts) > 1 else shifts
 
     def draw(self, drawn: int, draws: Ints) -> Ints:
         """The members that come up this many `draws` after the first `drawn`."""
-        return self._cycle.items((draws + drawn % self.size) % self.size)
+        return self._cycle.items(_modulo(draws + drawn % self.size, self.size))
 
-    def draws_until(self, drawn: int, members: Ints) -> Ints:
+    def _draws_until(self, drawn: int, members: Ints) -> Ints:
         """The inverse of `draw`."""
-        return (self._cycle.positions(members) - drawn % self.size) % self.size
+        positions = self._cycle.positions(members)
+        return _modulo(positions - drawn % self.size, self.size) if drawn else positions
+
+    def among_first(self, draws: int, members: Ints) -> Flags:
+        """Whether each member is among the cycle's first draws."""
+        if draws > len(members) // 8:
+            return self._draws_until(0, members) < draws
+        # Padding alone makes few draws, and listing them is cheaper than looking up every member.
+        drawn = self.draw(0, np.arange(draws))
+        return np.isin(members, drawn[(drawn >= members.min()) & (drawn <= members.max())])
 
     def members_in(self, slots: Ints, drawn: int) -> Ints:
         """The member in each of the source's slots, in a pass that starts after `drawn` draws."""
         slots = slots - self.first_slot
-        members = slots % self.size
+        if self.slots == self.size:
+            return slots
+        members = _modulo(slots, self.size)
         extra = np.flatnonzero(slots >= self.copies * self.size)
         members[extra] = self.draw(drawn, members[extra])
         return members
@@ -76,7 +92,7 @@ class SourceSlots:
             slots = members + (self.first_slot + self.size * copies)[:, None]
             yield np.tile(np.arange(len(members)), len(copies)), slots.ravel()
         if self.draws_per_pass:
-            draws = self.draws_until(drawn, members)
+            draws = self._draws_until(drawn, members)
             found = np.flatnonzero(draws < self.draws_per_pass)
             yield found, self.first_slot + self.copies * self.size + draws[found]
 
@@ -95,6 +111,8 @@ class Mixture:
         ]
         runs = sorted((start, number) for number, share in enumerate(shares) for start, _ in share.ranges)
         self._run_starts, self._run_sources = np.array(runs, np.int64).T
+        # NumPy sorts narrow integers in linear time.
+        self._numbers = np.arange(len(shares), dtype=np.min_scalar_type(len(shares)))
 
     def drawn(self, passes: int) -> list[int]:
         """Each source's draws in the first `passes` passes.
@@ -110,16 +128,22 @@ class Mixture:
             pads, slots = pads - own, slots - source.slots
         return drawn
 
-    def by_slot(self, slots: Ints) -> Iterator[tuple[SourceSlots, Ints]]:
+    def by_slot(self, slots: Ints) -> Iterable[tuple[SourceSlots, Ints | slice]]:
         """Each source that owns some of the slots, and which."""
-        return self._by_source(_run_of(self._first_slots, slots))
+        return self._by_source(slots, self._first_slots, self._numbers)
 
-    def by_place(self, places: Ints) -> Iterator[tuple[SourceSlots, Ints]]:
+    def by_place(self, places: Ints) -> Iterable[tuple[SourceSlots, Ints | slice]]:
         """Each source that owns some of the rows, and which."""
-        return self._by_source(self._run_sources[_run_of(self._run_starts, places)])
+        return self._by_source(places, self._run_starts, self._numbers[self._run_sources])
 
-    def _by_source(self, owners: Ints) -> Iterator[tuple[SourceSlots, Ints]]:
-        return ((self.sources[number], own) for number, own in split_by(np.arange(len(owners)), owners))
+    def _by_source(
+        self, numbers: Ints, starts: Ints, sources: NDArray[np.integer]
+    ) -> Iterable[tuple[SourceSlots, Ints | slice]]:
+        if len(self.sources) == 1:
+            return [(self.sources[0], slice(None))]
+        owners = sources.take(_run_of(starts, numbers))
+        order = np.argsort(owners, kind="stable")
+        return ((self.sources[number], own) for number, own in runs_of(order, owners.take(order)))
 
 
 @lru_cache(maxsize=64)
@@ -127,8 +151,18 @@ def mixture_of(segment: Segment) -> Mixture:
     return Mixture(segment)
 
 
-def _run_of(starts: Ints, numbers: Ints) -> Ints:
-    return np.searchsorted(starts[1:], numbers, side="right")
+def _run_of(starts: Ints, numbers: Ints) -> NDArray[np.integer]:
+    if len(starts) > FEW_RUNS:
+        return np.searchsorted(starts[1:], numbers, side="right")
+    runs = np.zeros(len(numbers), np.uint8)
+    for start in starts[1:].tolist():
+        runs += (numbers >= start).view(np.uint8)
+    return runs
+
+
+def _modulo(numbers: Ints, modulus: int) -> Ints:
+    # NumPy vectorises division by a constant, but not the remainder.
+    return numbers - numbers // modulus * modulus
 
 
 class Pass:
@@ -159,7 +193,7 @@ class Pass:
             for found, slots in source.slots_of(source.members(places[own]), self._drawn[source.number]):
                 positions = self._shuffle.positions(slots)
                 early = np.flatnonzero(positions < min(stop, self._ending_start))
-                yield own[found[early]], positions[early]
+                yield found[early] if isinstance(own, slice) else own[found[early]], positions[early]
         if stop > self._ending_start:
             found, positions = _matches(places, self._ending[: stop - self._ending_start])
             yield found, self._ending_start + positions
@@ -243,9 +277,14 @@ class PlanPart(ABC):
     def epoch_of(self, steps: Any) -> Any:
         return self._first_epoch + (steps - self.start) // self.steps_per_epoch
 
-    def holds(self, rows: Ints) -> Flags:
-        """Whether each row was there, and held an episode, when the segment was planned."""
-        return (rows < self.row_stop) & ~self.gaps.holds(rows)
+    def batch(self, step: int, rank: int, world_size: int) -> tuple[Ints, Flags]:
+        """The rows and the padding flags that `rank` takes at one step."""
+        size, own = self.segment.batch_size, self.segment.rank_size(rank, world_size)
+        steps = max(1, _SLOTS_AT_ONCE // size)
+        skipped = (step - self.start) % self.steps_per_pass % steps
+        rows, is_padding = _first_batches(self, step - skipped, steps)
+        start = skipped * size + rank * own
+        return rows[start : start + own].copy(), is_padding[start : start + own].copy()
 
     def first_steps(self, places: Ints, stop: int) -> Ints:
         """The step before `stop` that first shows each row, or NEVER."""
@@ -263,7 +302,7 @@ class PlanPart(ABC):
         """The rows and the padding flags of these steps, a pass at a time."""
 
     @abstractmethod
-    def places_of(self, rows: Ints) -> Iterator[tuple[Ints, Ints]]:
+    def places_of(self, rows: Ints) -> Iterator[tuple[Ints | slice, Ints]]:
         """In chunks, which of these ascending, distinct rows the segment shows, and their places in it."""
 
     @abstractmethod
@@ -297,10 +336,15 @@ class SegmentSteps(PlanPart):
             is_padding[max(0, self._mixture.slots - skipped) :] = True
             yield self.gaps.numbers(order.places(skipped, size)), is_padding
 
-    def places_of(self, rows: Ints) -> Iterator[tuple[Ints, Ints]]:
+    def places_of(self, rows: Ints) -> Iterator[tuple[Ints | slice, Ints]]:
         for start in range(0, len(rows), CHUNK):
             some = rows[start : start + CHUNK]
-            if (is_own := self.holds(some)).any():
+            is_own = some < self.row_stop
+            if self.gaps:
+                is_own &= ~self.gaps.holds(some)
+            if is_own.all():
+                yield slice(start, start + CHUNK), self.gaps.places(some)
+            elif is_own.any():
                 yield start + np.flatnonzero(is_own), self.gaps.places(some[is_own])
 
     def showings(self, places: Ints, steps: range) -> Iterator[tuple[Ints, Ints, Ints, Flags]]:
@@ -317,7 +361,7 @@ class SegmentSteps(PlanPart):
             cycles, ahead = divmod(drawn[source.number], source.size)
             times[own] = passes * source.copies + cycles
             if ahead:
-                times[own] += source.draws_until(0, source.members(places[own])) < ahead
+                times[own] += source.among_first(ahead, source.members(places[own]))
         if steps:
             for found, _ in pass_of(self.segment, passes).find(places, steps * self.segment.batch_size):
                 np.add.at(times, found, 1)
@@ -361,3 +405,9 @@ class SegmentSteps(PlanPart):
         for first in range(steps.start - (steps.start - self.start) % length, steps.stop, length):
             order = pass_of(self.segment, (first - self.start) // length)
             yield first, order, min(steps.stop - first, length) * self.segment.batch_size
+
+
+@lru_cache(maxsize=8)
+def _first_batches(part: PlanPart, start: int, steps: int) -> tuple[Ints, Flags]:
+    """This many steps from `start`, as far as its pass goes."""
+    return next(part.batches(range(start, start + steps)))

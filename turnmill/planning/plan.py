@@ -216,9 +216,7 @@ class Plan:
     def rows(self, step: int, rank: int = 0, world_size: int = 1) -> RowSlots:
         """The slots of one step that `rank` takes."""
         step = self.checked_step(step, last=self.total_steps - 1)
-        part = self.part_at(step)
-        own, [whole] = part.segment.rank_size(rank, world_size), part.batches(range(step, step + 1))
-        return RowSlots._make(each[rank * own : (rank + 1) * own] for each in whole)
+        return RowSlots(*self.part_at(step).batch(step, rank, world_size))
 
     def rows_between(self, start: int, stop: int) -> RowSlots:
         """The slots of steps `start` to `stop` - 1, end to end."""

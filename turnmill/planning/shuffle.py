@@ -80,20 +80,28 @@ class FeistelShuffle:
         return result
 
     def _mix(self, cells: Ints) -> Ints:
-        rows, columns = np.divmod(cells, self._width)
+        rows, columns = self._split(cells)
         for row_shifts, column_shifts in zip(self._row_shifts, self._column_shifts, strict=True):
-            columns = (columns + row_shifts[rows]) % self._width
-            rows = (rows + column_shifts[columns]) % self._height
-        moved: Ints = rows * self._width + columns
-        return moved
+            _add(columns, row_shifts.take(rows, mode="wrap"), self._width)
+            _add(rows, column_shifts.take(columns, mode="wrap"), self._height)
+        return self._join(rows, columns)
 
     def _unmix(self, cells: Ints) -> Ints:
-        rows, columns = np.divmod(cells, self._width)
+        rows, columns = self._split(cells)
         for row_shifts, column_shifts in zip(self._row_shifts[::-1], self._column_shifts[::-1], strict=True):
-            rows = (rows - column_shifts[columns]) % self._height
-            columns = (columns - row_shifts[rows]) % self._width
-        moved: Ints = rows * self._width + columns
-        return moved
+            _subtract(rows, column_shifts.take(columns, mode="wrap"), self._height)
+            _subtract(columns, row_shifts.take(rows, mode="wrap"), self._width)
+        return self._join(rows, columns)
+
+    def _split(self, cells: Ints) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
+        rows = cells // self._width
+        return rows.astype(np.uint32), (cells - rows * self._width).astype(np.uint32)
+
+    def _join(self, rows: NDArray[np.uint32], columns: NDArray[np.uint32]) -> Ints:
+        cells = rows.astype(np.int64)
+        cells *= self._width
+        cells += columns
+        return cells
 
 
 Shuffle = ListedShuffle | FeistelShuffle
@@ -101,3 +109,14 @@ Shuffle = ListedShuffle | FeistelShuffle
 
 def _noise(key: bytes, count: int, dtype: str) -> NDArray[np.unsignedinteger]:
     return np.frombuffer(hashlib.shake_128(key).digest(count * np.dtype(dtype).itemsize), dtype)
+
+
+def _add(digits: NDArray[np.uint32], shifts: NDArray[np.unsignedinteger], modulus: int) -> None:
+    # Of the two candidates, the wrong one is too large or has wrapped round. This is far cheaper than `%`.
+    digits += shifts
+    np.minimum(digits, digits - modulus, out=digits)
+
+
+def _subtract(digits: NDArray[np.uint32], shifts: NDArray[np.unsignedinteger], modulus: int) -> None:
+    digits -= shifts
+    np.minimum(digits, digits + modulus, out=digits)

@@ -142,7 +142,7 @@ class TopUpSteps(PlanPart):
         planned = np.searchsorted(own.offsets, self._shuffle.items(positions[~is_padding]), "right") - 1
         yield own.rows[np.concatenate([planned, own.pads[positions[is_padding] - slots]])], is_padding
 
-    def places_of(self, rows: Ints) -> Iterator[tuple[Ints, Ints]]:
+    def places_of(self, rows: Ints) -> Iterator[tuple[Ints | slice, Ints]]:
         # A top-up is mostly far smaller than the rows that are asked about, so it is looked up among them.
         listed = self._list.rows
         places = np.arange(*np.searchsorted(listed, [rows[0], rows[-1] + 1])) if len(rows) else rows
@@ -168,8 +168,8 @@ class TopUpSteps(PlanPart):
         return np.bincount(found, minlength=len(places))
 
     def sightings(self, rows: Ints) -> NDArray[np.float64]:
-        own = self._list
-        return own.run_sightings[np.searchsorted(own.run_starts, rows, "right") - 1] * self.holds(rows)
+        own, is_own = self._list, (rows < self.row_stop) & ~self.gaps.holds(rows)
+        return own.run_sightings[np.searchsorted(own.run_starts, rows, "right") - 1] * is_own
 
     def run_starts(self) -> Ints:
         return self._list.run_starts

@@ -296,9 +296,11 @@ class Dataset:
 
         They end with their segment, and before a step that cannot be given.
         """
-        part = self.plan.part_at(self.plan.checked_step(start, last=self.total_steps - 1))
-        size, lost = part.segment.rank_size(rank, world_size), self._known_at(start)[1]
-        stop = min(stop, start + max(1, self._rows_at_once // size), part.stop)
+        slots = self.plan.rows(start, rank, world_size)
+        size, lost = len(slots.rows), self._known_at(start)[1]
+        stop = min(stop, start + max(1, self._rows_at_once // size), self.plan.part_at(start).stop)
+        if stop == start + 1 and not lost:
+            return stop, slots
         of_all_ranks = self.plan.rows_between(start, stop)
         if lost and len(gone := np.flatnonzero(lost.holds(of_all_ranks.rows))):
             stop = start + int(gone[0]) // (size * world_size)
