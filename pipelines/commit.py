@@ -11,6 +11,7 @@ from turnmill.commit.plans import NO_RESUME, Resume, has_plan, require_resumable
 from turnmill.commit.screening import is_screened, require_no_looser
 from turnmill.commit.transaction import Transaction, list_input, locked
 from turnmill.config import Config
+from turnmill.core import tuning
 from turnmill.core.errors import ShardChanged, ShardError, TurnmillError, UsageError
 from turnmill.dataset.catalog import Catalog, ShardRecord
 from turnmill.dataset.folder import Draft, Store
@@ -99,7 +100,11 @@ def weight_of(transaction: Transaction, plan: bool = True) -> int:
     catalog = transaction.before if transaction.is_rebuild and transaction.before else transaction.base
     stored = sum(record.conversations.size for record in catalog.blocks)
     share = TYPICAL_COMPRESSION if transaction.is_rebuild else 1 if plan else _COMPARED_SHARE
-    return sum(each.weight for each in transaction.changes.changed) + int(stored * share)
+    return _new_weight(transaction) + int(stored * share)
+
+
+def _new_weight(transaction: Transaction) -> int:
+    return sum(each.weight for each in transaction.changes.changed)
 
 
 class Writer(NamedTuple):
@@ -118,7 +123,9 @@ class Writer(NamedTuple):
         if base and is_idle and (not plan or self._is_planned(base, resume)):
             transaction.close()
             return base
-        warm_up = partial(prepare_splitting, self.config.episodes) if transaction.has_news else None
+        # A small append to a large dataset gets workers too, but has too little text to repay their warm-up.
+        is_much = transaction.is_rebuild or _new_weight(transaction) >= tuning.CHARACTERS_BEFORE_FASTOKENS
+        warm_up = partial(prepare_splitting, self.config.episodes) if is_much else None
         self.runner.prepare(weight_of(transaction, plan), warm_up)
         transaction.begin()
         try:

@@ -7,6 +7,8 @@ import apache_beam as beam
 import pytest
 from apache_beam.options.pipeline_options import PipelineOptions
 
+from tests.building import build
+from tests.training.samples import write_records
 from turnmill.config import config_for_paths
 from turnmill.core import tuning
 from turnmill.core.errors import TurnmillError
@@ -145,3 +147,15 @@ def test_there_are_no_more_workers_than_fit_in_memory(monkeypatch, tune, room, w
     monkeypatch.setattr(embedded, "usable_cores", lambda: 8)
     monkeypatch.setattr(embedded, "usable_memory", lambda: int(room * tuning.WORKER_BYTES))
     assert embedded.affordable_workers() == workers
+
+
+def test_workers_are_warmed_up_only_for_much_new_text(tmp_path, monkeypatch, tune):
+    warmed = []
+    monkeypatch.setattr(
+        embedded.EmbeddedLauncher, "prepare", lambda _, weight, warm_up: warmed.append(bool(warm_up))
+    )
+    tune(CHARACTERS_BEFORE_FASTOKENS=100_000)
+    for name, size in (("large", 100_000), ("small", 10)):
+        write_records(tmp_path / f"logs/{name}.jsonl", [{"text": "a" * size}])
+        build([tmp_path / "logs"], tmp_path / "out", workers=1)
+    assert warmed == [True, False]
