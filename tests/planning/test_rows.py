@@ -98,3 +98,15 @@ def test_a_plan_keeps_its_released_id_until_something_is_retired():
     segment = Segment(0, 10_124, 64, 3, 1, 0)
     assert Plan((segment,)).id == Plan((segment,), RowTable()).id == "ca85b4d25ccc"
     assert Plan((replace(segment, as_of=2),)).id != "ca85b4d25ccc"
+
+
+@pytest.mark.parametrize("gaps", [0, 3, 200])
+@pytest.mark.parametrize("span", [(0, 50), (0, 20_000), (9_000, 12_000)])
+def test_gaps_answer_alike_for_few_numbers_and_many(gaps, span):
+    rng = np.random.default_rng(gaps)
+    unused = rng.choice(20_000, gaps, replace=False)
+    used, found = np.setdiff1d(np.arange(30_000), unused), Gaps([as_runs(unused)])
+    numbers = rng.permutation(np.arange(*span))
+    assert found.holds(numbers).tolist() == np.isin(numbers, unused).tolist()
+    assert found.places(numbers).tolist() == np.searchsorted(used, numbers).tolist()
+    assert found.numbers(numbers).tolist() == used[numbers].tolist()

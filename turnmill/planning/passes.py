@@ -19,12 +19,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from turnmill.core.arrays import Flags, Ints, offsets_of, ranges, runs_of
-from turnmill.planning.rows import Gaps, RowTable
+from turnmill.planning.rows import Gaps, RowTable, run_of
 from turnmill.planning.segment import Segment, Share
 from turnmill.planning.shuffle import CHUNK, Shuffle, chunks, shuffle
 
-# Up to this many runs, comparing with every one beats a binary search, whose branches cannot be predicted.
-FEW_RUNS = 48
 # One batch costs about as much as this many slots, so `batch` works out its neighbours too and keeps them.
 _SLOTS_AT_ONCE = 4096
 NEVER = np.iinfo(np.int64).max
@@ -57,7 +55,7 @@ class SourceSlots:
 
     def _shifts(self, starts: Ints, numbers: Ints) -> Ints:
         shifts: Ints = self._run_shifts
-        return shifts.take(_run_of(starts, numbers)) if len(starts) > 1 else shifts
+        return shifts.take(run_of(starts, numbers)) if len(starts) > 1 else shifts
 
     def draw(self, drawn: int, draws: Ints) -> Ints:
         """The members that come up this many `draws` after the first `drawn`."""
@@ -141,7 +139,7 @@ class Mixture:
     ) -> Iterable[tuple[SourceSlots, Ints | slice]]:
         if len(self.sources) == 1:
             return [(self.sources[0], slice(None))]
-        owners = sources.take(_run_of(starts, numbers))
+        owners = sources.take(run_of(starts, numbers))
         order = np.argsort(owners, kind="stable")
         return ((self.sources[number], own) for number, own in runs_of(order, owners.take(order)))
 
@@ -149,15 +147,6 @@ class Mixture:
 @lru_cache(maxsize=64)
 def mixture_of(segment: Segment) -> Mixture:
     return Mixture(segment)
-
-
-def _run_of(starts: Ints, numbers: Ints) -> NDArray[np.integer]:
-    if len(starts) > FEW_RUNS:
-        return np.searchsorted(starts[1:], numbers, side="right")
-    runs = np.zeros(len(numbers), np.uint8)
-    for start in starts[1:].tolist():
-        runs += (numbers >= start).view(np.uint8)
-    return runs
 
 
 def _modulo(numbers: Ints, modulus: int) -> Ints:

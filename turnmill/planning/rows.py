@@ -14,6 +14,8 @@ from turnmill.core.arrays import Flags, Ints, changes, offsets_of, ranges, run_o
 from turnmill.planning.shuffle import chunks
 
 Runs = tuple[tuple[int, int], ...]  # each is (start, stop)
+# Up to this many runs, comparing with every one beats a binary search, whose branches cannot be predicted.
+FEW_RUNS = 48
 
 
 class Retirement(msgspec.Struct, frozen=True):
@@ -28,6 +30,18 @@ def as_runs(numbers: Ints) -> Runs:
     numbers = np.unique(numbers)
     offsets = run_offsets(changes(numbers - np.arange(len(numbers))))
     return tuple(zip(numbers[offsets[:-1]].tolist(), (numbers[offsets[1:] - 1] + 1).tolist(), strict=True))
+
+
+def run_of(starts: Ints, numbers: Ints) -> Ints:
+    """The last run that starts at or before each number. None may lie before the first."""
+    if len(numbers) > FEW_RUNS**2:
+        first, stop = np.searchsorted(starts, [numbers.min(), numbers.max()], "right")
+        if stop - first <= FEW_RUNS:
+            runs = np.zeros(len(numbers), np.uint8)
+            for start in starts[first:stop].tolist():
+                runs += (numbers >= start).view(np.uint8)
+            return np.add(runs, first - 1, dtype=np.int64)
+    return np.searchsorted(starts, numbers, "right") - 1
 
 
 class Gaps:
@@ -47,28 +61,23 @@ class Gaps:
         return ranges(self._starts, self._stops - self._starts)
 
     def holds(self, numbers: Ints) -> Flags:
-        held: Flags = numbers < self._stops[self._run_of(numbers)]
+        held: Flags = numbers < self._stops.take(run_of(self._starts, numbers))
         return held
 
     def places(self, numbers: Ints) -> Ints:
         """How many numbers in use are below each."""
         if not self:
             return numbers
-        runs = self._run_of(numbers)
-        places: Ints = np.maximum(numbers, self._stops[runs]) - self._before[runs + 1]
+        runs = run_of(self._starts, numbers)
+        places: Ints = np.maximum(numbers, self._stops.take(runs)) - self._before[1:].take(runs)
         return places
 
     def numbers(self, places: Ints) -> Ints:
         """The number at each place."""
         if not self:
             return places
-        numbers: Ints = (
-            places + self._before[np.searchsorted(self._starts - self._before[:-1], places, "right")]
-        )
+        numbers: Ints = places + self._before[1:].take(run_of(self._starts - self._before[:-1], places))
         return numbers
-
-    def _run_of(self, numbers: Ints) -> Ints:
-        return np.searchsorted(self._starts, numbers, "right") - 1
 
 
 class RowTable:
