@@ -19,7 +19,7 @@ PRIVATE = {
     "PHONE": "415-555-0123|(415) 555-0123|415.555.0123|415 555 0123|1-800-555-0199"
     "|+1 (415) 555-0123|+14155550123|030/12345678|(11) 91234-5678|+49 30 901820"
     "|+44 20 7946 0958|+44 (0)20 7946 0958|020 7946 0958|01632960123|+33 1 23 45 67 89|01.23.45.67.89"
-    "|0049 30 1234567|+91 98765 43210|03-1234-5678|０９０-１２３４-５６７８|13812345678",
+    "|(+49) 171 2345678|0049 30 1234567|+91 98765 43210|03-1234-5678|０９０-１２３４-５６７８|13812345678",
     "CARD": "4111111111111111|4111 1111 1111 1111|5555-5555-5555-4444|3782 822463 10005|378282246310005"
     "|6011\xa01111\xa01111\xa01117|2223003122003222|6205 5000 0000 0000 004|4111.1111.1111.1111"
     "|2200000000000004|8171999927660000|9792020000000001|6759 0000 0000|501800000009|62000000000000000"
@@ -165,6 +165,15 @@ def test_dates_times_prices_versions_sums_and_uuids_are_spared(text):
         ("DB_PASSWORD=swordfish ?password=Hunter22&n=1", "DB_PASSWORD=<SECRET> ?password=<SECRET>&n=1"),
         ("DB_PASS=swordfish boarding_pass=AB1234", "DB_PASS=<SECRET> boarding_pass=AB1234"),
         ("curl -s \\\n -u 'ann:swordfish' x", "curl -s \\\n -u 'ann:<SECRET>' x"),
+        ("curl\n-u ann:swordfish x", "curl\n-u ann:<SECRET> x"),
+        ("Call 5550123 or 5550124, or 555 0125", "Call <PHONE> or <PHONE>, or <PHONE>"),
+        ("Call 10.2.3.41, 5550123", "Call <IP>, <PHONE>"),
+        ("415-555-0123, and we sold 1234567", "<PHONE>, and we sold 1234567"),
+        ("4111111111111111, 123456789015", "<CARD>, 123456789015"),
+        ("10.2.3.41 runs 1.2.3.4", "<IP> runs 1.2.3.4"),
+        ("<PHONE>\n 5550123\n</PHONE>", "<PHONE>\n <PHONE>\n</PHONE>"),
+        ("<PHONE>5550123", "<PHONE><PHONE>"),
+        (f"<SECRET>{BODY}</SECRET>", "<SECRET><SECRET></SECRET>"),
         (f"curl -u {BODY}: x", "curl -u <SECRET>: x"),
         ("a@example.com,b@example.com?cc=c@example.com", "<EMAIL>,<EMAIL>?cc=<EMAIL>"),
     ],

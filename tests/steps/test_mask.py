@@ -472,6 +472,14 @@ def test_a_value_is_found_below_its_label_and_in_a_list(label):
             '{"phoneNumbers": [{"type": "home", "number": "<PHONE>", "id": 4155550124}]}',
         ),
         ('{"password": ["swordfish"]}', '{"password": ["<SECRET>"]}'),
+        ('{"db_pass": ["swordfish"]}', '{"db_pass": ["<SECRET>"]}'),
+        ("class Token:\n    MAX_LENGTH_OF_TOKEN_V2",) * 2,
+        ("except InvalidToken:\n    self.counter_v2_failures",) * 2,
+        ("[sudo] password for ann:\nroot@box:/srv# ",) * 2,
+        ("Password:\nroot@box:/#",) * 2,
+        ("Password:\n2024-01-05T10:00:00Z",) * 2,
+        ("Password\n########",) * 2,
+        ("secrets:\n  db:\n    file: ./secrets/db_v1.txt",) * 2,
         ("if password:\n    sha256.update(password)",) * 2,
         ("    return password\n\nbase64x",) * 2,
         ("Password:\n- 8-character minimum\n- no spaces",) * 2,
@@ -485,3 +493,15 @@ def test_a_value_is_found_below_its_label_and_in_a_list(label):
 )
 def test_only_the_values_of_a_list_take_its_label(text, expected):
     assert mask_texts(pa.array([text]), Masker()).to_pylist() == [expected]
+
+
+def test_a_masked_key_is_no_cue_for_its_value():
+    once = mask_texts(pa.array(['{"415-555-0123": 1234567}']), Masker())
+    assert once.to_pylist() == mask_texts(once, Masker()).to_pylist() == ['{"<PHONE>": 1234567}']
+
+
+def test_utterances_that_are_masked_before_they_merge_read_as_their_message_does():
+    utterances = ["415-555-0123 is mine,", "for 1234567. Or call 5550124", "or 5550125"]
+    rows = " ".join(mask_texts(pa.array(utterances), Masker()).to_pylist())
+    found = mask_texts(pa.array([rows, " ".join(utterances)]), Masker()).to_pylist()
+    assert found == ["<PHONE> is mine, for 1234567. Or call <PHONE> or <PHONE>"] * 2

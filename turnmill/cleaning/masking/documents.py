@@ -146,9 +146,8 @@ def _mask_documents(documents: pa.Array, masker: Masker, spared: frozenset[str])
     texts = documents.to_pylist()
     pieces = [_VALUE.split(each) for each in texts]
     tokens = _tokens(pieces)
-    before = tokens.texts
+    before, is_key = tokens.texts, tokens.is_key
     after = mask_named(before, tokens.names, masker)
-    is_key = tokens.is_key
     is_spared = is_key & values(pc.is_in(before, pa.array(spared, pa.string())))
     is_changed = values(pc.not_equal(before, after)) & ~is_spared
     offsets = offsets_of(np.array([len(each) // 2 for each in pieces]))
@@ -182,7 +181,7 @@ def _names(texts: Sequence[str], gaps: Sequence[str]) -> Iterator[str | None]:
         for sign in before:
             if sign in "[{":
                 enclosing.append(name)
-                name = name.removesuffix("s") if sign == "[" else name
+                name = name.removesuffix("s") if sign == "[" and not name.endswith("ss") else name
             elif sign in "]}":
                 name = enclosing.pop()
         if after[:1] == ":":
@@ -244,7 +243,8 @@ def _without_passwords(strings: pa.Array, masker: Masker) -> pa.Array:
 
 
 def _after_names(strings: pa.Array, names: pa.Array, masker: Masker) -> pa.Array:
-    words = pc.replace_substring_regex(names, "[^A-Za-z]+", " ")
+    # A name that was masked, such as <PHONE>, says nothing of its value.
+    words = pc.replace_substring_regex(names, r"(?:<\w+>|[^A-Za-z])+", " ")
     # A value that holds JSON is taken apart afterwards, and masking it whole could break it.
     is_plain = ~matching(strings, _OBJECT_START)
     labelled = pc.binary_join_element_wise(words, strings, ": ")

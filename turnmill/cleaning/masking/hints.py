@@ -46,8 +46,9 @@ class Hints(NamedTuple):
     def stretches(self, texts: Sequence[str]) -> list[dict[str, list[Span]]]:
         """For each decoded text, and each hint that is found in it, the lines or numbers to look at."""
         found: list[dict[str, list[Span]]] = [defaultdict(list) for _ in texts]
-        # In a command, a backslash continues the line.
-        strings = pa.array([text.replace("\\\n", "  ") for text in texts], pa.string())
+        # A command goes on after a backslash, and after a line that was wrapped right behind its name.
+        joined = [text.replace("\\\n", "  ").replace("curl\n", "curl ") for text in texts]
+        strings = pa.array(joined, pa.string())
         split = pc.split_pattern(strings, "\n")
         lines, owners = split.flatten(), values(split.value_parent_indices())
         edges = offsets_of(values(pc.utf8_length(lines)) + 1)

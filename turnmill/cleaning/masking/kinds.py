@@ -126,7 +126,7 @@ _PHONE_WORDS = (
 )
 _PHONE_CUE = _PHONE_WORDS + r"(?:(?!order|account|ticket|case|serial|imei|\bid\b)[^\d.!?]|(?<=tel)\.){0,30}"
 _PHONE_FORMS = (
-    r"\+(?!\d+\.\d+$)(?=(?:\D*\d){10})[1-9].*",  # international, and no decimal
+    r"\(?\+(?!\d+\.\d+$)(?=(?:\D*\d){10})[1-9].*",  # international, and no decimal
     r"(?:1\D)?(?:\(\d{3}\)\D?|\d{3}[^\d ])\d{3}\D\d{4}|(?:1 )?[2-9]\d\d \d{3}\D\d{4}",  # North America
     r"(?=(?:\D*\d){10,12}$)(?!\d+\.\d+$)\(?0[1-9].*",  # national, after the trunk prefix 0
     r"(?=(?:\D*\d){11})00[1-9]\d{0,2}\D.*",  # international, after 00

@@ -37,7 +37,10 @@ _LINE = re.compile(
 )
 # Without a colon, a label must be a heading.
 _HEADING = re.compile(r'["#*_ ]*+(?=[^a-z])(?:\w+ ){0,2}\w*')
-_CONDITION = re.compile(r"\s*(?:if|elif|while|for|with|case) ")
+_STATEMENT = re.compile(r"\s*(?:if|elif|while|for|with|case|class|except) ")
+# A terminal does not show the password that is typed, so the next line is a prompt or a line of a log.
+# Nor is the rule under a heading a value, or the path of the file that holds one.
+_NO_VALUE = re.compile(r"[\w.-]++@[\w.-]++:[~/]|\d{4}-\d\d-\d\d[T ]\d\d:|\W*+$|\.\.?/")
 # A form lists its complaints under the name of each field.
 SENTENCE = re.compile("[A-Za-z]{2} [a-z]{2}")
 
@@ -64,7 +67,7 @@ def _is_label(opening: re.Match[str], line: Span) -> bool:
     if opening.end() < line[1] or opening[0].endswith("["):
         return True
     if re.search("[:：=]| is| are", opening[0]):
-        return not _CONDITION.match(opening.string, line[0])
+        return not _STATEMENT.match(opening.string, line[0])
     return bool(_HEADING.fullmatch(opening.string, line[0], opening.end(1)))
 
 
@@ -96,7 +99,7 @@ def _values_below(text: str, start: int, limit: int, is_plural: bool) -> Iterato
             return
         has_bullets = bool(line["bullet"])
         # Under a plural, a name says whose the value is. Elsewhere it is the label of something else.
-        if is_plural or not line["name"]:
+        if (is_plural or not line["name"]) and not _NO_VALUE.match(line["value"]):
             yield line.span("value")
         if not (has_bullets or is_plural):
             return

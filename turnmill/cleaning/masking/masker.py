@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
@@ -32,9 +33,13 @@ FAKES: dict[KindName, str] = {
     r"|\b2001:db8:fa4e::[0-9a-f:]{9}",
     "phone": r"\+1-[2-9][0-9]{2}-555-01[0-9]{2}",
 }
-_ANY_FAKE = re.compile("|".join(FAKES.values()), re.ASCII)
+_ANY_FAKE = "|".join(FAKES.values())
 # RE2 marks the matches of a user's pattern with these private-use characters.
 _STAND_IN, _OPEN, _CLOSE = "\U0010f000", "\U0010f001", "\U0010f002"
+# In "call 5550123 or 5550124", the cue reaches the second number once the first is hidden. No cue reaches
+# past this many values.
+_MOST_ROUNDS = 6
+_NEAR = re.compile(r"\D{0,48}+\d")
 # Only closing signs, or a remark.
 _ITEM_END = re.compile(r"[^\w:]*+$|\W{0,3} (?:\(|[#\u2013\u2014-] )")
 
@@ -74,18 +79,25 @@ class Masker:
         lists = [SECRET_LIST_HINT] if "secret" in self.kinds else []
         return self._hints.with_words(*lists).suspects(strings)
 
-    def without_kinds(self, suspects: pa.Array) -> pa.Array:
-        """Masks the built-in kinds alone. It reads each string in Python, so rule out most of them before."""
+    def without_kinds(self, suspects: pa.Array, rounds: int = _MOST_ROUNDS) -> pa.Array:
+        """Masks the built-in kinds alone. It reads each string in Python, so rule out most of them before.
+
+        Where a number follows a hidden value, it reads again, so that a second masking would find no more.
+        """
         texts = suspects.to_pylist()
         readings = [(index, each) for index, text in enumerate(texts) for each in decodings(text)]
         stretches = self._hints.with_words(LIST_HINT).stretches([decoded.text for _, decoded in readings])
         hits: dict[int, list[Hit]] = defaultdict(list)
         for (index, decoded), own in zip(readings, stretches, strict=True):
             hits[index] += self._hits(decoded, own)
+        has_more = np.zeros(len(texts), np.bool_)
         for index, found in hits.items():
             if found:
-                texts[index] = self._replaced(texts[index], _without_overlaps(found, len(texts[index])))
-        return pa.array(texts, pa.string())
+                text = texts[index]
+                texts[index] = self._replaced(text, _without_overlaps(found, len(text)))
+                has_more[index] = texts[index] != text and any(_NEAR.match(text, hit.stop) for hit in found)
+        masked = pa.array(texts, pa.string())
+        return changed_where(masked, has_more & (rounds > 1), self.without_kinds, rounds - 1)
 
     def replacement(self, name: str, value: str) -> str | None:
         """What is written for a value of a built-in kind, or of a pattern in <>. None means that it stays."""
@@ -119,21 +131,26 @@ class Masker:
 
     @cached_property
     def _hints(self) -> Hints:
-        is_number = {each.hint: kind in ("card", "phone") for kind, each in self._detectors}
-        words = [each for each in is_number if not is_number[each]]
-        return Hints(words, [*filter(is_number.get, is_number)])
+        numbers = {each.hint for kind, each in self._detectors if kind in ("card", "phone")}
+        return Hints(sorted({each.hint for _, each in self._detectors} - numbers), sorted(numbers))
 
     @cached_property
     def _written(self) -> re.Pattern[str]:
         """Matches all that masking writes, and its marks where a text has them already."""
         names = "|".join((*map(str.upper, DETECTORS), *self.patterns))
-        fakes = f"|(?:{names})-[g-v]{{12}}|{_ANY_FAKE.pattern}" if self.style == "fake" else ""
+        fakes = f"|(?:{names})-[g-v]{{12}}|{_ANY_FAKE}" if self.style == "fake" else ""
         return re.compile(f"<(?:{names})>|[{_STAND_IN}-{_CLOSE}]{fakes}", re.ASCII)
 
+    def _written_spans(self, text: str) -> list[Span]:
+        """What masking wrote is neither a value nor a cue. But in XML, <PHONE> is the tag before a number."""
+        written = list(self._written.finditer(text))
+        placeholders = {each[0] for each in written if each[0].startswith("<")}
+        tags = {each for each in placeholders if each.replace("<", "</") in text}
+        spans = (each.span() for each in written if each[0] not in tags)
+        return [(start, stop) for start, stop in spans if not text[stop : stop + 1].isdigit()]
+
     def _hits(self, decoded: Decoded, stretches: Mapping[str, Sequence[Span]]) -> Iterator[Hit]:
-        text = decoded.text
-        if self.style == "fake":
-            text = _blanked(text, [found.span() for found in _ANY_FAKE.finditer(text)])
+        text = _blanked(decoded.text, self._written_spans(decoded.text) if stretches else ())
         searches = [
             (kind, each, stretches[each.hint]) for kind, each in self._detectors if each.hint in stretches
         ]
