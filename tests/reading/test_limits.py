@@ -6,6 +6,7 @@ import pytest
 
 from tests.reading.support import blocks_of, chat, lines, read, refusal, source_of, write
 from turnmill.core import limits
+from turnmill.reading.problems import Reason
 
 
 @pytest.mark.parametrize(
@@ -24,6 +25,13 @@ def test_record_too_large(tmp_path, name, start):
 
 def test_nesting_too_deep(tmp_path):
     assert "more than 500 levels" in refusal(write(tmp_path, "a.json", "[" * 100_000))
+
+
+@pytest.mark.parametrize(("depth", "closed"), [(500, 500), (500, 0), (100_000, 100_000)])
+def test_a_line_that_is_too_deep_is_rejected_whether_or_not_it_decodes(tmp_path, depth, closed):
+    deep = '{"messages": [], "x": ' + '["]",' * depth + "0" + "]" * closed + "}\n"
+    found = read(write(tmp_path, "a.jsonl", lines(chat("a"), chat("b")) + deep))
+    assert found.reasons == [(3, Reason.TOO_DEEP)]
 
 
 def test_too_many_values(tmp_path):

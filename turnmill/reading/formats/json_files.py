@@ -22,7 +22,7 @@ from turnmill.config import Fields
 from turnmill.core import tuning
 from turnmill.core.arrays import Ints, offsets_of, slices_by_weight, whole
 from turnmill.core.errors import ShardError
-from turnmill.core.limits import HEAD_BYTES, MAX_RECORD_BYTES, MAX_VALUES, REJECT_CHARACTERS
+from turnmill.core.limits import HEAD_BYTES, MAX_NESTING, MAX_RECORD_BYTES, MAX_VALUES, REJECT_CHARACTERS
 from turnmill.reading.formats.batches import Batch, Format, ValueBatch, numbers_from
 from turnmill.reading.formats.json_scanner import Document, beyond_limits, completed, damaged, split_member
 from turnmill.reading.formats.shard_file import ShardFile, is_utf8, whole_lines, with_unix_line_ends
@@ -175,12 +175,22 @@ class JsonBatch(Batch):
 
 def decode_record(text: bytes) -> Any:
     """The value, or a RecordError in its place."""
-    if problem := beyond_limits(text):
-        return problem
+    # A short text cannot hold too many values, and its value shows its depth faster than a scan does.
+    with suppress(RecordError, RecursionError):
+        if len(text) <= MAX_VALUES and _depth(value := decode_json(text)) <= MAX_NESTING:
+            return value
     try:
-        return decode_json(text)
+        return beyond_limits(text) or decode_json(text)
     except RecordError as error:
         return error
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, iter([value])
+    while nested := [each for each in level if type(each) is dict or type(each) is list]:
+        level = chain.from_iterable(each.values() if type(each) is dict else each for each in nested)
+        depth += 1
+    return depth
 
 
 def _with_stated_cause(error: RecordError, line: bytes) -> RecordError:

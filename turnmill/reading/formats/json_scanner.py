@@ -56,9 +56,6 @@ class Scanner:
 
 def beyond_limits(text: bytes) -> RecordError | None:
     """Why the text should not be decoded, if it should not."""
-    is_short = len(text) <= MAX_VALUES
-    if len(text) <= MAX_NESTING or (is_short and text.count(b"[") + text.count(b"{") <= MAX_NESTING):
-        return None
     scanner, count = Scanner(), 0
     for start in range(0, len(text), MB):
         marks = scanner.marks(text[start : start + MB])

@@ -269,20 +269,20 @@ def checked(turns: list[Turn], layout: Layout) -> list[Turn]:
         return turns
     if any(turn.unread for turn in suspects):
         refuse_unread(turns, layout)
-    marked = {id(turn) for turn in suspects if may_be_structure(turn.text, turn.role)}
+    # A tool may answer with anything. Only a result that follows a question may be something else.
+    answers = {id(turn) for before, turn in pairwise(turns) if before.role == Role.USER}
+    suspects = [turn for turn in suspects if turn.role != Role.TOOL or id(turn) in answers]
+    marked = {id(turn) for turn in suspects if may_be_structure(turn.text)}
     if not marked or layout.ignores(layout.text_name):
         return turns
     _take_words_from_html(suspects, layout)
     for place, turn in enumerate(turns):
         if id(turn) in marked:
-            _mend(turn, turns[place - 1] if place else None, turns[place + 1 : place + 2], layout)
+            _mend(turn, turns[place + 1 : place + 2], layout)
     return turns if layout.source.layout == "pairs" else _with_prompt_taken_apart(turns, layout)
 
 
-def may_be_structure(text: str, role: int) -> bool:
-    """A tool may answer with anything, and the model saw its answer as it is."""
-    if role == Role.TOOL:
-        return bool(_ARE_CALLS.match(text))
+def may_be_structure(text: str) -> bool:
     is_closed = text.endswith(CLOSERS)
     if is_closed and _ENDS.search(text[-_LAST_CHARACTERS:]):
         return True
@@ -343,10 +343,10 @@ def _is_html(turn: Turn) -> bool:
     return turn.role != Role.TOOL and bool(_IS_MARKUP.match(turn.text))
 
 
-def _mend(turn: Turn, before: Turn | None, after: list[Turn], layout: Layout) -> None:
+def _mend(turn: Turn, after: list[Turn], layout: Layout) -> None:
     text, is_asking = turn.text, turn.role in (Role.USER, Role.SYSTEM)
     if turn.role == Role.TOOL:
-        if before and before.role == Role.USER and _are_calls(text):  # a tracer gave it the wrong role
+        if _are_calls(text):  # a tracer gave it the wrong role
             turn.role, turn.speaker, turn.call_id, turn.masked = Role.ASSISTANT, "assistant", None, True
             take_calls_from_text(turn)
     elif turn.role == Role.ASSISTANT and _are_calls(text):

@@ -350,8 +350,7 @@ def _require_words(texts: pa.Array, roles: Any = None) -> None:
     roles = np.zeros(len(texts), np.int8) if roles is None else roles
     is_suspect &= (roles != Role.TOOL) | (np.roll(roles, 1) == Role.USER)
     if is_suspect.any():
-        suspects = texts.filter(is_suspect).to_pylist()
-        require(not any(map(may_be_structure, suspects, roles[is_suspect].tolist())))
+        require(not any(map(may_be_structure, texts.filter(is_suspect).to_pylist())))
     _require_uncut(texts, roles)
 
 
