@@ -1,4 +1,6 @@
+import fcntl
 import gc
+import hashlib
 import json
 import pickle
 import shutil
@@ -195,6 +197,21 @@ def test_the_cache_is_mapped_and_not_read(output):
     before = pa.total_allocated_bytes()
     data = open_dataset(output)
     assert pa.total_allocated_bytes() - before < data.episodes(range(data.count()))["continuation"].nbytes
+
+
+def test_no_rank_waits_while_another_checks_the_cache(output, cache, monkeypatch):
+    file_digest, checked = hashlib.file_digest, []
+
+    def digest_beside_another_rank(file, digest):
+        with next(cache.glob("*/lock")).open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        checked.append(file.name)
+        return file_digest(file, digest)
+
+    monkeypatch.setattr(hashlib, "file_digest", digest_beside_another_rank)
+    for _ in ("fills the cache", "finds it"):
+        open_dataset(output)
+    assert sorted(checked) == sorted(2 * [*map(str, cached(cache))])
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import hashlib
 import mmap
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -104,11 +104,9 @@ def _mapped_files(cache: str, root: str, makers: Mapping[str, Callable[[], pa.Bu
     folder = Path(cache, signature(root))
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with open(folder / "lock", "wb") as lock:
-            # The first rank builds. The others wait here, and then find the files.
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with _changing(folder):
             _tidy(folder, {f"{name}.arrow" for name in makers})
-            return [_mapped(folder / f"{name}.arrow", make) for name, make in makers.items()]
+        return [_mapped(folder / f"{name}.arrow", make) for name, make in makers.items()]
     except OSError as error:
         raise TurnmillError(
             f"Cannot keep the reader's cache in {cache}: {error.strerror or error}. Free some space there, "
@@ -137,15 +135,26 @@ def _mapped(path: Path, make: Callable[[], pa.Buffer]) -> pa.Buffer:
     """A file that does not match the checksum beside it is made again."""
     noted = path.with_suffix(_CHECKSUM)
     while True:
+        checked = Files().stat(str(path))
         with suppress(FileNotFoundError), open(path, "rb") as file:
             # The map keeps a copy of the descriptor, and with it this lock, for as long as it lives.
             fcntl.flock(file, fcntl.LOCK_SH)
             if hashlib.file_digest(file, xxhash.xxh3_128).hexdigest().encode() == noted.read_bytes():
                 os.utime(path)
                 return pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        data = make()
-        Files().write(str(noted), checksum(data).encode())
-        Files().write(str(path), data)
+        with _changing(path.parent):
+            # The first rank makes it. The others wait here, and then all check the new file at once.
+            if Files().stat(str(path)) in (checked, None):
+                data = make()
+                Files().write(str(noted), checksum(data).encode())
+                Files().write(str(path), data)
+
+
+@contextmanager
+def _changing(folder: Path) -> Iterator[None]:
+    with open(folder / "lock", "wb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def _tidy(folder: Path, wanted: set[str]) -> None:
