@@ -99,7 +99,8 @@ def erase(
     block = block.with_outcomes(np.where(goes, np.uint8(Outcome.ERASED), block.per_turn("outcome")))
     block = erased(block, turns)
     staying: tuple[str, ...] = ("first_id", "first_row", "retired", "erased")
-    if _has_ids(record, commit):
+    # A lone Parquet file may be of format 1 or 2, whose dictionaries have all the block's ids and fields.
+    if _has_ids(record, commit) and len(record.episode_files()) > 1:
         staying += ("episodes", "digest")
     numbering = {name: getattr(record, name) for name in staying}
     saved = structs.replace(save_block(store, block, record.split, record.commit), **numbering)
