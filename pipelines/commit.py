@@ -7,6 +7,7 @@ from itertools import count
 from typing import NamedTuple
 
 from turnmill.commit.draft import configured
+from turnmill.commit.feedback import lost_feedback
 from turnmill.commit.plans import NO_RESUME, Resume, has_plan, require_resumable
 from turnmill.commit.screening import is_screened, require_no_looser
 from turnmill.commit.transaction import Transaction, list_input, locked
@@ -24,6 +25,7 @@ from turnmill.exposure.pool import possible_pairs
 from turnmill.pipelines.batch import add_to_dataset
 from turnmill.pipelines.runners import LostContact, Runner
 from turnmill.sources.changes import gone_shards
+from turnmill.sources.matching import rotated_away
 from turnmill.sources.scanning import TYPICAL_COMPRESSION
 from turnmill.sources.shard_records import all_shards, with_recorded_names
 from turnmill.storage.files import Files
@@ -40,6 +42,7 @@ class RunResult(NamedTuple):
     after: Catalog | None  # None while the job goes on elsewhere, and after a dry run
     gone: list[ShardRecord]
     copies: Sequence[str] = ()  # the new files that were not read, since rotation made them of other shards
+    thinned: Sequence[str] = ()  # the files of feedback that have just lost rows which still count
 
 
 def commit(
@@ -78,9 +81,13 @@ def commit(
                 if attempt >= (_RETRIES if isinstance(error, ShardChanged) else listing != listed):
                     raise
         records = all_shards(writer.store, after)
+        replaced = rotated_away(all_shards(writer.store, transaction.before), records)
+        lost = lost_feedback(writer.store, after) if after and replaced else []
+    names = {(record.source, record.name) for record in lost}
+    thinned = [record.path for record in replaced if (record.source, record.name) in names]
     changed = {each.shard.path for each in transaction.changes.changed}
     copies = [record.path for record in records if record.is_copy and record.path in changed]
-    return RunResult(transaction.before, after, gone_shards(listing, records), copies)
+    return RunResult(transaction.before, after, gone_shards(listing, records), copies, thinned)
 
 
 @contextmanager

@@ -116,12 +116,17 @@ def progress_bar(shown: bool) -> Iterator[None]:
 
 
 def print_outcome(outcome: "RunResult", output: str, *, overwritten: bool) -> None:
-    before, after, gone, copies = outcome
+    before, after, gone, copies, thinned = outcome
     if copies:
         warn(f"These files were skipped, since each is a copy of a log beside it: {some_of(copies)}")
     if gone:
         names = some_of([record.path for record in gone])
         warn(f"These files are gone from the input, and their episodes stay in the dataset: {names}")
+    if thinned:
+        warn(
+            f"Some rows of feedback have left these files, and still count: {some_of(thinned)}. "
+            "To take a rating back, give its key a row with no score."
+        )
     if after is None:
         return
     say(f"{_news(None if overwritten else before, after)} {output}. See report.html there.\n")

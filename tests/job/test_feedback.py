@@ -15,7 +15,7 @@ from turnmill.commit.verify import find_damage
 from turnmill.core.errors import TurnmillError, UsageError
 from turnmill.dataset.blocks import load_tables
 from turnmill.dataset.folder import Store
-from turnmill.pipelines.commit import writing
+from turnmill.pipelines.commit import commit, writing
 from turnmill.pipelines.runners import choose_runner
 from turnmill.pipelines.watch import Watcher
 from turnmill.training.export.writing import ExportFormat, export_dataset
@@ -249,6 +249,46 @@ def test_a_rating_that_has_left_a_rewritten_file_still_counts(tmp_path):
         data.run(overwrite=True)
 
 
+def test_removing_a_rewritten_file_erases_the_corrections_of_all_its_versions(tmp_path):
+    data, path = Project(tmp_path), tmp_path / "ratings/latest.csv"
+    data.log(chat("a", "q", "one", "r", "two", "s", "three"))
+    (tmp_path / "ratings/latest (9).csv").write_text("reply_id,rating,correction\na.5,down,stays\n")
+    path.write_text("reply_id,rating,correction\na.1,down,first-text\n")
+    data.run()
+    path.write_text("reply_id,rating,correction\na.1,up,\na.3,down,second-text\n")
+    assert data.run() == ["one", "second-text", "stays"]
+    assert data.holds("first-text")  # for the first plan
+    remove(data.out, shards=["latest.csv"])
+    assert [data.holds(each) for each in ("first-text", "second-text", "stays")] == [False, False, True]
+
+
+@pytest.mark.slow
+def test_a_mistyped_row_is_reported_when_it_leaves_and_can_be_taken_back(tmp_path):
+    data, path = Project(tmp_path), tmp_path / "ratings/latest.csv"
+    data.log(chat("a", "q", "one", "r", "two"))
+    path.write_text("reply_id,rating,correction\na.1,down,better\n")
+    data.run()
+    for rating, thinned in (("down", [str(path)]), ("bad", [])):
+        path.write_text(f"reply_id,rating,correction\na.3,{rating},better\n")
+        config = configure([data.source | {"feedback": data.feedback}], data.out, **data.settings)
+        assert commit(config, runner=choose_runner(config, [])).thinned == thinned
+    assert data.run() == ["better", "better"]
+    with path.open("a") as file:
+        file.write("a.1,,\n")
+    for overwrite in (False, True):
+        assert data.run(overwrite=overwrite) == ["better", "one"]
+
+
+@pytest.mark.slow
+def test_a_correction_that_is_exported_again_is_stored_once(tmp_path):
+    data, path = Project(tmp_path), tmp_path / "ratings/latest.csv"
+    data.log(chat("a", "q", "one", "r", "two"))
+    for rating in ("down", "up", "bad"):
+        path.write_text(f"reply_id,rating,correction\na.3,{rating},\na.1,down,better\n")
+        data.run()
+        assert sum(each.rows for each in data.catalog.feedback) == 2
+
+
 @pytest.mark.slow
 def test_a_rewritten_file_may_be_empty_or_go_back_to_what_it_was(tmp_path):
     data, path = Project(tmp_path), tmp_path / "ratings/latest.csv"
@@ -325,6 +365,23 @@ def test_only_the_files_that_lose_an_episode_are_written_again(tmp_path, tune):
     (data.out / "episodes/train" / max(third)).unlink()
     assert data.run() == ["reply 1", "reply 2", "reply 6", "reply 7"]
     assert files() == third
+
+
+def test_remove_erases_what_only_the_dictionaries_of_an_older_file_hold(tmp_path):
+    data = Project(tmp_path)
+    data.source["keep"] = ["customer"]
+    data.log(chat("a", "q", "same", customer="ann"), chat("b", "q", "same", customer="bob"))
+
+    def customers():
+        (path,) = (data.out / "episodes/train").iterdir()
+        return pq.read_table(path, read_dictionary=["customer"])["customer"].chunk(0).dictionary.to_pylist()
+
+    # Formats 1 and 2 wrote a block's dictionaries whole.
+    with mock.patch("turnmill.episodes.columns.without_unused_labels", lambda column: column):
+        data.run()
+    assert customers() == ["ann", "bob"]
+    remove(data.out, where=["customer=bob"])
+    assert customers() == ["ann"]
 
 
 @pytest.mark.slow

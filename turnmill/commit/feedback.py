@@ -22,7 +22,7 @@ from turnmill.commit.filtering import BITMAP_KEYS, StoredBlock, may_hold, save_b
 from turnmill.config import EpisodeSettings, Source
 from turnmill.config.source import FEEDBACK_OF
 from turnmill.config.steps import StepSettings
-from turnmill.core.arrays import Flags, Ints, Records, changes, records, run_any, values
+from turnmill.core.arrays import Flags, Hashes, Ints, Records, changes, records, run_any, values
 from turnmill.core.blocks import TEXT_COLUMNS, Rating, logged_ratings, with_columns
 from turnmill.core.errors import UsageError
 from turnmill.core.fingerprints import combine
@@ -151,12 +151,12 @@ class ReplyTask:
             same = each.filter(each["is_as_logged"])
             pairs = combine(values(same["place"]), values(same["key"]))
             notes["correction"][np.isin(combine(changed["place"], changed["key"]), pairs)] = 0
-        now = with_notes(was, notes)
+        # A correction that is withdrawn keeps its note, by which `remove` finds its text.
+        is_withdrawn = logged_ratings(was.turns)[notes["turn"]] == Rating.CORRECTION
+        now = with_notes(was, notes[~is_withdrawn])
         strict = [each.name for each in self.sources if each.feedback and each.feedback.require]
         outcomes = rated_outcomes(now, has_value(was.conversations, "source", *strict)[was.owner])
-        outcomes[notes["turn"][logged_ratings(was.turns)[notes["turn"]] == Rating.CORRECTION]] = (
-            Outcome.REPLACED
-        )
+        outcomes[notes["turn"][is_withdrawn]] = Outcome.REPLACED
         now = now.with_outcomes(outcomes)
         return self.number, self.stored.revise(was, now, *self._corrections(now, cleaned))
 
@@ -328,8 +328,11 @@ def _without_overridden(draft: Draft) -> Draft:
         if is_old[number].any() and not draft.is_new(record):
             said = load_said(store, record, number)
             rivals.append(said[is_old[number] & np.isin(said["key"], keys)])
-    said, _, rated, corrected = latest_by_key(np.concatenate([*rivals, *new]))
-    overridden = np.delete(said["place"], np.append(rated[rated >= 0], corrected[corrected >= 0]))
+    said, counting = _counting(np.concatenate([*rivals, *new]))
+    # A retired episode may hold an overridden correction, and `remove` finds that through a row which has it.
+    corrections = said[said["correction"] != 0][::-1]
+    _, latest = np.unique(combine(corrections["key"], corrections["correction"]), return_index=True)
+    overridden = np.setdiff1d(said["place"], np.append(counting, corrections["place"][latest]))
 
     for number, flags in is_old.items():
         record, goes = files[number], flags & np.isin(places_in(number, np.arange(len(flags))), overridden)
@@ -346,14 +349,26 @@ def _without_overridden(draft: Draft) -> Draft:
 
 
 def lost_feedback(store: Store, catalog: Catalog) -> list[ShardRecord]:
-    """The earlier contents of rewritten files of feedback, of which some row is in no file any longer."""
-    rewritten = _rewritten_shards(store, catalog)
-    stored = {
-        (record.source, name)
-        for record in (catalog.feedback if rewritten else ())
-        for name in load_feedback(store, record, ["shard"])["shard"].cast(pa.string()).unique().to_pylist()
-    }
-    return [record for named, record in rewritten.items() if named in stored]
+    """The earlier contents of rewritten files of feedback, that have a row which still counts."""
+    if not (rewritten := _rewritten_shards(store, catalog)):
+        return []
+    files, none = [*enumerate(catalog.feedback)], np.zeros(0, SAID)
+    old = (load_said(store, record, n)[_from_shards(store, record, rewritten)] for n, record in files)
+    keys = np.concatenate([none, *old])["key"]
+    every = (load_said(store, record, number) for number, record in files)
+    _, counting = _counting(np.concatenate([none, *(said[np.isin(said["key"], keys)] for said in every)]))
+    lost = set()
+    for number, record in files:
+        shards = load_feedback(store, record, ["shard"])["shard"].cast(pa.string())
+        counts = np.isin(places_in(number, np.arange(len(shards))), counting)
+        lost |= {(record.source, name) for name in shards.filter(counts).unique().to_pylist()}
+    return [record for named, record in rewritten.items() if named in lost]
+
+
+def _counting(said: Records) -> tuple[Records, Hashes]:
+    """The rows by key and age, and the places of those whose rating or correction counts."""
+    said, _, rated, corrected = latest_by_key(said)
+    return said, said["place"][np.append(rated[rated >= 0], corrected[corrected >= 0])]
 
 
 def _rewritten_shards(store: Store, catalog: Catalog) -> dict[tuple[str, str], ShardRecord]:

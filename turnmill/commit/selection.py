@@ -47,6 +47,7 @@ from turnmill.dataset.rejects import (
 from turnmill.dataset.scan import ScannedBlock, in_parallel, scan, scan_rows
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import Outcome
+from turnmill.sources.matching import versions_of_feedback
 from turnmill.sources.shard_records import stored_shards
 from turnmill.sources.tombstones import row_owner_marks
 
@@ -63,6 +64,8 @@ class Selector:
     values: tuple[str, ...] = ()
     source: str | None = None
     chats: Chats = NO_CHATS  # those that its values name, in logs of calls
+    # The source and the shard's name for each version of the files of feedback that it names.
+    versions: frozenset[tuple[str, str]] = frozenset()
 
     @classmethod
     def of(
@@ -121,7 +124,8 @@ class Selector:
         chosen = has_mark(feedback, marks)
         if self.column in (None, "shard") and self.source in (None, source):
             has_text = values(pc.list_value_length(feedback["marks"]).fill_null(0)) > 0
-            chosen |= has_text & self.has_value(feedback)
+            versions = (name for rated, name in self.versions if rated == source)
+            chosen |= has_text & (self.has_value(feedback) | has_value(feedback, "shard", *versions))
         return chosen
 
     def judge(self, line: Line, removed: RemovedRejects, catalog: Catalog) -> bool | None:
@@ -178,10 +182,13 @@ class SameText(NamedTuple):
 def select_all(store: Store, catalog: Catalog, selector: Selector) -> Selection:
     """What `turnmill remove` is to take out. A value in a reject selects the reject's conversation too."""
     if selector.column == "shard":
+        shards = stored_shards(store, catalog)
         # A shard may be given by its file's name, of which the dataset has a masked form.
-        names = (record.name for record in stored_shards(store, catalog))
+        names = (record.name for record in shards)
         found = (name for name in names if any(is_recorded_as(each, name) for each in selector.values))
         selector = replace(selector, values=tuple(dict.fromkeys((*selector.values, *found))))
+        # Each time that a file of feedback was written anew, it became another shard.
+        selector = replace(selector, versions=versions_of_feedback(shards, selector.values))
     _require_known(catalog, selector)
     removed = selector.removed_rejects()
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from turnmill.config import Source
+from turnmill.config.private_names import is_recorded_as
 from turnmill.config.source import FEEDBACK_OF, FeedbackFiles
 from turnmill.core import tuning
 from turnmill.core.errors import ShardChanged, ShardError
@@ -275,6 +276,23 @@ def record_shards(
 def is_rewritten_feedback(record: ShardRecord) -> bool:
     """Whether the record is of what a file of feedback held before it was edited or exported again."""
     return record.source.startswith(FEEDBACK_OF) and record.is_removed and _UNTIL in record.path
+
+
+def versions_of_feedback(
+    records: Sequence[ShardRecord], names: Collection[str]
+) -> frozenset[tuple[str, str]]:
+    """The rated source and the shard's name of all that the files of feedback with these names have held."""
+    own = {each: each.path.partition(_UNTIL)[0] for each in records if each.source.startswith(FEEDBACK_OF)}
+    named = set()
+    for record, path in own.items():
+        unnumbered = "/".join(path.split("/")[-len(record.name.split("/")) :])
+        if any(is_recorded_as(name, unnumbered) for name in names):
+            named.add((record.source, path))
+    return frozenset(
+        (each.source.removeprefix(FEEDBACK_OF), each.name)
+        for each, path in own.items()
+        if (each.source, path) in named
+    )
 
 
 def rotated_away(before: Sequence[ShardRecord], after: Sequence[ShardRecord]) -> list[ShardRecord]:
