@@ -4,7 +4,6 @@ Every read of a shard comes through here. The scan gives each page of the conten
 keeps. From then on a page is checked before it is used, so what is parsed is what was scanned.
 """
 
-import io
 import lzma
 import os
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ from turnmill.core.errors import ShardChanged
 from turnmill.core.limits import BATCH_BYTES, EXPANSION_ALLOWANCE, HEAD_BYTES, MAX_EXPANSION
 from turnmill.reading.problems import FileError, is_storage_failure
 from turnmill.reading.shards import Shard, live_name, uncompressed_name
+from turnmill.storage.buckets import Seekable
 from turnmill.storage.files import Files
 
 _COMPRESSIONS = {
@@ -44,12 +44,12 @@ def page_start(offset: int) -> int:
     return offset - offset % tuning.SHARD_PAGE_BYTES
 
 
-class Content(io.RawIOBase):
+class Content(Seekable):
     """One open shard. Going back in a compressed one decompresses it again from its start."""
 
     def __init__(self, shard: Shard, files: Files) -> None:
         self._open_files = ExitStack()
-        self._shard, self._files, self._position = shard, files, 0
+        self._shard, self._files = shard, files
         self._file = self._open_files.enter_context(open_stored(shard, files))
         self._stream: BinaryIO | None = None
         self._streamed, self._peeked = 0, b""
@@ -64,6 +64,7 @@ class Content(io.RawIOBase):
                 self._streamed = 0
             if start.startswith(_HOLE):
                 self._find_hole()
+        super().__init__(shard.path, self.length or 0)
 
     @property
     def length(self) -> int | None:
@@ -91,19 +92,6 @@ class Content(io.RawIOBase):
                 return
             start += len(chunk)
             yield chunk
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self.length or 0)[whence]
-        if position < 0:
-            raise OSError(22, "Cannot seek before the start", self._shard.path)
-        self._position = position
-        return position
 
     def readinto(self, buffer: Any) -> int:
         at, stop = self._position, self._position + len(buffer)
