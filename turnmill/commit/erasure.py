@@ -16,7 +16,7 @@ from turnmill.commit.draft import with_receipts
 from turnmill.commit.remainders import Cut, find_remainders, remade_episodes
 from turnmill.commit.selection import CORRECTION_COLUMNS, NO_HASHES, Selection, Selector, select
 from turnmill.commit.staging import save_rows, stage_episodes
-from turnmill.core.arrays import Flags, Hashes, run_any, values
+from turnmill.core.arrays import Flags, Hashes, is_among, run_any, values
 from turnmill.core.blocks import Rating, logged_ratings
 from turnmill.core.fingerprints import combine, contents_of
 from turnmill.core.ledger import reject_line
@@ -27,7 +27,6 @@ from turnmill.core.marks import (
     id_field_marks,
     id_marks,
     in_place,
-    is_marked,
     line_marks,
     reject_marks,
 )
@@ -144,7 +143,7 @@ class _Erasure:
     def _erase_rows(self, number: int, table: pa.Table) -> tuple[int, RowsRecord | None, _Traces]:
         record, chosen = self._catalog.rows[number], self._selection.rows[number]
         gone = table.filter(chosen)
-        is_ended = is_marked(values(gone["identity"]), self._selection.ended)
+        is_ended = is_among(values(gone["identity"]), self._selection.ended)
         hashed = gone.filter(gone["row_digest"].is_valid())
         digests = values(hashed["row_digest"])
         marks = [
@@ -297,7 +296,7 @@ def _marked_corrections(block: Episodes, marks: Hashes) -> Flags:
     """All the turns of the conversations that were made of a marked correction."""
     notes = notes_of(block)
     notes = notes[logged_ratings(block.turns)[notes["turn"]] == Rating.CORRECTION]
-    is_chosen = is_marked(notes["key"], marks) | is_marked(combine(notes["key"], notes["correction"]), marks)
+    is_chosen = is_among(notes["key"], marks) | is_among(combine(notes["key"], notes["correction"]), marks)
     turns = np.isin(np.arange(block.turns.num_rows), notes["turn"][is_chosen])
     return run_any(turns, block.offsets)[block.owner]
 
@@ -311,7 +310,7 @@ def _equals_that_stay(
     gone = np.unique(np.concatenate([hashes[chosen[number]] for number, hashes in hashes_in(chosen)]))
     return np.concatenate(
         [
-            hashes[is_marked(hashes, gone) & ~chosen.get(number, np.False_)]
+            hashes[is_among(hashes, gone) & ~chosen.get(number, np.False_)]
             for number, hashes in hashes_in(None)
         ]
     )

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from turnmill.config.private_names import is_recorded_as
-from turnmill.core.arrays import Flags, Hashes, run_any, run_sums, values
+from turnmill.core.arrays import Flags, Hashes, is_among, run_any, run_sums, values
 from turnmill.core.blocks import FIELD_PREFIX, Earlier, Role
 from turnmill.core.errors import UsageError
 from turnmill.core.fingerprints import contents_of, openings
@@ -24,7 +24,6 @@ from turnmill.core.marks import (
     chat_marks,
     field_mark,
     id_marks,
-    is_marked,
     owner_marks,
 )
 from turnmill.core.originals import CALL_COLUMNS, has_value, value_digest, value_digests
@@ -238,7 +237,7 @@ def select(store: Store, catalog: Catalog, selector: Selector, also: Hashes = NO
         if len(also):
             marks = owner_marks(value_digests(heads, "id"), heads["source"], heads["shard"])
             chosen |= np.isin(marks, also) & lacks_field(block, *fields)
-        chosen = np.where(is_gathered, is_marked(identities, touched), chosen) & ~_is_erased(block)
+        chosen = np.where(is_gathered, is_among(identities, touched), chosen) & ~_is_erased(block)
         counts = {
             "conversations": (chosen & (block.per_conversation("earlier") == Earlier.UNSEEN)).sum(),
             each.record.split: chosen[block.owner[block.turns_with(Outcome.KEPT)]].sum(),
@@ -263,7 +262,7 @@ def select(store: Store, catalog: Catalog, selector: Selector, also: Hashes = NO
 
     def going_along(number: int, table: pa.Table) -> tuple[int, Flags, Hashes]:
         identities = values(table["identity"])
-        goes = is_marked(identities, whole) & ~rows[number]
+        goes = is_among(identities, whole) & ~rows[number]
         return number, goes, identities[goes]
 
     for number, goes, identities in scan_rows(
@@ -299,10 +298,8 @@ def same_text(store: Store, catalog: Catalog, selection: Selection) -> list[Same
     def staying(each: ScannedBlock) -> list[SameText]:
         block, digests = each.block, each.block.per_turn("digest")
         lengths = block.per_turn("length") * (block.per_turn("role") != Role.SYSTEM)
-        shared, total = (run_sums(n, block.offsets) for n in (lengths * is_marked(digests, turns), lengths))
-        is_same = (2 * shared >= total) | run_any(
-            is_marked(openings(block, digests), contents), block.offsets
-        )
+        shared, total = (run_sums(n, block.offsets) for n in (lengths * is_among(digests, turns), lengths))
+        is_same = (2 * shared >= total) | run_any(is_among(openings(block, digests), contents), block.offsets)
         is_same &= (shared > 0) & ~selection.conversations.get(each.number, np.False_)
         heads = block.conversations.select(["id", "source", "shard", "record"]).filter(is_same)
         return [SameText(*head.values()) for head in heads.to_pylist()]

@@ -184,13 +184,19 @@ def where_frequent(hashes: Hashes) -> Ints:
 
 
 def is_among(hashes: Hashes, ordered: Hashes) -> Flags:
-    """`np.isin` for a short sorted list. A table of slots rules out most hashes without a search."""
+    """`np.isin` for a sorted list. If that is short, a table of slots rules out most hashes unsearched."""
+
+    def is_found(some: Hashes) -> Flags:
+        flags: Flags = ordered.take(np.searchsorted(ordered, some), mode="clip") == some
+        return flags
+
+    if len(ordered) > min(len(hashes), SLOTS):
+        return is_found(hashes)
     table = np.zeros(SLOTS, np.bool_)
     table[slots_of(ordered)] = True
     found = table.take(slots_of(hashes))
     maybe = np.flatnonzero(found)
-    some = hashes[maybe]
-    found[maybe] = ordered.take(np.searchsorted(ordered, some), mode="clip") == some
+    found[maybe] = is_found(hashes[maybe])
     return found
 
 

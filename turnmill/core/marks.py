@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.core.arrays import Flags, Hashes, changes, offsets_of, string_offsets, values, whole
+from turnmill.core.arrays import Hashes, changes, offsets_of, string_offsets, values, whole
 from turnmill.core.blocks import FIELD_PREFIX, TEXT_COLUMNS, Conversations, Role, with_columns
 from turnmill.core.fingerprints import combine, growing_digests, text_digests
 from turnmill.core.limits import REJECT_CHARACTERS
@@ -143,14 +143,6 @@ def marks_for_rejects(block: Conversations) -> list[str]:
 
 def spelled(marks: Iterable[int]) -> str:
     return " ".join(f"{mark:016x}" for mark in dict.fromkeys(marks))
-
-
-def is_marked(marks: Hashes, ordered: Hashes) -> Flags:
-    """`np.isin` for a sorted list, which may be long."""
-    if not len(ordered):
-        return np.zeros(len(marks), np.bool_)
-    found: Flags = ordered.take(np.searchsorted(ordered, marks), mode="clip") == marks
-    return found
 
 
 def _phrases(record: str) -> list[str]:

@@ -17,6 +17,7 @@ from turnmill.core.arrays import (
     Ints,
     Records,
     changes,
+    is_among,
     offsets_of,
     records,
     run_any,
@@ -26,7 +27,6 @@ from turnmill.core.arrays import (
 )
 from turnmill.core.blocks import TEXT_COLUMNS, Rating, with_columns
 from turnmill.core.fingerprints import text_digests
-from turnmill.core.marks import is_marked
 from turnmill.dataset.blocks import load_tables
 from turnmill.dataset.catalog import FeedbackRecord
 from turnmill.dataset.folder import Store
@@ -114,7 +114,7 @@ def has_mark(table: pa.Table, marks: Hashes) -> Flags:
     """The rows with a correction that has one of these sorted marks, by which `remove` knows it."""
     lists = whole(table["marks"])
     offsets = offsets_of(values(pc.list_value_length(lists).fill_null(0)))
-    return run_any(is_marked(values(lists.flatten()), marks), offsets)
+    return run_any(is_among(values(lists.flatten()), marks), offsets)
 
 
 def marks_as_read(table: pa.Table) -> Hashes:

@@ -12,13 +12,12 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from turnmill.core.arrays import Hashes
+from turnmill.core.arrays import Hashes, is_among
 from turnmill.core.ledger import TOO_SHORT, Reject, count_of_reason
 from turnmill.core.limits import REJECT_CHARACTERS
 from turnmill.core.marks import (
     field_mark,
     id_marks,
-    is_marked,
     owner_marks,
     phrase_marks,
     reject_marks,
@@ -175,7 +174,7 @@ class RemovedRejects(NamedTuple):
         return any(may_differ if field_values(reject.record, name) else may_lack for name in fields)
 
     def _has_any(self, marks: Sequence[Any]) -> bool:
-        return bool(marks) and bool(is_marked(np.array(marks, np.uint64), self.marks).any())
+        return bool(marks) and bool(is_among(np.array(marks, np.uint64), self.marks).any())
 
 
 def blanked(reject: Reject, is_anonymous: bool = True) -> Reject:

@@ -11,9 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from turnmill.cleaning.words import conversation_words
-from turnmill.core.arrays import Flags, Hashes, Ints, Records, records, run_any, values
+from turnmill.core.arrays import Flags, Hashes, Ints, Records, is_among, records, run_any, values
 from turnmill.core.fingerprints import openings
-from turnmill.core.marks import is_marked
 from turnmill.dataset.blocks import load_block
 from turnmill.dataset.catalog import BlockRecord, Catalog, StoredFile
 from turnmill.dataset.folder import Store
@@ -64,7 +63,7 @@ class Shown(NamedTuple):
     def gives_away(self, block: Episodes) -> Flags:
         """The turns of a validation block whose episode, or whose conversation so far, was shown."""
         prefixes = openings(block, block.per_turn("digest"))
-        return is_marked(block.per_turn("key"), self.hashes) | is_marked(prefixes, self.hashes)
+        return is_among(block.per_turn("key"), self.hashes) | is_among(prefixes, self.hashes)
 
     def matches(self, sketches: Records, places: Hashes, near_duplicates: float | None) -> Records:
         """MATCHes for the validation conversations with these sketches that are like a shown one."""

@@ -13,7 +13,7 @@ from turnmill.cleaning.gather import identities_of
 from turnmill.cleaning.reply_keys import turn_keys
 from turnmill.cleaning.steps.step import Read
 from turnmill.config import Source
-from turnmill.core.arrays import Flags, Hashes, run_any, values
+from turnmill.core.arrays import Flags, Hashes, is_among, run_any, values
 from turnmill.core.blocks import FIELD_PREFIX, IS_RESENT, Conversations, Role, Rows, has_calls
 from turnmill.core.ledger import Count, Ledger, Reject, RemovedCall
 from turnmill.core.marks import (
@@ -26,7 +26,6 @@ from turnmill.core.marks import (
     id_field_marks,
     id_marks,
     in_place,
-    is_marked,
     line_marks,
     opening_marks,
     owner_marks,
@@ -73,7 +72,7 @@ class Tombstones(NamedTuple):
         if has_calls(block):
             gone |= self._is_removed_call(block)
         # An equal text under another id is another conversation, unless the ids are now read differently.
-        is_same_setting = is_marked(id_field_marks(text, source.fields.id), self.marks)
+        is_same_setting = is_among(id_field_marks(text, source.fields.id), self.marks)
         gone |= self._holds(line_marks(text, block.conversations), block.conversations) & ~is_same_setting
         counts = dict.fromkeys((Count.CONVERSATIONS, Count.REMOVED_BEFORE), np.count_nonzero(gone))
         removed = _feedback_keys(
@@ -122,10 +121,10 @@ class Tombstones(NamedTuple):
         The ledger then has the conversation's marks, by which the commit erases its rows in other blocks.
         """
         table, identities = rows.table, identities_of(rows.table, source)
-        is_known = is_marked(identities, self.marks) | is_marked(row_owner_marks(table, source), self.marks)
+        is_known = is_among(identities, self.marks) | is_among(row_owner_marks(table, source), self.marks)
         is_named = self._has_value(table, *self.record.fields) & ~is_known
         found = np.union1d(identities[is_named], id_marks(value_digests(table.filter(is_named), "id")))
-        gone = is_known | is_marked(identities, found)
+        gone = is_known | is_among(identities, found)
         gone |= self._holds(values(table["row_digest"].fill_null(0)), table)
         count = np.count_nonzero(gone & values(table["order"].is_valid()))  # the others are media
         ledger = rows.ledger.plus({Count.REMOVED_ROWS: count, Count.RECORDS_USED: -count})
@@ -133,13 +132,13 @@ class Tombstones(NamedTuple):
         return replace(rows, table=table.filter(~gone), ledger=ledger + Ledger(removed=tuple(found.tolist())))
 
     def _holds(self, marks: Hashes, table: pa.Table) -> Flags:
-        return is_marked(marks, self.marks) | is_marked(in_place(marks, table), self.marks)
+        return is_among(marks, self.marks) | is_among(in_place(marks, table), self.marks)
 
     def _goes_on(self, block: Conversations) -> Flags:
         """The conversations that are a removed one with more turns. An id alone may be used again."""
-        found = is_marked(id_marks(value_digests(block.conversations, "id")), self.marks)
+        found = is_among(id_marks(value_digests(block.conversations, "id")), self.marks)
         for number in np.flatnonzero(found).tolist():
-            found[number] = is_marked(opening_marks(block, number), self.marks).any()
+            found[number] = is_among(opening_marks(block, number), self.marks).any()
         return found
 
     def _is_removed_call(self, block: Conversations) -> Flags:
@@ -147,10 +146,10 @@ class Tombstones(NamedTuple):
         openings = chat_openings(block)
         calls = block.conversations.select(["request_id", "shard", "record"]).take(block.owner)
         is_removed = self._holds(call_marks(openings, calls), calls)
-        is_removed |= block.per_turn(IS_RESENT) & is_marked(openings, self.marks)
+        is_removed |= block.per_turn(IS_RESENT) & is_among(openings, self.marks)
         for name in self.record.fields:
             is_removed |= (
-                is_marked(chat_marks(openings, name), self.marks) & lacks_field(block, name)[block.owner]
+                is_among(chat_marks(openings, name), self.marks) & lacks_field(block, name)[block.owner]
             )
         return run_any(is_removed, block.offsets)
 
@@ -158,7 +157,7 @@ class Tombstones(NamedTuple):
         found = np.zeros(len(turns), np.bool_)
         for name in fields:
             if FIELD_PREFIX + name in turns.column_names:
-                found |= is_marked(field_marks(turns, name), self.marks)
+                found |= is_among(field_marks(turns, name), self.marks)
         return found
 
 

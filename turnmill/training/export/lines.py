@@ -10,10 +10,9 @@ from typing import Any, NamedTuple, Self
 import msgspec
 import numpy as np
 
-from turnmill.core.arrays import Flags, Hashes, changes, run_offsets
+from turnmill.core.arrays import Flags, Hashes, changes, is_among, run_offsets
 from turnmill.core.blocks import Conversations, Kind, Rating, Role
 from turnmill.core.fingerprints import combine, openings, text_digests
-from turnmill.core.marks import is_marked
 from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.folder import Store
 from turnmill.dataset.scan import ScannedBlock, scan
@@ -318,12 +317,12 @@ class KnownReplies(NamedTuple):
         """For each turn, a hash that equal replies to equal contexts share."""
         own, ends = block.per_turn("key"), chat_openings(block)
         elsewhere = self.keys.take(np.searchsorted(self.openings, ends), mode="clip")
-        return np.where(own != 0, own, np.where(is_marked(ends, self.openings), elsewhere, ends))
+        return np.where(own != 0, own, np.where(is_among(ends, self.openings), elsewhere, ends))
 
     def may_teach(self, block: Episodes, keys: Hashes) -> Flags:
         """The turns that are not flagged, rated bad or filtered out. `keys` are those of `keys_in`."""
         is_greeting = (block.position == 0) & ~block.per_turn("masked")
-        flags: Flags = (is_marked(keys, self.harmless) | is_greeting) & ~_is_bad(block)
+        flags: Flags = (is_among(keys, self.harmless) | is_greeting) & ~_is_bad(block)
         return flags | block.has_outcome(Outcome.KEPT)
 
 

@@ -19,12 +19,11 @@ from xxhash import xxh3_64_digest
 
 from turnmill.cleaning.rejected import preferred_turns, rejected_sides
 from turnmill.cleaning.turns import trim_turns, turn_texts
-from turnmill.core.arrays import Flags, Hashes
+from turnmill.core.arrays import Flags, Hashes, is_among
 from turnmill.core.blocks import REJECTED, Rating, Role
 from turnmill.core.errors import TurnmillError
 from turnmill.core.fingerprints import openings, text_digests
 from turnmill.core.ledger import LEFT_OUT_AS
-from turnmill.core.marks import is_marked
 from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.folder import Store
 from turnmill.dataset.scan import ScannedBlock, scan
@@ -249,9 +248,9 @@ def _trained_openings(database: sqlite3.Connection, store: Store, catalog: Catal
         block = each.block
         counts: Flags = opens_training(block) | block.owns(Outcome.RETIRED)[block.owner]
         hashes = openings(block, block.per_turn("digest"))[counts]
-        return np.unique(hashes[is_marked(hashes, held_out)])
+        return np.unique(hashes[is_among(hashes, held_out)])
 
-    trained = {*held_out[is_marked(held_out, Shown.load(store, catalog.shown).hashes)]}
+    trained = {*held_out[is_among(held_out, Shown.load(store, catalog.shown).hashes)]}
     trained.update(*scan(store, catalog, shared, OPENING_COLUMNS, only=_numbers(catalog, "train")))
     return {each.tobytes() for each in trained}
 
