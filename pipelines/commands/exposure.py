@@ -257,7 +257,9 @@ def _showings(times: int, schedule: Answer, why: str | None) -> str:
         f"{step}{f' on rank {rank}' * has_ranks}{' (padding)' * is_padding}"
         for step, rank, is_padding in listed
     )
-    episodes = f", in {schedule['episodes']:,} episodes" if schedule.get("episodes", 1) > 1 else ""
+    count = schedule.get("episodes", 1)
+    seen = schedule.get("seen", count)
+    episodes = f", in {f'{seen:,} of ' * (seen < count)}{count:,} episodes" * (count > 1)
     more = f" and {times - _STEPS:,} more" * (times > _STEPS)
     return f"{how_often(times)}{episodes}\nat step{'s' * (times > 1)} {steps}{more}{_retired(schedule)}"
 

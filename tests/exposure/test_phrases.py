@@ -29,7 +29,8 @@ def test_the_counts_are_those_of_the_batches(out, pattern, step):
     shown = [rows[line["episode_id"]] for line in read_rows(out, "manifests") if line["step"] < step]
     answer = Exposure(out).regex(pattern, step)
     for use in ("continuation", "context"):
-        assert answer[f"as_{use}"] == sum(bool(re.search(pattern, row[use], re.IGNORECASE)) for row in shown)
+        found = [row["episode_id"] for row in shown if re.search(pattern, row[use], re.IGNORECASE)]
+        assert (answer[f"as_{use}"], answer[use]["seen"]) == (len(found), len(set(found)))
 
 
 def test_a_phrase_is_plain_text_and_has_the_keys_of_a_whole_turn(out):

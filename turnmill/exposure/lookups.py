@@ -128,7 +128,7 @@ class _Tally:
     """Some training episodes and their showings, and what became of some turns."""
 
     def __init__(self, view: View) -> None:
-        self.episodes = self.times = self._retired = 0
+        self.episodes = self.times = self._seen = self._retired = 0
         self._view = view
         self._earliest: list[Showings] = []
         self._waiting = [np.zeros(0, EPISODE)]  # shown episodes, whose first showings are not yet known
@@ -142,6 +142,7 @@ class _Tally:
         self.episodes += int(episodes.sum()) - len(retired) + planned
         self.times += int(shown.times[episodes].sum())
         if (is_shown := episodes & (shown.times > 0)).any():
+            self._seen += int(is_shown.sum())
             self._waiting.append(shown.episodes(is_shown))
             if sum(map(len, self._waiting)) > _WAITING_EPISODES:
                 self._find_earliest()
@@ -152,7 +153,7 @@ class _Tally:
     def showings(self) -> Answer:
         self._find_earliest()
         retired = {"retired": self._retired} if self._retired else {}
-        return {"episodes": self.episodes} | retired | self._view.listing(self._earliest)
+        return {"episodes": self.episodes, "seen": self._seen} | retired | self._view.listing(self._earliest)
 
     def _find_earliest(self) -> None:
         self._earliest.append(self._view.earliest(np.concatenate(self._waiting)))
