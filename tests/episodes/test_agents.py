@@ -253,7 +253,7 @@ def test_a_source_gives_its_tools_to_records_that_have_none(logs, out, tmp_path)
     unanswered = [ASKS, calls("a"), ASKS, says("Well?")]
     write(logs / "a.jsonl", [{"messages": unanswered}, {"messages": [ASKS, calls("b")], "tools": own}])
     assert headlines(build([logs], out, episodes=CHAT), out) == [
-        "The model will train on 1 tool call with no tool definitions",
+        "The dataset has 1 tool call with no tool definitions",
         "1 episode got no loss, since the context has a tool call with no result, or a result with no call",
     ]
     for name in ("first", "second"):

@@ -54,9 +54,9 @@ def private_or_lost(store: Store, catalog: Catalog, measures: Measures) -> Itera
     counts = catalog.funnel()
     if calls := counts[Count.CALLS_WITHOUT_TOOLS]:
         yield Finding(
-            f"The model will train on {counted(calls, 'tool call')} with no tool definitions",
-            "It would learn to call tools that its prompt never offered. Give the source a JSON file with "
-            "the tools' definitions, and run again with --rebuild.",
+            f"The dataset has {counted(calls, 'tool call')} with no tool definitions",
+            "A model would learn to call tools that its prompt never offered. Give the source a JSON file "
+            "with the tools' definitions, and run again with --rebuild.",
             "sources[].tools",
             "funnel",
         )
