@@ -40,7 +40,7 @@ def run_of(starts: Ints, numbers: Ints) -> Ints:
             runs = np.zeros(len(numbers), np.uint8)
             for start in starts[first:stop].tolist():
                 runs += (numbers >= start).view(np.uint8)
-            return np.add(runs, first - 1, dtype=np.int64)
+            return runs.astype(np.int64) + int(first - 1)
     return np.searchsorted(starts, numbers, "right") - 1
 
 
