@@ -1,5 +1,6 @@
 """Keeps every test on this machine, and finds the optional real corpora."""
 
+import compileall
 import gc
 import ipaddress
 import json
@@ -62,6 +63,15 @@ def refuse_other_hosts(event, arguments):
 
 
 sys.addaudithook(refuse_other_hosts)
+
+# No test outlives a power cut, and waiting for the disk would leave the cores idle for much of the time.
+os.fsync = lambda descriptor: None
+
+
+def pytest_sessionstart(session):
+    """With PYTHONDONTWRITEBYTECODE, each command that a test starts would compile all the source again."""
+    for package in ("turnmill", "transforms", "pipelines"):
+        compileall.compile_dir(session.config.rootpath / package, quiet=2)
 
 
 def pytest_collection_finish():
