@@ -27,8 +27,12 @@ go_tool() {
   echo "$folder/${2##*/}"
 }
 
+# The port is below those that the system hands out. Beam's servers ask for one on ::1, and if a service has the
+# same number on 127.0.0.1, their clients reach that service instead.
 free_port() {
-  "$BIN/python" -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])'
+  local port
+  while port=$((20000 + RANDOM % 10000)); (exec 3<>"/dev/tcp/127.0.0.1/$port") 2>/dev/null; do :; done
+  echo "$port"
 }
 
 # serve NAME PORT COMMAND...: start a service outside the checkout, and wait until it listens on the port.
