@@ -73,6 +73,7 @@ def commit(
                 transaction = Transaction.open(
                     writer.store, writer.config, listing, overwrite=overwrite, rebuild=rebuild
                 )
+                earlier = all_shards(writer.store, transaction.base)  # the commit may delete their file
                 after = writer.commit(transaction, resume)
                 break
             except ShardError as error:
@@ -81,7 +82,7 @@ def commit(
                 if attempt >= (_RETRIES if isinstance(error, ShardChanged) else listing != listed):
                     raise
         records = all_shards(writer.store, after)
-        replaced = rotated_away(all_shards(writer.store, transaction.before), records)
+        replaced = rotated_away(earlier, records)
         lost = lost_feedback(writer.store, after) if after and replaced else []
     names = {(record.source, record.name) for record in lost}
     thinned = [record.path for record in replaced if (record.source, record.name) in names]

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.aging import costs, land
 from benchmarks.bucket import CountingBucket
-from tests.building import alternating_rows, build, read_pairs, write_rows
+from tests.building import alternating_rows, build, chat, read_pairs, write_messages, write_rows
 from turnmill.core.errors import ShardError
 from turnmill.core.limits import MAX_UTTERANCES
 from turnmill.dataset.catalog import Catalog, ShardRecord
@@ -79,3 +79,11 @@ def test_shard_records_leave_the_catalog_for_a_few_files_and_the_latest_counts(t
         assert len(catalog.earlier_shards) <= 5
     all_shards(store, Catalog(2))  # so that they are read from their files
     assert all_shards(store, catalog) == list(expected.values())
+
+
+def test_a_run_that_joins_the_files_of_earlier_shards_reads_none_that_it_has_deleted(logs, out, tune):
+    tune(SHARDS_IN_CATALOG=0)
+    for day in range(2):
+        write_messages(logs / f"{day}.jsonl", [chat(f"Day {day}?", "Yes.")])
+        catalog = build([logs], out, workers=1)
+    assert (len(catalog.earlier_shards), catalog.episodes("train")) == (1, 2)
