@@ -80,8 +80,9 @@ class RealBench:
         python = CACHE / "trainer/bin/python"
         if not python.exists():
             subprocess.run([sys.executable, "-m", "venv", CACHE / "trainer"], check=True)
-            pip = [python, "-m", "pip", "install", "--quiet", "--constraint", ROOT / "constraints.txt"]
-            subprocess.run([*pip, "trl", "torch"], check=True)
+        # An earlier installation may have been interrupted.
+        pip = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+        subprocess.run([*pip, "--constraint", ROOT / "constraints.txt", "trl", "torch"], check=True)
         return python
 
     @cached_property
