@@ -447,11 +447,18 @@ LISTINGS = [
     '{{"{label}s": ["{0}", null, ["{1}"]], "n": ["1234567"]}}',
     '{{"{label}s": [{{"type": "home", "ok": true}}, {{"value": "{0}"}}, "{1}"], "value": "1234567"}}',
     '{{"{label}": {{"value": "{0}"}}}}',
+    "| Id | **{Label}** | Order |\n|---|:--|---|\n| 1 | {0} | 1234567 |\n| 2 | `{1}` | 1234567 |\n\n1234567",
+    " id | {label}\n----+------\n  1 | {0}\n  2 | {1}\n(2 rows)",
+    "+---+---+\n| id | home_{label} |\n+---+---+\n| 1 | {0} |\n+---+---+\n| 2 | {1} |",
+    'name,{label},order\r\n"Lee, Ann","{0}",1234567\r\nBo,,1234567\r\nCy,{1},\r\n',
+    "order;work{Label}\n1;{0}\n2;{1}",
+    "{Label}\tOrder\n{0}\t1234567\n{1}\t1234567",
+    "   name   {label}     order\n0   Ann   {0}   1234567\n1    Bo   {1}   1234567",
 ]
 
 
 @pytest.mark.parametrize("label", FILLINGS)
-def test_a_value_is_found_below_its_label_and_in_a_list(label):
+def test_a_value_is_found_below_its_label_in_a_list_and_in_a_column(label):
     first, second, hidden = FILLINGS[label]
 
     def texts(*values):
@@ -489,6 +496,11 @@ def test_a_value_is_found_below_its_label_and_in_a_list(label):
         ("Got {'password': ['This field may not be blank.']}",) * 2,
         ('{"phones": [{"price": 1299900, "sku": "4155550123"}]}',) * 2,
         ("Phones:\n- 2024-05-01\n- none\n\nWe sold 1234567",) * 2,
+        ("| Id | Phone no. |\n| 1 | 5550123 |", "| Id | Phone no. |\n| 1 | <PHONE> |"),
+        ("| Id | Phone price |\n| 1 | 1299900 |",) * 2,
+        ("| Id | Phone |\n| 1 | none |\n\n| Id | Order |\n| 1 | 1234567 |",) * 2,
+        ("id,phone\n1,none\n2,1234567,3",) * 2,
+        ("connect(\n    user, password, db,\n    host, port_8080, x,\n)",) * 2,
     ],
 )
 def test_only_the_values_of_a_list_take_its_label(text, expected):

@@ -1,14 +1,17 @@
-"""Finding the values that stand below their label, or in a list after it.
+"""Finding the values that stand below their label: on the next line, in a list, or in a table's column.
 
-The kinds then read each one as if it came right after the label, so none of them has to know of lists.
+The kinds then read each one as if it came right after the label, so none of them has to know of layouts.
 """
 # ruff: noqa: RUF001  (the full-width signs are meant)
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from turnmill.cleaning.masking.kinds import NUMBER_LABEL, SECRET_LABEL, Span
+
+_LABELS = f"{SECRET_LABEL}|{NUMBER_LABEL}"
 
 
 def _opening(labels: str, repeat: str = "*") -> str:
@@ -23,11 +26,18 @@ def _opening(labels: str, repeat: str = "*") -> str:
     )
 
 
-LIST_HINT = _opening(f"{SECRET_LABEL}|{NUMBER_LABEL}")
-# The hints of numbers need no help, since they look beyond the label's line.
-SECRET_LIST_HINT = _opening(SECRET_LABEL)
+def _heading(labels: str) -> str:
+    return rf"""(?i:({labels})(?:[ _-]?(?:number|no\.?|#))?s?)["`* ]{{0,4}}"""
+
+
+def _hint(labels: str) -> str:
+    return rf"{_opening(labels)}|{_heading(labels)}(?:[|│\t]|[,;][^ ]|  |\r?(?:\n|$))"
+
+
+LIST_HINT = _hint(_LABELS)
+SECRET_LIST_HINT, NUMBER_LIST_HINT = _hint(SECRET_LABEL), _hint(NUMBER_LABEL)
 # Python would take quadratic time over the open repeats that are fastest for RE2.
-_OPENING = _opening(f"{SECRET_LABEL}|{NUMBER_LABEL}", "{0,40}")
+_OPENING = _opening(_LABELS, "{0,40}")
 
 _IN_BRACKETS = re.compile(r""""[^"\n]*"|'[^'\n]*'|\d+|\]""")
 _IN_LINE = re.compile(r"(?!and |or )[^\s,;](?:(?! and | or )[^\n,;])*+")
@@ -44,6 +54,14 @@ _NO_VALUE = re.compile(r"[\w.-]++@[\w.-]++:[~/]|\d{4}-\d\d-\d\d[T ]\d\d:|\W*+$|\
 # A form lists its complaints under the name of each field.
 SENTENCE = re.compile("[A-Za-z]{2} [a-z]{2}")
 
+# What parts the cells of Markdown, a database's shell, TSV, CSV and a printed data frame. In code and in
+# prose, a space follows a comma.
+_BORDERS = [re.compile(rf'"[^"\n]*+"|({each})') for each in ("[|│]", r"\t", ",(?! )", ";(?! )", "  ++")]
+_COLUMN_HEADING = re.compile(rf"""["`*]*+(?:\w+[ .-]){{0,2}}\w*?{_heading(_LABELS)}""")
+_LONGEST_HEADING = 100
+_ROW = re.compile(r"\r?\n([^\r\n]++)")
+_RULE = re.compile(r"[\W_]*+")
+
 
 class Item(NamedTuple):
     label: str
@@ -51,16 +69,17 @@ class Item(NamedTuple):
     stop: int
 
 
-def labelled_items(text: str, lines: Iterable[Span]) -> list[Item]:
+def labelled_items(text: str, lines: Sequence[Span]) -> list[Item]:
     """The values that the labels in these lines introduce. A list ends at the next label, at the latest."""
     pattern = re.compile(_OPENING)
     openings = [found for line in lines for found in pattern.finditer(text, *line) if _is_label(found, line)]
     limits = [*(each.start() for each in openings[1:]), len(text)]
-    return [
+    listed = (
         Item(opening[1], *span)
         for opening, limit in zip(openings, limits, strict=False)
         for span in _values(opening, limit)
-    ]
+    )
+    return [*listed, *_labelled_cells(text, lines)]
 
 
 def _is_label(opening: re.Match[str], line: Span) -> bool:
@@ -103,3 +122,28 @@ def _values_below(text: str, start: int, limit: int, is_plural: bool) -> Iterato
             yield line.span("value")
         if not (has_bullets or is_plural):
             return
+
+
+def _labelled_cells(text: str, lines: Sequence[Span]) -> Iterator[Item]:
+    """The cells below those headings that are labels. A table ends at a line with another number of cells."""
+    end = 0
+    for line in lines:
+        for border in _BORDERS if line[0] >= end else ():
+            headings = [text[start:stop].strip() for start, stop in _cells(text, line, border)]
+            labels = [len(each) < _LONGEST_HEADING and _COLUMN_HEADING.fullmatch(each) for each in headings]
+            at = line[1]
+            while len(labels) > 1 and any(labels) and (row := _ROW.match(text, at)):
+                at = row.end()
+                if not _RULE.fullmatch(row[1]):
+                    if len(cells := _cells(text, row.span(1), border)) != len(labels):
+                        break
+                    yield from (
+                        Item(label[1], *cell) for label, cell in zip(labels, cells, strict=True) if label
+                    )
+                end = at
+
+
+def _cells(text: str, line: Span, border: re.Pattern[str]) -> list[Span]:
+    borders = (found.span() for found in border.finditer(text, *line) if found[1])
+    edges = [line[0], *chain.from_iterable(borders), line[1]]
+    return list(zip(edges[::2], edges[1::2], strict=True))

@@ -15,7 +15,13 @@ import xxhash
 from turnmill.cleaning.escapes import Decoded, decodings
 from turnmill.cleaning.masking.hints import Hints
 from turnmill.cleaning.masking.kinds import DETECTORS, Detector, KindName, Span, digits_of, passes_luhn
-from turnmill.cleaning.masking.lists import LIST_HINT, SECRET_LIST_HINT, Item, labelled_items
+from turnmill.cleaning.masking.lists import (
+    LIST_HINT,
+    NUMBER_LIST_HINT,
+    SECRET_LIST_HINT,
+    Item,
+    labelled_items,
+)
 from turnmill.config.private_names import tag
 from turnmill.core.arrays import Flags, changed_where
 from turnmill.core.strings import matching
@@ -76,8 +82,10 @@ class Masker:
 
     def suspects(self, strings: pa.Array) -> Flags:
         """The strings that may hold one of the kinds, escaped or not."""
-        lists = [SECRET_LIST_HINT] if "secret" in self.kinds else []
-        return self._hints.with_words(*lists).suspects(strings)
+        words, numbers = self._hints
+        secret_lists = [SECRET_LIST_HINT] if "secret" in self.kinds else []
+        number_lists = [NUMBER_LIST_HINT] if numbers else []
+        return Hints([*words, *secret_lists], [*numbers, *number_lists]).suspects(strings)
 
     def without_kinds(self, suspects: pa.Array, rounds: int = _MOST_ROUNDS) -> pa.Array:
         """Masks the built-in kinds alone. It reads each string in Python, so rule out most of them before.
