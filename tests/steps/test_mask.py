@@ -507,6 +507,17 @@ def test_only_the_values_of_a_list_take_its_label(text, expected):
     assert mask_texts(pa.array([text]), Masker()).to_pylist() == [expected]
 
 
+@pytest.mark.parametrize("zero", "0\u0660\u06f0\u0966\u09e6\u0e50\uff10")
+def test_numbers_are_found_in_the_digits_of_each_script(zero):
+    digits = {ord("0") + number: ord(zero) + number for number in range(10)}
+    texts = ["شماره من 09123456789 است", f"कार्ड {CARD}", "phone: 5550123", "+44 20 7946 0958", "订单 1234567"]
+    texts = [each.translate(digits) for each in texts]
+    expected = ["شماره من <PHONE> است", "कार्ड <CARD>", "phone: <PHONE>", "<PHONE>", texts[-1]]
+    assert mask_texts(pa.array(texts), Masker()).to_pylist() == expected
+    escaped = mask_texts(pa.array(map(json.dumps, texts)), Masker()).to_pylist()
+    assert [*map(json.loads, escaped)] == expected
+
+
 def test_a_masked_key_is_no_cue_for_its_value():
     once = mask_texts(pa.array(['{"415-555-0123": 1234567}']), Masker())
     assert once.to_pylist() == mask_texts(once, Masker()).to_pylist() == ['{"<PHONE>": 1234567}']

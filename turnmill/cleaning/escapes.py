@@ -34,9 +34,13 @@ _QUERY_NUMBER = re.compile(r"[?&][\w.-]{1,40}=[\d+(%][\d+().%B-]{8,60}+(?![\w@])
 # A link within a link is encoded twice, and a page that shows it escapes it once more.
 _MOST_LAYERS = 3
 
-# These escapes can spell what a hint looks for: ASCII, é and ñ, East Asian words and full-width digits.
+# These escapes can spell what a hint looks for: ASCII, é and ñ, East Asian words and other digits.
 # RE2 leaps to a pattern's first character if it has just one, so three passes are faster than their union.
-_SPELL_A_HINT = (f"%{_HEX}{{2}}", _ENTITY, r"\\(?:x[2-7]|u(?:00[0-7eEfF]|[fF]{2}|[3-9a-cA-C]))")
+_SPELL_A_HINT = (
+    f"%{_HEX}{{2}}",
+    _ENTITY,
+    r"\\(?:x[2-7]|u(?:00[0-7eEfF]|0[69eE][56eEfF]|[fF]{2}|[3-9a-cA-C]))",
+)
 _SPELLS_A_SIGN = rf"\\\\*(?:[nrt]|{_CODE})"
 ANY_ESCAPE = "|".join([*_SPELL_A_HINT[:2], rf"\\(?:[nrt]|{_CODE})"])
 

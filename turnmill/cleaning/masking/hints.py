@@ -12,10 +12,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from turnmill.cleaning.escapes import ANY_ESCAPE, decoded_for_hints
-from turnmill.cleaning.masking.kinds import FEWEST_DIGITS, Span
-from turnmill.core.arrays import Flags, offsets_of, string_offsets, values
+from turnmill.cleaning.masking.kinds import FEWEST_DIGITS, ZEROS, Span
+from turnmill.core.arrays import Flags, Ints, offsets_of, string_offsets, values
 from turnmill.core.strings import matching
 
 _LONG_NUMBER = re.compile(rf"\d(?:\D{{0,4}}+\d){{{FEWEST_DIGITS - 1},}}+")
@@ -23,6 +24,8 @@ _LONG_NUMBER = re.compile(rf"\d(?:\D{{0,4}}+\d){{{FEWEST_DIGITS - 1},}}+")
 _WIDEST_GAP = 12
 # A stretch of this size stays in the processor's cache from one operation to the next.
 _BYTES_AT_ONCE = 1 << 16
+_IS_DIGIT = np.zeros(1 << 16, np.bool_)  # by code point
+_IS_DIGIT[np.add.outer(ZEROS, range(10))] = True
 
 
 class Hints(NamedTuple):
@@ -84,10 +87,12 @@ def _has_long_number(strings: pa.Array) -> Flags:
     digits = [np.zeros(0, np.int64)]
     for start in range(offsets[0], len(data), _BYTES_AT_ONCE):
         some = data[start : start + _BYTES_AT_ONCE]
-        digits.append(start + np.flatnonzero((some - ord("0") < 10) | (some == 0xEF)))
+        # The digits beyond ASCII start with a byte from D9 to E0, or with EF.
+        digits.append(start + np.flatnonzero((some - ord("0") < 10) | (some - 0xD9 < 8) | (some == 0xEF)))
     places = np.concatenate(digits)
-    # In UTF-8, the full-width digits are EF BC 90 to EF BC 99.
-    places = places[(data[places] != 0xEF) | (data.take(places + 2, mode="clip") - 0x90 < 10)]
+    is_digit = data[places] < 0x80
+    is_digit[~is_digit] = _IS_DIGIT[_code_points(data, places[~is_digit])]
+    places = places[is_digit]
     firsts, lasts = places[:-1], places[1:]
     is_apart = lasts - firsts > _WIDEST_GAP
     for after in (firsts + 1, np.minimum(firsts + 2, lasts)):
@@ -96,3 +101,10 @@ def _has_long_number(strings: pa.Array) -> Flags:
     is_long = numbers[: 1 - FEWEST_DIGITS] == numbers[FEWEST_DIGITS - 1 :]
     found[np.searchsorted(offsets, places[: 1 - FEWEST_DIGITS][is_long], "right") - 1] = True
     return found
+
+
+def _code_points(data: NDArray[np.uint8], places: Ints) -> NDArray[np.uint16]:
+    """Of the characters of two or three bytes that start at these places of UTF-8."""
+    first, second, third = (data.take(places + each, mode="clip").astype(np.uint16) for each in range(3))
+    start = (first & 0x1F) << 6 | second & 0x3F
+    return np.where(first < 0xE0, start, start << 6 | third & 0x3F)

@@ -46,7 +46,10 @@ _START = rf"(?<!{_ALNUM})"
 _NUMBER_START = rf"(?=[\d(+]){_START}(?<!\d\.)(?<![$€£¥₹])"
 _NUMBER_END = rf"(?!{_ALNUM}|\.\d)"
 _GAP = r"[ \xa0\u202f\u2010-\u2013.\-－]"
-_DIGIT = "[0-9０-９]"
+# The zeros of the digits that people type: ASCII, Arabic, Persian, Devanagari, Bengali, Thai and full-width.
+# All of Unicode's digits would make the hints slow to compile.
+ZEROS = (0x30, 0x660, 0x6F0, 0x966, 0x9E6, 0xE50, 0xFF10)
+_DIGIT = f"[{''.join(f'{zero:c}-{zero + 9:c}' for zero in ZEROS)}]"
 
 
 # No phone number or card is shorter.
