@@ -43,8 +43,10 @@ _ALNUM = rf"[^\W_{_UNSPACED}]"
 _WORD = rf"(?:[^\W{_UNSPACED}]|[\u0300-\u036f])"
 _START = rf"(?<!{_ALNUM})"
 # A number that is not part of a word, a price, a decimal or a longer dotted number.
-_NUMBER_START = rf"(?=[\d(+]){_START}(?<!\d\.)(?<![$€£¥₹])"
-_NUMBER_END = rf"(?!{_ALNUM}|\.\d)"
+# Arabic and Bengali attach small words to a number, and \u066b is the Arabic decimal point.
+_IN_NUMBER = rf"[^\W_{_UNSPACED}\u0620-\u064a\u0980-\u09e5]"
+_NUMBER_START = rf"(?=[\d(+])(?<!{_IN_NUMBER})(?<!\d[.\u066b])(?<![$€£¥₹])"
+_NUMBER_END = rf"(?!{_IN_NUMBER}|[.\u066b]\d)"
 _GAP = r"[ \xa0\u202f\u2010-\u2013.\-－]"
 # The zeros of the digits that people type: ASCII, Arabic, Persian, Devanagari, Bengali, Thai and full-width.
 # All of Unicode's digits would make the hints slow to compile.
@@ -121,7 +123,11 @@ _CARD = Detector(
     may_run_on=True,
 )
 
-_DATE = r"\d\d[-./ ]\d\d[-./ ](?:19|20)\d\d\b|(?:19|20)\d\d[-./ ]\d\d[-./ ]\d\d\b|\d\d\.\d\d ?- ?\d\d\.\d\d"
+# The last are years of the Persian, Islamic and Thai calendars, in a date with a month from 1 to 12.
+_DATE = (
+    r"\d\d[-./ ]\d\d[-./ ](?:19|20)\d\d\b|(?:19|20)\d\d[-./ ]\d\d[-./ ]\d\d\b|\d\d\.\d\d ?- ?\d\d\.\d\d"
+    r"|[0-3]\d[-./](?:0\d|1[0-2])[-./](?:13|14|25)\d\d "
+)
 _PHONE_WORDS = (
     r"(?:phone|\btel\b|\btel[eé][fp]|mobile|\bcell|\bfax|whatsapp|\bcall\b|\bdial\b"
     r"|\b(?:text|reach|contact) (?:me|us)|\b(?:my|his|her|their|contact|whose) number"

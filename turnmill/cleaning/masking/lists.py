@@ -27,7 +27,7 @@ def _opening(labels: str, repeat: str = "*") -> str:
 
 
 def _heading(labels: str) -> str:
-    return rf"""(?i:({labels})(?:[ _-]?(?:number|no\.?|#))?s?)["`* ]{{0,4}}"""
+    return rf"""(?i:({labels})(?:[ _-]?(?:number|no\.?|#))?s?(?:[ _]?[0-9]| \([a-z ]+\))?)["`* ]{{0,4}}"""
 
 
 def _hint(labels: str) -> str:
@@ -56,17 +56,27 @@ SENTENCE = re.compile("[A-Za-z]{2} [a-z]{2}")
 
 # What parts the cells of Markdown, a database's shell, TSV, CSV and a printed data frame. In code and in
 # prose, a space follows a comma.
-_BORDERS = [re.compile(rf'"[^"\n]*+"|({each})') for each in ("[|│]", r"\t", ",(?! )", ";(?! )", "  ++")]
-_COLUMN_HEADING = re.compile(rf"""["`*]*+(?:\w+[ .-]){{0,2}}\w*?{_heading(_LABELS)}""")
+_SPACES = re.compile("(  ++)")
+_BORDERS = [
+    *map(re.compile, (r"\\\||([|│])", r"(\t)")),
+    *(re.compile(rf'(?<![^,;\n])"(?:[^"\n]|"")*+"|({sign}(?! ))') for sign in ",;"),
+    _SPACES,
+]
+# A label may end a longer name, as in `work_phone` or `workPhone`, but not a word such as `iPhone`.
+_NAME_START = r"\w+_|[A-Z]?[a-z]{2,}(?=[A-Z])|(?i:tele|cell)|[^ -~]*"
+_COLUMN_HEADING = re.compile(rf"""["`*]*+(?:\w+[ .-]){{0,2}}(?:{_NAME_START}){_heading(_LABELS)}""")
 _LONGEST_HEADING = 100
 _ROW = re.compile(r"\r?\n([^\r\n]++)")
 _RULE = re.compile(r"[\W_]*+")
+# Markdown has a rule below its headings only, and that has bars.
+_TOP_RULE = re.compile(r"[^\w|│]*+")
 
 
 class Item(NamedTuple):
     label: str
     start: int
     stop: int
+    is_cell: bool = False  # then it is known to hold nothing but the value
 
 
 def labelled_items(text: str, lines: Sequence[Span]) -> list[Item]:
@@ -125,22 +135,41 @@ def _values_below(text: str, start: int, limit: int, is_plural: bool) -> Iterato
 
 
 def _labelled_cells(text: str, lines: Sequence[Span]) -> Iterator[Item]:
-    """The cells below those headings that are labels. A table ends at a line with another number of cells."""
+    """The cells below those headings that are labels. A table ends at a line with no border."""
     end = 0
     for line in lines:
         for border in _BORDERS if line[0] >= end else ():
-            headings = [text[start:stop].strip() for start, stop in _cells(text, line, border)]
-            labels = [len(each) < _LONGEST_HEADING and _COLUMN_HEADING.fullmatch(each) for each in headings]
-            at = line[1]
-            while len(labels) > 1 and any(labels) and (row := _ROW.match(text, at)):
-                at = row.end()
+            labels, at = _column_labels(text, line, border), line[1]
+            while any(labels) and (row := _ROW.match(text, at)):
+                cells, at = _cells(text, row.span(1), border), row.end()
                 if not _RULE.fullmatch(row[1]):
-                    if len(cells := _cells(text, row.span(1), border)) != len(labels):
+                    if len(cells) == 1:
                         break
-                    yield from (
-                        Item(label[1], *cell) for label, cell in zip(labels, cells, strict=True) if label
-                    )
+                    yield from _below(labels, cells, border)
                 end = at
+
+
+def _column_labels(text: str, line: Span, border: re.Pattern[str]) -> list[str]:
+    """The label that each cell ends in, if the line heads a table. Within one, `password` is only a name."""
+    cells = [text[start:stop].strip() for start, stop in _cells(text, line, border)]
+    found = (len(each) < _LONGEST_HEADING and _COLUMN_HEADING.fullmatch(each) for each in cells)
+    labels = [each[1] if each else "" for each in found]
+    # Aligned declarations and listings of settings start with a name.
+    if sum(map(bool, cells)) < 2 or not any(labels) or (border is _SPACES and labels[not cells[0]]):
+        return []
+    above = text.rfind("\n", 0, max(line[0] - 1, 0)) + 1, max(line[0] - 1, 0)
+    is_first = _TOP_RULE.fullmatch(text, *above) or len(_cells(text, above, border)) != len(cells)
+    return labels if is_first else []
+
+
+def _below(labels: Sequence[str], cells: Sequence[Span], border: re.Pattern[str]) -> Iterator[Item]:
+    """Where a row has too few or too many cells, its columns may count from either end."""
+    if border is _SPACES and len(cells) > len(labels):
+        cells = cells[-len(labels) :]  # a data frame's index has no heading
+    is_regular = len(cells) == len(labels)
+    for step in (1,) if is_regular else (1, -1):
+        pairs = zip(labels[::step], cells[::step], strict=False)
+        yield from (Item(label, *cell, is_regular) for label, cell in pairs if label)
 
 
 def _cells(text: str, line: Span, border: re.Pattern[str]) -> list[Span]:

@@ -14,7 +14,16 @@ import xxhash
 
 from turnmill.cleaning.escapes import Decoded, decodings
 from turnmill.cleaning.masking.hints import Hints
-from turnmill.cleaning.masking.kinds import DETECTORS, Detector, KindName, Span, digits_of, passes_luhn
+from turnmill.cleaning.masking.kinds import (
+    DETECTORS,
+    PASSWORD_NAME,
+    Detector,
+    KindName,
+    Span,
+    could_be_password,
+    digits_of,
+    passes_luhn,
+)
 from turnmill.cleaning.masking.lists import (
     LIST_HINT,
     NUMBER_LIST_HINT,
@@ -48,6 +57,7 @@ _MOST_ROUNDS = 6
 _NEAR = re.compile(r"\D{0,48}+\d")
 # Only closing signs, or a remark.
 _ITEM_END = re.compile(r"[^\w:]*+$|\W{0,3} (?:\(|[#\u2013\u2014-] )")
+_ONE_WORD = re.compile(r"""[ "`]*+([^\s"`]++)[ "`]*+""")
 
 
 class Hit(NamedTuple):
@@ -172,6 +182,9 @@ class Masker:
     def _hits_after_label(self, decoded: Decoded, item: Item, value: str) -> Iterator[Hit]:
         line = f"{item.label}: {value}"
         shift = item.stop - len(line)
+        is_password = item.is_cell and "secret" in self.kinds and re.search(PASSWORD_NAME, item.label)
+        if is_password and (word := _ONE_WORD.fullmatch(value)) and could_be_password(word[1]):
+            yield _hit(decoded, "secret", item.start + word.start(1), item.start + word.end(1))
         for kind, detector in self._detectors:
             for start, stop in detector.spans(line, [(0, len(line))]):
                 # A secret has no form to tell it by, so it must be all that its item says.
