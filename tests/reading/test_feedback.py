@@ -75,6 +75,25 @@ def test_any_table_will_do(said, tmp_path):
         assert said(content, name, key="id", score="vote", correction="fix") == expected, name
 
 
+@pytest.mark.parametrize("cell", ["NULL", "NA", "N/A", "#N/A", "\\N", "nan", "None", "<NA>", " - "])
+def test_a_cell_that_stands_for_no_value_is_no_correction(said, cell):
+    table = f"id,rating,correction\na,up,{cell}\nb,{cell},None of them\n"
+    assert said(table, "ratings.csv", key="id") == [("a", "good", ""), ("b", "none", "None of them")]
+
+
+def test_a_flag_is_no_correction_but_a_message_may_say_anything(said):
+    rows = [{"id": "a", "rating": 1, "correction": False}, {"id": "b", "correction": {"content": "None"}}]
+    assert said(rows, key="id") == [("a", "good", ""), ("b", "none", "None")]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+def test_another_encoding_names_the_setting_of_feedback(said, tmp_path, encoding):
+    (tmp_path / "ratings.csv").write_text("id,rating,correction\na,down,café\n", encoding)
+    with pytest.raises(ShardError, match=r"`feedback\.encoding"):
+        said(None, "ratings.csv", key="id")
+    assert said(None, "ratings.csv", key="id", encoding=encoding) == [("a", "bad", "café")]
+
+
 def test_a_correction_may_be_a_message_with_calls(said):
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
     message = {"role": "assistant", "content": None, "tool_calls": [call]}

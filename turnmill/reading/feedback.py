@@ -43,7 +43,9 @@ KEY_PREFIX = "key:"
 UNREADABLE = "unreadable feedback"
 
 _SCORES = ("score", "rating")
-_BLANK_WORDS = ("", "none", "null", "nan", "na", "n/a", "neutral", "unrated", "skip", "skipped")
+# How databases, R, pandas and spreadsheets write a cell that has no value.
+_MISSING = ("", "none", "null", "nan", "na", "n/a", "#n/a", "<na>", "\\n", "-")
+_BLANK_WORDS = (*_MISSING, "neutral", "unrated", "skip", "skipped")
 # Where an object that stands for a reply may have it, in the outputs of chains and the responses of APIs.
 _HOLDS_REPLY = ("messages", "message", "choices", "outputs", "output", "answer", "response", "text")
 _NO_SCORE = object()
@@ -184,11 +186,17 @@ def _lacking(feedback: Feedback, has: Callable[[str], bool], read: RowReader, ba
 def _plain_row(cell: Cell, feedback: Feedback) -> _Row:
     score = cell(feedback.score) if feedback.score else cell(*_SCORES)
     order = feedback.order and cell(feedback.order)
-    correction = cell(feedback.correction or "correction")
+    correction = _correction(cell, feedback)
     if not feedback.path and score is None and correction is None:
         # Most records of a log have no score, and some of those share their key with one that has.
         return _Row(_key(cell, feedback), _NO_SCORE, None, False)
     return _Row(_key(cell, feedback), score, correction, True, order)
+
+
+def _correction(cell: Cell, feedback: Feedback) -> Any:
+    value = cell(feedback.correction or "correction")
+    is_missing = isinstance(value, bool) or (isinstance(value, str) and value.strip().lower() in _MISSING)
+    return None if is_missing else value
 
 
 def _key(cell: Cell, feedback: Feedback, *usual: str) -> tuple[str | None, ...]:
@@ -211,7 +219,7 @@ def _langfuse_row(cell: Cell, feedback: Feedback) -> _Row:
 def _langsmith_row(cell: Cell, feedback: Feedback) -> _Row:
     """Its `session_id` is that of the project. A row may have only a comment, or only a correction."""
     key = _key(cell, feedback, "run_id", "feedback_thread_id")
-    score, correction = cell("score", "value"), cell(feedback.correction or "correction")
+    score, correction = cell("score", "value"), _correction(cell, feedback)
     order, name = cell(feedback.order or "modified_at", "created_at"), as_key(cell("key"))
     is_chosen = not feedback.name or name in feedback.name
     if isinstance(score, dict | None) or (correction is not None and not is_chosen):

@@ -26,7 +26,7 @@ from turnmill.reading.formats.json_files import (
     is_split_table,
 )
 from turnmill.reading.formats.plain_text import TextLines, WholeText
-from turnmill.reading.formats.shard_file import ShardFile, refuse_other_encoding
+from turnmill.reading.formats.shard_file import ShardFile, refuse_other_encoding, set_encoding
 from turnmill.reading.formats.spreadsheet import Spreadsheet, is_spreadsheet
 from turnmill.reading.layouts.transcripts import is_transcript, is_transcript_file
 from turnmill.reading.messages.turn_markers import is_rendered, separator_in
@@ -94,8 +94,7 @@ def _refuse_foreign(file: ShardFile) -> None:
     start = head[:400]
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or 8 * start.count(0) > len(start):
         raise FileError(
-            'is not UTF-8 text. If it is UTF-16, which Windows calls "Unicode", set the source\'s '
-            "`encoding: utf-16`."
+            f'is not UTF-8 text. It may be UTF-16, which Windows calls "Unicode". {set_encoding("utf-16")}'
         )
 
 

@@ -112,9 +112,7 @@ class ShardFile:
         try:
             yield from (text.encode() for text in codecs.iterdecode(chunks, self.encoding))
         except UnicodeError as error:
-            raise FileError(
-                f"is not {self.encoding} text. Set the source's `encoding` to what it is."
-            ) from error
+            raise FileError(f"is not {self.encoding} text. {set_encoding('what it is')}") from error
 
 
 def whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -155,6 +153,10 @@ def is_utf8(data: bytes) -> bool:
     return data.isascii() or is_valid(pa.StringArray.from_buffers(1, offsets, pa.py_buffer(data)))
 
 
+def set_encoding(value: str) -> str:
+    return f"Set the source's `encoding` to {value}. For a file of feedback, set `feedback.encoding`."
+
+
 def refuse_other_encoding(data: bytes, first_line: int = 1, tolerated: float | None = None) -> None:
     """Bad bytes among good UTF-8 are damage to single records. Without it, they are another encoding.
 
@@ -168,8 +170,8 @@ def refuse_other_encoding(data: bytes, first_line: int = 1, tolerated: float | N
     allowed = 0 if tolerated is None else max(1, tolerated * len(lines))
     if len(bad) > max(len(foreign) - len(bad), allowed):
         raise FileError(
-            f"line {bad[0]} is not UTF-8. Set the source's `encoding` to the file's own (on Windows often "
-            "cp1252), or save the file as UTF-8."
+            f"line {bad[0]} is not UTF-8. {set_encoding('what it is, on Windows often cp1252')} "
+            "Or save the file as UTF-8."
         )
 
 
