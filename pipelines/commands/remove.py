@@ -106,6 +106,11 @@ def _print_removed(catalog: Catalog, output: str, selector: Selector, remaining:
     say(f"{done}. {output} now has {catalog.episodes('train'):,} training episodes.")
     if unsearched:
         say(f"These sources do not keep that field, so they could not be searched: {', '.join(unsearched)}.")
+    if selector.field and (waiting := sum(each.unmatched for each in catalog.feedback_keys.values())):
+        say(
+            f"The feedback under {counted(waiting, 'key')} names no stored reply. A correction there was "
+            f"searched only if its row has the field {selector.field}."
+        )
     if remaining:
         say(f"Much the same text remains in {counted(len(remaining), 'other conversation')}:")
         first = sorted(remaining, key=lambda each: each.source not in unsearched)[:_EXAMPLES]

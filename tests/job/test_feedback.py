@@ -206,6 +206,33 @@ def test_remove_erases_corrections_that_are_matched_wait_or_come_later(tmp_path)
         assert not any(data.holds(f"{each}-text") for each in ("matched", "waiting", "later", "unknown"))
 
 
+IMAGE = [{"type": "image_url", "image_url": {"url": "a.png"}}]
+
+
+@pytest.mark.parametrize(
+    ("texts", "steps", "key"),
+    [
+        (("q", "sorry"), [{"drop": {"matches": "sorry"}}, "mask"], "reply_id"),
+        (("q", "sorry", "r", "fine"), [{"replace": {"pattern": "sorry", "with": ""}}], "reply_id"),
+        (("q", ""), [], "id"),
+        ((IMAGE, "a cat"), [], "reply_id"),
+    ],
+)
+def test_remove_erases_the_correction_of_a_reply_that_was_not_stored(tmp_path, texts, steps, key):
+    data = Project(tmp_path, {"key": {"reply_id": key}}, steps=steps)
+    data.source["keep"] = ["customer"]
+    data.log(chat("a", *texts, customer="mia"), chat("b", "s", "one", customer="bo"))
+    suffix = ".1" * (key == "reply_id")
+    data.rate((f"b{suffix}", False, "better"), (f"a{suffix}", False, "for Mia"))
+    data.run()
+    data.run(rebuild=True)
+    remove(data.out, where=["customer=mia"])
+    assert not data.holds("for Mia")
+    data.rate((f"a{suffix}", False, "for Mia, again"), name="b")
+    assert data.run() == ["better"]
+    assert not data.holds("for Mia")
+
+
 @pytest.mark.slow
 def test_the_corrections_of_a_removed_file_stay_out_even_if_they_were_masked(tmp_path):
     data = Project(tmp_path, steps=["mask"])

@@ -99,7 +99,7 @@ class Model:
                 yield source, "validation" if is_held else "train", tuple(turns), keys
 
     def erased_corrections(self):
-        gone = {key for record in self.erased if not record.is_rejected for key in keys_of(record)}
+        gone = {key for record in self.erased for key in keys_of(record)}
         return [each for each in self.feedback if each.correction and each.key in gone]
 
     def _rated(self, source, turns, keys):

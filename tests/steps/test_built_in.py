@@ -14,6 +14,7 @@ from tests.building import (
     write_messages,
     write_rows,
 )
+from tests.training.samples import write_records
 from turnmill import transforms
 from turnmill.cleaning.steps import apply_steps
 from turnmill.cleaning.steps.python import conversation_dicts
@@ -139,6 +140,16 @@ def test_a_wrong_setting_is_refused_with_the_config(step, words, capfd):
     with pytest.raises(UsageError, match=words):
         configure(["logs"], "out", steps=[step])
     assert capfd.readouterr().err == ""
+
+
+def test_a_field_that_only_dropped_records_have_is_no_misspelling(tmp_path):
+    records = [*message_records([chat("a", "b")]), *message_records([chat("c", "d")], flagged=True)]
+    logs, out = write_records(tmp_path / "logs.jsonl", records), tmp_path / "out"
+    for how in ({}, {"rebuild": True}):
+        build([logs], out, steps=[{"drop": {"where": {"flagged": True}}}], **how)
+        assert read_pairs(out) == [("a", "b")]
+    with pytest.raises(UsageError, match="has a value for 'flaged'"):
+        build([logs], out, steps=[{"drop": {"where": {"flaged": True}}}], overwrite=True)
 
 
 def test_a_step_that_drops_everything_publishes_nothing(tmp_path):

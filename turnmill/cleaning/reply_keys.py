@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from turnmill.config import Source
 from turnmill.config.source import TRACE_FIELDS
 from turnmill.core.arrays import Flags, Hashes, Ints, Records, changes, offsets_of, records, values, whole
-from turnmill.core.blocks import FIELD_PREFIX, MERGED_KEYS, Conversations, Role, with_columns
+from turnmill.core.blocks import FIELD_PREFIX, MERGED_KEYS, READ_KEYS, Conversations, Role, with_columns
 from turnmill.core.fingerprints import combine, text_digests
 from turnmill.core.originals import CALL_COLUMNS, ORIGINAL_PREFIX, value_digest, value_digests
 from turnmill.reading.names import CONVERSATION_ID, plain_name
@@ -115,9 +115,32 @@ def with_merged_keys(block: Conversations, opens: Flags) -> Conversations:
         keys = np.concatenate([keys, own[own["rank"] == 0]], dtype=TURN_KEY)
         keys["turn"] = np.flatnonzero(opens)[np.cumsum(opens) - 1][keys["turn"]]
         keys = np.unique(keys)
-    offsets = offsets_of(np.bincount(keys["turn"], minlength=len(opens))).astype(np.int32)
-    lists = pa.ListArray.from_arrays(offsets, keys["key"].copy())
+    lists = _listed(keys["key"], keys["turn"], len(opens))
     return replace(block, turns=with_columns(block.turns, **{MERGED_KEYS: lists}))
+
+
+def with_read_keys(block: Conversations) -> Conversations:
+    """The block, in which each conversation lists its keys. One that is made of stored rows needs none."""
+    source, heads = block.origin, block.conversations
+    if not (source and source.feedback and source.feedback.has_files) or READ_KEYS in heads.column_names:
+        return block
+    keys = turn_keys(block.turns, source, heads, block.owner)
+    keys["turn"] = block.owner[keys["turn"]]
+    keys = keys.take(np.lexsort([keys["key"], keys["turn"]]))
+    keys = keys[changes(keys["turn"], keys["key"]) & values(heads["identity"].is_null())[keys["turn"]]]
+    lists = _listed(keys["key"], keys["turn"], len(block))
+    return replace(block, conversations=with_columns(heads, **{READ_KEYS: lists}))
+
+
+def read_keys(heads: pa.Table) -> Hashes:
+    """All that `with_read_keys` has listed for these conversations."""
+    has_any = READ_KEYS in heads.column_names
+    return values(whole(heads[READ_KEYS]).flatten()) if has_any else np.zeros(0, np.uint64)
+
+
+def _listed(keys: Hashes, owners: Ints, count: int) -> pa.Array:
+    offsets = offsets_of(np.bincount(owners, minlength=count)).astype(np.int32)
+    return pa.ListArray.from_arrays(offsets, keys.copy())
 
 
 def _merged_keys(turns: pa.Table) -> Records:

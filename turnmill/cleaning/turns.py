@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.cleaning.reply_keys import with_merged_keys
+from turnmill.cleaning.reply_keys import with_merged_keys, with_read_keys
 from turnmill.core.arrays import (
     Flags,
     Ints,
@@ -24,6 +24,7 @@ from turnmill.core.arrays import (
     whole,
 )
 from turnmill.core.blocks import (
+    FIELD_PREFIX,
     IS_AS_MASKED,
     RATING,
     Conversations,
@@ -35,7 +36,7 @@ from turnmill.core.blocks import (
     logged_ratings,
     with_columns,
 )
-from turnmill.core.ledger import Count
+from turnmill.core.ledger import Count, Ledger
 from turnmill.core.marks import with_marks
 from turnmill.core.strings import WHITE_SPACE, trim
 from turnmill.reading.messages.tool_calls import decoded_arguments
@@ -44,7 +45,11 @@ from turnmill.reading.values import as_json
 
 def merge_speaker_turns(block: Conversations) -> Turns:
     """Trim each utterance, drop the empty ones, and join each run by one speaker with spaces."""
-    return block if isinstance(block, Turns) else _merge(block, is_counted=False)
+    if isinstance(block, Turns):
+        return block
+    found = (name for name in block.fields if block.turns[FIELD_PREFIX + name].null_count < len(block.turns))
+    block = replace(block, ledger=block.ledger + Ledger(found_fields=tuple(found)))
+    return _merge(with_read_keys(block), is_counted=False)
 
 
 def merge_again(block: Turns) -> Turns:

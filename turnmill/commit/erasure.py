@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from turnmill.cleaning.reply_keys import turn_keys
+from turnmill.cleaning.reply_keys import read_keys, turn_keys
 from turnmill.commit.draft import with_receipts
 from turnmill.commit.remainders import Cut, find_remainders, remade_episodes
 from turnmill.commit.selection import CORRECTION_COLUMNS, NO_HASHES, Selection, Selector, select
@@ -42,7 +42,15 @@ from turnmill.dataset.feedback import (
 )
 from turnmill.dataset.folder import Draft
 from turnmill.dataset.history import Revision, erase, with_revisions
-from turnmill.dataset.rejects import Location, as_reject, blanked, load_rejects, location_of, save_rejects
+from turnmill.dataset.rejects import (
+    Location,
+    as_reject,
+    blanked,
+    load_rejects,
+    location_of,
+    reject_keys,
+    save_rejects,
+)
 from turnmill.dataset.scan import ScannedBlock, in_parallel, scan, scan_rows
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.ratings import RATING_COLUMNS, corrections_in, notes_of
@@ -161,7 +169,8 @@ class _Erasure:
     def _erase_block(self, scanned: ScannedBlock) -> tuple[int, Revision, Cut, _Traces]:
         block, chosen, selector = scanned.block, self._selection.conversations[scanned.number], self._selector
         # A conversation that was gathered from rows is known by the marks of those.
-        gone, marks = block.select(chosen & ~block.is_set("identity") & ~corrections_in(block)), []
+        gone = block.select(chosen & ~block.is_set("identity") & ~corrections_in(block))
+        marks = [read_keys(gone.conversations)]
         for name in {each.source for each in scanned.record.tallies}:
             own = gone.select(has_value(gone.conversations, "source", name))
             marks.append(self._reply_keys(name, own.turns, own.conversations.take(own.owner)))
@@ -231,6 +240,7 @@ class _Erasure:
     ) -> tuple[Draft, Hashes]:
         """Blanks the rejects that are selected, may be, or lie at these locations. The marks gain theirs."""
         removed, files = self._selector.removed_rejects(marks), draft.catalog.all_rejects()
+        sources = {name: each.as_read(each.source) for name, each in self._catalog.sources.items()}
 
         def erase_from(stored: StoredFile) -> tuple[StoredFile, Hashes]:
             lines, own, has_erased = load_rejects(self._store, stored), list[int](), False
@@ -240,6 +250,7 @@ class _Erasure:
                     reject, has_erased = as_reject(line), True
                     own += reject_marks(reject.record, *location_of(line)).tolist() if reject.record else []
                     own += [int(each, 16) for each in reject.marks.split()[:1] if is_selected]
+                    own += reject_keys(reject, sources[line["source"]]).tolist() if is_selected else []
                     lines[number] = reject_line(line["source"], blanked(reject, is_selected is not None))
             return save_rejects(self._store, stored, lines) if has_erased else stored, np.array(
                 own, np.uint64

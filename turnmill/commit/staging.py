@@ -155,7 +155,7 @@ def _receipt(
         name.removeprefix(FIELD_PREFIX): turns[name].null_count < len(turns)
         for name in turns.column_names
         if name.startswith(FIELD_PREFIX)
-    }
+    } | dict.fromkeys(block.ledger.found_fields, True)
     reasons = Counter(reject.reason for reject in rejects)
     malformed: dict[str, list[Reject]] = defaultdict(list)
     for each in rejects:

@@ -136,6 +136,8 @@ REJECTED_TURN = pa.struct(
 
 # Where a source has feedback, merged turns have a column that lists the keys of their later utterances.
 MERGED_KEYS = "merged_keys"
+# Its conversations list all the keys that they were read with, since a step may drop a corrected reply.
+READ_KEYS = "read_keys"
 
 # A field that the config asks for is one more LABEL column of the turns, under this prefix.
 FIELD_PREFIX = "field:"

@@ -87,10 +87,11 @@ class Reject(NamedTuple):
     original_id: str = ""  # a hash of the id, where that is masked
     marks: str = ""  # of a whole conversation and its fields, by which `remove` finds it
     original_fields: str = ""  # the marks of the values of its fields that a mask has changed
+    read_keys: str = ""  # those by which feedback names the replies of a whole conversation
 
 
 # The fields of a reject that hold hashes. Its line leaves out those that are empty.
-REJECT_HASHES = ("turn_hashes", "original_id", "marks", "original_fields")
+REJECT_HASHES = ("turn_hashes", "original_id", "marks", "original_fields", "read_keys")
 
 
 def reject_line(source: str, reject: Reject) -> dict[str, Any]:
@@ -119,6 +120,7 @@ class Ledger:
     extended: tuple[int, ...] = ()  # the identities of committed conversations that gained rows
     removed: tuple[int, ...] = ()  # the marks of conversations, and of their feedback, that must go
     removed_calls: tuple[RemovedCall, ...] = ()
+    found_fields: tuple[str, ...] = ()  # those that had a value before any step could drop their records
 
     def plus(self, counts: Mapping[Any, SupportsInt], rejects: Iterable[Reject] = ()) -> "Ledger":
         added = Counter({str(count): int(amount) for count, amount in counts.items() if amount})
@@ -137,4 +139,5 @@ class Ledger:
             self.extended + other.extended,
             self.removed + other.removed,
             self.removed_calls + other.removed_calls,
+            tuple(dict.fromkeys(self.found_fields + other.found_fields)),
         )

@@ -12,8 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from turnmill.core.arrays import Hashes, changes, offsets_of, string_offsets, values, whole
-from turnmill.core.blocks import FIELD_PREFIX, TEXT_COLUMNS, Conversations, Role, with_columns
+from turnmill.core.blocks import FIELD_PREFIX, READ_KEYS, TEXT_COLUMNS, Conversations, Role, with_columns
 from turnmill.core.fingerprints import combine, growing_digests, text_digests
+from turnmill.core.ledger import Reject
 from turnmill.core.limits import REJECT_CHARACTERS
 from turnmill.core.originals import value_digests
 from turnmill.core.strings import trim
@@ -130,14 +131,19 @@ def in_place(marks: Hashes, table: pa.Table) -> Hashes:
     return combine(marks, text_digests(table["shard"]), values(table["record"]).view(np.uint64))
 
 
-def marks_for_rejects(block: Conversations) -> list[str]:
-    """Each conversation's mark and those of its fields, since a reject holds neither in full."""
-    fields = [field_marks(block.turns, name) for name in block.fields]
-    return [
+def marked_rejects(rejects: Iterable[Reject], block: Conversations) -> list[Reject]:
+    """The reject of each conversation, with its mark, those of its fields, and its keys for feedback."""
+    fields, heads = [field_marks(block.turns, name) for name in block.fields], block.conversations
+    marks = (
         spelled([mark, *(each for column in fields for each in column[start:stop].tolist())])
         for mark, start, stop in zip(
             conversation_marks(block).with_id.tolist(), block.offsets, block.offsets[1:], strict=False
         )
+    )
+    keys = heads[READ_KEYS].to_pylist() if READ_KEYS in heads.column_names else [None] * len(block)
+    return [
+        reject._replace(marks=own_marks, read_keys=spelled(own_keys or ()))
+        for reject, own_marks, own_keys in zip(rejects, marks, keys, strict=True)
     ]
 
 

@@ -5,14 +5,18 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, product
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 from msgspec.structs import replace
 
+from turnmill.cleaning.reply_keys import id_column, turn_keys
+from turnmill.config import Source
 from turnmill.core.arrays import Hashes, is_among
+from turnmill.core.blocks import FIELD_PREFIX
 from turnmill.core.ledger import TOO_SHORT, Reject, count_of_reason
 from turnmill.core.limits import REJECT_CHARACTERS
 from turnmill.core.marks import (
@@ -22,7 +26,7 @@ from turnmill.core.marks import (
     phrase_marks,
     reject_marks,
 )
-from turnmill.core.originals import original_id
+from turnmill.core.originals import ORIGINAL_ID, original_id
 from turnmill.dataset.catalog import SourceRecord, StoredFile
 from turnmill.dataset.folder import Draft, Store
 from turnmill.dataset.scan import in_parallel
@@ -33,6 +37,8 @@ Location = tuple[str, str, int]  # a record's source, shard and line
 
 # The commonest cause of a kind of reject is judged from this many.
 _LOOKED_AT = 2000
+# A key of several fields may combine any of the values that a reject quotes for them.
+_MOST_KEYS = 10_000
 REMOVED_DETAIL = "turnmill remove has erased its text"
 # The reasons for which a reject may quote only a part of its record.
 _BROKEN = (Reason.NOT_JSON, Reason.NOT_UTF8, Reason.BAD_ROW, "unfinished line")
@@ -190,6 +196,23 @@ def reject_owner_marks(reject: Reject, source: str) -> list[int]:
         return []
     ids = _unspelled(reject.original_id or original_id(reject.conversation_id))
     return [*owner_marks(ids, [source], [reject.shard, ""]).tolist(), *id_marks(ids).tolist()]
+
+
+def reject_keys(reject: Reject, source: Source) -> Hashes:
+    """The keys by which feedback may name a rejected record: those that were noted, and those it quotes."""
+    if not (source.feedback and source.feedback.has_files):
+        return _unspelled("")
+    quoted: dict[str, Sequence[str | None]] = {"request_id": field_values(reject.record, "request_id")}
+    for name in source.feedback.log_fields:
+        # Its messages may have a field of the same name as its id, with the value of another record's.
+        if id_column(name, source) != "id" or reject.conversation_id is None:
+            quoted[FIELD_PREFIX + name] = field_values(reject.record, name)
+    quoted["id"] = [None if reject.original_id else reject.conversation_id]
+    rows = [*islice(product(*(each or [None] for each in quoted.values())), _MOST_KEYS)]
+    columns = [pa.array(each, pa.string()) for each in zip(*rows, strict=True)]
+    masked_ids = pa.array((_unspelled(reject.original_id).tolist() or [None]) * len(rows), pa.uint64())
+    keys = turn_keys(pa.table([*columns, masked_ids], [*quoted, ORIGINAL_ID]), source)["key"]
+    return np.append(_unspelled(reject.read_keys), keys)
 
 
 def field_values(record: str, name: str) -> list[str]:

@@ -14,7 +14,7 @@ from turnmill.core.errors import UsageError
 from turnmill.core.fingerprints import combine, contents_of, scramble
 from turnmill.core.ledger import TOO_SHORT, Count, Reject
 from turnmill.core.limits import REJECT_CHARACTERS
-from turnmill.core.marks import marks_for_rejects
+from turnmill.core.marks import marked_rejects
 from turnmill.core.originals import original_ids, value_digest, value_digests
 from turnmill.core.terminal import excerpt
 from turnmill.episodes.formats import in_format
@@ -94,11 +94,9 @@ def _conversation_rejects(block: Conversations, dropped: Flags, reason: str, det
     if not len(chosen):
         return []
     texts = pa.LargeListArray.from_arrays(block.offsets, whole(block.turns["text"]))
-    rejects = rejects_of(block, chosen, reason, detail, texts.take(chosen))
-    return [
-        each._replace(marks=marks)
-        for each, marks in zip(rejects, marks_for_rejects(block.select(dropped)), strict=True)
-    ]
+    return marked_rejects(
+        rejects_of(block, chosen, reason, detail, texts.take(chosen)), block.select(dropped)
+    )
 
 
 def _is_first_after_system_prompts(block: Conversations) -> Flags:

@@ -19,6 +19,7 @@ from turnmill.core.blocks import (
     FIELD_PREFIX,
     MERGED_KEYS,
     RATING,
+    READ_KEYS,
     REJECTED,
     TURN_SCHEMA,
     Conversations,
@@ -138,7 +139,7 @@ class StoredPart(NamedTuple):
 
 def as_input(block: Episodes, wanted: Sequence[str]) -> Conversations:
     """A stored block without all that was decided about its episodes, and with the wanted fields only."""
-    merged, known = as_merged(block), {*CONVERSATION_SCHEMA.names, ORIGINAL_ID, MARK, TEXT_MARK}
+    merged, known = as_merged(block), {*CONVERSATION_SCHEMA.names, ORIGINAL_ID, MARK, TEXT_MARK, READ_KEYS}
     heads = merged.conversations.select([name for name in merged.conversations.column_names if name in known])
     fields = [
         name

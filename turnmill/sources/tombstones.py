@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -35,7 +36,7 @@ from turnmill.core.originals import value_digests
 from turnmill.dataset.catalog import Removals, StoredFile
 from turnmill.dataset.chats import lacks_field, reply_paths
 from turnmill.dataset.folder import Store
-from turnmill.dataset.rejects import RemovedRejects, blanked, field_values, reject_owner_marks
+from turnmill.dataset.rejects import RemovedRejects, blanked, field_values, reject_keys, reject_owner_marks
 
 
 class Tombstones(NamedTuple):
@@ -98,9 +99,10 @@ class Tombstones(NamedTuple):
     def _to_follow(self, block: Conversations | Rows, source: Source) -> Ledger:
         """The rejects and calls that name a removed person. The commit erases what belongs with them."""
         named = filter(self._rejects.shows_value, block.ledger.rejects)
-        ledger = Ledger(
-            removed=tuple(mark for each in named for mark in reject_owner_marks(each, source.name))
+        marks = (
+            (*reject_owner_marks(each, source.name), *reject_keys(each, source).tolist()) for each in named
         )
+        ledger = Ledger(removed=tuple(chain.from_iterable(marks)))
         if isinstance(block, Conversations) and has_calls(block):
             return sum((self._named_calls(block, name) for name in self.record.fields), ledger)
         return ledger

@@ -18,7 +18,7 @@ from turnmill.core.blocks import IS_AS_MASKED, Conversations, Earlier, Rows, Tur
 from turnmill.core.errors import UsageError
 from turnmill.core.fingerprints import text_digests
 from turnmill.core.ledger import DROPPED_BY, NO_LOSS_BY, TURNS_DROPPED_BY, Count, Reject, count_of_reason
-from turnmill.core.marks import marks_for_rejects, with_marks
+from turnmill.core.marks import marked_rejects, with_marks
 from turnmill.core.originals import original_ids, value_digests, with_masked
 
 Read = TypeVar("Read", bound=Conversations | Rows)
@@ -130,8 +130,8 @@ def _rejects(dropped: Turns, heads: pa.Table, reason: str) -> list[Reject]:
     if not len(dropped):
         return []
     hashes, offsets = text_digests(turn_texts(dropped.turns)).astype(">u8"), dropped.offsets.tolist()
-    originals, marks = original_ids(heads), marks_for_rejects(dropped)
-    return [
+    originals = original_ids(heads)
+    rejects = [
         Reject(
             head["shard"],
             head["record"],
@@ -141,10 +141,10 @@ def _rejects(dropped: Turns, heads: pa.Table, reason: str) -> list[Reject]:
             head["id"],
             hashes[offsets[number] : offsets[number + 1]].tobytes().hex(" ", 8),
             originals[number],
-            marks[number],
         )
         for number, head in enumerate(heads.select(["shard", "record", "id"]).to_pylist())
     ]
+    return marked_rejects(rejects, dropped)
 
 
 def _with_families_hashed(block: Turns) -> Turns:
