@@ -706,3 +706,90 @@ def test_a_correction_that_repeats_the_logged_text_is_none(tmp_path):
     for rebuild in (False, True):
         assert data.run(rebuild=rebuild) == sorted(["3!", with_reasoning, "one!"])
         assert data.counts("rated_good", "rated_corrected") == [2, 1]
+
+
+def message(role, text, **more):
+    return {"role": role, "content": text, **more}
+
+
+def traced(name, *messages, **fields):
+    """A call of the trace `t`, whose reply is the last message."""
+    about = {"id": name, "type": "GENERATION", "traceId": "t"}
+    return about | {"input": messages[:-1], "output": messages[-1], **fields}
+
+
+def corrected_trace(folder, text):
+    data = Project(folder)
+    data.feedback = str(folder / "ratings")
+    row = {"name": "output", "traceId": "t", "dataType": "CORRECTION", "value": 0, "stringValue": text}
+    write(folder / "ratings/a.jsonl", row)
+    return data
+
+
+@pytest.mark.parametrize(
+    ("correction", "first", "then"),
+    [("better", ["better", "one"], ["one"]), ("two", ["one", "two"], ["one", "title", "two"])],
+)
+def test_the_correction_of_a_trace_with_several_chats_replaces_no_reply(tmp_path, correction, first, then):
+    data = corrected_trace(tmp_path, correction)
+    data.log(generation("g1", "t", "q", "one"), generation("g2", "t", "q", "one", "r", "two"))
+    assert data.run() == first
+    data.log(generation("g3", "t", "Name this chat", "title"), name="b")
+    for overwrite in (False, True):
+        assert data.run(overwrite=overwrite) == then
+
+
+@pytest.mark.slow
+def test_a_chat_that_goes_on_in_a_later_commit_is_one_chat(tmp_path):
+    data, asked = corrected_trace(tmp_path, "better"), message("user", "q")
+    data.log(traced("g1", asked, message("assistant", "one", reasoning_content="hm")))
+    assert data.run() == ["better"]
+    data.log(generation("g2", "t", "q", "one", "r", "two") | {"sessionId": None}, name="b")
+    for overwrite in (False, True):
+        with_reasoning, *others = sorted(data.run(overwrite=overwrite), key=lambda each: "hm" not in each)
+        assert ("one" in with_reasoning, others) == (True, ["better"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("record", [chat("a", "q", "one", "r", "two"), call("q", "one", "r", "two", id="a")])
+def test_a_reply_that_came_back_in_a_copy_is_in_the_same_chat(tmp_path, record):
+    data = Project(tmp_path, {"key": {"reply_id": "id"}})
+    data.log(record, call("s", "stays", id="b") if "request" in record else chat("b", "s", "stays"))
+    for rating in (1, 0, 1):
+        data.rate(("a", rating))
+        before = data.run()
+    data.rate(("a", 1, "better"))
+    assert data.run() == ["better", *before[:-1]]
+
+
+@pytest.mark.slow
+def test_the_correction_of_a_trace_that_was_cut_off_spares_its_tool_call(tmp_path):
+    data, asked = corrected_trace(tmp_path, "We have 5."), message("user", "Stock?")
+    looks = message(
+        "assistant", None, tool_calls=[{"id": "c", "function": {"name": "look", "arguments": "{}"}}]
+    )
+    data.log(traced("g1", asked, looks))
+    assert data.run() == ["We have 5."]
+    result, cut = message("tool", "5", tool_call_id="c"), message("assistant", "We have")
+    data.log(traced("g2", asked, looks, result, cut, metadata={"finish_reason": "length"}), name="b")
+    for overwrite in (False, True):
+        (reply,) = data.run(overwrite=overwrite)
+        assert "look" in reply
+
+
+def test_a_correction_need_not_repeat_the_reasoning_in_a_reply_s_text(tmp_path):
+    data, reply = Project(tmp_path), "<think>Check hours.</think>From nine."
+    data.log(chat("a", "q", reply), chat("b", "r", reply))
+    data.rate(("a.1", 1, "From nine."), ("b.1", 1, "<think>Look.</think>From nine."))
+    assert data.run() == [reply, "<think>Look.</think>From nine."]
+
+
+def test_a_function_that_fails_on_a_correction_says_so(tmp_path):
+    (tmp_path / "clean.py").write_text(
+        "def check(chat):\n    assert chat['turns'][-1]['text'] != 'odd'\n    return chat\n"
+    )
+    data = Project(tmp_path, steps=[{"python": f"{tmp_path}/clean.py:check"}])
+    data.log(chat("a", "q", "one"))
+    data.rate(("a.1", 0, "odd"))
+    with pytest.raises(TurnmillError, match="failed on the feedback's correction of a reply in record 1"):
+        data.run()

@@ -16,14 +16,13 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from turnmill.cleaning.reply_keys import KeyTest, every_key, key_columns, may_be_named, turn_keys
 from turnmill.cleaning.turns import is_said
 from turnmill.commit.filtering import BITMAP_KEYS, StoredBlock, may_hold, save_bitmap, stored_blocks
 from turnmill.config import EpisodeSettings, Source
 from turnmill.config.source import FEEDBACK_OF
 from turnmill.config.steps import StepSettings
 from turnmill.core.arrays import Flags, Hashes, Ints, Records, changes, records, run_any, values
-from turnmill.core.blocks import TEXT_COLUMNS, Rating, logged_ratings, with_columns
+from turnmill.core.blocks import TEXT_COLUMNS, Rating, Role, logged_ratings, with_columns
 from turnmill.core.errors import UsageError
 from turnmill.core.fingerprints import combine
 from turnmill.core.ledger import Count
@@ -43,6 +42,7 @@ from turnmill.episodes.ratings import (
     NOTE,
     NOTE_FIELDS,
     RATING_COLUMNS,
+    chats_of,
     corrections_in,
     notes_of,
     rated_outcomes,
@@ -50,6 +50,7 @@ from turnmill.episodes.ratings import (
     with_notes,
 )
 from turnmill.reading.feedback import UNREADABLE, mixed_names
+from turnmill.reading.reply_keys import KeyTest, every_key, key_columns, may_be_named, turn_keys
 from turnmill.sources.matching import is_rewritten_feedback
 from turnmill.sources.shard_records import all_shards
 
@@ -59,11 +60,13 @@ REPLY = np.dtype(
         ("key", "<u8"),
         ("place", "<u8"),
         ("digest", "<u8"),
+        ("chat", "<u8"),
         ("correction", "<u8"),
         ("position", "<i4"),  # negative where a later version of the conversation stands for the turn
         ("rating", "i1"),
         ("rank", "u1"),
         ("is_correction", "?"),
+        ("is_result", "?"),  # no reply, but a tool result, which shows that the chat went on under the key
     ]
 )
 # What a reply is to note instead.
@@ -139,8 +142,10 @@ class ReplyTask:
             **{name: replies[name] for name in NOTE_FIELDS},
             place=self.stored.info.places(turns),
             digest=replies_as_logged(block)[turns],
+            chat=chats_of(block)[block.owner[turns]],
             position=np.where(block.is_valid(), block.position, -1)[turns],
             is_correction=is_correction[turns],
+            is_result=block.per_turn("role")[turns] == Role.TOOL,
         )
 
     def apply(self, changed: Records, texts: pa.Table | None) -> Revised:
@@ -189,10 +194,13 @@ def _turns_of(texts: pa.Table) -> Ints:
 
 
 def _named(block: Episodes, notes: Records, source: Source, passes: KeyTest) -> Records:
-    """A NOTE for each key of the source's replies, as it stands."""
+    """A NOTE for each key of the source's replies, as it stands, and for the wider keys of tool results."""
     is_logged = has_value(block.conversations, "source", source.name) & ~corrections_in(block)
     keys = turn_keys(block.turns, source, block.conversations, block.owner, passes)
-    keys = keys.compress((may_be_named(block) & is_logged[block.owner])[keys["turn"]])
+    is_result = (block.per_turn("role")[keys["turn"]] == Role.TOOL) & (keys["rank"] > 0)
+    keys = keys.compress(
+        (may_be_named(block)[keys["turn"]] | is_result) & is_logged[block.owner[keys["turn"]]]
+    )
     named = records(NOTE, turn=keys["turn"], key=keys["key"], rank=keys["rank"], rating=NO_RATING)
     # Each key's note sorts just before it.
     both = np.concatenate([notes, named])
@@ -266,15 +274,19 @@ def judge(said: Records, replies: Records) -> Judged:
     said, offsets, rated, corrected = latest_by_key(said)
     keys = said["key"][offsets[:-1]]
     replies = replies[np.isin(replies["key"], keys)]
+    replies, is_last = (each[~replies["is_result"]] for each in (replies, _ends_chat(replies)))
     group = np.searchsorted(keys, replies["key"])
     ratings = np.where(rated < 0, Rating.NONE, said["rating"][rated])[group]
     corrections = np.where(corrected < 0, np.uint64(0), said["correction"][corrected])[group]
 
     # A key may name many replies, and its correction stands for the last. One that changes nothing is none,
     # which the reply's block finds out where only the steps make the two equal.
-    last = np.full(len(keys), -1)
-    np.maximum.at(last, group, replies["position"])
-    corrections[(replies["position"] < last[group]) | (corrections == replies["digest"])] = 0
+    is_equal = is_last & (corrections == replies["digest"])
+    corrections[~is_last | is_equal] = 0
+    # Among several chats, nothing shows which one it is meant for, only that one of them ended badly.
+    is_unclear = _has_several_chats(replies)
+    ratings[is_unclear & (corrections != 0) & ~np.isin(group, group[is_equal])] = Rating.BAD
+    corrections[is_unclear] = 0
     stands, is_recorrected = replies["position"] >= 0, corrections != replies["correction"]
     differs = stands & (is_recorrected | ((ratings != replies["rating"]) & ~replies["is_correction"]))
     asks = stands & is_recorrected & (corrections != 0) & ~replies["is_correction"]
@@ -294,6 +306,22 @@ def judge(said: Records, replies: Records) -> Judged:
             for each in np.unique(sources)
         },
     )
+
+
+def _ends_chat(replies: Records) -> Flags:
+    """The standing replies after which their key names nothing in their chat, not even a tool result."""
+    pairs, chat = np.unique(combine(replies["key"], replies["chat"]), return_inverse=True)
+    last = np.zeros(len(pairs), np.int32)
+    np.maximum.at(last, chat, replies["position"])
+    flags: Flags = replies["position"] == last[chat]
+    return flags
+
+
+def _has_several_chats(replies: Records) -> Flags:
+    """The replies whose key names logged replies that stand in more than one chat."""
+    logged = replies[(replies["position"] >= 0) & ~replies["is_correction"]]
+    logged = logged.take(np.lexsort([logged["chat"], logged["key"]]))
+    return np.isin(replies["key"], logged["key"][changes(logged["chat"]) & ~changes(logged["key"])])
 
 
 def with_feedback(

@@ -13,8 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from turnmill.core.arrays import Flags, Hashes, Records, changes, offsets_of, records, values, whole
-from turnmill.core.blocks import RATING, Conversations, Rating, logged_ratings, with_columns
+from turnmill.core.arrays import Flags, Hashes, Records, changes, offsets_of, records, run_sums, values, whole
+from turnmill.core.blocks import RATING, Conversations, Rating, Role, logged_ratings, with_columns
+from turnmill.core.fingerprints import scramble
 from turnmill.episodes.block import Episodes, verdicts
 from turnmill.episodes.outcomes import RATED_OUT, WANTED, Outcome
 
@@ -80,6 +81,24 @@ def replies_as_logged(block: Conversations) -> Hashes:
     if CORRECTS not in block.turns.column_names:
         return digests
     return np.where(values(block.turns[CORRECTS].is_valid()), block.per_turn(CORRECTS), digests)
+
+
+def chats_of(block: Conversations) -> Hashes:
+    """For each conversation, a hash of its turns up to and including its first reply, without system prompts.
+
+    Its copies, its corrections and its later versions have the same.
+    """
+    role = block.per_turn("role")
+    is_reply = np.isin(role, (Role.ASSISTANT, Role.UNKNOWN))
+    before = offsets_of(is_reply)
+    is_early = (before[:-1] == before[block.offsets[block.owner]]) & (role != Role.SYSTEM)
+    terms = np.where(is_early, scramble(replies_as_logged(block)), np.uint64(0))
+    chats = run_sums(terms.view(np.int64), block.offsets).view(np.uint64)
+    if "opening" in block.turns.column_names:
+        # A later call may resend the reply without its reasoning, which changes its digest but not this hash.
+        firsts = np.flatnonzero(is_early & is_reply & values(block.turns["opening"].is_valid()))
+        chats[block.owner[firsts]] = values(block.turns["opening"].take(firsts))
+    return chats
 
 
 def rated_outcomes(block: Episodes, needs_good: Flags | bool) -> NDArray[np.uint8]:

@@ -68,9 +68,11 @@ class PythonStep(Step):
     def _failure(self, block: Turns, number: int, problem: str) -> ShardError:
         (head,) = block.conversations.select(["shard", "record", "id"]).slice(number, 1).to_pylist()
         named = "" if head["id"] is None else f" (conversation {excerpt(head['id'], 60)})"
+        ratings = logged_ratings(block.turns)[block.owner == number]
+        part = "the feedback's correction of a reply in " if Rating.CORRECTION in ratings else ""
         return ShardError(
             head["shard"],
-            f"the step {self.label} failed on record {head['record']}{named}: {problem}. "
+            f"the step {self.label} failed on {part}record {head['record']}{named}: {problem}. "
             "Mend the function, and run again.",
         )
 
