@@ -1,5 +1,6 @@
 """What a dataset must hold, worked out in plain Python from all that has happened to it."""
 
+import math
 import re
 from collections import defaultdict
 from itertools import groupby
@@ -48,6 +49,7 @@ class Model:
         self.is_masked, self.held_out_customers = is_masked, held_out_customers
         self.feedback, self.requires_good = [], set()
         self.records, self.erased = [], []
+        self.open_after = {}  # for a removed shard's record, how many rows of feedback had come by then
         self.removed_customers, self.removed_conversations = set(), set()
         self.ever_trained = set()  # every version of a training conversation, since the last rebuild
 
@@ -73,7 +75,9 @@ class Model:
             is_stored = len(reference.merged([said for each in own for said in each.utterances])) >= 2
             if is_stored and any(each.shard != shard for each in own):
                 self.removed_conversations.add(name)
+        before = len(self.erased)
         self._forget(shard)
+        self.open_after |= dict.fromkeys(self.erased[before:], len(self.feedback))
 
     def _forget(self, shard=None):
         theirs = (each.conversation for each in self.records if each.customer in self.removed_customers)
@@ -99,8 +103,8 @@ class Model:
                 yield source, "validation" if is_held else "train", tuple(turns), keys
 
     def erased_corrections(self):
-        gone = {key for record in self.erased for key in keys_of(record)}
-        return [each for each in self.feedback if each.correction and each.key in gone]
+        gone = {key: self.open_after.get(each, math.inf) for each in self.erased for key in keys_of(each)}
+        return [each for n, each in enumerate(self.feedback) if each.correction and n < gone.get(each.key, 0)]
 
     def _rated(self, source, turns, keys):
         """The turns that are bad, those that `require` keeps out, and the conversation of each correction."""

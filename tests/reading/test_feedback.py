@@ -7,13 +7,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.reading.support import lines
-from turnmill.cleaning.reply_keys import keys_of
 from turnmill.config import Source
 from turnmill.core.blocks import Rating
 from turnmill.core.errors import ShardError
 from turnmill.core.fingerprints import text_digests
 from turnmill.dataset.feedback import ratings_of_scores
 from turnmill.reading import Span, find_shards
+from turnmill.reading.reply_keys import keys_of
 from turnmill.sources.feedback_reader import feedback_rows
 from turnmill.storage.files import Files
 

@@ -170,7 +170,7 @@ def without_calls(block: Conversations, gone: Flags) -> Conversations:
     text = whole(turns["text"])
     columns |= {
         "masked": block.per_turn("masked") | is_reply,
-        "text": changed_where(text, is_reply & _has_thought(text.dictionary_encode()), _after_thought),
+        "text": changed_where(text, is_reply & _has_thought(text.dictionary_encode()), after_thought),
     }
     left = keep_turns(replace(block, turns=with_columns(turns, **columns)), is_said)
     left = left.select(np.diff(left.offsets) > 0)
@@ -190,7 +190,7 @@ def chat_openings(block: Conversations) -> Hashes:
     text, calls = (whole(block.turns[name]).dictionary_encode() for name in ("text", "calls"))
     words = text_digests(_with_values(text, trim(text.dictionary)))
     if len(thoughts := np.flatnonzero((role == Role.ASSISTANT) & _has_thought(text))):
-        words[thoughts] = text_digests(_after_thought(text.take(thoughts).dictionary_decode()))
+        words[thoughts] = text_digests(after_thought(text.take(thoughts).dictionary_decode()))
     asked = text_digests(_with_values(calls, _without_ids(calls.dictionary)))
     so_far = _so_far(block, combine(words, asked, role.astype(np.uint64)), role != Role.SYSTEM)
     return combine(so_far, text_digests(block.conversations["session"])[block.owner])
@@ -244,7 +244,7 @@ def _joined(block: Conversations, linked: pa.Table) -> Conversations:
     is_linked = origins >= len(origins)
     is_reply = is_linked & (block.per_turn("role") == Role.ASSISTANT)
     text = whole(own.turns["text"])
-    text = changed_where(text, is_reply & _has_thought(whole(block.turns["text"])), _after_thought)
+    text = changed_where(text, is_reply & _has_thought(whole(block.turns["text"])), after_thought)
     if linked["text"].null_count < len(linked):
         text = pc.coalesce(
             whole(linked["text"]).take(pa.array(origins - len(origins), mask=~is_linked)), text
@@ -280,7 +280,7 @@ def _has_thought(text: pa.DictionaryArray) -> Flags:
     return found
 
 
-def _after_thought(texts: pa.Array) -> pa.Array:
+def after_thought(texts: pa.Array) -> pa.Array:
     return trim(pc.replace_substring_regex(texts, f"(?s)^.*{_END_OF_THOUGHT}", ""))
 
 

@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.cleaning.reply_keys import with_merged_keys, with_read_keys
 from turnmill.core.arrays import (
     Flags,
     Ints,
@@ -40,6 +39,7 @@ from turnmill.core.ledger import Count, Ledger
 from turnmill.core.marks import with_marks
 from turnmill.core.strings import WHITE_SPACE, trim
 from turnmill.reading.messages.tool_calls import decoded_arguments
+from turnmill.reading.reply_keys import with_merged_keys, with_read_keys
 from turnmill.reading.values import as_json
 
 

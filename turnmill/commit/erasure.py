@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from turnmill.cleaning.reply_keys import read_keys, turn_keys
 from turnmill.commit.draft import with_receipts
 from turnmill.commit.remainders import Cut, find_remainders, remade_episodes
 from turnmill.commit.selection import CORRECTION_COLUMNS, NO_HASHES, Selection, Selector, select
@@ -19,7 +18,7 @@ from turnmill.commit.staging import save_rows, stage_episodes
 from turnmill.core.arrays import Flags, Hashes, is_among, run_any, values
 from turnmill.core.blocks import Rating, logged_ratings
 from turnmill.core.fingerprints import combine, contents_of
-from turnmill.core.ledger import reject_line
+from turnmill.core.ledger import Reject, reject_line
 from turnmill.core.marks import (
     call_marks,
     conversation_marks,
@@ -30,7 +29,7 @@ from turnmill.core.marks import (
     line_marks,
     reject_marks,
 )
-from turnmill.core.originals import ORIGINAL_ID, has_value, value_digests
+from turnmill.core.originals import NO_VALUE, ORIGINAL_ID, has_value, value_digests
 from turnmill.dataset.blocks import load_block
 from turnmill.dataset.catalog import FeedbackRecord, Removals, RowsRecord, StoredFile
 from turnmill.dataset.chats import chats_of_unstored, is_joined, own_replies
@@ -49,11 +48,13 @@ from turnmill.dataset.rejects import (
     load_rejects,
     location_of,
     reject_keys,
+    reject_replies,
     save_rejects,
 )
 from turnmill.dataset.scan import ScannedBlock, in_parallel, scan, scan_rows
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.ratings import RATING_COLUMNS, corrections_in, notes_of
+from turnmill.reading.reply_keys import keys_of_ids, read_keys, turn_keys
 from turnmill.sources.shard_records import stored_shards, with_shards
 from turnmill.sources.tombstones import Tombstones
 
@@ -85,6 +86,7 @@ class _Traces(NamedTuple):
 
     marks: Sequence[Hashes] = ()
     locations: Collection[Location] = ()  # of the records, whose rejects must go too
+    keys: Sequence[Hashes] = ()  # by which feedback names their replies
 
 
 class _Erasure:
@@ -98,6 +100,7 @@ class _Erasure:
             commit,
         )
         self._store, self._catalog = store, catalog = draft.store, draft.catalog
+        self._sources = {name: each.as_read(each.source) for name, each in catalog.sources.items()}
         self._remainders = find_remainders(store, catalog, selection)
         # A row or a conversation may also be in a shard that stays, and must not be kept out there.
         by_place = self._selector.field is None and (self._selector.column != "id" or self._selector.source)
@@ -126,12 +129,16 @@ class _Erasure:
         # Later rows would go on with the conversations that have ended.
         marks = np.concatenate([selection.ended, *(each for own in traces for each in own.marks)])
         locations = {each for own in traces for each in own.locations}
-        draft, marks = self._without_rejects(self._with_removed_shards(draft), marks, locations)
+        draft, marks, keys = self._without_rejects(self._with_removed_shards(draft), marks, locations)
+        keys = np.concatenate([keys, *(each for own in traces for each in own.keys)])
         remade = remade_episodes(self._draft, self._selector, self._remainders.values(), cuts)
         draft = with_receipts(draft, [stage_episodes(each, store, self._commit) for each in remade])
         before = catalog.removals
         marks = np.union1d(marks, Tombstones(store, before).marks if before else NO_HASHES)
-        draft, marks = self._without_corrections(draft, marks)
+        # A mended file may take the place of a removed one, and its replies must be open to correction.
+        passing = np.setdiff1d(keys, marks) if self._selector.is_by_file else NO_HASHES
+        draft, marks = self._without_corrections(draft, np.union1d(marks, keys))
+        marks = np.setdiff1d(marks, passing)
         fields = (*(before.fields if before else ()), *filter(None, [self._selector.field]))
         stored = store.put("store/removed/", marks.tobytes(), ".bin")
         return draft.having(removals=Removals(stored, tuple(dict.fromkeys(fields))))
@@ -156,7 +163,6 @@ class _Erasure:
         digests = values(hashed["row_digest"])
         marks = [
             id_marks(value_digests(gone, "id"))[is_ended],
-            self._reply_keys(record.source, gone),
             np.where(np.isin(digests, self._staying_rows), in_place(digests, hashed), digests),
         ]
         left = (
@@ -164,24 +170,28 @@ class _Erasure:
             if chosen.all()
             else save_rows(self._store, table.filter(~chosen), record.source, record.commit)
         )
-        return number, left, _Traces(marks, self._locations(gone, record.source))
+        return (
+            number,
+            left,
+            _Traces(marks, self._locations(gone, record.source), self._reply_keys(record.source, gone)),
+        )
 
     def _erase_block(self, scanned: ScannedBlock) -> tuple[int, Revision, Cut, _Traces]:
         block, chosen, selector = scanned.block, self._selection.conversations[scanned.number], self._selector
         # A conversation that was gathered from rows is known by the marks of those.
         gone = block.select(chosen & ~block.is_set("identity") & ~corrections_in(block))
-        marks = [read_keys(gone.conversations)]
+        marks, keys = [], [read_keys(gone.conversations)]
         for name in {each.source for each in scanned.record.tallies}:
             own = gone.select(has_value(gone.conversations, "source", name))
-            marks.append(self._reply_keys(name, own.turns, own.conversations.take(own.owner)))
+            keys += self._reply_keys(name, own.turns, own.conversations.take(own.owner))
         # The rejects of a whole shard or source go anyway.
-        locations = () if selector.column in (None, "shard") else self._locations(gone.conversations)
+        locations = () if selector.is_by_file else self._locations(gone.conversations)
         chats = None
         if is_joined(gone):
             are_chats = run_any(own_replies(gone), gone.offsets)
             chats, gone = gone.select(are_chats), gone.select(~are_chats)
             marks.append(self._call_marks(chats))
-            if selector.column not in (None, "shard"):
+            if not selector.is_by_file:
                 marks.append(first_phrase_marks(chats))
         if selector.field is None and len(gone):
             marks += self._conversation_marks(gone)
@@ -191,12 +201,17 @@ class _Erasure:
             turns &= ~remainder.unchanged(block)
         revision, now = erase(self._store, scanned.record, self._commit, block, turns)
         cut = Cut.of(block, now, chosen, chats if selector.column == "shard" else None)
-        return scanned.number, revision, cut, _Traces(marks, locations)
+        return scanned.number, revision, cut, _Traces(marks, locations, keys)
 
-    def _reply_keys(self, source: str, turns: pa.Table, heads: pa.Table | None = None) -> Hashes:
-        """The keys by which feedback names these replies. As marks, they keep its corrections out."""
-        record = self._catalog.sources[source]
-        return turn_keys(turns, record.as_read(record.source), heads)["key"]
+    def _reply_keys(self, name: str, turns: pa.Table, heads: pa.Table | None = None) -> list[Hashes]:
+        """The keys by which feedback names these replies, or would if the source had some."""
+        source, tables = self._sources[name], (turns,) if heads is None else (turns, heads)
+        if source.feedback and source.feedback.has_files:
+            return [turn_keys(turns, source, heads)["key"]]
+        ids = (
+            value_digests(each, id_) for each in tables for id_ in {"id", "request_id"} & {*each.column_names}
+        )
+        return [keys_of_ids(source, each) for each in ids]
 
     def _call_marks(self, chats: Episodes) -> Hashes:
         """Joined chats are marked call by call, since they are read that way."""
@@ -237,24 +252,27 @@ class _Erasure:
 
     def _without_rejects(
         self, draft: Draft, marks: Hashes, locations: Collection[Location]
-    ) -> tuple[Draft, Hashes]:
-        """Blanks the rejects that are selected, may be, or lie at these locations. The marks gain theirs."""
-        removed, files = self._selector.removed_rejects(marks), draft.catalog.all_rejects()
-        sources = {name: each.as_read(each.source) for name, each in self._catalog.sources.items()}
+    ) -> tuple[Draft, Hashes, Hashes]:
+        """Blanks the rejects that are selected, may be, or lie at these locations.
 
-        def erase_from(stored: StoredFile) -> tuple[StoredFile, Hashes]:
-            lines, own, has_erased = load_rejects(self._store, stored), list[int](), False
+        It gives the marks with theirs added, and the keys of their feedback.
+        """
+        removed, files = self._selector.removed_rejects(marks), draft.catalog.all_rejects()
+
+        def erase_from(stored: StoredFile) -> tuple[StoredFile, list[Hashes], list[Hashes]]:
+            lines, own, keys = load_rejects(self._store, stored), [], []
             for number, line in enumerate(lines):
                 is_selected = self._selector.judge(line, removed, self._catalog)
                 if is_selected is not False or location_of(line) in locations:
-                    reject, has_erased = as_reject(line), True
-                    own += reject_marks(reject.record, *location_of(line)).tolist() if reject.record else []
-                    own += [int(each, 16) for each in reject.marks.split()[:1] if is_selected]
-                    own += reject_keys(reject, sources[line["source"]]).tolist() if is_selected else []
-                    lines[number] = reject_line(line["source"], blanked(reject, is_selected is not None))
-            return save_rejects(self._store, stored, lines) if has_erased else stored, np.array(
-                own, np.uint64
-            )
+                    reject, source = as_reject(line), line["source"]
+                    own.append(
+                        reject_marks(reject.record, *location_of(line)) if reject.record else NO_HASHES
+                    )
+                    own += self._rejected_marks(reject) if is_selected else []
+                    if is_selected or removed.quotes(reject, source):
+                        keys.append(reject_keys(reject, self._sources[source]))
+                    lines[number] = reject_line(source, blanked(reject, is_selected is not None))
+            return save_rejects(self._store, stored, lines) if own else stored, own, keys
 
         erased = dict(zip(files, in_parallel(erase_from, files, lambda stored: stored.size), strict=True))
         shards = (
@@ -264,7 +282,19 @@ class _Erasure:
         draft = draft.having(
             rejects=tuple(erased[each][0] for each in draft.catalog.rejects), shards=tuple(shards)
         )
-        return draft, np.concatenate([removed.marks, *(own for _, own in erased.values())])
+        marks = np.concatenate([removed.marks, *(each for _, own, _ in erased.values() for each in own)])
+        return (
+            draft,
+            marks,
+            np.concatenate([NO_HASHES, *(each for *_, own in erased.values() for each in own)]),
+        )
+
+    def _rejected_marks(self, reject: Reject) -> list[Hashes]:
+        """The marks of a conversation that was rejected whole, and of its calls, as for a stored one."""
+        openings, calls = reject_replies(reject)
+        is_marked = (calls != 0) & (calls != NO_VALUE) & (not self._selector.is_by_file)
+        whole = np.array([int(each, 16) for each in reject.marks.split()[:1]], np.uint64)
+        return [whole, combine(openings, calls)[is_marked]]
 
     def _without_corrections(self, draft: Draft, marks: Hashes) -> tuple[Draft, Hashes]:
         """Erases the corrections that are selected or marked, and their episodes. The marks gain theirs.

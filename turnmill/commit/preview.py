@@ -9,7 +9,6 @@ import numpy as np
 
 from turnmill.cleaning.calls import join_alone
 from turnmill.cleaning.gather import gather_alone
-from turnmill.cleaning.reply_keys import may_be_named, turn_keys
 from turnmill.cleaning.steps import apply_on_read, apply_steps
 from turnmill.cleaning.turns import is_said, keep_turns, turn_texts
 from turnmill.commit.source_checks import describe_yield
@@ -28,6 +27,7 @@ from turnmill.reading.formats.batches import Batch
 from turnmill.reading.formats.json_files import JsonDocument
 from turnmill.reading.opening import OpenShard, SideFile, open_with
 from turnmill.reading.problems import blaming
+from turnmill.reading.reply_keys import may_be_named, turn_keys
 from turnmill.reading.shards import Shard, Span
 from turnmill.reading.spans import read_batches
 from turnmill.reading.values import spelled

@@ -6,6 +6,7 @@ Nothing here writes. `erasure` takes out what is selected.
 import json
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
@@ -16,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from turnmill.config.private_names import is_recorded_as
+from turnmill.config.source import FEEDBACK_OF
 from turnmill.core.arrays import Flags, Hashes, is_among, run_any, run_sums, values
 from turnmill.core.blocks import FIELD_PREFIX, Earlier, Role
 from turnmill.core.errors import UsageError
@@ -28,7 +30,7 @@ from turnmill.core.marks import (
 )
 from turnmill.core.originals import CALL_COLUMNS, has_value, value_digest, value_digests
 from turnmill.core.strings import WHITE_SPACE
-from turnmill.dataset.catalog import BlockRecord, Catalog, FeedbackRecord
+from turnmill.dataset.catalog import BlockRecord, Catalog, FeedbackRecord, ShardRecord
 from turnmill.dataset.chats import NO_CHATS, Chats, field_columns, find_chats, lacks_field
 from turnmill.dataset.feedback import (
     has_mark,
@@ -65,6 +67,7 @@ class Selector:
     chats: Chats = NO_CHATS  # those that its values name, in logs of calls
     # The source and the shard's name for each version of the files of feedback that it names.
     versions: frozenset[tuple[str, str]] = frozenset()
+    spares_feedback: bool = False  # it names a log, and a file of feedback has the same name
 
     @classmethod
     def of(
@@ -92,18 +95,24 @@ class Selector:
         return column.removeprefix(FIELD_PREFIX) if column.startswith(FIELD_PREFIX) else None
 
     @property
+    def is_by_file(self) -> bool:
+        """Whether it names whole shards or a whole source, and not a person or a conversation."""
+        return self.column in (None, "shard")
+
+    @property
     def columns(self) -> tuple[str, ...]:
-        if self.column in (None, "shard"):
+        if self.is_by_file:
             return ("shard",)
         return (*CALL_COLUMNS, *field_columns(self.chats.field))
 
     @property
     def marks(self) -> Hashes:
         """The marks by which later runs know the ids or the values that it names."""
-        _, openings, field = self.chats
+        ids, openings, field = self.chats
         chats = chat_marks(openings, field) if field else openings  # which later calls would resend
         if self.column == "id":
-            return np.union1d(chats, id_marks(np.array([*map(value_digest, self.values)], np.uint64)))
+            given = np.array([*map(value_digest, self.values)], np.uint64)
+            return np.union1d(chats, id_marks(np.append(given, ids)))
         named = [field_mark(self.field, each) for each in self.values if self.field]
         return np.union1d(chats, np.array(named, np.uint64))
 
@@ -121,7 +130,11 @@ class Selector:
     def corrections(self, feedback: pa.Table, source: str, marks: Hashes) -> Flags:
         """The corrections that have one of the sorted `marks`, or that lie in a selected shard or source."""
         chosen = has_mark(feedback, marks)
-        if self.column in (None, "shard") and self.source in (None, source):
+        if (
+            self.is_by_file
+            and self.source in (None, source, FEEDBACK_OF + source)
+            and not self.spares_feedback
+        ):
             has_text = values(pc.list_value_length(feedback["marks"]).fill_null(0)) > 0
             versions = (name for rated, name in self.versions if rated == source)
             chosen |= has_text & (self.has_value(feedback) | has_value(feedback, "shard", *versions))
@@ -131,7 +144,7 @@ class Selector:
         """Whether a stored reject is selected, or None if it may be and does not show it."""
         if self.source not in (None, line["source"]) or line["detail"] == REMOVED_DETAIL:
             return False
-        if self.column in (None, "shard"):
+        if self.is_by_file:
             return self.column is None or line["shard"] in self.values
         reject, source = as_reject(line), catalog.sources[line["source"]]
         # Later runs have only hashes. With the values at hand, they are also sought where no key names them.
@@ -188,6 +201,7 @@ def select_all(store: Store, catalog: Catalog, selector: Selector) -> Selection:
         selector = replace(selector, values=tuple(dict.fromkeys((*selector.values, *found))))
         # Each time that a file of feedback was written anew, it became another shard.
         selector = replace(selector, versions=versions_of_feedback(shards, selector.values))
+        selector = replace(selector, spares_feedback=_names_a_log_too(selector, shards))
     _require_known(catalog, selector)
     removed = selector.removed_rejects()
 
@@ -272,7 +286,7 @@ def select(store: Store, catalog: Catalog, selector: Selector, also: Hashes = NO
         taken_along.append(identities)
     rows = {number: chosen for number, chosen in rows.items() if chosen.any()}
     # Later rows may go on with a conversation that loses only a shard's rows, as in a fresh build.
-    ended = np.unique(np.concatenate(taken_along)) if selector.column in (None, "shard") else touched
+    ended = np.unique(np.concatenate(taken_along)) if selector.is_by_file else touched
     return Selection(selector, conversations, rows, ended, np.setdiff1d(touched, whole), counts)
 
 
@@ -316,8 +330,24 @@ def _is_erased(block: Episodes) -> Flags:
     return ~block.is_valid()[block.offsets[:-1]] & ~block.is_set("identity")
 
 
+def _names_a_log_too(selector: Selector, shards: Sequence[ShardRecord]) -> bool:
+    """Daily logs and daily feedback often have the same names, so only `--source` tells which is meant."""
+    named = [each for each in shards if each.name in selector.values and not each.is_removed]
+    logs = [each for each in named if not each.source.startswith(FEEDBACK_OF)]
+    paths = {each.path for each in logs}
+    for feedback in (each for each in named if each.path not in paths):
+        if log := next((each for each in logs if each.name == feedback.name), None):
+            if selector.source is None:
+                raise UsageError(
+                    f"{log.name!r} is the name of a log and of a file of feedback. Add --source "
+                    f"{log.source!r} for the log, or --source {feedback.source!r} for the feedback."
+                )
+            return not selector.source.startswith(FEEDBACK_OF)
+    return False
+
+
 def _require_known(catalog: Catalog, selector: Selector) -> None:
-    if selector.source not in (None, *catalog.sources):
+    if selector.source and selector.source.removeprefix(FEEDBACK_OF) not in catalog.sources:
         raise UsageError(
             f"The dataset has no source {selector.source!r}. It has: {', '.join(catalog.sources)}."
         )

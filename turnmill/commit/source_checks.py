@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 
-from turnmill.cleaning.reply_keys import id_column
 from turnmill.commit.staging import EXAMPLES, Receipt
 from turnmill.core.errors import ShardError, TurnmillError, UsageError
 from turnmill.core.ledger import REFUSED, TOO_LONG, Count
@@ -16,6 +15,7 @@ from turnmill.dataset.rejects import commonest_cause, stored_details
 from turnmill.episodes.block import Episodes
 from turnmill.episodes.outcomes import DROP_REASONS, Outcome
 from turnmill.episodes.token_use import needed_limits
+from turnmill.reading.reply_keys import id_column
 from turnmill.reading.settings import refuse_misspelt_roles
 
 # Fewer malformed records say little about an append, which may be a single line.

@@ -86,12 +86,13 @@ class Reject(NamedTuple):
     turn_hashes: str = ""  # in place of the record, where its text must not be stored
     original_id: str = ""  # a hash of the id, where that is masked
     marks: str = ""  # of a whole conversation and its fields, by which `remove` finds it
-    original_fields: str = ""  # the marks of the values of its fields that a mask has changed
-    read_keys: str = ""  # those by which feedback names the replies of a whole conversation
+    original_fields: str = ""  # the marks of the values of its fields that are masked or cut off
+    read_keys: str = ""  # those by which feedback names the replies of its record
+    replies: str = ""  # of a chat of calls: each reply's opening, and the digest of its own call's id or zero
 
 
 # The fields of a reject that hold hashes. Its line leaves out those that are empty.
-REJECT_HASHES = ("turn_hashes", "original_id", "marks", "original_fields", "read_keys")
+REJECT_HASHES = ("turn_hashes", "original_id", "marks", "original_fields", "read_keys", "replies")
 
 
 def reject_line(source: str, reject: Reject) -> dict[str, Any]:

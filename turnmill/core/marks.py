@@ -132,7 +132,7 @@ def in_place(marks: Hashes, table: pa.Table) -> Hashes:
 
 
 def marked_rejects(rejects: Iterable[Reject], block: Conversations) -> list[Reject]:
-    """The reject of each conversation, with its mark, those of its fields, and its keys for feedback."""
+    """The reject of each conversation, with all the hashes by which `remove` would know the conversation."""
     fields, heads = [field_marks(block.turns, name) for name in block.fields], block.conversations
     marks = (
         spelled([mark, *(each for column in fields for each in column[start:stop].tolist())])
@@ -142,9 +142,17 @@ def marked_rejects(rejects: Iterable[Reject], block: Conversations) -> list[Reje
     )
     keys = heads[READ_KEYS].to_pylist() if READ_KEYS in heads.column_names else [None] * len(block)
     return [
-        reject._replace(marks=own_marks, read_keys=spelled(own_keys or ()))
-        for reject, own_marks, own_keys in zip(rejects, marks, keys, strict=True)
+        reject._replace(marks=own_marks, read_keys=spelled(own_keys or ()), replies=replies)
+        for reject, own_marks, own_keys, replies in zip(rejects, marks, keys, _replies(block), strict=True)
     ]
+
+
+def _replies(block: Conversations) -> list[str]:
+    if "opening" not in block.turns.column_names:
+        return [""] * len(block)
+    calls = value_digests(block.turns, "request_id") * values(block.turns["record"].is_valid())
+    pairs = np.stack([block.per_turn("opening"), calls], axis=1).astype(">u8")
+    return [each[each[:, 0] != 0].tobytes().hex(" ", 8) for each in np.split(pairs, block.offsets[1:-1])]
 
 
 def spelled(marks: Iterable[int]) -> str:

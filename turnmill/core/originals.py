@@ -65,3 +65,6 @@ def _digests(column: pa.Array) -> Hashes:
     if pa.types.is_dictionary(column.type):
         return text_digests(pa.DictionaryArray.from_arrays(column.indices, trim(column.dictionary)))
     return text_digests(trim(column))
+
+
+NO_VALUE = value_digest("")

@@ -6,16 +6,26 @@ another system prompt or other tools. They all hold its first reply, and so have
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from turnmill.core.arrays import Flags, Hashes, run_any, values
 from turnmill.core.blocks import FIELD_PREFIX, Conversations
+from turnmill.core.ledger import Reject
 from turnmill.core.marks import in_place
-from turnmill.core.originals import CALL_COLUMNS, ORIGINAL_PREFIX, has_value, value_digest, value_digests
+from turnmill.core.originals import (
+    CALL_COLUMNS,
+    NO_VALUE,
+    ORIGINAL_PREFIX,
+    has_value,
+    value_digest,
+    value_digests,
+)
 from turnmill.dataset.catalog import Catalog
 from turnmill.dataset.folder import Store
+from turnmill.dataset.rejects import as_reject, has_field_mark, reject_ids, reject_replies, scan_rejects
 from turnmill.dataset.scan import ScannedBlock, scan
 
 # The stored columns that `Chats.conversations` reads.
@@ -104,7 +114,17 @@ def find_chats(
         if found is not None:
             joined.append(number)
             names.append(found)
-    named = Chats(np.setdiff1d(np.concatenate(names), np.array([value_digest("")], np.uint64)), field=field)
+    rejected = _rejected_chats(store, catalog, source)
+
+    def is_wanted_reject(reject: Reject) -> bool:
+        if field:
+            return has_field_mark(reject, field, wanted)
+        return bool(np.isin(reject_ids(reject), names[0]).any())
+
+    # A chat with no session has the id of its last call.
+    ids = map(reject_ids, filter(is_wanted_reject, rejected))
+    names += [np.setdiff1d(each[:1], each[1:]) for each in ids]
+    named = Chats(np.setdiff1d(np.concatenate(names), np.array([NO_VALUE], np.uint64)), field=field)
 
     def paths(each: ScannedBlock) -> list[Path]:
         block = _of_source(each.block, source)
@@ -112,6 +132,11 @@ def find_chats(
         return reply_paths(block, block.per_turn("opening"))
 
     listed = [path for some in scan(store, catalog, paths, columns, only=joined) for path in some]
+    listed += [
+        tuple(reject_replies(each)[0].tolist())
+        for each in rejected
+        if is_wanted_reject(each) or (not field and np.isin(reject_ids(each), named.ids).any())
+    ]
     firsts = _first_replies(listed, _calls_that_gave(store, catalog, listed, source))
     # The id of a greeting names all chats that go on from it. That someone said it too does not.
     openings = [first or path[-1] for first, path in zip(firsts, listed, strict=True) if first or not field]
@@ -137,7 +162,7 @@ def _first_replies(paths: Iterable[Path], counts: Counter[int]) -> list[int | No
 def _calls_that_gave(
     store: Store, catalog: Catalog, paths: Iterable[Path], source: str | None
 ) -> Counter[int]:
-    """By its opening, how many stored calls gave each reply of these paths."""
+    """By its opening, how many stored or rejected calls gave each reply of these paths."""
     wanted = np.array([opening for path in paths for opening in path], np.uint64)
 
     def calls(each: ScannedBlock) -> set[tuple[int, int]]:
@@ -149,7 +174,18 @@ def _calls_that_gave(
         return set(zip(turns["opening"].to_pylist(), identities.tolist(), strict=True))
 
     given = set[tuple[int, int]]().union(*(scan(store, catalog, calls, CHAT_COLUMNS) if len(wanted) else ()))
+    for reject in _rejected_chats(store, catalog, source) if len(wanted) else ():
+        unnamed = hash((reject.shard, reject.line))
+        replies = zip(*(each.tolist() for each in reject_replies(reject)), strict=True)
+        given |= {(opening, unnamed if call == NO_VALUE else call) for opening, call in replies if call}
     return Counter(opening for opening, _ in given)
+
+
+def _rejected_chats(store: Store, catalog: Catalog, source: str | None) -> list[Reject]:
+    """The chats that a step or a rule has dropped whole."""
+    choose = partial(filter, lambda line: "replies" in line and source in (None, line["source"]))
+    files = (each for each in catalog.rejects if store.files.stat(store.path(each.path)))  # unless lost
+    return [*map(as_reject, scan_rejects(store, files, b'"replies":', choose=choose))]
 
 
 def _of_source(block: Conversations, source: str | None) -> Conversations:

@@ -5,40 +5,37 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import chain, islice, product
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-import pyarrow as pa
 from msgspec.structs import replace
 
-from turnmill.cleaning.reply_keys import id_column, turn_keys
 from turnmill.config import Source
 from turnmill.core.arrays import Hashes, is_among
-from turnmill.core.blocks import FIELD_PREFIX
 from turnmill.core.ledger import TOO_SHORT, Reject, count_of_reason
 from turnmill.core.limits import REJECT_CHARACTERS
 from turnmill.core.marks import (
+    chat_marks,
     field_mark,
     id_marks,
     owner_marks,
     phrase_marks,
     reject_marks,
 )
-from turnmill.core.originals import ORIGINAL_ID, original_id
+from turnmill.core.originals import NO_VALUE, original_id
 from turnmill.dataset.catalog import SourceRecord, StoredFile
 from turnmill.dataset.folder import Draft, Store
 from turnmill.dataset.scan import in_parallel
 from turnmill.reading.problems import Reason
+from turnmill.reading.reply_keys import keys_of_ids
 
 Line = dict[str, Any]
 Location = tuple[str, str, int]  # a record's source, shard and line
 
 # The commonest cause of a kind of reject is judged from this many.
 _LOOKED_AT = 2000
-# A key of several fields may combine any of the values that a reject quotes for them.
-_MOST_KEYS = 10_000
 REMOVED_DETAIL = "turnmill remove has erased its text"
 # The reasons for which a reject may quote only a part of its record.
 _BROKEN = (Reason.NOT_JSON, Reason.NOT_UTF8, Reason.BAD_ROW, "unfinished line")
@@ -146,17 +143,16 @@ class RemovedRejects(NamedTuple):
     fields: Collection[str]  # those by which it was selected
 
     def has(self, reject: Reject) -> bool:
-        """Whether the reject has the id of a removed conversation, or a removed person's value."""
-        ids = (
-            {reject.original_id, original_id(reject.conversation_id)}
-            if reject.conversation_id is not None
-            else ()
-        )
-        marks = [*id_marks(_unspelled(" ".join(ids))), *_unspelled(reject.marks)]
+        """Whether the reject is of a removed conversation or chat, or has a removed person's value."""
+        shown = "" if reject.conversation_id is None else original_id(reject.conversation_id)
+        marks = [*id_marks(np.append(reject_ids(reject), _unspelled(shown))), *_unspelled(reject.marks)]
+        if reject.replies:
+            openings, _ = reject_replies(reject)
+            marks += [*openings, *(each for name in self.fields for each in chat_marks(openings, name))]
         return self._has_any(marks) or self.shows_value(reject)
 
     def shows_value(self, reject: Reject) -> bool:
-        """Whether the record has a removed person's value in the field, or had it there before a mask."""
+        """Whether the record has a removed person's value in the field, even if masked or cut off."""
         shown = [field_mark(name, each) for name in self.fields for each in field_values(reject.record, name)]
         return self._has_any([*shown, *_unspelled(reject.original_fields)])
 
@@ -194,25 +190,31 @@ def reject_owner_marks(reject: Reject, source: str) -> list[int]:
     """The marks of a reject's conversation, whether that lies in one shard or in many, and of its id."""
     if reject.conversation_id is None:
         return []
-    ids = _unspelled(reject.original_id or original_id(reject.conversation_id))
+    ids = reject_ids(reject)[:1]
     return [*owner_marks(ids, [source], [reject.shard, ""]).tolist(), *id_marks(ids).tolist()]
 
 
+def reject_replies(reject: Reject) -> tuple[Hashes, Hashes]:
+    """Each reply's opening in a rejected chat, and the digest of its call's id, or zero if it was resent."""
+    both = _unspelled(reject.replies)
+    return both[::2], both[1::2]
+
+
+def reject_ids(reject: Reject) -> Hashes:
+    """The digests of the id of a reject's conversation, and then of the ids of its calls."""
+    own = "" if reject.conversation_id is None else reject.original_id or original_id(reject.conversation_id)
+    _, calls = reject_replies(reject)
+    return np.append(_unspelled(own), calls[(calls != 0) & (calls != NO_VALUE)])
+
+
 def reject_keys(reject: Reject, source: Source) -> Hashes:
-    """The keys by which feedback may name a rejected record: those that were noted, and those it quotes."""
-    if not (source.feedback and source.feedback.has_files):
-        return _unspelled("")
-    quoted: dict[str, Sequence[str | None]] = {"request_id": field_values(reject.record, "request_id")}
-    for name in source.feedback.log_fields:
-        # Its messages may have a field of the same name as its id, with the value of another record's.
-        if id_column(name, source) != "id" or reject.conversation_id is None:
-            quoted[FIELD_PREFIX + name] = field_values(reject.record, name)
-    quoted["id"] = [None if reject.original_id else reject.conversation_id]
-    rows = [*islice(product(*(each or [None] for each in quoted.values())), _MOST_KEYS)]
-    columns = [pa.array(each, pa.string()) for each in zip(*rows, strict=True)]
-    masked_ids = pa.array((_unspelled(reject.original_id).tolist() or [None]) * len(rows), pa.uint64())
-    keys = turn_keys(pa.table([*columns, masked_ids], [*quoted, ORIGINAL_ID]), source)["key"]
-    return np.append(_unspelled(reject.read_keys), keys)
+    """The keys by which feedback may name a rejected record, even if the source had none when it was read."""
+    return np.append(_unspelled(reject.read_keys), keys_of_ids(source, reject_ids(reject)))
+
+
+def has_field_mark(reject: Reject, name: str, wanted: Iterable[str]) -> bool:
+    """Whether a rejected conversation had one of these values in a field."""
+    return not {field_mark(name, each) for each in wanted}.isdisjoint(_unspelled(reject.marks).tolist())
 
 
 def field_values(record: str, name: str) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from turnmill.cleaning.calls import _after_thought
+from turnmill.cleaning.calls import after_thought
 from turnmill.cleaning.steps.step import apply_steps, as_gathered
 from turnmill.config import EpisodeSettings, SplitSettings
 from turnmill.config.steps import StepSettings
@@ -52,7 +52,7 @@ def cleaned_corrections(
     text, reasoning, calls = (
         values(pc.equal(said[name].fill_null(""), logged[name].fill_null(""))) for name in TEXT_COLUMNS
     )
-    answer = values(pc.equal(said["text"], _after_thought(whole(logged["text"]))))
+    answer = values(pc.equal(said["text"], after_thought(whole(logged["text"]))))
     is_as_logged = stays & (text | answer) & calls & (reasoning | values(said["reasoning"].is_null()))
     return with_columns(texts, **said, is_dropped=~stays, is_as_logged=is_as_logged)
 

@@ -1,7 +1,7 @@
 """Reading spans of files, or users' own records, into blocks: through Arrow where the records are plain."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -14,11 +14,12 @@ from turnmill.config import Source
 from turnmill.core.blocks import Conversations, Rows, stacked
 from turnmill.core.errors import ShardError
 from turnmill.core.ledger import LEFT_OUT_AS, Count, Ledger
-from turnmill.core.limits import BATCH_BYTES, BLOCK_BYTES, MAX_HOPELESS_REJECTS
+from turnmill.core.limits import BATCH_BYTES, BLOCK_BYTES, MAX_HOPELESS_REJECTS, REJECT_CHARACTERS
+from turnmill.core.marks import field_mark, spelled
 from turnmill.reading.detection.decision import Attempt, Decision, attempt, may_have_rows
 from turnmill.reading.formats.batches import Batch, ValueBatch
 from turnmill.reading.formats.json_files import JsonBatch, JsonDocument, JsonLines
-from turnmill.reading.layouts.building import Conversation, Item, blocks_of
+from turnmill.reading.layouts.building import Conversation, Item, blocks_of, fields_in
 from turnmill.reading.layouts.columns import NeedsPythonError, read_columns
 from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.layouts.rows import filled_down, group_rows, rows_of_columns, rows_of_items
@@ -34,6 +35,7 @@ from turnmill.reading.problems import (
     RecordError,
     blaming,
 )
+from turnmill.reading.reply_keys import keys_in_records
 from turnmill.reading.shards import Shard, Span
 from turnmill.reading.user_records import batch_of, converted
 from turnmill.storage.files import Files
@@ -193,11 +195,16 @@ class _BatchReader:
         while (some := dict(islice(numbered, _RECORDS_AT_ONCE))) or rejects:
             # Each layout of rows gives a block of its own. All other records keep their order in one.
             groups: dict[int, list[tuple[int, Attempt]]] = defaultdict(list)
-            for index, tried in zip(some, self._attempts([*some.values()], layout), strict=True):
+            attempts = dict(zip(some, self._attempts([*some.values()], layout), strict=True))
+            unread = {
+                i: (some[i], own) for i, (own, found) in attempts.items() if isinstance(found, Exception)
+            }
+            keys = dict(zip(unread, keys_in_records([*unread.values()], self.decision.source), strict=True))
+            for index, tried in attempts.items():
                 groups[id(tried.layout) if tried.layout.name == "rows" else 0].append((index, tried))
             for group in groups.values() or [[]]:
                 own = group[0][1].layout if group else layout
-                found = (self._items(index, some[index], tried, batch) for index, tried in group)
+                found = (self._items(index, some[index], tried, batch, keys) for index, tried in group)
                 items = chain(rejects, chain.from_iterable(found))
                 yield from [rows_of_items(items, batch, own)] if own.name == "rows" else blocks_of(items, own)
                 rejects = []
@@ -226,8 +233,10 @@ class _BatchReader:
                 )
         return found
 
-    def _items(self, index: int, record: Any, tried: Attempt, batch: Batch) -> Iterator[Item]:
-        """A record's conversations and counts, or its reject."""
+    def _items(
+        self, index: int, record: Any, tried: Attempt, batch: Batch, reply_keys: Mapping[int, str]
+    ) -> Iterator[Item]:
+        """A record's conversations and counts, or its reject, which gets its `reply_keys`."""
         (layout, found), key = tried, batch.keys[index] if batch.keys else None
         shard, number = batch.shard(index), int(batch.numbers[index])
         if isinstance(found, AmbiguityError) and not self.decision.is_stream:
@@ -237,7 +246,13 @@ class _BatchReader:
                 raise ShardError(shard.path, f"{found} See record {number}.") from found
             found = RecordError(Reason.UNUSABLE, f"it {found}")
         if isinstance(found, RecordError):
-            yield batch.reject(index, found, layout.id_of(record, key))
+            reject = batch.reject(index, found, layout.id_of(record, key))
+            # `remove` must find the values that are cut off its quote.
+            hidden = (
+                fields_in(record, layout, layout.wanted) if len(reject.record) >= REJECT_CHARACTERS else []
+            )
+            marks = spelled(field_mark(*each) for fields in hidden for each in fields.items())
+            yield reject._replace(read_keys=reply_keys[index], original_fields=marks)
             if found.reason == Reason.MEDIA and layout.name == "rows":
                 yield Conversation([], record=record, index=index, is_media=True)
             return

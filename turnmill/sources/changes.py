@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from turnmill.cleaning.reply_keys import id_column
 from turnmill.config import Config, Source
 from turnmill.config.private_names import is_recorded_as
 from turnmill.config.source import FEEDBACK_OF, FeedbackFiles, with_feedback_files
@@ -14,6 +13,7 @@ from turnmill.core.errors import TurnmillError
 from turnmill.dataset.catalog import Catalog, ShardRecord, SourceRecord
 from turnmill.dataset.recipe import differences, refuse_changes
 from turnmill.reading import Shard, find_shards
+from turnmill.reading.reply_keys import id_column
 from turnmill.reading.settings import without_remedies
 from turnmill.sources.growth import open_for_writing
 from turnmill.sources.scanning import ChangedShard

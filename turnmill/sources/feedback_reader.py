@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from turnmill.cleaning.reply_keys import id_column, key_digests, keys_of
 from turnmill.cleaning.turns import is_said, trim_columns
 from turnmill.config import Source
 from turnmill.core.arrays import Hashes, offsets_of, values
@@ -20,6 +19,7 @@ from turnmill.dataset.feedback import has_mark, with_hashed_corrections, without
 from turnmill.reading import Span, open_shard
 from turnmill.reading.feedback import FEEDBACK_SCHEMA, KEY_PREFIX, read_feedback
 from turnmill.reading.problems import FileError, blaming
+from turnmill.reading.reply_keys import id_column, key_digests, keys_of
 from turnmill.reading.spans import joined_blocks
 from turnmill.sources.tombstones import Tombstones
 from turnmill.storage.files import Files

@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from turnmill.cleaning.calls import chat_openings
 from turnmill.cleaning.gather import identities_of
-from turnmill.cleaning.reply_keys import turn_keys
 from turnmill.cleaning.steps.step import Read
 from turnmill.config import Source
 from turnmill.core.arrays import Flags, Hashes, is_among, run_any, values
@@ -37,6 +36,7 @@ from turnmill.dataset.catalog import Removals, StoredFile
 from turnmill.dataset.chats import lacks_field, reply_paths
 from turnmill.dataset.folder import Store
 from turnmill.dataset.rejects import RemovedRejects, blanked, field_values, reject_keys, reject_owner_marks
+from turnmill.reading.reply_keys import turn_keys
 
 
 class Tombstones(NamedTuple):

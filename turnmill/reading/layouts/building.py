@@ -190,6 +190,15 @@ def _rejected_turn(turn: Turn) -> dict[str, Any]:
     return {name: getattr(turn, name) for name in REJECTED_TURN.names}
 
 
+def fields_in(record: Any, layout: Layout, names: Sequence[str]) -> list[dict[str, str]]:
+    """The fields of a record that gave no turns, and then those of each of its messages."""
+    messages = at(record, layout.turns)
+    return [
+        {name: text for name in names if (text := as_text(at(each, path_to(name, [each])))) is not None}
+        for each in (record, *(messages if isinstance(messages, list) else ()))
+    ]
+
+
 def _field_of_turns(conversation: Conversation, name: str) -> Iterator[str | None]:
     """Each turn's own value, or else that of its record."""
     record = conversation.record

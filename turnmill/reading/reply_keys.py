@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,13 +13,14 @@ from turnmill.config.source import TRACE_FIELDS
 from turnmill.core.arrays import Flags, Hashes, Ints, Records, changes, offsets_of, records, values, whole
 from turnmill.core.blocks import FIELD_PREFIX, MERGED_KEYS, READ_KEYS, Conversations, Role, with_columns
 from turnmill.core.fingerprints import combine, text_digests
-from turnmill.core.originals import CALL_COLUMNS, ORIGINAL_PREFIX, value_digest, value_digests
+from turnmill.core.marks import spelled
+from turnmill.core.originals import CALL_COLUMNS, NO_VALUE, ORIGINAL_PREFIX, value_digests
+from turnmill.reading.layouts.building import fields_in
+from turnmill.reading.layouts.layout import Layout
 from turnmill.reading.names import CONVERSATION_ID, plain_name
 
 # A turn's key. Where several of its keys are rated, the lowest `rank` counts, which names the fewest replies.
 TURN_KEY = np.dtype([("turn", "<i8"), ("key", "<u8"), ("rank", "u1")])
-
-_NO_VALUE = value_digest("")
 
 # Says which of some keys are wanted.
 KeyTest = Callable[[Hashes], Flags]
@@ -31,7 +33,7 @@ def every_key(keys: Hashes) -> Flags:
 def key_digests(table: pa.Table, column: str) -> Hashes:
     """`value_digests` in which 12.0 is 12, as a table with gaps in a column of ids writes it."""
     if column not in table.column_names:
-        return np.full(len(table), _NO_VALUE, np.uint64)
+        return np.full(len(table), NO_VALUE, np.uint64)
     given = whole(table[column]).dictionary_encode()
     plain = pc.replace_substring_regex(given.dictionary, r"^\s*(\d+)\.0\s*$", r"\1")
     column_as_read = {column: pa.DictionaryArray.from_arrays(given.indices, plain)}
@@ -40,7 +42,7 @@ def key_digests(table: pa.Table, column: str) -> Hashes:
 
 def keys_of(source: str, parts: Sequence[Hashes]) -> Hashes:
     """The keys that the digests of some fields make in a source. A key is zero where a field has no value."""
-    is_whole = np.all([each != _NO_VALUE for each in parts], axis=0)
+    is_whole = np.all([each != NO_VALUE for each in parts], axis=0)
     return np.where(is_whole, combine(text_digests([f"feedback of {source}"]), *parts), np.uint64(0))
 
 
@@ -53,6 +55,32 @@ def id_column(field: str, source: Source) -> str | None:
         return "request_id"
     is_usual = plain_name(field) in (*CONVERSATION_ID, "id")
     return "id" if is_usual and not any(each.fields.id for each in readings) else None
+
+
+def keys_of_ids(source: Source, ids: Hashes) -> Hashes:
+    """The keys that these digests of ids make, unless the source's feedback goes by other fields."""
+    fields = source.feedback.key.values() if source.feedback else ()
+    goes_by_id = len(fields) <= 1 and all(id_column(each, source) for each in fields)
+    return keys_of(source.name, [ids[(ids != NO_VALUE) & goes_by_id]])
+
+
+def keys_in_records(unread: Sequence[tuple[Any, Layout]], source: Source) -> list[str]:
+    """For a reject of each record, the keys in its own fields and in those of its messages."""
+    if not (unread and source.feedback and source.feedback.has_files):
+        return [""] * len(unread)
+    names, rows, owners = source.feedback.log_fields, list[dict[str, str | None]](), list[int]()
+    for number, (record, layout) in enumerate(unread):
+        shared, *own = fields_in(record, layout, (*names, "request_id"))
+        ids = {"id": layout.id_of(record), "request_id": shared.get("request_id")}
+        rows += [
+            ids | {FIELD_PREFIX + name: (shared | each).get(name) for name in names}
+            for each in (shared, *own)
+        ]
+        owners += [number] * (len(own) + 1)
+    schema = pa.schema(dict.fromkeys(rows[0], pa.string()))
+    keys = turn_keys(pa.Table.from_pylist(rows, schema), source)
+    lists = _listed(keys["key"], np.array(owners)[keys["turn"]], len(unread))
+    return [*map(spelled, lists.to_pylist())]
 
 
 def key_columns(source: Source) -> list[str]:
@@ -82,11 +110,11 @@ def turn_keys(
 
     def digests(*columns: str | None) -> Hashes:
         """For each turn, the digest of the first of these columns that has a value."""
-        found = np.full(len(turns), _NO_VALUE, np.uint64)
+        found = np.full(len(turns), NO_VALUE, np.uint64)
         for table, column in ((table, column) for column in columns for table in (turns, heads)):
-            if column and table is not None and column in table.column_names and (found == _NO_VALUE).any():
+            if column and table is not None and column in table.column_names and (found == NO_VALUE).any():
                 own = key_digests(table, column)
-                found = np.where(found == _NO_VALUE, own if table is turns else own[owner], found)
+                found = np.where(found == NO_VALUE, own if table is turns else own[owner], found)
         return found
 
     if fields := source.feedback.key.values():
