@@ -250,6 +250,24 @@ def test_rows_are_gathered_from_all_shards_in_numeric_order(tmp_path, out, tune)
     assert read_pairs(out) == reference.dataset(conversations)[0]
 
 
+def test_a_task_keeps_its_split_as_a_float_and_on_a_later_message(tmp_path, out):
+    def run(task, form):
+        asked = {"role": "user", "content": f"{form} {task}"} | ({"task": task} if form == "late" else {})
+        messages = [{"role": "system", "content": "Be brief"}, asked, {"role": "assistant", "content": "ok"}]
+        return {"messages": messages} | {"int": {"task": task}, "float": {"task": float(task)}}.get(form, {})
+
+    (logs := tmp_path / "runs").mkdir()
+    for form in ("int", "float", "late"):
+        (logs / f"{form}.jsonl").write_text("".join(json.dumps(run(task, form)) + "\n" for task in range(20)))
+    build([logs], out, split={"validation": 0.5, "by": ["task"]}, episodes={"targets": "assistant"})
+    train, held = (
+        [context.split()[-1] for context, _ in read_pairs(out, each)] for each in ("train", "validation")
+    )
+    assert len(train) + len(held) == 60
+    assert 0 < len(held) < 60
+    assert set(train).isdisjoint(held)
+
+
 def test_a_later_shard_extends_conversations_in_their_split(tmp_path, out):
     logs, split = tmp_path / "logs", {"validation": 0.5}
     write_rows(logs / "1.csv", [*alternating_rows(range(20), [0, 1, 3]), *alternating_rows([20], [0])])

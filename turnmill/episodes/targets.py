@@ -9,16 +9,17 @@ import pyarrow.compute as pc
 
 from turnmill.config import EpisodeSettings, SplitSettings
 from turnmill.core.arrays import Flags, Hashes, Ints, run_any, run_sums, values, whole
-from turnmill.core.blocks import FIELD_PREFIX, TURN_SCHEMA, Conversations, Earlier, Kind, Role
+from turnmill.core.blocks import FIELD_PREFIX, Conversations, Earlier, Kind, Role
 from turnmill.core.errors import UsageError
 from turnmill.core.fingerprints import combine, contents_of, scramble
 from turnmill.core.ledger import TOO_SHORT, Count, Reject
 from turnmill.core.limits import REJECT_CHARACTERS
 from turnmill.core.marks import marked_rejects
-from turnmill.core.originals import original_ids, value_digest, value_digests
+from turnmill.core.originals import NO_VALUE, original_ids, value_digests
 from turnmill.core.terminal import excerpt
 from turnmill.episodes.formats import in_format
 from turnmill.episodes.windows import next_turn_where
+from turnmill.reading.reply_keys import key_digests
 
 _SPEAKERS_LISTED = 20
 
@@ -140,11 +141,15 @@ def _content_hashes(block: Conversations, digests: Hashes) -> Hashes:
 
 
 def _field_hashes(block: Conversations, names: tuple[str, ...], otherwise: Hashes) -> Hashes:
-    """Hashes of the fields at each first turn. Conversations that have none of them are unrelated."""
+    """Hashes of each field's first value. Conversations that have none of them are unrelated."""
     for name in names:
         if name not in block.fields:
             raise UsageError(f"split.by names {name!r}, which was not read. Add it to the source's keep.")
-    firsts = block.turns.drop_columns(TURN_SCHEMA.names).take(block.offsets[:-1])
-    digests = [value_digests(firsts, FIELD_PREFIX + name) for name in names]
-    has_any = np.any([each != value_digest("") for each in digests], axis=0)
+    digests = [_first_values(block, key_digests(block.turns, FIELD_PREFIX + name)) for name in names]
+    has_any = np.any([each != NO_VALUE for each in digests], axis=0)
     return np.where(has_any, combine(*digests), otherwise)
+
+
+def _first_values(block: Conversations, digests: Hashes) -> Hashes:
+    firsts = next_turn_where(digests != NO_VALUE, block.offsets[:-1])
+    return np.append(digests, np.uint64(NO_VALUE))[np.where(firsts < block.offsets[1:], firsts, -1)]
