@@ -57,6 +57,16 @@ def test_only_null_matches_a_missing_value(step, kept):
     assert [turns[0][1] for turns in said(after([step], records, ["reward"]))] == kept
 
 
+@pytest.mark.parametrize(
+    "step",
+    [{"only": {"where": {"reward": 1}}}, *({"drop": {"where": {"reward": each}}} for each in (0, False))],
+)
+def test_zero_and_one_are_false_and_true(step):
+    rewards = (0, False, "0.00", -0.0, "FALSE", 1, True)
+    records = [message_records([chat(str(each), "ok")], reward=each)[0] for each in rewards]
+    assert [turns[0][1] for turns in said(after([step], records, ["reward"]))] == ["1", "True"]
+
+
 def test_replace_reaches_reasoning_and_leaves_tool_calls():
     messages = [{"role": "user", "content": "colour"}, CALL | {"reasoning_content": "a colour"}]
     block = after([{"replace": {"pattern": "colour", "with": "color"}}], [{"messages": messages}])

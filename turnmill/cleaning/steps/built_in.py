@@ -46,6 +46,8 @@ def _spellings(given: Any) -> Any:
 
 
 Values = Annotated[tuple[str, ...], BeforeValidator(_spellings), Field(min_length=1)]
+# One log has `reward: 0` where another has `false`.
+_EQUAL_FLAGS = ({*_spellings([0, False]), "0.00", "-0.0"}, {*_spellings([1, True]), "1.00"})
 
 
 class ConditionalStep(Step):
@@ -74,7 +76,8 @@ class ConditionalStep(Step):
                     f"The step {self.label} needs the field {name!r}, which was not read. "
                     "Add it to the source's keep."
                 )
-            chosen &= has_value(block.turns, FIELD_PREFIX + name, *wanted)
+            equals = (each for some in _EQUAL_FLAGS if not some.isdisjoint(wanted) for each in some)
+            chosen &= has_value(block.turns, FIELD_PREFIX + name, *wanted, *equals)
         if self.matches:
             chosen &= _matching_turns(block, self.matches)
         if self.shorter_than:
