@@ -170,7 +170,8 @@ class Life:
         return self.rng.choice(EPISODE_SETTINGS) | (packed if self.rng.random() < 0.3 else {})
 
     def _start_again(self, **how):
-        self.replay, self.model.ever_trained = Replay(self.output, self.rng), set()
+        self.replay = Replay(self.output, self.rng)
+        self.model.ever_trained, self.model.ever_held = set(), set()
         self._run(**how)
 
     def _from_step(self):

@@ -52,6 +52,7 @@ class Model:
         self.open_after = {}  # for a removed shard's record, how many rows of feedback had come by then
         self.removed_customers, self.removed_conversations = set(), set()
         self.ever_trained = set()  # every version of a training conversation, since the last rebuild
+        self.ever_held = set()  # and of one in validation
 
     def add(self, records):
         self.records += records
@@ -136,8 +137,7 @@ class Model:
                 *((each, (), range(len(each) - 1)) for each in corrected),
             ]
             for turns, bad, out in versions:
-                if split == "train":
-                    self.ever_trained.add(turns)
+                (self.ever_trained if split == "train" else self.ever_held).add(turns)
                 if source == "held" or protected.isdisjoint(text for _, text in turns):
                     splits[split].append(turns)
                     wanted[split, turns] |= {
@@ -156,8 +156,15 @@ class Model:
         train = Bounds(must=rated_in("train", sure["train"]), may=rated_in("train", splits["train"]))
         # A conversation that ratings have left with no episode is not compared with others.
         trained = [turns for turns in sure["train"] if rated_in("train", [turns])]
+        # What was stored of a conversation before it grew is compared with later training ones too.
+        began_alike = {
+            key
+            for turns in self.ever_held
+            if any(alike(turns, each) for each in self.ever_trained)
+            for _, key in episodes(turns, settings)
+        }
         validation = Bounds(
-            must=unleaked(sure["validation"], self.ever_trained, settings)
+            must=(unleaked(sure["validation"], self.ever_trained, settings) - began_alike)
             & rated_in("validation", sure["validation"]),
             may=unleaked(splits["validation"], trained, settings, surely=True)
             & rated_in("validation", splits["validation"]),
