@@ -171,7 +171,7 @@ class Life:
 
     def _start_again(self, **how):
         self.replay = Replay(self.output, self.rng)
-        self.model.ever_trained, self.model.ever_held = set(), set()
+        self.model.ever_trained, self.model.ever_held, self.model.ever_protected = set(), set(), set()
         self._run(**how)
 
     def _from_step(self):

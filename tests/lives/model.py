@@ -53,6 +53,7 @@ class Model:
         self.removed_customers, self.removed_conversations = set(), set()
         self.ever_trained = set()  # every version of a training conversation, since the last rebuild
         self.ever_held = set()  # and of one in validation
+        self.ever_protected = set()  # the conversations that have held a protected item since then
 
     def add(self, records):
         self.records += records
@@ -130,7 +131,13 @@ class Model:
     def expected(self, settings, protected, near_duplicates):
         """The bounds of training, and of validation."""
         splits, wanted, rated_bad = {"train": [], "validation": []}, defaultdict(set), set()
+        freed = set()  # a late row has changed the turn that was a protected item
         for source, split, whole, keys in self.conversations():
+            name = min(keys[0]).partition("+")[0]
+            if not protected.isdisjoint(text for _, text in whole):
+                self.ever_protected.add(name)
+            elif name in self.ever_protected:
+                freed.add(whole)
             bad, unrated, corrected = self._rated(source, whole, keys)
             versions = [
                 (whole, bad, bad | unrated),
@@ -147,7 +154,8 @@ class Model:
         everything = [*self.ever_trained, *splits["validation"]]
 
         def is_sure(turns):
-            return not near_duplicates or not any(alike(turns, each) for each in everything if each != turns)
+            is_near = near_duplicates and any(alike(turns, each) for each in everything if each != turns)
+            return not is_near and turns not in freed
 
         def rated_in(split, conversations):
             return {key for turns in conversations for key in wanted[split, turns]} - rated_bad
