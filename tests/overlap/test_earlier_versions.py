@@ -41,6 +41,20 @@ def test_a_protected_item_retires_the_earlier_versions(tmp_path, logs, out):
     assert find_damage(Store(str(out)), catalog) == []
 
 
+@pytest.mark.parametrize("is_protected_later", [False, True])
+def test_so_does_an_item_in_a_turn_that_ends_no_episode(tmp_path, logs, out, is_protected_later):
+    (tmp_path / "eval.jsonl").write_text(json.dumps({"question": LONG, "answer": "4"}) + "\n")
+    protect, episodes = [{"path": str(tmp_path / "eval.jsonl")}], {"targets": "assistant"}
+    for day, own in enumerate(
+        [[*rows("r", 0, "Hi", "Hello"), *rows("s", 0, "Hey", "Yes")], rows("r", 2, LONG)]
+    ):
+        write_rows(logs / f"{day}.csv", own)
+        build([logs], out, episodes=episodes, protect=[] if is_protected_later else protect)
+    catalog = build([logs], out, episodes=episodes, protect=protect)
+    assert read_pairs(out) == [("Hey", "Yes")]
+    assert find_damage(Store(str(out)), catalog) == []
+
+
 @pytest.mark.parametrize("twin_arrives", [1, 2])
 def test_a_near_duplicate_of_a_version_that_proves_protected_is_kept(tmp_path, logs, out, twin_arrives):
     item = LONG.replace("word", "item")

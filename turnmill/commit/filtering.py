@@ -44,10 +44,10 @@ class StoredBlock:
         """Store the block's outcomes, if the drops change any. `notes` are columns for its conversations."""
         block = self.load(COUNT_COLUMNS)
         changed = with_drops(block, self.info, drops)
-        if changed is block:
-            return self.record
-        noted = replace(changed, conversations=with_columns(changed.conversations, **notes))
-        return self.revise(block, noted).record
+        return self.record if changed is block else self.note(block, changed, **notes)
+
+    def note(self, was: Episodes, now: Episodes, **notes: pa.Array) -> BlockRecord:
+        return self.revise(was, replace(now, conversations=with_columns(now.conversations, **notes))).record
 
     def revise(self, was: Episodes, now: Episodes, *added: Episodes) -> Revision:
         return revise(self.store, self.record, self.commit, was, now, *added)

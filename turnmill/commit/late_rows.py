@@ -141,7 +141,10 @@ def _retire_changed(stored: StoredBlock, listed: StoredFile) -> Numbered:
 def drop_earlier_tasks(draft: Draft, reason: Outcome) -> Iterator[Callable[[], Numbered]]:
     """Drop the earlier versions of the conversations that were dropped whole for this reason."""
     blocks = [each for each in stored_blocks(draft) if each.record.is_gathered and draft.has_new_data]
-    if found := [table for each in blocks for table in _dropped_versions(each, reason)]:
+    # A version with no episode of its own has no outcome to show that it holds an item.
+    may_hide = reason == Outcome.PROTECTED and bool(draft.catalog.screening.protected)
+    suspects = (each for each in blocks if may_hide or each.record.has_outcome(*_REASONS[reason][1]))
+    if found := [table for each in suspects for table in _dropped_versions(each, reason)]:
         table = stacked(found).sort_by([("identity", "ascending"), ("turns", "descending")])
         listed = draft.store.put(f"{STAGING}/dropped-", encode_tables({"versions": table}), ".arrow")
         yield from (partial(_drop_earlier, each, listed, reason) for each in blocks)
@@ -149,12 +152,11 @@ def drop_earlier_tasks(draft: Draft, reason: Outcome) -> Iterator[Callable[[], N
 
 def _dropped_versions(stored: StoredBlock, reason: Outcome) -> Iterator[pa.Table]:
     notes, outcomes = _REASONS[reason]
-    if stored.record.has_outcome(*outcomes):
-        block = stored.load(("identity", RATING, *notes))
-        is_version = block.is_set("identity") & ~corrections_in(block)
-        if (chosen := block.is_set(notes[0]) & is_version & block.owns(*outcomes)).any():
-            table = with_columns(block.conversations.select(["identity", *notes]), turns=_valid_turns(block))
-            yield table.filter(chosen)
+    block = stored.load(("identity", RATING, *notes))
+    is_version = block.is_set("identity") & ~corrections_in(block)
+    if (chosen := block.is_set(notes[0]) & is_version & (block.owns(*outcomes) | ~block.has_items())).any():
+        table = with_columns(block.conversations.select(["identity", *notes]), turns=_valid_turns(block))
+        yield table.filter(chosen)
 
 
 def _drop_earlier(stored: StoredBlock, listed: StoredFile, reason: Outcome) -> Numbered:

@@ -25,9 +25,10 @@ from turnmill.commit.filtering import KeyTask, Numbered, StoredBlock, stored_blo
 from turnmill.config.overlap import OverlapSettings, ProtectedRecord
 from turnmill.core import tuning
 from turnmill.core.arrays import Flags, Records, offsets_of, records, run_any, slices_by_weight, values
-from turnmill.core.blocks import RATING, REJECTED
+from turnmill.core.blocks import RATING, REJECTED, Earlier
 from turnmill.core.errors import UsageError
 from turnmill.core.partitions import Parcel
+from turnmill.dataset.blocks import COUNT_COLUMNS
 from turnmill.dataset.catalog import BlockRecord, Catalog, StoredFile
 from turnmill.dataset.folder import STAGING, Draft, Store, checksum
 from turnmill.dedupe.filter import (
@@ -37,6 +38,7 @@ from turnmill.dedupe.filter import (
     is_rated_out,
     to_blocks,
     usable,
+    with_drops,
 )
 from turnmill.dedupe.protected import RULE_VERSION, RUN, Holding, ItemIndex, Items, index_of, read_items
 from turnmill.dedupe.similarity import (
@@ -147,7 +149,7 @@ def require_no_looser(catalog: Catalog, settings: OverlapSettings) -> None:
 
 
 def _screen(stored: StoredBlock, sketches: bool, protection: Protection | None) -> Screened:
-    block = stored.load((*SHINGLE_COLUMNS, "holds", REJECTED))
+    block = stored.load((*SHINGLE_COLUMNS, "holds", "earlier", REJECTED))
     words = list(conversation_words(block))
     record, sets = _protect(stored, block, words, protection) if protection else (stored.record, ())
     if sketches:
@@ -161,7 +163,10 @@ def _protect(
 ) -> tuple[BlockRecord, tuple[ProtectedRecord, ...]]:
     is_spared = np.isin(values(block.conversations["source"].cast(pa.string())), protection.spared)
     is_open = usable(block) | block.owns(Outcome.PROTECTED) | run_any(is_rated_out(block), block.offsets)
-    is_open &= ~is_spared
+    # Late rows that end no episode may still bring an item, and the earlier versions must then go.
+    only_grew = block.is_set("identity") & (block.per_conversation("earlier") >= Earlier.ADMITTED)
+    only_grew &= ~block.has_items() & ~block.is_set("holds")
+    is_open = (is_open | only_grew) & ~is_spared
     # The index numbers the items through all the sets.
     offsets = offsets_of(np.array([each.items for each in protection.sets], np.int64))
     first, found = np.full(len(block), -1), np.zeros(offsets[-1], np.bool_)
@@ -176,7 +181,10 @@ def _protect(
         for number, item in zip(sets, (first[indices] - offsets[sets]).tolist(), strict=True)
     ]
     drops, notes = drops_of_holders(block, stored.info, indices, named)
-    record = stored.apply(drops, **notes) if len(drops) else stored.record
+    record = stored.record
+    if len(drops) or only_grew[indices].any():
+        was = stored.load(COUNT_COLUMNS)
+        record = stored.note(was, with_drops(was, stored.info, drops), **notes)
     return record, tuple(map(_with_found, protection.sets, np.split(found, offsets[1:-1])))
 
 
