@@ -231,9 +231,12 @@ def test_what_the_workers_could_not_do_is_refused_before_anything_is_sent(datafl
 )
 def test_a_job_is_followed_where_beam_submitted_it(monkeypatch, flags, universe, host):
     """With the config that the docs show. The request is answered in this process, and never sent."""
-    asked = []
+    asked, own_thread = [], threading.current_thread()
 
     def answer(session, request, **_):
+        # A thread that an earlier test gave up on may still be retrying its bucket.
+        if threading.current_thread() is not own_thread:
+            raise requests.ConnectionError
         asked.append(request.url)
         response = requests.Response()
         response.status_code, response._content = 200, b'{"currentState": "JOB_STATE_RUNNING"}'
