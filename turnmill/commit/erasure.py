@@ -28,6 +28,7 @@ from turnmill.core.marks import (
     in_place,
     line_marks,
     reject_marks,
+    unspelled,
 )
 from turnmill.core.originals import NO_VALUE, ORIGINAL_ID, has_value, value_digests
 from turnmill.dataset.blocks import load_block
@@ -293,8 +294,7 @@ class _Erasure:
         """The marks of a conversation that was rejected whole, and of its calls, as for a stored one."""
         openings, calls = reject_replies(reject)
         is_marked = (calls != 0) & (calls != NO_VALUE) & (not self._selector.is_by_file)
-        whole = np.array([int(each, 16) for each in reject.marks.split()[:1]], np.uint64)
-        return [whole, combine(openings, calls)[is_marked]]
+        return [unspelled(reject.marks)[:1], combine(openings, calls)[is_marked]]
 
     def _without_corrections(self, draft: Draft, marks: Hashes) -> tuple[Draft, Hashes]:
         """Erases the corrections that are selected or marked, and their episodes. The marks gain theirs.

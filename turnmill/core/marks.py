@@ -159,6 +159,10 @@ def spelled(marks: Iterable[int]) -> str:
     return " ".join(f"{mark:016x}" for mark in dict.fromkeys(marks))
 
 
+def unspelled(marks: str) -> Hashes:
+    return np.array([int(each, 16) for each in marks.split()], np.uint64)
+
+
 def _phrases(record: str) -> list[str]:
     starts = (each.replace("\\", "").strip()[:_PHRASE_CHARACTERS] for each in _PHRASE_END.split(record))
     return [f"phrase: {each}" for each in starts if each]

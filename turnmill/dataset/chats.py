@@ -137,7 +137,7 @@ def find_chats(
         for each in rejected
         if is_wanted_reject(each) or (not field and np.isin(reject_ids(each), named.ids).any())
     ]
-    firsts = _first_replies(listed, _calls_that_gave(store, catalog, listed, source))
+    firsts = _first_replies(listed, _calls_that_gave(store, catalog, listed, source, rejected))
     # The id of a greeting names all chats that go on from it. That someone said it too does not.
     openings = [first or path[-1] for first, path in zip(firsts, listed, strict=True) if first or not field]
     return named._replace(openings=np.unique(np.array(openings, np.uint64)))
@@ -145,7 +145,8 @@ def find_chats(
 
 def chats_of_unstored(store: Store, catalog: Catalog, calls: Sequence[Path], field: str) -> Chats:
     """The chats of calls that were left out for their value in a field."""
-    counts = _calls_that_gave(store, catalog, calls, None) + Counter(path[-1] for path in set(calls))
+    counts = _calls_that_gave(store, catalog, calls, None, _rejected_chats(store, catalog, None))
+    counts += Counter(path[-1] for path in set(calls))
     firsts = [*filter(None, _first_replies(calls, counts))]
     return Chats(openings=np.unique(np.array(firsts, np.uint64)), field=field)
 
@@ -160,7 +161,7 @@ def _first_replies(paths: Iterable[Path], counts: Counter[int]) -> list[int | No
 
 
 def _calls_that_gave(
-    store: Store, catalog: Catalog, paths: Iterable[Path], source: str | None
+    store: Store, catalog: Catalog, paths: Iterable[Path], source: str | None, rejected: Sequence[Reject]
 ) -> Counter[int]:
     """By its opening, how many stored or rejected calls gave each reply of these paths."""
     wanted = np.array([opening for path in paths for opening in path], np.uint64)
@@ -174,7 +175,7 @@ def _calls_that_gave(
         return set(zip(turns["opening"].to_pylist(), identities.tolist(), strict=True))
 
     given = set[tuple[int, int]]().union(*(scan(store, catalog, calls, CHAT_COLUMNS) if len(wanted) else ()))
-    for reject in _rejected_chats(store, catalog, source) if len(wanted) else ():
+    for reject in rejected if len(wanted) else ():
         unnamed = hash((reject.shard, reject.line))
         replies = zip(*(each.tolist() for each in reject_replies(reject)), strict=True)
         given |= {(opening, unnamed if call == NO_VALUE else call) for opening, call in replies if call}

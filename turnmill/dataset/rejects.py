@@ -23,6 +23,7 @@ from turnmill.core.marks import (
     owner_marks,
     phrase_marks,
     reject_marks,
+    unspelled,
 )
 from turnmill.core.originals import NO_VALUE, original_id
 from turnmill.dataset.catalog import SourceRecord, StoredFile
@@ -145,7 +146,7 @@ class RemovedRejects(NamedTuple):
     def has(self, reject: Reject) -> bool:
         """Whether the reject is of a removed conversation or chat, or has a removed person's value."""
         shown = "" if reject.conversation_id is None else original_id(reject.conversation_id)
-        marks = [*id_marks(np.append(reject_ids(reject), _unspelled(shown))), *_unspelled(reject.marks)]
+        marks = [*id_marks(np.append(reject_ids(reject), unspelled(shown))), *unspelled(reject.marks)]
         if reject.replies:
             openings, _ = reject_replies(reject)
             marks += [*openings, *(each for name in self.fields for each in chat_marks(openings, name))]
@@ -154,7 +155,7 @@ class RemovedRejects(NamedTuple):
     def shows_value(self, reject: Reject) -> bool:
         """Whether the record has a removed person's value in the field, even if masked or cut off."""
         shown = [field_mark(name, each) for name in self.fields for each in field_values(reject.record, name)]
-        return self._has_any([*shown, *_unspelled(reject.original_fields)])
+        return self._has_any([*shown, *unspelled(reject.original_fields)])
 
     def quotes(self, reject: Reject, source: str) -> bool:
         """Whether this very reject was removed, or it has the first words of a removed chat of calls."""
@@ -196,7 +197,7 @@ def reject_owner_marks(reject: Reject, source: str) -> list[int]:
 
 def reject_replies(reject: Reject) -> tuple[Hashes, Hashes]:
     """Each reply's opening in a rejected chat, and the digest of its call's id, or zero if it was resent."""
-    both = _unspelled(reject.replies)
+    both = unspelled(reject.replies)
     return both[::2], both[1::2]
 
 
@@ -204,17 +205,17 @@ def reject_ids(reject: Reject) -> Hashes:
     """The digests of the id of a reject's conversation, and then of the ids of its calls."""
     own = "" if reject.conversation_id is None else reject.original_id or original_id(reject.conversation_id)
     _, calls = reject_replies(reject)
-    return np.append(_unspelled(own), calls[(calls != 0) & (calls != NO_VALUE)])
+    return np.append(unspelled(own), calls[(calls != 0) & (calls != NO_VALUE)])
 
 
 def reject_keys(reject: Reject, source: Source) -> Hashes:
     """The keys by which feedback may name a rejected record, even if the source had none when it was read."""
-    return np.append(_unspelled(reject.read_keys), keys_of_ids(source, reject_ids(reject)))
+    return np.append(unspelled(reject.read_keys), keys_of_ids(source, reject_ids(reject)))
 
 
 def has_field_mark(reject: Reject, name: str, wanted: Iterable[str]) -> bool:
     """Whether a rejected conversation had one of these values in a field."""
-    return not {field_mark(name, each) for each in wanted}.isdisjoint(_unspelled(reject.marks).tolist())
+    return not {field_mark(name, each) for each in wanted}.isdisjoint(unspelled(reject.marks).tolist())
 
 
 def field_values(record: str, name: str) -> list[str]:
@@ -224,7 +225,3 @@ def field_values(record: str, name: str) -> list[str]:
         with suppress(msgspec.DecodeError):
             found.append(msgspec.json.decode(value) if value.startswith('"') else value)
     return found
-
-
-def _unspelled(marks: str) -> Hashes:
-    return np.array([int(each, 16) for each in marks.split()], np.uint64)
